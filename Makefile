@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet
+
+.PHONY: run test lint format bench clean
+
+run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
+	$(BIN)/inferd serve examples/models $(ARGS)
+
+test: $(VENV)/.tools  ## the tests; those on the model corpus are skipped without it
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.tools  ## style, types and import layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+bench: build/peers/.installed  ## time inferd beside the makers' runtimes
+	build/peers/bin/python benchmarks/compare_runtimes.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist drivers/inferd_xnnpack/lib
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.daemon: pyproject.toml hatch_build.py | $(BIN)/pip
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.tools: pyproject.toml hatch_build.py | $(BIN)/pip
+	$(PIP) --editable '.[test,lint]'
+	touch $@ $(VENV)/.daemon
+
+# The makers' runtimes and exporters, apart from the product's environment. The executorch wheel asks for a CUDA
+# toolchain that neither its runtime nor its exporter needs, so its real requirements are listed in peers.txt.
+build/peers/.installed: benchmarks/peers.txt pyproject.toml
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --editable . --requirement benchmarks/peers.txt
+	build/peers/bin/pip install --quiet --no-deps executorch==1.6.0
+	touch $@
