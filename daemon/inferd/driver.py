@@ -1,0 +1,110 @@
+"""The contract between inferd and its drivers, and the options that a model is loaded with.
+
+A driver is a subclass of `Driver`, named by an entry point in the group `inferd.drivers`; the entry point's name is
+its id. Importing it must be cheap and load no device library, since the front process does so to check the config.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Annotated, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError
+
+__all__ = ["Driver", "DriverError", "DriverOptions", "Executable"]
+
+
+class DriverError(InferdError):
+    """A driver, or the device or library behind it, failed."""
+
+
+class DriverOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The keys of `[drivers.ID]`. A driver adds its own in a subclass, each with a default."""
+
+    #: The highest level that the driver is shown, if that is below its own.
+    feature_level: Annotated[int, msgspec.Meta(ge=1, le=LATEST_FEATURE_LEVEL)] = LATEST_FEATURE_LEVEL
+
+
+class Executable(ABC):
+    """A prepared graph. It frees what it holds when the last reference to it goes."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Compute the graph's outputs from its inputs, both as stored elements.
+
+        Inputs have the graph's types and shapes, any strides, and must not be written to. Outputs stay valid until
+        the next run, and may be views of inputs. Raises `OperandError` if the inputs' values are at fault.
+        """
+
+
+_Options = TypeVar("_Options", bound=DriverOptions)
+
+
+class Driver(ABC, Generic[_Options]):
+    """One instance serves one model in one process, and is used by one thread at a time.
+
+    What its executables can share, such as packed weights, belongs in the instance.
+    """
+
+    #: The highest feature level that the driver knows. It is never shown a node that needs more.
+    feature_level: ClassVar[int]
+    options_type: ClassVar[type[DriverOptions]] = DriverOptions
+    #: Whether it takes nodes whose output shapes depend on the values in a request.
+    handles_data_dependent_shapes: ClassVar[bool] = False
+
+    def __init__(self, options: _Options) -> None:
+        """Raises `DriverError` if the driver cannot work on this machine; models are then planned without it."""
+        self.options = options
+
+    @property
+    @abstractmethod
+    def build(self) -> str:
+        """Names the code and the device behind `refusals`. Cached plans are rebuilt when it changes."""
+
+    @abstractmethod
+    def refusals(self, graph: Graph) -> Sequence[str | None]:
+        """For each node, None if the driver can run it, or else why not.
+
+        The graph is a slice: it only serves this question, and its nodes need not be connected as the model's are.
+        From level 3 on it may have free dimensions, and shape operands that are not constant yet.
+        """
+
+    @abstractmethod
+    def prepare(self, graph: Graph) -> Executable:
+        """Make ready a graph of nodes that the driver did not refuse.
+
+        Shapes are fixed and shape operands are constant, unless they depend on data. Every input is read, and the
+        outputs are distinct and made by nodes. Constants stay valid for as long as a reference to them is held.
+        """
+
+
+OptionValue = bool | int | float | str | list[int] | list[str]
+
+
+class OptionsMap:
+    """Load-time options: for each driver id, the keys that it receives when a model loads."""
+
+    MAX_DRIVERS = 8
+    MAX_ID_BYTES = 63
+
+    def __init__(self, options: Mapping[str, Mapping[str, OptionValue]] = MappingProxyType({})) -> None:
+        self._options: dict[str, Mapping[str, OptionValue]] = {}
+        for driver, values in options.items():
+            self.set(driver, values)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def set(self, driver: str, options: Mapping[str, OptionValue]) -> None:
+        """Replace all of a driver's options. Raises `ValueError` past a limit, and then changes nothing."""
+        if not 1 <= len(driver.encode()) <= self.MAX_ID_BYTES:
+            raise ValueError(f"a driver id must have 1 to {self.MAX_ID_BYTES} bytes, and '{driver}' does not")
+        if driver not in self._options and len(self._options) == self.MAX_DRIVERS:
+            raise ValueError(f"at most {self.MAX_DRIVERS} drivers can have options, and '{driver}' is one more")
+        self._options[driver] = MappingProxyType(dict(options))
+
+    def get(self, driver: str) -> Mapping[str, OptionValue]:
+        """Empty for a driver that has none."""
+        return self._options.get(driver, MappingProxyType({}))

@@ -1,0 +1,25 @@
+"""The one graph that all formats are read into. It knows no format, no driver and no server."""
+
+from inferd.graph import ops
+from inferd.graph.builder import GraphBuilder
+from inferd.graph.enums import ElementType
+from inferd.graph.errors import InferdError, OperandError
+from inferd.graph.graph import Graph, Node
+from inferd.graph.levels import LATEST_FEATURE_LEVEL
+from inferd.graph.quantization import Array, Encoding, Quantization
+from inferd.graph.tensor import Tensor
+
+__all__ = [
+    "LATEST_FEATURE_LEVEL",
+    "Array",
+    "ElementType",
+    "Encoding",
+    "Graph",
+    "GraphBuilder",
+    "InferdError",
+    "Node",
+    "OperandError",
+    "Quantization",
+    "Tensor",
+    "ops",
+]

@@ -1,0 +1,211 @@
+"""Makes graphs that are legal by construction."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from inferd.graph import ops
+from inferd.graph.enums import ElementType
+from inferd.graph.errors import OperandError
+from inferd.graph.graph import Graph, Node, live_nodes
+from inferd.graph.quantization import Array, Encoding
+from inferd.graph.shapes import element_count, least_count, positive_axis
+from inferd.graph.tensor import Tensor
+
+#: Computes the outputs of a node whose operands are all constant.
+Evaluator = Callable[[Node], Sequence[Array]]
+#: An integer that may be known only at run time, and is then a scalar int64 tensor.
+Size = int | Tensor
+
+#: Enough to fold whatever decides a shape, and no weights.
+SHAPE_FOLD_LIMIT = 1024
+#: The stop of a slice that runs to the end of its axis.
+TO_THE_END = 2**63 - 1
+
+
+class GraphBuilder:
+    """Applies each operation's rule as its node is added.
+
+    A node whose result is known is not added: its outputs are constants. That goes for empty results, for shapes that
+    are known and, given an evaluator, for constant operands, while the result has at most `fold_limit` elements.
+    """
+
+    def __init__(self, evaluate: Evaluator | None = None, fold_limit: int = SHAPE_FOLD_LIMIT) -> None:
+        self._evaluate = evaluate
+        self._fold_limit = fold_limit
+        self._nodes: list[Node] = []
+        self._producers: dict[Tensor, Node] = {}
+        self._sizes: dict[tuple[Tensor, int], Size] = {}
+
+    def nested(self) -> "GraphBuilder":
+        """A builder for the body of a branch or loop."""
+        return GraphBuilder(self._evaluate, self._fold_limit)
+
+    def finish(self, inputs: Iterable[Tensor] | None, outputs: Iterable[Tensor]) -> Graph:
+        """The graph of the nodes that the outputs depend on. Without `inputs`, they are whatever those nodes need."""
+        outputs = tuple(outputs)
+        nodes = live_nodes(self._nodes, outputs)
+        return Graph.around(nodes, outputs) if inputs is None else Graph(tuple(inputs), nodes, outputs)
+
+    def producer(self, tensor: Tensor) -> Node | None:
+        return self._producers.get(tensor)
+
+    def add(self, op: ops.Operation, *inputs: Tensor, encoding: Encoding | None = None) -> Tensor:
+        (output,) = self.add_node(op, inputs, encodings=[encoding] if encoding else None)
+        return output
+
+    def add_node(
+        self,
+        op: ops.Operation,
+        inputs: Sequence[Tensor],
+        bodies: Sequence[Graph] = (),
+        encodings: Sequence[Encoding] | None = None,
+    ) -> tuple[Tensor, ...]:
+        try:
+            outputs = op.infer_outputs(inputs, bodies)
+            if encodings:
+                outputs = tuple(_encoded(op, *pair) for pair in zip(outputs, encodings, strict=True))
+            for output in outputs:
+                output.check()
+            node = Node(op, tuple(inputs), outputs, tuple(bodies))
+            if constants := self._fold(node):
+                return constants
+        except OperandError as error:
+            raise OperandError(f"{op.label}({', '.join(map(str, inputs))}): {error}") from None
+        self._nodes.append(node)
+        self._producers.update(dict.fromkeys(outputs, node))
+        return outputs
+
+    def _fold(self, node: Node) -> tuple[Tensor, ...]:
+        arrays: Sequence[Array] = [known for output in node.outputs if (known := _known_value(output)) is not None]
+        if len(arrays) < len(node.outputs):
+            if not (self._evaluate and self._is_worth_folding(node)):
+                return ()
+            arrays = self._evaluate(node)
+        return tuple(Tensor.constant(array, out.quantization) for array, out in zip(arrays, node.outputs, strict=True))
+
+    def _is_worth_folding(self, node: Node) -> bool:
+        return (
+            all(tensor.is_constant for tensor in node.inputs)
+            and not node.bodies  # a loop may never end
+            and all(least_count(output.shape) <= self._fold_limit for output in node.outputs)
+        )
+
+    def convert(self, x: Tensor, to: Encoding | ElementType) -> Tensor:
+        encoding = to if isinstance(to, Encoding) else Encoding(to)
+        return x if x.encoding == encoding else self.add(ops.Convert(), x, encoding=encoding)
+
+    def reinterpret(self, x: Tensor, encoding: Encoding) -> Tensor:
+        if x.encoding == encoding:
+            return x
+        if x.is_constant and x.dtype is encoding.dtype:
+            x = replace(x, quantization=encoding.quantization)
+            x.check()
+            return x
+        return self.add(ops.Reinterpret(), x, encoding=encoding)
+
+    def unary(self, function: ops.UnaryFunction, x: Tensor) -> Tensor:
+        return self.add(ops.Unary(function), x)
+
+    def binary(self, function: ops.BinaryFunction, left: Tensor, right: Tensor | float) -> Tensor:
+        right = right if isinstance(right, Tensor) else scalar(right, left.real_type)
+        return self.add(ops.Binary(function), left, right)
+
+    def size(self, x: Tensor, axis: int) -> Size:
+        axis = positive_axis(axis, x.rank)
+        if (dim := x.shape[axis]) is not None:
+            return dim
+        if (x, axis) not in self._sizes:
+            self._sizes[x, axis] = self.add(ops.Gather(0), self.add(ops.ShapeOf(), x), scalar(axis, ElementType.INT64))
+        return self._sizes[x, axis]
+
+    def sizes(self, x: Tensor) -> list[Size]:
+        return [self.size(x, axis) for axis in range(x.rank)]
+
+    def compute_size(self, function: ops.BinaryFunction, left: Size, right: Size) -> Size:
+        result = self.binary(function, left if isinstance(left, Tensor) else scalar(left, ElementType.INT64), right)
+        return int(result.value) if result.is_constant else result
+
+    def product(self, sizes: Iterable[Size]) -> Size:
+        total: Size = 1
+        for size in sizes:
+            if isinstance(total, int) and isinstance(size, int):
+                total *= size
+            else:
+                total = self.compute_size(ops.BinaryFunction.MULTIPLY, total, size)
+        return total
+
+    def pack(self, sizes: Sequence[Size]) -> Tensor:
+        """A shape operand."""
+        if all(isinstance(size, int) for size in sizes):
+            return Tensor.constant(np.array(sizes, np.int64))
+        parts = (self.pack([size]) if isinstance(size, int) else self.reshape(size, [1]) for size in sizes)
+        return self.add(ops.Concat(0), *parts)
+
+    def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
+        return x if x.shape == tuple(sizes) else self.add(ops.Reshape(), x, self.pack(sizes))
+
+    def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """`axes` are positions in the output."""
+        sizes = self.sizes(x)
+        for axis in sorted(positive_axis(axis, x.rank + len(axes)) for axis in axes):
+            sizes.insert(axis, 1)
+        return self.reshape(x, sizes)
+
+    def squeeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        dropped = {positive_axis(axis, x.rank) for axis in axes}
+        return self.reshape(x, [self.size(x, axis) for axis in range(x.rank) if axis not in dropped])
+
+    def broadcast(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
+        return x if x.shape == tuple(sizes) else self.add(ops.Broadcast(), x, self.pack(sizes))
+
+    def slice(self, x: Tensor, axis: int, start: Size, stop: Size, step: int = 1) -> Tensor:
+        op = ops.Slice((positive_axis(axis, x.rank),), (step,))
+        return self.add(op, x, self.pack([start]), self.pack([stop]))
+
+    def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
+        """A constant of any size and quantisation stays constant, since drivers need their weights so."""
+        op = ops.Transpose(tuple(permutation))
+        if op.permutation == tuple(range(x.rank)):
+            return x
+        if not x.is_constant:
+            return self.add(op, x)
+        op.infer(x)
+        quantization = x.quantization
+        if quantization and quantization.axis is not None:
+            quantization = replace(quantization, axis=op.permutation.index(quantization.axis))
+            if quantization.block_size:
+                scale, zero_point = (a.transpose(permutation) for a in (quantization.scale, quantization.zero_point))
+                quantization = replace(quantization, scale=scale, zero_point=zero_point)
+        return Tensor.constant(x.value.transpose(permutation), quantization)
+
+
+def scalar(value: float, dtype: ElementType) -> Tensor:
+    """A number too large for a float type becomes infinity; one that does not fit an integer type is an error."""
+    try:
+        with np.errstate(over="ignore"):
+            return Tensor.constant(np.array(value, dtype.numpy))
+    except (OverflowError, ValueError):
+        raise OperandError(f"{value} does not fit {dtype}") from None
+
+
+def _encoded(op: ops.Operation, inferred: Tensor, encoding: Encoding) -> Tensor:
+    if encoding == inferred.encoding:
+        return inferred
+    if not op.can_encode(inferred, encoding):
+        raise OperandError(f"it gives {inferred}, which cannot be stored as {encoding}")
+    keeps_sizes = encoding in (Encoding(ElementType.INT32), Encoding(ElementType.INT64)) and all(
+        size is None or abs(size) < 2**31 for size in inferred.known or ()
+    )
+    return Tensor(encoding.dtype, inferred.shape, encoding.quantization, known=inferred.known if keeps_sizes else None)
+
+
+def _known_value(tensor: Tensor) -> Array | None:
+    if not tensor.is_fixed:
+        return None
+    if element_count(tensor.shape) == 0:
+        return np.empty(tensor.fixed_shape, tensor.dtype.numpy)
+    if tensor.known and None not in tensor.known:
+        return np.array(tensor.known, tensor.dtype.numpy).reshape(tensor.fixed_shape)
+    return None

@@ -1,0 +1,91 @@
+"""Nodes and graphs: what readers make, passes rewrite and drivers run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from inferd.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from inferd.graph.ops.base import Operation
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One use of an operation."""
+
+    op: Operation
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    #: The graphs that a control-flow operation runs.
+    bodies: tuple[Graph, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.op.label}({', '.join(map(str, self.inputs))})"
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def shape_operands(self) -> tuple[Tensor, ...]:
+        return tuple(self.inputs[position] for position in self.op.shape_operands)
+
+    @property
+    def multiply_adds(self) -> int:
+        """Without those of its bodies. A free dimension counts as 1."""
+        return self.op.multiply_adds(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. Each reads only inputs, constants and the outputs of earlier ones."""
+
+    inputs: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Tensor, ...]
+
+    @classmethod
+    def around(cls, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> Graph:
+        """The graph of these nodes, whose inputs are whatever they need and do not make."""
+        nodes, outputs = tuple(nodes), tuple(outputs)
+        made = {tensor for node in nodes for tensor in node.outputs}
+        needed = dict.fromkeys([*(tensor for node in nodes for tensor in node.inputs), *outputs])
+        return cls(tuple(tensor for tensor in needed if tensor not in made and not tensor.is_constant), nodes, outputs)
+
+    @cached_property
+    def producers(self) -> dict[Tensor, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.outputs}
+
+    @cached_property
+    def use_counts(self) -> dict[Tensor, int]:
+        """How often each tensor is an operand or an output."""
+        counts: dict[Tensor, int] = {}
+        for tensor in (*(tensor for node in self.nodes for tensor in node.inputs), *self.outputs):
+            counts[tensor] = counts.get(tensor, 0) + 1
+        return counts
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of bodies included."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, ...]:
+    """The nodes that the outputs depend on, in their order."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))

@@ -1,0 +1,40 @@
+"""Feature levels: what a driver must know of before it is shown a node."""
+
+from typing import NamedTuple
+
+from inferd.graph import ops
+from inferd.graph.enums import ElementType
+from inferd.graph.graph import Node
+from inferd.graph.tensor import Tensor
+
+LATEST_FEATURE_LEVEL = 4
+
+_STATIC_8_BIT = (ElementType.INT8, ElementType.UINT8, ElementType.INT32)  # int32 is their bias
+
+
+class Need(NamedTuple):
+    level: int
+    feature: str
+
+
+def need_of(node: Node) -> Need:
+    """The highest level that the operation, its tensors or its bodies need, and the feature that needs it."""
+    needs = [Need(node.op.feature_level, node.op.label), *map(_need_of_tensor, node.tensors)]
+    needs += [need_of(inner) for body in node.bodies for inner in body.nodes]
+    if isinstance(node.op, ops.Weighted) and node.op.quantize_input:
+        needs.append(Need(3, "dynamic quantisation"))
+    return max(needs, key=lambda need: need.level)
+
+
+def _need_of_tensor(tensor: Tensor) -> Need:
+    if tensor.is_state:
+        return Need(4, "state")
+    if not tensor.is_fixed:
+        return Need(3, "a free dimension")
+    if tensor.quantization:
+        if tensor.quantization.block_size:
+            return Need(3, "block-wise quantisation")
+        if tensor.dtype in _STATIC_8_BIT:
+            return Need(2, "8-bit quantisation")
+        return Need(3, f"{tensor.dtype} quantisation")
+    return Need(2 if tensor.dtype.is_float and tensor.dtype is not ElementType.FLOAT32 else 1, tensor.dtype)

@@ -1,0 +1,78 @@
+"""A model: its methods, and how each looks from outside."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from inferd.graph.enums import ElementType
+from inferd.graph.errors import ModelError, OperandError
+from inferd.graph.graph import Graph
+from inferd.graph.quantization import Array
+from inferd.graph.shapes import Shape, compatible, format_shape
+from inferd.graph.tensor import Tensor
+
+
+class Port(msgspec.Struct, frozen=True):
+    """A named input or output."""
+
+    name: str
+    dtype: ElementType
+    shape: Shape
+    #: The largest sizes that the model was exported for, if its file says.
+    max_shape: tuple[int, ...] | None = None
+    #: For a number that the exporter built into the model: the only value that a request may give.
+    only_value: bool | int | float | None = None
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> "Port":
+        return cls(name, tensor.dtype, tensor.shape)
+
+    def check(self, value: Array) -> None:
+        if value.dtype != self.dtype.numpy:
+            raise OperandError(f"input '{self.name}': expected {self.dtype}, got {value.dtype}")
+        self.check_shape(value.shape)
+        if self.only_value is not None and value != self.only_value:
+            raise OperandError(f"input '{self.name}': the model was exported for {self.only_value} only, got {value}")
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if shape != self.shape and not compatible(self.shape, tuple(shape)):
+            wanted = [-1 if dim is None else dim for dim in self.shape]
+            raise OperandError(f"input '{self.name}': expected shape {wanted}, got {format_shape(shape)}")
+        if self.max_shape and any(size > most for size, most in zip(shape, self.max_shape, strict=True)):
+            raise OperandError(
+                f"input '{self.name}': expected a shape of at most {format_shape(self.max_shape)}, "
+                f"got {format_shape(shape)}"
+            )
+
+
+class Signature(msgspec.Struct, frozen=True):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    #: Names of the state that the method reads and writes. Methods that name the same state share it.
+    state: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for ports in (self.inputs, self.outputs):
+            if len({port.name for port in ports}) < len(ports):
+                raise ModelError(f"two tensors have one name, among {[port.name for port in ports]}")
+
+
+@dataclass(frozen=True)
+class Method:
+    """The graph's inputs are the signature's, then its state; its outputs are the signature's, then the new state."""
+
+    signature: Signature
+    graph: Graph
+
+
+@dataclass(frozen=True)
+class Model:
+    #: The file's format, as metadata reports it.
+    platform: str
+    methods: Mapping[str, Method]
+    initial_state: Mapping[str, Array] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.methods:
+            raise ModelError("the file has no method to run")

@@ -1,0 +1,157 @@
+"""Operations on each element by itself. Operands broadcast as NumPy's do."""
+
+import enum
+from typing import TYPE_CHECKING
+
+from inferd.graph.enums import ElementType
+from inferd.graph.ops.base import Activated, Bounds, Operation, require_float, require_same_type
+from inferd.graph.quantization import Encoding
+from inferd.graph.shapes import broadcast_shapes, require
+from inferd.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from inferd.graph.graph import Node
+
+_COST_OF_A_SERIES = 8
+
+
+class Convert(Operation, frozen=True):
+    """The same values in the output's encoding: a cast, which truncates towards zero, or any change of quantisation."""
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor(x.real_type, x.shape, known=x.known)
+
+    def can_encode(self, inferred: Tensor, encoding: Encoding) -> bool:
+        return True
+
+
+class Reinterpret(Operation, frozen=True):
+    """The same stored integers under the output's quantisation, or under none."""
+
+    element_cost = 0
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor(x.dtype, x.shape)
+
+    def can_encode(self, inferred: Tensor, encoding: Encoding) -> bool:
+        return encoding.dtype is inferred.dtype
+
+
+class UnaryFunction(enum.StrEnum):
+    ABS = "abs"
+    NEGATE = "negate"
+    SQUARE = "square"
+    SIGN = "sign"
+    CEIL = "ceil"
+    FLOOR = "floor"
+    ROUND = "round"  # ties to even
+    NOT = "not"  # logical for bool, bitwise for integers
+    SQRT = "sqrt"
+    RSQRT = "rsqrt"
+    EXP = "exp"
+    LOG = "log"
+    SIN = "sin"
+    COS = "cos"
+    ERF = "erf"
+    TANH = "tanh"
+    SIGMOID = "sigmoid"
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    HARD_SWISH = "hard_swish"
+    ELU = "elu"  # alpha * (exp(x) - 1) below zero
+    LEAKY_RELU = "leaky_relu"  # alpha * x below zero
+
+
+_EXACT = frozenset(UnaryFunction(name) for name in ("abs", "negate", "square", "sign", "ceil", "floor", "round"))
+
+
+class Unary(Operation, frozen=True):
+    function: UnaryFunction
+    alpha: float = 0.0
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def infer(self, x: Tensor) -> Tensor:
+        if self.function is UnaryFunction.NOT:
+            require(not x.real_type.is_float, "it takes integers or bool")
+        elif self.function not in _EXACT or x.dtype is ElementType.BOOL:
+            require_float(x)
+        return Tensor(x.real_type, x.shape)
+
+    def work(self, node: "Node") -> int:
+        return super().work(node) * (1 if self.function in _EXACT else _COST_OF_A_SERIES)
+
+
+class Clamp(Operation, frozen=True):
+    bounds: Bounds
+
+    def infer(self, x: Tensor) -> Tensor:
+        require_float(x)
+        require(self.bounds[0] <= self.bounds[1], f"the range {self.bounds} is empty")
+        return Tensor(x.real_type, x.shape)
+
+
+class BinaryFunction(enum.StrEnum):
+    ADD = "add"
+    SUBTRACT = "subtract"
+    MULTIPLY = "multiply"
+    DIVIDE = "divide"  # integers truncate towards zero
+    FLOOR_DIVIDE = "floor_divide"
+    MODULO = "modulo"  # has the divisor's sign
+    REMAINDER = "remainder"  # has the dividend's sign
+    POWER = "power"
+    MAXIMUM = "maximum"
+    MINIMUM = "minimum"
+    PRELU = "prelu"  # the first operand, times the second where it is negative
+    AND = "and"  # these three are logical for bool, bitwise for integers
+    OR = "or"
+    XOR = "xor"
+
+
+_BITWISE = frozenset((BinaryFunction.AND, BinaryFunction.OR, BinaryFunction.XOR))
+
+
+class Binary(Activated, frozen=True):
+    function: BinaryFunction
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def infer(self, left: Tensor, right: Tensor) -> Tensor:
+        require_same_type(left, right)
+        if self.function in _BITWISE:
+            require(not left.real_type.is_float, "it takes integers or bool")
+        else:
+            require(left.dtype is not ElementType.BOOL, "it takes numbers")
+        return Tensor(left.real_type, broadcast_shapes(left.shape, right.shape))
+
+
+class Comparison(enum.StrEnum):
+    EQUAL = "equal"
+    NOT_EQUAL = "not_equal"
+    LESS = "less"
+    LESS_EQUAL = "less_equal"
+    GREATER = "greater"
+    GREATER_EQUAL = "greater_equal"
+
+
+class Compare(Operation, frozen=True):
+    function: Comparison
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def infer(self, left: Tensor, right: Tensor) -> Tensor:
+        require_same_type(left, right)
+        return Tensor(ElementType.BOOL, broadcast_shapes(left.shape, right.shape))
+
+
+class Where(Operation, frozen=True):
+    def infer(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+        require(condition.dtype is ElementType.BOOL, "the condition must be bool")
+        require_same_type(if_true, if_false)
+        return Tensor(if_true.real_type, broadcast_shapes(condition.shape, if_true.shape, if_false.shape))

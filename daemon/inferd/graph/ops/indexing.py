@@ -1,0 +1,87 @@
+"""Operations that take positions from a tensor. An index that is out of range is an error."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from inferd.graph.enums import ElementType
+from inferd.graph.ops.base import Operation, require_indices
+from inferd.graph.ops.movement import Movement
+from inferd.graph.shapes import Shape, check_axes, compatible, least_count, require
+from inferd.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from inferd.graph.graph import Node
+
+
+class Indexed(Movement, frozen=True, kw_only=True):
+    #: Whether a negative index counts from the end. If not, it is out of range.
+    wrap_negative: bool = True
+
+    def work(self, node: "Node") -> int:
+        return least_count(node.output.shape)
+
+
+class Gather(Indexed, frozen=True):
+    """Replaces `axis` by the axes of the indices."""
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        check_axes([self.axis], x.rank)
+        require_indices(indices)
+        positions, known = indices.integers(), None
+        if x.known and x.rank == 1 and positions:
+            valid = range(-len(x.known) if self.wrap_negative else 0, len(x.known))
+            known = tuple(x.known[at] if at is not None and at in valid else None for at in positions)
+        return x.with_shape((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]), known)
+
+
+class GatherElements(Indexed, frozen=True):
+    """The output has the shape of the indices; each element comes from its own position, except along `axis`."""
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        check_axes([self.axis], x.rank)
+        require_indices(indices)
+        require(indices.rank == x.rank, "input and indices differ in rank")
+        for axis, (size, wanted) in enumerate(zip(x.shape, indices.shape, strict=True)):
+            fits = axis == self.axis or size is None or wanted is None or wanted <= size
+            require(fits, f"the indices are larger than the input on axis {axis}")
+        return x.with_shape(indices.shape)
+
+
+def _addressed_shape(x: Tensor, indices: Tensor) -> Shape:
+    require_indices(indices)
+    depth = indices.shape[-1] if indices.rank else None
+    require(depth is not None and 0 < depth <= x.rank, "the last axis of the indices must hold a position")
+    return (*indices.shape[:-1], *x.shape[depth:])
+
+
+class GatherNd(Indexed, frozen=True):
+    """The last axis of the indices holds a position in the input's leading axes."""
+
+    def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x.with_shape(_addressed_shape(x, indices))
+
+
+class ScatterNd(Indexed, frozen=True):
+    """A copy of the input, with updates at the positions that `GatherNd` would read. The last of a position wins."""
+
+    #: Whether updates are added to what is there, all of them, instead.
+    accumulate: bool = False
+
+    def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        require(updates.encoding == x.encoding, "input and updates differ in type")
+        require(compatible(updates.shape, _addressed_shape(x, indices)), "the updates do not fit the indices")
+        require(not (self.accumulate and x.quantization), "it cannot add quantised elements")
+        return x.with_shape(x.shape)
+
+
+class NonZero(Operation, frozen=True):
+    """The positions of the elements that are not zero, as [count, rank], in row-major order."""
+
+    feature_level: ClassVar[int] = 3
+    shape_operands = (0,)
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor(ElementType.INT64, (None, x.rank))

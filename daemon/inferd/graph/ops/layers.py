@@ -1,0 +1,187 @@
+"""Convolutions, matrix products, pools and normalisations. Images are NHWC."""
+
+import enum
+from typing import TYPE_CHECKING
+
+from inferd.graph.ops.base import Activated, Operation, require_float, require_rank, require_same_type, sizes_in
+from inferd.graph.ops.window import Fit, Pair, Window
+from inferd.graph.shapes import Dim, broadcast_shapes, check_axes, compatible, least_count, require, same_dim
+from inferd.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from inferd.graph.graph import Node
+
+
+class Weighted(Activated, frozen=True, kw_only=True):
+    """Takes an input, weights whose first axis is the output's channels, and perhaps a bias for each channel.
+
+    Weights and bias may have any real encoding; the output has the input's real type.
+    """
+
+    #: Dynamic quantisation: on each call, every row (or image) of the input is rounded to 8 bits over its own range.
+    quantize_input: bool = False
+
+    def check_weights(self, x: Tensor, weights: Tensor, bias: Tensor | None, rank: int) -> tuple[int, ...]:
+        require_float(x, weights, bias)
+        require_rank(weights, rank, "weight tensor")
+        require(weights.is_fixed and 0 not in weights.shape, "the weights must have a fixed shape that is not empty")
+        require(not bias or compatible(bias.shape, weights.shape[:1]), "the bias must have one value for each channel")
+        require(not (self.quantize_input and x.quantization), "the input is quantised already")
+        return weights.fixed_shape
+
+    def multiply_adds(self, node: "Node") -> int:
+        return least_count(node.output.shape) * least_count(node.inputs[1].shape[1:])
+
+
+class Convolution(Weighted, frozen=True):
+    """Weights are [output channels, height, width, input channels / groups]."""
+
+    window: Window = Window()
+    groups: int = 1
+
+    def check_operands(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> tuple[int, Pair]:
+        """Returns the output channels and the kernel's size."""
+        require_rank(x, 4, "input")
+        channels, height, width, group_channels = self.check_weights(x, weights, bias, 4)
+        require(self.groups > 0 and channels % self.groups == 0, f"{channels} channels make no {self.groups} groups")
+        same_dim(x.shape[3], group_channels * self.groups, "the channels of input and weights")
+        return channels, (height, width)
+
+
+class Conv(Convolution, frozen=True):
+    def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        channels, kernel = self.check_operands(x, weights, bias)
+        return Tensor(x.real_type, (x.shape[0], *self.window.output_sizes(x.shape[1:3], kernel), channels))
+
+
+class ConvTranspose(Convolution, frozen=True):
+    """Each input pixel adds the kernel, times its value, to the output. The window's padding is then cropped off."""
+
+    #: Extra rows at the bottom and columns on the right.
+    output_padding: Pair = (0, 0)
+
+    def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        channels, kernel = self.check_operands(x, weights, bias)
+        self.window.check(kernel)
+        require(self.window.fit is Fit.FLOOR and min(self.output_padding) >= 0, "the padding must be explicit")
+        sizes = (self._output_size(axis, x.shape[axis + 1], kernel[axis]) for axis in (0, 1))
+        return Tensor(x.real_type, (x.shape[0], *sizes, channels))
+
+    def _output_size(self, axis: int, size: Dim, kernel: int) -> Dim:
+        if size is None:
+            return None
+        spread = (size - 1) * self.window.strides[axis] + self.window.extent(axis, kernel)
+        output = spread + self.output_padding[axis] - sum(self.window.padding[axis])
+        require(size > 0 and output > 0, f"a size of {size} leaves no output")
+        return output
+
+    def multiply_adds(self, node: "Node") -> int:
+        return least_count(node.inputs[0].shape[:3]) * least_count(node.inputs[1].shape)
+
+
+class FullyConnected(Weighted, frozen=True):
+    """Weights are [output channels, input channels], and apply to the input's last axis."""
+
+    def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        channels, input_channels = self.check_weights(x, weights, bias, 2)
+        require(x.rank > 0, "the input must not be a scalar")
+        same_dim(x.shape[-1], input_channels, "the channels of input and weights")
+        return Tensor(x.real_type, (*x.shape[:-1], channels))
+
+
+class Matmul(Operation, frozen=True):
+    """The matrix product over the last two axes; those before them broadcast."""
+
+    def infer(self, left: Tensor, right: Tensor) -> Tensor:
+        require_same_type(left, right)
+        require(min(left.rank, right.rank) >= 2, "operands must have rank 2 or more")
+        same_dim(left.shape[-1], right.shape[-2], "the inner sizes")
+        batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        return Tensor(left.real_type, (*batch, left.shape[-2], right.shape[-1]))
+
+    def multiply_adds(self, node: "Node") -> int:
+        return least_count((*node.output.shape, node.inputs[0].shape[-1]))
+
+
+class Pool(Activated, frozen=True):
+    kernel: Pair
+    window: Window = Window()
+
+    def infer(self, x: Tensor) -> Tensor:
+        require_float(x)
+        require_rank(x, 4, "input")
+        sizes = self.window.output_sizes(x.shape[1:3], self.kernel)
+        for axis in (0, 1):
+            extent = self.window.extent(axis, self.kernel[axis])
+            require(max(self.window.padding[axis]) < extent, "a window would hold nothing but padding")
+        return Tensor(x.real_type, (x.shape[0], *sizes, x.shape[3]))
+
+    def work(self, node: "Node") -> int:
+        return least_count((*node.output.shape, *self.kernel))
+
+
+class MaxPool(Pool, frozen=True):
+    """Padding never wins."""
+
+
+class AveragePool(Pool, frozen=True):
+    #: Whether the window's explicit padding counts as zeros. Padding that its fit adds never counts.
+    count_padding: bool = False
+
+
+class Sampling(enum.StrEnum):
+    """Where in the input an output index `i` lies, for a scale `s`."""
+
+    HALF_PIXEL = "half_pixel"  # (i + 0.5) / s - 0.5
+    ASYMMETRIC = "asymmetric"  # i / s
+    ALIGN_CORNERS = "align_corners"  # the first and the last pixels coincide
+
+
+class Interpolation(enum.StrEnum):
+    LINEAR = "linear"
+    FLOOR = "floor"  # the pixel at or before the position
+
+
+class Resize(Operation, frozen=True):
+    shape_operands = (1,)
+    element_cost = 4
+
+    interpolation: Interpolation
+    sampling: Sampling
+    #: The scale of each axis, where it is not the output's size over the input's.
+    scales: tuple[float, float] | None = None
+
+    def infer(self, x: Tensor, size: Tensor) -> Tensor:
+        require_float(x)
+        require_rank(x, 4, "input")
+        sizes = sizes_in(size, "size", 2)
+        require(0 not in (*sizes, *x.shape[1:3]), "an image must not be empty")
+        require(self.scales is None or min(self.scales) > 0, "scales must be positive")
+        return Tensor(x.real_type, (x.shape[0], *sizes, x.shape[3]))
+
+
+class Softmax(Operation, frozen=True):
+    element_cost = 10
+
+    axis: int
+
+    def infer(self, x: Tensor) -> Tensor:
+        require_float(x)
+        check_axes([self.axis], x.rank)
+        return Tensor(x.real_type, x.shape)
+
+
+class LayerNorm(Operation, frozen=True):
+    """Zero mean and unit variance over the axes from `axis` on, then a scale and a shift that broadcast."""
+
+    element_cost = 8
+
+    axis: int
+    epsilon: float
+
+    def infer(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        require_float(x, scale, shift)
+        check_axes([self.axis], x.rank)
+        shape = broadcast_shapes(x.shape, scale.shape, shift.shape)
+        require(compatible(shape, x.shape), "the scale and the shift must fit the input")
+        return Tensor(x.real_type, shape)

@@ -1,0 +1,141 @@
+"""Operations that rearrange elements, and those that make shapes and ranges."""
+
+import math
+from typing import ClassVar
+
+from inferd.graph.enums import ElementType
+from inferd.graph.ops.base import Operation, require_rank, require_same_type, sizes_in
+from inferd.graph.shapes import (
+    Dim,
+    broadcast_shapes,
+    check_axes,
+    element_count,
+    format_shape,
+    require,
+    same_dim,
+)
+from inferd.graph.tensor import Tensor
+
+
+class Movement(Operation, frozen=True):
+    moves_data: ClassVar[bool] = True
+
+
+class ShapeOf(Operation, frozen=True):
+    element_cost = 0
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor(ElementType.INT64, (x.rank,), known=x.shape)
+
+
+class Range(Operation, frozen=True):
+    """From `start` up to, and without, `stop`."""
+
+    shape_operands = (0, 1, 2)
+
+    def infer(self, start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+        require_same_type(start, stop, step)
+        for operand in (start, stop, step):
+            require_rank(operand, 0, "bound")
+        if not (start.is_constant and stop.is_constant and step.is_constant):
+            return Tensor(start.real_type, (None,))
+        return Tensor(start.real_type, (self.length(*(x.real_value().item() for x in (start, stop, step))),))
+
+    @staticmethod
+    def length(start: float, stop: float, step: float) -> int:
+        require(step != 0 and math.isfinite((stop - start) / step), f"no range leads from {start} to {stop} by {step}")
+        return max(-int((start - stop) // step) if isinstance(step, int) else math.ceil((stop - start) / step), 0)
+
+
+class Reshape(Movement, frozen=True):
+    """One size may be -1, to be inferred."""
+
+    shape_operands = (1,)
+    element_cost = 0
+
+    def infer(self, x: Tensor, shape: Tensor) -> Tensor:
+        sizes = sizes_in(shape, "shape")
+        mismatch = f"{format_shape(x.shape)} cannot be reshaped to {format_shape(sizes)}"
+        require(sizes.count(-1) <= 1 and all(size is None or size >= -1 for size in sizes), mismatch)
+        total, given = element_count(x.shape), element_count([size for size in sizes if size != -1])
+        inferred = None
+        if total is not None and given is not None:
+            require(given > 0 and total % given == 0 if -1 in sizes else total == given, mismatch)
+            inferred = given and total // given
+        return x.with_shape(tuple(inferred if size == -1 else size for size in sizes), x.known)
+
+
+class Transpose(Movement, frozen=True):
+    #: Axis i of the output is axis `permutation[i]` of the input.
+    permutation: tuple[int, ...]
+
+    def infer(self, x: Tensor) -> Tensor:
+        require(sorted(self.permutation) == [*range(x.rank)], f"{self.permutation} is no order of {x.rank} axes")
+        return x.with_shape(tuple(x.shape[axis] for axis in self.permutation))
+
+
+class Broadcast(Movement, frozen=True):
+    """Input and shape broadcast against each other: a size of 1 in either gives way."""
+
+    shape_operands = (1,)
+
+    def infer(self, x: Tensor, shape: Tensor) -> Tensor:
+        return x.with_shape(broadcast_shapes(x.shape, sizes_in(shape, "shape")))
+
+
+class Concat(Movement, frozen=True):
+    axis: int
+
+    def infer(self, first: Tensor, *others: Tensor) -> Tensor:
+        check_axes([self.axis], first.rank)
+        shape = list(first.shape)
+        for other in others:
+            require(other.encoding == first.encoding and other.rank == first.rank, "operands differ in type or rank")
+            for axis, (ours, theirs) in enumerate(zip(shape, other.shape, strict=True)):
+                if axis != self.axis:
+                    shape[axis] = same_dim(ours, theirs, f"the sizes of axis {axis}")
+                else:
+                    shape[axis] = None if ours is None or theirs is None else ours + theirs
+        parts = [part.integers() for part in (first, *others)] if first.rank == 1 else [None]
+        known = None if None in parts else tuple(value for part in parts for value in part or ())
+        return first.with_shape(tuple(shape), known)
+
+
+class Slice(Movement, frozen=True):
+    """`x[start:stop:step]` on each of `axes`, as in Python: bounds may count from the end, and are clamped."""
+
+    shape_operands = (1, 2)
+
+    axes: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def infer(self, x: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+        check_axes(self.axes, x.rank)
+        require(len(self.steps) == len(self.axes) and 0 not in self.steps, "each axis needs a step that is not 0")
+        bounds = sizes_in(starts, "start", len(self.axes)), sizes_in(stops, "stop", len(self.axes))
+        shape, known = list(x.shape), None
+        for axis, start, stop, step in zip(self.axes, *bounds, self.steps, strict=True):
+            size = shape[axis]
+            if size is None or start is None or stop is None:
+                shape[axis] = None
+                continue
+            shape[axis] = len(range(size)[start:stop:step])
+            known = x.known[start:stop:step] if x.known and x.rank == 1 else None
+        return x.with_shape(tuple(shape), known)
+
+
+class Pad(Movement, frozen=True):
+    """`amounts` has what goes before each axis, then what goes after each."""
+
+    shape_operands = (1,)
+
+    value: int | float = 0
+
+    def infer(self, x: Tensor, amounts: Tensor) -> Tensor:
+        values = sizes_in(amounts, "padding", 2 * x.rank)
+        require(all(value is None or value >= 0 for value in values), "padding must not be negative")
+        shape: list[Dim] = [
+            None if size is None or before is None or after is None else before + size + after
+            for size, before, after in zip(x.shape, values[: x.rank], values[x.rank :], strict=True)
+        ]
+        return x.with_shape(tuple(shape))

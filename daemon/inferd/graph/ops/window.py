@@ -1,0 +1,63 @@
+"""How a kernel slides over the height and width of an NHWC tensor."""
+
+import enum
+from collections.abc import Sequence
+
+import msgspec
+
+from inferd.graph.shapes import Dim, require
+
+Pair = tuple[int, int]
+#: ((top, bottom), (left, right))
+Padding = tuple[Pair, Pair]
+NO_PADDING: Padding = ((0, 0), (0, 0))
+
+
+class Fit(enum.StrEnum):
+    """What happens when the last window does not end where the padded input does."""
+
+    FLOOR = "floor"  # it is dropped
+    CEIL = "ceil"  # it is kept, unless it would start past the input's end
+    SAME = "same"  # padding is chosen for ceil(size / stride) outputs, and an odd pixel goes last
+    SAME_LOWER = "same_lower"  # likewise, and an odd pixel goes first
+
+
+class Window(msgspec.Struct, frozen=True, omit_defaults=True):
+    strides: Pair = (1, 1)
+    dilations: Pair = (1, 1)
+    padding: Padding = NO_PADDING
+    fit: Fit = Fit.FLOOR
+
+    def check(self, kernel: Sequence[int]) -> None:
+        require(min(*self.strides, *self.dilations, *kernel) > 0, "strides, dilations and kernel must be positive")
+        require(min(*self.padding[0], *self.padding[1]) >= 0, "padding must not be negative")
+
+    def extent(self, axis: int, kernel: int) -> int:
+        return (kernel - 1) * self.dilations[axis] + 1
+
+    def resolve(self, sizes: Sequence[int], kernel: Sequence[int]) -> Padding:
+        """The padding that gives the same windows under `Fit.FLOOR`."""
+        return self._pads(0, sizes[0], kernel[0]), self._pads(1, sizes[1], kernel[1])
+
+    def output_sizes(self, sizes: Sequence[Dim], kernel: Sequence[int]) -> tuple[Dim, Dim]:
+        self.check(kernel)
+        return self._output_size(0, sizes[0], kernel[0]), self._output_size(1, sizes[1], kernel[1])
+
+    def _output_size(self, axis: int, size: Dim, kernel: int) -> Dim:
+        if size is None:
+            return None
+        slack = size + sum(self._pads(axis, size, kernel)) - self.extent(axis, kernel)
+        require(size > 0 and slack >= 0, f"a size of {size} is too small for a window of {self.extent(axis, kernel)}")
+        return slack // self.strides[axis] + 1
+
+    def _pads(self, axis: int, size: int, kernel: int) -> Pair:
+        (before, after), stride, extent = self.padding[axis], self.strides[axis], self.extent(axis, kernel)
+        if self.fit is Fit.FLOOR:
+            return before, after
+        if self.fit is Fit.CEIL:
+            last_start = -(-(size + before + after - extent) // stride) * stride
+            if last_start >= size + before:
+                last_start -= stride
+            return before, max(last_start + extent - size - before, 0) if last_start >= 0 else after
+        total = max((size - 1) // stride * stride + extent - size, 0)
+        return (total // 2, total - total // 2) if self.fit is Fit.SAME else (total - total // 2, total // 2)

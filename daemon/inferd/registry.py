@@ -1,0 +1,44 @@
+"""Finds drivers through their entry points. The daemon imports none by name."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import msgspec
+
+from inferd.driver import Driver, DriverError, OptionsMap
+from inferd.graph import Array, Graph, Node
+
+#: It runs every operation, so it also folds constants, whatever drivers a model lists.
+REFERENCE = "reference"
+
+
+@cache
+def installed_drivers() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group="inferd.drivers")}
+
+
+def driver_type(driver: str) -> type[Driver[Any]]:
+    if driver not in installed_drivers():
+        raise DriverError("it is not installed")
+    try:
+        loaded: type[Driver[Any]] = installed_drivers()[driver].load()
+    except Exception as error:  # another party's code; a broken driver must not take the others with it
+        raise DriverError(f"it cannot be imported: {error!r}") from error
+    return loaded
+
+
+def open_driver(driver: str, options: OptionsMap) -> Driver[Any]:
+    """A new instance, which sees only its own part of the options."""
+    kind = driver_type(driver)
+    return kind(msgspec.convert(dict(options.get(driver)), kind.options_type))
+
+
+def evaluate(node: Node) -> list[Array]:
+    """Compute a node whose operands are constant."""
+    return list(_folder().prepare(Graph((), (node,), node.outputs)).run(()))
+
+
+@cache
+def _folder() -> Driver[Any]:
+    return open_driver(REFERENCE, OptionsMap())
