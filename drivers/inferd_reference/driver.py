@@ -1,0 +1,107 @@
+"""Runs a graph node by node, and converts between stored elements and the real values that kernels work on."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from inferd.driver import Driver, DriverOptions, Executable
+from inferd.graph import LATEST_FEATURE_LEVEL, Array, ElementType, Graph, Node, OperandError, Tensor, ops
+from inferd_reference import elementwise, layers, movement, reductions  # noqa: F401 (they fill the table)
+from inferd_reference.kernel import KERNELS
+
+_Step = Callable[[Sequence[Array]], Sequence[Array]]
+_HALF_PRECISION = (ElementType.FLOAT16, ElementType.BFLOAT16)
+
+
+class ReferenceDriver(Driver[DriverOptions]):
+    feature_level = LATEST_FEATURE_LEVEL
+    handles_data_dependent_shapes = True
+
+    @property
+    def build(self) -> str:
+        return f"numpy {np.__version__}"
+
+    def refusals(self, graph: Graph) -> Sequence[str | None]:
+        return [None] * len(graph.nodes)
+
+    def prepare(self, graph: Graph) -> Executable:
+        return _Interpreter(graph)
+
+
+class _Interpreter(Executable):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.output_count = len(graph.outputs)
+        self._constants = {tensor: tensor.value for tensor in graph.use_counts if tensor.is_constant}
+        last_readers = {tensor: node for node in graph.nodes for tensor in node.inputs}
+        kept = set(graph.outputs)
+        self._program = [
+            (node, _step(node), {tensor for tensor in node.inputs if last_readers[tensor] is node} - kept)
+            for node in graph.nodes
+        ]
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        values = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
+        with np.errstate(all="ignore"):
+            for node, step, finished in self._program:
+                try:
+                    results = step([values[tensor] for tensor in node.inputs])
+                except OperandError as error:
+                    raise OperandError(f"{node}: {error}") from None
+                values.update(zip(node.outputs, results, strict=True))
+                for tensor in finished:
+                    del values[tensor]
+        return [values[tensor] for tensor in self._graph.outputs]
+
+
+def _step(node: Node) -> _Step:
+    op = node.op
+    if isinstance(op, ops.ControlFlow):
+        return partial(_branch if isinstance(op, ops.If) else _loop, [*map(_Interpreter, node.bodies)])
+    if isinstance(op, ops.Pad) and (quantization := node.output.quantization):
+        stored = quantization.quantize(np.array(op.value, np.float32), node.output.dtype)
+        op = msgspec.structs.replace(op, value=int(stored))
+    kernel = partial(KERNELS[type(op)], op)
+    on_stored = op.moves_data or isinstance(op, ops.Reinterpret | ops.ShapeOf)
+    unresolved = not all(tensor.is_fixed for tensor in node.tensors) or not all(
+        tensor.is_constant for tensor in node.shape_operands
+    )
+
+    def step(operands: Sequence[Array]) -> Sequence[Array]:
+        if unresolved:
+            # The shape rule has not seen these shapes yet, and NumPy would accept some that it rejects.
+            op.infer(*(Tensor.constant(a, t.quantization) for a, t in zip(operands, node.inputs, strict=True)))
+        if on_stored:
+            return (np.asarray(kernel(*operands)),)
+        result = kernel(*map(_decode, operands, node.inputs))
+        if isinstance(op, ops.Activated) and op.activation != ops.UNBOUNDED:
+            result = np.clip(result, *op.activation)
+        return (_encode(np.asarray(result), node.output),)
+
+    return step
+
+
+def _decode(stored: Array, tensor: Tensor) -> Array:
+    if tensor.quantization:
+        return tensor.quantization.dequantize(stored)
+    return stored.astype(np.float32) if tensor.dtype in _HALF_PRECISION else stored
+
+
+def _encode(real: Array, tensor: Tensor) -> Array:
+    if tensor.quantization:
+        return tensor.quantization.quantize(real, tensor.dtype)
+    return real.astype(tensor.dtype.numpy, copy=False)
+
+
+def _branch(bodies: Sequence[Executable], operands: Sequence[Array]) -> Sequence[Array]:
+    return bodies[0 if operands[0] else 1].run(operands[1:])
+
+
+def _loop(bodies: Sequence[_Interpreter], operands: Sequence[Array]) -> Sequence[Array]:
+    (body,) = bodies
+    carried, fixed = operands[: body.output_count], operands[body.output_count :]
+    while carried[0]:
+        carried = body.run([*carried, *fixed])
+    return carried

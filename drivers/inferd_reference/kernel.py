@@ -1,0 +1,21 @@
+"""The table of kernels."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from inferd.graph import Array, ops
+
+#: Takes the operation, then an array for each operand. Kernels of operations that move data see stored elements;
+#: the others see real values, with half precision widened to float32. None may write to its operands.
+Kernel = Callable[..., Array]
+_Kernel = TypeVar("_Kernel", bound=Kernel)
+
+KERNELS: dict[type[ops.Operation], Kernel] = {}
+
+
+def kernel(*kinds: type[ops.Operation]) -> Callable[[_Kernel], _Kernel]:
+    def register(function: _Kernel) -> _Kernel:
+        KERNELS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register

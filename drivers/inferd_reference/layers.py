@@ -1,0 +1,130 @@
+"""Kernels of convolutions, matrix products, pools and normalisations."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+
+from inferd.graph import Array, ops
+from inferd_reference.kernel import kernel
+
+
+def _taps(x: Array, window: ops.Window, size: Sequence[int], fill: float) -> Iterator[tuple[int, int, Array]]:
+    """For each position in the kernel: its row, its column, and the pixel under it in every window."""
+    padded = np.pad(x, [(0, 0), *window.resolve(x.shape[1:3], size), (0, 0)], constant_values=fill)
+    spans = [padded.shape[axis + 1] - window.extent(axis, size[axis]) + 1 for axis in (0, 1)]
+    for row, column in np.ndindex(*size):
+        top, left = row * window.dilations[0], column * window.dilations[1]
+        rows, columns = slice(top, top + spans[0], window.strides[0]), slice(left, left + spans[1], window.strides[1])
+        yield row, column, padded[:, rows, columns]
+
+
+def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
+    """Applies [output channels, input channels / groups] weights to the last axis."""
+    channels, group_channels = weights.shape
+    if group_channels == 1 and channels == groups:
+        return np.asarray(x * weights[:, 0])
+    rows = x.reshape(-1, groups, group_channels).transpose(1, 0, 2)
+    mixed = rows @ np.ascontiguousarray(weights).reshape(groups, -1, group_channels).transpose(0, 2, 1)
+    return np.asarray(mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], channels))
+
+
+def _as_input(op: ops.Weighted, x: Array, axes: tuple[int, ...]) -> Array:
+    """The input after its round trip through dynamic quantisation, if there is one."""
+    if not op.quantize_input:
+        return x
+    low, high = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
+    steps_per_unit = np.where(low == high, 1, 255 / (high - low))
+    zero_point = np.rint(-128 - low * steps_per_unit)
+    return np.asarray((np.clip(np.rint(x * steps_per_unit) + zero_point, -128, 127) - zero_point) / steps_per_unit)
+
+
+def _biased(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else np.asarray(x + bias)
+
+
+@kernel(ops.Conv)
+def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    taps = _taps(_as_input(op, x, (1, 2, 3)), op.window, weights.shape[1:3], 0)
+    terms = (_mix_channels(pixels, weights[:, row, column], op.groups) for row, column, pixels in taps)
+    return _biased(reduce(np.add, terms), bias)
+
+
+@kernel(ops.ConvTranspose)
+def conv_transpose(op: ops.ConvTranspose, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    x, window = _as_input(op, x, (1, 2, 3)), op.window
+    spans = [(x.shape[axis + 1] - 1) * window.strides[axis] + 1 for axis in (0, 1)]
+    height, width = (spans[i] - 1 + window.extent(i, weights.shape[i + 1]) + op.output_padding[i] for i in (0, 1))
+    total = np.zeros((len(x), height, width, len(weights)), x.dtype)
+    for row, column in np.ndindex(*weights.shape[1:3]):
+        target = total[:, row * window.dilations[0] :, column * window.dilations[1] :]
+        term = _mix_channels(x, weights[:, row, column], op.groups)
+        target[:, : spans[0] : window.strides[0], : spans[1] : window.strides[1]] += term
+    (top, bottom), (left, right) = window.padding
+    return _biased(total[:, top : height - bottom, left : width - right], bias)
+
+
+@kernel(ops.FullyConnected)
+def fully_connected(op: ops.FullyConnected, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    return _biased(_mix_channels(_as_input(op, x, (-1,)), weights, 1), bias)
+
+
+@kernel(ops.Matmul)
+def matmul(op: ops.Matmul, left: Array, right: Array) -> Array:
+    return np.asarray(left @ right)
+
+
+@kernel(ops.MaxPool)
+def max_pool(op: ops.MaxPool, x: Array) -> Array:
+    return np.asarray(reduce(np.maximum, (pixels for *_, pixels in _taps(x, op.window, op.kernel, -np.inf))))
+
+
+@kernel(ops.AveragePool)
+def average_pool(op: ops.AveragePool, x: Array) -> Array:
+    def window_sums(image: Array, window: ops.Window) -> Array:
+        return np.asarray(reduce(np.add, (pixels for *_, pixels in _taps(image, window, op.kernel, 0))))
+
+    resolved = op.window.resolve(x.shape[1:3], op.kernel)
+    counted = np.pad(np.ones(x.shape[1:3], x.dtype), resolved)
+    if op.count_padding:
+        height, width = (sum(op.window.padding[axis]) + x.shape[axis + 1] for axis in (0, 1))
+        counted[:height, :width] = 1
+    unpadded = ops.Window(op.window.strides, op.window.dilations)
+    return np.asarray(window_sums(x, op.window) / window_sums(counted[None, :, :, None], unpadded))
+
+
+@kernel(ops.Resize)
+def resize(op: ops.Resize, x: Array, size: Array) -> Array:
+    for axis in (1, 2):
+        positions = _source_positions(op, x.shape[axis], int(size[axis - 1]), op.scales and op.scales[axis - 1])
+        before = positions.astype(np.intp)
+        if op.interpolation is ops.Interpolation.FLOOR:
+            x = x.take(before, axis)
+        else:
+            share = (positions - before).astype(x.dtype).reshape(-1, *[1] * (3 - axis))
+            x = x.take(before, axis) * (1 - share) + x.take(before + 1, axis, mode="clip") * share
+    return x
+
+
+def _source_positions(op: ops.Resize, source: int, target: int, scale: float | None) -> Array:
+    # In float32, as the makers' runtimes do it: the last bit can decide which pixel is taken.
+    index = np.arange(target, dtype=np.float32)
+    if op.sampling is ops.Sampling.ALIGN_CORNERS:
+        positions = index * np.float32((source - 1) / max(target - 1, 1))
+    else:
+        offset = 0.5 if op.sampling is ops.Sampling.HALF_PIXEL else 0
+        positions = (index + offset) * np.float32(1 / scale if scale else source / target) - offset
+    return np.asarray(np.clip(positions, 0, source - 1))
+
+
+@kernel(ops.Softmax)
+def softmax(op: ops.Softmax, x: Array) -> Array:
+    powers = np.exp(x - x.max(op.axis, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(op.axis, keepdims=True))
+
+
+@kernel(ops.LayerNorm)
+def layer_norm(op: ops.LayerNorm, x: Array, scale: Array, shift: Array) -> Array:
+    axes = tuple(range(op.axis, x.ndim))
+    centred = x - x.mean(axes, keepdims=True)
+    return np.asarray(centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + op.epsilon) * scale + shift)

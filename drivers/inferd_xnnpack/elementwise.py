@@ -1,0 +1,118 @@
+"""Lowers elementwise operations, and the normalisations and reductions that are made of them."""
+
+from functools import partial
+
+import numpy as np
+
+from inferd.graph import ElementType, Node, Tensor, ops
+from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
+from inferd_xnnpack.lowering import always, emit, lowering, scale_of
+from inferd_xnnpack.subgraph import Subgraph
+
+_CLAMP = 4
+_KEEP_DIMS = 0x40
+_UNARY = {
+    UnaryFunction.ABS: 0,
+    UnaryFunction.GELU_TANH: 1,
+    UnaryFunction.ROUND: 2,
+    UnaryFunction.CEIL: 3,
+    UnaryFunction.COS: 6,
+    UnaryFunction.ELU: 7,
+    UnaryFunction.EXP: 8,
+    UnaryFunction.FLOOR: 9,
+    UnaryFunction.GELU: 10,
+    UnaryFunction.HARD_SWISH: 11,
+    UnaryFunction.LEAKY_RELU: 12,
+    UnaryFunction.LOG: 13,
+    UnaryFunction.NEGATE: 14,
+    UnaryFunction.RSQRT: 15,
+    UnaryFunction.SIGMOID: 16,
+    UnaryFunction.SIN: 17,
+    UnaryFunction.SQRT: 18,
+    UnaryFunction.SQUARE: 19,
+    UnaryFunction.TANH: 20,
+}
+_BINARY = {
+    BinaryFunction.ADD: 0,
+    BinaryFunction.SUBTRACT: 1,
+    BinaryFunction.MULTIPLY: 2,
+    BinaryFunction.DIVIDE: 3,
+    BinaryFunction.MAXIMUM: 4,
+    BinaryFunction.MINIMUM: 5,
+    BinaryFunction.PRELU: 8,
+}
+_REDUCTIONS = {Reduction.SUM: 0, Reduction.MEAN: 2, Reduction.MAX: 4, Reduction.MIN: 5}
+
+
+def _refuse_function(op: ops.Unary | ops.Binary | ops.Reduce, node: Node) -> str | None:
+    return None if op.function in {*_UNARY, *_BINARY, *_REDUCTIONS} else f"it has no {op.label}"
+
+
+def _one_quantized_type(op: ops.Operation, node: Node) -> bool:
+    return all(tensor.quantization and tensor.dtype is node.output.dtype for tensor in node.tensors)
+
+
+@lowering(ops.Convert, takes_quantized=always)
+def convert(op: ops.Convert, subgraph: Subgraph, node: Node) -> None:
+    x, output = node.inputs[0], node.output
+    if x.encoding != output.encoding and output.dtype is not ElementType.FLOAT32:
+        x = subgraph.converted(x, ElementType.FLOAT32)
+    (subgraph.reshape if x.encoding == output.encoding else subgraph.convert)(x, output)
+
+
+@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_one_quantized_type)
+def unary(op: ops.Unary, subgraph: Subgraph, node: Node) -> None:
+    subgraph.node("unary", _UNARY[op.function], [op.alpha, 0.0], *node.tensors)
+
+
+@lowering(ops.Clamp, takes_quantized=_one_quantized_type)
+def clamp(op: ops.Clamp, subgraph: Subgraph, node: Node) -> None:
+    subgraph.node("unary", _CLAMP, op.bounds, *node.tensors)
+
+
+def _has_integer_kernel(op: ops.Binary, node: Node) -> bool:
+    """The fixed-point kernels hold only a limited ratio of scales."""
+    if not _one_quantized_type(op, node):
+        return False
+    left, right, output = map(scale_of, node.tensors)
+    if op.function is BinaryFunction.MULTIPLY:
+        return 2**-16 <= left * right / output < 2**8
+    return op.function in (BinaryFunction.ADD, BinaryFunction.SUBTRACT) and all(
+        2**-10 <= scale / output < 2**8 for scale in (left, right)
+    )
+
+
+@lowering(ops.Binary, refusal=_refuse_function, takes_quantized=_has_integer_kernel)
+def binary(op: ops.Binary, subgraph: Subgraph, node: Node) -> None:
+    bounds = None if op.activation == ops.UNBOUNDED else op.activation
+    subgraph.node("binary", _BINARY[op.function], bounds, *node.tensors)
+
+
+def _is_quantized_mean(op: ops.Reduce, node: Node) -> bool:
+    return op.function is Reduction.MEAN and _one_quantized_type(op, node)
+
+
+@lowering(ops.Reduce, refusal=_refuse_function, takes_quantized=_is_quantized_mean)
+def reduce(op: ops.Reduce, subgraph: Subgraph, node: Node) -> None:
+    if not op.axes:
+        emit(subgraph, ops.Convert(), *node.inputs, into=node.output)
+        return
+    flags = _KEEP_DIMS if op.keep_dims else 0
+    subgraph.node("static_reduce", _REDUCTIONS[op.function], len(op.axes), sorted(op.axes), *node.tensors, flags=flags)
+
+
+@lowering(ops.LayerNorm)
+def layer_norm(op: ops.LayerNorm, subgraph: Subgraph, node: Node) -> None:
+    """In float32 whatever the input, since squares overflow half precision."""
+    apply = partial(emit, subgraph)
+    add, multiply = ops.Binary(BinaryFunction.ADD), ops.Binary(BinaryFunction.MULTIPLY)
+    x, scale, shift = (subgraph.converted(operand, ElementType.FLOAT32) for operand in node.inputs)
+    mean = ops.Reduce(Reduction.MEAN, tuple(range(op.axis, x.rank)), keep_dims=True)
+    centred = apply(ops.Binary(BinaryFunction.SUBTRACT), x, apply(mean, x))
+    variance = apply(mean, apply(ops.Unary(UnaryFunction.SQUARE), centred))
+    factor = apply(ops.Unary(UnaryFunction.RSQRT), apply(add, variance, Tensor.constant(np.float32(op.epsilon))))
+    scaled = apply(multiply, apply(multiply, centred, factor), scale)
+    if node.output.dtype is ElementType.FLOAT32:
+        apply(add, scaled, shift, into=node.output)
+    else:
+        subgraph.convert(apply(add, scaled, shift), node.output)

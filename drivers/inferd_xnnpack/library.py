@@ -1,0 +1,175 @@
+"""Loads XNNPACK and declares the part of its C API that we call.
+
+The numbers are those of the build that `hatch_build.py` pins. They are no stable ABI: the driver cases in the tests
+check each through a numeric result.
+"""
+
+import enum
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from inferd.driver import DriverError
+from inferd.graph import Array
+
+_PATH = Path(__file__).with_name("lib") / "libexecutorch_backend_xnnpack.so"
+
+_DECLARATIONS = """
+typedef uint32_t u32;
+typedef struct { u32 id; void* data; } external_value;
+typedef struct { u32 seed; void* kernel; void* bias; u32 fingerprint; } weights_key;
+typedef struct {
+    void* context;
+    size_t (*look_up)(void*, weights_key*);
+    void* (*reserve_space)(void*, size_t);
+    size_t (*look_up_or_insert)(void*, weights_key*, void*, size_t);
+    bool (*is_finalized)(void*);
+    void* (*offset_to_addr)(void*, size_t);
+    int (*delete_cache)(void*);
+    int (*alias_data)(void*, void*, void*);
+} weights_provider;
+
+void* pthreadpool_create(size_t threads);
+
+int xnn_initialize(void* allocator);
+char* xnn_experimental_get_build_identifier_data(void);
+size_t xnn_experimental_get_build_identifier_size(void);
+
+int xnn_create_subgraph(u32 externals, u32 flags, void** out);
+int xnn_delete_subgraph(void*);
+int xnn_create_workspace(void** out);
+int xnn_release_workspace(void*);
+int xnn_create_runtime_v4(void* subgraph, weights_provider*, void* workspace, void* pool, u32 flags, void** out);
+int xnn_reshape_runtime(void*);
+int xnn_get_external_value_shape(void*, u32 id, size_t* rank, size_t* dims);
+int xnn_setup_runtime_v2(void*, size_t count, external_value*);
+int xnn_invoke_runtime(void*);
+int xnn_delete_runtime(void*);
+
+int xnn_define_tensor_value(void*, int type, size_t rank, size_t* dims, void* data, u32 external, u32 flags, u32* out);
+int xnn_define_quantized_tensor_value(
+    void*, int type, int32_t zero, float scale, size_t rank, size_t* dims, void* data, u32 external, u32 flags,
+    u32* out);
+int xnn_define_channelwise_quantized_tensor_value_v2(
+    void*, int type, int32_t zero, void* scales, size_t rank, size_t axis, size_t* dims, void* data, u32 external,
+    u32 flags, u32* out);
+int xnn_define_blockwise_quantized_tensor_value(
+    void*, int type, int32_t zero, void* scales, size_t rank, size_t axis, size_t block, size_t* dims, void* data,
+    u32 external, u32 flags, u32* out);
+int xnn_define_dynamically_quantized_tensor_value(
+    void*, int type, size_t rank, size_t row_rank, size_t* dims, u32 external, u32 flags, u32* out);
+
+int xnn_define_unary(void*, int function, float* parameters, u32 x, u32 out, u32 flags);
+int xnn_define_binary(void*, int function, double* bounds, u32 left, u32 right, u32 out, u32 flags);
+int xnn_define_convolution_2d(
+    void*, u32 top, u32 right, u32 bottom, u32 left, u32 kernel_h, u32 kernel_w, u32 stride_h, u32 stride_w,
+    u32 dilation_h, u32 dilation_w, u32 groups, size_t group_in, size_t group_out, float low, float high,
+    u32 x, u32 weights, u32 bias, u32 out, u32 flags);
+int xnn_define_deconvolution_2d(
+    void*, u32 top, u32 right, u32 bottom, u32 left, u32 extra_h, u32 extra_w, u32 kernel_h, u32 kernel_w,
+    u32 stride_h, u32 stride_w, u32 dilation_h, u32 dilation_w, u32 groups, size_t group_in, size_t group_out,
+    float low, float high, u32 x, u32 weights, u32 bias, u32 out, u32 flags);
+int xnn_define_fully_connected(void*, float low, float high, u32 x, u32 weights, u32 bias, u32 out, u32 flags);
+int xnn_define_batch_matrix_multiply(void*, u32 left, u32 right, u32 out, u32 flags);
+int xnn_define_max_pooling_2d(
+    void*, u32 top, u32 right, u32 bottom, u32 left, u32 kernel_h, u32 kernel_w, u32 stride_h, u32 stride_w,
+    u32 dilation_h, u32 dilation_w, float low, float high, u32 x, u32 out, u32 flags);
+int xnn_define_average_pooling_2d(
+    void*, u32 top, u32 right, u32 bottom, u32 left, u32 kernel_h, u32 kernel_w, u32 stride_h, u32 stride_w,
+    float low, float high, u32 x, u32 out, u32 flags);
+int xnn_define_static_resize_bilinear_2d(void*, size_t height, size_t width, u32 x, u32 out, u32 flags);
+int xnn_define_softmax(void*, u32 x, u32 out, u32 flags);
+int xnn_define_static_reduce(void*, int function, size_t count, size_t* axes, u32 x, u32 out, u32 flags);
+int xnn_define_static_reshape(void*, size_t rank, size_t* dims, u32 x, u32 out, u32 flags);
+int xnn_define_static_transpose(void*, size_t rank, size_t* permutation, u32 x, u32 out, u32 flags);
+int xnn_define_static_slice(void*, size_t rank, size_t* offsets, size_t* sizes, u32 x, u32 out, u32 flags);
+int xnn_define_static_constant_pad_v2(
+    void*, size_t rank, size_t* before, size_t* after, float value, u32 x, u32 out, u32 flags);
+int xnn_define_concatenate(void*, int32_t axis, size_t count, u32* parts, u32 out, u32 flags);
+"""
+
+MAX_RANK = 6
+NO_ID = 0xFFFFFFFF
+#: XNNPACK may read this far past the end of any array.
+_OVERREAD = 16
+_ALIGNMENT = 128
+_SMALLEST_PAGE = 4096
+
+
+class Datatype(enum.IntEnum):
+    FP32 = 1
+    FP16 = 2
+    QINT8 = 3
+    QUINT8 = 4
+    QINT32 = 5
+    QCINT8 = 6
+    QCINT32 = 7
+    QCINT4 = 8
+    QDINT8 = 9
+    QBINT4 = 12
+
+
+_STATUSES = {
+    1: "not initialised",
+    2: "invalid parameter",
+    3: "invalid state",
+    4: "unsupported parameter",
+    5: "unsupported hardware",
+    6: "out of memory",
+}
+
+
+class Library:
+    """CFFI releases the GIL for the length of each call."""
+
+    def __init__(self) -> None:
+        import cffi  # not at the top: the front imports this package, and has no use for it
+
+        self.ffi: Any = cffi.FFI()
+        self.ffi.cdef(_DECLARATIONS)
+        try:
+            self.c: Any = self.ffi.dlopen(str(_PATH))
+        except OSError as error:
+            raise DriverError(f"cannot load XNNPACK: {error}") from None
+        self.call("initialize", self.ffi.NULL)
+        size = self.c.xnn_experimental_get_build_identifier_size()
+        self.build: str = self.ffi.unpack(self.c.xnn_experimental_get_build_identifier_data(), size).hex()
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self.c, f"xnn_{name}")(*arguments):
+            raise DriverError(f"xnn_{name} failed: {_STATUSES.get(status, status)}")
+
+    def create(self, name: str, destructor: str, *arguments: object) -> Any:
+        """A handle that is destroyed with its last reference."""
+        handle = self.ffi.new("void**")
+        self.call(name, *arguments, handle)
+        return self.ffi.gc(handle[0], getattr(self.c, f"xnn_{destructor}"))
+
+    def pointer(self, array: Array | None) -> Any:
+        """Does not keep the array alive."""
+        return self.ffi.NULL if array is None else self.ffi.cast("void*", array.ctypes.data)
+
+
+@cache
+def library() -> Library:
+    return Library()
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A zeroed array that is aligned, and padded for XNNPACK's overreads."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    block = np.zeros(size + _ALIGNMENT + _OVERREAD, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def readable(array: Array) -> Array:
+    """The array itself if it is dense and an overread stays within its last page; otherwise a padded copy."""
+    room = -(array.ctypes.data + array.nbytes) % _SMALLEST_PAGE
+    if array.flags.c_contiguous and array.flags.aligned and room >= _OVERREAD:
+        return array
+    copy = allocate(array.shape, array.dtype)
+    copy[...] = array
+    return copy

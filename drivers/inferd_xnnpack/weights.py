@@ -1,0 +1,135 @@
+"""Chooses the arithmetic of a convolution or a fully connected layer, and defines its operands to match."""
+
+import enum
+
+import ml_dtypes
+import numpy as np
+
+from inferd.graph import Array, ElementType, Node, Quantization, Tensor, ops
+from inferd_xnnpack.library import NO_ID, Datatype, library
+from inferd_xnnpack.lowering import scale_of
+from inferd_xnnpack.subgraph import FLOATS, Subgraph
+
+_BLOCK_MULTIPLE = 32
+_LARGEST_RESCALE = 256
+#: XNNPACK's 4-bit weights are unsigned, around this.
+_NIBBLE_ZERO = 8
+
+
+class Arithmetic(enum.Enum):
+    FLOAT = enum.auto()
+    DYNAMIC = enum.auto()
+    SIGNED = enum.auto()
+    UNSIGNED = enum.auto()
+
+
+def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic | None:
+    """None if XNNPACK has no kernel for this mix of encodings."""
+    x, weights, output = *node.inputs[:2], node.output
+    if op.quantize_input:
+        return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) else None
+    if not (x.quantization and weights.quantization and output.quantization):
+        return Arithmetic.FLOAT
+    largest_rescale = scale_of(x) * weights.quantization.scale.max() / scale_of(output)
+    if x.dtype is not output.dtype or weights.quantization.block_size or largest_rescale >= _LARGEST_RESCALE:
+        return None
+    if x.dtype is ElementType.INT8:
+        return Arithmetic.SIGNED if _is_symmetric(weights) else None
+    return Arithmetic.UNSIGNED if weights.dtype is ElementType.UINT8 and weights.quantization.is_per_tensor else None
+
+
+def _is_symmetric(weights: Tensor) -> bool:
+    """Whether the weights less their zero point fit a signed type, with at most one scale a channel (or a block)."""
+    middle = {ElementType.INT8: 0, ElementType.UINT8: 128, ElementType.INT4: 0, ElementType.UINT4: _NIBBLE_ZERO}
+    quantization = weights.quantization
+    return (
+        quantization is not None
+        and quantization.axis in ((1,) if quantization.block_size else (None, 0))
+        and bool(np.all(quantization.zero_point == middle.get(weights.dtype, np.nan)))
+    )
+
+
+def _is_4_bit(weights: Tensor) -> bool:
+    return weights.dtype in (ElementType.INT4, ElementType.UINT4)
+
+
+def _has_dynamic_kernel(op: ops.Weighted, weights: Tensor) -> bool:
+    if not (weights.quantization and _is_symmetric(weights)):
+        return False
+    if not (block := weights.quantization.block_size):
+        return True
+    scales = weights.quantization.scale
+    return (
+        isinstance(op, ops.FullyConnected)
+        and _is_4_bit(weights)
+        and block % _BLOCK_MULTIPLE == 0
+        and weights.fixed_shape[1] % block == 0
+        and np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
+    )
+
+
+def define_operands(op: ops.Weighted, subgraph: Subgraph, node: Node) -> tuple[Tensor, int, int]:
+    """The input, and the ids of weights and bias."""
+    x, weights = node.inputs[:2]
+    arithmetic = arithmetic_of(op, node)
+    layer = subgraph.weights.layer(
+        (op, node.inputs[1:], x.encoding, node.output.encoding), lambda: _bias(node, arithmetic)
+    )
+    subgraph.retained.append(layer)
+    bias = (layer.bias.shape, library().pointer(layer.bias), NO_ID, 0)
+
+    if arithmetic is Arithmetic.FLOAT or not (quantization := weights.quantization):
+        values = subgraph.borrow(weights.real_value().astype(x.dtype.numpy, copy=False))
+        weights_id = subgraph.value("tensor_value", FLOATS[x.dtype], weights.rank, weights.shape, values, NO_ID, 0)
+        return x, weights_id, subgraph.value("tensor_value", FLOATS[x.dtype], 1, *bias)
+    if arithmetic is Arithmetic.UNSIGNED:
+        parameters = int(quantization.zero_point), scale_of(weights), weights.rank, weights.shape
+        values = subgraph.borrow(weights.value)
+        weights_id = subgraph.value("quantized_tensor_value", Datatype.QUINT8, *parameters, values, NO_ID, 0)
+        bias_scale = scale_of(x) * scale_of(weights)
+        return x, weights_id, subgraph.value("quantized_tensor_value", Datatype.QINT32, 0, bias_scale, 1, *bias)
+    if arithmetic is Arithmetic.DYNAMIC:
+        # Rows of 4-bit weights must fill whole bytes; other such weights are widened, which is exact.
+        in_nibbles = _is_4_bit(weights) and weights.rank == 2 and weights.fixed_shape[1] % 2 == 0
+        weights_id = _define_symmetric(subgraph, weights, quantization, in_nibbles)
+        rows = subgraph.dynamically_quantized(x, weights.rank - 1)
+        return rows, weights_id, subgraph.value("tensor_value", Datatype.FP32, 1, *bias)
+    weights_id = _define_symmetric(subgraph, weights, quantization, in_nibbles=False)
+    scales = subgraph.borrow(_accumulator_scales(x, weights).astype(np.float32))
+    return (
+        x,
+        weights_id,
+        subgraph.value("channelwise_quantized_tensor_value_v2", Datatype.QCINT32, 0, scales, 1, 0, *bias),
+    )
+
+
+def _define_symmetric(subgraph: Subgraph, weights: Tensor, quantization: Quantization, in_nibbles: bool) -> int:
+    signed = weights.value
+    if weights.dtype is not ElementType.INT8:
+        signed = signed.astype(np.int8) - quantization.zero_point.flat[0].astype(np.int8)
+    if in_nibbles:
+        nibbles = (signed + _NIBBLE_ZERO).view(np.uint8)
+        signed = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    rest = (weights.shape, subgraph.borrow(signed), NO_ID, 0)
+    if quantization.block_size:
+        scales = subgraph.borrow(quantization.scale.astype(ml_dtypes.bfloat16))
+        layout = (2, 0, quantization.block_size)
+        return subgraph.value("blockwise_quantized_tensor_value", Datatype.QBINT4, _NIBBLE_ZERO, scales, *layout, *rest)
+    scales = subgraph.borrow(np.broadcast_to(quantization.scale, weights.fixed_shape[:1]))
+    kind = (Datatype.QCINT4, _NIBBLE_ZERO) if in_nibbles else (Datatype.QCINT8, 0)
+    return subgraph.value("channelwise_quantized_tensor_value_v2", *kind, scales, weights.rank, 0, *rest)
+
+
+def _accumulator_scales(x: Tensor, weights: Tensor) -> Array:
+    scales = weights.quantization.scale if weights.quantization else 1
+    return np.broadcast_to(np.float64(scale_of(x)) * scales, weights.fixed_shape[:1])
+
+
+def _bias(node: Node, arithmetic: Arithmetic | None) -> Array:
+    x, weights, *given = node.inputs
+    real = given[0].real_value() if given else np.zeros(weights.fixed_shape[0])
+    if arithmetic is Arithmetic.FLOAT:
+        return real.astype(x.dtype.numpy)
+    if arithmetic is Arithmetic.DYNAMIC:
+        return real.astype(np.float32)
+    return np.rint(real / _accumulator_scales(x, weights)).clip(*ElementType.INT32.limits).astype(np.int32)
