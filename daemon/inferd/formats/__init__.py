@@ -1,0 +1,24 @@
+"""Readers: from the bytes of a model file to the one graph."""
+
+from importlib import import_module
+
+from inferd.files import MODEL_SUFFIXES, ModelFiles, is_model_file
+from inferd.graph.builder import Evaluator
+from inferd.graph.errors import ModelError, OperandError
+from inferd.graph.model import Model
+from inferd.graph.validation import validate
+
+
+def read_model(files: ModelFiles, evaluate: Evaluator) -> Model:
+    """Raises `ModelError` for any fault in the files. `evaluate` folds the constants that decide shapes."""
+    if not is_model_file(files.path):
+        raise ModelError(f"{files.path.name} is not a model file: its name must end in {', '.join(MODEL_SUFFIXES)}")
+    # Each suffix has a package of its name. Only that one is imported, since `onnx` is slow to load.
+    reader = import_module(f"{__name__}{files.path.suffix.lower()}.reader")
+    try:
+        model: Model = reader.read(files, evaluate)
+    except OperandError as error:
+        raise ModelError(f"invalid model: {error}") from error
+    for method in model.methods.values():
+        validate(method.graph)
+    return model

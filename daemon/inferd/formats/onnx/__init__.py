@@ -1,0 +1,1 @@
+"""ONNX models, with external data beside them if they have any."""

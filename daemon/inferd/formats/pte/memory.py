@@ -1,0 +1,201 @@
+"""What a method's values hold, as graph tensors, at one point in its instructions.
+
+Contents are kept by memory location and not by value: a static view has no instruction and is just another value at
+the same place, and an in-place write shows through every view.
+"""
+
+import math
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferd.formats.common import array_from
+from inferd.formats.pte.container import Container
+from inferd.formats.pte.program import Declared, Program, References
+from inferd.graph import Array, GraphBuilder, Tensor
+from inferd.graph.builder import Size
+from inferd.graph.errors import ModelError, UnsupportedError
+from inferd.graph.shapes import inverse_permutation
+
+#: An arena and an offset, or the index of a value that has memory of its own.
+_Location = tuple[int, int] | int
+#: With `share_mutable_buffers`, the exporter puts the state that methods share into this arena.
+_SHARED_ARENA = 2
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Stands for a result that we do not compute. Only reading it is an error."""
+
+    feature: str
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """An Int, Double or Bool that is known only at run time, as a scalar tensor."""
+
+    tensor: Tensor
+
+
+Argument = None | bool | int | float | str | Symbolic | Tensor | list["Argument"]
+
+
+@dataclass(frozen=True, eq=False)
+class _Content:
+    """The result of one write."""
+
+    tensor: Tensor | Absent
+    dim_order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    #: The value that first read it.
+    value: int
+    input: Tensor
+    initial: Array
+
+
+class Memory:
+    def __init__(self, program: Program, container: Container, builder: GraphBuilder) -> None:
+        self._program, self._container, self._builder = program, container, builder
+        self._contents: dict[_Location, _Content] = {}
+        #: For each value that was read or written: the content that it saw, and how it saw it.
+        self._views: dict[int, tuple[_Content, Tensor | Absent]] = {}
+        self._aliases: dict[int, _Location] = {}
+        self._scalars: dict[int, Argument] = {}
+        # Nested scopes share these.
+        self._unwritten: dict[_Location, _Content] = {}
+        self._extents: dict[tuple[int, int], int] = {}
+        self.state: list[State] = []
+
+    def nested(self, builder: GraphBuilder) -> "Memory":
+        """A copy for the body of a branch or loop."""
+        inner = copy(self)
+        inner._builder = builder
+        inner._contents, inner._views = dict(self._contents), dict(self._views)
+        inner._aliases, inner._scalars = dict(self._aliases), dict(self._scalars)
+        return inner
+
+    def forget_writes_of(self, inner: "Memory") -> None:
+        """What a body wrote cannot be read outside it, until the caller writes it there again."""
+        for location, content in inner._contents.items():
+            if self._contents.get(location) is not content:
+                self._contents[location] = _Content(Absent("side effect of a branch or loop"), content.dim_order)
+
+    def argument(self, index: int) -> Argument:
+        if index in self._scalars:
+            return self._scalars[index]
+        match value := self._program.value(index):
+            case Declared():
+                return self.read(index)
+            case References(indices):
+                if any(at >= 0 and isinstance(self._program.value(at), References) for at in indices):
+                    raise ModelError("corrupt file: a list holds a list")
+                return [None if at == -1 else self.argument(at) for at in indices]
+            case list():
+                return list(value)
+        return value
+
+    def is_blank(self, index: int) -> bool:
+        """Whether a tensor has no content yet: it has not been used, and nothing marks it as state."""
+        return index not in self._views and not _is_marked_as_state(self._program.tensor(index))
+
+    def read(self, index: int) -> Tensor:
+        declared, location = self._program.tensor(index), self._location(index)
+        content = self._contents.get(location) or self._first_content(index, location)
+        seen, view = self._views.get(index, (None, None))
+        if seen is not content:
+            view = self._view(content, declared, view)
+            self._views[index] = content, view
+        if not isinstance(view, Tensor):
+            raise UnsupportedError(view.feature if view else "read of an unwritten tensor")
+        return view
+
+    def write(self, index: int, tensor: Tensor | Absent) -> None:
+        declared, location = self._program.tensor(index), self._location(index)
+        content = self._contents[location] = _Content(tensor, declared.dim_order)
+        self._views[index] = content, tensor
+        if isinstance(location, tuple):
+            self._extents[location] = max(self._extents.get(location, 0), _byte_size(declared))
+
+    def write_scalar(self, index: int, tensor: Tensor) -> None:
+        self._scalars[index] = tensor.value.item() if tensor.is_constant else Symbolic(tensor)
+
+    def alias(self, index: int, base: int, view: Tensor) -> None:
+        """Make a value a view of one that has been read."""
+        self._aliases[index] = self._location(base)
+        self._views[index] = self._views[base][0], view
+
+    def check_state(self) -> None:
+        """State has memory to itself. An unwritten tensor inside another's is some view that we do not know."""
+        for state in self.state:
+            declared = self._program.tensor(state.value)
+            if not declared.place:
+                continue
+            (arena, start), size = declared.place, _byte_size(declared)
+            for (other_arena, other), other_size in self._extents.items():
+                if other_arena == arena and other != start and other < start + size and start < other + other_size:
+                    raise UnsupportedError("view of a part of a tensor's memory")
+            if not (declared.place in self._extents or _is_marked_as_state(declared)):
+                raise ModelError(f"corrupt file: value {state.value} is read and never written")
+
+    def _location(self, index: int) -> _Location:
+        declared = self._program.tensor(index)
+        # An empty tensor takes no room, so it shares its place with one that is alive.
+        return self._aliases.get(index, declared.place if declared.place and 0 not in declared.sizes else index)
+
+    def _first_content(self, index: int, location: _Location) -> _Content:
+        """Of memory that no instruction has written: a constant, or state."""
+        if location not in self._unwritten:
+            declared = self._program.tensor(index)
+            data = self._stored_data(declared)
+            if not data.size or (declared.has_data and not declared.place):
+                tensor = Tensor.constant(data)
+            elif declared.place or declared.name:
+                tensor = Tensor(declared.dtype, declared.sizes, is_state=True)
+                name = f"shared {location}" if _is_shared(declared) else f"{self._program.name} {location}"
+                self.state.append(State(name, index, tensor, data))
+            else:
+                raise ModelError(f"corrupt file: value {index} is read before it is written")
+            self._unwritten[location] = _Content(tensor, declared.dim_order)
+        return self._unwritten[location]
+
+    def _stored_data(self, declared: Declared) -> Array:
+        if declared.is_external:
+            data = self._container.named(declared.name)
+        elif not declared.data_index:
+            return np.broadcast_to(np.zeros((), declared.dtype.numpy), declared.sizes)
+        elif declared.place:
+            data = self._container.initial_state(declared.state_segment, declared.data_index)
+        else:
+            data = self._container.constant(declared.data_index)
+        stored = array_from(data, declared.dtype, [declared.sizes[axis] for axis in declared.dim_order])
+        return stored.transpose(inverse_permutation(declared.dim_order))
+
+    def _view(self, content: _Content, declared: Declared, earlier: Tensor | Absent | None) -> Tensor | Absent:
+        tensor, builder = content.tensor, self._builder
+        if isinstance(tensor, Absent):
+            return tensor
+        if tensor.dtype is not declared.dtype:
+            raise UnsupportedError(f"view of {tensor.dtype} as {declared.dtype}")
+        sizes: list[Size] = builder.sizes(earlier) if isinstance(earlier, Tensor) else list(declared.sizes)
+        if content.dim_order == declared.dim_order and tensor.shape == tuple(sizes):
+            return tensor
+        flat = builder.reshape(builder.transpose(tensor, content.dim_order), [sizes[i] for i in declared.dim_order])
+        return builder.transpose(flat, inverse_permutation(declared.dim_order))
+
+
+def _is_shared(declared: Declared) -> bool:
+    return declared.place is not None and declared.place[0] == _SHARED_ARENA
+
+
+def _is_marked_as_state(declared: Declared) -> bool:
+    """By default the exporter does not mark state at all: it is just memory that is read before it is written."""
+    return declared.has_data or bool(declared.name) or _is_shared(declared)
+
+
+def _byte_size(declared: Declared) -> int:
+    return math.prod(declared.sizes) * declared.dtype.size
