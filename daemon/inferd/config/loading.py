@@ -1,0 +1,168 @@
+"""Reads the file and the overrides, and says exactly which key is wrong."""
+
+import difflib
+import enum
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from inferd.config.schema import DEFAULT_DRIVERS, Address, ByteSize, Config, ModelSettings, Section
+from inferd.driver import DriverError, OptionsMap
+from inferd.errors import ConfigError
+from inferd.registry import driver_type, installed_drivers
+
+_Table = dict[str, Any]
+_PATH_KEYS = (("repository", "path"), ("cache", "dir"))
+
+
+def load_config(file: Path | None = None, assignments: Iterable[str] = (), flags: _Table | None = None) -> Config:
+    """Later sources win: the file, then each `KEY=VALUE`, then the tables that flags give."""
+    table = _read_file(file) if file else {}
+    for override in (*map(_parse_assignment, assignments), flags or {}):
+        _merge(table, override)
+    _check_table(table, Config, "")
+    config = msgspec.convert(table, Config, dec_hook=_decode)
+    _check_options(config.drivers, "drivers")
+    _check_driver_list(config.defaults.drivers, "defaults.drivers")
+    for name, overrides in config.models.items():
+        _check_table(overrides, ModelSettings, f"models.{name}.")
+        _check_options(overrides.get("options", {}), f"models.{name}.options")
+        _check_driver_list(overrides.get("drivers", ()), f"models.{name}.drivers")
+        _check_limits(config.settings_for(name).options, f"models.{name}.options")
+    return config
+
+
+def _read_file(file: Path) -> _Table:
+    try:
+        table = tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+    for section, key in _PATH_KEYS:  # they are relative to the file, wherever the daemon starts
+        if isinstance(table.get(section), dict) and isinstance(value := table[section].get(key), str):
+            table[section][key] = str(file.parent / Path(value).expanduser())
+    return table
+
+
+def _parse_assignment(assignment: str) -> _Table:
+    key, equals, value = assignment.partition("=")
+    # A value that is not TOML is a bare word, unless it starts as a list, a table or a string does.
+    spellings = [value] if re.match(r"\s*[\[{\"']", value) else [value, msgspec.json.encode(value.strip()).decode()]
+    for spelling in spellings if equals else ():
+        try:
+            return tomllib.loads(f"{key} = {spelling}")
+        except tomllib.TOMLDecodeError:
+            continue
+    raise ConfigError(
+        f"--set {assignment}: expected a dotted key, '=' and a TOML value, as in defaults.drivers='[\"xnnpack\"]'"
+    )
+
+
+def _merge(table: _Table, override: _Table) -> None:
+    for key, value in override.items():
+        if isinstance(value, dict) and isinstance(table.get(key), dict):
+            _merge(table[key], value)
+        else:
+            table[key] = value
+
+
+def _decode(kind: type, value: object) -> object:
+    if kind in (ByteSize, Address):
+        return kind.parse(value)  # type: ignore[attr-defined]
+    if not isinstance(value, str):
+        raise TypeError(f"Expected a path, got {value!r}")
+    return Path(value).expanduser()
+
+
+def _is_section(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Section)
+
+
+def _check_table(table: Mapping[str, object], schema: type[msgspec.Struct], prefix: str) -> None:
+    fields = {field.name: field.type for field in msgspec.structs.fields(schema)}
+    for key, value in table.items():
+        if key not in fields:
+            raise ConfigError(f"unknown key '{prefix}{key}'; {_suggest_key(key, fields, prefix)}")
+        if _is_section(fields[key]) and isinstance(value, dict):
+            _check_table(value, fields[key], f"{prefix}{key}.")
+        elif get_origin(fields[key]) is dict and isinstance(value, dict):
+            if loose := [name for name, inner in value.items() if not isinstance(inner, dict)]:
+                raise ConfigError(f"'{prefix}{key}.{loose[0]}' must be a table, as in [{prefix}{key}.NAME]")
+        else:
+            _check_value(value, fields[key], prefix + key)
+
+
+def _check_value(value: object, kind: Any, key: str) -> None:
+    try:
+        msgspec.convert(value, kind, dec_hook=_decode)
+    except msgspec.ValidationError as error:
+        if choices := _choices(kind):
+            raise ConfigError(f"'{key}' cannot be {value!r}; {_nearest(str(value), choices)}") from None
+        problem = str(error).partition(" - at ")[0].replace("`", "")
+        raise ConfigError(f"'{key}' cannot be {value!r}: {problem[0].lower()}{problem[1:]}") from None
+
+
+def _choices(kind: Any) -> list[str]:
+    if isinstance(kind, enum.EnumType):
+        return [str(member) for member in kind.__members__.values()]
+    return list(get_args(kind)) if get_origin(kind) is Literal else []
+
+
+def _nearest(word: str, known: Collection[str], prefix: str = "") -> str:
+    if close := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"did you mean '{prefix}{close[0]}'?"
+    return f"expected one of {', '.join(known)}"
+
+
+def _suggest_key(key: str, fields: Collection[str], prefix: str) -> str:
+    """The key may be spelled right, and be in the wrong table."""
+    elsewhere = next((known for known in _dotted_keys() if known.endswith(f".{key}")), None)
+    return f"did you mean '{elsewhere}'?" if elsewhere else _nearest(key, fields, prefix)
+
+
+def _dotted_keys() -> Iterator[str]:
+    for section in msgspec.structs.fields(Config):
+        if _is_section(section.type):
+            yield from (f"{section.name}.{key}" for key in section.type.__struct_fields__)
+    for driver in sorted(installed_drivers(), reverse=True):
+        try:
+            yield from (f"drivers.{driver}.{key}" for key in driver_type(driver).options_type.__struct_fields__)
+        except DriverError:
+            continue
+
+
+def _check_installed(driver: str, key: str) -> None:
+    if driver not in installed_drivers():
+        raise ConfigError(
+            f"'{key}': no driver '{driver}' is installed; {_nearest(driver, sorted(installed_drivers()))}"
+        )
+
+
+def _check_driver_list(drivers: Iterable[str], key: str) -> None:
+    for driver in drivers:
+        if driver not in DEFAULT_DRIVERS:  # those are passed over where they are missing
+            _check_installed(driver, key)
+
+
+def _check_limits(options: Mapping[str, _Table], key: str) -> None:
+    try:
+        OptionsMap(options)
+    except ValueError as error:
+        raise ConfigError(f"'{key}': {error}") from None
+
+
+def _check_options(options: Mapping[str, _Table], key: str) -> None:
+    _check_limits(options, key)
+    for driver, table in options.items():
+        _check_installed(driver, f"{key}.{driver}")
+        try:
+            _check_table(table, driver_type(driver).options_type, f"{key}.{driver}.")
+        except DriverError as error:
+            raise ConfigError(f"'{key}.{driver}': {error}") from None

@@ -1,0 +1,126 @@
+"""Every config key, with its type and its default. `config/inferd.toml` explains each."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from inferd.driver import OptionsMap
+from inferd.graph.enums import LogLevel, OptimizationLevel
+
+DEFAULT_DRIVERS = ("opencl", "xnnpack", "reference")
+
+Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+
+
+class ByteSize(int):
+    """A number of bytes, or text such as "64 MiB" or "1.5GB"."""
+
+    @classmethod
+    def parse(cls, value: object) -> "ByteSize":
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+        if (
+            not match
+            or not 1
+            <= (size := float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+            < 2**62
+        ):
+            raise ValueError(f'Expected a size such as 4096, "64 MiB" or "2 GB", got {value!r}')
+        return cls(size)
+
+
+class Address:
+    """`HOST:PORT`, or `unix:PATH`, which has no port."""
+
+    def __init__(self, host: str, port: int | None) -> None:
+        self.host, self.port = host, port
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return f"unix:{self.host}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @classmethod
+    def parse(cls, value: object) -> "Address":
+        if match := re.fullmatch(r"unix:(.+)", str(value)):
+            return cls(match[1], None)
+        match = re.fullmatch(r"(?:\[(.+)\]|([^:/]+)):([0-9]{1,5})", str(value))
+        if not match or int(match[3]) > 65535:
+            raise ValueError(f"Expected HOST:PORT or unix:PATH, got {value!r}")
+        return cls(match[1] or match[2], int(match[3]))
+
+
+def _default_cache_dir() -> Path:
+    if managed := os.environ.get("CACHE_DIRECTORY"):  # set by systemd
+        return Path(managed.split(":")[0])
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferd")  # noqa: PTH111 (Path's raises)
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Server(Section, frozen=True):
+    listen: Address = field(default_factory=lambda: Address("127.0.0.1", 8000))
+    max_request_size: ByteSize = ByteSize(64 * 2**20)
+
+
+class Repository(Section, frozen=True):
+    path: Path | None = None
+    rescan_interval: Seconds = 60
+    compile_timeout: Seconds = 600
+    #: None is three quarters of the machine's memory.
+    compile_memory: ByteSize | None = None
+
+
+class Cache(Section, frozen=True):
+    dir: Path = field(default_factory=_default_cache_dir)
+    max_size: ByteSize = ByteSize(2 * 2**30)
+
+
+class Log(Section, frozen=True):
+    level: LogLevel = LogLevel.INFO
+
+
+class Defaults(Section, frozen=True):
+    drivers: Annotated[tuple[str, ...], Meta(min_length=1)] = DEFAULT_DRIVERS
+    placement: Literal["auto", "ordered"] = "auto"
+    optimization: OptimizationLevel = OptimizationLevel.ALL
+    strict_slices: bool = False
+    max_shapes: Count = 16
+    max_queue: Count = 128
+    max_sequences: Count = 256
+    sequence_timeout: Seconds = 600
+
+
+class ModelSettings(Defaults, frozen=True):
+    """All that applies to one model."""
+
+    #: By driver id.
+    options: dict[str, dict[str, Any]] = {}
+
+    @property
+    def options_map(self) -> OptionsMap:
+        return OptionsMap(self.options)
+
+
+class Config(Section, frozen=True):
+    server: Server = field(default_factory=Server)
+    repository: Repository = field(default_factory=Repository)
+    cache: Cache = field(default_factory=Cache)
+    log: Log = field(default_factory=Log)
+    drivers: dict[str, dict[str, Any]] = {}
+    defaults: Defaults = field(default_factory=Defaults)
+    #: Only the keys that each table sets.
+    models: dict[str, dict[str, Any]] = {}
+
+    def settings_for(self, model: str) -> ModelSettings:
+        """Key by key, the model's table overrides `[defaults]`, and its options override `[drivers]`."""
+        table = self.models.get(model, {})
+        own = table.get("options", {})
+        options = {driver: self.drivers.get(driver, {}) | own.get(driver, {}) for driver in self.drivers | own}
+        return msgspec.convert(msgspec.to_builtins(self.defaults) | table | {"options": options}, ModelSettings)

@@ -1,0 +1,19 @@
+"""Computes a node of constants once, unless the result would make the model much larger than it is."""
+
+from collections.abc import Sequence
+
+from inferd.graph import Node, Tensor
+from inferd.graph.shapes import least_count
+from inferd.passes.context import Context
+
+_ELEMENTS_ALWAYS_WORTH_IT = 2**18
+
+
+def fold_constants(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if node.bodies or not all(operand.is_constant for operand in operands):
+        return None
+    size = least_count(node.op.infer(*operands).shape)
+    if size > max(_ELEMENTS_ALWAYS_WORTH_IT, sum(operand.value.size for operand in operands)):
+        return None
+    (result,) = context.evaluate(Node(node.op, tuple(operands), node.outputs))
+    return Tensor.constant(result, node.output.quantization)

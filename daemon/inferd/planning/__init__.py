@@ -1,0 +1,1 @@
+"""From a graph to a plan: slices, partitioning, and the cache that plans are kept in."""

@@ -1,0 +1,89 @@
+"""Plans: which driver runs what, and in which order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from inferd.errors import NotFoundError
+from inferd.graph import Array, Graph, Tensor
+from inferd.graph.model import Signature
+
+
+class Placement(msgspec.Struct, frozen=True):
+    """Why some operations of one kind are in their step."""
+
+    operation: str
+    count: int
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A graph whose inputs and outputs are tensors of the plan. It holds its own copy of the shape arithmetic it needs.
+
+    A step with no driver is the executor's: either one control-flow node, with a plan for each of its bodies, or
+    nothing but shape arithmetic.
+    """
+
+    driver: str | None
+    graph: Graph
+    placements: tuple[Placement, ...] = ()
+    bodies: tuple["Plan", ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps run one after the other."""
+
+    inputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def drivers(self) -> set[str]:
+        own = {step.driver for step in self.steps if step.driver}
+        return own.union(*(body.drivers for step in self.steps for body in step.bodies))
+
+
+class StepReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    driver: str
+    operations: int
+    macs: int
+    #: The distinct reasons of the placements.
+    reason: str
+    placements: tuple[Placement, ...]
+    #: The branches and loops around the step, outermost first.
+    within: tuple[str, ...] = ()
+
+
+class Description(msgspec.Struct, frozen=True):
+    """All that the front knows of a model."""
+
+    platform: str
+    methods: dict[str, Signature]
+    #: The listed drivers that the plans were made without, and why.
+    passed_over: dict[str, str]
+
+    @property
+    def has_state(self) -> bool:
+        return any(signature.state for signature in self.methods.values())
+
+    def method(self, name: str | None) -> str:
+        """With no name: `forward`, or else the first. Raises `NotFoundError` for one that the model lacks."""
+        if name is None:
+            return "forward" if "forward" in self.methods else next(iter(self.methods))
+        if name not in self.methods:
+            raise NotFoundError(f"the model has no method '{name}', only {', '.join(self.methods)}")
+        return name
+
+    def plan_view(self, method: str, steps: list[StepReport]) -> dict[str, object]:
+        """What the plan route and `inferd explain --json` have in common."""
+        return {"method": method, "methods": list(self.methods), "passed_over": self.passed_over, "steps": steps}
+
+
+@dataclass(frozen=True)
+class CompiledModel:
+    description: Description
+    plans: Mapping[str, Plan]
+    initial_state: Mapping[str, Array]

@@ -1,0 +1,55 @@
+"""A plan as people see it, in the plan route and in `inferd explain`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from inferd.graph import OperandError, Tensor, ops
+from inferd.graph.builder import Evaluator
+from inferd.graph.shapes import Shape, common_shape
+from inferd.planning.plan import Plan, Step, StepReport
+from inferd.planning.shapes import specialize
+
+
+@dataclass
+class Reporter:
+    """Lists steps with both sides of each branch and one turn of each loop. A size that stays unknown counts as 1."""
+
+    #: The input shapes with which a step last ran, for the sizes that depend on data.
+    last_shapes: Callable[[Step], Sequence[Shape] | None]
+    evaluate: Evaluator
+    steps: list[StepReport] = field(default_factory=list)
+
+    def add_plan(self, plan: Plan, shapes: Sequence[Shape], within: tuple[str, ...] = ()) -> list[Shape]:
+        """Takes the shapes of the plan's inputs, and returns those of its outputs."""
+        known = dict(zip(plan.inputs, shapes, strict=True))
+
+        def shapes_of(tensors: Sequence[Tensor]) -> list[Shape]:
+            return [known.get(tensor, tensor.shape) for tensor in tensors]
+
+        for step in plan.steps:
+            if step.bodies:
+                results = self._add_bodies(step, shapes_of(step.graph.nodes[0].inputs), within)
+            else:
+                results = self._add_step(step, shapes_of(step.graph.inputs), within)
+            known.update(zip(step.graph.outputs, results, strict=True))
+        return shapes_of(plan.outputs)
+
+    def _add_bodies(self, step: Step, operands: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
+        if isinstance(step.graph.nodes[0].op, ops.While):
+            return self.add_plan(step.bodies[0], operands, (*within, "loop"))
+        taken = self.add_plan(step.bodies[0], operands[1:], (*within, "then"))
+        return list(map(common_shape, taken, self.add_plan(step.bodies[1], operands[1:], (*within, "else"))))
+
+    def _add_step(self, step: Step, shapes: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
+        if any(None in shape for shape in shapes):
+            shapes = self.last_shapes(step) or shapes
+        try:
+            graph = specialize(step.graph, shapes, self.evaluate)
+        except OperandError:  # such as a branch that is not taken at these shapes
+            graph = step.graph
+        if step.driver:
+            operations = sum(placement.count for placement in step.placements)
+            macs = sum(node.multiply_adds for node in graph.nodes)
+            reason = "; ".join(dict.fromkeys(placement.reason for placement in step.placements))
+            self.steps.append(StepReport(step.driver, operations, macs, reason, step.placements, within))
+        return [tensor.shape for tensor in graph.outputs]
