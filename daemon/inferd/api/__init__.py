@@ -1,0 +1,1 @@
+"""The HTTP API: the Open Inference Protocol, the plan route and metrics."""

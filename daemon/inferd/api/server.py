@@ -1,0 +1,65 @@
+"""The front process: starts the parts of the daemon, listens, and stops them again."""
+
+import asyncio
+import logging
+import signal
+import socket
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from inferd import __version__
+from inferd.api.routes import make_application
+from inferd.config import Address, Config
+from inferd.errors import ConfigError
+from inferd.repository import ModelRepository
+from inferd.runtime.pool import WorkerPool
+from inferd.runtime.processes import Spawner
+
+_logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 10
+
+
+async def serve(root: Path, config: Config) -> None:
+    """Until SIGTERM or SIGINT. Requests that are under way then get some time to finish."""
+    async with AsyncExitStack() as stack:
+        spawner = Spawner(config.log.level)
+        stack.callback(spawner.close)
+        pool = WorkerPool(spawner)
+        stack.callback(pool.close)
+        try:
+            repository = ModelRepository(root, config, spawner, pool)
+        except OSError as error:
+            raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
+        application = make_application(repository, pool, config.server.max_request_size)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+
+        following = asyncio.create_task(repository.run())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, following.cancel)
+        stack.callback(following.cancel)
+        address = await _listen(runner, config.server.listen, stack)
+        _logger.info("inferd %s serves %s on %s", __version__, root, address)
+        with suppress(asyncio.CancelledError):
+            await following
+
+
+async def _listen(runner: web.AppRunner, address: Address, stack: AsyncExitStack) -> Address:
+    """Returns the address with the port that was chosen, if it was 0."""
+    try:
+        if address.port is not None:
+            await web.TCPSite(runner, address.host, address.port).start()
+            return Address(address.host, runner.addresses[0][1])
+        with socket.socket(socket.AF_UNIX) as probe:
+            # The loop replaces whatever socket is at the path, also one that another daemon is answering on.
+            if probe.connect_ex(address.host) == 0:
+                raise ConfigError(f"cannot listen on {address}: another process does")
+        await web.UnixSite(runner, address.host).start()
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {address}: {error.strerror or error}") from None
+    stack.callback(Path(address.host).unlink, missing_ok=True)
+    return address

@@ -1,0 +1,80 @@
+"""Tensors on the wire: their datatypes, and their elements as JSON or as bytes."""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferd.errors import BadRequestError
+from inferd.graph import Array, ElementType
+from inferd.graph.enums import ELEMENT_TYPES, EnumTable
+
+DATATYPES = EnumTable(
+    "datatype", {kind: kind.name.replace("BFLOAT", "BF").replace("FLOAT", "FP") for kind in ELEMENT_TYPES}
+)
+
+
+def parse_json(text: bytes | memoryview, what: str) -> object:
+    """Also takes a byte-order mark, and the bare NaN and Infinity that Triton's clients write."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        try:
+            return json.loads(bytes(text))
+        except (ValueError, RecursionError) as error:
+            raise BadRequestError(f"{what} is not valid JSON: {error}") from None
+
+
+def from_json(name: str, data: object, dtype: ElementType, shape: Sequence[int]) -> Array:
+    """`data` is flat, or nested as the shape is. A value that the type cannot hold is refused, never wrapped."""
+    flat = _flatten(name, data, shape)
+    if len(flat) != math.prod(shape):
+        raise BadRequestError(f"input '{name}': shape {list(shape)} has {math.prod(shape)} elements, got {len(flat)}")
+    allowed = {bool} if dtype is ElementType.BOOL else {int, float} if dtype.is_float else {int}
+    if not set(map(type, flat)) <= allowed:
+        wrong = next(value for value in flat if type(value) not in allowed)
+        raise BadRequestError(f"input '{name}': expected {DATATYPES.encode(dtype)} values, got {json.dumps(wrong):.40}")
+    try:
+        with np.errstate(over="raise"):
+            return np.array(flat, np.float64 if dtype.is_float else dtype.numpy).astype(dtype.numpy).reshape(shape)
+    except (OverflowError, FloatingPointError):
+        extreme = max((value for value in flat if abs(value) < math.inf), key=abs)
+        wrong = min(flat) if dtype.is_integer and min(flat) < dtype.limits[0] else extreme
+        raise BadRequestError(f"input '{name}': {wrong!s:.40} does not fit {DATATYPES.encode(dtype)}") from None
+
+
+def _flatten(name: str, data: object, shape: Sequence[int]) -> list[Any]:
+    rows = data if isinstance(data, list) else [data]
+    if not (rows and isinstance(rows[0], list)):
+        return rows
+    rows = [rows]
+    for size in shape:
+        if any(type(row) is not list or len(row) != size for row in rows):
+            raise BadRequestError(f"input '{name}': its data is nested, and not in the shape {list(shape)}")
+        rows = list(chain.from_iterable(rows))
+    return rows
+
+
+def from_bytes(name: str, data: memoryview, dtype: ElementType, shape: Sequence[int]) -> Array:
+    if len(data) != (size := math.prod(shape) * dtype.size):
+        raise BadRequestError(
+            f"input '{name}': {DATATYPES.encode(dtype)}{list(shape)} has {size} bytes, got {len(data)}"
+        )
+    array = np.frombuffer(data, dtype.numpy).reshape(shape)
+    if dtype is ElementType.BOOL and array.view(np.uint8).max(initial=0) > 1:
+        raise BadRequestError(f"input '{name}': a BOOL byte must be 0 or 1, got {array.view(np.uint8).max()}")
+    return array
+
+
+def to_json(array: Array) -> object:
+    """Flat. NaN and infinities are written bare, as Triton writes them; strict JSON would have to lose them."""
+    values = array.ravel().tolist()
+    return values if np.isfinite(array).all() else msgspec.Raw(json.dumps(values, separators=(",", ":")))
+
+
+def to_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

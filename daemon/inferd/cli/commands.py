@@ -1,0 +1,103 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that `serve` never loads a reader."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from inferd import __version__
+from inferd.config import load_config
+from inferd.errors import ConfigError
+from inferd.graph import InferdError
+from inferd.log import configure_logging
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_PATH = click.Path(path_type=Path)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InferdError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def commands() -> None:
+    """Serve ExecuTorch, TFLite and ONNX models over local HTTP."""
+
+
+def _configurable(command: _Command) -> _Command:
+    file = click.option("--config", type=_PATH, metavar="FILE", help="A TOML config file.")
+    assignments = click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A dotted config key and a TOML value."
+    )
+    return file(assignments(command))
+
+
+_method = click.option("--method", metavar="NAME", help="A method or signature other than the default one.")
+
+
+@commands.command()
+@click.argument("directory", type=_PATH, required=False, metavar="[DIR]")
+@click.option("--listen", metavar="HOST:PORT|unix:PATH", help="Where to listen; 127.0.0.1:8000 by default.")
+@click.option("--cache-dir", type=_PATH, metavar="DIR", help="Where compiled plans are kept.")
+@_configurable
+def serve(
+    directory: Path | None,
+    listen: str | None,
+    cache_dir: Path | None,
+    config: Path | None,
+    assignments: tuple[str, ...],
+) -> None:
+    """Serve the models in DIR, and follow its changes."""
+    given = (("repository", "path", directory), ("server", "listen", listen), ("cache", "dir", cache_dir))
+    settings = load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
+    if settings.repository.path is None:
+        raise ConfigError("no model directory: give DIR, or set repository.path")
+    configure_logging(settings.log.level)
+
+    import uvloop
+
+    from inferd.api import server
+
+    uvloop.run(server.serve(settings.repository.path.absolute(), settings))
+
+
+@commands.command()
+@click.argument("model", type=_PATH)
+@click.argument("inputs", nargs=-1, metavar="[[NAME=]FILE]...")
+@_method
+@click.option("--output", type=_PATH, metavar="FILE.npz", help="Save the outputs, instead of printing them.")
+@_configurable
+def run(
+    model: Path,
+    inputs: tuple[str, ...],
+    method: str | None,
+    output: Path | None,
+    config: Path | None,
+    assignments: tuple[str, ...],
+) -> None:
+    """Run a model file once, with no daemon, and print the reply that a daemon would give.
+
+    Inputs are .npy files, in the model's order or each with its NAME; or one .npz file; or one .json file with the
+    body of an inference request.
+    """
+    from inferd.cli import offline, run_once
+
+    run_once.run_once(offline.load(model, method, load_config(config, assignments)), inputs, output)
+
+
+@commands.command()
+@click.argument("model", type=_PATH)
+@_method
+@click.option("--json", "as_json", is_flag=True, help="Print what the plan route gives.")
+@_configurable
+def explain(model: Path, method: str | None, as_json: bool, config: Path | None, assignments: tuple[str, ...]) -> None:
+    """Show a model file's inputs and outputs, which driver runs what, and why."""
+    from inferd.cli import explain, offline
+
+    explain.explain(offline.load(model, method, load_config(config, assignments)), as_json)

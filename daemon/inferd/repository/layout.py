@@ -1,0 +1,115 @@
+"""Finds the models in a directory: `NAME/VERSION/model.EXT`, `NAME/model.EXT` and `NAME.EXT`."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferd.files import Stamp, is_model_file, stamp
+
+# `/v2/models/stats` is a route of the protocol.
+_RESERVED_NAME = "stats"
+_SETTLE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Found:
+    """One version of a model."""
+
+    path: Path
+    stamp: Stamp
+    #: False if it had changed so recently that it may still be being written.
+    has_settled: bool
+    #: Why it cannot be loaded: other files claim to be the same version.
+    conflict: str | None = None
+
+
+@dataclass
+class Scan:
+    models: dict[str, dict[int, Found]] = field(default_factory=dict)
+    #: By model name: the model files that will not be served, and the folders that cannot be read.
+    skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    #: Those in which a change matters.
+    folders: list[Path] = field(default_factory=list)
+
+
+def scan_directory(root: Path) -> Scan:
+    """Raises `OSError` if the directory itself cannot be read."""
+    return _Scanner(root).run()
+
+
+class _Scanner:
+    def __init__(self, root: Path) -> None:
+        self._root, self._scan = root, Scan()
+        self._claims: dict[tuple[str, int], list[Path]] = defaultdict(list)
+
+    def run(self) -> Scan:
+        files, folders = self._list(self._root)
+        for file in files:
+            self._claim(file.stem, 1, [file])
+        for folder in folders:
+            self._model_folder(folder)
+        for (name, version), paths in sorted(self._claims.items()):
+            names = " and ".join(map(self._show, paths))
+            conflict = f"{names} claim to be the same version: keep one" if len(paths) > 1 else None
+            self._scan.models.setdefault(name, {})[version] = Found(
+                paths[0], now := stamp(paths[0]), _is_old(now), conflict
+            )
+        return self._scan
+
+    def _model_folder(self, folder: Path) -> None:
+        files, versions = self._try_list(folder.name, folder)
+        self._claim(folder.name, 1, files)
+        for version in versions:
+            files, deeper = self._try_list(folder.name, version)
+            if re.fullmatch("[1-9][0-9]{0,17}", version.name):
+                self._claim(folder.name, int(version.name), files)
+            else:
+                self._skip(folder.name, files, "its folder's name is not a version number, such as 1")
+            for inner in deeper if not files else ():
+                self._skip(folder.name, self._try_list(folder.name, inner)[0], "it lies too deep")
+
+    def _claim(self, name: str, version: int, files: list[Path]) -> None:
+        """Of several files in a folder, the one called `model` is meant."""
+        chosen = [file for file in files if file.stem.lower() == "model"] or files
+        if name == _RESERVED_NAME:
+            self._skip(name, files, f"a model cannot be called '{name}'")
+        elif any(_printable(text) != text for text in (name, *(file.name for file in chosen))):
+            self._skip(name, files, "its name is not UTF-8")
+        elif chosen:
+            self._claims[name, version] += chosen
+            self._skip(name, [file for file in files if file not in chosen], f"{chosen[0].name} is served instead")
+
+    def _skip(self, name: str, files: list[Path], why: str) -> None:
+        for file in files:
+            self._scan.skipped[_printable(name)].append(f"{self._show(file)} is skipped: {why}")
+
+    def _try_list(self, name: str, folder: Path) -> tuple[list[Path], list[Path]]:
+        try:
+            return self._list(folder)
+        except FileNotFoundError:
+            pass  # removed since its parent was listed
+        except OSError as error:
+            self._scan.skipped[_printable(name)].append(f"cannot read {self._show(folder)}: {error.strerror}")
+        return [], []
+
+    def _list(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        """Its model files and its folders."""
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        folders = [entry for entry in entries if os.path.isdir(entry)]  # noqa: PTH112 (Path's raises without permission)
+        self._scan.folders.append(folder)
+        return [entry for entry in entries if is_model_file(entry) and entry not in folders], folders
+
+    def _show(self, path: Path) -> str:
+        return _printable(str(path.relative_to(self._root)))
+
+
+def _is_old(status: Stamp) -> bool:
+    # A time in the future comes from a clock that has been set back, as on a board with no battery.
+    return status is None or not 0 <= time.time() - status.changed_ns / 1e9 < _SETTLE_SECONDS
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()

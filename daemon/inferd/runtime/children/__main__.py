@@ -1,0 +1,113 @@
+"""The spawner: a preloaded process with no threads, from which compilers and workers are forked.
+
+The front asks for a child by sending its role and two sockets. The child talks on the first. The second is its leash:
+the spawner writes the child's exit code to it, and kills the child if the front lets go of it. When the front ends, in
+whatever way, all children are killed, and the spawner ends too.
+"""
+
+import gc
+import logging
+import os
+import selectors
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from inferd.graph.enums import LogLevel
+from inferd.log import configure_logging
+from inferd.registry import installed_drivers
+from inferd.runtime.channel import Channel
+from inferd.runtime.children.compile_job import run_compile_job
+from inferd.runtime.children.worker import run_worker
+
+_ROLES: dict[str, Callable[[Channel], None]] = {"compiler": run_compile_job, "worker": run_worker}
+
+
+class _Spawner:
+    def __init__(self, front: socket.socket) -> None:
+        self._front = front
+        self._leashes: dict[int, socket.socket] = {}
+        self._exits, self._exit_signal = socket.socketpair()
+        self._exit_signal.setblocking(False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._exit_signal.fileno())
+        self._selector = selectors.PollSelector()
+        self._selector.register(front, selectors.EVENT_READ)
+        self._selector.register(self._exits, selectors.EVENT_READ)
+
+    def run(self) -> None:
+        try:
+            while True:
+                (key, _), *_ = self._selector.select()
+                if key.fileobj is self._exits:
+                    self._reap()
+                elif key.fileobj is not self._front:
+                    self._selector.unregister(key.fileobj)
+                    os.kill(key.data, signal.SIGKILL)
+                elif not self._spawn():
+                    return
+        finally:
+            for child in self._leashes:
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+
+    def _spawn(self) -> bool:
+        """False once the front has gone."""
+        role, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
+        if not role:
+            return False
+        connection, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+        if (child := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for inherited in (self._front, self._exits, self._exit_signal, leash, *self._leashes.values()):
+                inherited.close()
+            _be(role.decode(), Channel(connection))
+        connection.close()
+        self._leashes[child] = leash
+        self._selector.register(leash, selectors.EVENT_READ, child)
+        return True
+
+    def _reap(self) -> None:
+        self._exits.recv(4096)
+        while self._leashes and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with self._leashes.pop(ended[0]) as leash, suppress(KeyError, OSError):
+                self._selector.unregister(leash)
+                leash.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+
+
+def _name_process(role: str) -> None:
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"inferd-{role}")
+
+
+def _be(role: str, channel: Channel) -> NoReturn:
+    code = 0
+    try:
+        _name_process(role)
+        with suppress(EOFError, ConnectionError):  # the front has gone
+            _ROLES[role](channel)
+    except BaseException:
+        logging.getLogger("inferd").exception("the %s failed", role)
+        code = 1
+    finally:
+        os._exit(code)
+
+
+def _main(descriptor: str, log_level: str) -> None:
+    # A terminal or a service manager signals the whole group; the front alone decides when the others end.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    _name_process("spawner")
+    configure_logging(LogLevel(log_level))
+    installed_drivers()
+    gc.freeze()  # or a child's collector would write to, and so copy, the pages that it shares with this process
+    _Spawner(socket.socket(fileno=int(descriptor))).run()
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,51 @@
+"""Tensors between two processes, in memory that has no name and so cannot outlive them."""
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from inferd.graph import Array, ElementType
+from inferd.runtime.messages import Slot
+
+_ALIGNMENT = 64
+_GRANULE = 2**20
+#: After a larger request, the memory past this goes back to the system with the next small one.
+_KEPT_BYTES = 16 * _GRANULE
+
+
+class TensorBuffer:
+    """One side writes and the other reads, in turns. It grows as needed."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = os.memfd_create("inferd-tensors") if descriptor is None else descriptor
+        if descriptor is None:
+            os.ftruncate(self.descriptor, _GRANULE)
+        self._mapping = mmap.mmap(self.descriptor, 0)
+        self._used = 0
+
+    def close(self) -> None:
+        """The mapping goes with the last array that views it."""
+        os.close(self.descriptor)
+
+    def write(self, arrays: Sequence[Array]) -> list[Slot]:
+        slots, end = [], 0
+        for array in arrays:
+            slots.append(Slot(ElementType.of(array.dtype), array.shape, end))
+            end += array.nbytes + -array.nbytes % _ALIGNMENT
+        if end > len(self._mapping):
+            os.ftruncate(self.descriptor, end + -end % _GRANULE)
+        elif end <= _KEPT_BYTES < self._used:
+            self._mapping.madvise(mmap.MADV_REMOVE, _KEPT_BYTES)
+        self._used = end
+        for target, array in zip(self.read(slots), arrays, strict=True):
+            target[...] = array
+        return slots
+
+    def read(self, slots: Sequence[Slot]) -> list[Array]:
+        """Views, which the next write changes."""
+        if slots and slots[-1].offset + math.prod(slots[-1].shape) * slots[-1].dtype.size > len(self._mapping):
+            self._mapping = mmap.mmap(self.descriptor, 0)
+        return [np.ndarray(slot.shape, slot.dtype.numpy, self._mapping, slot.offset) for slot in slots]

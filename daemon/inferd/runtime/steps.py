@@ -1,0 +1,124 @@
+"""Runs one plan: hands each step's inputs to its driver, and follows branches and loops."""
+
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from inferd.driver import Driver, DriverError
+from inferd.graph import Array, Graph, Tensor, ops
+from inferd.graph.shapes import Shape
+from inferd.planning.plan import Plan, Step
+from inferd.planning.shapes import specialize
+from inferd.registry import evaluate
+
+
+class StepError(DriverError):
+    """A driver failed on a step that it had accepted."""
+
+    def __init__(self, driver: str, cause: DriverError) -> None:
+        super().__init__(f"driver {driver}: {cause}")
+        self.driver, self.cause = driver, str(cause)
+
+
+@dataclass
+class Shared:
+    """What the plans of one model have in common."""
+
+    drivers: Mapping[str, Driver[Any]]
+    #: How many sets of input shapes each step stays prepared for.
+    max_shapes: int
+    #: Spent in each driver, since its owner last replaced this.
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    last_shapes: dict[Step, Sequence[Shape]] = field(default_factory=dict)
+
+
+class PlanRunner:
+    """Outputs are valid until the next run."""
+
+    def __init__(self, plan: Plan, shared: Shared) -> None:
+        self._plan = plan
+        self._steps = [(_ControlStep if step.bodies else _DriverStep)(step, shared) for step in plan.steps]
+        read = (*(tensor for step in self._steps for tensor in step.inputs), *plan.outputs)
+        self._constants = {tensor: tensor.value for tensor in read if tensor.is_constant}
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        values = self._constants.copy()
+        values.update(zip(self._plan.inputs, inputs, strict=True))
+        for step in self._steps:
+            values.update(zip(step.outputs, step.run([values[tensor] for tensor in step.inputs]), strict=True))
+        return [values[tensor] for tensor in self._plan.outputs]
+
+
+class _ControlStep:
+    def __init__(self, step: Step, shared: Shared) -> None:
+        (node,) = step.graph.nodes
+        self.inputs, self.outputs = node.inputs, node.outputs
+        self._is_branch = isinstance(node.op, ops.If)
+        self._bodies = [PlanRunner(body, shared) for body in step.bodies]
+
+    def run(self, operands: Sequence[Array]) -> Sequence[Array]:
+        if self._is_branch:
+            return self._bodies[0 if operands[0] else 1].run(operands[1:])
+        carried, fixed = operands[: len(self.outputs)], operands[len(self.outputs) :]
+        while carried[0]:
+            # Copies, because the next turn overwrites the buffers that this one's results are in.
+            carried = [np.array(result) for result in self._bodies[0].run([*carried, *fixed])]
+        return carried
+
+
+class _DriverStep:
+    """Prepared at once if its shapes are fixed, and otherwise for each set of shapes that comes."""
+
+    def __init__(self, step: Step, shared: Shared) -> None:
+        self.inputs, self.outputs = step.graph.inputs, step.graph.outputs
+        self._step, self._shared = step, shared
+        self._recent: OrderedDict[tuple[Shape, ...], _Preparation] = OrderedDict()
+        is_fixed = all(tensor.is_fixed for tensor in self.inputs)
+        self._only = _Preparation(step, [tensor.shape for tensor in self.inputs], shared) if is_fixed else None
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return (self._only or self._prepared_for(tuple(value.shape for value in inputs))).run(inputs)
+
+    def _prepared_for(self, shapes: tuple[Shape, ...]) -> "_Preparation":
+        if shapes in self._recent:
+            self._recent.move_to_end(shapes)
+        else:
+            # The new one comes before the oldest goes, so that the weights that they share stay packed.
+            self._recent[shapes] = _Preparation(self._step, shapes, self._shared)
+            if len(self._recent) > self._shared.max_shapes:
+                self._recent.popitem(last=False)
+        self._shared.last_shapes[self._step] = shapes
+        return self._recent[shapes]
+
+
+class _Preparation:
+    """A step for one set of input shapes. The driver gets only what is left to compute once they are known."""
+
+    def __init__(self, step: Step, shapes: Sequence[Shape], shared: Shared) -> None:
+        self._driver, self._shared = step.driver or "", shared
+        whole = specialize(step.graph, shapes, evaluate)
+        computed = Graph.around(whole.nodes, dict.fromkeys(x for x in whole.outputs if x in whole.producers))
+        constants = [tensor for tensor in whole.outputs if tensor.is_constant]
+        self._constants = [tensor.value for tensor in constants]
+        slots: dict[Tensor, int] = {x: slot for slot, x in enumerate((*whole.inputs, *constants, *computed.outputs))}
+        self._operand_slots = [slots[tensor] for tensor in computed.inputs]
+        self._output_slots = [slots[tensor] for tensor in whole.outputs]
+        try:
+            self._executable = shared.drivers[self._driver].prepare(computed) if computed.nodes else None
+        except DriverError as error:
+            raise StepError(self._driver, error) from error
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        slots = [*inputs, *self._constants]
+        if self._executable:
+            start = time.perf_counter()
+            try:
+                slots += self._executable.run([inputs[slot] for slot in self._operand_slots])
+            except DriverError as error:
+                raise StepError(self._driver, error) from error
+            self._shared.seconds[self._driver] += time.perf_counter() - start
+        return [slots[slot] for slot in self._output_slots]
