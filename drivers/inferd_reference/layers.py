@@ -29,10 +29,11 @@ def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
     return np.asarray(mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], channels))
 
 
-def _as_input(op: ops.Weighted, x: Array, axes: tuple[int, ...]) -> Array:
+def _as_input(op: ops.Weighted, x: Array, weights: Array) -> Array:
     """The input after its round trip through dynamic quantisation, if there is one."""
     if not op.quantize_input:
         return x
+    axes = tuple(range(-op.row_rank(weights.shape), 0))
     low, high = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
     steps_per_unit = np.where(low == high, 1, 255 / (high - low))
     zero_point = np.rint(-128 - low * steps_per_unit)
@@ -45,14 +46,14 @@ def _biased(x: Array, bias: Array | None) -> Array:
 
 @kernel(ops.Conv)
 def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    taps = _taps(_as_input(op, x, (1, 2, 3)), op.window, weights.shape[1:3], 0)
+    taps = _taps(_as_input(op, x, weights), op.window, weights.shape[1:3], 0)
     terms = (_mix_channels(pixels, weights[:, row, column], op.groups) for row, column, pixels in taps)
     return _biased(reduce(np.add, terms), bias)
 
 
 @kernel(ops.ConvTranspose)
 def conv_transpose(op: ops.ConvTranspose, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    x, window = _as_input(op, x, (1, 2, 3)), op.window
+    x, window = _as_input(op, x, weights), op.window
     spans = [(x.shape[axis + 1] - 1) * window.strides[axis] + 1 for axis in (0, 1)]
     height, width = (spans[i] - 1 + window.extent(i, weights.shape[i + 1]) + op.output_padding[i] for i in (0, 1))
     total = np.zeros((len(x), height, width, len(weights)), x.dtype)
@@ -66,7 +67,7 @@ def conv_transpose(op: ops.ConvTranspose, x: Array, weights: Array, bias: Array 
 
 @kernel(ops.FullyConnected)
 def fully_connected(op: ops.FullyConnected, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    return _biased(_mix_channels(_as_input(op, x, (-1,)), weights, 1), bias)
+    return _biased(_mix_channels(_as_input(op, x, weights), weights, 1), bias)
 
 
 @kernel(ops.Matmul)
@@ -86,7 +87,7 @@ def average_pool(op: ops.AveragePool, x: Array) -> Array:
 
     resolved = op.window.resolve(x.shape[1:3], op.kernel)
     counted = np.pad(np.ones(x.shape[1:3], x.dtype), resolved)
-    if op.count_padding:
+    if op.count_padding and op.window.padding != ops.NO_PADDING:
         height, width = (sum(op.window.padding[axis]) + x.shape[axis + 1] for axis in (0, 1))
         counted[:height, :width] = 1
     unpadded = ops.Window(op.window.strides, op.window.dilations)

@@ -13,8 +13,8 @@ from inferd_reference.kernel import kernel
 def reduce(op: ops.Reduce, x: Array) -> Array:
     if op.function in (Reduction.MAX, Reduction.MIN):
         lowest, highest = _extremes(x)
-        combine, initial = (np.maximum, lowest) if op.function is Reduction.MAX else (np.minimum, highest)
-        return np.asarray(combine.reduce(x, op.axes, keepdims=op.keep_dims, initial=initial))
+        find, initial = (np.max, lowest) if op.function is Reduction.MAX else (np.min, highest)
+        return np.asarray(find(x, op.axes, keepdims=op.keep_dims, initial=initial))
     # NumPy sums pairwise only along the last axis; in float32, long sums along another would drift.
     wide = np.float64 if x.dtype.kind == "f" else x.dtype
     if op.function is Reduction.PRODUCT:

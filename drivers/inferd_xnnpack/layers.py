@@ -28,6 +28,9 @@ def _is_integer(op: ops.Weighted, node: Node) -> bool:
 
 @lowering(ops.Conv, ops.ConvTranspose, refusal=_refuse_weighted, takes_quantized=_is_integer)
 def convolution(op: ops.Convolution, subgraph: Subgraph, node: Node) -> None:
+    if op.row_rank(node.inputs[1].shape) == 1:  # pointwise
+        fully_connected(op, subgraph, node)
+        return
     channels, *kernel, group_channels = node.inputs[1].fixed_shape
     padding = sides(op.window.resolve(node.inputs[0].fixed_shape[1:3], kernel))
     geometry = (*kernel, *op.window.strides, *op.window.dilations, op.groups, group_channels, channels // op.groups)
@@ -39,7 +42,7 @@ def convolution(op: ops.Convolution, subgraph: Subgraph, node: Node) -> None:
 
 
 @lowering(ops.FullyConnected, refusal=_refuse_weighted, takes_quantized=_is_integer)
-def fully_connected(op: ops.FullyConnected, subgraph: Subgraph, node: Node) -> None:
+def fully_connected(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
     subgraph.node("fully_connected", *op.activation, *define_operands(op, subgraph, node), node.output)
 
 

@@ -127,15 +127,15 @@ class Library:
     def __init__(self) -> None:
         import cffi  # not at the top: the front imports this package, and has no use for it
 
-        self.ffi: Any = cffi.FFI()
-        self.ffi.cdef(_DECLARATIONS)
+        ffi: Any = cffi.FFI()
+        ffi.cdef(_DECLARATIONS)
         try:
-            self.c: Any = self.ffi.dlopen(str(_PATH))
+            self.ffi, self.c = ffi, ffi.dlopen(str(_PATH))
         except OSError as error:
             raise DriverError(f"cannot load XNNPACK: {error}") from None
-        self.call("initialize", self.ffi.NULL)
+        self.call("initialize", ffi.NULL)
         size = self.c.xnn_experimental_get_build_identifier_size()
-        self.build: str = self.ffi.unpack(self.c.xnn_experimental_get_build_identifier_data(), size).hex()
+        self.build: str = ffi.unpack(self.c.xnn_experimental_get_build_identifier_data(), size).hex()
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.c, f"xnn_{name}")(*arguments):

@@ -27,7 +27,8 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic | None:
     """None if XNNPACK has no kernel for this mix of encodings."""
     x, weights, output = *node.inputs[:2], node.output
     if op.quantize_input:
-        return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) else None
+        lacks_half = isinstance(op, ops.ConvTranspose) and x.dtype is ElementType.FLOAT16
+        return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) and not lacks_half else None
     if not (x.quantization and weights.quantization and output.quantization):
         return Arithmetic.FLOAT
     largest_rescale = scale_of(x) * weights.quantization.scale.max() / scale_of(output)
@@ -72,16 +73,18 @@ def define_operands(op: ops.Weighted, subgraph: Subgraph, node: Node) -> tuple[T
     """The input, and the ids of weights and bias."""
     x, weights = node.inputs[:2]
     arithmetic = arithmetic_of(op, node)
+    # A transposed convolution takes float32 weights even if it computes in half precision.
+    floats = ElementType.FLOAT32 if isinstance(op, ops.ConvTranspose) else x.dtype
     layer = subgraph.weights.layer(
-        (op, node.inputs[1:], x.encoding, node.output.encoding), lambda: _bias(node, arithmetic)
+        (op, node.inputs[1:], x.encoding, node.output.encoding), lambda: _bias(node, arithmetic, floats)
     )
     subgraph.retained.append(layer)
     bias = (layer.bias.shape, library().pointer(layer.bias), NO_ID, 0)
 
     if arithmetic is Arithmetic.FLOAT or not (quantization := weights.quantization):
-        values = subgraph.borrow(weights.real_value().astype(x.dtype.numpy, copy=False))
-        weights_id = subgraph.value("tensor_value", FLOATS[x.dtype], weights.rank, weights.shape, values, NO_ID, 0)
-        return x, weights_id, subgraph.value("tensor_value", FLOATS[x.dtype], 1, *bias)
+        values = subgraph.borrow(weights.real_value().astype(floats.numpy, copy=False))
+        weights_id = subgraph.value("tensor_value", FLOATS[floats], weights.rank, weights.shape, values, NO_ID, 0)
+        return x, weights_id, subgraph.value("tensor_value", FLOATS[floats], 1, *bias)
     if arithmetic is Arithmetic.UNSIGNED:
         parameters = int(quantization.zero_point), scale_of(weights), weights.rank, weights.shape
         values = subgraph.borrow(weights.value)
@@ -92,7 +95,7 @@ def define_operands(op: ops.Weighted, subgraph: Subgraph, node: Node) -> tuple[T
         # Rows of 4-bit weights must fill whole bytes; other such weights are widened, which is exact.
         in_nibbles = _is_4_bit(weights) and weights.rank == 2 and weights.fixed_shape[1] % 2 == 0
         weights_id = _define_symmetric(subgraph, weights, quantization, in_nibbles)
-        rows = subgraph.dynamically_quantized(x, weights.rank - 1)
+        rows = subgraph.dynamically_quantized(x, op.row_rank(weights.shape))
         return rows, weights_id, subgraph.value("tensor_value", Datatype.FP32, 1, *bias)
     weights_id = _define_symmetric(subgraph, weights, quantization, in_nibbles=False)
     scales = subgraph.borrow(_accumulator_scales(x, weights).astype(np.float32))
@@ -125,11 +128,11 @@ def _accumulator_scales(x: Tensor, weights: Tensor) -> Array:
     return np.broadcast_to(np.float64(scale_of(x)) * scales, weights.fixed_shape[:1])
 
 
-def _bias(node: Node, arithmetic: Arithmetic | None) -> Array:
+def _bias(node: Node, arithmetic: Arithmetic | None, floats: ElementType) -> Array:
     x, weights, *given = node.inputs
     real = given[0].real_value() if given else np.zeros(weights.fixed_shape[0])
     if arithmetic is Arithmetic.FLOAT:
-        return real.astype(x.dtype.numpy)
+        return real.astype(floats.numpy)
     if arithmetic is Arithmetic.DYNAMIC:
         return real.astype(np.float32)
     return np.rint(real / _accumulator_scales(x, weights)).clip(*ElementType.INT32.limits).astype(np.int32)

@@ -1,6 +1,7 @@
 """The bodies of an inference's request and reply, with Triton's binary tensors and sequences."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -16,11 +17,12 @@ from inferd.runtime.sequences import SequenceRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
-_Size = Annotated[int, Meta(ge=0, le=2**40)]
+_MOST_ELEMENTS = 2**40
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _TensorParameters(msgspec.Struct):
-    binary_data_size: _Size | None = None
+    binary_data_size: Annotated[int, Meta(ge=0)] | None = None
     binary_data: bool | None = None
     # Extensions that we lack. To ignore them would be to answer another question.
     classification: Any = None
@@ -34,7 +36,7 @@ class _Named(msgspec.Struct, kw_only=True):
 
 class _Input(_Named):
     datatype: str
-    shape: tuple[_Size, ...]
+    shape: tuple[int, ...]
     data: Any = None
 
 
@@ -75,6 +77,8 @@ def decode_request(content: bytes, json_length: str | None, signature: Signature
     except msgspec.ValidationError as error:
         raise BadRequestError(f"invalid request: {error}") from None
     parameters = body.parameters or _Parameters()
+    if any(isinstance(text, str) and _SURROGATE.search(text) for text in (body.id, parameters.sequence_id)):
+        raise BadRequestError("the id is not valid Unicode")
     for tensor in (*body.inputs, *(body.outputs or ())):
         for key in ("classification", "shared_memory_region"):
             if getattr(tensor.parameters, key, None):
@@ -106,7 +110,7 @@ def _inputs(tensors: Sequence[_Input], binary: memoryview, ports: Sequence[Port]
         if tensor.datatype != (datatype := DATATYPES.encode(port.dtype)):
             raise BadRequestError(f"input '{port.name}': expected datatype {datatype}, got {tensor.datatype}")
         port.check_shape(tensor.shape)
-        if math.prod(filter(None, tensor.shape)) > 2**40:
+        if math.prod(filter(None, tensor.shape)) > _MOST_ELEMENTS:
             raise BadRequestError(f"input '{port.name}': the shape {list(tensor.shape)} is too large")
         if (size is None) == (tensor.data is None):
             raise BadRequestError(f"input '{port.name}': expected either 'data' or the parameter 'binary_data_size'")

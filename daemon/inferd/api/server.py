@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from inferd import __version__
 from inferd.api.routes import make_application
@@ -34,6 +35,7 @@ async def serve(root: Path, config: Config) -> None:
         except OSError as error:
             raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
         application = make_application(repository, pool, config.server.max_request_size)
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -46,6 +48,11 @@ async def serve(root: Path, config: Config) -> None:
         _logger.info("inferd %s serves %s on %s", __version__, root, address)
         with suppress(asyncio.CancelledError):
             await following
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each malformed request, with which one client could fill the disk."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 async def _listen(runner: web.AppRunner, address: Address, stack: AsyncExitStack) -> Address:

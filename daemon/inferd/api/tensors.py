@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -24,9 +25,15 @@ def parse_json(text: bytes | memoryview, what: str) -> object:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError):
         try:
-            return json.loads(bytes(text))
+            return json.loads(bytes(text), parse_float=_finite)
         except (ValueError, RecursionError) as error:
             raise BadRequestError(f"{what} is not valid JSON: {error}") from None
+
+
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError(f"{number:.40} is out of range")
+    return value
 
 
 def from_json(name: str, data: object, dtype: ElementType, shape: Sequence[int]) -> Array:
@@ -38,17 +45,28 @@ def from_json(name: str, data: object, dtype: ElementType, shape: Sequence[int])
     if not set(map(type, flat)) <= allowed:
         wrong = next(value for value in flat if type(value) not in allowed)
         raise BadRequestError(f"input '{name}': expected {DATATYPES.encode(dtype)} values, got {json.dumps(wrong):.40}")
-    try:
-        with np.errstate(over="raise"):
-            return np.array(flat, np.float64 if dtype.is_float else dtype.numpy).astype(dtype.numpy).reshape(shape)
-    except (OverflowError, FloatingPointError):
-        extreme = max((value for value in flat if abs(value) < math.inf), key=abs)
-        wrong = min(flat) if dtype.is_integer and min(flat) < dtype.limits[0] else extreme
-        raise BadRequestError(f"input '{name}': {wrong!s:.40} does not fit {DATATYPES.encode(dtype)}") from None
+    if (wrong := _out_of_range(flat, dtype)) is not None:
+        raise BadRequestError(f"input '{name}': {wrong!s:.40} does not fit {DATATYPES.encode(dtype)}")
+    return np.array(flat, np.float64 if dtype.is_float else dtype.numpy).astype(dtype.numpy).reshape(shape)
+
+
+def _out_of_range(values: list[Any], dtype: ElementType) -> object:
+    """A value that the type cannot hold, or None."""
+    if dtype.is_integer:
+        low, high = dtype.limits
+        return next(
+            (value for value in (min(values, default=0), max(values, default=0)) if not low <= value <= high), None
+        )
+    if dtype.is_float:
+        largest = max(filter(math.inf.__gt__, map(abs, values)), default=0)
+        with np.errstate(over="ignore"):
+            if largest > sys.float_info.max or np.isinf(np.float64(largest).astype(dtype.numpy)):
+                return next(value for value in values if abs(value) == largest)
+    return None
 
 
 def _flatten(name: str, data: object, shape: Sequence[int]) -> list[Any]:
-    rows = data if isinstance(data, list) else [data]
+    rows: list[Any] = data if isinstance(data, list) else [data]
     if not (rows and isinstance(rows[0], list)):
         return rows
     rows = [rows]

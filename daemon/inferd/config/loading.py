@@ -74,8 +74,8 @@ def _merge(table: _Table, override: _Table) -> None:
 
 
 def _decode(kind: type, value: object) -> object:
-    if kind in (ByteSize, Address):
-        return kind.parse(value)  # type: ignore[attr-defined]
+    if issubclass(kind, ByteSize | Address):
+        return kind.parse(value)
     if not isinstance(value, str):
         raise TypeError(f"Expected a path, got {value!r}")
     return Path(value).expanduser()
@@ -111,7 +111,7 @@ def _check_value(value: object, kind: Any, key: str) -> None:
 
 def _choices(kind: Any) -> list[str]:
     if isinstance(kind, enum.EnumType):
-        return [str(member) for member in kind.__members__.values()]
+        return list(map(str, kind.__members__.values()))
     return list(get_args(kind)) if get_origin(kind) is Literal else []
 
 

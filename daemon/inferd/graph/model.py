@@ -36,9 +36,13 @@ class Port(msgspec.Struct, frozen=True):
             raise OperandError(f"input '{self.name}': the model was exported for {self.only_value} only, got {value}")
 
     def check_shape(self, shape: Sequence[int]) -> None:
-        if shape != self.shape and not compatible(self.shape, tuple(shape)):
+        if shape == self.shape:
+            return
+        is_negative = min(shape, default=0) < 0
+        if is_negative or not compatible(self.shape, tuple(shape)):
             wanted = [-1 if dim is None else dim for dim in self.shape]
-            raise OperandError(f"input '{self.name}': expected shape {wanted}, got {format_shape(shape)}")
+            hint = "; sizes must not be negative" if is_negative else ""
+            raise OperandError(f"input '{self.name}': expected shape {wanted}, got {format_shape(shape)}{hint}")
         if self.max_shape and any(size > most for size, most in zip(shape, self.max_shape, strict=True)):
             raise OperandError(
                 f"input '{self.name}': expected a shape of at most {format_shape(self.max_shape)}, "

@@ -98,7 +98,8 @@ def read_preface(file: BinaryIO) -> Preface | None:
     if len(header := file.read(_HEADER.size)) < _HEADER.size:
         return None
     magic, digest, length = _HEADER.unpack(header)
-    if magic != _MAGIC or hashlib.file_digest(file, "sha256").digest() != digest or length > file.tell():  # type: ignore[arg-type]
+    actual = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+    if magic != _MAGIC or actual != digest or length > file.tell():
         return None
     file.seek(_HEADER.size)
     try:

@@ -180,21 +180,32 @@ class ModelRepository:
             self.is_ready |= is_idle
 
     async def _load(self, name: str, version: int, found: Found) -> None:
-        attempt, start, model = _Attempt(found.path, {found.path: found.stamp}), time.monotonic(), None
+        attempt, start = _Attempt(found.path, {found.path: found.stamp}), time.monotonic()
         try:
             model = await compile_in_child(self._spawner, self._config, name, version, found.path, attempt.stamps)
-            old = self.serving.get(name)
-            if not (old and (old.version, old.sources) == (version, model.sources)):
-                await self._pool.load(model)
+            if await self._promote(model):
                 how = "from the cache" if model.was_cached else "compiled"
                 _logger.info("%s: version %d is ready (%s, %.2f s)", name, version, how, time.monotonic() - start)
-                model, self.serving[name] = self.serving.get(name), model
         except (InferdError, OSError) as error:
             attempt.refusal = str(error)
             _logger.error("%s: version %d is refused: %s", name, version, error)
-        if model:  # whichever is not served
-            self._retire(model)
         self._attempts[name, version] = attempt
+
+    async def _promote(self, model: ServedModel) -> bool:
+        """False if the same bytes are being served already."""
+        old = self.serving.get(model.name)
+        if old and (old.version, old.sources) == (model.version, model.sources):
+            os.close(model.descriptor)
+            return False
+        try:
+            await self._pool.load(model)
+        except BaseException:
+            os.close(model.descriptor)
+            raise
+        old, self.serving[model.name] = self.serving.get(model.name), model
+        if old:
+            self._retire(old)
+        return True
 
     def _retire(self, model: ServedModel) -> None:
         async def drain() -> None:

@@ -45,8 +45,13 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
             call.refuse_the_unread()
 
     outputs = {value.name: tensor(value.name) for value in graph.output}
-    signature = Signature(*(tuple(Port.of(str(name), x) for name, x in side.items()) for side in (inputs, outputs)))
+    signature = Signature(_ports(inputs), _ports(outputs))
     return Model("onnx", {"forward": Method(signature, builder.finish(inputs.values(), outputs.values()))})
+
+
+def _ports(tensors: dict[str, Tensor]) -> tuple[Port, ...]:
+    # Protobuf gives bytes for a name that is not UTF-8.
+    return tuple(Port.of(str(name), tensor) for name, tensor in tensors.items())
 
 
 def _parse(content: bytes) -> onnx.ModelProto:
@@ -66,6 +71,7 @@ def _qualified_name(node: onnx.NodeProto) -> str:
 
 def _opset(model: onnx.ModelProto) -> int:
     version: int = max((entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), default=0)
-    if not _OLDEST_OPSET <= version <= (newest := onnx.defs.onnx_opset_version()):
+    newest = onnx.defs.onnx_opset_version()
+    if not _OLDEST_OPSET <= version <= newest:
         raise UnsupportedError(f"ONNX opset {version} (we read {_OLDEST_OPSET} to {newest})")
     return version

@@ -19,7 +19,7 @@ _DATA_TYPES = EnumTable(
 
 def element_type(code: int) -> ElementType:
     known = onnx.TensorProto.DataType
-    return _DATA_TYPES.decode(known.Name(code) if code in known.values() else str(code))  # type: ignore[arg-type]
+    return _DATA_TYPES.decode(known.Name(code) if code in known.values() else str(code))
 
 
 def read_input(value: onnx.ValueInfoProto) -> Tensor:

@@ -41,14 +41,15 @@ def structure(program: Program) -> list[Block]:
             raise UnsupportedError(f"control flow nested more than {_DEEPEST} deep")
         blocks: list[Block] = []
         while at < stop:
-            instruction, block = code[at], None
+            instruction = code[at]
             if (end := loop_ends.pop(at, None)) is not None:
-                block, at = loop(at, end, stop, depth + 1), end
+                blocks.append(loop(at, end, stop, depth + 1))
+                at = end
             elif isinstance(instruction, JumpIfFalse):
                 block, at = branch(instruction, at, stop, depth + 1)
+                blocks.append(block)
             elif not isinstance(instruction, Free):
                 blocks.append(instruction)
-            blocks += [block] if block else []
             at += 1
         return blocks
 

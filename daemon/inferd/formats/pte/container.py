@@ -53,7 +53,7 @@ class Container:
 
     @staticmethod
     def _segment_base(file: memoryview) -> int | None:
-        if file[8:12] != b"eh00":
+        if bytes(file[8:12]) != b"eh00":
             return None
         length, size, base = struct.unpack("<IQQ", region(file, 12, 20, "the header"))
         if length < _SHORTEST_EXTENDED_HEADER:

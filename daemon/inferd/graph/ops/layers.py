@@ -4,8 +4,8 @@ import enum
 from typing import TYPE_CHECKING
 
 from inferd.graph.ops.base import Activated, Operation, require_float, require_rank, require_same_type, sizes_in
-from inferd.graph.ops.window import Fit, Pair, Window
-from inferd.graph.shapes import Dim, broadcast_shapes, check_axes, compatible, least_count, require, same_dim
+from inferd.graph.ops.window import NO_PADDING, Fit, Pair, Window
+from inferd.graph.shapes import Dim, Shape, broadcast_shapes, check_axes, compatible, least_count, require, same_dim
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -18,8 +18,12 @@ class Weighted(Activated, frozen=True, kw_only=True):
     Weights and bias may have any real encoding; the output has the input's real type.
     """
 
-    #: Dynamic quantisation: on each call, every row (or image) of the input is rounded to 8 bits over its own range.
+    #: Dynamic quantisation: on each call, each row of the input is rounded to 8 bits over its own range.
     quantize_input: bool = False
+
+    def row_rank(self, weights_shape: Shape) -> int:
+        """How many trailing axes make a row: a whole image, unless each output reads only one pixel."""
+        return len(weights_shape) - 1
 
     def check_weights(self, x: Tensor, weights: Tensor, bias: Tensor | None, rank: int) -> tuple[int, ...]:
         require_float(x, weights, bias)
@@ -49,6 +53,10 @@ class Convolution(Weighted, frozen=True):
 
 
 class Conv(Convolution, frozen=True):
+    def row_rank(self, weights_shape: Shape) -> int:
+        is_dense = self.groups == 1 and self.window.strides == (1, 1) and self.window.padding == NO_PADDING
+        return 1 if is_dense and weights_shape[1:3] == (1, 1) else 3
+
     def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         channels, kernel = self.check_operands(x, weights, bias)
         return Tensor(x.real_type, (x.shape[0], *self.window.output_sizes(x.shape[1:3], kernel), channels))

@@ -31,6 +31,7 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
     def check(self, kernel: Sequence[int]) -> None:
         require(min(*self.strides, *self.dilations, *kernel) > 0, "strides, dilations and kernel must be positive")
         require(min(*self.padding[0], *self.padding[1]) >= 0, "padding must not be negative")
+        require(self.fit in (Fit.FLOOR, Fit.CEIL) or self.padding == NO_PADDING, "SAME chooses the padding itself")
 
     def extent(self, axis: int, kernel: int) -> int:
         return (kernel - 1) * self.dilations[axis] + 1

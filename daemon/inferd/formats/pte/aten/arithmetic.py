@@ -116,6 +116,17 @@ for _names, _function in {
     operator(*_names)(partial(_binary, _function))
 
 
+@operator("div.out_mode", "div.Scalar_mode_out")
+def divide(call: Call, left: Operand, right: Operand, rounding: str | None) -> Tensor:
+    if rounding not in (None, "floor", "trunc"):
+        raise UnsupportedError(f"the rounding '{rounding}'")
+    quotient = _binary(BinaryFunction.FLOOR_DIVIDE if rounding == "floor" else BinaryFunction.DIVIDE, call, left, right)
+    if rounding != "trunc" or not quotient.dtype.is_float:
+        return quotient
+    size = call.builder.unary(UnaryFunction.FLOOR, call.builder.unary(UnaryFunction.ABS, quotient))
+    return call.builder.binary(BinaryFunction.MULTIPLY, call.builder.unary(UnaryFunction.SIGN, quotient), size)
+
+
 @operator("add.out", "add.Scalar_out")
 def add(call: Call, left: Operand, right: Operand, alpha: Number) -> Tensor:
     return _binary(BinaryFunction.ADD, call, left, _scaled(call, right, alpha))
