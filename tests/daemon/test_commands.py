@@ -1,0 +1,83 @@
+import json
+import re
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+
+from support.daemon import INFERD, eventually
+from support.models import ROOT, assert_close, model_file, recorded_cases
+
+
+def inferd(*arguments, cwd=None):
+    return subprocess.run([INFERD, *arguments], capture_output=True, text=True, check=False, cwd=cwd, timeout=120)
+
+
+def test_the_readme_shows_a_real_request_and_its_answer(daemon, tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    request, answer = re.search(r"(?s)/v2/models/digits/infer -d '(.*?)'.*?```json\n(.*?)```", readme).groups()
+    assert daemon.infer("digits", request).json == json.loads(answer)
+    result = inferd("run", ROOT / "examples/models/digits.onnx", ROOT / "examples/seven.json")
+    assert json.loads(result.stdout)["outputs"][0] == {"name": "digit", "datatype": "INT64", "shape": [1], "data": [7]}
+
+
+@pytest.mark.parametrize("inputs", [["a.npy", "b.npy"], ["input_1=b.npy", "a.npy"], ["both.npz"]])
+def test_run_takes_arrays_by_position_or_by_name(tmp_path, inputs):
+    tolerance, (*_, (method, (a, b), want)) = recorded_cases("pte_loops")
+    np.save(tmp_path / "a.npy", a)
+    np.save(tmp_path / "b.npy", b)
+    np.savez(tmp_path / "both.npz", input_1=b, input_0=a)
+    result = inferd("run", model_file("pte_loops"), *inputs, "--method", method, "--output", "out.npz", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    with np.load(tmp_path / "out.npz") as saved:
+        assert_close(list(saved.values()), want, tolerance)
+
+
+def test_explain_says_what_runs_where_and_why():
+    arguments = [
+        "explain",
+        model_file("pte_conv_int8"),
+        "--set",
+        "models.pte_conv_int8.options.xnnpack.feature_level=1",
+    ]
+    assert re.search(r"input +input_0: float32\[2, 3, 9, 8\](.|\n)*1 +reference +[\d,]+ ", inferd(*arguments).stdout)
+    (step,) = json.loads(inferd(*arguments, "--json").stdout)["steps"]
+    assert step["reason"] == "not on xnnpack: 8-bit quantisation needs feature level 2, and it is at level 1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["serve"], "no model directory"),
+        (["serve", "missing"], "cannot read the model directory"),
+        (["serve", ".", "--set", "cache.size=1"], "unknown key 'cache.size'; did you mean 'cache.max_size'?"),
+        (["serve", ".", "--config", "missing.toml"], "cannot read missing.toml"),
+        (["explain", "missing.pte"], "missing.pte does not exist"),
+        (["run", model_file("pte_conv")], "the model takes the inputs ['input_0']"),
+        (["run", model_file("pte_conv"), "missing.npy"], "missing.npy: No such file"),
+        (["run", model_file("pte_conv"), model_file("pte_conv")], "is not a .npy or .npz file"),
+    ],
+)
+def test_errors_are_one_line(tmp_path, arguments, message):
+    result = inferd(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
+
+
+def test_a_port_in_use_is_named(daemon, tmp_path):
+    result = inferd("serve", tmp_path, "--listen", f"127.0.0.1:{daemon.port}")
+    assert f"cannot listen on 127.0.0.1:{daemon.port}" in result.stderr
+
+
+def test_a_unix_socket_is_served_not_taken_over_and_removed(tmp_path):
+    arguments = ["serve", ".", "--listen", "unix:api.sock"]
+    with subprocess.Popen([INFERD, *arguments], cwd=tmp_path) as process, socket.socket(socket.AF_UNIX) as client:
+        try:
+            eventually(lambda: client.connect_ex(str(tmp_path / "api.sock")) == 0)
+            assert "another process does" in inferd(*arguments, cwd=tmp_path).stderr
+            client.sendall(b"GET /v2/health/live HTTP/1.0\r\n\r\n")
+            assert client.makefile().read().endswith('{"live":true}')
+        finally:
+            process.terminate()
+    assert not (tmp_path / "api.sock").exists()

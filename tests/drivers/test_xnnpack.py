@@ -1,0 +1,96 @@
+"""What is particular to the XNNPACK driver: shared weights, threads and the GIL."""
+
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from inferd.driver import DriverError, OptionsMap
+from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.registry import open_driver
+from inferd_xnnpack.packing import WeightsCache
+from support.graphs import build, constant, executor_of, quantized, random_inputs, real, run
+from support.models import assert_close
+
+CPUS = sorted(os.sched_getaffinity(0))
+WEIGHTS = constant(16, 3, 3, 16)
+
+
+def two_layers(kind, x):
+    return build(lambda builder, x: builder.add(kind(), builder.add(kind(), x, WEIGHTS), WEIGHTS), x)
+
+
+@pytest.mark.parametrize("kind", [ops.Conv, ops.ConvTranspose, ops.FullyConnected])
+def test_tied_quantised_weights_are_packed_for_each_layer(kind):
+    shape = (4, 8) if kind is ops.FullyConnected else (4, 2, 2, 8)
+    tied = Tensor.constant(np.random.default_rng(0).integers(-99, 99, shape, np.int8), Quantization.of(0.002))
+
+    def layers(builder, a, b):
+        grids = [Encoding(ElementType.INT8, Quantization.of(scale)) for scale in (0.05, 0.11)]
+        return tuple(builder.add(kind(), x, tied, encoding=grid) for x in (a, b) for grid in grids)
+
+    graph = build(layers, quantized(1, 3, 3, 8), quantized(1, 3, 3, 8, zero_point=-40))
+    assert_close(run(graph, random_inputs(graph), "xnnpack"), run(graph, random_inputs(graph)), 0.01)
+
+
+@pytest.mark.parametrize("kind", [ops.Conv, ops.ConvTranspose])
+def test_preparations_for_other_shapes_share_packed_weights_and_the_workspace(monkeypatch, kind):
+    packed, take_used = [], WeightsCache.take_used
+    monkeypatch.setattr(WeightsCache, "take_used", lambda self: packed.append(take_used(self)) or packed[-1])
+    graph = two_layers(kind, real(1, None, None, 16))
+    executor = executor_of(graph, max_shapes=2)
+    # The larger size moves the workspace under the smaller one, and the last two evict both.
+    for size in (5, 60, 5, 7, 8, 5):
+        x = constant(1, size, size, 16, seed=size).value
+        assert_close(executor.run("forward", [x]), run(graph, [x]), 1e-5)
+    assert len(packed) == 5
+    assert len({array.ctypes.data for arrays in packed for array in arrays}) == 1
+
+
+def test_a_pointwise_and_a_wider_convolution_quantise_one_input_each_in_its_own_way():
+    def layers(builder, x):
+        stored = np.random.default_rng(0).integers(-99, 99, (4, 3, 3, 8), np.int8)
+        filters = (Tensor.constant(part, Quantization.of(0.01)) for part in (stored, stored[:, :1, :1]))
+        return tuple(builder.add(ops.Conv(quantize_input=True), x, weights) for weights in filters)
+
+    graph = build(layers, real(2, 5, 5, 8))
+    assert_close(run(graph, random_inputs(graph), "xnnpack"), run(graph, random_inputs(graph)), 1e-5)
+
+
+def test_answers_do_not_depend_on_threads_or_cpus():
+    graph = two_layers(ops.Conv, real(1, 40, 40, 16))
+    results = [
+        run(graph, random_inputs(graph), "xnnpack", options={"xnnpack": options})
+        for options in ({"threads": 1}, {"threads": 2}, {"cpus": CPUS[:1]})
+    ]
+    assert_close(results[0], results[1], 0)
+    assert_close(results[0], results[2], 0)
+    assert sorted(os.sched_getaffinity(0)) == CPUS
+
+
+def test_cpus_that_the_process_lacks_are_named():
+    with pytest.raises(DriverError, match=r"cpus names \[5000\]"):
+        open_driver("xnnpack", OptionsMap({"xnnpack": {"cpus": [CPUS[0], 5000]}}))
+
+
+def test_python_runs_while_xnnpack_does():
+    """With no switching of threads by time, the other thread can only run if a run gives up the GIL."""
+    graph = two_layers(ops.Conv, real(1, 64, 64, 16))
+    executable = open_driver("xnnpack", OptionsMap()).prepare(graph)
+    executable._inputs = []  # NumPy would give up the GIL for the copy
+    go, ran = threading.Event(), []
+    other = threading.Thread(target=lambda: go.wait() and ran.append(True))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        go.set()
+        for _ in range(1000):
+            if not ran:
+                executable.run([])
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()

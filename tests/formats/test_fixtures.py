@@ -1,0 +1,66 @@
+"""Exported models give their makers' recorded answers."""
+
+import pytest
+
+from inferd.formats.pte import xnn_nodes
+from inferd.formats.tflite import operators as tflite
+from inferd.graph.enums import OptimizationLevel
+from support.models import RUNNABLE, assert_close, load, model_file, recorded_cases
+
+
+def check(name, **settings):
+    executor, (tolerance, cases) = load(model_file(name), **settings), recorded_cases(name)
+    for _ in range(2):  # the second pass shows what leaks from one run into the next
+        state = {}
+        for method, inputs, outputs in cases:
+            assert_close(executor.run(method, inputs, state), outputs, tolerance)
+    return executor
+
+
+@pytest.mark.parametrize("level", OptimizationLevel)
+@pytest.mark.parametrize("drivers", [("xnnpack", "reference"), ("reference",)], ids="+".join)
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_answers(name, drivers, level):
+    check(name, drivers=drivers, optimization=level)
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_all_heavy_arithmetic_is_on_xnnpack(name):
+    executor = check(name, placement="ordered")
+    steps = [step for method in executor.description.methods for step in executor.report(method)]
+    assert not [step for step in steps if step.macs and step.driver != "xnnpack"]
+
+
+@pytest.mark.parametrize(
+    ("name", "needed", "feature"),
+    [
+        ("pte_conv", 1, None),
+        ("pte_conv_fp16", 2, "float16"),
+        ("pte_conv_int8", 2, "8-bit quantisation"),
+        ("pte_dynamic_int8", 3, "dynamic quantisation"),
+        ("pte_blockwise_int4", 3, "block-wise quantisation"),
+        ("pte_free_dimensions", 3, "a free dimension"),
+        ("pte_state", 4, "state"),
+    ],
+)
+@pytest.mark.parametrize("cap", [1, 2, 3, 4])
+def test_a_capped_driver_gives_way_and_the_plan_names_the_level(name, needed, feature, cap):
+    steps = check(name, options={"xnnpack": {"feature_level": cap}}).report("forward")
+    reasons = "; ".join(step.reason for step in steps if step.driver == "reference")
+    if cap < needed:
+        assert f"not on xnnpack: {feature} needs feature level {needed}, and it is at level {cap}" in reasons
+    else:
+        assert "feature level" not in reasons
+
+
+def test_the_fixtures_use_every_xnnpack_node_and_tflite_operator(monkeypatch):
+    used = set()
+    for table in (xnn_nodes.NODES, tflite.OPERATORS):
+        for key, lower in table.items():
+            monkeypatch.setitem(table, key, lambda node, key=key, lower=lower: used.add(key) or lower(node))
+    for name in RUNNABLE:
+        load(model_file(name))
+    assert {*xnn_nodes.NODES, *tflite.OPERATORS} - used == {
+        21,
+        29,
+    }  # the exporter left these out; see test_pte_by_hand.py

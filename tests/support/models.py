@@ -1,0 +1,69 @@
+"""Model files for tests: the recorded fixtures, and small ONNX models made on the spot."""
+
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from inferd.config import ModelSettings
+from inferd.files import ModelFiles
+from inferd.runtime.compiler import Compiler
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures" / "models"
+RUNNABLE = sorted(folder.name for folder in FIXTURES.iterdir() if folder.name != "pte_refused")
+
+
+def model_file(name):
+    return next(path for path in (FIXTURES / name).glob("model.*") if path.suffix != ".ptd")
+
+
+def recorded_cases(name):
+    """The tolerance, and each case as (method, inputs, the maker's outputs)."""
+    with np.load(FIXTURES / name / "cases.npz") as arrays:
+
+        def side(prefix):
+            return [arrays[f"{prefix}_{i}"] for i in range(sum(key.startswith(f"{prefix}_") for key in arrays))]
+
+        cases = [(str(method), side(f"{n}_in"), side(f"{n}_out")) for n, method in enumerate(arrays["methods"])]
+        return float(arrays["tolerance"]), cases
+
+
+def assert_close(got, want, tolerance):
+    """Types and shapes are equal, and values are within a share of the wanted range."""
+    assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in want]
+    for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        finite = theirs[np.isfinite(theirs)]
+        span = (np.ptp(finite) or max(abs(finite[0]), 1)) if finite.size else 0
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * span, err_msg=f"output {index}")
+
+
+def load(path, **settings):
+    """The executor of a model file, in strict mode. A driver that fails its trial is a failure, not a fallback."""
+    executor = Compiler(ModelFiles(path), ModelSettings(strict_slices=True, **settings)).compile()[1]
+    assert not [why for why in executor.description.passed_over.values() if "trial" in why]
+    return executor
+
+
+def onnx_model(nodes, inputs, outputs, constants=None, opset=17):
+    """`inputs` maps names to shapes of float32, or to (type, shape)."""
+
+    def declare(name, spec):
+        kind, shape = spec if isinstance(spec, tuple) else (TensorProto.FLOAT, spec)
+        return helper.make_tensor_value_info(name, kind, shape)
+
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [declare(*entry) for entry in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def adder(amount):
+    """The bytes of a model with y = x + amount, for any number of elements."""
+    nodes = [helper.make_node("Add", ["x", "amount"], ["y"])]
+    return onnx_model(nodes, {"x": ["n"]}, ["y"], {"amount": np.float32(amount)}).SerializeToString()
