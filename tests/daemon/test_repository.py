@@ -19,7 +19,8 @@ def put(path, content=b""):
 def test_what_a_scan_finds_skips_and_ignores(models):
     names = """
         a.onnx a.labels.txt .hidden.onnx b/any.TFLITE b/notes.txt c/1/model.pte c/10/model.pte c/10/old.pte
-        c/01/model.pte c/.2/model.pte d.onnx d.tflite e.onnx e/model.onnx f/x.onnx f/y.onnx g/1/deep/model.onnx stats.pte
+        c/01/model.pte c/.2/model.pte d.onnx d.tflite e.onnx e/model.onnx
+        f/x.onnx f/y.onnx g/1/deep/model.onnx stats.pte
     """
     for name in names.split():
         put(models / name)

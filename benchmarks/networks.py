@@ -1,0 +1,63 @@
+"""Full-size MobileNetV2 and ResNet-18, exported to .pte. Their weights are random, which does not change the time."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+
+
+class _Residual(nn.Module):  # type: ignore[misc]
+    def __init__(self, main: Any, shortcut: Any) -> None:
+        super().__init__()
+        self.main, self.shortcut = main, shortcut
+
+    def forward(self, x: Any) -> Any:
+        return self.main(x) + self.shortcut(x)
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> Any:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=1))
+
+
+def _classifier(channels: int) -> list[Any]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
+
+
+def _mobilenet_v2() -> Any:
+    layers, channels = [_conv(3, 32, 3, 2), nn.ReLU6()], 32
+    stages = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
+    for expansion, outputs, blocks, first_stride in stages:
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            wide = channels * expansion
+            expand = [_conv(channels, wide, 1), nn.ReLU6()] if expansion > 1 else []
+            block = nn.Sequential(*expand, _conv(wide, wide, 3, stride, wide), nn.ReLU6(), _conv(wide, outputs, 1))
+            layers.append(_Residual(block, nn.Identity()) if (stride, channels) == (1, outputs) else block)
+            channels = outputs
+    return nn.Sequential(*layers, _conv(channels, 1280, 1), nn.ReLU6(), *_classifier(1280))
+
+
+def _resnet_18() -> Any:
+    layers, channels = [_conv(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = outputs // channels
+        main = nn.Sequential(_conv(channels, outputs, 3, stride), nn.ReLU(), _conv(outputs, outputs, 3))
+        layers += [_Residual(main, _conv(channels, outputs, 1, 2) if stride == 2 else nn.Identity()), nn.ReLU()]
+        channels = outputs
+    return nn.Sequential(*layers, *_classifier(channels))
+
+
+NETWORKS: dict[str, Callable[[], Any]] = {"mobilenet_v2": _mobilenet_v2, "resnet_18": _resnet_18}
+
+
+def export(name: str, path: Path) -> None:
+    torch.manual_seed(0)
+    network = NETWORKS[name]()
+    with torch.no_grad():
+        network(torch.randn(4, 3, 224, 224))  # sets the batch norms, so that values neither vanish nor blow up
+    program = torch.export.export(network.eval(), (torch.randn(1, 3, 224, 224),))
+    path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
