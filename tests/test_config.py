@@ -80,6 +80,7 @@ def test_a_file_from_windows_reads_the_same_and_its_paths_are_relative_to_it(tmp
         ("defaults.max_queue=0", "expected int >= 1"),
         ("defaults.drivers=xnnpack", "expected array, got str"),
         ("drivers.xnnpack.feature_level=5", "'drivers.xnnpack.feature_level' cannot be 5: expected int <= 4"),
+        ("drivers.xnnpack.cpus=[5000]", "'drivers.xnnpack': cpus names [5000], and this process may use only"),
         ("server.listen=8000", "expected HOST:PORT or unix:PATH"),
         ("cache.max_size=big", "expected a size such as"),
         ("cache.dir=1", "expected a path"),

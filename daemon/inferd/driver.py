@@ -21,7 +21,10 @@ class DriverError(InferdError):
 
 
 class DriverOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The keys of `[drivers.ID]`. A driver adds its own in a subclass, each with a default."""
+    """The keys of `[drivers.ID]`. A driver adds its own in a subclass, each with a default.
+
+    A `ValueError` from the subclass's `__post_init__` stops start-up, as any other fault in the config does.
+    """
 
     #: The highest level that the driver is shown, if that is below its own.
     feature_level: Annotated[int, msgspec.Meta(ge=1, le=LATEST_FEATURE_LEVEL)] = LATEST_FEATURE_LEVEL

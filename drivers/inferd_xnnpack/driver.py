@@ -27,6 +27,10 @@ class XnnpackOptions(DriverOptions, frozen=True):
     #: The CPUs that they run on; none means all that the process may use.
     cpus: frozenset[Annotated[int, msgspec.Meta(ge=0)]] = frozenset()
 
+    def __post_init__(self) -> None:
+        if missing := self.cpus - (allowed := os.sched_getaffinity(0)):
+            raise ValueError(f"cpus names {sorted(missing)}, and this process may use only {sorted(allowed)}")
+
 
 class XnnpackDriver(Driver[XnnpackOptions]):
     feature_level = 4
@@ -34,10 +38,7 @@ class XnnpackDriver(Driver[XnnpackOptions]):
 
     def __init__(self, options: XnnpackOptions) -> None:
         super().__init__(options)
-        allowed = frozenset(os.sched_getaffinity(0))
-        if not options.cpus <= allowed:
-            raise DriverError(f"cpus names {sorted(options.cpus - allowed)}, and this process has {sorted(allowed)}")
-        self._cpus = options.cpus or allowed
+        self._cpus = options.cpus or frozenset(os.sched_getaffinity(0))
         self._threads = len(self._cpus) if options.threads == "auto" else min(options.threads, len(self._cpus))
         self._weights = WeightsCache()
         # A model's runtimes run one at a time, so they share the memory of their intermediate values.

@@ -73,6 +73,7 @@ def test_a_model_is_added_replaced_and_removed(live, place):
 
 def test_the_highest_version_that_loads_is_served(live):
     put(live.models / "m/2/model.onnx", adder(2))
+    eventually(lambda: live.amount("m") == 2)
     put(live.models / "m/10/model.onnx", adder(10))
     eventually(lambda: live.amount("m") == 10)
     put(live.models / "m/11/model.onnx")

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from inferd.driver import DriverError, OptionsMap
+from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.registry import open_driver
 from inferd_xnnpack.packing import WeightsCache
@@ -68,11 +68,6 @@ def test_answers_do_not_depend_on_threads_or_cpus():
     assert_close(results[0], results[1], 0)
     assert_close(results[0], results[2], 0)
     assert sorted(os.sched_getaffinity(0)) == CPUS
-
-
-def test_cpus_that_the_process_lacks_are_named():
-    with pytest.raises(DriverError, match=r"cpus names \[5000\]"):
-        open_driver("xnnpack", OptionsMap({"xnnpack": {"cpus": [CPUS[0], 5000]}}))
 
 
 def test_python_runs_while_xnnpack_does():

@@ -163,6 +163,8 @@ def _check_options(options: Mapping[str, _Table], key: str) -> None:
     for driver, table in options.items():
         _check_installed(driver, f"{key}.{driver}")
         try:
-            _check_table(table, driver_type(driver).options_type, f"{key}.{driver}.")
-        except DriverError as error:
+            schema = driver_type(driver).options_type
+            _check_table(table, schema, f"{key}.{driver}.")
+            msgspec.convert(table, schema)  # runs the checks that the driver has of its own
+        except (DriverError, msgspec.ValidationError) as error:
             raise ConfigError(f"'{key}.{driver}': {error}") from None

@@ -16,6 +16,7 @@ from inferd.config import Config
 from inferd.errors import NotFoundError, UnavailableError
 from inferd.files import Stamp, stamp
 from inferd.graph import InferdError
+from inferd.registry import installed_drivers
 from inferd.repository.layout import Found, Scan, scan_directory
 from inferd.repository.policy import Standing, wanted_version
 from inferd.repository.watcher import Watcher
@@ -82,7 +83,7 @@ class ModelRepository:
             raise NotFoundError(f"unknown model '{address}'" + (f", version {version}" if version else ""))
         if any(entry.state == "LOADING" for entry in entries):
             raise UnavailableError(f"model '{name}' is still loading")
-        is_superseded = model and version and (name, int(version)) not in self._attempts
+        is_superseded = model and version and not self._refusal(name, int(version))
         raise (NotFoundError if is_superseded else UnavailableError)(
             f"model '{name}' is unavailable: {entries[0].reason}"
         )
@@ -186,6 +187,9 @@ class ModelRepository:
             if await self._promote(model):
                 how = "from the cache" if model.was_cached else "compiled"
                 _logger.info("%s: version %d is ready (%s, %.2f s)", name, version, how, time.monotonic() - start)
+                for driver, why in model.description.passed_over.items():
+                    level = logging.WARNING if driver in installed_drivers() else logging.DEBUG
+                    _logger.log(level, "%s: planned without the driver %s: %s", name, driver, why)
         except (InferdError, OSError) as error:
             attempt.refusal = str(error)
             _logger.error("%s: version %d is refused: %s", name, version, error)

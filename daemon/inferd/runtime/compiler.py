@@ -1,6 +1,5 @@
 """From a model's files to plans that have run once: read, passes, slices, partition, trial run."""
 
-import logging
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -17,8 +16,6 @@ from inferd.planning.planner import plan_model
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.executor import Executor
 from inferd.runtime.steps import StepError
-
-_logger = logging.getLogger(__name__)
 
 
 class Compiler:
@@ -49,7 +46,6 @@ class Compiler:
                     executor = Executor(compiled, self._settings)
                     executor.warm_up()
                 except StepError as error:
-                    _logger.warning("%s: planning again without %s", self._files.path, error)
                     del self._drivers[error.driver]
                     self._passed_over[error.driver] = f"it failed a trial run: {error.cause}"
                 else:

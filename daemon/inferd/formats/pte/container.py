@@ -83,5 +83,6 @@ class Container:
         return item(self._program.tables(3), reference.integer(1), "inline payload").data(0)
 
     def _subsegment(self, table: Table, index: int) -> memoryview:
-        offset = item(table.integers(1, "Q"), index, "constant")
+        offsets = table.array(1, "Q")
+        offset = int(offsets[item(range(len(offsets)), index, "constant")])
         return item(self._segments, table.integer(0), "segment")[offset:]

@@ -92,10 +92,11 @@ def _unary_with_alpha(function: UnaryFunction, node: NodeReader) -> None:
 
 
 def _binary(function: BinaryFunction, node: NodeReader) -> None:
-    left, right = node.input(0), node.input(1)
-    if right.is_constant and right.real_type is not left.real_type:
-        right = node.builder.convert(right, left.real_type)  # half-precision models keep some constants in float32
-    node.emit(2, ops.Binary(function, activation=node.bounds), left, right)
+    # Half-precision models keep some constants in float32.
+    encoding = node.value(2).encoding
+    is_half = encoding.dtype.is_float and encoding.dtype is not ElementType.FLOAT32
+    operands = (node.builder.convert(x, encoding) if is_half else x for x in (node.input(0), node.input(1)))
+    node.emit(2, ops.Binary(function, activation=node.bounds), *operands)
 
 
 def _clamp(node: NodeReader) -> None:
