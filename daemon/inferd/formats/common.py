@@ -1,4 +1,4 @@
-"""What more than one format needs: constants from bytes, NCHW layers on our NHWC operations, batch norm."""
+"""What more than one format needs: constants from bytes, NCHW layers on our NHWC operations, composites."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -104,3 +104,13 @@ def batch_norm(
     per_channel = [-1] + [1] * (x.rank - 2)
     factor, offset = (builder.reshape(builder.convert(term, x.dtype), per_channel) for term in (factor, offset))
     return builder.binary(BinaryFunction.ADD, builder.binary(BinaryFunction.MULTIPLY, x, factor), offset)
+
+
+def log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
+    """Not as the logarithm of a softmax, whose small values underflow."""
+    largest = builder.add(ops.Reduce(ops.Reduction.MAX, (axis,), keep_dims=True), x)
+    shifted = builder.binary(BinaryFunction.SUBTRACT, x, largest)
+    total = builder.add(
+        ops.Reduce(ops.Reduction.SUM, (axis,), keep_dims=True), builder.unary(UnaryFunction.EXP, shifted)
+    )
+    return builder.binary(BinaryFunction.SUBTRACT, shifted, builder.unary(UnaryFunction.LOG, total))

@@ -1,5 +1,6 @@
 """Convolutions, matrix products, pools, resizing and normalisations."""
 
+from inferd.formats import common
 from inferd.formats.common import batch_norm, channels_first, make_window, spatial_pair, to_nhwc
 from inferd.formats.pte.aten.arithmetic import add
 from inferd.formats.pte.aten.table import Call, Int, Number, Result, operator, sizes
@@ -130,6 +131,11 @@ def upsample_linear(call: Call, x: Tensor, shape: list[Int] | None, align: bool,
 @operator("_softmax.out")
 def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return call.builder.add(ops.Softmax(positive_axis(dim, x.rank)), call.cast(x))
+
+
+@operator("_log_softmax.out")
+def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return common.log_softmax(call.builder, call.widen(x), positive_axis(dim, x.rank))
 
 
 @operator("native_layer_norm.out")
