@@ -28,6 +28,12 @@ def maps(process):
     return Path(f"/proc/{process}/maps").read_text()
 
 
+def has_unread_request(worker):
+    """Whether the front has put the input of a first request into the worker's memory."""
+    buffers = [link for link in Path(f"/proc/{worker}/fd").iterdir() if "inferd-tensors" in str(link.readlink())]
+    return any(link.stat().st_blocks for link in buffers)
+
+
 def has_ended(process):
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -74,6 +80,19 @@ def test_a_full_queue_is_a_503_and_a_worker_that_dies_under_a_request_a_500(live
     replies = sorted((reply.result() for reply in replies), key=lambda reply: reply.status)
     assert [reply.status for reply in replies] == [200, 200, 500]
     assert replies[2].json == {"error": "the worker process was killed by SIGKILL"}
+
+
+def test_a_model_can_be_removed_after_its_worker_died_under_a_request(live):
+    (worker,) = live.children("worker")
+    os.kill(worker, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(live.amount, "m")
+        eventually(lambda: has_unread_request(worker))
+        os.kill(worker, signal.SIGKILL)
+    assert reply.result() is None
+    (live.models / "m.onnx").unlink()
+    eventually(lambda: b'model="m"' not in live.get("/metrics").body)
+    assert live.infer("state", {"inputs": STEP}).status == 200
 
 
 def test_a_dead_spawner_is_replaced(live):

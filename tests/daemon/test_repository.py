@@ -132,7 +132,8 @@ def test_bad_models_are_unavailable_with_a_reason_and_the_others_serve(models, t
     }
     for name, (content, _) in {**bad, "twice.onnx": (b"", ""), "good.onnx": (adder(1), "")}.items():
         put(models / name, content)
-    with serving(models, tmp_path) as daemon:
+    with serving(models, tmp_path, "models.god.max_queue=1") as daemon:
+        assert daemon.log.count("[models.god] is in the config, but there is no such model") == 1
         for name, (_, reason) in bad.items():
             assert reason in daemon.entry(name.replace("/", ".").partition(".")[0], "UNAVAILABLE")["reason"]
             assert daemon.log.count(reason) == 1

@@ -72,10 +72,7 @@ def decode_request(content: bytes, json_length: str | None, signature: Signature
     ):
         raise BadRequestError(f"{JSON_LENGTH}: expected at most the body's {len(view)} bytes, got {json_length!r:.40}")
     split = len(view) if json_length is None else int(json_length)
-    try:
-        body = msgspec.convert(parse_json(view[:split], "the request"), _Body)
-    except msgspec.ValidationError as error:
-        raise BadRequestError(f"invalid request: {error}") from None
+    body = _typed(parse_json(view[:split], "the request"))
     parameters = body.parameters or _Parameters()
     if any(isinstance(text, str) and _SURROGATE.search(text) for text in (body.id, parameters.sequence_id)):
         raise BadRequestError("the id is not valid Unicode")
@@ -91,12 +88,25 @@ def decode_request(content: bytes, json_length: str | None, signature: Signature
     )
 
 
+def _typed(document: Any) -> _Body:
+    try:
+        return msgspec.convert(document, _Body)
+    except msgspec.ValidationError as error:
+        subject = "request"
+        if place := re.search(r"`\$\.(input|output)s\[(\d+)\]", str(error)):
+            tensor = document[f"{place[1]}s"][int(place[2])]
+            subject = (
+                f"{place[1]} {tensor['name']!r:.200}" if isinstance(tensor, dict) and "name" in tensor else subject
+            )
+        raise BadRequestError(f"invalid {subject}: {error}") from None
+
+
 def _positions(tensors: Iterable[_Named], ports: Sequence[Port], role: str) -> list[int]:
     known = {port.name: position for position, port in enumerate(ports)}
     positions: list[int] = []
     for tensor in tensors:
         if tensor.name not in known:
-            raise BadRequestError(f"unknown {role} '{tensor.name}': the model has {list(known)}")
+            raise BadRequestError(f"unknown {role} {tensor.name!r:.200}: the model has {list(known)}")
         if known[tensor.name] in positions:
             raise BadRequestError(f"{role} '{tensor.name}' is given twice")
         positions.append(known[tensor.name])

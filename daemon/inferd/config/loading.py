@@ -77,7 +77,7 @@ def _decode(kind: type, value: object) -> object:
     if issubclass(kind, ByteSize | Address):
         return kind.parse(value)
     if not isinstance(value, str):
-        raise TypeError(f"Expected a path, got {value!r}")
+        raise TypeError("Expected a path")
     return Path(value).expanduser()
 
 

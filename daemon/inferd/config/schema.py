@@ -13,7 +13,7 @@ from inferd.graph.enums import LogLevel, OptimizationLevel
 
 DEFAULT_DRIVERS = ("opencl", "xnnpack", "reference")
 
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=10**9)]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
 
 
@@ -22,15 +22,12 @@ class ByteSize(int):
 
     @classmethod
     def parse(cls, value: object) -> "ByteSize":
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
-        if (
-            not match
-            or not 1
-            <= (size := float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
-            < 2**62
-        ):
-            raise ValueError(f'Expected a size such as 4096, "64 MiB" or "2 GB", got {value!r}')
-        return cls(size)
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower()):
+            number, prefix, is_binary = match.groups("")
+            size = float(number) * (1024 if is_binary else 1000) ** ("", "k", "m", "g", "t").index(prefix)
+            if 1 <= size < 2**62:
+                return cls(size)
+        raise ValueError('Expected a size such as 4096, "64 MiB" or "2 GB"')
 
 
 class Address:
@@ -50,7 +47,7 @@ class Address:
             return cls(match[1], None)
         match = re.fullmatch(r"(?:\[(.+)\]|([^:/]+)):([0-9]{1,5})", str(value))
         if not match or int(match[3]) > 65535:
-            raise ValueError(f"Expected HOST:PORT or unix:PATH, got {value!r}")
+            raise ValueError("Expected HOST:PORT or unix:PATH")
         return cls(match[1] or match[2], int(match[3]))
 
 

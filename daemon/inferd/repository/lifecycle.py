@@ -153,7 +153,13 @@ class ModelRepository:
             if attempt not in outdated and (found := models.get(name, {}).get(version)) and found.path == attempt.path
         }
         conflicts = [found.conflict for versions in models.values() for found in versions.values() if found.conflict]
-        self._report([*conflicts, *(text for texts in self._scan.skipped.values() for text in texts)])
+        skipped = [text for texts in self._scan.skipped.values() for text in texts]
+        # It may be a misspelling, or the model may come later.
+        unused = [
+            f"[models.{name}] is in the config, but there is no such model"
+            for name in self._config.models.keys() - models.keys()
+        ]
+        self._report([*conflicts, *skipped, *unused])
         for name in [name for name in self.serving if self._wanted(name) is None]:
             _logger.info("%s: unloaded, since its files are gone", name)
             self._retire(self.serving.pop(name))

@@ -35,6 +35,7 @@ class Child:
         self._loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[Delivery | None] | None = None
         self.is_alive = True
+        leash.setblocking(False)
         self._loop.add_reader(connection, self._on_readable)
 
     async def call(self, request: AnyMessage, descriptors: Sequence[int] = ()) -> Delivery:
@@ -46,8 +47,8 @@ class Child:
                     self._channel.send(request, descriptors)
                 if delivery := await self._reply:
                     return delivery
-            self._leash.setblocking(False)
-            code = await self._loop.sock_recv(self._leash, 16)
+            is_closed = self._leash.fileno() < 0
+            code = None if is_closed else await self._loop.sock_recv(self._leash, 16)
             raise ChildEndedError(self._role, int(code) if code else None)
         except BaseException:
             self.close()  # if the call was cancelled, its reply would be taken for the next one's
