@@ -81,6 +81,8 @@ def test_a_file_from_windows_reads_the_same_and_its_paths_are_relative_to_it(tmp
         ("defaults.drivers=xnnpack", "expected array, got str"),
         ("drivers.xnnpack.feature_level=5", "'drivers.xnnpack.feature_level' cannot be 5: expected int <= 4"),
         ("drivers.xnnpack.cpus=[5000]", "'drivers.xnnpack': cpus names [5000], and this process may use only"),
+        ("drivers.xnnpack.threads=aut", "did you mean 'auto'?"),
+        ("drivers.xnnpack.threads=0", "expected int >= 1"),
         ("server.listen=8000", "expected HOST:PORT or unix:PATH"),
         ("cache.max_size=big", "expected a size such as"),
         ("cache.dir=1", "expected a path"),
@@ -92,6 +94,11 @@ def test_a_file_from_windows_reads_the_same_and_its_paths_are_relative_to_it(tmp
 def test_errors_name_the_key(assignment, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         load_config(None, [assignment])
+
+
+def test_a_socket_is_relative_to_the_file_too_and_an_unknown_home_stays_as_it_is(tmp_path):
+    config = from_text(tmp_path, 'server.listen = "unix:api.sock"', "cache.dir=~nobody-at-all/cache")
+    assert (config.server.listen.host, str(config.cache.dir)) == (f"{tmp_path}/api.sock", "~nobody-at-all/cache")
 
 
 def test_a_file_that_is_not_toml_is_named_with_the_line(tmp_path):

@@ -18,6 +18,9 @@ def test_the_readme_shows_a_real_request_and_its_answer(daemon, tmp_path):
     readme = (ROOT / "README.md").read_text()
     request, answer = re.search(r"(?s)/v2/models/digits/infer -d '(.*?)'.*?```json\n(.*?)```", readme).groups()
     assert daemon.infer("digits", request).json == json.loads(answer)
+    (tmp_path / "request.json").write_text(request)
+    offline = inferd("run", ROOT / "examples/models/digits.onnx", tmp_path / "request.json")
+    assert json.loads(offline.stdout) == json.loads(answer)
     result = inferd("run", ROOT / "examples/models/digits.onnx", ROOT / "examples/seven.json")
     assert json.loads(result.stdout)["outputs"][0] == {"name": "digit", "datatype": "INT64", "shape": [1], "data": [7]}
 
@@ -63,6 +66,19 @@ def test_errors_are_one_line(tmp_path, arguments, message):
     result = inferd(*arguments, cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("place", "table", "name", "version"),
+    [("a/3/model.onnx", "b", "a", "3"), ("a/net.onnx", "a", "a", "1"), ("a/2024/net.onnx", "b", "net", "1")],
+)
+def test_run_calls_a_model_what_a_daemon_would(tmp_path, place, table, name, version):
+    (tmp_path / place).parent.mkdir(parents=True)
+    (tmp_path / place).symlink_to(ROOT / "examples/models/digits.onnx")
+    reply = json.loads(
+        inferd("run", place, ROOT / "examples/seven.json", f"--set=models.{table}.max_shapes=1", cwd=tmp_path).stdout
+    )
+    assert (reply["model_name"], reply["model_version"]) == (name, version)
 
 
 def test_a_port_in_use_is_named(daemon, tmp_path):

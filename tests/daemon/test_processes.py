@@ -1,7 +1,10 @@
 """What each process may do, and what happens when one dies."""
 
+import json
 import os
+import resource
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -93,6 +96,30 @@ def test_a_model_can_be_removed_after_its_worker_died_under_a_request(live):
     (live.models / "m.onnx").unlink()
     eventually(lambda: b'model="m"' not in live.get("/metrics").body)
     assert live.infer("state", {"inputs": STEP}).status == 200
+
+
+def test_a_load_that_fails_for_want_of_descriptors_is_tried_again(models, tmp_path):
+    with serving(models, tmp_path, "repository.rescan_interval=0.1") as daemon:
+        front = daemon.process.pid
+        usual = resource.prlimit(front, resource.RLIMIT_NOFILE)
+        resource.prlimit(front, resource.RLIMIT_NOFILE, (len(list(Path(f"/proc/{front}/fd").iterdir())) + 2, usual[1]))
+        (models / "m.onnx").write_bytes(adder(1))
+        eventually(lambda: "it will be tried again" in daemon.log)
+        resource.prlimit(front, resource.RLIMIT_NOFILE, usual)
+        eventually(lambda: daemon.amount("m") == 1)
+
+
+def test_a_request_that_is_still_arriving_at_sigterm_is_answered(live):
+    body = json.dumps({"inputs": STEP}).encode()
+    with socket.create_connection(("127.0.0.1", live.port)) as client:
+        head = "POST /v2/models/state/infer HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+        client.sendall(head.encode() % len(body))
+        assert b"100 Continue" in client.recv(100)
+        live.process.terminate()
+        eventually(lambda: "stopping" in live.log)
+        client.sendall(body)
+        assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
+    assert live.process.wait(60) == 0
 
 
 def test_a_dead_spawner_is_replaced(live):

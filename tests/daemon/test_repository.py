@@ -3,12 +3,16 @@
 import os
 import shutil
 import threading
+import time
 
+import numpy as np
+import onnx
 import pytest
+from onnx import helper
 
 from inferd.repository.layout import scan_directory
 from support.daemon import eventually, serving
-from support.models import FIXTURES, adder, model_file
+from support.models import FIXTURES, adder, model_file, onnx_model
 
 
 def put(path, content=b""):
@@ -145,6 +149,39 @@ def test_weights_that_arrive_late_are_noticed(live):
     assert "m.ptd does not exist" in live.entry("m", "UNAVAILABLE")["reason"]
     shutil.copy(FIXTURES / "pte_external_weights" / "model.ptd", live.models / "m.ptd")
     assert "reason" not in live.entry("m", "READY")
+
+
+def test_weights_that_are_being_written_are_not_read(live):
+    """The writer keeps their time fresh, and the outcome is judged only over the stretch in which it did."""
+    model = onnx_model([helper.make_node("Add", ["x", "w"], ["y"])], {"x": [1]}, ["y"], {"w": np.float32([1])})
+    onnx.save(model, live.models / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    eventually(lambda: live.amount("m") == 1)
+    seen, last = set(), time.monotonic()
+    for _ in range(100):
+        (live.models / "w").write_bytes(np.float32(-1).tobytes())
+        amount = live.amount("m")
+        if time.monotonic() - last > 0.1:
+            break
+        seen.add(amount)
+        last = time.monotonic()
+        time.sleep(0.02)
+    (live.models / "w").write_bytes(np.float32(5).tobytes())
+    eventually(lambda: live.amount("m") == 5)
+    assert seen <= {1}
+
+
+def test_links_are_followed_when_they_or_their_targets_change(tmp_path):
+    for name, amount in (("target.onnx", 1), ("second/m.onnx", 3)):
+        put(tmp_path / "store" / name, adder(amount))
+    (tmp_path / "store/first").mkdir()
+    (tmp_path / "store/first/m.onnx").symlink_to(tmp_path / "store/target.onnx")
+    (tmp_path / "current").symlink_to(tmp_path / "store/first")
+    with serving(tmp_path / "current", tmp_path, "repository.rescan_interval=9999") as daemon:
+        put(tmp_path / "store/target.onnx", adder(2))
+        eventually(lambda: daemon.amount("m") == 2)
+        (tmp_path / "next").symlink_to(tmp_path / "store/second")
+        (tmp_path / "next").rename(tmp_path / "current")
+        eventually(lambda: daemon.amount("m") == 3)
 
 
 def test_an_unreadable_file_is_tried_again_when_its_permissions_change(models, tmp_path):

@@ -55,6 +55,8 @@ def test_other_weights_beside_the_same_program_make_another_plan(tmp_path):
     through(tmp_path, folder / "model.pte")
     (folder / "model.ptd").write_bytes((folder / "model.ptd").read_bytes()[:-4] + b"\1\1\1\1")
     assert through(tmp_path, folder / "model.pte")[1]
+    assert through(tmp_path, model_file("pte_external_weights"))[1]
+    assert not through(tmp_path, folder / "model.pte")[1]
 
 
 @pytest.mark.parametrize(

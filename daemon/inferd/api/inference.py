@@ -71,6 +71,8 @@ def decode_request(content: bytes, json_length: str | None, signature: Signature
         json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(view)
     ):
         raise BadRequestError(f"{JSON_LENGTH}: expected at most the body's {len(view)} bytes, got {json_length!r:.40}")
+    if json_length is not None and not int(json_length):
+        raise BadRequestError(f"{JSON_LENGTH} is 0: a body of raw bytes with no JSON is not supported")
     split = len(view) if json_length is None else int(json_length)
     body = _typed(parse_json(view[:split], "the request"))
     parameters = body.parameters or _Parameters()
@@ -91,6 +93,8 @@ def decode_request(content: bytes, json_length: str | None, signature: Signature
 def _typed(document: Any) -> _Body:
     try:
         return msgspec.convert(document, _Body)
+    except UnicodeEncodeError:
+        raise BadRequestError("invalid request: a key is not valid Unicode") from None
     except msgspec.ValidationError as error:
         subject = "request"
         if place := re.search(r"`\$\.(input|output)s\[(\d+)\]", str(error)):

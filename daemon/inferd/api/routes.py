@@ -22,6 +22,7 @@ _logger = logging.getLogger(__name__)
 
 _STATUSES = {BadRequestError: 400, OperandError: 400, NotFoundError: 404, UnavailableError: 503}
 _EXTENSIONS = ["binary_tensor_data", "sequence", "sequence(string_id)"]
+_ENCODINGS = ("identity", "gzip", "deflate")
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -76,6 +77,12 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return _error(f"internal error: {error!r}", 500)
 
 
+async def _body(request: web.Request) -> bytes:
+    if (encoding := request.headers.get("Content-Encoding", "identity")).lower() not in _ENCODINGS:
+        raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
+    return await request.read()
+
+
 def _describe(port: Port) -> dict[str, object]:
     shape = [-1 if dim is None else dim for dim in port.shape]
     return {"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": shape}
@@ -105,7 +112,7 @@ class _Routes:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": _PROMETHEUS_TEXT})
 
     async def index(self, request: web.Request) -> web.Response:
-        body = parse_json((await request.read()).strip() or b"{}", "the request")
+        body = parse_json((await _body(request)).strip() or b"{}", "the request")
         if not isinstance(body, dict) or not isinstance(only_ready := body.get("ready", False), bool):
             raise BadRequestError('expected an empty body, {} or {"ready": true}')
         return _json([entry for entry in self._repository.index() if entry.state == "READY" or not only_ready])
@@ -133,7 +140,7 @@ class _Routes:
         return _json({"name": model.name, "version": str(model.version), **model.description.plan_view(method, steps)})
 
     async def infer(self, request: web.Request) -> web.Response:
-        content = await request.read()
+        content = await _body(request)
         start = time.perf_counter()
         # From here until the request is queued nothing may yield, or the model could be unloaded in between.
         model, method = self._find(request)

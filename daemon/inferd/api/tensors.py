@@ -44,7 +44,8 @@ def from_json(name: str, data: object, dtype: ElementType, shape: Sequence[int])
     allowed = {bool} if dtype is ElementType.BOOL else {int, float} if dtype.is_float else {int}
     if not set(map(type, flat)) <= allowed:
         wrong = next(value for value in flat if type(value) not in allowed)
-        raise BadRequestError(f"input '{name}': expected {DATATYPES.encode(dtype)} values, got {json.dumps(wrong):.40}")
+        shown = "a nested value" if isinstance(wrong, list | dict) else json.dumps(wrong)
+        raise BadRequestError(f"input '{name}': expected {DATATYPES.encode(dtype)} values, got {shown:.40}")
     if (wrong := _out_of_range(flat, dtype)) is not None:
         raise BadRequestError(f"input '{name}': {wrong!s:.40} does not fit {DATATYPES.encode(dtype)}")
     return np.array(flat, np.float64 if dtype.is_float else dtype.numpy).astype(dtype.numpy).reshape(shape)

@@ -14,6 +14,7 @@ from inferd.runtime.executor import Executor
 @dataclass(frozen=True)
 class OfflineModel:
     name: str
+    version: int
     executor: Executor
     method: str
 
@@ -24,13 +25,18 @@ class OfflineModel:
 
 def load(path: Path, method: str | None, config: Config) -> OfflineModel:
     configure_logging(config.log.level)
-    name = _name_of(path.absolute())
+    name, version = _identify(path.absolute(), config)
     _, executor = Compiler(ModelFiles(path), config.settings_for(name)).compile()
-    return OfflineModel(name, executor, executor.description.method(method))
+    return OfflineModel(name, version, executor, executor.description.method(method))
 
 
-def _name_of(path: Path) -> str:
-    """What a daemon would call it, so that its table in the config applies."""
-    if path.parent.name.isdecimal():
-        return path.parent.parent.name
-    return path.parent.name if path.stem.lower() == "model" else path.stem
+def _identify(path: Path, config: Config) -> tuple[str, int]:
+    """The name and version that a daemon would give it, so that its table in the config applies.
+
+    That depends on which folder above it is served, so a reading that the config has a table for comes first.
+    """
+    folder = path.parent
+    in_folder = [(folder.parent.name, int(folder.name))] if folder.name.isdecimal() else []
+    in_folder.append((folder.name, 1))
+    readings = in_folder if path.stem.lower() == "model" else [(path.stem, 1), *in_folder]
+    return next((reading for reading in readings if reading[0] in config.models), readings[0])

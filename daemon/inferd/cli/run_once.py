@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -16,19 +17,29 @@ from inferd.graph import Array
 def run_once(model: OfflineModel, arguments: Sequence[str], output: Path | None) -> None:
     ports = model.signature.outputs
     try:
-        outputs = model.executor.run(model.method, _read_inputs(model, arguments))
-        if output:
-            _save(output, {port.name: array for port, array in zip(ports, outputs, strict=True)})
-            return
+        request = _read_request(model, arguments)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None
-    everything = InferRequest(None, [], [(position, False) for position in range(len(ports))], None)
-    click.echo(encode_reply(everything, model.name, 1, ports, outputs)[0])
+    outputs = model.executor.run(model.method, request.inputs)
+    if output is None:
+        click.echo(encode_reply(request, model.name, model.version, ports, outputs)[0])
+        return
+    try:
+        _save(output, {ports[position].name: outputs[position] for position, _ in request.outputs})
+    except OSError as error:
+        raise ConfigError(f"{output}: {error.strerror}") from None
 
 
-def _read_inputs(model: OfflineModel, arguments: Sequence[str]) -> list[Array]:
+def _read_request(model: OfflineModel, arguments: Sequence[str]) -> InferRequest:
+    """No output is binary, whatever a file asks for."""
     if len(arguments) == 1 and arguments[0].lower().endswith(".json"):
-        return decode_request(Path(arguments[0]).read_bytes(), None, model.signature).inputs
+        request = decode_request(Path(arguments[0]).read_bytes(), None, model.signature)
+        return replace(request, outputs=[(position, False) for position, _ in request.outputs])
+    everything = [(position, False) for position in range(len(model.signature.outputs))]
+    return InferRequest(None, _read_arrays(model, arguments), everything, None)
+
+
+def _read_arrays(model: OfflineModel, arguments: Sequence[str]) -> list[Array]:
     names = [port.name for port in model.signature.inputs]
     named: dict[str, Array] = {}
     unnamed: list[Array] = []

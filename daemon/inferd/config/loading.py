@@ -6,17 +6,18 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from inferd.config.schema import DEFAULT_DRIVERS, Address, ByteSize, Config, ModelSettings, Section
+from inferd.config.schema import DEFAULT_DRIVERS, Address, ByteSize, Config, ModelSettings, Section, expand_home
 from inferd.driver import DriverError, OptionsMap
 from inferd.errors import ConfigError
 from inferd.registry import driver_type, installed_drivers
 
 _Table = dict[str, Any]
-_PATH_KEYS = (("repository", "path"), ("cache", "dir"))
+#: With what comes before the path.
+_PATH_KEYS = {("repository", "path"): "", ("cache", "dir"): "", ("server", "listen"): "unix:"}
 
 
 def load_config(file: Path | None = None, assignments: Iterable[str] = (), flags: _Table | None = None) -> Config:
@@ -45,9 +46,10 @@ def _read_file(file: Path) -> _Table:
         raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}") from None
-    for section, key in _PATH_KEYS:  # they are relative to the file, wherever the daemon starts
-        if isinstance(table.get(section), dict) and isinstance(value := table[section].get(key), str):
-            table[section][key] = str(file.parent / Path(value).expanduser())
+    for (section, key), prefix in _PATH_KEYS.items():  # they are relative to the file, wherever the daemon starts
+        value = table[section].get(key) if isinstance(table.get(section), dict) else None
+        if isinstance(value, str) and value.startswith(prefix):
+            table[section][key] = f"{prefix}{file.parent / expand_home(value.removeprefix(prefix))}"
     return table
 
 
@@ -78,7 +80,7 @@ def _decode(kind: type, value: object) -> object:
         return kind.parse(value)
     if not isinstance(value, str):
         raise TypeError("Expected a path")
-    return Path(value).expanduser()
+    return expand_home(value)
 
 
 def _is_section(kind: object) -> bool:
@@ -103,7 +105,7 @@ def _check_value(value: object, kind: Any, key: str) -> None:
     try:
         msgspec.convert(value, kind, dec_hook=_decode)
     except msgspec.ValidationError as error:
-        if choices := _choices(kind):
+        if (choices := _choices(kind)) and (isinstance(value, str) or get_origin(kind) is not Union):
             raise ConfigError(f"'{key}' cannot be {value!r}; {_nearest(str(value), choices)}") from None
         problem = str(error).partition(" - at ")[0].replace("`", "")
         raise ConfigError(f"'{key}' cannot be {value!r}: {problem[0].lower()}{problem[1:]}") from None
@@ -112,6 +114,8 @@ def _check_value(value: object, kind: Any, key: str) -> None:
 def _choices(kind: Any) -> list[str]:
     if isinstance(kind, enum.EnumType):
         return list(map(str, kind.__members__.values()))
+    if get_origin(kind) is Union:
+        return [choice for option in get_args(kind) for choice in _choices(option)]
     return list(get_args(kind)) if get_origin(kind) is Literal else []
 
 

@@ -51,10 +51,14 @@ class Address:
         return cls(match[1] or match[2], int(match[3]))
 
 
+def expand_home(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for a user with no home)
+
+
 def _default_cache_dir() -> Path:
     if managed := os.environ.get("CACHE_DIRECTORY"):  # set by systemd
         return Path(managed.split(":")[0])
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferd")  # noqa: PTH111 (Path's raises)
+    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "inferd"
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from inferd.files import Stamp, is_model_file, stamp
+from inferd.repository.attempts import had_settled
 
 # `/v2/models/stats` is a route of the protocol.
 _RESERVED_NAME = "stats"
-_SETTLE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,12 @@ class _Scanner:
             names = " and ".join(map(self._show, paths))
             conflict = f"{names} claim to be the same version: keep one" if len(paths) > 1 else None
             self._scan.models.setdefault(name, {})[version] = Found(
-                paths[0], now := stamp(paths[0]), _is_old(now), conflict
+                paths[0], now := stamp(paths[0]), had_settled(now, time.time()), conflict
             )
+        # A link changes when it is pointed elsewhere, and when its target does.
+        links = [path for paths in self._claims.values() for path in paths if os.path.islink(path)]  # noqa: PTH114
+        self._scan.folders += [Path(os.path.realpath(link)).parent for link in links]
+        self._scan.folders += [self._root.parent] * self._root.is_symlink()
         return self._scan
 
     def _model_folder(self, folder: Path) -> None:
@@ -104,11 +108,6 @@ class _Scanner:
 
     def _show(self, path: Path) -> str:
         return _printable(str(path.relative_to(self._root)))
-
-
-def _is_old(status: Stamp) -> bool:
-    # A time in the future comes from a clock that has been set back, as on a board with no battery.
-    return status is None or not 0 <= time.time() - status.changed_ns / 1e9 < _SETTLE_SECONDS
 
 
 def _printable(text: str) -> str:

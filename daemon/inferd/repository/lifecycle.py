@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -14,9 +13,10 @@ import msgspec
 
 from inferd.config import Config
 from inferd.errors import NotFoundError, UnavailableError
-from inferd.files import Stamp, stamp
 from inferd.graph import InferdError
+from inferd.graph.errors import ModelError
 from inferd.registry import installed_drivers
+from inferd.repository.attempts import Attempt, Validity, had_settled
 from inferd.repository.layout import Found, Scan, scan_directory
 from inferd.repository.policy import Standing, wanted_version
 from inferd.repository.watcher import Watcher
@@ -37,15 +37,6 @@ class IndexEntry(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     reason: str | None = None
 
 
-@dataclass(eq=False)
-class _Attempt:
-    """The last load of a version. It is forgotten when one of the files that it looked at changes."""
-
-    path: Path
-    stamps: dict[Path, Stamp]
-    refusal: str | None = None
-
-
 class ModelRepository:
     """A new version takes traffic only once it is warm, and the old one finishes its requests before it goes."""
 
@@ -53,7 +44,7 @@ class ModelRepository:
         """Scans the directory, so that the index is complete from the start. Raises `OSError` if it cannot."""
         self._root, self._config, self._spawner, self._pool = root, config, spawner, pool
         self._scan = scan_directory(root)
-        self._attempts: dict[tuple[str, int], _Attempt] = {}
+        self._attempts: dict[tuple[str, int], Attempt] = {}
         self._reported: set[str] = set()
         self._changed, self._scanned = asyncio.Event(), asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -109,19 +100,20 @@ class ModelRepository:
                 state, reason = "UNAVAILABLE", refusal or f"superseded by version {wanted}"
             yield IndexEntry(name=name, version=str(version), state=state, reason=reason)
 
-    def _refusal(self, name: str, version: int) -> str | None:
+    def _holding(self, name: str, version: int) -> Attempt | None:
         attempt = self._attempts.get((name, version))
+        return attempt if attempt and attempt.validity is Validity.HOLDS else None
+
+    def _refusal(self, name: str, version: int) -> str | None:
+        attempt = self._holding(name, version)
         return self._scan.models[name][version].conflict or (attempt.refusal if attempt else None)
 
     def _standing(self, name: str, version: int) -> Standing:
         if self._refusal(name, version):
             return Standing.REFUSED
         model = self.serving.get(name)
-        return (
-            Standing.LOADED
-            if model and model.version == version and (name, version) in self._attempts
-            else Standing.UNTRIED
-        )
+        is_loaded = model and model.version == version and self._holding(name, version)
+        return Standing.LOADED if is_loaded else Standing.UNTRIED
 
     def _wanted(self, name: str) -> int | None:
         model = self.serving.get(name)
@@ -133,24 +125,26 @@ class ModelRepository:
             self._changed.clear()
             attempts = dict(self._attempts)
             try:
-                self._scan, outdated = await asyncio.to_thread(_look, self._root, attempts.values())
+                self._scan, validities = await asyncio.to_thread(_look, self._root, attempts.values())
             except OSError as error:
                 # Perhaps a mount that will return, so what is loaded keeps serving.
                 self._report([f"cannot read {self._root}: {error.strerror}"])
                 watcher.watch([self._root.parent])
             else:
                 watcher.watch(self._scan.folders)
-                self._apply_scan(outdated)
+                self._apply_scan(validities)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), self._config.repository.rescan_interval)
             await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
 
-    def _apply_scan(self, outdated: set[_Attempt]) -> None:
+    def _apply_scan(self, validities: dict[Attempt, Validity]) -> None:
+        for attempt, validity in validities.items():
+            attempt.validity = validity
         models = self._scan.models
         self._attempts = {
             (name, version): attempt
             for (name, version), attempt in self._attempts.items()
-            if attempt not in outdated and (found := models.get(name, {}).get(version)) and found.path == attempt.path
+            if (found := models.get(name, {}).get(version)) and found.path == attempt.path
         }
         conflicts = [found.conflict for versions in models.values() for found in versions.values() if found.conflict]
         skipped = [text for texts in self._scan.skipped.values() for text in texts]
@@ -181,32 +175,43 @@ class ModelRepository:
             for name in list(self._scan.models):
                 if (version := self._wanted(name)) and self._standing(name, version) is Standing.UNTRIED:
                     is_idle = False
-                    if (found := self._scan.models[name][version]).has_settled:
-                        await self._load(name, version, found)
+                    found, last = self._scan.models[name][version], self._attempts.get((name, version))
+                    if found.has_settled and not (last and last.validity is Validity.CHANGING):
+                        self._attempts[name, version] = await self._try(name, version, found, last)
                     self._changed.set()  # to see what changed meanwhile
             self.is_ready |= is_idle
 
-    async def _load(self, name: str, version: int, found: Found) -> None:
-        attempt, start = _Attempt(found.path, {found.path: found.stamp}), time.monotonic()
+    async def _try(self, name: str, version: int, found: Found, last: Attempt | None) -> Attempt:
+        """No failure leaves this, since one model must not end the daemon."""
+        attempt, start = Attempt(found.path, {found.path: found.stamp}), time.time()
+
+        def was_premature() -> bool:
+            """Which files lie behind a model is known only once it has been read."""
+            return not all(had_settled(status, start) for status in attempt.stamps.values())
+
         try:
             model = await compile_in_child(self._spawner, self._config, name, version, found.path, attempt.stamps)
-            if await self._promote(model):
-                how = "from the cache" if model.was_cached else "compiled"
-                _logger.info("%s: version %d is ready (%s, %.2f s)", name, version, how, time.monotonic() - start)
-                for driver, why in model.description.passed_over.items():
-                    level = logging.WARNING if driver in installed_drivers() else logging.DEBUG
-                    _logger.log(level, "%s: planned without the driver %s: %s", name, driver, why)
-        except (InferdError, OSError) as error:
+            old = self.serving.get(name)
+            if was_premature() or (old and (old.version, old.sources) == (version, model.sources)):
+                os.close(model.descriptor)
+            else:
+                await self._promote(model)
+                _log_ready(model, time.time() - start)
+        except ModelError as error:
             attempt.refusal = str(error)
-            _logger.error("%s: version %d is refused: %s", name, version, error)
-        self._attempts[name, version] = attempt
+        except Exception as error:
+            attempt.pause = max(self._config.repository.rescan_interval, 2 * last.pause if last else 0)
+            attempt.retry_at = time.monotonic() + attempt.pause
+            attempt.refusal = (
+                f"{error if isinstance(error, InferdError | OSError) else repr(error)}; it will be tried again"
+            )
+        if was_premature():
+            attempt.validity = Validity.CHANGING
+        elif attempt.refusal:
+            _logger.error("%s: version %d is refused: %s", name, version, attempt.refusal)
+        return attempt
 
-    async def _promote(self, model: ServedModel) -> bool:
-        """False if the same bytes are being served already."""
-        old = self.serving.get(model.name)
-        if old and (old.version, old.sources) == (model.version, model.sources):
-            os.close(model.descriptor)
-            return False
+    async def _promote(self, model: ServedModel) -> None:
         try:
             await self._pool.load(model)
         except BaseException:
@@ -215,7 +220,6 @@ class ModelRepository:
         old, self.serving[model.name] = self.serving.get(model.name), model
         if old:
             self._retire(old)
-        return True
 
     def _retire(self, model: ServedModel) -> None:
         async def drain() -> None:
@@ -228,7 +232,13 @@ class ModelRepository:
         self._tasks.create_task(drain())
 
 
-def _look(root: Path, attempts: Iterable[_Attempt]) -> tuple[Scan, set[_Attempt]]:
-    """The directory as it is now, and the attempts whose files have changed."""
-    outdated = {a for a in attempts if any(stamp(path) != before for path, before in a.stamps.items())}
-    return scan_directory(root), outdated
+def _look(root: Path, attempts: Iterable[Attempt]) -> tuple[Scan, dict[Attempt, Validity]]:
+    return scan_directory(root), {attempt: attempt.look_again() for attempt in attempts}
+
+
+def _log_ready(model: ServedModel, seconds: float) -> None:
+    how = "from the cache" if model.was_cached else "compiled"
+    _logger.info("%s: version %d is ready (%s, %.2f s)", model.name, model.version, how, seconds)
+    for driver, why in model.description.passed_over.items():
+        level = logging.WARNING if driver in installed_drivers() else logging.DEBUG
+        _logger.log(level, "%s: planned without the driver %s: %s", model.name, driver, why)

@@ -60,13 +60,16 @@ class Compiler:
         builds = [(name, driver.build, driver.feature_level, driver.options) for name, driver in self._drivers.items()]
         choices = (settings.placement, settings.optimization, settings.strict_slices)
         key = cache_key(files.path.name, files.digest(files.path.name), choices, builds, self._passed_over)
-        if file := cache.open(key):
+        # Which other files a model needs is known only once it has been read, so the entry lists them. Two models
+        # may differ in those alone, so such an entry is kept for each place.
+        key_here = cache_key(key, bytes(files.path))
+        for file in filter(None, map(cache.open, (key, key_here))):
             preface = read_preface(file)
-            # Which other files a model needs is known only once it has been read, so the entry lists them.
             if preface and all(files.digest(name) == digest for name, digest in preface.sources.items()):
                 return file, preface, False
             file.close()
         compiled, _ = self.compile()
         sources = {name: files.digest(name) for name in list(files.stamps)}
-        file = cache.store(key, lambda target: write_plan_file(target, compiled, sources))
+        is_alone = sum(map(bool, sources.values())) == 1
+        file = cache.store(key if is_alone else key_here, lambda target: write_plan_file(target, compiled, sources))
         return file, Preface(compiled.description, sources), True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from inferd.config import Config, ModelSettings
+from inferd.errors import ProcessError
 from inferd.files import Stamp
 from inferd.graph.errors import ModelError
 from inferd.planning.plan import Description
@@ -47,11 +48,15 @@ async def compile_in_child(
     except ChildEndedError as error:
         if error.signal is signal.SIGALRM:
             raise ModelError(f"compiling it took more than {job.seconds:g} s (repository.compile_timeout)") from None
-        raise ModelError(str(error)) from None
+        if error.signal:  # a crash, or the kernel's choice when memory ran out
+            raise ModelError(str(error)) from None
+        raise
     finally:
         child.close()
     assert isinstance(reply, messages.Compiled | messages.Refused)
     stamps.update({path.parent / file: stamp for file, stamp in reply.stamps.items()})
     if isinstance(reply, messages.Refused):
         raise ModelError(reply.reason)
+    if not descriptors:  # the kernel drops those that the receiver has no room for
+        raise ProcessError("the daemon has too many open files")
     return ServedModel(name, version, settings, reply.description, descriptors[0], reply.sources, reply.was_cached)
