@@ -97,6 +97,8 @@ def average_pool(op: ops.AveragePool, x: Array) -> Array:
 @kernel(ops.Resize)
 def resize(op: ops.Resize, x: Array, size: Array) -> Array:
     for axis in (1, 2):
+        if op.interpolation is ops.Interpolation.LINEAR and x.shape[axis] == size[axis - 1]:
+            continue
         positions = _source_positions(op, x.shape[axis], int(size[axis - 1]), op.scales and op.scales[axis - 1])
         before = positions.astype(np.intp)
         if op.interpolation is ops.Interpolation.FLOOR:

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferd.graph import ElementType, Node, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
-from inferd_xnnpack.lowering import always, emit, lowering, scale_of
+from inferd_xnnpack.lowering import always, define_in_float32, emit, lowering, scale_of
 from inferd_xnnpack.subgraph import Subgraph
 
 _CLAMP = 4
@@ -16,22 +16,24 @@ _UNARY = {
     UnaryFunction.GELU_TANH: 1,
     UnaryFunction.ROUND: 2,
     UnaryFunction.CEIL: 3,
-    UnaryFunction.COS: 6,
     UnaryFunction.ELU: 7,
     UnaryFunction.EXP: 8,
     UnaryFunction.FLOOR: 9,
     UnaryFunction.GELU: 10,
     UnaryFunction.HARD_SWISH: 11,
     UnaryFunction.LEAKY_RELU: 12,
-    UnaryFunction.LOG: 13,
     UnaryFunction.NEGATE: 14,
     UnaryFunction.RSQRT: 15,
     UnaryFunction.SIGMOID: 16,
-    UnaryFunction.SIN: 17,
     UnaryFunction.SQRT: 18,
     UnaryFunction.SQUARE: 19,
     UnaryFunction.TANH: 20,
 }
+# Its sin(1.7e9) is -395, and its log(inf) is 88.
+_INACCURATE = (UnaryFunction.SIN, UnaryFunction.COS, UnaryFunction.LOG)
+# The default kernels refine an estimate, which gives NaN for rsqrt(0) and sqrt(inf).
+_ROOTS = (UnaryFunction.SQRT, UnaryFunction.RSQRT)
+_EXACT_KERNEL = 0x2000
 _BINARY = {
     BinaryFunction.ADD: 0,
     BinaryFunction.SUBTRACT: 1,
@@ -45,6 +47,8 @@ _REDUCTIONS = {Reduction.SUM: 0, Reduction.MEAN: 2, Reduction.MAX: 4, Reduction.
 
 
 def _refuse_function(op: ops.Unary | ops.Binary | ops.Reduce, node: Node) -> str | None:
+    if op.function in _INACCURATE:
+        return f"its {op.label} is wrong for large arguments"
     return None if op.function in {*_UNARY, *_BINARY, *_REDUCTIONS} else f"it has no {op.label}"
 
 
@@ -62,7 +66,11 @@ def convert(op: ops.Convert, subgraph: Subgraph, node: Node) -> None:
 
 @lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_one_quantized_type)
 def unary(op: ops.Unary, subgraph: Subgraph, node: Node) -> None:
-    subgraph.node("unary", _UNARY[op.function], [op.alpha, 0.0], *node.tensors)
+    if node.output.dtype is ElementType.FLOAT16:  # those kernels are rough: their GELU of -100 is -0.05
+        define_in_float32(subgraph, node)
+        return
+    flags = _EXACT_KERNEL if op.function in _ROOTS else 0
+    subgraph.node("unary", _UNARY[op.function], [op.alpha, 0.0], *node.tensors, flags=flags)
 
 
 @lowering(ops.Clamp, takes_quantized=_one_quantized_type)

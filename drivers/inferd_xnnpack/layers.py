@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from inferd.graph import Node, Tensor, ops
-from inferd_xnnpack.lowering import emit, lowering, same_encoding, sides
+from inferd.graph import ElementType, Node, Tensor, ops
+from inferd_xnnpack.lowering import define_in_float32, emit, lowering, same_encoding, sides
 from inferd_xnnpack.subgraph import Subgraph
 from inferd_xnnpack.weights import Arithmetic, arithmetic_of, define_operands
 
@@ -72,6 +72,9 @@ def max_pool(op: ops.MaxPool, subgraph: Subgraph, node: Node) -> None:
 @lowering(ops.AveragePool, refusal=_refuse_pool)
 def average_pool(op: ops.AveragePool, subgraph: Subgraph, node: Node) -> None:
     (x,) = node.inputs
+    if x.dtype is ElementType.FLOAT16:  # the sum of a window would overflow
+        define_in_float32(subgraph, node)
+        return
     padding = op.window.resolve(x.fixed_shape[1:3], op.kernel)
     if op.count_padding and op.window.padding != ops.NO_PADDING:
         # XNNPACK never counts its own padding, so the part that counts becomes zeros in the input.

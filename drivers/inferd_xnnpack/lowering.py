@@ -75,6 +75,11 @@ def emit(subgraph: Subgraph, op: ops.Operation, *operands: Tensor, into: Tensor 
     return output
 
 
+def define_in_float32(subgraph: Subgraph, node: Node) -> None:
+    """For a node with one operand, whose half-precision kernel will not do."""
+    subgraph.convert(emit(subgraph, node.op, subgraph.converted(node.inputs[0], ElementType.FLOAT32)), node.output)
+
+
 def _activations(node: Node) -> tuple[Tensor, ...]:
     """The tensors that become values as they are: not weights, sizes or indices."""
     only_first = isinstance(node.op, ops.Weighted | ops.Gather) or node.op.shape_operands

@@ -14,7 +14,7 @@ from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, OperandError, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
 from inferd.registry import REFERENCE, installed_drivers, open_driver
-from support.graphs import build, constant, integers, quantized, random_inputs, real, run
+from support.graphs import build, constant, executor_of, integers, quantized, random_inputs, real, run
 from support.models import assert_close
 
 DRIVERS = sorted(installed_drivers().keys() - {REFERENCE})
@@ -92,7 +92,7 @@ def weighted_cases(kind, x_shape, weights_shape, **attributes):
 
 
 def all_cases():
-    lacking = {"sign", "erf", "floor_divide", "modulo", "remainder", "power", "product"}
+    lacking = {"sign", "erf", "sin", "cos", "log", "floor_divide", "modulo", "remainder", "power", "product"}
 
     def refusers(function):
         return ("xnnpack",) * (function in lacking)
@@ -160,6 +160,24 @@ def all_cases():
 @pytest.mark.parametrize("case", list(all_cases()), ids=str)
 def test_case(case, driver):
     case.check(driver)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize(("dtype", "large"), [(ElementType.FLOAT32, 1.7e9), (HALF, 6e4)])
+@pytest.mark.parametrize("function", sorted(set(UnaryFunction) - {UnaryFunction.NOT}))
+def test_the_edges_of_a_function(function, dtype, large, driver):
+    x = np.array([0, np.inf, -np.inf, large, -large, 100, -100], dtype.numpy)
+    graph = build(lambda builder, x: builder.add(ops.Unary(function, 0.5), x), real(len(x), dtype=dtype))
+    (got,), (want,) = executor_of(graph, drivers=(driver, REFERENCE)).run("forward", [x]), run(graph, [x])
+    is_defined = ~np.isnan(want)
+    np.testing.assert_allclose(got[is_defined], want[is_defined], rtol=2e-3 if dtype is HALF else 1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("op", [ops.AveragePool((7, 7)), ops.Reduce(Reduction.MEAN, (1, 2), keep_dims=True)])
+def test_a_half_precision_mean_survives_a_sum_that_would_not(op, driver):
+    graph = build(lambda builder, x: builder.add(op, x), real(1, 7, 7, 1, dtype=HALF))
+    assert run(graph, [np.full((1, 7, 7, 1), 1500, np.float16)], driver)[0].item() == 1500
 
 
 def pairs(low, high):

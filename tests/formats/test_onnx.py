@@ -91,6 +91,25 @@ def test_every_operator_has_a_case():
     assert {node.op_type for case in CASES for node in case.graph.node} == OPERATORS.keys()
 
 
+@pytest.mark.parametrize(
+    ("model", "x", "want"),
+    [
+        (one_node("Relu", [2]), np.int32([-3, 4]), [0, 4]),
+        (one_node("MaxPool", [1, 1, 3], kernel_shape=[2]), np.int8([[[-128, -127, 9]]]), [[[-127, 9]]]),
+        (one_node("Gemm", [1, 1], np.float16([[400]]), alpha=0.01), np.float16([[400]]), [[1600]]),
+        (
+            one_node("BatchNormalization", [1, 1], *np.float16([[3], [0], [300], [1]]), epsilon=0.0),
+            np.float16([[300.25]]),
+            [[0.75]],
+        ),
+    ],
+    ids=["integer relu", "8-bit pool", "product past float16", "cancellation in float16"],
+)
+def test_other_types(tmp_path, model, x, want):
+    model.graph.input[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(x.dtype)
+    assert_close(load(saved(tmp_path, model)).run("forward", [x]), [np.array(want, x.dtype)], 0)
+
+
 def test_softmax_before_opset_13_spans_all_later_axes(tmp_path):
     x = noise(*IMAGE)
     want = np.exp(x) / np.exp(x).sum((1, 2, 3), keepdims=True)

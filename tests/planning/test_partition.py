@@ -53,19 +53,19 @@ def test_an_island_stays_if_it_is_heavy_or_the_order_is_binding(middle, placemen
 
 def test_independent_operations_are_gathered_into_few_steps():
     def function(b, x):
-        return tuple(b.unary(UnaryFunction.SIGN, b.unary(name, x)) for name in (UnaryFunction.EXP, UnaryFunction.SIN))
+        return tuple(b.unary(UnaryFunction.SIGN, b.unary(name, x)) for name in (UnaryFunction.EXP, UnaryFunction.TANH))
 
-    assert layout(build(function, real(9))) == [("xnnpack", "exp", "sin"), ("reference", "sign", "sign")]
+    assert layout(build(function, real(9))) == [("xnnpack", "exp", "tanh"), ("reference", "sign", "sign")]
 
 
 def test_shape_arithmetic_does_not_cut_a_step():
     def function(b, x):
         y = b.unary(UnaryFunction.EXP, x)
-        return b.unary(UnaryFunction.SIN, b.reshape(y, [b.product(b.sizes(y))])), b.pack(b.sizes(y))
+        return b.unary(UnaryFunction.TANH, b.reshape(y, [b.product(b.sizes(y))])), b.pack(b.sizes(y))
 
     graph, x = build(function, real(None, None)), constant(2, 3).value
     assert [step.driver for step in steps(graph)] == ["xnnpack", None]
-    assert_close(executor_of(graph).run("forward", [x]), [np.sin(np.exp(x)).ravel(), np.array([2, 3])], 1e-6)
+    assert_close(executor_of(graph).run("forward", [x]), [np.tanh(np.exp(x)).ravel(), np.array([2, 3])], 1e-6)
 
 
 def test_all_operations_without_a_driver_are_named():

@@ -91,19 +91,26 @@ def channels_first(builder: GraphBuilder, op: ops.Operation, x: Tensor, *others:
     return builder.squeeze(result, [2]) if x.rank == 3 else result
 
 
+def widened(builder: GraphBuilder, x: Tensor) -> Tensor:
+    """Half precision as float32. Runtimes round a result once, and so must a lowering of several steps."""
+    return builder.convert(x, ElementType.FLOAT32) if x.dtype.is_float and x.dtype.size == 2 else x
+
+
 def batch_norm(
     builder: GraphBuilder, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
     """Inference-mode batch norm over axis 1, as a product and a sum."""
     require(x.rank >= 2, "batch norm needs a channel axis")
-    wide = ElementType.FLOAT64 if x.dtype is ElementType.FLOAT64 else ElementType.FLOAT32
-    scale, shift, mean, variance = (builder.convert(operand, wide) for operand in (scale, shift, mean, variance))
+    dtype = x.dtype
+    x = widened(builder, x)
+    scale, shift, mean, variance = (builder.convert(operand, x.dtype) for operand in (scale, shift, mean, variance))
     deviation = builder.unary(UnaryFunction.SQRT, builder.binary(BinaryFunction.ADD, variance, epsilon))
     factor = builder.binary(BinaryFunction.DIVIDE, scale, deviation)
     offset = builder.binary(BinaryFunction.SUBTRACT, shift, builder.binary(BinaryFunction.MULTIPLY, mean, factor))
     per_channel = [-1] + [1] * (x.rank - 2)
-    factor, offset = (builder.reshape(builder.convert(term, x.dtype), per_channel) for term in (factor, offset))
-    return builder.binary(BinaryFunction.ADD, builder.binary(BinaryFunction.MULTIPLY, x, factor), offset)
+    factor, offset = (builder.reshape(term, per_channel) for term in (factor, offset))
+    result = builder.binary(BinaryFunction.ADD, builder.binary(BinaryFunction.MULTIPLY, x, factor), offset)
+    return builder.convert(result, dtype)
 
 
 def log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from inferd.formats.common import batch_norm, channels_first, make_window, spatial_pair, to_nhwc
+from inferd.formats.common import batch_norm, channels_first, make_window, spatial_pair, to_nhwc, widened
 from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.tensors import element_type
-from inferd.graph import Tensor, ops
+from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
@@ -31,6 +31,8 @@ def _window(call: Call, rank: int, ceil: bool = False) -> ops.Window:
 
 def _conv(call: Call) -> Tensor:
     x, weights = call.input(0), call.input(1)
+    if not weights.is_fixed:
+        raise UnsupportedError("weights that have a free dimension")
     require(tuple(call.integers("kernel_shape", ())) in ((), weights.shape[2:]), "kernel_shape is not the weights'")
     op = ops.Conv(_window(call, x.rank), call.integer("group", 1))
     return channels_first(call.builder, op, x, to_nhwc(call.builder, weights), *filter(None, [call.optional(2)]))
@@ -40,7 +42,16 @@ def _max_pool(call: Call) -> Tensor:
     x = call.input(0)
     call.integer("storage_order", 0)  # it concerns only the indices, which are refused as a second output
     window = _window(call, x.rank, bool(call.integer("ceil_mode", 0)))
-    return channels_first(call.builder, ops.MaxPool(spatial_pair(call.integers("kernel_shape"), x.rank, 1), window), x)
+    op = ops.MaxPool(spatial_pair(call.integers("kernel_shape"), x.rank, 1), window)
+    real = call.builder.convert(x, ElementType.FLOAT32) if x.dtype.size == 1 else x  # exact for 8-bit integers
+    return call.builder.convert(channels_first(call.builder, op, real), x.dtype)
+
+
+def _relu(call: Call) -> Tensor:
+    x = call.input(0)
+    if x.dtype.is_integer:
+        return call.builder.binary(BinaryFunction.MAXIMUM, x, 0)
+    return call.builder.add(ops.Clamp((0.0, math.inf)), x)
 
 
 def _global_average_pool(call: Call) -> Tensor:
@@ -65,13 +76,13 @@ def _gemm(call: Call) -> Tensor:
         return x if factor == 1 else builder.binary(BinaryFunction.MULTIPLY, x, factor)
 
     left, right = (
-        builder.transpose(call.input(position), (1, 0) if call.integer(flag, 0) else (0, 1))
+        widened(builder, builder.transpose(call.input(position), (1, 0) if call.integer(flag, 0) else (0, 1)))
         for position, flag in enumerate(("transA", "transB"))
     )
-    product, term = scaled(builder.add(ops.Matmul(), left, right), "alpha"), call.optional(2)
-    if not (call.real("beta", 1.0) and term):
-        return product
-    return builder.binary(BinaryFunction.ADD, product, scaled(term, "beta"))
+    result, term = scaled(builder.add(ops.Matmul(), left, right), "alpha"), call.optional(2)
+    if call.real("beta", 1.0) and term:
+        result = builder.binary(BinaryFunction.ADD, result, scaled(widened(builder, term), "beta"))
+    return builder.convert(result, call.input(0).dtype)
 
 
 def _flattened(call: Call, x: Tensor, axis: int) -> Tensor:
@@ -170,7 +181,7 @@ OPERATORS: dict[str, Callable[[Call], Tensor]] = {
     "Identity": lambda call: call.input(0),
     "MaxPool": _max_pool,
     "Mul": partial(_elementwise, ops.Binary(BinaryFunction.MULTIPLY)),
-    "Relu": partial(_elementwise, ops.Clamp((0.0, math.inf))),
+    "Relu": _relu,
     "Reshape": _reshape,
     "Shape": partial(_elementwise, ops.ShapeOf()),
     "Sigmoid": partial(_elementwise, ops.Unary(UnaryFunction.SIGMOID)),

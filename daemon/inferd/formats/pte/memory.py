@@ -46,7 +46,6 @@ class _Content:
     """The result of one write."""
 
     tensor: Tensor | Absent
-    dim_order: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Memory:
         """What a body wrote cannot be read outside it, until the caller writes it there again."""
         for location, content in inner._contents.items():
             if self._contents.get(location) is not content:
-                self._contents[location] = _Content(Absent("side effect of a branch or loop"), content.dim_order)
+                self._contents[location] = _Content(Absent("side effect of a branch or loop"))
 
     def argument(self, index: int) -> Argument:
         if index in self._scalars:
@@ -116,7 +115,7 @@ class Memory:
 
     def write(self, index: int, tensor: Tensor | Absent) -> None:
         declared, location = self._program.tensor(index), self._location(index)
-        content = self._contents[location] = _Content(tensor, declared.dim_order)
+        content = self._contents[location] = _Content(tensor)
         self._views[index] = content, tensor
         if isinstance(location, tuple):
             self._extents[location] = max(self._extents.get(location, 0), _byte_size(declared))
@@ -140,7 +139,10 @@ class Memory:
                 if other_arena == arena and other != start and other < start + size and start < other + other_size:
                     raise UnsupportedError("view of a part of a tensor's memory")
             if not (declared.place in self._extents or _is_marked_as_state(declared)):
-                raise ModelError(f"corrupt file: value {state.value} is read and never written")
+                raise ModelError(
+                    f"value {state.value} is read and never written: the file is corrupt, or has a view inside "
+                    "a map or a scan, which the exporter gets wrong"
+                )
 
     def _location(self, index: int) -> _Location:
         declared = self._program.tensor(index)
@@ -160,7 +162,7 @@ class Memory:
                 self.state.append(State(name, index, tensor, data))
             else:
                 raise ModelError(f"corrupt file: value {index} is read before it is written")
-            self._unwritten[location] = _Content(tensor, declared.dim_order)
+            self._unwritten[location] = _Content(tensor)
         return self._unwritten[location]
 
     def _stored_data(self, declared: Declared) -> Array:
@@ -182,10 +184,8 @@ class Memory:
         if tensor.dtype is not declared.dtype:
             raise UnsupportedError(f"view of {tensor.dtype} as {declared.dtype}")
         sizes: list[Size] = builder.sizes(earlier) if isinstance(earlier, Tensor) else list(declared.sizes)
-        if content.dim_order == declared.dim_order and tensor.shape == tuple(sizes):
-            return tensor
-        flat = builder.reshape(builder.transpose(tensor, content.dim_order), [sizes[i] for i in declared.dim_order])
-        return builder.transpose(flat, inverse_permutation(declared.dim_order))
+        # In logical order, as in PyTorch. ExecuTorch takes the memory as it lies, and scrambles a channels-last tensor.
+        return builder.reshape(tensor, sizes)
 
 
 def _is_shared(declared: Declared) -> bool:

@@ -73,7 +73,7 @@ def _fully_connected(call: Call) -> Tensor:
     if call.option(1, "b"):
         raise UnsupportedError("shuffled weights")
     x, weights = call.input(0), call.input(1)
-    if not call.option(2, "B") and x.rank != 2:
+    if not call.option(2, "B") and (x.rank != 2 or x.shape[1:] != weights.shape[1:]):
         x = call.builder.reshape(x, [-1, call.builder.size(weights, -1)])
     return call.emit_weighted(ops.FullyConnected(activation=call.activation(0)), x, weights)
 
@@ -84,6 +84,8 @@ def _pool(kind: type[ops.Pool], call: Call) -> Tensor:
 
 
 def _binary(function: BinaryFunction, call: Call) -> Tensor:
+    if call.activation(0) != ops.UNBOUNDED and not call.input(0).real_type.is_float:
+        raise UnsupportedError("a fused activation on integers")
     return call.emit(ops.Binary(function, activation=call.activation(0)), call.input(0), call.input(1))
 
 

@@ -53,6 +53,8 @@ def _quantization(table: Table | None, rank: int) -> Quantization | None:
         raise UnsupportedError("TFLite custom or block-wise quantisation")
     if not table or not len(scales := table.array(2, "f")):
         return None
+    if not scales.all():
+        raise UnsupportedError("TFLite quantisation scale of 0")
     zero_points = table.array(3, "q")
     zero_point = zero_points if len(zero_points) > 1 else zero_points.sum()
     if len(scales) == 1:

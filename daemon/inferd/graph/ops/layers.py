@@ -151,6 +151,8 @@ class Interpolation(enum.StrEnum):
 
 
 class Resize(Operation, frozen=True):
+    """Linear interpolation leaves an axis alone if its size stays the same, whatever its scale."""
+
     shape_operands = (1,)
     element_cost = 4
 

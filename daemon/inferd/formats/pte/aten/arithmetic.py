@@ -148,16 +148,17 @@ def _compare(function: Comparison, call: Call, left: Tensor, right: Operand) -> 
 
 
 def _comparison_type(*operands: Operand) -> ElementType:
-    """PyTorch takes the float type of the tensors with axes, or else of the scalar ones, and never a number's."""
+    """PyTorch's promotion: among floats, or else integers, tensors with axes decide, then scalar tensors."""
     if len(types := {as_tensor(operand).dtype for operand in operands}) == 1:
         return types.pop()
-    floats = [x for x in operands if isinstance(x, Tensor) and x.dtype.is_float]
-    deciding = {x.dtype for x in floats if x.rank} or {x.dtype for x in floats}
+    is_real = any(dtype.is_float for dtype in types)
+    peers = [x for x in operands if isinstance(x, Tensor) and (x.dtype.is_float if is_real else x.dtype.is_integer)]
+    deciding = {x.dtype for x in peers if x.rank} or {x.dtype for x in peers}
     if len(deciding) == 1:
         return deciding.pop()
-    if ElementType.FLOAT64 in deciding:
-        return ElementType.FLOAT64
-    return ElementType.FLOAT32 if any(dtype.is_float for dtype in types) else ElementType.INT64
+    if not is_real:
+        return ElementType.INT64
+    return ElementType.FLOAT64 if ElementType.FLOAT64 in deciding else ElementType.FLOAT32
 
 
 for _name, _comparison in {
@@ -198,6 +199,26 @@ operator("amax.out", "any.out")(partial(_reduce, Reduction.MAX))
 operator("amin.out")(partial(_reduce, Reduction.MIN))
 operator("sum.IntList_out")(partial(_reduce_as, Reduction.SUM))
 operator("mean.out")(partial(_reduce_as, Reduction.MEAN))
+
+
+@operator("any.dims_out")
+def any_along(call: Call, x: Tensor, dims: list[int] | None, keep_dims: bool) -> Tensor:
+    """Here alone, an empty list means no axes."""
+    flags = call.cast(x, ElementType.BOOL)
+    return flags if dims == [] else _reduce(Reduction.MAX, call, flags, dims, keep_dims)
+
+
+def _reduce_all(function: Reduction, call: Call, x: Tensor) -> Tensor:
+    return _reduce(function, call, x, None, False)
+
+
+operator("max.unary_out", "any.all_out")(partial(_reduce_all, Reduction.MAX))
+operator("min.unary_out")(partial(_reduce_all, Reduction.MIN))
+
+
+@operator("mean.dtype_out")
+def mean_of_all(call: Call, x: Tensor, dtype: int | None) -> Tensor:
+    return _reduce_all(Reduction.MEAN, call, x)
 
 
 def _arg_reduce(function: Reduction, call: Call, x: Tensor, dim: int | None, keep_dims: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from inferd.formats.pte.aten.movement import take_slice
 from inferd.formats.pte.aten.table import Call, Int, as_tensor, operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.ops import BinaryFunction
@@ -89,3 +90,12 @@ def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tenso
     updates = builder.transpose(values, inverse_permutation(address.result_order))
     updated = builder.add(ops.ScatterNd(accumulate=accumulate), x, positions, updates)
     return builder.transpose(updated, inverse_permutation(address.order))
+
+
+@operator("slice_scatter.out")
+def slice_scatter(
+    call: Call, x: Tensor, values: Tensor, dim: int, start: Int | None, stop: Int | None, step: int
+) -> Tensor:
+    axis = positive_axis(dim, x.rank)
+    every = call.builder.add(ops.Range(), *map(as_tensor, (0, call.builder.size(x, axis), 1)))
+    return index_put(call, x, [*[None] * axis, take_slice(call, every, 0, start, stop, step)], values, False)

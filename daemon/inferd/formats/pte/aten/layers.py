@@ -51,9 +51,9 @@ def matmul(call: Call, left: Tensor, right: Tensor) -> Tensor:
 
 @operator("addmm.out")
 def add_matmul(call: Call, term: Tensor, left: Tensor, right: Tensor, beta: Number, alpha: Number) -> Tensor:
-    product = matmul(call, left, right)
+    product = matmul(call, call.widen(left), call.widen(right))
     if alpha != 1:
-        product = call.builder.binary(BinaryFunction.MULTIPLY, product, call.cast(alpha))
+        product = call.builder.binary(BinaryFunction.MULTIPLY, product, call.widen(alpha))
     return product if beta == 0 else add(call, product, term, beta)  # a factor of 0 ignores even NaN
 
 
@@ -130,6 +130,8 @@ def upsample_linear(call: Call, x: Tensor, shape: list[Int] | None, align: bool,
 
 @operator("_softmax.out")
 def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    if not x.rank:
+        return call.builder.reshape(softmax(call, call.builder.reshape(x, [1]), dim, half_to_float), [])
     return call.builder.add(ops.Softmax(positive_axis(dim, x.rank)), call.cast(x))
 
 
