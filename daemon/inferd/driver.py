@@ -5,7 +5,7 @@ its id. Importing it must be cheap and load no device library, since the front p
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, ClassVar, Generic, TypeVar
 
@@ -96,9 +96,6 @@ class OptionsMap:
         self._options: dict[str, Mapping[str, OptionValue]] = {}
         for driver, values in options.items():
             self.set(driver, values)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._options)
 
     def set(self, driver: str, options: Mapping[str, OptionValue]) -> None:
         """Replace all of a driver's options. Raises `ValueError` past a limit, and then changes nothing."""

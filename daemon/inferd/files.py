@@ -44,6 +44,7 @@ class ModelFiles:
         #: By name in the model's folder, as each was just before it was read.
         self.stamps: dict[str, Stamp] = {}
         self._contents: dict[str, bytes | None] = {}
+        self._digests: dict[str, str | None] = {}
 
     def model(self) -> bytes:
         if (content := self.beside(self.path.name)) is None:
@@ -59,8 +60,10 @@ class ModelFiles:
         return self._contents[name]
 
     def digest(self, name: str) -> str | None:
-        content = self.beside(name)
-        return None if content is None else hashlib.sha256(content).hexdigest()
+        if name not in self._digests:
+            content = self.beside(name)
+            self._digests[name] = None if content is None else hashlib.sha256(content).hexdigest()
+        return self._digests[name]
 
     def _read(self, name: str) -> bytes | None:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts or "\0" in name:

@@ -7,12 +7,11 @@ import msgspec
 import numpy as np
 
 from inferd.driver import Driver, DriverOptions, Executable
-from inferd.graph import LATEST_FEATURE_LEVEL, Array, ElementType, Graph, Node, OperandError, Tensor, ops
+from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, Node, OperandError, Tensor, ops
 from inferd_reference import elementwise, layers, movement, reductions  # noqa: F401 (they fill the table)
 from inferd_reference.kernel import KERNELS
 
 _Step = Callable[[Sequence[Array]], Sequence[Array]]
-_HALF_PRECISION = (ElementType.FLOAT16, ElementType.BFLOAT16)
 
 
 class ReferenceDriver(Driver[DriverOptions]):
@@ -86,7 +85,7 @@ def _step(node: Node) -> _Step:
 def _decode(stored: Array, tensor: Tensor) -> Array:
     if tensor.quantization:
         return tensor.quantization.dequantize(stored)
-    return stored.astype(np.float32) if tensor.dtype in _HALF_PRECISION else stored
+    return stored.astype(np.float32) if tensor.dtype.is_half else stored
 
 
 def _encode(real: Array, tensor: Tensor) -> Array:

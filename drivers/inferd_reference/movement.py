@@ -52,7 +52,7 @@ def pad(op: ops.Pad, x: Array, amounts: Array) -> Array:
 def _checked(op: ops.Indexed, indices: Array, size: int) -> Array:
     if indices.size:
         for index in (int(indices.min()), int(indices.max())):
-            if not (-size if op.wrap_negative else 0) <= index < size:
+            if index not in op.valid_indices(size):
                 raise OperandError(f"index {index} is out of range for a size of {size}")
     return indices.astype(np.intp, copy=False)
 

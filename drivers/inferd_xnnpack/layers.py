@@ -57,7 +57,7 @@ def _refuse_pool(op: ops.Pool, node: Node) -> str | None:
     if op.kernel == (1, 1):
         return "it has no pool of one pixel"
     if op.window.dilations != (1, 1):
-        # Its padding repeats edge pixels, and those of a dilated window can lie outside the window.
+        # Its average pool has no dilation. Its max pool has, but that is not tested against the reference.
         return "it has no dilated pool"
     return None
 

@@ -75,7 +75,7 @@ def _refuse_lookup(op: ops.Gather, node: Node) -> str | None:
 def gather(op: ops.Gather, subgraph: Subgraph, node: Node) -> None:
     x, index = node.inputs[0], int(node.inputs[1].value)
     size = x.fixed_shape[op.axis]
-    if not (-size if op.wrap_negative else 0) <= index < size:
+    if index not in op.valid_indices(size):
         raise OperandError(f"{node}: index {index} is out of range for a size of {size}")
     row = x.with_shape((*x.shape[: op.axis], 1, *x.shape[op.axis + 1 :]))
     _cut(subgraph, x, [(op.axis, index % size)], row)

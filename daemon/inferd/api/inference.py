@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, field
 
-from inferd.api.tensors import DATATYPES, from_bytes, from_json, parse_json, to_bytes, to_json
+from inferd.api.tensors import DATATYPES, from_bytes, from_json, parse_json, to_json
 from inferd.errors import BadRequestError
 from inferd.graph import Array
 from inferd.graph.model import Port, Signature
+from inferd.graph.tensor import to_bytes
 from inferd.runtime.sequences import SequenceRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -64,17 +65,19 @@ class InferRequest:
     sequence: SequenceRequest | None
 
 
+def _checked_length(header: str, body_size: int) -> int:
+    if not (header.isdecimal() and len(header) < 20 and (length := int(header)) <= body_size):
+        raise BadRequestError(f"{JSON_LENGTH}: expected at most the body's {body_size} bytes, got {header!r:.40}")
+    if not length:
+        raise BadRequestError(f"{JSON_LENGTH} is 0: a body of raw bytes with no JSON is not supported")
+    return length
+
+
 def decode_request(content: bytes, json_length: str | None, signature: Signature) -> InferRequest:
     """Raises `BadRequestError`, or `OperandError` for a shape that the model does not take."""
     view = memoryview(content)
-    if json_length is not None and not (
-        json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(view)
-    ):
-        raise BadRequestError(f"{JSON_LENGTH}: expected at most the body's {len(view)} bytes, got {json_length!r:.40}")
-    if json_length is not None and not int(json_length):
-        raise BadRequestError(f"{JSON_LENGTH} is 0: a body of raw bytes with no JSON is not supported")
-    split = len(view) if json_length is None else int(json_length)
-    body = _typed(parse_json(view[:split], "the request"))
+    split = len(view) if json_length is None else _checked_length(json_length, len(view))
+    body = _typed(parse_json(view[:split]))
     parameters = body.parameters or _Parameters()
     if any(isinstance(text, str) and _SURROGATE.search(text) for text in (body.id, parameters.sequence_id)):
         raise BadRequestError("the id is not valid Unicode")

@@ -84,8 +84,7 @@ async def _body(request: web.Request) -> bytes:
 
 
 def _describe(port: Port) -> dict[str, object]:
-    shape = [-1 if dim is None else dim for dim in port.shape]
-    return {"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": shape}
+    return {"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": port.published_shape}
 
 
 class _Routes:
@@ -112,7 +111,7 @@ class _Routes:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": _PROMETHEUS_TEXT})
 
     async def index(self, request: web.Request) -> web.Response:
-        body = parse_json((await _body(request)).strip() or b"{}", "the request")
+        body = parse_json((await _body(request)).strip() or b"{}")
         if not isinstance(body, dict) or not isinstance(only_ready := body.get("ready", False), bool):
             raise BadRequestError('expected an empty body, {} or {"ready": true}')
         return _json([entry for entry in self._repository.index() if entry.state == "READY" or not only_ready])

@@ -19,7 +19,7 @@ DATATYPES = EnumTable(
 )
 
 
-def parse_json(text: bytes | memoryview, what: str) -> object:
+def parse_json(text: bytes | memoryview) -> object:
     """Also takes a byte-order mark, and the bare NaN and Infinity that Triton's clients write."""
     try:
         return msgspec.json.decode(text)
@@ -27,7 +27,7 @@ def parse_json(text: bytes | memoryview, what: str) -> object:
         try:
             return json.loads(bytes(text), parse_float=_finite)
         except (ValueError, RecursionError) as error:
-            raise BadRequestError(f"{what} is not valid JSON: {error}") from None
+            raise BadRequestError(f"the request is not valid JSON: {error}") from None
 
 
 def _finite(number: str) -> float:
@@ -93,7 +93,3 @@ def to_json(array: Array) -> object:
     """Flat. NaN and infinities are written bare, as Triton writes them; strict JSON would have to lose them."""
     values = array.ravel().tolist()
     return values if np.isfinite(array).all() else msgspec.Raw(json.dumps(values, separators=(",", ":")))
-
-
-def to_bytes(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -93,7 +93,7 @@ def channels_first(builder: GraphBuilder, op: ops.Operation, x: Tensor, *others:
 
 def widened(builder: GraphBuilder, x: Tensor) -> Tensor:
     """Half precision as float32. Runtimes round a result once, and so must a lowering of several steps."""
-    return builder.convert(x, ElementType.FLOAT32) if x.dtype.is_float and x.dtype.size == 2 else x
+    return builder.convert(x, ElementType.FLOAT32) if x.dtype.is_half else x
 
 
 def batch_norm(

@@ -27,9 +27,6 @@ class EnumTable(Generic[_Member, _Code]):
     def __iter__(self) -> Iterator[_Member]:
         return iter(self._codes)
 
-    def __contains__(self, member: _Member) -> bool:
-        return member in self._codes
-
     def encode(self, member: _Member) -> _Code:
         try:
             return self._codes[member]
@@ -78,6 +75,10 @@ class ElementType(enum.StrEnum):
     @property
     def is_float(self) -> bool:
         return "float" in self
+
+    @property
+    def is_half(self) -> bool:
+        return self in (ElementType.FLOAT16, ElementType.BFLOAT16)
 
     @property
     def is_integer(self) -> bool:

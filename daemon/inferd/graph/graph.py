@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -72,13 +72,6 @@ class Graph:
         for tensor in (*(tensor for node in self.nodes for tensor in node.inputs), *self.outputs):
             counts[tensor] = counts.get(tensor, 0) + 1
         return counts
-
-    def walk(self) -> Iterator[Node]:
-        """Every node, those of bodies included."""
-        for node in self.nodes:
-            yield node
-            for body in node.bodies:
-                yield from body.walk()
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, ...]:

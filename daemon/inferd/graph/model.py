@@ -28,6 +28,11 @@ class Port(msgspec.Struct, frozen=True):
     def of(cls, name: str, tensor: Tensor) -> "Port":
         return cls(name, tensor.dtype, tensor.shape)
 
+    @property
+    def published_shape(self) -> list[int]:
+        """As clients are told it, with -1 for a free dimension."""
+        return [-1 if dim is None else dim for dim in self.shape]
+
     def check(self, value: Array) -> None:
         if value.dtype != self.dtype.numpy:
             raise OperandError(f"input '{self.name}': expected {self.dtype}, got {value.dtype}")
@@ -40,9 +45,10 @@ class Port(msgspec.Struct, frozen=True):
             return
         is_negative = min(shape, default=0) < 0
         if is_negative or not compatible(self.shape, tuple(shape)):
-            wanted = [-1 if dim is None else dim for dim in self.shape]
             hint = "; sizes must not be negative" if is_negative else ""
-            raise OperandError(f"input '{self.name}': expected shape {wanted}, got {format_shape(shape)}{hint}")
+            raise OperandError(
+                f"input '{self.name}': expected shape {self.published_shape}, got {format_shape(shape)}{hint}"
+            )
         if self.max_shape and any(size > most for size, most in zip(shape, self.max_shape, strict=True)):
             raise OperandError(
                 f"input '{self.name}': expected a shape of at most {format_shape(self.max_shape)}, "

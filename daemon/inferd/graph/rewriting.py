@@ -10,9 +10,7 @@ from inferd.graph.tensor import Tensor
 Rule = Callable[[Node, Sequence[Tensor]], Tensor | None]
 
 
-def replay(
-    graph: Graph, builder: GraphBuilder, inputs: Sequence[Tensor], rule: Rule | None = None
-) -> tuple[Tensor, ...]:
+def replay(graph: Graph, builder: GraphBuilder, inputs: Sequence[Tensor], rule: Rule) -> tuple[Tensor, ...]:
     """Add the graph's nodes to the builder, applied to `inputs`, and return what stands for its outputs.
 
     Shapes are inferred again, so inputs that are more specific give outputs that are. Bodies are kept as they are.
@@ -20,7 +18,7 @@ def replay(
     new = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         operands = [new.get(tensor, tensor) for tensor in node.inputs]
-        if rule and (replacement := rule(node, operands)):
+        if replacement := rule(node, operands):
             new[node.output] = replacement
         else:
             outputs = builder.add_node(node.op, operands, node.bodies, [tensor.encoding for tensor in node.outputs])

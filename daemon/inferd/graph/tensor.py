@@ -97,3 +97,8 @@ class Tensor:
             self.quantization.check(self.dtype, self.shape)
         if self.data is not None and (self.data.shape, self.data.dtype) != (self.shape, self.dtype.numpy):
             raise OperandError(f"{self} holds {self.data.dtype}{list(self.data.shape)}")
+
+
+def to_bytes(array: Array) -> memoryview:
+    """Row-major, and with no copy where the array already is. Unlike `memoryview`, it takes `ml_dtypes`' types."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -27,10 +27,13 @@ class _Choice:
 _Group = tuple[str | None, list[Node]]
 
 
-def partition(graph: Graph, ask: Callable[[Graph], Refusals], merge_islands: bool) -> Plan:
-    """`ask` is called for the graph and for each body in it. Raises `ModelError` if no driver takes some node."""
+def partition(graph: Graph, ask: Callable[[Graph, set[Node]], Refusals], merge_islands: bool) -> Plan:
+    """Raises `ModelError` if no driver takes some node.
+
+    `ask` is called for the graph and for each body in it, with the nodes of that graph that are shape arithmetic.
+    """
     arithmetic = shape_arithmetic(graph)
-    answers = ask(graph)
+    answers = ask(graph, arithmetic)
     refusals = {
         node: {driver: reasons[index] for driver, reasons in answers.items()}
         for index, node in enumerate(graph.nodes)

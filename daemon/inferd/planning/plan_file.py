@@ -16,6 +16,7 @@ import numpy as np
 
 from inferd.graph import Array, ElementType, Graph, Node, Quantization, Tensor, ops
 from inferd.graph.shapes import Shape
+from inferd.graph.tensor import to_bytes
 from inferd.planning.plan import CompiledModel, Description, Placement, Plan, Step
 
 # The magic, the SHA-256 of all that follows the header, and the length of the index.
@@ -138,7 +139,7 @@ class _Packer:
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         for array, _ in self._arrays.values():
-            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            yield to_bytes(array)
             yield bytes(-array.nbytes % _ALIGNMENT)
 
     def ids(self, tensors: Iterable[Tensor]) -> _Ids:

@@ -5,12 +5,11 @@ from typing import Any
 
 from inferd.config import ModelSettings
 from inferd.driver import Driver
-from inferd.graph import Graph
+from inferd.graph import Graph, Node
 from inferd.graph.errors import ModelError
 from inferd.graph.model import Model
 from inferd.planning.partition import Refusals, partition
 from inferd.planning.plan import CompiledModel, Description
-from inferd.planning.shapes import shape_arithmetic
 from inferd.planning.slices import Slicer
 from inferd.planning.support import ask
 
@@ -20,8 +19,8 @@ def plan_model(
 ) -> CompiledModel:
     """`drivers` are in the order of preference; `passed_over` says why each other listed one is not among them."""
 
-    def ask_all(graph: Graph) -> Refusals:
-        slicer, arithmetic = Slicer(graph, settings.strict_slices), shape_arithmetic(graph)
+    def ask_all(graph: Graph, arithmetic: set[Node]) -> Refusals:
+        slicer = Slicer(graph, settings.strict_slices)
         return {name: ask(driver, graph, slicer, arithmetic) for name, driver in drivers.items()}
 
     try:

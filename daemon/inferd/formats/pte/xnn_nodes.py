@@ -50,7 +50,7 @@ class NodeReader:
     def pair(self, slot: int) -> ops.Pair:
         return self.table.integer(slot), self.table.integer(slot + 1)
 
-    def flags(self, slot: int, known: int = 0) -> int:
+    def flags(self, slot: int, known: int) -> int:
         if unknown := self.table.integer(slot) & ~known:
             raise UnsupportedError(f"flags {unknown:#x} on XNNPACK node kind {self.kind}")
         return self.table.integer(slot)
@@ -94,8 +94,9 @@ def _unary_with_alpha(function: UnaryFunction, node: NodeReader) -> None:
 def _binary(function: BinaryFunction, node: NodeReader) -> None:
     # Half-precision models keep some constants in float32.
     encoding = node.value(2).encoding
-    is_half = encoding.dtype.is_float and encoding.dtype is not ElementType.FLOAT32
-    operands = (node.builder.convert(x, encoding) if is_half else x for x in (node.input(0), node.input(1)))
+    operands = (
+        node.builder.convert(x, encoding) if encoding.dtype.is_half else x for x in (node.input(0), node.input(1))
+    )
     node.emit(2, ops.Binary(function, activation=node.bounds), *operands)
 
 

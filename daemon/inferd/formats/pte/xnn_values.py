@@ -46,7 +46,6 @@ class Constants:
 class XnnValue:
     id: int
     encoding: Encoding
-    dims: tuple[int, ...]
     constant: Tensor | None
     #: Its position among the delegate call's arguments.
     external_id: int
@@ -82,7 +81,6 @@ class ValueReader:
         return XnnValue(
             id=tensor.integer(6),
             encoding=Encoding(dtype, quantization),
-            dims=dims,
             constant=constant,
             external_id=tensor.integer(4),
             is_input=bool(flags & _INPUT),

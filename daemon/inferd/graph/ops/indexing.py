@@ -16,6 +16,10 @@ class Indexed(Movement, frozen=True, kw_only=True):
     #: Whether a negative index counts from the end. If not, it is out of range.
     wrap_negative: bool = True
 
+    def valid_indices(self, size: int) -> range:
+        """For an axis of that size."""
+        return range(-size if self.wrap_negative else 0, size)
+
     def work(self, node: "Node") -> int:
         return least_count(node.output.shape)
 
@@ -30,7 +34,7 @@ class Gather(Indexed, frozen=True):
         require_indices(indices)
         positions, known = indices.integers(), None
         if x.known and x.rank == 1 and positions:
-            valid = range(-len(x.known) if self.wrap_negative else 0, len(x.known))
+            valid = self.valid_indices(len(x.known))
             known = tuple(x.known[at] if at is not None and at in valid else None for at in positions)
         return x.with_shape((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]), known)
 

@@ -56,7 +56,7 @@ class Call:
 
     def widen(self, value: Operand) -> Tensor:
         """To the type that PyTorch computes the result in, which is float32 for half precision."""
-        return self.cast(value, ElementType.FLOAT32 if self.dtype.is_float and self.dtype.size == 2 else self.dtype)
+        return self.cast(value, ElementType.FLOAT32 if self.dtype.is_half else self.dtype)
 
 
 class Operator:
