@@ -8,7 +8,7 @@ import numpy as np
 
 from inferd.driver import Driver, DriverOptions, Executable
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, Node, OperandError, Tensor, ops
-from inferd_reference import elementwise, layers, movement, reductions  # noqa: F401 (they fill the table)
+from inferd_reference import elementwise, layers, movement, numeric, reductions, searching  # noqa: F401 (they fill the table)
 from inferd_reference.kernel import KERNELS
 
 _Step = Callable[[Sequence[Array]], Sequence[Array]]
@@ -32,7 +32,6 @@ class ReferenceDriver(Driver[DriverOptions]):
 class _Interpreter(Executable):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.output_count = len(graph.outputs)
         self._constants = {tensor: tensor.value for tensor in graph.use_counts if tensor.is_constant}
         last_readers = {tensor: node for node in graph.nodes for tensor in node.inputs}
         kept = set(graph.outputs)
@@ -58,12 +57,14 @@ class _Interpreter(Executable):
 def _step(node: Node) -> _Step:
     op = node.op
     if isinstance(op, ops.ControlFlow):
-        return partial(_branch if isinstance(op, ops.If) else _loop, [*map(_Interpreter, node.bodies)])
+        return partial(op.run, bodies=[_Interpreter(body).run for body in node.bodies], outputs=node.outputs)
     if isinstance(op, ops.Pad) and (quantization := node.output.quantization):
         stored = quantization.quantize(np.array(op.value, np.float32), node.output.dtype)
         op = msgspec.structs.replace(op, value=int(stored))
     kernel = partial(KERNELS[type(op)], op)
-    on_stored = op.moves_data or isinstance(op, ops.Reinterpret | ops.ShapeOf)
+    if isinstance(op, ops.Random):
+        kernel = partial(kernel, np.random.default_rng(op.seed))
+    on_stored = op.moves_data or isinstance(op, ops.Reinterpret | ops.Bitcast | ops.ShapeOf)
     unresolved = not all(tensor.is_fixed for tensor in node.tensors) or not all(
         tensor.is_constant for tensor in node.shape_operands
     )
@@ -71,10 +72,12 @@ def _step(node: Node) -> _Step:
     def step(operands: Sequence[Array]) -> Sequence[Array]:
         if unresolved:
             # The shape rule has not seen these shapes yet, and NumPy would accept some that it rejects.
-            op.infer(*(Tensor.constant(a, t.quantization) for a, t in zip(operands, node.inputs, strict=True)))
+            op.infer(*(Tensor.constant(a, t.quantization) for a, t in zip(operands, node.inputs, strict=True))).check()
         if on_stored:
             return (np.asarray(kernel(*operands)),)
         result = kernel(*map(_decode, operands, node.inputs))
+        if isinstance(result, tuple):
+            return tuple(map(_encode, result, node.outputs))
         if isinstance(op, ops.Activated) and op.activation != ops.UNBOUNDED:
             result = np.clip(result, *op.activation)
         return (_encode(np.asarray(result), node.output),)
@@ -92,15 +95,3 @@ def _encode(real: Array, tensor: Tensor) -> Array:
     if tensor.quantization:
         return tensor.quantization.quantize(real, tensor.dtype)
     return real.astype(tensor.dtype.numpy, copy=False)
-
-
-def _branch(bodies: Sequence[Executable], operands: Sequence[Array]) -> Sequence[Array]:
-    return bodies[0 if operands[0] else 1].run(operands[1:])
-
-
-def _loop(bodies: Sequence[_Interpreter], operands: Sequence[Array]) -> Sequence[Array]:
-    (body,) = bodies
-    carried, fixed = operands[: body.output_count], operands[body.output_count :]
-    while carried[0]:
-        carried = body.run([*carried, *fixed])
-    return carried

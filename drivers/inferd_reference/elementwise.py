@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from inferd.graph import Array, OperandError, ops
+from inferd.graph import Array, OperandError, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Comparison, UnaryFunction
 from inferd_reference.kernel import kernel
 
@@ -32,6 +32,7 @@ _UNARY: dict[UnaryFunction, Callable[[Array], Array]] = {
     UnaryFunction.CEIL: np.ceil,
     UnaryFunction.FLOOR: np.floor,
     UnaryFunction.ROUND: np.round,
+    UnaryFunction.TRUNC: np.trunc,
     UnaryFunction.NOT: np.invert,
     UnaryFunction.SQRT: np.sqrt,
     UnaryFunction.RSQRT: lambda x: 1 / np.sqrt(x),
@@ -39,6 +40,18 @@ _UNARY: dict[UnaryFunction, Callable[[Array], Array]] = {
     UnaryFunction.LOG: np.log,
     UnaryFunction.SIN: np.sin,
     UnaryFunction.COS: np.cos,
+    UnaryFunction.EXPM1: np.expm1,
+    UnaryFunction.LOG1P: np.log1p,
+    UnaryFunction.SOFTPLUS: lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    UnaryFunction.TAN: np.tan,
+    UnaryFunction.ASIN: np.arcsin,
+    UnaryFunction.ACOS: np.arccos,
+    UnaryFunction.ATAN: np.arctan,
+    UnaryFunction.SINH: np.sinh,
+    UnaryFunction.COSH: np.cosh,
+    UnaryFunction.ASINH: np.arcsinh,
+    UnaryFunction.ACOSH: np.arccosh,
+    UnaryFunction.ATANH: np.arctanh,
     UnaryFunction.ERF: _erf,
     UnaryFunction.TANH: np.tanh,
     UnaryFunction.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
@@ -61,6 +74,12 @@ def unary(op: ops.Unary, x: Array) -> Array:
 def same_values(op: ops.Operation, x: Array) -> Array:
     """Their effect lies in how the operand is read and the output stored."""
     return x
+
+
+@kernel(ops.Bitcast)
+def bitcast(op: ops.Bitcast, x: Array) -> Array:
+    shape = op.infer(Tensor.constant(x)).fixed_shape
+    return np.ascontiguousarray(x).reshape(-1).view(op.dtype.numpy).reshape(shape)
 
 
 @kernel(ops.Clamp)
@@ -98,6 +117,9 @@ _BINARY: dict[BinaryFunction, Callable[[Array, Array], Array]] = {
     BinaryFunction.AND: np.bitwise_and,
     BinaryFunction.OR: np.bitwise_or,
     BinaryFunction.XOR: np.bitwise_xor,
+    BinaryFunction.SHIFT_LEFT: np.left_shift,
+    BinaryFunction.SHIFT_RIGHT: np.right_shift,
+    BinaryFunction.ATAN2: np.arctan2,
 }
 _DIVISIONS = (BinaryFunction.DIVIDE, BinaryFunction.FLOOR_DIVIDE, BinaryFunction.MODULO, BinaryFunction.REMAINDER)
 

@@ -3,14 +3,23 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
+
 from inferd.graph import Array, ops
 
 #: Takes the operation, then an array for each operand. Kernels of operations that move data see stored elements;
 #: the others see real values, with half precision widened to float32. None may write to its operands.
-Kernel = Callable[..., Array]
+Kernel = Callable[..., Array | tuple[Array, ...]]
 _Kernel = TypeVar("_Kernel", bound=Kernel)
 
 KERNELS: dict[type[ops.Operation], Kernel] = {}
+
+COMBINERS: dict[ops.Reduction, np.ufunc] = {
+    ops.Reduction.SUM: np.add,
+    ops.Reduction.PRODUCT: np.multiply,
+    ops.Reduction.MAX: np.maximum,
+    ops.Reduction.MIN: np.minimum,
+}
 
 
 def kernel(*kinds: type[ops.Operation]) -> Callable[[_Kernel], _Kernel]:

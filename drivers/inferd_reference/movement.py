@@ -3,7 +3,7 @@
 import numpy as np
 
 from inferd.graph import Array, OperandError, ops
-from inferd_reference.kernel import kernel
+from inferd_reference.kernel import COMBINERS, kernel
 
 
 @kernel(ops.ShapeOf)
@@ -46,7 +46,19 @@ def take_slice(op: ops.Slice, x: Array, starts: Array, stops: Array) -> Array:
 
 @kernel(ops.Pad)
 def pad(op: ops.Pad, x: Array, amounts: Array) -> Array:
-    return np.pad(x, amounts.reshape(2, -1).T, constant_values=np.array(op.value).astype(x.dtype)) if x.ndim else x
+    if not amounts.any():
+        return x
+    pairs = amounts.reshape(2, -1).T
+    if op.mode is ops.PadMode.CONSTANT:
+        return np.pad(x, pairs, constant_values=np.array(op.value).astype(x.dtype))
+    return np.asarray(np.pad(x, pairs, op.mode.value))  # type: ignore[call-overload]
+
+
+@kernel(ops.Check)
+def check(op: ops.Check, x: Array, condition: Array) -> Array:
+    if not condition.all():
+        raise OperandError(op.message)
+    return x
 
 
 def _checked(op: ops.Indexed, indices: Array, size: int) -> Array:
@@ -80,13 +92,8 @@ def gather_nd(op: ops.GatherNd, x: Array, indices: Array) -> Array:
 @kernel(ops.ScatterNd)
 def scatter_nd(op: ops.ScatterNd, x: Array, indices: Array, updates: Array) -> Array:
     result = x.copy()
-    if op.accumulate:
-        np.add.at(result, _positions(op, x, indices), updates)
+    if op.combine:
+        COMBINERS[op.combine].at(result, _positions(op, x, indices), updates)
     else:
         result[_positions(op, x, indices)] = updates
     return result
-
-
-@kernel(ops.NonZero)
-def non_zero(op: ops.NonZero, x: Array) -> Array:
-    return np.argwhere(x)

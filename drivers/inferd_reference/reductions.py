@@ -6,7 +6,7 @@ import numpy as np
 
 from inferd.graph import Array, ops
 from inferd.graph.ops import Reduction
-from inferd_reference.kernel import kernel
+from inferd_reference.kernel import COMBINERS, kernel
 
 
 @kernel(ops.Reduce)
@@ -35,6 +35,6 @@ def arg_reduce(op: ops.ArgReduce, x: Array) -> Array:
     return np.asarray(find(x, op.axis, keepdims=op.keep_dims))
 
 
-@kernel(ops.CumulativeSum)
-def cumulative_sum(op: ops.CumulativeSum, x: Array) -> Array:
-    return x.cumsum(op.axis, np.float64 if x.dtype.kind == "f" else x.dtype)
+@kernel(ops.Cumulative)
+def cumulative(op: ops.Cumulative, x: Array) -> Array:
+    return COMBINERS[op.function].accumulate(x, op.axis, np.float64 if x.dtype.kind == "f" else x.dtype)

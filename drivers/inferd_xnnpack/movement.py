@@ -82,7 +82,11 @@ def gather(op: ops.Gather, subgraph: Subgraph, node: Node) -> None:
     subgraph.reshape(row, node.output)
 
 
-@lowering(ops.Pad, takes_quantized=always)
+@lowering(
+    ops.Pad,
+    refusal=lambda op, node: None if op.mode == "constant" else "it pads only with a constant",
+    takes_quantized=always,
+)
 def pad(op: ops.Pad, subgraph: Subgraph, node: Node) -> None:
     x, amounts = node.inputs
     if not amounts.value.any():

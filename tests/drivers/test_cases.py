@@ -92,7 +92,9 @@ def weighted_cases(kind, x_shape, weights_shape, **attributes):
 
 
 def all_cases():
-    lacking = {"sign", "erf", "sin", "cos", "log", "floor_divide", "modulo", "remainder", "power", "product"}
+    lacking = {"sign", "trunc", "erf", "log", "log1p", "expm1", "softplus", "product"}
+    lacking |= {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"}
+    lacking |= {"floor_divide", "modulo", "remainder", "power", "atan2"}
 
     def refusers(function):
         return ("xnnpack",) * (function in lacking)
@@ -101,7 +103,7 @@ def all_cases():
         for function in sorted(set(UnaryFunction) - {UnaryFunction.NOT}):
             if not (x.quantization and function in ("log", "sqrt", "rsqrt")):
                 yield Case(ops.Unary(function, 0.3), (x,), encoding, refusers(function))
-        for function in sorted(set(BinaryFunction) - {"and", "or", "xor", "divide"}):
+        for function in sorted(set(BinaryFunction) - {"and", "or", "xor", "shift_left", "shift_right", "divide"}):
             yield Case(ops.Binary(function), (x, x.with_shape((3, 1))), encoding, refusers(function))
         for function in Reduction:
             for axes, keep_dims in (((1,), False), ((2, 0), True), ((0, 1, 2), False), ((), False)):

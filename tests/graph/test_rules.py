@@ -16,7 +16,7 @@ def test_the_table_lists_every_operation_and_the_reference_runs_it():
     def leaves(kind):
         return {leaf for child in kind.__subclasses__() for leaf in leaves(child)} or {kind}
 
-    assert leaves(ops.Operation) == set(ops.OPERATIONS) == {*KERNELS, ops.If, ops.While}
+    assert leaves(ops.Operation) == set(ops.OPERATIONS) == {*KERNELS, ops.If, ops.While, ops.Scan}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from inferd.formats.common import batch_norm, channels_first
+from inferd.formats.common import channels_first
+from inferd.formats.composites.normalizing import batch_norm
 from inferd.graph import Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import BinaryFunction

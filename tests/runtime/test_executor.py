@@ -58,7 +58,7 @@ def fibonacci(b, limit):
 
     one = Tensor.constant(np.float32(1))
     body = build(step, real(dtype=ElementType.BOOL), real(), real(), real())
-    return b.add_node(ops.While(), (below(b, one, limit), one, one, limit), [body])[1:]
+    return b.add_node(ops.While(3), (below(b, one, limit), one, one, limit), [body])[1:]
 
 
 @pytest.mark.parametrize(("limit", "want"), [(0, [1, 1]), (100, [89, 144])])

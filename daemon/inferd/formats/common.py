@@ -8,9 +8,8 @@ import numpy as np
 
 from inferd.graph import Array, ElementType, GraphBuilder, Quantization, Tensor, ops
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
-from inferd.graph.ops import BinaryFunction, UnaryFunction
+from inferd.graph.limits import MAX_ELEMENTS, MAX_RANK
 from inferd.graph.shapes import format_shape, require
-from inferd.graph.tensor import MAX_RANK
 
 TO_NHWC = (0, 2, 3, 1)
 TO_NCHW = (0, 3, 1, 2)
@@ -29,8 +28,12 @@ def blaming(operator: str) -> Iterator[None]:
 
 def checked_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     shape = tuple(sizes)
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
-        raise ModelError(f"corrupt file: a tensor has the shape {format_shape(shape[: MAX_RANK + 1])}")
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"a tensor has rank {len(shape)}, over the limit of {MAX_RANK}")
+    if min(shape, default=0) < 0:
+        raise ModelError(f"corrupt file: a tensor has the shape {format_shape(shape)}")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ModelError(f"a tensor has the shape {format_shape(shape)}, over the limit of {MAX_ELEMENTS} elements")
     return shape
 
 
@@ -89,35 +92,3 @@ def channels_first(builder: GraphBuilder, op: ops.Operation, x: Tensor, *others:
     """Apply an NHWC operation to a channels-first input. A pass cancels the transposes between such layers."""
     result = builder.transpose(builder.add(op, to_nhwc(builder, x), *others), TO_NCHW)
     return builder.squeeze(result, [2]) if x.rank == 3 else result
-
-
-def widened(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """Half precision as float32. Runtimes round a result once, and so must a lowering of several steps."""
-    return builder.convert(x, ElementType.FLOAT32) if x.dtype.is_half else x
-
-
-def batch_norm(
-    builder: GraphBuilder, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, epsilon: float
-) -> Tensor:
-    """Inference-mode batch norm over axis 1, as a product and a sum."""
-    require(x.rank >= 2, "batch norm needs a channel axis")
-    dtype = x.dtype
-    x = widened(builder, x)
-    scale, shift, mean, variance = (builder.convert(operand, x.dtype) for operand in (scale, shift, mean, variance))
-    deviation = builder.unary(UnaryFunction.SQRT, builder.binary(BinaryFunction.ADD, variance, epsilon))
-    factor = builder.binary(BinaryFunction.DIVIDE, scale, deviation)
-    offset = builder.binary(BinaryFunction.SUBTRACT, shift, builder.binary(BinaryFunction.MULTIPLY, mean, factor))
-    per_channel = [-1] + [1] * (x.rank - 2)
-    factor, offset = (builder.reshape(term, per_channel) for term in (factor, offset))
-    result = builder.binary(BinaryFunction.ADD, builder.binary(BinaryFunction.MULTIPLY, x, factor), offset)
-    return builder.convert(result, dtype)
-
-
-def log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
-    """Not as the logarithm of a softmax, whose small values underflow."""
-    largest = builder.add(ops.Reduce(ops.Reduction.MAX, (axis,), keep_dims=True), x)
-    shifted = builder.binary(BinaryFunction.SUBTRACT, x, largest)
-    total = builder.add(
-        ops.Reduce(ops.Reduction.SUM, (axis,), keep_dims=True), builder.unary(UnaryFunction.EXP, shifted)
-    )
-    return builder.binary(BinaryFunction.SUBTRACT, shifted, builder.unary(UnaryFunction.LOG, total))

@@ -1,16 +1,19 @@
 """Makes graphs that are legal by construction."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
 from inferd.graph import ops
 from inferd.graph.enums import ElementType
-from inferd.graph.errors import OperandError
+from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.graph import Graph, Node, live_nodes
+from inferd.graph.limits import MAX_NESTING, MAX_NODES
 from inferd.graph.quantization import Array, Encoding
-from inferd.graph.shapes import element_count, least_count, positive_axis
+from inferd.graph.shapes import element_count, least_count, positive_axis, require
 from inferd.graph.tensor import Tensor
 
 #: Computes the outputs of a node whose operands are all constant.
@@ -37,10 +40,15 @@ class GraphBuilder:
         self._nodes: list[Node] = []
         self._producers: dict[Tensor, Node] = {}
         self._sizes: dict[tuple[Tensor, int], Size] = {}
+        self._depth, self._added = 0, count(1)
 
     def nested(self) -> "GraphBuilder":
-        """A builder for the body of a branch or loop."""
-        return GraphBuilder(self._evaluate, self._fold_limit)
+        """A builder for the body of a branch or loop. Its nodes count towards this one's limit."""
+        if self._depth == MAX_NESTING:
+            raise ModelError(f"branches and loops are nested deeper than the limit of {MAX_NESTING}")
+        inner = GraphBuilder(self._evaluate, self._fold_limit)
+        inner._depth, inner._added = self._depth + 1, self._added
+        return inner
 
     def finish(self, inputs: Iterable[Tensor] | None, outputs: Iterable[Tensor]) -> Graph:
         """The graph of the nodes that the outputs depend on. Without `inputs`, they are whatever those nodes need."""
@@ -62,6 +70,8 @@ class GraphBuilder:
         bodies: Sequence[Graph] = (),
         encodings: Sequence[Encoding] | None = None,
     ) -> tuple[Tensor, ...]:
+        if next(self._added) > MAX_NODES:
+            raise ModelError(f"the model has more operations than the limit of {MAX_NODES}")
         try:
             outputs = op.infer_outputs(inputs, bodies)
             if encodings:
@@ -86,11 +96,13 @@ class GraphBuilder:
         return tuple(Tensor.constant(array, out.quantization) for array, out in zip(arrays, node.outputs, strict=True))
 
     def _is_worth_folding(self, node: Node) -> bool:
-        return (
-            all(tensor.is_constant for tensor in node.inputs)
-            and not node.bodies  # a loop may never end
-            and all(least_count(output.shape) <= self._fold_limit for output in node.outputs)
-        )
+        # A loop may never end.
+        if node.bodies or not (node.op.is_pure and all(tensor.is_constant for tensor in node.inputs)):
+            return False
+        if isinstance(node.op, ops.Convert) and node.inputs[0].quantization:
+            return self._fold_limit > SHAPE_FOLD_LIMIT  # it decides no shape, and a pass may want the integers
+        is_view = isinstance(node.op, ops.Reshape | ops.Slice | ops.Transpose)
+        return is_view or all(least_count(output.shape) <= self._fold_limit for output in node.outputs)
 
     def convert(self, x: Tensor, to: Encoding | ElementType) -> Tensor:
         encoding = to if isinstance(to, Encoding) else Encoding(to)
@@ -144,7 +156,17 @@ class GraphBuilder:
         return self.add(ops.Concat(0), *parts)
 
     def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
-        return x if x.shape == tuple(sizes) else self.add(ops.Reshape(), x, self.pack(sizes))
+        """A constant with a scale for each channel can take any shape that leaves that axis whole."""
+        if x.shape == tuple(sizes):
+            return x
+        quantization = x.quantization
+        if not (x.is_constant and quantization and quantization.axis is not None and not quantization.block_size):
+            return self.add(ops.Reshape(), x, self.pack(sizes))
+        shape = ops.Reshape().infer(x, self.pack(sizes)).fixed_shape
+        wanted = (math.prod(x.fixed_shape[: quantization.axis]), x.shape[quantization.axis])
+        axes = [axis for axis, size in enumerate(shape) if (math.prod(shape[:axis]), size) == wanted]
+        require(axes, f"{x} cannot be reshaped to {list(shape)}, which splits its quantised axis")
+        return Tensor.constant(x.value.reshape(shape), replace(quantization, axis=axes[0]))
 
     def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """`axes` are positions in the output."""

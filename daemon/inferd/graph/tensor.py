@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from inferd.graph.enums import ElementType
 from inferd.graph.errors import OperandError
+from inferd.graph.limits import MAX_ELEMENTS, MAX_RANK
 from inferd.graph.quantization import Array, Encoding, Quantization
-from inferd.graph.shapes import Dim, Shape, element_count, format_shape, require
+from inferd.graph.shapes import Dim, Shape, element_count, format_shape, least_count
 
-MAX_RANK = 16
 #: Integer tensors up to this size are followed element by element, since they may hold shapes.
 MAX_TRACKED_ELEMENTS = 2 * MAX_RANK
 
@@ -90,7 +90,10 @@ class Tensor:
 
     def check(self) -> None:
         """Raise unless the fields agree with each other."""
-        require(self.rank <= MAX_RANK, f"rank {self.rank} is over the limit of {MAX_RANK}")
+        if self.rank > MAX_RANK:
+            raise OperandError(f"rank {self.rank} is over the limit of {MAX_RANK}")
+        if least_count([dim or 1 for dim in self.shape]) > MAX_ELEMENTS:
+            raise OperandError(f"{self} is over the limit of {MAX_ELEMENTS} elements")
         if any(dim is not None and dim < 0 for dim in self.shape):
             raise OperandError(f"{self} has a negative size")
         if self.quantization:

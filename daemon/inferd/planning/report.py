@@ -1,7 +1,9 @@
 """A plan as people see it, in the plan route and in `inferd explain`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from inferd.graph import OperandError, Tensor, ops
 from inferd.graph.builder import Evaluator
@@ -12,10 +14,12 @@ from inferd.planning.shapes import specialize
 
 @dataclass
 class Reporter:
-    """Lists steps with both sides of each branch and one turn of each loop. A size that stays unknown counts as 1."""
+    """Lists steps, with both sides of each branch. A size or a number of turns that stays unknown counts as 1."""
 
     #: The input shapes with which a step last ran, for the sizes that depend on data.
-    last_shapes: Callable[[Step], Sequence[Shape] | None]
+    last_shapes: Mapping[Step, Sequence[Shape]]
+    #: How often a loop last ran its body.
+    last_turns: Mapping[Step, int]
     evaluate: Evaluator
     steps: list[StepReport] = field(default_factory=list)
 
@@ -35,14 +39,23 @@ class Reporter:
         return shapes_of(plan.outputs)
 
     def _add_bodies(self, step: Step, operands: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
-        if isinstance(step.graph.nodes[0].op, ops.While):
-            return self.add_plan(step.bodies[0], operands, (*within, "loop"))
+        if isinstance(op := step.graph.nodes[0].op, ops.Loop):
+            return self._add_loop(op, step, operands, within)
         taken = self.add_plan(step.bodies[0], operands[1:], (*within, "then"))
         return list(map(common_shape, taken, self.add_plan(step.bodies[1], operands[1:], (*within, "else"))))
 
+    def _add_loop(self, op: ops.Loop, step: Step, operands: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
+        scanned = range(op.carried, op.carried + op.scanned) if isinstance(op, ops.Scan) else range(0)
+        turns = (operands[scanned[0]][0] if scanned else None) or self.last_turns.get(step)
+        first = len(self.steps)
+        inputs = [shape[1:] if position in scanned else shape for position, shape in enumerate(operands)]
+        results = self.add_plan(step.bodies[0], inputs, (*within, "loop"))
+        self.steps[first:] = [replace(inner, macs=inner.macs * (turns or 1)) for inner in self.steps[first:]]
+        return [*results[: op.carried], *((turns, *shape) for shape in results[op.carried :])]
+
     def _add_step(self, step: Step, shapes: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
         if any(None in shape for shape in shapes):
-            shapes = self.last_shapes(step) or shapes
+            shapes = self.last_shapes.get(step, shapes)
         try:
             graph = specialize(step.graph, shapes, self.evaluate)
         except OperandError:  # such as a branch that is not taken at these shapes

@@ -18,7 +18,7 @@ def shape_arithmetic(graph: Graph) -> set[Node]:
     nodes: set[Node] = set()
     for node in graph.nodes:
         follows = all(tensor.is_constant or graph.producers.get(tensor) in nodes for tensor in node.inputs)
-        if isinstance(node.op, ops.ShapeOf) or (follows and not node.bodies):
+        if isinstance(node.op, ops.ShapeOf) or (follows and node.op.is_pure and not node.bodies):
             nodes.add(node)
     return nodes
 

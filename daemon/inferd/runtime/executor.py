@@ -1,5 +1,6 @@
 """A compiled model on its drivers, in this process."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from inferd.runtime.steps import PlanRunner, Shared
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
 State = dict[str, Array]
+#: On invented input, a valid loop may never end.
+_TRIAL_TURNS = 1000
 
 
 class Executor:
@@ -52,20 +55,22 @@ class Executor:
     def warm_up(self) -> None:
         """Run each method once on invented input. A valid model may reject that, which is no failure."""
         for name, signature in self.description.methods.items():
-            with suppress(OperandError, MemoryError):
-                inputs = [
-                    np.full(_trial_shape(port), port.only_value or 0, port.dtype.numpy) for port in signature.inputs
-                ]
-                self.run(name, inputs)
+            self._shared.turns_left = _TRIAL_TURNS
+            try:
+                with suppress(OperandError, MemoryError):
+                    self.run(name, [*map(_trial_input, signature.inputs)])
+            finally:
+                self._shared.turns_left = math.inf
 
     def report(self, method: str, shapes: Sequence[Shape] | None = None) -> list[StepReport]:
         """At the given input shapes, or else at those of the warm-up."""
         plan, ports = self._model.plans[method], self.description.methods[method].inputs
-        reporter = Reporter(self._shared.last_shapes.get, evaluate)
+        reporter = Reporter(self._shared.last_shapes, self._shared.last_turns, evaluate)
         given = shapes or [port.max_shape or port.shape for port in ports]
         reporter.add_plan(plan, [*given, *(tensor.shape for tensor in plan.inputs[len(ports) :])])
         return reporter.steps
 
 
-def _trial_shape(port: Port) -> tuple[int, ...]:
-    return port.max_shape or tuple(1 if dim is None else dim for dim in port.shape)
+def _trial_input(port: Port) -> Array:
+    shape = port.max_shape or tuple(1 if dim is None else dim for dim in port.shape)
+    return np.full(shape, port.only_value or 0, port.dtype.numpy)

@@ -1,15 +1,15 @@
 """Runs one plan: hands each step's inputs to its driver, and follows branches and loops."""
 
+import math
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from inferd.driver import Driver, DriverError
-from inferd.graph import Array, Graph, Tensor, ops
+from inferd.graph import Array, Graph, OperandError, Tensor, ops
 from inferd.graph.shapes import Shape
 from inferd.planning.plan import Plan, Step
 from inferd.planning.shapes import specialize
@@ -34,6 +34,10 @@ class Shared:
     #: Spent in each driver, since its owner last replaced this.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     last_shapes: dict[Step, Sequence[Shape]] = field(default_factory=dict)
+    #: How often each loop ran its body, the last time that it was reached.
+    last_turns: dict[Step, int] = field(default_factory=dict)
+    #: For all loops together, in the run that is going on.
+    turns_left: float = math.inf
 
 
 class PlanRunner:
@@ -57,17 +61,20 @@ class _ControlStep:
     def __init__(self, step: Step, shared: Shared) -> None:
         (node,) = step.graph.nodes
         self.inputs, self.outputs = node.inputs, node.outputs
-        self._is_branch = isinstance(node.op, ops.If)
-        self._bodies = [PlanRunner(body, shared) for body in step.bodies]
+        assert isinstance(node.op, ops.ControlFlow)
+        self._op, self._step, self._shared = node.op, step, shared
+        self._bodies = [partial(self._turn, PlanRunner(body, shared)) for body in step.bodies]
 
     def run(self, operands: Sequence[Array]) -> Sequence[Array]:
-        if self._is_branch:
-            return self._bodies[0 if operands[0] else 1].run(operands[1:])
-        carried, fixed = operands[: len(self.outputs)], operands[len(self.outputs) :]
-        while carried[0]:
-            # Copies, because the next turn overwrites the buffers that this one's results are in.
-            carried = [np.array(result) for result in self._bodies[0].run([*carried, *fixed])]
-        return carried
+        self._shared.last_turns[self._step] = 0
+        return self._op.run(operands, self._bodies, self.outputs)
+
+    def _turn(self, body: PlanRunner, operands: Sequence[Array]) -> Sequence[Array]:
+        self._shared.last_turns[self._step] += 1
+        self._shared.turns_left -= 1
+        if self._shared.turns_left < 0:
+            raise OperandError("its loops take too many turns")
+        return body.run(operands)
 
 
 class _DriverStep:

@@ -25,7 +25,7 @@ class Call:
         files: ModelFiles,
     ) -> None:
         self.builder, self.opset = builder, opset
-        self._inputs, self._files = inputs, files
+        self._inputs, self._outputs, self._files = inputs, node.output, files
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self._unread = {f"attribute {name}" for name in self._attributes}
         self._unread |= {f"input {position}" for position, tensor in enumerate(inputs) if tensor}
@@ -46,6 +46,10 @@ class Call:
     def inputs(self) -> list[Tensor]:
         return [self.input(position) for position in range(max(len(self._inputs), 1))]
 
+    def wants(self, position: int) -> bool:
+        """Whether the node names that output."""
+        return position < len(self._outputs) and bool(self._outputs[position])
+
     def has(self, name: str) -> bool:
         return name in self._attributes
 
@@ -60,6 +64,13 @@ class Call:
 
     def integers(self, name: str, default: Sequence[int] | None = None) -> list[int]:
         return list(self._attribute(name, AttributeProto.INTS, default))
+
+    def reals(self, name: str, default: Sequence[float] | None = None) -> list[float]:
+        return list(self._attribute(name, AttributeProto.FLOATS, default))
+
+    def texts(self, name: str, default: Sequence[str]) -> list[str]:
+        values = self._attribute(name, AttributeProto.STRINGS, [text.encode() for text in default])
+        return [str(value, errors="replace") for value in values]
 
     def tensor(self, name: str) -> Tensor:
         return read_constant(self._attribute(name, AttributeProto.TENSOR, None), self._files)

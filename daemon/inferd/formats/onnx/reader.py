@@ -5,6 +5,7 @@ from google.protobuf.message import DecodeError
 
 from inferd.files import ModelFiles
 from inferd.formats.common import blaming
+from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.operators import OPERATORS
 from inferd.formats.onnx.tensors import read_constant, read_input
@@ -39,9 +40,13 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     for node in graph.node:
         call = Call(builder, node, [tensor(name) if name else None for name in node.input], opset, files)
         with blaming(node.op_type):
-            if not node.output or any(node.output[1:]):
-                raise UnsupportedError(f"{len(node.output)} outputs")
-            tensors[node.output[0]] = OPERATORS[node.op_type](call)
+            results = OPERATORS[_qualified_name(node)](call)
+            given = dict(enumerate([results] if isinstance(results, Tensor | Expr) else results))
+            for position, name in enumerate(node.output):
+                if name:
+                    if (result := given.get(position)) is None:
+                        raise UnsupportedError(f"{len(node.output)} outputs")
+                    tensors[name] = result.tensor if isinstance(result, Expr) else result
             call.refuse_the_unread()
 
     outputs = {value.name: tensor(value.name) for value in graph.output}

@@ -158,7 +158,7 @@ class Tracer:
         body = inner._builder.finish(None, [goes_on(inner), *map(inner.tensor, start)])
         captured = [tensor for tensor in body.inputs if tensor not in carried]
         body = Graph((Tensor(ElementType.BOOL, ()), *carried, *captured), body.nodes, body.outputs)
-        results = builder.add_node(ops.While(), (goes_on(self), *start.values(), *captured), [body])
+        results = builder.add_node(ops.While(len(body.outputs)), (goes_on(self), *start.values(), *captured), [body])
         self._leave([inner], list(start), results[1:])
 
     def _leave(self, bodies: Sequence["Tracer"], targets: Sequence[int], results: Sequence[Tensor]) -> None:

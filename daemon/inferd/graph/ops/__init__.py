@@ -1,10 +1,11 @@
 """The operation table: a small set of operations with one meaning each, whatever format a model came in."""
 
 from inferd.graph.ops.base import UNBOUNDED, Activated, Bounds, Operation
-from inferd.graph.ops.control import ControlFlow, If, While
+from inferd.graph.ops.control import ControlFlow, If, Loop, Scan, While
 from inferd.graph.ops.elementwise import (
     Binary,
     BinaryFunction,
+    Bitcast,
     Clamp,
     Compare,
     Comparison,
@@ -14,7 +15,7 @@ from inferd.graph.ops.elementwise import (
     UnaryFunction,
     Where,
 )
-from inferd.graph.ops.indexing import Gather, GatherElements, GatherNd, Indexed, NonZero, ScatterNd
+from inferd.graph.ops.indexing import Gather, GatherElements, GatherNd, Indexed, ScatterNd
 from inferd.graph.ops.layers import (
     AveragePool,
     Conv,
@@ -31,18 +32,22 @@ from inferd.graph.ops.layers import (
     Softmax,
     Weighted,
 )
-from inferd.graph.ops.movement import Broadcast, Concat, Pad, Range, Reshape, ShapeOf, Slice, Transpose
-from inferd.graph.ops.reductions import ArgReduce, CumulativeSum, Reduce, Reduction
+from inferd.graph.ops.movement import Broadcast, Check, Concat, Pad, PadMode, Range, Reshape, ShapeOf, Slice, Transpose
+from inferd.graph.ops.numeric import Determinant, Distribution, Fourier, Random
+from inferd.graph.ops.reductions import ArgReduce, Cumulative, Reduce, Reduction
+from inferd.graph.ops.searching import DenseRank, NonMaxSuppression, NonZero, TopK
 from inferd.graph.ops.window import NO_PADDING, Fit, Padding, Pair, Window
 
 #: Every operation that a node can hold.
 OPERATIONS: tuple[type[Operation], ...] = (
-    *(Convert, Reinterpret, Unary, Clamp, Binary, Compare, Where),
+    *(Convert, Reinterpret, Bitcast, Unary, Clamp, Binary, Compare, Where),
     *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize, Softmax, LayerNorm),
-    *(Reduce, ArgReduce, CumulativeSum),
-    *(ShapeOf, Range, Reshape, Transpose, Broadcast, Concat, Slice, Pad),
-    *(Gather, GatherElements, GatherNd, ScatterNd, NonZero),
-    *(If, While),
+    *(Reduce, ArgReduce, Cumulative),
+    *(ShapeOf, Range, Reshape, Transpose, Broadcast, Concat, Slice, Pad, Check),
+    *(Gather, GatherElements, GatherNd, ScatterNd),
+    *(NonZero, TopK, DenseRank, NonMaxSuppression),
+    *(Fourier, Determinant, Random),
+    *(If, While, Scan),
 )
 
 __all__ = [
@@ -54,8 +59,10 @@ __all__ = [
     "AveragePool",
     "Binary",
     "BinaryFunction",
+    "Bitcast",
     "Bounds",
     "Broadcast",
+    "Check",
     "Clamp",
     "Compare",
     "Comparison",
@@ -65,8 +72,12 @@ __all__ = [
     "ConvTranspose",
     "Convert",
     "Convolution",
-    "CumulativeSum",
+    "Cumulative",
+    "DenseRank",
+    "Determinant",
+    "Distribution",
     "Fit",
+    "Fourier",
     "FullyConnected",
     "Gather",
     "GatherElements",
@@ -75,14 +86,18 @@ __all__ = [
     "Indexed",
     "Interpolation",
     "LayerNorm",
+    "Loop",
     "Matmul",
     "MaxPool",
+    "NonMaxSuppression",
     "NonZero",
     "Operation",
     "Pad",
+    "PadMode",
     "Padding",
     "Pair",
     "Pool",
+    "Random",
     "Range",
     "Reduce",
     "Reduction",
@@ -90,10 +105,12 @@ __all__ = [
     "Reshape",
     "Resize",
     "Sampling",
+    "Scan",
     "ScatterNd",
     "ShapeOf",
     "Slice",
     "Softmax",
+    "TopK",
     "Transpose",
     "Unary",
     "UnaryFunction",

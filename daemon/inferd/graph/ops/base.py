@@ -40,6 +40,8 @@ class Operation(msgspec.Struct, frozen=True, tag_field="op", tag=_snake_case, om
     shape_operands: ClassVar[tuple[int, ...]] = ()
     #: Whether it only picks and arranges stored elements, so that its output is encoded as its first operand is.
     moves_data: ClassVar[bool] = False
+    #: Whether equal operands give equal results, so that it can be computed ahead or only once.
+    is_pure: ClassVar[bool] = True
     #: The rough cost of one element, in additions.
     element_cost: ClassVar[int] = 1
 

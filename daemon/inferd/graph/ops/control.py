@@ -1,17 +1,27 @@
 """Branches and loops. A body is a closed graph: whatever it needs from outside is among the node's operands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
+
+import numpy as np
 
 from inferd.graph.enums import ElementType
 from inferd.graph.graph import Graph
 from inferd.graph.ops.base import Operation
-from inferd.graph.shapes import common_shape, compatible, require
+from inferd.graph.quantization import Array
+from inferd.graph.shapes import Dim, common_shape, compatible, require, same_dim
 from inferd.graph.tensor import Tensor
+
+#: Runs a body. Its results need only stay valid until its next run.
+Body = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class ControlFlow(Operation, frozen=True):
     feature_level: ClassVar[int] = 4
+
+    def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
+        """The values of the node's `outputs`."""
+        raise NotImplementedError
 
 
 def _require_fit(given: Sequence[Tensor], taken: Sequence[Tensor], what: str) -> None:
@@ -37,19 +47,79 @@ class If(ControlFlow, frozen=True):
         require([a.encoding for a in taken] == [b.encoding for b in other], "the branches give different types")
         return tuple(a.with_shape(common_shape(a.shape, b.shape)) for a, b in zip(taken, other, strict=True))
 
+    def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
+        return bodies[0 if operands[0] else 1](operands[1:])
 
-class While(ControlFlow, frozen=True):
+
+class Loop(ControlFlow, frozen=True):
+    """Its first `carried` operands are replaced, after each turn, by the body's first results.
+
+    The outputs are the last carried values, then each further result of the body, stacked along a new first axis.
+    """
+
+    carried: int
+
+    def _infer_turns(self, inputs: Sequence[Tensor], bodies: Sequence[Graph], turns: Dim) -> tuple[Tensor, ...]:
+        require(len(bodies) == 1 and 0 <= self.carried <= len(inputs), "it needs one body, and what that carries")
+        (body,) = bodies
+        carried, rows = body.inputs[: self.carried], body.outputs[self.carried :]
+        _require_fit(inputs, body.inputs, "the inputs of a loop")
+        _require_fit(body.outputs[: self.carried], carried, "the results of a loop")
+        return (*(x.with_shape(x.shape) for x in carried), *(x.with_shape((turns, *x.shape)) for x in rows))
+
+    def _finish(self, turns: Sequence[Sequence[Array]], outputs: Sequence[Tensor]) -> list[Array]:
+        stacks = []
+        for position, output in enumerate(outputs[self.carried :]):
+            rows = [turn[position] for turn in turns]
+            require(len({row.shape for row in rows}) < 2, "the turns of a loop give results of different shapes")
+            stacks.append(np.stack(rows) if rows else np.empty([dim or 0 for dim in output.shape], output.dtype.numpy))
+        return stacks
+
+
+class While(Loop, frozen=True):
     """Operands: the carried values, of which the first is the condition, then values that never change.
 
-    The body takes all of them and gives the next carried values. It runs for as long as the condition is true, perhaps
-    never. The outputs are the last carried values.
+    The body takes all of them. It runs for as long as the condition is true, perhaps never.
     """
 
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
         _require_condition(operands)
-        require(len(bodies) == 1 and bodies[0].outputs, "it needs one body, which gives the next condition")
-        (body,) = bodies
-        carried = body.inputs[: len(body.outputs)]
-        _require_fit(operands, body.inputs, "the inputs of a loop")
-        _require_fit(body.outputs, carried, "the results of a loop")
-        return tuple(tensor.with_shape(tensor.shape) for tensor in carried)
+        require(self.carried, "it must carry its condition")
+        return self._infer_turns(operands, bodies, None)
+
+    def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
+        carried, fixed, turns = operands[: self.carried], operands[self.carried :], []
+        while carried[0]:
+            results = [*map(np.array, bodies[0]([*carried, *fixed]))]
+            carried = results[: self.carried]
+            if rows := results[self.carried :]:
+                turns.append(rows)
+        return [*carried, *self._finish(turns, outputs)]
+
+
+class Scan(Loop, frozen=True):
+    """Operands: the carried values, then `scanned` sequences of one length, then values that never change.
+
+    The body takes all of them, but of each sequence only the turn's row along the first axis.
+    """
+
+    scanned: int
+
+    def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
+        end = self.carried + self.scanned
+        sequences, turns = operands[self.carried : end], None
+        require(0 < self.scanned == len(sequences) and all(x.rank for x in sequences), "it needs a sequence to scan")
+        for sequence in sequences:
+            turns = same_dim(turns, sequence.shape[0], "the lengths of the sequences")
+        rows = (x.with_shape(x.shape[1:]) for x in sequences)
+        return self._infer_turns([*operands[: self.carried], *rows, *operands[end:]], bodies, turns)
+
+    def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
+        end = self.carried + self.scanned
+        carried, sequences, fixed, turns = operands[: self.carried], operands[self.carried : end], operands[end:], []
+        require(len({len(sequence) for sequence in sequences}) == 1, "the sequences of a scan differ in length")
+        for turn in range(len(sequences[0])):
+            results = [*map(np.array, bodies[0]([*carried, *(x[turn, ...] for x in sequences), *fixed]))]
+            carried = results[: self.carried]
+            turns.append(results[self.carried :])
+        return [*carried, *self._finish(turns, outputs)]

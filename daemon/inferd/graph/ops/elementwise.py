@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from inferd.graph.enums import ElementType
 from inferd.graph.ops.base import Activated, Bounds, Operation, require_float, require_same_type
 from inferd.graph.quantization import Encoding
-from inferd.graph.shapes import broadcast_shapes, require
+from inferd.graph.shapes import broadcast_shapes, require, same_dim
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from inferd.graph.graph import Node
 
 _COST_OF_A_SERIES = 8
+_NIBBLES = (ElementType.INT4, ElementType.UINT4)
 
 
 class Convert(Operation, frozen=True):
@@ -37,6 +38,23 @@ class Reinterpret(Operation, frozen=True):
         return encoding.dtype is inferred.dtype
 
 
+class Bitcast(Operation, frozen=True):
+    """The same little-endian bytes as another type. A narrower one adds a last axis, and a wider one takes it away."""
+
+    element_cost = 0
+
+    dtype: ElementType
+
+    def infer(self, x: Tensor) -> Tensor:
+        require(not x.quantization and {x.dtype, self.dtype}.isdisjoint(_NIBBLES), "it takes whole, plain bytes")
+        if x.dtype.size >= self.dtype.size:
+            parts = x.dtype.size // self.dtype.size
+            return Tensor(self.dtype, x.shape if parts == 1 else (*x.shape, parts))
+        require(x.rank, "the input must not be a scalar")
+        same_dim(x.shape[-1], self.dtype.size // x.dtype.size, "the last axis and the ratio of the widths")
+        return Tensor(self.dtype, x.shape[:-1])
+
+
 class UnaryFunction(enum.StrEnum):
     ABS = "abs"
     NEGATE = "negate"
@@ -45,13 +63,26 @@ class UnaryFunction(enum.StrEnum):
     CEIL = "ceil"
     FLOOR = "floor"
     ROUND = "round"  # ties to even
+    TRUNC = "trunc"
     NOT = "not"  # logical for bool, bitwise for integers
     SQRT = "sqrt"
     RSQRT = "rsqrt"
     EXP = "exp"
     LOG = "log"
+    EXPM1 = "expm1"
+    LOG1P = "log1p"
+    SOFTPLUS = "softplus"  # log(1 + exp(x))
     SIN = "sin"
     COS = "cos"
+    TAN = "tan"
+    ASIN = "asin"
+    ACOS = "acos"
+    ATAN = "atan"
+    SINH = "sinh"
+    COSH = "cosh"
+    ASINH = "asinh"
+    ACOSH = "acosh"
+    ATANH = "atanh"
     ERF = "erf"
     TANH = "tanh"
     SIGMOID = "sigmoid"
@@ -62,7 +93,7 @@ class UnaryFunction(enum.StrEnum):
     LEAKY_RELU = "leaky_relu"  # alpha * x below zero
 
 
-_EXACT = frozenset(UnaryFunction(name) for name in ("abs", "negate", "square", "sign", "ceil", "floor", "round"))
+_EXACT = frozenset(map(UnaryFunction, ("abs", "negate", "square", "sign", "ceil", "floor", "round", "trunc")))
 
 
 class Unary(Operation, frozen=True):
@@ -108,6 +139,9 @@ class BinaryFunction(enum.StrEnum):
     AND = "and"  # these three are logical for bool, bitwise for integers
     OR = "or"
     XOR = "xor"
+    SHIFT_LEFT = "shift_left"  # a count that is negative, or not below the width, shifts every bit out
+    SHIFT_RIGHT = "shift_right"  # likewise; it keeps the sign
+    ATAN2 = "atan2"
 
 
 _BITWISE = frozenset((BinaryFunction.AND, BinaryFunction.OR, BinaryFunction.XOR))
@@ -124,6 +158,10 @@ class Binary(Activated, frozen=True):
         require_same_type(left, right)
         if self.function in _BITWISE:
             require(not left.real_type.is_float, "it takes integers or bool")
+        elif self.function in (BinaryFunction.SHIFT_LEFT, BinaryFunction.SHIFT_RIGHT):
+            require(left.real_type.is_integer, "it takes integers")
+        elif self.function is BinaryFunction.ATAN2:
+            require_float(left)
         else:
             require(left.dtype is not ElementType.BOOL, "it takes numbers")
         return Tensor(left.real_type, broadcast_shapes(left.shape, right.shape))

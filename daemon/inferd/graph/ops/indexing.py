@@ -1,10 +1,10 @@
 """Operations that take positions from a tensor. An index that is out of range is an error."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
-from inferd.graph.enums import ElementType
-from inferd.graph.ops.base import Operation, require_indices
+from inferd.graph.ops.base import require_indices
 from inferd.graph.ops.movement import Movement
+from inferd.graph.ops.reductions import Reduction
 from inferd.graph.shapes import Shape, check_axes, compatible, least_count, require
 from inferd.graph.tensor import Tensor
 
@@ -71,21 +71,12 @@ class GatherNd(Indexed, frozen=True):
 class ScatterNd(Indexed, frozen=True):
     """A copy of the input, with updates at the positions that `GatherNd` would read. The last of a position wins."""
 
-    #: Whether updates are added to what is there, all of them, instead.
-    accumulate: bool = False
+    #: If given, every update is combined with what is there instead.
+    combine: Reduction | None = None
 
     def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         require(updates.encoding == x.encoding, "input and updates differ in type")
         require(compatible(updates.shape, _addressed_shape(x, indices)), "the updates do not fit the indices")
-        require(not (self.accumulate and x.quantization), "it cannot add quantised elements")
+        require(not (self.combine and x.quantization), "it cannot combine quantised elements")
+        require(self.combine is not Reduction.MEAN, "it takes no mean")
         return x.with_shape(x.shape)
-
-
-class NonZero(Operation, frozen=True):
-    """The positions of the elements that are not zero, as [count, rank], in row-major order."""
-
-    feature_level: ClassVar[int] = 3
-    shape_operands = (0,)
-
-    def infer(self, x: Tensor) -> Tensor:
-        return Tensor(ElementType.INT64, (None, x.rank))

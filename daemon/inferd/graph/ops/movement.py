@@ -1,9 +1,11 @@
 """Operations that rearrange elements, and those that make shapes and ranges."""
 
+import enum
 import math
 from typing import ClassVar
 
 from inferd.graph.enums import ElementType
+from inferd.graph.errors import OperandError
 from inferd.graph.ops.base import Operation, require_rank, require_same_type, sizes_in
 from inferd.graph.shapes import (
     Dim,
@@ -55,13 +57,13 @@ class Reshape(Movement, frozen=True):
 
     def infer(self, x: Tensor, shape: Tensor) -> Tensor:
         sizes = sizes_in(shape, "shape")
-        mismatch = f"{format_shape(x.shape)} cannot be reshaped to {format_shape(sizes)}"
-        require(sizes.count(-1) <= 1 and all(size is None or size >= -1 for size in sizes), mismatch)
         total, given = element_count(x.shape), element_count([size for size in sizes if size != -1])
-        inferred = None
-        if total is not None and given is not None:
-            require(given > 0 and total % given == 0 if -1 in sizes else total == given, mismatch)
+        fits, inferred = sizes.count(-1) <= 1 and all(size is None or size >= -1 for size in sizes), None
+        if fits and total is not None and given is not None:
+            fits = given > 0 and total % given == 0 if -1 in sizes else total == given
             inferred = given and total // given
+        if not fits:
+            raise OperandError(f"{format_shape(x.shape)} cannot be reshaped to {format_shape(sizes)}")
         return x.with_shape(tuple(inferred if size == -1 else size for size in sizes), x.known)
 
 
@@ -124,12 +126,23 @@ class Slice(Movement, frozen=True):
         return x.with_shape(tuple(shape), known)
 
 
+class PadMode(enum.StrEnum):
+    """As in NumPy, also where the padding is longer than the axis."""
+
+    CONSTANT = "constant"
+    EDGE = "edge"
+    REFLECT = "reflect"  # about the edge
+    SYMMETRIC = "symmetric"  # with the edge twice
+    WRAP = "wrap"
+
+
 class Pad(Movement, frozen=True):
     """`amounts` has what goes before each axis, then what goes after each."""
 
     shape_operands = (1,)
 
     value: int | float = 0
+    mode: PadMode = PadMode.CONSTANT
 
     def infer(self, x: Tensor, amounts: Tensor) -> Tensor:
         values = sizes_in(amounts, "padding", 2 * x.rank)
@@ -138,4 +151,19 @@ class Pad(Movement, frozen=True):
             None if size is None or before is None or after is None else before + size + after
             for size, before, after in zip(x.shape, values[: x.rank], values[x.rank :], strict=True)
         ]
+        if self.mode is not PadMode.CONSTANT:
+            grows = any(old == 0 and new for old, new in zip(x.shape, shape, strict=True))
+            require(not grows, "an empty axis has nothing to repeat")
         return x.with_shape(tuple(shape))
+
+
+class Check(Movement, frozen=True):
+    """Its first operand, if all of the second is true. If not, the operands are rejected with the message."""
+
+    element_cost = 0
+
+    message: str
+
+    def infer(self, x: Tensor, condition: Tensor) -> Tensor:
+        require(condition.dtype is ElementType.BOOL, "the condition must be bool")
+        return x.with_shape(x.shape)

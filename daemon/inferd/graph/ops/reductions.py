@@ -57,10 +57,17 @@ class ArgReduce(Operation, frozen=True):
         return Tensor(ElementType.INT64, shape)
 
 
-class CumulativeSum(Operation, frozen=True):
+class Cumulative(Operation, frozen=True):
+    """Each element combined with all those before it along `axis`."""
+
+    function: Reduction
     axis: int
+
+    @property
+    def label(self) -> str:
+        return f"cumulative_{self.function}"
 
     def infer(self, x: Tensor) -> Tensor:
         check_axes([self.axis], x.rank)
-        require(x.dtype is not ElementType.BOOL, "it takes numbers")
+        require(x.dtype is not ElementType.BOOL and self.function is not Reduction.MEAN, "it takes numbers, no mean")
         return Tensor(x.real_type, x.shape)

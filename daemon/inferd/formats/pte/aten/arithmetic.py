@@ -239,7 +239,7 @@ for _reduction in (Reduction.MAX, Reduction.MIN):
 
 @operator("cumsum.out")
 def cumulative_sum(call: Call, x: Tensor, dim: int, dtype: int | None) -> Tensor:
-    return call.builder.add(ops.CumulativeSum(positive_axis(dim, x.rank)), call.cast(x)) if x.rank else x
+    return call.builder.add(ops.Cumulative(Reduction.SUM, positive_axis(dim, x.rank)), call.cast(x)) if x.rank else x
 
 
 @operator("quantized_decomposed::quantize_per_tensor.out")

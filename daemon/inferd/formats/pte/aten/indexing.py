@@ -88,7 +88,7 @@ def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tenso
         values = builder.squeeze(values, range(values.rank - len(shape)))
     values = builder.broadcast(call.cast(values), [shape[axis] for axis in address.result_order])
     updates = builder.transpose(values, inverse_permutation(address.result_order))
-    updated = builder.add(ops.ScatterNd(accumulate=accumulate), x, positions, updates)
+    updated = builder.add(ops.ScatterNd(combine=ops.Reduction.SUM if accumulate else None), x, positions, updates)
     return builder.transpose(updated, inverse_permutation(address.order))
 
 

@@ -1,7 +1,8 @@
 """Convolutions, matrix products, pools, resizing and normalisations."""
 
-from inferd.formats import common
-from inferd.formats.common import batch_norm, channels_first, make_window, spatial_pair, to_nhwc
+from inferd.formats.common import channels_first, make_window, spatial_pair, to_nhwc
+from inferd.formats.composites import normalizing
+from inferd.formats.composites.normalizing import batch_norm
 from inferd.formats.pte.aten.arithmetic import add
 from inferd.formats.pte.aten.table import Call, Int, Number, Result, operator, sizes
 from inferd.formats.pte.memory import Absent
@@ -137,7 +138,7 @@ def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @operator("_log_softmax.out")
 def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return common.log_softmax(call.builder, call.widen(x), positive_axis(dim, x.rank))
+    return normalizing.log_softmax(call.builder, call.widen(x), positive_axis(dim, x.rank))
 
 
 @operator("native_layer_norm.out")

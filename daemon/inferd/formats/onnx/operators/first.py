@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from inferd.formats.common import batch_norm, channels_first, make_window, spatial_pair, to_nhwc, widened
+from inferd.formats.common import channels_first, make_window, spatial_pair, to_nhwc
+from inferd.formats.composites.normalizing import batch_norm, widened
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.table import OPERATORS
 from inferd.formats.onnx.tensors import element_type
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -164,7 +166,7 @@ def _constant(call: Call) -> Tensor:
     return call.tensor("value")
 
 
-OPERATORS: dict[str, Callable[[Call], Tensor]] = {
+_FIRST: dict[str, Callable[[Call], Tensor]] = {
     "Add": partial(_elementwise, ops.Binary(BinaryFunction.ADD)),
     "ArgMax": _arg_max,
     "BatchNormalization": _batch_norm,
@@ -192,3 +194,4 @@ OPERATORS: dict[str, Callable[[Call], Tensor]] = {
     "Transpose": _transpose,
     "Unsqueeze": lambda call: call.builder.unsqueeze(call.input(0), call.moved_integers("axes", 1, 13)),
 }
+OPERATORS.update(_FIRST | OPERATORS)

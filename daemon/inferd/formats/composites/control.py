@@ -1,0 +1,66 @@
+"""Branches and loops from functions that build their bodies. A body may read any tensor of the graphs around it."""
+
+from collections.abc import Callable, Sequence
+
+from inferd.formats.composites.arranging import stack
+from inferd.formats.composites.expression import Expr
+from inferd.graph import ElementType, Graph, GraphBuilder, Tensor, ops
+from inferd.graph.shapes import common_shape, require
+
+Arm = Callable[[GraphBuilder], Sequence[Tensor]]
+#: From the carried values, then a scan's rows, to the next carried values, then the rows to stack. It is called
+#: again, with more free dimensions, for as long as a turn changes the shape of a carried value.
+Turn = Callable[[GraphBuilder, Sequence[Tensor]], Sequence[Tensor]]
+
+#: A scan of at most this many turns is written out, so that drivers run it in one piece.
+_UNROLLED_TURNS = 4
+
+
+def branch(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm) -> Sequence[Tensor]:
+    """The condition has one element. If it is known, only the arm that it takes is built."""
+    condition = builder.reshape(builder.convert(condition, ElementType.BOOL), [])
+    if condition.is_constant:
+        return (if_true if condition.value else if_false)(builder)
+    bodies = [inner.finish(None, arm(inner)) for arm in (if_true, if_false) for inner in [builder.nested()]]
+    captured = tuple(dict.fromkeys(bodies[0].inputs + bodies[1].inputs))
+    closed = [Graph(captured, body.nodes, body.outputs) for body in bodies]
+    return builder.add_node(ops.If(), (condition, *captured), closed)
+
+
+def loop(builder: GraphBuilder, carried: Sequence[Tensor], turn: Turn) -> Sequence[Tensor]:
+    """Turns while the first carried value, a bool scalar, is true. Gives the last carried values, then the stacks."""
+    body, captured = _settled_body(builder, carried, (), turn)
+    return builder.add_node(ops.While(len(carried)), (*carried, *captured), [body])
+
+
+def scan(builder: GraphBuilder, carried: Sequence[Tensor], sequences: Sequence[Tensor], turn: Turn) -> Sequence[Tensor]:
+    """One turn for each row along the sequences' first axis. Gives the last carried values, then the stacks."""
+    require(sequences and all(x.rank for x in sequences), "it needs a sequence to scan")
+    length, *others = {x.shape[0] for x in sequences}
+    if others or not length or length > _UNROLLED_TURNS:
+        body, captured = _settled_body(builder, carried, [x.with_shape(x.shape[1:]) for x in sequences], turn)
+        return builder.add_node(ops.Scan(len(carried), len(sequences)), (*carried, *sequences, *captured), [body])
+    turns = []
+    for index in range(length):
+        results = turn(builder, [*carried, *(Expr(builder, x).take(0, index).tensor for x in sequences)])
+        carried, rows = results[: len(carried)], results[len(carried) :]
+        turns.append(rows)
+    return [*carried, *(stack(builder, rows, 0) for rows in zip(*turns, strict=True))]
+
+
+def _settled_body(
+    builder: GraphBuilder, initial: Sequence[Tensor], rows: Sequence[Tensor], turn: Turn
+) -> tuple[Graph, list[Tensor]]:
+    """A body whose inputs fit every turn, and the outer tensors that it reads."""
+    shapes = [x.shape for x in initial]
+    while True:
+        inner = builder.nested()
+        own = [*(x.with_shape(shape) for x, shape in zip(initial, shapes, strict=True)), *rows]
+        results = turn(inner, own)
+        require(len(results) >= len(initial), "the body gives fewer values than the loop carries")
+        widened = [common_shape(shape, x.shape) for shape, x in zip(shapes, results, strict=False)]
+        if widened == shapes:
+            body = inner.finish(None, results)
+            captured = [x for x in body.inputs if x not in own]
+            return Graph((*own, *captured), body.nodes, body.outputs), captured
+        shapes = widened

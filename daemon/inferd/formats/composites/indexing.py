@@ -1,0 +1,70 @@
+"""Looking up, updating and sorting by position."""
+
+from typing import NamedTuple
+
+from inferd.formats.composites.arranging import full, iota, stack
+from inferd.formats.composites.expression import Expr
+from inferd.graph import ElementType, GraphBuilder, Tensor, ops
+from inferd.graph.builder import Size
+from inferd.graph.ops import Reduction
+from inferd.graph.shapes import positive_axis, require
+
+
+def scatter_elements(
+    builder: GraphBuilder, op: ops.ScatterNd, x: Tensor, axis: int, indices: Tensor, updates: Tensor
+) -> Tensor:
+    """Writes where `GatherElements` would read. The updates have the shape of the indices."""
+    require(indices.rank == x.rank, "input and indices differ in rank")
+    axis, sizes = positive_axis(axis, x.rank), builder.sizes(indices)
+    columns = [
+        builder.convert(indices, ElementType.INT64)
+        if at == axis
+        else builder.broadcast(iota(builder, size, at, x.rank).tensor, sizes)
+        for at, size in enumerate(sizes)
+    ]
+    return builder.add(op, x, stack(builder, columns, -1), updates)
+
+
+def with_batch_positions(builder: GraphBuilder, positions: Tensor, batch_rank: int) -> Tensor:
+    """Positions for `GatherNd`, each of which now starts with its own place in the first `batch_rank` axes."""
+    require(0 <= batch_rank < positions.rank, "the batch has more axes than the indices")
+    *sizes, _ = builder.sizes(positions)
+    places = (iota(builder, sizes[axis], axis, positions.rank).tensor for axis in range(batch_rank))
+    columns = [
+        *(builder.broadcast(place, [*sizes, 1]) for place in places),
+        builder.convert(positions, ElementType.INT64),
+    ]
+    return builder.add(ops.Concat(len(sizes)), *columns) if batch_rank else positions
+
+
+def top_k(builder: GraphBuilder, x: Tensor, axis: int, count: Size, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """Values and indices. With the size of the axis as the count, it is a stable sort."""
+    axis = positive_axis(axis, x.rank)
+    indices = builder.add(ops.TopK(axis, largest), x, builder.pack([count]))
+    return builder.add(ops.GatherElements(axis), x, indices), indices
+
+
+class Distinct(NamedTuple):
+    #: For each distinct row, where it first occurs, and how often it does.
+    first: Tensor
+    counts: Tensor
+    #: For each row, which of the distinct ones it is.
+    inverse: Tensor
+
+
+def distinct_rows(builder: GraphBuilder, matrix: Tensor, is_sorted: bool) -> Distinct:
+    """In lexical order, or else in the order of first occurrence."""
+    rows, ranks = builder.size(matrix, 0), Expr(builder, matrix).add(ops.DenseRank())
+    places, index = ranks.unsqueeze(1).tensor, iota(builder, rows)
+    earliest = Expr(builder, builder.broadcast(Expr(builder, rows).tensor, [rows]))
+    earliest = earliest.add(ops.ScatterNd(combine=Reduction.MIN), places, index)
+    if is_sorted:
+        first, inverse = earliest.take(0, (earliest < rows).add(ops.NonZero()).reshape([-1])), ranks
+    else:
+        own = earliest.take(0, ranks)
+        is_first = own.equal(index)
+        first = is_first.add(ops.NonZero()).reshape([-1])
+        inverse = (is_first.to(ElementType.INT64).add(ops.Cumulative(Reduction.SUM, 0)) - 1).take(0, own)
+    zeros, ones = (full(builder, builder.sizes(x.tensor), n, ElementType.INT64) for x, n in ((first, 0), (index, 1)))
+    counts = builder.add(ops.ScatterNd(combine=Reduction.SUM), zeros, inverse.unsqueeze(1).tensor, ones)
+    return Distinct(first.tensor, counts, inverse.tensor)

@@ -1,0 +1,23 @@
+"""The table of operators."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from inferd.formats.composites.expression import Expr
+from inferd.formats.onnx.call import Call
+from inferd.graph import Tensor
+
+#: One for each output, in order. Those that the node does not want may be None, or left off the end.
+Results = Tensor | Expr | Sequence[Tensor | Expr | None]
+_Lowering = TypeVar("_Lowering", bound=Callable[[Call], Results])
+
+#: By name, after the domain and a dot unless that is the default one.
+OPERATORS: dict[str, Callable[[Call], Results]] = {}
+
+
+def operator(*names: str) -> Callable[[_Lowering], _Lowering]:
+    def register(lower: _Lowering) -> _Lowering:
+        OPERATORS.update(dict.fromkeys(names, lower))
+        return lower
+
+    return register

@@ -1,0 +1,27 @@
+"""Kernels of Fourier transforms, determinants and random numbers."""
+
+import numpy as np
+
+from inferd.graph import Array, ops
+from inferd_reference.kernel import kernel
+
+
+@kernel(ops.Fourier)
+def fourier(op: ops.Fourier, x: Array) -> Array:
+    if not x.size:
+        return x
+    signal = np.ascontiguousarray(x, np.float64).view(np.complex128)[..., 0]
+    spectrum = np.fft.ifft(signal) if op.inverse else np.fft.fft(signal)
+    return np.stack([spectrum.real, spectrum.imag], -1)
+
+
+@kernel(ops.Determinant)
+def determinant(op: ops.Determinant, x: Array) -> Array:
+    return np.asarray(np.linalg.det(x))
+
+
+@kernel(ops.Random)
+def random(op: ops.Random, generator: np.random.Generator, shape: Array) -> Array:
+    """It alone takes more than its operands: the generator that lives as long as its node is prepared."""
+    draw = generator.random if op.distribution is ops.Distribution.UNIFORM else generator.standard_normal
+    return np.asarray(draw(shape.tolist(), np.float32))
