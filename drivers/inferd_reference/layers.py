@@ -99,7 +99,7 @@ def resize(op: ops.Resize, x: Array, size: Array) -> Array:
     for axis in (1, 2):
         if op.interpolation is ops.Interpolation.LINEAR and x.shape[axis] == size[axis - 1]:
             continue
-        positions = _source_positions(op, x.shape[axis], int(size[axis - 1]), op.scales and op.scales[axis - 1])
+        positions = op.positions(axis - 1, x.shape[axis], int(size[axis - 1]))
         before = positions.astype(np.intp)
         if op.interpolation is ops.Interpolation.FLOOR:
             x = x.take(before, axis)
@@ -109,21 +109,18 @@ def resize(op: ops.Resize, x: Array, size: Array) -> Array:
     return x
 
 
-def _source_positions(op: ops.Resize, source: int, target: int, scale: float | None) -> Array:
-    # In float32, as the makers' runtimes do it: the last bit can decide which pixel is taken.
-    index = np.arange(target, dtype=np.float32)
-    if op.sampling is ops.Sampling.ALIGN_CORNERS:
-        positions = index * np.float32((source - 1) / max(target - 1, 1))
-    else:
-        offset = 0.5 if op.sampling is ops.Sampling.HALF_PIXEL else 0
-        positions = (index + offset) * np.float32(1 / scale if scale else source / target) - offset
-    return np.asarray(np.clip(positions, 0, source - 1))
-
-
 @kernel(ops.Softmax)
 def softmax(op: ops.Softmax, x: Array) -> Array:
-    powers = np.exp(x - x.max(op.axis, keepdims=True, initial=-np.inf))
-    return np.asarray(powers / powers.sum(op.axis, keepdims=True))
+    largest = x.max(op.axis, keepdims=True, initial=-np.inf)
+    powers = np.exp(x - largest)
+    shares = np.asarray(powers / powers.sum(op.axis, keepdims=True))
+    return np.where(largest == -np.inf, 0, shares) if op.zero_empty_rows else shares
+
+
+@kernel(ops.Attention)
+def attention(op: ops.Attention, queries: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
+    scores = _biased(queries @ keys.swapaxes(-1, -2) * op.scale, mask)
+    return np.asarray(softmax(ops.Softmax(scores.ndim - 1, op.zero_empty_rows), scores) @ values)
 
 
 @kernel(ops.LayerNorm)

@@ -51,7 +51,9 @@ def pad(op: ops.Pad, x: Array, amounts: Array) -> Array:
     pairs = amounts.reshape(2, -1).T
     if op.mode is ops.PadMode.CONSTANT:
         return np.pad(x, pairs, constant_values=np.array(op.value).astype(x.dtype))
-    return np.asarray(np.pad(x, pairs, op.mode.value))  # type: ignore[call-overload]
+    for axis, (before, after) in enumerate(pairs):
+        x = x.take(op.sources(x.shape[axis], (before, after)), axis) if before or after else x
+    return x
 
 
 @kernel(ops.Check)

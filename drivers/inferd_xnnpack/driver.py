@@ -9,7 +9,7 @@ import numpy as np
 
 from inferd.driver import Driver, DriverError, DriverOptions, Executable
 from inferd.graph import Array, Graph
-from inferd_xnnpack import elementwise, layers, lowering, movement  # noqa: F401 (they fill the table)
+from inferd_xnnpack import attention, elementwise, layers, lowering, movement  # noqa: F401 (they fill the table)
 from inferd_xnnpack.library import MAX_RANK, allocate, library
 from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.subgraph import Subgraph

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferd.graph import ElementType, Node, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
-from inferd_xnnpack.lowering import always, define_in_float32, emit, lowering, scale_of
+from inferd_xnnpack.lowering import always, emit, lowering, scale_of, stored_as
 from inferd_xnnpack.subgraph import Subgraph
 
 _CLAMP = 4
@@ -56,19 +56,21 @@ def _one_quantized_type(op: ops.Operation, node: Node) -> bool:
     return all(tensor.quantization and tensor.dtype is node.output.dtype for tensor in node.tensors)
 
 
+def _only_sign_differs(x: Tensor, output: Tensor) -> bool:
+    return bool(x.quantization and output.quantization) and stored_as(x, output.dtype).encoding == output.encoding
+
+
 @lowering(ops.Convert, takes_quantized=always)
 def convert(op: ops.Convert, subgraph: Subgraph, node: Node) -> None:
     x, output = node.inputs[0], node.output
-    if x.encoding != output.encoding and output.dtype is not ElementType.FLOAT32:
+    if x.encoding != output.encoding and output.dtype is not ElementType.FLOAT32 and not _only_sign_differs(x, output):
         x = subgraph.converted(x, ElementType.FLOAT32)
     (subgraph.reshape if x.encoding == output.encoding else subgraph.convert)(x, output)
 
 
-@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_one_quantized_type)
+# Its half-precision kernels are rough: their GELU of -100 is -0.05.
+@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_one_quantized_type, takes_half=False)
 def unary(op: ops.Unary, subgraph: Subgraph, node: Node) -> None:
-    if node.output.dtype is ElementType.FLOAT16:  # those kernels are rough: their GELU of -100 is -0.05
-        define_in_float32(subgraph, node)
-        return
     flags = _EXACT_KERNEL if op.function in _ROOTS else 0
     subgraph.node("unary", _UNARY[op.function], [op.alpha, 0.0], *node.tensors, flags=flags)
 
@@ -109,18 +111,13 @@ def reduce(op: ops.Reduce, subgraph: Subgraph, node: Node) -> None:
     subgraph.node("static_reduce", _REDUCTIONS[op.function], len(op.axes), sorted(op.axes), *node.tensors, flags=flags)
 
 
-@lowering(ops.LayerNorm)
+@lowering(ops.LayerNorm, takes_half=False)  # squares would overflow
 def layer_norm(op: ops.LayerNorm, subgraph: Subgraph, node: Node) -> None:
-    """In float32 whatever the input, since squares overflow half precision."""
     apply = partial(emit, subgraph)
     add, multiply = ops.Binary(BinaryFunction.ADD), ops.Binary(BinaryFunction.MULTIPLY)
-    x, scale, shift = (subgraph.converted(operand, ElementType.FLOAT32) for operand in node.inputs)
+    x, scale, shift = node.inputs
     mean = ops.Reduce(Reduction.MEAN, tuple(range(op.axis, x.rank)), keep_dims=True)
     centred = apply(ops.Binary(BinaryFunction.SUBTRACT), x, apply(mean, x))
     variance = apply(mean, apply(ops.Unary(UnaryFunction.SQUARE), centred))
     factor = apply(ops.Unary(UnaryFunction.RSQRT), apply(add, variance, Tensor.constant(np.float32(op.epsilon))))
-    scaled = apply(multiply, apply(multiply, centred, factor), scale)
-    if node.output.dtype is ElementType.FLOAT32:
-        apply(add, scaled, shift, into=node.output)
-    else:
-        subgraph.convert(apply(add, scaled, shift), node.output)
+    apply(add, apply(multiply, apply(multiply, centred, factor), scale), shift, into=node.output)

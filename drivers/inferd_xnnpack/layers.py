@@ -1,11 +1,12 @@
-"""Lowers convolutions, matrix products, pools, resizing and softmax."""
+"""Lowers convolutions, fully connected layers, pools and resizing."""
 
 import numpy as np
 
-from inferd.graph import ElementType, Node, Tensor, ops
-from inferd_xnnpack.lowering import define_in_float32, emit, lowering, same_encoding, sides
+from inferd.graph import Node, Tensor, ops
+from inferd_xnnpack.lowering import emit, lowering, same_encoding, sides, stored_as
+from inferd_xnnpack.movement import take
 from inferd_xnnpack.subgraph import Subgraph
-from inferd_xnnpack.weights import Arithmetic, arithmetic_of, define_operands
+from inferd_xnnpack.weights import ACTIVATION_TYPES, arithmetic_of, define_operands
 
 _SAMPLING_FLAGS = {ops.Sampling.HALF_PIXEL: 0, ops.Sampling.ASYMMETRIC: 0x4, ops.Sampling.ALIGN_CORNERS: 0x8}
 
@@ -23,34 +24,33 @@ def _refuse_weighted(op: ops.Weighted, node: Node) -> str | None:
 
 
 def _is_integer(op: ops.Weighted, node: Node) -> bool:
-    return arithmetic_of(op, node) in (Arithmetic.SIGNED, Arithmetic.UNSIGNED)
+    return arithmetic_of(op, node) in ACTIVATION_TYPES
 
 
-@lowering(ops.Conv, ops.ConvTranspose, refusal=_refuse_weighted, takes_quantized=_is_integer)
-def convolution(op: ops.Convolution, subgraph: Subgraph, node: Node) -> None:
-    if op.row_rank(node.inputs[1].shape) == 1:  # pointwise
-        fully_connected(op, subgraph, node)
-        return
-    channels, *kernel, group_channels = node.inputs[1].fixed_shape
-    padding = sides(op.window.resolve(node.inputs[0].fixed_shape[1:3], kernel))
-    geometry = (*kernel, *op.window.strides, *op.window.dilations, op.groups, group_channels, channels // op.groups)
-    rest = (*geometry, *op.activation, *define_operands(op, subgraph, node), node.output)
-    if isinstance(op, ops.ConvTranspose):
-        subgraph.node("deconvolution_2d", *padding, *op.output_padding, *rest)
+@lowering(ops.Conv, ops.ConvTranspose, ops.FullyConnected, refusal=_refuse_weighted, takes_quantized=_is_integer)
+def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
+    x, output, arithmetic = node.inputs[0], node.output, arithmetic_of(op, node)
+    if arithmetic in ACTIVATION_TYPES:  # the weights decide whether the kernel is signed
+        x, output = (stored_as(tensor, ACTIVATION_TYPES[arithmetic]) for tensor in (x, output))
+    if x is not node.inputs[0]:
+        emit(subgraph, ops.Convert(), node.inputs[0], into=x)
+    rest = (
+        *op.activation,
+        *define_operands(op, arithmetic, subgraph, Node(op, (x, *node.inputs[1:]), (output,))),
+        output,
+    )
+    if isinstance(op, ops.Convolution) and op.row_rank(node.inputs[1].shape) > 1:
+        channels, *kernel, group_channels = node.inputs[1].fixed_shape
+        padding = sides(op.window.resolve(x.fixed_shape[1:3], kernel))
+        geometry = (*kernel, *op.window.strides, *op.window.dilations, op.groups, group_channels, channels // op.groups)
+        if isinstance(op, ops.ConvTranspose):
+            subgraph.node("deconvolution_2d", *padding, *op.output_padding, *geometry, *rest)
+        else:
+            subgraph.node("convolution_2d", *padding, *geometry, *rest)
     else:
-        subgraph.node("convolution_2d", *padding, *rest)
-
-
-@lowering(ops.FullyConnected, refusal=_refuse_weighted, takes_quantized=_is_integer)
-def fully_connected(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
-    subgraph.node("fully_connected", *op.activation, *define_operands(op, subgraph, node), node.output)
-
-
-@lowering(ops.Matmul)
-def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
-    rank = node.output.rank
-    left, right = (subgraph.reshaped(x, (1,) * (rank - x.rank) + x.fixed_shape) for x in node.inputs)
-    subgraph.node("batch_matrix_multiply", left, right, node.output)
+        subgraph.node("fully_connected", *rest)
+    if output is not node.output:
+        emit(subgraph, ops.Convert(), output, into=node.output)
 
 
 def _refuse_pool(op: ops.Pool, node: Node) -> str | None:
@@ -69,12 +69,9 @@ def max_pool(op: ops.MaxPool, subgraph: Subgraph, node: Node) -> None:
     subgraph.node("max_pooling_2d", *geometry, *op.activation, *node.tensors)
 
 
-@lowering(ops.AveragePool, refusal=_refuse_pool)
+@lowering(ops.AveragePool, refusal=_refuse_pool, takes_half=False)  # the sum of a window would overflow
 def average_pool(op: ops.AveragePool, subgraph: Subgraph, node: Node) -> None:
     (x,) = node.inputs
-    if x.dtype is ElementType.FLOAT16:  # the sum of a window would overflow
-        define_in_float32(subgraph, node)
-        return
     padding = op.window.resolve(x.fixed_shape[1:3], op.kernel)
     if op.count_padding and op.window.padding != ops.NO_PADDING:
         # XNNPACK never counts its own padding, so the part that counts becomes zeros in the input.
@@ -85,25 +82,16 @@ def average_pool(op: ops.AveragePool, subgraph: Subgraph, node: Node) -> None:
 
 
 def _refuse_resize(op: ops.Resize, node: Node) -> str | None:
-    if op.interpolation is not ops.Interpolation.LINEAR:
-        return "it resizes only by linear interpolation"
-    return "it takes the scale of a resize only from the sizes" if op.scales else None
+    is_linear = op.interpolation is ops.Interpolation.LINEAR
+    return "it takes the scale of a linear resize only from the sizes" if op.scales and is_linear else None
 
 
 @lowering(ops.Resize, refusal=_refuse_resize, takes_quantized=same_encoding)
 def resize(op: ops.Resize, subgraph: Subgraph, node: Node) -> None:
-    size, flags = node.output.shape[1:3], _SAMPLING_FLAGS[op.sampling]
-    subgraph.node("static_resize_bilinear_2d", *size, node.inputs[0], node.output, flags=flags)
-
-
-@lowering(ops.Softmax)
-def softmax(op: ops.Softmax, subgraph: Subgraph, node: Node) -> None:
-    (x,) = node.inputs
-    if op.axis == x.rank - 1:
-        subgraph.node("softmax", x, node.output)
+    x, size = node.inputs[0], node.output.fixed_shape[1:3]
+    if op.interpolation is ops.Interpolation.LINEAR:
+        subgraph.node("static_resize_bilinear_2d", *size, x, node.output, flags=_SAMPLING_FLAGS[op.sampling])
         return
-    order = list(range(x.rank))
-    order[op.axis], order[-1] = order[-1], order[op.axis]
-    swap = ops.Transpose(tuple(order))
-    result = emit(subgraph, ops.Softmax(x.rank - 1), emit(subgraph, swap, x))
-    emit(subgraph, swap, result, into=node.output)
+    for axis in (1, 0):
+        x = take(subgraph, x, axis + 1, op.positions(axis, x.fixed_shape[axis + 1], size[axis]).astype(int))
+    subgraph.reshape(x, node.output)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from inferd.graph import ElementType, Node, Tensor, ops
+from inferd.graph import ElementType, Node, Quantization, Tensor, ops
 from inferd_xnnpack.library import MAX_RANK
 from inferd_xnnpack.subgraph import Subgraph, can_store
 
@@ -20,6 +20,7 @@ class _Lowering:
     define: Define
     refusal: Refusal
     takes_quantized: Predicate
+    takes_half: bool
 
 
 _LOWERINGS: dict[type[ops.Operation], _Lowering] = {}
@@ -33,11 +34,12 @@ def lowering(
     *kinds: type[ops.Operation],
     refusal: Refusal = lambda op, node: None,
     takes_quantized: Predicate = lambda op, node: False,
+    takes_half: bool = True,
 ) -> Callable[[_Define], _Define]:
-    """Where `takes_quantized` is false for a node, it is computed in float32 between two conversions."""
+    """A node in an encoding that its lowering does not take is computed in float32, between conversions."""
 
     def register(define: _Define) -> _Define:
-        _LOWERINGS.update(dict.fromkeys(kinds, _Lowering(define, refusal, takes_quantized)))
+        _LOWERINGS.update(dict.fromkeys(kinds, _Lowering(define, refusal, takes_quantized, takes_half)))
         return define
 
     return register
@@ -56,13 +58,13 @@ def refuse(node: Node) -> str | None:
 
 def define(subgraph: Subgraph, node: Node) -> None:
     entry, activations = _LOWERINGS[type(node.op)], _activations(node)
-    if not any(tensor.quantization for tensor in activations) or entry.takes_quantized(node.op, node):
-        entry.define(node.op, subgraph, node)
-        return
-    inputs = tuple(
-        subgraph.converted(x, ElementType.FLOAT32) if x.quantization and x in activations else x for x in node.inputs
-    )
-    result = Tensor(inputs[0].dtype, node.output.shape) if node.output.quantization else node.output
+    if any(tensor.quantization for tensor in activations):
+        is_taken = entry.takes_quantized(node.op, node)
+    else:
+        is_taken = entry.takes_half
+    widened = () if is_taken else [tensor for tensor in activations if tensor.dtype is not ElementType.FLOAT32]
+    inputs = tuple(subgraph.converted(x, ElementType.FLOAT32) if x in widened else x for x in node.inputs)
+    result = Tensor(ElementType.FLOAT32, node.output.shape) if node.output in widened else node.output
     entry.define(node.op, subgraph, Node(node.op, inputs, (result,)))
     if result is not node.output:
         subgraph.convert(result, node.output)
@@ -73,11 +75,6 @@ def emit(subgraph: Subgraph, op: ops.Operation, *operands: Tensor, into: Tensor 
     output = into or op.infer(*operands)
     define(subgraph, Node(op, operands, (output,)))
     return output
-
-
-def define_in_float32(subgraph: Subgraph, node: Node) -> None:
-    """For a node with one operand, whose half-precision kernel will not do."""
-    subgraph.convert(emit(subgraph, node.op, subgraph.converted(node.inputs[0], ElementType.FLOAT32)), node.output)
 
 
 def _activations(node: Node) -> tuple[Tensor, ...]:
@@ -92,6 +89,13 @@ def same_encoding(op: ops.Operation, node: Node) -> bool:
 
 def scale_of(tensor: Tensor) -> float:
     return float(tensor.quantization.scale) if tensor.quantization else 1.0
+
+
+def stored_as(x: Tensor, dtype: ElementType) -> Tensor:
+    """A variable of the same grid as an 8-bit tensor, signed or unsigned."""
+    assert x.quantization
+    zero_point = x.quantization.zero_point + dtype.limits[0] - x.dtype.limits[0]
+    return x if x.dtype is dtype else Tensor(dtype, x.shape, Quantization.of(x.quantization.scale, zero_point))
 
 
 def sides(padding: ops.Padding) -> tuple[int, int, int, int]:

@@ -23,6 +23,10 @@ class Arithmetic(enum.Enum):
     UNSIGNED = enum.auto()
 
 
+#: What the integer kernels take and give.
+ACTIVATION_TYPES = {Arithmetic.SIGNED: ElementType.INT8, Arithmetic.UNSIGNED: ElementType.UINT8}
+
+
 def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic | None:
     """None if XNNPACK has no kernel for this mix of encodings."""
     x, weights, output = *node.inputs[:2], node.output
@@ -32,11 +36,20 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic | None:
     if not (x.quantization and weights.quantization and output.quantization):
         return Arithmetic.FLOAT
     largest_rescale = scale_of(x) * weights.quantization.scale.max() / scale_of(output)
-    if x.dtype is not output.dtype or weights.quantization.block_size or largest_rescale >= _LARGEST_RESCALE:
-        return None
-    if x.dtype is ElementType.INT8:
-        return Arithmetic.SIGNED if _is_symmetric(weights) else None
-    return Arithmetic.UNSIGNED if weights.dtype is ElementType.UINT8 and weights.quantization.is_per_tensor else None
+    if weights.quantization.block_size or largest_rescale >= _LARGEST_RESCALE:
+        return Arithmetic.FLOAT
+    is_one_grid = weights.quantization.is_per_tensor and weights.dtype in (ElementType.INT8, ElementType.UINT8)
+    if is_one_grid and (x.dtype is weights.dtype is ElementType.UINT8 or not _is_symmetric(weights)):
+        return Arithmetic.UNSIGNED if _bias_fits(node) else Arithmetic.FLOAT
+    return Arithmetic.SIGNED if _is_symmetric(weights) and _bias_fits(node) else Arithmetic.FLOAT
+
+
+def _bias_fits(node: Node) -> bool:
+    """Whether the integer accumulator holds the bias to a fraction of the output's step."""
+    if len(node.inputs) < 3:
+        return True
+    stored = _bias(node, Arithmetic.SIGNED, ElementType.FLOAT32) * _accumulator_scales(*node.inputs[:2])
+    return bool(np.all(np.abs(stored - node.inputs[2].real_value()) <= scale_of(node.output) / 8))
 
 
 def _is_symmetric(weights: Tensor) -> bool:
@@ -69,10 +82,19 @@ def _has_dynamic_kernel(op: ops.Weighted, weights: Tensor) -> bool:
     )
 
 
-def define_operands(op: ops.Weighted, subgraph: Subgraph, node: Node) -> tuple[Tensor, int, int]:
+def _widens_in_kernel(op: ops.Weighted, node: Node) -> bool:
+    """Whether float arithmetic can keep the weights as bytes. That kernel would scale a bias along with them."""
+    x, weights, *bias = node.inputs
+    is_blockwise = weights.quantization and weights.quantization.block_size
+    is_single = isinstance(op, ops.FullyConnected) and x.dtype is ElementType.FLOAT32
+    return is_single and _is_symmetric(weights) and not (is_blockwise or bias)
+
+
+def define_operands(
+    op: ops.Weighted, arithmetic: Arithmetic | None, subgraph: Subgraph, node: Node
+) -> tuple[Tensor, int, int]:
     """The input, and the ids of weights and bias."""
     x, weights = node.inputs[:2]
-    arithmetic = arithmetic_of(op, node)
     # A transposed convolution takes float32 weights even if it computes in half precision.
     floats = ElementType.FLOAT32 if isinstance(op, ops.ConvTranspose) else x.dtype
     layer = subgraph.weights.layer(
@@ -81,13 +103,17 @@ def define_operands(op: ops.Weighted, subgraph: Subgraph, node: Node) -> tuple[T
     subgraph.retained.append(layer)
     bias = (layer.bias.shape, library().pointer(layer.bias), NO_ID, 0)
 
+    if arithmetic is Arithmetic.FLOAT and weights.quantization and _widens_in_kernel(op, node):
+        weights_id = _define_symmetric(subgraph, weights, weights.quantization, in_nibbles=False)
+        return x, weights_id, subgraph.value("tensor_value", Datatype.FP32, 1, *bias)
     if arithmetic is Arithmetic.FLOAT or not (quantization := weights.quantization):
         values = subgraph.borrow(weights.real_value().astype(floats.numpy, copy=False))
         weights_id = subgraph.value("tensor_value", FLOATS[floats], weights.rank, weights.shape, values, NO_ID, 0)
         return x, weights_id, subgraph.value("tensor_value", FLOATS[floats], 1, *bias)
     if arithmetic is Arithmetic.UNSIGNED:
-        parameters = int(quantization.zero_point), scale_of(weights), weights.rank, weights.shape
-        values = subgraph.borrow(weights.value)
+        shift = -weights.dtype.limits[0]
+        parameters = int(quantization.zero_point) + shift, scale_of(weights), weights.rank, weights.shape
+        values = subgraph.borrow(weights.value.view(np.uint8) ^ shift if shift else weights.value)
         weights_id = subgraph.value("quantized_tensor_value", Datatype.QUINT8, *parameters, values, NO_ID, 0)
         bias_scale = scale_of(x) * scale_of(weights)
         return x, weights_id, subgraph.value("quantized_tensor_value", Datatype.QINT32, 0, bias_scale, 1, *bias)

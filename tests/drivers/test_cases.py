@@ -81,8 +81,13 @@ def weighted_cases(kind, x_shape, weights_shape, **attributes):
     yield Case(kind(**attributes, activation=(0.0, 6.0)), (signed, weights(*weights_shape, axis=None)), signed_out)
     yield Case(op, (signed, weights(*weights_shape), bias))
     yield Case(op, (unsigned, weights(*weights_shape, dtype=UINT8, zero_point=117, axis=None), bias), unsigned_out)
-    yield Case(op, (signed, weights(*weights_shape, zero_point=4)), signed_out, refused_by=("xnnpack",))
-    yield Case(op, (signed, weights(*weights_shape)), grid(1e-7), refused_by=("xnnpack",))
+    yield Case(op, (signed, weights(*weights_shape, zero_point=4)), signed_out)
+    yield Case(op, (signed, weights(*weights_shape, zero_point=4, axis=None), bias), signed_out)
+    yield Case(op, (unsigned, weights(*weights_shape), bias), unsigned_out)
+    yield Case(op, (unsigned, weights(*weights_shape), bias), signed_out)
+    yield Case(op, (signed, weights(*weights_shape), bias), unsigned_out)
+    yield Case(op, (quantized(*x_shape, scale=1e-9), weights(*weights_shape), bias), signed_out)  # a bias past int32
+    yield Case(op, (signed, weights(*weights_shape)), grid(1e-5))
     yield Case(op, (single, real(*weights_shape)), refused_by=("xnnpack",))
     yield Case(dynamic, (single, weights(*weights_shape), bias))
     yield Case(
@@ -122,7 +127,14 @@ def all_cases():
         yield Case(ops.Broadcast(), (x.with_shape((3, 1)), integers(2, 1, 4)))
         yield Case(ops.Concat(1), tuple(x.with_shape((2, size, 5)) for size in (1, 2, 0, 3, 1, 1, 2, 1, 4, 1, 2)))
         yield Case(ops.Slice((2, 1), (1, 1)), (x, integers(-3, 1), integers(99, -1)))
-        yield Case(ops.Slice((2,), (2,)), (x, integers(0), integers(5)), refused_by=("xnnpack",))
+        for starts, steps in (((0, 0), (2, 2)), ((1, 1), (3, 1)), ((2, 0), (2, 5)), ((1, -3), (2, 2))):
+            yield Case(ops.Slice((2, 1), steps), (x, integers(*starts), integers(5, 3)))
+        yield Case(ops.Slice((2,), (-2,)), (x, integers(4), integers(0)), refused_by=("xnnpack",))
+        yield from (Case(ops.Pad(mode=mode), (x, integers(0, 1, 7, 1, 0, 3))) for mode in ops.PadMode)
+        yield Case(ops.Pad(0.7), (x.with_shape((2, 0)), integers(0, 1, 0, 2)))
+        yield Case(ops.Matmul(), (x.with_shape((3, 0)), x.with_shape((0, 2))), encoding)
+        for mask in ((), (x.with_shape((3, 4)),)):
+            yield Case(ops.Attention(0.4), (x, x.with_shape((2, 4, 5)), x.with_shape((4, 6)), *mask), encoding)
         yield Case(ops.Gather(1), (x, Tensor.constant(-2)))
         yield Case(ops.Pad(0.7), (x, integers(0, 1, 2, 1, 0, 3)))
     for x, encoding in activations(2, 7, 6, 5):
@@ -133,6 +145,8 @@ def all_cases():
         yield Case(ops.AveragePool((7, 6), activation=(0.0, 1.0)), (x,), encoding)
         for sampling in ops.Sampling:
             yield Case(ops.Resize(ops.Interpolation.LINEAR, sampling), (x, integers(11, 4)), x.encoding)
+            for size in ((11, 4), (14, 18), (7, 42)):
+                yield Case(ops.Resize(ops.Interpolation.FLOOR, sampling), (x, integers(*size)), x.encoding)
     yield Case(ops.Binary(BinaryFunction.DIVIDE), (constant(3, 1), real(2, 3, 5)))
     yield Case(ops.Binary(BinaryFunction.PRELU), (real(2, 3, 5), constant(5)))
     yield Case(ops.Binary(BinaryFunction.ADD), (quantized(9, scale=1e-6), quantized(9)), grid())
@@ -180,6 +194,21 @@ def test_the_edges_of_a_function(function, dtype, large, driver):
 def test_a_half_precision_mean_survives_a_sum_that_would_not(op, driver):
     graph = build(lambda builder, x: builder.add(op, x), real(1, 7, 7, 1, dtype=HALF))
     assert run(graph, [np.full((1, 7, 7, 1), 1500, np.float16)], driver)[0].item() == 1500
+
+
+@pytest.mark.parametrize("driver", [*DRIVERS, REFERENCE])
+@pytest.mark.parametrize("dtype", [ElementType.FLOAT32, HALF])
+def test_only_a_row_that_is_all_masked_gives_zeros(driver, dtype):
+    lowest, masked = np.finfo(dtype.numpy).min, -np.inf
+    rows = np.array([[masked, masked], [lowest, lowest], [0, masked], [-lowest, 0], [lowest, masked]], dtype.numpy)
+    want = [[0, 0], [0.5, 0.5], [1, 0], [1, 0], [1, 0]]
+    zeros, identity = (Tensor.constant(x.astype(dtype.numpy)) for x in (np.zeros((5, 1)), np.eye(2)))
+
+    def both(builder, x):
+        keys = builder.slice(zeros, 0, 0, 2)
+        return builder.add(ops.Softmax(1, True), x), builder.add(ops.Attention(1, True), zeros, keys, identity, x)
+
+    assert [y.tolist() for y in run(build(both, real(5, 2, dtype=dtype)), [rows], driver)] == [want, want]
 
 
 def pairs(low, high):

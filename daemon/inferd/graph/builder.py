@@ -83,9 +83,19 @@ class GraphBuilder:
                 return constants
         except OperandError as error:
             raise OperandError(f"{op.label}({', '.join(map(str, inputs))}): {error}") from None
+        return self._append(node)
+
+    def carry_over(self, node: Node, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Add another graph's node with these operands. Its rule is applied again only if they tell anything new."""
+        is_settled = all(map(_alike, node.inputs, operands)) and not all(x.is_constant for x in operands)
+        if is_settled and node.outputs[0] not in self._producers:
+            return self._append(Node(node.op, tuple(operands), node.outputs, node.bodies))
+        return self.add_node(node.op, operands, node.bodies, [tensor.encoding for tensor in node.outputs])
+
+    def _append(self, node: Node) -> tuple[Tensor, ...]:
         self._nodes.append(node)
-        self._producers.update(dict.fromkeys(outputs, node))
-        return outputs
+        self._producers.update(dict.fromkeys(node.outputs, node))
+        return node.outputs
 
     def _fold(self, node: Node) -> tuple[Tensor, ...]:
         arrays: Sequence[Array] = [known for output in node.outputs if (known := _known_value(output)) is not None]
@@ -210,6 +220,14 @@ def scalar(value: float, dtype: ElementType) -> Tensor:
             return Tensor.constant(np.array(value, dtype.numpy))
     except (OverflowError, ValueError):
         raise OperandError(f"{value} does not fit {dtype}") from None
+
+
+def _alike(old: Tensor, new: Tensor) -> bool:
+    return old is new or (
+        old.shape == new.shape
+        and old.data is new.data
+        and (old.dtype, old.known, old.quantization) == (new.dtype, new.known, new.quantization)
+    )
 
 
 def _encoded(op: ops.Operation, inferred: Tensor, encoding: Encoding) -> Tensor:

@@ -6,21 +6,18 @@ from inferd.graph.builder import GraphBuilder
 from inferd.graph.graph import Graph, Node
 from inferd.graph.tensor import Tensor
 
-#: Given a node of the old graph and its operands in the new one, returns its replacement, or None to keep it.
-Rule = Callable[[Node, Sequence[Tensor]], Tensor | None]
+#: Given a node of the old graph and its operands in the new one, returns what replaces its outputs, or None to keep it.
+Rule = Callable[[Node, Sequence[Tensor]], Tensor | tuple[Tensor, ...] | None]
 
 
 def replay(graph: Graph, builder: GraphBuilder, inputs: Sequence[Tensor], rule: Rule) -> tuple[Tensor, ...]:
     """Add the graph's nodes to the builder, applied to `inputs`, and return what stands for its outputs.
 
-    Shapes are inferred again, so inputs that are more specific give outputs that are. Bodies are kept as they are.
+    Inputs that are more specific give outputs that are. Bodies are kept as they are. The two graphs may share tensors.
     """
     new = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         operands = [new.get(tensor, tensor) for tensor in node.inputs]
-        if replacement := rule(node, operands):
-            new[node.output] = replacement
-        else:
-            outputs = builder.add_node(node.op, operands, node.bodies, [tensor.encoding for tensor in node.outputs])
-            new.update(zip(node.outputs, outputs, strict=True))
+        results = rule(node, operands) or builder.carry_over(node, operands)
+        new.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
     return tuple(new.get(tensor, tensor) for tensor in graph.outputs)

@@ -1,28 +1,53 @@
 """Rewrites from graph to graph. Answers agree at every optimisation level."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
-from inferd.graph import Graph, GraphBuilder
+from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops
 from inferd.graph.builder import Evaluator
 from inferd.graph.enums import OPTIMIZATION_LEVELS, OptimizationLevel
 from inferd.graph.rewriting import replay
 from inferd.passes.activations import fuse_activations
+from inferd.passes.attention import recognize_attention
 from inferd.passes.channel_affine import fuse_channel_affine
 from inferd.passes.constants import fold_constants
 from inferd.passes.context import Context, Pass
-from inferd.passes.fully_connected import recognize_fully_connected
+from inferd.passes.dequantized_operands import absorb_dequantization
+from inferd.passes.duplicates import merge_duplicates
+from inferd.passes.gates import recognize_gates
 from inferd.passes.identities import drop_identities
+from inferd.passes.layer_norm import recognize_layer_norm
+from inferd.passes.padding import fuse_padding
+from inferd.passes.products import normalize_products
+from inferd.passes.quantized_results import absorb_quantization
+from inferd.passes.simpler_arithmetic import simplify_arithmetic
+from inferd.passes.softmax_guards import recognize_softmax_guards
 from inferd.passes.transposes import sink_transposes
+from inferd.passes.wide_quantization import emulate_wide_quantization
+
+_BASIC, _EXTENDED, _ALL = OptimizationLevel.BASIC, OptimizationLevel.EXTENDED, OptimizationLevel.ALL
 
 #: In the order in which they run, each with the lowest level that has it. Every one also drops dead nodes.
 PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
-    (fold_constants, OptimizationLevel.BASIC),
-    (drop_identities, OptimizationLevel.BASIC),
-    (sink_transposes, OptimizationLevel.ALL),
-    (drop_identities, OptimizationLevel.ALL),
-    (recognize_fully_connected, OptimizationLevel.BASIC),
-    (fuse_channel_affine, OptimizationLevel.EXTENDED),
-    (fuse_activations, OptimizationLevel.EXTENDED),
+    (drop_identities, _BASIC),
+    (absorb_dequantization, _EXTENDED),  # before folding, which would turn quantised weights into floats
+    (fold_constants, _BASIC),
+    (emulate_wide_quantization, _BASIC),
+    (simplify_arithmetic, _BASIC),
+    (merge_duplicates, _BASIC),
+    (normalize_products, _BASIC),
+    (drop_identities, _BASIC),
+    # These come before the fusions, which would take a pattern's first or last node.
+    (recognize_gates, _ALL),
+    (recognize_layer_norm, _ALL),
+    (recognize_softmax_guards, _ALL),
+    (recognize_attention, _ALL),
+    (sink_transposes, _EXTENDED),
+    (drop_identities, _EXTENDED),
+    (fuse_padding, _EXTENDED),
+    (fuse_channel_affine, _EXTENDED),
+    (fuse_activations, _EXTENDED),
+    (absorb_quantization, _EXTENDED),
+    (merge_duplicates, _EXTENDED),
 )
 
 
@@ -33,13 +58,26 @@ def optimize(graph: Graph, level: OptimizationLevel, evaluate: Evaluator) -> Gra
     return graph
 
 
-def run_pass(rewrite: Pass, graph: Graph, evaluate: Evaluator) -> Graph:
-    """On the graph and on the bodies in it."""
-    nodes = [
-        replace(node, bodies=tuple(run_pass(rewrite, body, evaluate) for body in node.bodies)) if node.bodies else node
-        for node in graph.nodes
-    ]
-    graph = replace(graph, nodes=tuple(nodes))
+def run_pass(rewrite: Pass, graph: Graph, evaluate: Evaluator, inputs: Sequence[Tensor] | None = None) -> Graph:
+    """On the graph and on the bodies in it. A constant among `inputs` takes the place of the graph's input."""
+    inputs = graph.inputs if inputs is None else inputs
     context = Context(graph, GraphBuilder(evaluate), evaluate)
-    outputs = replay(graph, context.builder, graph.inputs, lambda node, operands: rewrite(context, node, operands))
-    return context.builder.finish(graph.inputs, outputs)
+
+    def rule(node: Node, operands: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
+        if not isinstance(node.op, ops.ControlFlow):
+            return rewrite(context, node, operands)
+        # What has become constant moves into the bodies, where drivers need their weights so.
+        own, captured = operands[: node.op.first_captured], operands[node.op.first_captured :]
+        bodies = [run_pass(rewrite, body, evaluate, _with_constants(body.inputs, captured)) for body in node.bodies]
+        return context.builder.add_node(node.op, [*own, *(x for x in captured if not x.is_constant)], bodies)
+
+    outputs = replay(graph, context.builder, inputs, rule)
+    return context.builder.finish([x for x in inputs if not x.is_constant], outputs)
+
+
+def _with_constants(inputs: Sequence[Tensor], captured: Sequence[Tensor]) -> list[Tensor]:
+    first = len(inputs) - len(captured)
+    return [
+        *inputs[:first],
+        *(new if new.is_constant else old for old, new in zip(inputs[first:], captured, strict=True)),
+    ]

@@ -12,10 +12,9 @@ from inferd.passes.context import Context
 def fuse_activations(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not isinstance(node.op, ops.Clamp):
         return None
-    before = context.sole_producer(node, operands, 0)
+    before, reshaped = context.layer_before(node, operands, 0)
     if not (before and isinstance(before.op, ops.Activated) and before.output.encoding == node.output.encoding):
         return None
     low, high = np.clip(before.op.activation, *node.op.bounds).tolist()
-    return context.builder.add(
-        replace(before.op, activation=(low, high)), *before.inputs, encoding=node.output.encoding
-    )
+    fused = replace(before.op, activation=(low, high))
+    return reshaped(context.builder.add(fused, *before.inputs, encoding=node.output.encoding))

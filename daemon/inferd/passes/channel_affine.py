@@ -1,38 +1,40 @@
-"""Folds a product or sum with one constant a channel into the float32 layer before it: batch norm, and bias."""
+"""Folds arithmetic with one constant a channel into the float32 layer before it: batch norm, and bias."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
-from inferd.graph import ElementType, Encoding, Node, Tensor, ops
-from inferd.graph.ops import BinaryFunction
+from inferd.graph import ElementType, Node, Tensor, ops
 from inferd.passes.context import Context
+
+_ARITHMETIC = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": np.divide}
 
 
 def fuse_channel_affine(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     op = node.op
-    if not isinstance(op, ops.Binary) or op.function not in (BinaryFunction.ADD, BinaryFunction.MULTIPLY):
+    if not isinstance(op, ops.Binary) or op.label not in _ARITHMETIC:
         return None
-    position = int(operands[0].is_constant)
-    layer, term = context.sole_producer(node, operands, position), operands[1 - position]
+    position, scales_weights = int(operands[0].is_constant), op.label in ("multiply", "divide")
+    (layer, reshaped), term = context.layer_before(node, operands, position), operands[1 - position]
     if not (layer and isinstance(layer.op, ops.Weighted) and layer.op.activation == ops.UNBOUNDED):
         return None
     x, weights, *bias = layer.inputs
-    constants = (weights, *bias, term)
+    shape, channels = operands[position].shape, weights.shape[0]
     if not (
-        all(tensor.is_constant for tensor in constants)
-        and all(tensor.encoding == Encoding(ElementType.FLOAT32) for tensor in (*constants, layer.output, node.output))
-        and term.rank <= layer.output.rank
-        and term.value.size in {1, weights.shape[0]} & {term.shape[-1] if term.rank else 1}
-        and np.isfinite(term.value).all()
+        (position == 0 or op.label in ("add", "multiply"))
+        and all(tensor.is_constant for tensor in (weights, *bias, term))
+        and layer.output.dtype is node.output.dtype is ElementType.FLOAT32
+        and (weights.dtype is ElementType.FLOAT32 or not scales_weights)
+        and term.rank <= len(shape)
+        and (term.value.size == 1 or term.value.size == term.shape[-1] == shape[-1] == channels)
     ):
         return None
-    per_channel = np.broadcast_to(term.value.ravel(), weights.fixed_shape[:1])
-    new_bias = bias[0].value if bias else np.zeros_like(per_channel)
-    if op.function is BinaryFunction.ADD:
-        new_bias = new_bias + per_channel
-    else:
-        new_bias = new_bias * per_channel
-        weights = Tensor.constant((weights.value.T * per_channel).T)
-    return context.builder.add(replace(layer.op, activation=op.activation), x, weights, Tensor.constant(new_bias))
+    combine, per_channel = _ARITHMETIC[op.label], np.broadcast_to(term.real_value().ravel(), weights.fixed_shape[:1])
+    with np.errstate(all="ignore"):
+        new_bias = combine(bias[0].real_value().astype(np.float32) if bias else np.float32(0), per_channel)
+        weights = Tensor.constant(combine(weights.value.T, per_channel).T) if scales_weights else weights
+    if not (np.isfinite(new_bias).all() and (not scales_weights or np.isfinite(weights.value).all())):
+        return None
+    fused = replace(layer.op, activation=op.activation)
+    return reshaped(context.builder.add(fused, x, weights, Tensor.constant(new_bias)))

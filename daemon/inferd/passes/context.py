@@ -1,9 +1,9 @@
 """What a pass is, and what it can see."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
-from inferd.graph import Graph, GraphBuilder, Node, Tensor
+from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops
 from inferd.graph.builder import Evaluator
 
 
@@ -14,12 +14,26 @@ class Context:
     #: The graph after it, so far.
     builder: GraphBuilder
     evaluate: Evaluator
+    #: What the pass wants to remember about this graph.
+    memo: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def sole_producer(self, node: Node, operands: Sequence[Tensor], position: int) -> Node | None:
         """The new node that makes an operand, unless something else reads that too: it would then run twice."""
         is_shared = self.graph.use_counts[node.inputs[position]] > 1
         return None if is_shared else self.builder.producer(operands[position])
 
+    def layer_before(
+        self, node: Node, operands: Sequence[Tensor], position: int
+    ) -> tuple[Node | None, Callable[[Tensor], Tensor]]:
+        """The sole producer, or the one before it if that is a reshape; and what reshapes its replacement likewise."""
+        before = self.sole_producer(node, operands, position)
+        old = self.graph.producers.get(node.inputs[position])
+        if not (before and old and isinstance(before.op, ops.Reshape) and isinstance(old.op, ops.Reshape)):
+            return before, lambda result: result
+        shape = before.inputs[1]
+        return self.sole_producer(old, before.inputs, 0), lambda result: self.builder.add(ops.Reshape(), result, shape)
+
 
 #: Is shown each old node with its operands in the new graph, and returns what replaces its output, or None to keep it.
+#: It is not shown control flow, but runs on the bodies.
 Pass = Callable[[Context, Node, Sequence[Tensor]], Tensor | None]

@@ -45,7 +45,7 @@ class Reporter:
         return list(map(common_shape, taken, self.add_plan(step.bodies[1], operands[1:], (*within, "else"))))
 
     def _add_loop(self, op: ops.Loop, step: Step, operands: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
-        scanned = range(op.carried, op.carried + op.scanned) if isinstance(op, ops.Scan) else range(0)
+        scanned = range(op.carried, op.first_captured)
         turns = (operands[scanned[0]][0] if scanned else None) or self.last_turns.get(step)
         first = len(self.steps)
         inputs = [shape[1:] if position in scanned else shape for position, shape in enumerate(operands)]

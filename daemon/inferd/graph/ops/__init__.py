@@ -17,6 +17,7 @@ from inferd.graph.ops.elementwise import (
 )
 from inferd.graph.ops.indexing import Gather, GatherElements, GatherNd, Indexed, ScatterNd
 from inferd.graph.ops.layers import (
+    Attention,
     AveragePool,
     Conv,
     Convolution,
@@ -41,7 +42,7 @@ from inferd.graph.ops.window import NO_PADDING, Fit, Padding, Pair, Window
 #: Every operation that a node can hold.
 OPERATIONS: tuple[type[Operation], ...] = (
     *(Convert, Reinterpret, Bitcast, Unary, Clamp, Binary, Compare, Where),
-    *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize, Softmax, LayerNorm),
+    *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize, Softmax, Attention, LayerNorm),
     *(Reduce, ArgReduce, Cumulative),
     *(ShapeOf, Range, Reshape, Transpose, Broadcast, Concat, Slice, Pad, Check),
     *(Gather, GatherElements, GatherNd, ScatterNd),
@@ -56,6 +57,7 @@ __all__ = [
     "UNBOUNDED",
     "Activated",
     "ArgReduce",
+    "Attention",
     "AveragePool",
     "Binary",
     "BinaryFunction",

@@ -19,6 +19,11 @@ Body = Callable[[Sequence[Array]], Sequence[Array]]
 class ControlFlow(Operation, frozen=True):
     feature_level: ClassVar[int] = 4
 
+    @property
+    def first_captured(self) -> int:
+        """The operands from here on are the last inputs of every body, and the same on each of its runs."""
+        raise NotImplementedError
+
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
         """The values of the node's `outputs`."""
         raise NotImplementedError
@@ -37,6 +42,10 @@ def _require_condition(operands: Sequence[Tensor]) -> None:
 
 class If(ControlFlow, frozen=True):
     """Operands: a condition, then the inputs of both bodies. The first body runs if it is true, else the second."""
+
+    @property
+    def first_captured(self) -> int:
+        return 1
 
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
         _require_condition(operands)
@@ -58,6 +67,10 @@ class Loop(ControlFlow, frozen=True):
     """
 
     carried: int
+
+    @property
+    def first_captured(self) -> int:
+        return self.carried
 
     def _infer_turns(self, inputs: Sequence[Tensor], bodies: Sequence[Graph], turns: Dim) -> tuple[Tensor, ...]:
         require(len(bodies) == 1 and 0 <= self.carried <= len(inputs), "it needs one body, and what that carries")
@@ -105,8 +118,12 @@ class Scan(Loop, frozen=True):
 
     scanned: int
 
+    @property
+    def first_captured(self) -> int:
+        return self.carried + self.scanned
+
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
-        end = self.carried + self.scanned
+        end = self.first_captured
         sequences, turns = operands[self.carried : end], None
         require(0 < self.scanned == len(sequences) and all(x.rank for x in sequences), "it needs a sequence to scan")
         for sequence in sequences:
@@ -115,7 +132,7 @@ class Scan(Loop, frozen=True):
         return self._infer_turns([*operands[: self.carried], *rows, *operands[end:]], bodies, turns)
 
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
-        end = self.carried + self.scanned
+        end = self.first_captured
         carried, sequences, fixed, turns = operands[: self.carried], operands[self.carried : end], operands[end:], []
         require(len({len(sequence) for sequence in sequences}) == 1, "the sequences of a scan differ in length")
         for turn in range(len(sequences[0])):

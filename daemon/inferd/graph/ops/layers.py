@@ -3,8 +3,11 @@
 import enum
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from inferd.graph.ops.base import Activated, Operation, require_float, require_rank, require_same_type, sizes_in
 from inferd.graph.ops.window import NO_PADDING, Fit, Pair, Window
+from inferd.graph.quantization import Array
 from inferd.graph.shapes import Dim, Shape, broadcast_shapes, check_axes, compatible, least_count, require, same_dim
 from inferd.graph.tensor import Tensor
 
@@ -161,6 +164,19 @@ class Resize(Operation, frozen=True):
     #: The scale of each axis, where it is not the output's size over the input's.
     scales: tuple[float, float] | None = None
 
+    def positions(self, axis: int, source: int, target: int) -> Array:
+        """Where each output pixel lies in the input, along the height (0) or the width (1)."""
+        # In float32, as the makers' runtimes do it: the last bit can decide which pixel is taken.
+        index = np.arange(target, dtype=np.float32)
+        if self.sampling is Sampling.ALIGN_CORNERS:
+            positions = index * np.float32((source - 1) / max(target - 1, 1))
+        else:
+            offset = 0.5 if self.sampling is Sampling.HALF_PIXEL else 0
+            positions = (index + offset) * np.float32(
+                1 / self.scales[axis] if self.scales else source / target
+            ) - offset
+        return np.asarray(np.clip(positions, 0, source - 1))
+
     def infer(self, x: Tensor, size: Tensor) -> Tensor:
         require_float(x)
         require_rank(x, 4, "input")
@@ -174,11 +190,36 @@ class Softmax(Operation, frozen=True):
     element_cost = 10
 
     axis: int
+    #: Whether a row of nothing but minus infinity, as a mask leaves it, gives zeros and not NaN.
+    zero_empty_rows: bool = False
 
     def infer(self, x: Tensor) -> Tensor:
         require_float(x)
         check_axes([self.axis], x.rank)
         return Tensor(x.real_type, x.shape)
+
+
+class Attention(Operation, frozen=True):
+    """`softmax(scale * queries @ keys.T + mask) @ values` over the last two axes; those before them broadcast."""
+
+    scale: float = 1.0
+    #: As for `Softmax`.
+    zero_empty_rows: bool = False
+
+    def infer(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        require_float(queries)
+        require_same_type(queries, mask or queries)
+        return Matmul().infer(self.scores(queries, keys, mask), values)
+
+    @staticmethod
+    def scores(queries: Tensor, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+        scores = Matmul().infer(queries, keys.with_shape((*keys.shape[:-2], *keys.shape[:-3:-1])))
+        return scores.with_shape(broadcast_shapes(scores.shape, mask.shape)) if mask else scores
+
+    def multiply_adds(self, node: "Node") -> int:
+        queries, keys, values = node.inputs[:3]
+        first = least_count((*self.scores(queries, keys).shape, queries.shape[-1]))
+        return first + least_count((*node.output.shape, values.shape[-2]))
 
 
 class LayerNorm(Operation, frozen=True):

@@ -4,9 +4,12 @@ import enum
 import math
 from typing import ClassVar
 
+import numpy as np
+
 from inferd.graph.enums import ElementType
 from inferd.graph.errors import OperandError
 from inferd.graph.ops.base import Operation, require_rank, require_same_type, sizes_in
+from inferd.graph.quantization import Array
 from inferd.graph.shapes import (
     Dim,
     broadcast_shapes,
@@ -143,6 +146,10 @@ class Pad(Movement, frozen=True):
 
     value: int | float = 0
     mode: PadMode = PadMode.CONSTANT
+
+    def sources(self, size: int, amounts: tuple[int, int]) -> Array:
+        """Unless the mode is constant: for each place along a padded axis, the index that it repeats."""
+        return np.asarray(np.pad(np.arange(size), amounts, self.mode.value))
 
     def infer(self, x: Tensor, amounts: Tensor) -> Tensor:
         values = sizes_in(amounts, "padding", 2 * x.rank)

@@ -1,0 +1,30 @@
+"""Recognises `softmax(scale * queries @ keys.T + mask) @ values`, where nothing else reads the scores."""
+
+from collections.abc import Sequence
+
+from inferd.graph import Node, Tensor, ops
+from inferd.passes.context import Context
+from inferd.passes.matching import Matcher, is_plain
+
+
+def recognize_attention(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if not (isinstance(node.op, ops.Matmul) and is_plain(node)):
+        return None
+    builder, match = context.builder, Matcher(context.builder)
+    softmax = context.sole_producer(node, operands, 0)
+    if not (softmax and isinstance(softmax.op, ops.Softmax) and is_plain(softmax)):
+        return None
+    (logits,) = softmax.inputs
+    if softmax.op.axis != logits.rank - 1:
+        return None
+    for scaled, *mask in ((logits,), *match.either_way(logits, "add")):
+        scale, scores = match.unscaled(scaled)
+        product = match.operands(scores, "matmul")
+        if product and all(context.graph.use_counts.get(x, 1) == 1 for x in (logits, scaled, scores)):
+            queries, rank = product[0], product[1].rank
+            factor, transposed = match.unscaled(product[1])
+            keys = builder.transpose(transposed, (*range(rank - 2), rank - 1, rank - 2))
+            op = ops.Attention(scale * factor, softmax.op.zero_empty_rows)
+            # A factor stays before the product in half precision, where it is there to prevent an overflow.
+            return None if factor != 1 and keys.dtype.is_half else builder.add(op, queries, keys, operands[1], *mask)
+    return None

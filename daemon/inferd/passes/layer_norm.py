@@ -1,0 +1,89 @@
+"""Recognises layer norm over the last axes, where `r` is `1 / sqrt(mean((x - mean(x)) ** 2) + epsilon)`.
+
+1. PyTorch's spelling: `(x - mean(x)) * r`, or a division by the root.
+2. TensorFlow's: `x * f + (shift - mean(x) * f)`, with `f = r * scale`.
+3. A constant factor, then a constant term, after a layer norm that has none.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inferd.graph import GraphBuilder, Node, Tensor, ops
+from inferd.graph.builder import scalar
+from inferd.passes.context import Context
+from inferd.passes.matching import Matcher, is_plain, number
+
+
+class _Statistics(NamedTuple):
+    x: Tensor
+    mean: Tensor
+    op: ops.LayerNorm
+
+
+def recognize_layer_norm(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if node.op.label not in ("add", "multiply", "divide") or not (node.output.dtype.is_float and is_plain(node)):
+        return None
+    builder, match = context.builder, Matcher(context.builder)
+    for side in (0, 1) if node.op.label != "divide" else (0,):
+        first, second = operands[side], operands[1 - side]
+        if second.is_constant:
+            result = _with_constant(builder, context.sole_producer(node, operands, side), node.op.label, second)
+        elif node.op.label == "add":
+            result = _as_tensorflow(match, first, second)
+        else:
+            found = _statistics(match, second, is_inverse=node.op.label == "multiply")
+            fits = found and match.operands(first, "subtract") == (found.x, found.mean)
+            result = _layer_norm(builder, found) if found and fits else None
+        if result:
+            return result
+    return None
+
+
+def _layer_norm(builder: GraphBuilder, found: _Statistics, *constants: Tensor) -> Tensor:
+    return builder.add(found.op, found.x, *(constants or (scalar(value, found.x.dtype) for value in (1, 0))))
+
+
+def _fits(constant: Tensor, x: Tensor) -> bool:
+    """Whether it leaves the shape as it is."""
+    pairs = zip(reversed(constant.shape), reversed(x.shape), strict=False)
+    return constant.is_constant and constant.rank <= x.rank and all(own in (1, size) for own, size in pairs)
+
+
+def _with_constant(builder: GraphBuilder, norm: Node | None, label: str, constant: Tensor) -> Tensor | None:
+    if not (norm and isinstance(norm.op, ops.LayerNorm) and is_plain(norm) and _fits(constant, norm.output)):
+        return None
+    x, scale, shift = norm.inputs
+    if number(shift) == 0 and label == "add":
+        return builder.add(norm.op, x, scale, constant)
+    if number(shift) == 0 and number(scale) == 1 and label == "multiply":
+        return builder.add(norm.op, x, constant, shift)
+    return None
+
+
+def _as_tensorflow(match: Matcher, product: Tensor, difference: Tensor) -> Tensor | None:
+    shift, subtracted = match.operands(difference, "subtract") or (difference, difference)
+    for x, factor in match.either_way(product, "multiply"):
+        for inverse, scale in match.either_way(factor, "multiply"):
+            if not (_fits(scale, x) and _fits(shift, x) and (found := _statistics(match, inverse, is_inverse=True))):
+                continue
+            if found.x is x and (found.mean, factor) in match.either_way(subtracted, "multiply"):
+                return _layer_norm(match.builder, found, scale, shift)
+    return None
+
+
+def _statistics(match: Matcher, root: Tensor, is_inverse: bool) -> _Statistics | None:
+    """Of the tensor whose deviation, or its inverse, this is."""
+    if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
+        root, is_inverse = quotient[1], False
+    for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
+        for variance, small in match.either_way(total, "add"):
+            if (epsilon := number(small)) is None or not (outer := match.node(variance, "reduce_mean")):
+                continue
+            (centred,) = match.operands(outer.inputs[0], "square") or (variance,)
+            x, mean = match.operands(centred, "subtract") or (centred, centred)
+            inner, op = match.node(mean, "reduce_mean"), outer.op
+            if inner and inner.op == op and inner.inputs == (x,) and isinstance(op, ops.Reduce) and op.keep_dims:
+                axis = x.rank - len(op.axes)
+                if op.axes and min(op.axes) == axis and root.rank == x.rank:
+                    return _Statistics(x, mean, ops.LayerNorm(axis, epsilon))
+    return None

@@ -1,0 +1,48 @@
+"""Spells arithmetic on plain floats in the way that drivers have kernels for.
+
+1. A power of 1, 2, 3, -1, 1/2 or -1/2 becomes products and roots, and `x * x` a square.
+2. Rounded values that are converted to integers that can hold them, and back again, stay as they are.
+"""
+
+from collections.abc import Callable, Sequence
+
+from inferd.graph import ElementType, GraphBuilder, Node, Tensor, ops
+from inferd.graph.builder import scalar
+from inferd.graph.ops import BinaryFunction, UnaryFunction
+from inferd.passes.context import Context
+from inferd.passes.matching import Matcher, is_plain, number
+
+_POWERS: dict[float | None, Callable[[GraphBuilder, Tensor], Tensor]] = {
+    1: lambda builder, x: x,
+    2: lambda builder, x: builder.unary(UnaryFunction.SQUARE, x),
+    3: lambda builder, x: builder.binary(BinaryFunction.MULTIPLY, builder.unary(UnaryFunction.SQUARE, x), x),
+    -1: lambda builder, x: builder.binary(BinaryFunction.DIVIDE, scalar(1, x.dtype), x),
+    0.5: lambda builder, x: builder.unary(UnaryFunction.SQRT, x),
+    -0.5: lambda builder, x: builder.unary(UnaryFunction.RSQRT, x),
+}
+
+
+def simplify_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if not (isinstance(node.op, ops.Binary | ops.Convert) and node.output.dtype.is_float and is_plain(node)):
+        return None
+    x, other = operands[0], operands[-1]
+    if node.op.label == "power" and other.rank <= x.rank and (power := _POWERS.get(number(other))):
+        return power(context.builder, x)
+    if node.op.label == "multiply" and x is other:
+        return context.builder.unary(UnaryFunction.SQUARE, x)
+    if node.op.label == "convert" and x.dtype.is_integer:
+        match = Matcher(context.builder)
+        for real in match.operands(x, "convert"):
+            if real.dtype is node.output.dtype and _survives(match, real, x.dtype):
+                return real
+    return None
+
+
+def _survives(match: Matcher, real: Tensor, integers: ElementType) -> bool:
+    clamp = match.node(real, "clamp")
+    if not (clamp and isinstance(clamp.op, ops.Clamp)):
+        # No format defines what a float becomes that overflows these.
+        return integers in (ElementType.INT32, ElementType.INT64) and bool(match.node(real, "round"))
+    low, high = integers.limits
+    fits = all(float(bound).is_integer() and low <= bound <= high for bound in clamp.op.bounds)
+    return fits and bool(match.node(clamp.inputs[0], "round"))

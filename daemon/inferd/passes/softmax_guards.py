@@ -1,0 +1,66 @@
+"""Takes the selections around a masked softmax into arithmetic, so that they cut no driver's step in two.
+
+1. PyTorch's guard, `where(all(x == -inf), 0, softmax(x))`, and its ONNX form, `where(isnan(y), 0, y)`, become a
+   softmax that gives zeros for such rows. A NaN among the scores stays one, where the second form would hide it.
+2. `where(mask, lowest, scores)` before a softmax becomes a sum, in which the scores are lost to rounding.
+"""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from inferd.graph import ElementType, Node, Tensor, ops
+from inferd.graph.builder import scalar
+from inferd.passes.context import Context
+from inferd.passes.matching import Matcher, is_plain, number
+
+#: In float32, adding anything under 1e22 to this changes nothing.
+_ABSORBING = -1e30
+
+
+def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if not (isinstance(node.op, ops.Where | ops.Softmax) and is_plain(node)):
+        return None
+    builder, match = context.builder, Matcher(context.builder)
+    if isinstance(node.op, ops.Softmax):
+        masked = _as_sum(match, operands[0])
+        return masked and builder.add(node.op, masked)
+    condition, zeros, shares = operands
+    softmax = match.node(shares, "softmax")
+    if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
+        return None
+    if match.operands(condition, "not_equal") == (shares, shares) or _tests_rows(match, condition, softmax):
+        return builder.add(replace(softmax.op, zero_empty_rows=True), *softmax.inputs)
+    return None
+
+
+def _is_zeros_like(match: Matcher, zeros: Tensor, softmax: Node) -> bool:
+    """With a free dimension, they are taken to have the result's size there, as `zeros_like` gives them."""
+    source, *_ = match.operands(zeros, "broadcast") or (zeros,)
+    fits = zeros.shape == softmax.output.shape or (number(zeros) == 0 and zeros.rank <= softmax.output.rank)
+    return fits and source.is_constant and not source.value.any()
+
+
+def _tests_rows(match: Matcher, condition: Tensor, softmax: Node) -> bool:
+    assert isinstance(softmax.op, ops.Softmax)
+    for has_any in match.operands(condition, "not"):
+        reduction = match.node(has_any, "reduce_max")
+        if reduction and reduction.op == ops.Reduce(ops.Reduction.MAX, (softmax.op.axis,), keep_dims=True):
+            for is_masked in match.operands(reduction.inputs[0], "not"):
+                pairs = match.either_way(is_masked, "equal")
+                return any(x is softmax.inputs[0] and number(bound) == -math.inf for x, bound in pairs)
+    return False
+
+
+def _as_sum(match: Matcher, masked: Tensor) -> Tensor | None:
+    if masked.dtype is not ElementType.FLOAT32 or not (selection := match.operands(masked, "where")):
+        return None
+    condition, *choices = selection
+    for side in (0, 1):
+        fill, scores = number(choices[side]), choices[1 - side]
+        if fill is not None and fill <= _ABSORBING and match.node(match.unscaled(scores)[1], "matmul"):
+            choices[1 - side] = scalar(0, masked.dtype)
+            mask = match.builder.add(ops.Where(), condition, *choices)
+            return match.builder.binary(ops.BinaryFunction.ADD, scores, mask)
+    return None

@@ -1,0 +1,75 @@
+"""Lowers matrix products, softmax, and the attention that is made of them."""
+
+import numpy as np
+
+from inferd.graph import Node, OperandError, Tensor, ops
+from inferd.graph.ops import BinaryFunction
+from inferd_xnnpack.lowering import emit, lowering
+from inferd_xnnpack.subgraph import Subgraph
+
+_TRANSPOSED = 0x1
+_MULTIPLY = ops.Binary(BinaryFunction.MULTIPLY)
+
+
+def _multiply(subgraph: Subgraph, left: Tensor, right: Tensor, output: Tensor, flags: int = 0) -> None:
+    operands = (subgraph.reshaped(x, (1,) * (output.rank - x.rank) + x.fixed_shape) for x in (left, right))
+    subgraph.node("batch_matrix_multiply", *operands, output, flags=flags)
+
+
+@lowering(ops.Matmul)
+def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
+    left, right = node.inputs
+    if 0 in left.shape:  # a sum of no products
+        subgraph.reshape(Tensor.constant(np.zeros(node.output.fixed_shape, left.dtype.numpy)), node.output)
+    else:
+        _multiply(subgraph, left, right, node.output)
+
+
+@lowering(ops.Attention, takes_half=False)  # scores would overflow
+def attention(op: ops.Attention, subgraph: Subgraph, node: Node) -> None:
+    queries, keys, values, *mask = node.inputs
+    if 0 in keys.shape:
+        raise OperandError(f"{node}: there is nothing to attend to")
+    if op.scale != 1:
+        queries = emit(subgraph, _MULTIPLY, queries, Tensor.constant(np.float32(op.scale)))
+    scores = op.scores(queries, keys)
+    _multiply(subgraph, queries, keys, scores, _TRANSPOSED)
+    for term in mask:
+        scores = emit(subgraph, ops.Binary(BinaryFunction.ADD), scores, term)
+    shares, is_filled = _softmax_of_rows(subgraph, scores, op.zero_empty_rows)
+    result = emit(subgraph, ops.Matmul(), shares, values, into=None if is_filled else node.output)
+    if is_filled:
+        emit(subgraph, _MULTIPLY, result, is_filled, into=node.output)
+
+
+def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple[Tensor, Tensor | None]:
+    """Where rows may be empty, those get even shares, and the second result is 0 for them and 1 for the others."""
+    last = x.rank - 1
+    if not may_be_empty:
+        return emit(subgraph, ops.Softmax(last), x), None
+
+    def apply(function: BinaryFunction, *terms: Tensor | float, bounds: ops.Bounds = ops.UNBOUNDED) -> Tensor:
+        operands = (t if isinstance(t, Tensor) else Tensor.constant(np.array(t, x.dtype.numpy)) for t in terms)
+        return emit(subgraph, ops.Binary(function, activation=bounds), *operands)
+
+    # XNNPACK cannot compare, but half of any finite number is far above the lowest one.
+    half = apply(BinaryFunction.MULTIPLY, emit(subgraph, ops.Reduce(ops.Reduction.MAX, (last,), True), x), 0.5)
+    is_filled = apply(BinaryFunction.SUBTRACT, half, float(np.finfo(x.dtype.numpy).min), bounds=(0.0, 1.0))
+    floor = apply(BinaryFunction.DIVIDE, -1, apply(BinaryFunction.SUBTRACT, 1, is_filled))  # minus infinity if filled
+    return emit(subgraph, ops.Softmax(last), apply(BinaryFunction.MAXIMUM, x, floor)), is_filled
+
+
+@lowering(ops.Softmax)
+def softmax(op: ops.Softmax, subgraph: Subgraph, node: Node) -> None:
+    (x,) = node.inputs
+    if op.axis == x.rank - 1:
+        if op.zero_empty_rows:
+            emit(subgraph, _MULTIPLY, *filter(None, _softmax_of_rows(subgraph, x, True)), into=node.output)
+        else:
+            subgraph.node("softmax", x, node.output)
+        return
+    order = list(range(x.rank))
+    order[op.axis], order[-1] = order[-1], order[op.axis]
+    swap = ops.Transpose(tuple(order))
+    result = emit(subgraph, ops.Softmax(x.rank - 1, op.zero_empty_rows), emit(subgraph, swap, x))
+    emit(subgraph, swap, result, into=node.output)
