@@ -3,13 +3,20 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: run test lint format bench clean
+.PHONY: run test test-models fuzz lint format bench clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
 
 test: $(VENV)/.tools  ## the tests; those on the model corpus are skipped without it
 	$(BIN)/pytest $(ARGS)
+
+test-models: $(VENV)/.tools  ## public models, which it downloads, against their makers' runtimes
+	$(PIP) --editable '.[models]'
+	$(BIN)/pytest -m downloads tests/test_public_models.py $(ARGS)
+
+fuzz: $(VENV)/.tools  ## a long search for a damaged file that is mishandled
+	INFERD_MUTATIONS=2000 $(BIN)/pytest --timeout 0 tests/formats/test_bad_files.py -k damage $(ARGS)
 
 lint: $(VENV)/.tools  ## style, types and import layers
 	$(BIN)/ruff check

@@ -27,11 +27,13 @@ class Context:
     ) -> tuple[Node | None, Callable[[Tensor], Tensor]]:
         """The sole producer, or the one before it if that is a reshape; and what reshapes its replacement likewise."""
         before = self.sole_producer(node, operands, position)
-        old = self.graph.producers.get(node.inputs[position])
-        if not (before and old and isinstance(before.op, ops.Reshape) and isinstance(old.op, ops.Reshape)):
+        if not (before and isinstance(before.op, ops.Reshape)):
             return before, lambda result: result
-        shape = before.inputs[1]
-        return self.sole_producer(old, before.inputs, 0), lambda result: self.builder.add(ops.Reshape(), result, shape)
+        x, shape = before.inputs
+        old = self.graph.producers[node.inputs[position]]
+        # A reshape that the old graph lacks comes from an earlier fusion, and is all that reads its input.
+        layer = self.sole_producer(old, [x], 0) if isinstance(old.op, ops.Reshape) else self.builder.producer(x)
+        return layer, lambda result: self.builder.add(ops.Reshape(), result, shape)
 
 
 #: Is shown each old node with its operands in the new graph, and returns what replaces its output, or None to keep it.

@@ -12,12 +12,15 @@ def fuse_padding(context: Context, node: Node, operands: Sequence[Tensor]) -> Te
     op = node.op
     if not isinstance(op, ops.Conv) or op.window.fit is not ops.Fit.FLOOR or op.quantize_input:
         return None
-    pad = context.builder.producer(operands[0])
+    builder, order = context.builder, [0, 1, 2, 3]
+    pad = builder.producer(operands[0])
+    if pad and isinstance(pad.op, ops.Transpose):  # as at the start of an NCHW network
+        pad, order = builder.producer(pad.inputs[0]), list(pad.op.permutation)
     if not (pad and pad.op == ops.Pad() and pad.inputs[1].is_constant):
         return None
-    batch, *space, channels = pad.inputs[1].value.reshape(2, 4).T.tolist()
+    batch, *space, channels = pad.inputs[1].value.reshape(2, 4).T[order].tolist()
     if any(batch + channels) or 0 in pad.inputs[0].shape:
         return None
     rows, columns = ((own[0] + more[0], own[1] + more[1]) for own, more in zip(op.window.padding, space, strict=True))
     fused = replace(op, window=replace(op.window, padding=(rows, columns)))
-    return context.builder.add(fused, pad.inputs[0], *operands[1:], encoding=node.output.encoding)
+    return builder.add(fused, builder.transpose(pad.inputs[0], order), *operands[1:], encoding=node.output.encoding)

@@ -25,12 +25,14 @@ def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Te
     builder, match = context.builder, Matcher(context.builder)
     if isinstance(node.op, ops.Softmax):
         masked = _as_sum(match, operands[0])
+        context.memo[masked] = operands[0]
         return masked and builder.add(node.op, masked)
     condition, zeros, shares = operands
     softmax = match.node(shares, "softmax")
     if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
         return None
-    if match.operands(condition, "not_equal") == (shares, shares) or _tests_rows(match, condition, softmax):
+    scores = context.memo.get(softmax.inputs[0], softmax.inputs[0])  # as the guard knows them
+    if match.operands(condition, "not_equal") == (shares, shares) or _tests_rows(match, condition, scores, softmax.op):
         return builder.add(replace(softmax.op, zero_empty_rows=True), *softmax.inputs)
     return None
 
@@ -42,14 +44,13 @@ def _is_zeros_like(match: Matcher, zeros: Tensor, softmax: Node) -> bool:
     return fits and source.is_constant and not source.value.any()
 
 
-def _tests_rows(match: Matcher, condition: Tensor, softmax: Node) -> bool:
-    assert isinstance(softmax.op, ops.Softmax)
+def _tests_rows(match: Matcher, condition: Tensor, scores: Tensor, softmax: ops.Softmax) -> bool:
     for has_any in match.operands(condition, "not"):
         reduction = match.node(has_any, "reduce_max")
-        if reduction and reduction.op == ops.Reduce(ops.Reduction.MAX, (softmax.op.axis,), keep_dims=True):
+        if reduction and reduction.op == ops.Reduce(ops.Reduction.MAX, (softmax.axis,), keep_dims=True):
             for is_masked in match.operands(reduction.inputs[0], "not"):
                 pairs = match.either_way(is_masked, "equal")
-                return any(x is softmax.inputs[0] and number(bound) == -math.inf for x, bound in pairs)
+                return any(x is scores and number(bound) == -math.inf for x, bound in pairs)
     return False
 
 
