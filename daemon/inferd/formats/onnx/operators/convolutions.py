@@ -1,0 +1,175 @@
+"""Convolutions, and the operators that share their windows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from inferd.formats.composites.arranging import elements, full, iota, pad
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.normalizing import widened
+from inferd.formats.composites.sampling import LINEAR, Outside, Taps, axis_taps, blend, joined_taps, pixel_table
+from inferd.formats.composites.windows import (
+    Geometry,
+    convolve,
+    to_channels_first,
+    to_channels_last,
+    transposed_weights,
+)
+from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.table import operator
+from inferd.graph import GraphBuilder, Tensor, ops
+from inferd.graph.builder import Size
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.shapes import require
+
+_SAME = {"SAME_UPPER": ops.Fit.SAME, "SAME_LOWER": ops.Fit.SAME_LOWER}
+
+
+def read_geometry(call: Call, axes: int, ceil: bool = False) -> Geometry:
+    require(axes > 0, "the input has no spatial axis")
+    mode = call.text("auto_pad", "NOTSET") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", *_SAME):
+        raise UnsupportedError(f"auto_pad {mode}")
+    pads = call.integers("pads", ()) or [0] * 2 * axes
+    require(mode == "NOTSET" or not any(pads), "it has both auto_pad and pads")
+    strides, dilations = (call.integers(name, ()) or [1] * axes for name in ("strides", "dilations"))
+    require(len(strides) == len(dilations) == axes and len(pads) == 2 * axes, "a setting does not fit the input's rank")
+    require(min(*strides, *dilations) > 0 and min(pads) >= 0, "a stride, a dilation or a padding is out of range")
+    fit = _SAME.get(mode, ops.Fit.CEIL if ceil else ops.Fit.FLOOR)
+    return Geometry(strides, dilations, pads[:axes], pads[axes:], fit)
+
+
+def _kernel(call: Call, x: Tensor, weights: Tensor) -> tuple[int, ...]:
+    require(x.rank == weights.rank > 2, f"{x} and {weights} are no image and its weights")
+    if not weights.is_fixed:
+        raise UnsupportedError("weights that have a free dimension")
+    kernel = weights.fixed_shape[2:]
+    require(tuple(call.integers("kernel_shape", ())) in ((), kernel), "kernel_shape is not the weights'")
+    return kernel
+
+
+def convolution(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    """With the node's attributes, and in ONNX's order of axes."""
+    builder, geometry = call.builder, read_geometry(call, len(_kernel(call, x, weights)))
+    x, weights = to_channels_last(builder, x), to_channels_last(builder, weights)
+    return to_channels_first(builder, convolve(builder, x, weights, bias, geometry, call.integer("group", 1)))
+
+
+@operator("Conv")
+def conv(call: Call) -> Tensor:
+    return convolution(call, call.input(0), call.input(1), call.optional(2))
+
+
+@operator("ConvTranspose")
+def conv_transpose(call: Call) -> Tensor:
+    builder, x, bias, groups = call.builder, call.input(0), call.optional(2), call.integer("group", 1)
+    kernel = _kernel(call, x, call.input(1))
+    geometry, none = read_geometry(call, len(kernel)), [0] * len(kernel)
+    extra = call.integers("output_padding", ()) or none
+    require(len(extra) == len(kernel) and min(extra) >= 0, "output_padding does not fit the input")
+    before, after = _crops(call, builder.sizes(x)[2:], kernel, geometry, extra)
+    x, weights = to_channels_last(builder, x), transposed_weights(builder, call.input(1), groups)
+    first, last = ([amount for amount in side if isinstance(amount, int)] for side in (before, after))
+    if len(first) == len(last) == len(kernel):
+        net = [more - less for more, less in zip(extra, last, strict=True)]
+        geometry = replace(geometry, before=first, after=[max(-amount, 0) for amount in net], fit=ops.Fit.FLOOR)
+        result = convolve(builder, x, weights, bias, geometry, groups, [max(amount, 0) for amount in net])
+        return to_channels_first(builder, result)
+    whole = convolve(
+        builder, x, weights, None, Geometry(geometry.strides, geometry.dilations, none, none), groups, extra
+    )
+    starts, ends = ([0, *((-Expr(builder, amount)).size for amount in side), 0] for side in (before, after))
+    cropped = Expr(builder, pad(builder, whole, starts, ends))
+    return to_channels_first(builder, (cropped + bias if bias else cropped).tensor)
+
+
+def _crops(
+    call: Call, sizes: Sequence[Size], kernel: Sequence[int], geometry: Geometry, extra: Sequence[int]
+) -> tuple[Sequence[Size], Sequence[Size]]:
+    """What a transposed convolution takes off each end. Negative amounts, only ever at the far end, add to it."""
+    wanted = call.integers("output_shape", ())
+    if not wanted and geometry.fit is ops.Fit.FLOOR:
+        return geometry.before, geometry.after
+    require(len(wanted) in (0, len(kernel), len(kernel) + 2), "output_shape does not fit the input")
+    before, after = [], []
+    for axis, stride in enumerate(geometry.strides):
+        overhang = (kernel[axis] - 1) * geometry.dilations[axis] + 1 + extra[axis] - stride
+        total = Expr(call.builder, max(overhang, 0))
+        if wanted:
+            total = Expr(call.builder, sizes[axis]) * stride + overhang - wanted[axis - len(kernel)]
+        first = (total.maximum(0) + int(geometry.fit is not ops.Fit.SAME)) // 2
+        before.append(first.size)
+        after.append((total - first).size)
+    return before, after
+
+
+def _window_pixels(
+    builder: GraphBuilder, geometry: Geometry, axis: int, sizes: Sequence[Size], kernel: Sequence[Size]
+) -> tuple[Size, Expr]:
+    """How many windows an axis has, and its index under each step of each, in [*kernel, *windows]."""
+    stride, dilation, before = geometry.strides[axis], geometry.dilations[axis], geometry.before[axis]
+    slack = (
+        Expr(builder, sizes[axis]) + before + geometry.after[axis] - (Expr(builder, kernel[axis]) - 1) * dilation - 1
+    )
+    count = (slack.checked(slack >= 0, "the image is too small for the kernel") // stride + 1).size
+    steps, windows = (
+        iota(builder, kernel[axis], axis, 2 * len(sizes)),
+        iota(builder, count, len(sizes) + axis, 2 * len(sizes)),
+    )
+    return count, steps * dilation + windows * stride - before
+
+
+@operator("Col2Im")
+def columns_to_image(call: Call) -> Expr:
+    builder, x = call.builder, call.input(0)
+    sizes, block = elements(builder, call.input(1)), elements(builder, call.input(2))
+    require(x.rank == 3 and len(sizes) == len(block), "it needs an input of rank 3, and a block of the image's rank")
+    geometry, area = read_geometry(call, len(sizes)), builder.product(sizes)
+    place, is_inside, windows = Expr(builder, 0), Expr(builder, 0).equal(0), []
+    for axis, size in enumerate(sizes):
+        count, pixels = _window_pixels(builder, geometry, axis, sizes, block)
+        place, is_inside = place * size + pixels, is_inside & (pixels >= 0) & (pixels < size)
+        windows.append(count)
+    batch, rows, length = builder.sizes(x)
+    channels = Expr(builder, rows) // builder.product(block)
+    channels = channels.checked(
+        Expr(builder, length).equal(builder.product(windows)), "it needs a column for each block"
+    )
+    planes = builder.product([batch, channels.size])
+    terms = Expr(builder, x).reshape([planes, builder.product([*block, length])]).transpose((1, 0))
+    # The padding is summed in one more pixel, which is then dropped.
+    image = Expr(builder, full(builder, [(Expr(builder, area) + 1).size, planes], 0, x.dtype))
+    image = image.add(ops.ScatterNd(combine=ops.Reduction.SUM), place.where(is_inside, area).reshape([-1, 1]), terms)
+    kept = Expr(builder, builder.slice(image.tensor, 0, 0, area))
+    return kept.transpose((1, 0)).reshape([batch, channels.size, *sizes])
+
+
+@operator("DeformConv")
+def deformable_conv(call: Call) -> Tensor:
+    """Lays the samples of each window side by side, in an image that a plain convolution reads."""
+    builder, x, weights, mask = call.builder, call.input(0), call.input(1), call.optional(4)
+    kernel, fields = _kernel(call, x, weights), call.integer("offset_group", 1)
+    require(fields > 0, "offset_group must be positive")
+    geometry, (batch, channels, *sizes) = read_geometry(call, len(kernel)), builder.sizes(x)
+    windows, pixels = zip(
+        *(_window_pixels(builder, geometry, at, sizes, kernel) for at in range(len(kernel))), strict=True
+    )
+    images, steps, area = builder.product([batch, fields]), builder.product(kernel), builder.product(windows)
+    offsets = Expr(builder, call.input(2)).reshape([images, steps, len(kernel), area])
+    offsets = Expr(builder, widened(builder, offsets.tensor))
+
+    def taps(axis: int) -> Taps:
+        regular = Expr(builder, builder.broadcast(pixels[axis].tensor, [*kernel, *windows])).reshape([steps, area])
+        return axis_taps(offsets.take(2, axis) + regular.to(offsets.tensor.dtype), sizes[axis], LINEAR, Outside.ZEROS)
+
+    field_channels = (Expr(builder, channels) // fields).size
+    table = pixel_table(builder, to_channels_last(builder, builder.reshape(x, [images, field_channels, *sizes])))
+    samples = blend(table, joined_taps(iota(builder, images, 0, 3), sizes, [*map(taps, range(len(kernel)))])).to(
+        x.dtype
+    )
+    if mask:
+        samples *= builder.reshape(mask, [images, steps, area, 1])
+    columns = samples.reshape([batch, fields, steps, area, field_channels]).transpose((0, 3, 2, 1, 4))
+    row = builder.reshape(to_channels_last(builder, weights), [builder.size(weights, 0), 1, steps, -1])
+    op = ops.Conv(groups=call.integer("group", 1))
+    result = columns.reshape([batch, area, steps, channels]).add(op, row, *filter(None, [call.optional(3)]))
+    return to_channels_first(builder, result.reshape([batch, *windows, builder.size(weights, 0)]).tensor)

@@ -1,0 +1,118 @@
+"""Convolutions and matrix products of quantised tensors, and of plain integers."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from inferd.formats.composites.expression import Expr
+from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.grids import Grid
+from inferd.formats.onnx.operators.convolutions import convolution
+from inferd.formats.onnx.operators.products import matrix_product
+from inferd.formats.onnx.table import operator
+from inferd.graph import ElementType, GraphBuilder, Tensor
+from inferd.graph.builder import TO_THE_END
+from inferd.graph.ops import UnaryFunction
+from inferd.graph.shapes import require
+
+#: Float32 holds every integer up to this.
+_EXACT_UP_TO = 2**24
+#: Of an 8-bit integer from any other, and so from its zero point.
+_FARTHEST = 255
+_MOST_PIECES = 64
+
+
+def stored_type(call: Call, zero_point: int, default: Tensor) -> ElementType:
+    """The output has the type of its zero point, if there is one."""
+    return (call.optional(zero_point) or default).dtype
+
+
+@operator("QLinearConv")
+def quantized_conv(call: Call) -> Tensor:
+    inputs, weights, bias = Grid.at(call, 1), Grid.at(call, 4, axis=0), call.optional(8)
+    real = convolution(
+        call, inputs.read(call.input(0)), weights.read(call.input(3)), bias and inputs.of_sums(weights).read(bias)
+    )
+    return Grid.at(call, 6).store_result(real, call.input(7).dtype)
+
+
+@operator("QLinearMatMul")
+def quantized_matmul(call: Call) -> Tensor:
+    left = Grid.at(call, 1, axis=-2, broadcasts=True).read(call.input(0))
+    right = Grid.at(call, 4, axis=-1, broadcasts=True).read(call.input(3))
+    return Grid.at(call, 6).store_result(matrix_product(call.builder, left, right), call.input(7).dtype)
+
+
+def _largest_sum(weights: Tensor, summed: tuple[int, ...]) -> float:
+    """A bound on any partial sum of products with 8-bit inputs less their zero point."""
+    if not weights.is_constant:
+        return _FARTHEST**2 * float(np.prod([weights.shape[axis] or np.inf for axis in summed]))
+    # The inputs reach only so far up and down together, so weights of opposite signs do not add to each other's worst.
+    values = weights.real_value()
+    sums = (np.maximum(signed, 0).sum(summed, np.float64).max(initial=0) for signed in (values, -values))
+    return _FARTHEST * float(max(sums))
+
+
+def _pieces(builder: GraphBuilder, x: Tensor, axis: int, size: int, length: int) -> list[Tensor]:
+    """Along an axis that has no scales of its own."""
+    stops = {start: start + length if start + length < size else TO_THE_END for start in range(0, size, length)}
+    if not x.is_constant:
+        return [builder.slice(x, axis, *bounds) for bounds in stops.items()]
+    return [Tensor.constant(part, x.quantization) for part in np.split(x.value, [*stops][1:], axis)]
+
+
+def _exact_sums(
+    builder: GraphBuilder,
+    layer: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    weights: Tensor,
+    summed: tuple[int, ...],
+    split_axis: int | None,
+) -> Expr:
+    """A layer of whole numbers as int32: in float32 where that is exact, in pieces if need be, and else in float64.
+
+    `summed` are the axes of the weights that it sums over. It is split along the first, and the input's `split_axis`.
+    """
+
+    def whole(x: Tensor, weights: Tensor) -> Expr:
+        # The rounding changes nothing, and shows a pass that the conversion loses nothing.
+        return Expr(builder, layer(x, weights)).apply(UnaryFunction.ROUND).to(ElementType.INT32)
+
+    if _largest_sum(weights, summed) <= _EXACT_UP_TO:
+        return whole(x, weights)
+    if split_axis is not None and (size := weights.shape[summed[0]]):
+        for count in range(2, min(size, _MOST_PIECES) + 1):
+            cut = partial(_pieces, builder, size=size, length=-(-size // count))
+            parts = cut(weights, summed[0])
+            if all(_largest_sum(part, summed) <= _EXACT_UP_TO for part in parts):
+                return reduce(Expr.__add__, map(whole, cut(x, split_axis), parts))
+    wide = layer(builder.convert(x, ElementType.FLOAT64), builder.convert(weights, ElementType.FLOAT64))
+    return Expr(builder, wide).to(ElementType.INT64).to(ElementType.INT32)
+
+
+def _centred(call: Call, input_axis: int | None, weights_axis: int, broadcasts: bool) -> tuple[Tensor, Tensor]:
+    """Input and weights less their zero points."""
+    x, weights = call.input(0), call.input(1)
+    for operand in (x, weights):
+        require(operand.dtype in (ElementType.INT8, ElementType.UINT8), f"{operand} must be 8-bit integers")
+    grid = Grid.of_integers(call, 3, weights_axis, broadcasts)
+    centred = grid.read(weights) if weights.is_constant else grid.read_as_float(weights)
+    return Grid.of_integers(call, 2, input_axis, broadcasts).read_as_float(x), centred
+
+
+@operator("MatMulInteger")
+def integer_matmul(call: Call) -> Expr:
+    x, weights = _centred(call, -2, -1, broadcasts=True)
+    require(x.rank and weights.rank, "it takes no scalars")
+    return _exact_sums(call.builder, partial(matrix_product, call.builder), x, weights, (max(weights.rank - 2, 0),), -1)
+
+
+@operator("ConvInteger")
+def integer_conv(call: Call) -> Expr:
+    x, weights = _centred(call, None, 0, broadcasts=False)
+    require(x.rank == weights.rank > 2, f"{x} and {weights} are no image and its weights")
+    split_axis = 1 if call.integer("group", 1) == 1 else None
+    return _exact_sums(
+        call.builder, partial(convolution, call, bias=None), x, weights, (*range(1, weights.rank),), split_axis
+    )
