@@ -1,11 +1,13 @@
 """A model's files on disk: which ones count, and how to tell that one has changed."""
 
 import hashlib
+import os
 import stat
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from inferd.graph.errors import ModelError
+from inferd.graph.limits import MAX_FILE_BYTES
 
 MODEL_SUFFIXES = (".pte", ".tflite", ".onnx")
 
@@ -33,6 +35,11 @@ def stamp(path: Path) -> Stamp:
     return Status(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def _real(path: Path) -> Path:
+    """Unlike `Path.resolve`, it raises nothing for a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 class ModelFiles:
     """Reads a model and the files beside it, and records what it looked at.
 
@@ -55,6 +62,7 @@ class ModelFiles:
 
     def beside(self, name: str) -> bytes | None:
         """The content of a file in the model's folder, or None if there is none."""
+        name = str(PurePath(name))  # one copy in memory, however it is spelled
         if name not in self._contents:
             self._contents[name] = self._read(name)
         return self._contents[name]
@@ -70,10 +78,17 @@ class ModelFiles:
             raise ModelError(f"the model names {name!r}, which is outside its folder")
         path = self.path.parent / name
         before = self.stamps[name] = stamp(path)
+        target = _real(path)
+        # In a Hugging Face cache or a Kubernetes mount, the model and its other files are all links into one folder.
+        if not any(map(target.is_relative_to, (_real(self.path.parent), _real(self.path).parent))):
+            raise ModelError(f"the model names {name!r}, which is a link to a place outside its folder")
         try:
-            if not stat.S_ISREG(path.stat().st_mode):
+            status = target.stat()
+            if not stat.S_ISREG(status.st_mode):
                 raise ModelError(f"{name} is not a regular file")
-            content = path.read_bytes()
+            if status.st_size > MAX_FILE_BYTES:
+                raise ModelError(f"{name} has {status.st_size} bytes, over the limit of {MAX_FILE_BYTES}")
+            content = target.read_bytes()
         except FileNotFoundError:
             return None
         except OSError as error:

@@ -1,16 +1,24 @@
 """One ONNX node, as its lowering sees it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import onnx
 from onnx import AttributeProto, helper
 
-from inferd.files import ModelFiles
-from inferd.formats.onnx.tensors import read_constant
-from inferd.graph import GraphBuilder, Tensor
+from inferd.formats.composites.expression import Expr
+from inferd.formats.onnx.syntax import Attribute, Block
+from inferd.formats.onnx.values import TensorList, Value
+from inferd.graph import ElementType, GraphBuilder, Tensor
 from inferd.graph.errors import OperandError, UnsupportedError
 from inferd.graph.shapes import require
+
+_Meaning = TypeVar("_Meaning")
+
+
+class Subgraph(NamedTuple):
+    block: Block
+    #: Adds its nodes to the builder, for these inputs, and gives its outputs.
+    lower: Callable[[GraphBuilder, Sequence[Value]], list[Value]]
 
 
 class Call:
@@ -19,32 +27,54 @@ class Call:
     def __init__(
         self,
         builder: GraphBuilder,
-        node: onnx.NodeProto,
-        inputs: Sequence[Tensor | None],
         opset: int,
-        files: ModelFiles,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[str],
+        attributes: Mapping[str, Attribute],
+        subgraphs: Mapping[str, Subgraph],
     ) -> None:
-        self.builder, self.opset = builder, opset
-        self._inputs, self._outputs, self._files = inputs, node.output, files
-        self._attributes = {attribute.name: attribute for attribute in node.attribute}
-        self._unread = {f"attribute {name}" for name in self._attributes}
-        self._unread |= {f"input {position}" for position, tensor in enumerate(inputs) if tensor}
+        self.builder = builder
+        #: Of the default domain.
+        self.opset = opset
+        self.input_count, self.output_count = len(inputs), len(outputs)
+        self._inputs, self._outputs, self._attributes, self._subgraphs = inputs, outputs, attributes, subgraphs
+        self._unread = {f"attribute {name}" for name in attributes}
+        self._unread |= {f"input {position}" for position, value in enumerate(inputs) if value}
 
     def refuse_the_unread(self) -> None:
         if self._unread:
             raise UnsupportedError(*sorted(self._unread))
 
-    def input(self, position: int) -> Tensor:
-        if (tensor := self.optional(position)) is None:
+    def value(self, position: int) -> Value:
+        """An input that may be a sequence."""
+        self._unread.discard(f"input {position}")
+        if position >= len(self._inputs) or (value := self._inputs[position]) is None:
             raise OperandError(f"input {position} is missing")
-        return tensor
+        return value
+
+    def input(self, position: int) -> Tensor:
+        if not isinstance(value := self.value(position), Tensor):
+            raise OperandError(f"input {position} is a sequence, and must be a tensor")
+        return value
 
     def optional(self, position: int) -> Tensor | None:
-        self._unread.discard(f"input {position}")
-        return self._inputs[position] if position < len(self._inputs) else None
+        return self.input(position) if position < len(self._inputs) and self._inputs[position] else None
 
     def inputs(self) -> list[Tensor]:
         return [self.input(position) for position in range(max(len(self._inputs), 1))]
+
+    def expr(self, position: int) -> Expr:
+        return Expr(self.builder, self.input(position))
+
+    def number(self, position: int) -> Expr:
+        """An input of one integer, as an int64 scalar."""
+        require(self.input(position).real_type.is_integer, f"input {position} must be an integer")
+        return self.expr(position).reshape([]).to(ElementType.INT64)
+
+    def sequence(self, position: int) -> tuple[Tensor, ...]:
+        if not isinstance(value := self.value(position), TensorList):
+            raise OperandError(f"input {position} must be a sequence")
+        return value.items
 
     def wants(self, position: int) -> bool:
         """Whether the node names that output."""
@@ -62,6 +92,12 @@ class Call:
     def text(self, name: str, default: str) -> str:
         return str(self._attribute(name, AttributeProto.STRING, default.encode()), errors="replace")
 
+    def one_of(self, name: str, default: str, meanings: Mapping[str, _Meaning]) -> _Meaning:
+        """What a text attribute means. Any other text is refused."""
+        if (text := self.text(name, default)) not in meanings:
+            raise UnsupportedError(f"{name} '{text}'")
+        return meanings[text]
+
     def integers(self, name: str, default: Sequence[int] | None = None) -> list[int]:
         return list(self._attribute(name, AttributeProto.INTS, default))
 
@@ -72,11 +108,16 @@ class Call:
         values = self._attribute(name, AttributeProto.STRINGS, [text.encode() for text in default])
         return [str(value, errors="replace") for value in values]
 
-    def tensor(self, name: str) -> Tensor:
-        return read_constant(self._attribute(name, AttributeProto.TENSOR, None), self._files)
+    def tensor(self, name: str, is_sparse: bool = False) -> Tensor:
+        self._attribute(name, AttributeProto.SPARSE_TENSOR if is_sparse else AttributeProto.TENSOR, None)
+        return self._attributes[name].constant
+
+    def subgraph(self, name: str) -> Subgraph:
+        self._attribute(name, AttributeProto.GRAPH, None)
+        return self._subgraphs[name]
 
     def moved_integers(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> list[int]:
-        """A list that was an attribute before opset `since`, and is an input from then on."""
+        """A list that was an attribute before opset `since`, and is an input from then on. It must be constant."""
         if self.opset < since:
             return self.integers(name, default)
         if default is not None and not self.optional(position):
@@ -91,6 +132,6 @@ class Call:
         if name not in self._attributes:
             require(default is not None, f"attribute {name} is missing")
             return default
-        attribute = self._attributes[name]
-        require(attribute.type == kind and not attribute.ref_attr_name, f"attribute {name} has the wrong type")
-        return helper.get_attribute_value(attribute)
+        proto = self._attributes[name].proto
+        require(proto.type == kind and not proto.ref_attr_name, f"attribute {name} has the wrong type")
+        return helper.get_attribute_value(proto)

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
-from inferd.graph import Tensor
+from inferd.formats.onnx.values import Value
 
 #: One for each output, in order. Those that the node does not want may be None, or left off the end.
-Results = Tensor | Expr | Sequence[Tensor | Expr | None]
+Results = Value | Expr | Sequence[Value | Expr | None]
 _Lowering = TypeVar("_Lowering", bound=Callable[[Call], Results])
 
 #: By name, after the domain and a dot unless that is the default one.

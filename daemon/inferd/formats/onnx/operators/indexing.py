@@ -1,0 +1,107 @@
+"""Operators that read or write at positions that a tensor holds."""
+
+from collections.abc import Callable
+
+from inferd.formats.composites.arranging import full, iota, move_axis, stack
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.indexing import scatter_elements, with_batch_positions
+from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.table import operator
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import Reduction
+from inferd.graph.shapes import positive_axis, require
+
+_REDUCTIONS = {
+    "none": None,
+    "add": Reduction.SUM,
+    "mul": Reduction.PRODUCT,
+    "max": Reduction.MAX,
+    "min": Reduction.MIN,
+    "mean": Reduction.MEAN,
+}
+
+
+def _axis(call: Call, default: int = 0) -> int:
+    return positive_axis(call.integer("axis", default), call.input(0).rank)
+
+
+def _positions(call: Call) -> Tensor:
+    indices = call.input(1)
+    require(indices.rank, "the indices must not be a scalar")
+    if indices.shape[-1] is None:
+        raise UnsupportedError("positions of a length that is known only at run time")
+    return indices
+
+
+@operator("Gather")
+def _gather(call: Call) -> Tensor:
+    return call.builder.add(ops.Gather(_axis(call)), call.input(0), call.input(1))
+
+
+@operator("GatherElements")
+def _gather_elements(call: Call) -> Tensor:
+    return call.builder.add(ops.GatherElements(_axis(call)), call.input(0), call.input(1))
+
+
+@operator("GatherND")
+def _gather_nd(call: Call) -> Expr:
+    positions = with_batch_positions(call.builder, _positions(call), call.integer("batch_dims", 0))
+    return call.expr(0).add(ops.GatherNd(), positions)
+
+
+def _scatter(call: Call, x: Tensor, write: Callable[[ops.ScatterNd, Tensor, Tensor], Tensor]) -> Tensor:
+    """`write` takes the operation, the target and the updates."""
+    builder, updates, combine = call.builder, call.input(2), call.one_of("reduction", "none", _REDUCTIONS)
+    if combine is not Reduction.MEAN:
+        return write(ops.ScatterNd(combine=combine), x, updates)
+    require(x.dtype is updates.dtype is not ElementType.BOOL, "a mean takes numbers of one type")
+    if x.dtype.is_integer and x.dtype.size == 8:
+        raise UnsupportedError(f"the mean of {x.dtype}")  # nothing wider holds the sum
+    add, wide = ops.ScatterNd(combine=Reduction.SUM), ElementType.FLOAT64 if x.dtype.is_float else ElementType.INT64
+    total = Expr(builder, write(add, builder.convert(x, wide), builder.convert(updates, wide)))
+    count = write(add, full(builder, builder.sizes(x), 1, wide), full(builder, builder.sizes(updates), 1, wide))
+    return (total / count if wide.is_float else total // count).to(x.dtype).tensor
+
+
+@operator("ScatterElements", "Scatter")
+def _scatter_elements(call: Call) -> Tensor:
+    builder, axis, indices = call.builder, _axis(call), call.input(1)
+    return _scatter(call, call.input(0), lambda op, x, new: scatter_elements(builder, op, x, axis, indices, new))
+
+
+@operator("ScatterND")
+def _scatter_nd(call: Call) -> Tensor:
+    builder, x, positions = call.builder, call.input(0), _positions(call)
+    is_whole = positions.shape[-1] == 0
+    if is_whole:  # an empty position means the whole tensor, which is the only entry of a new first axis
+        x = builder.unsqueeze(x, [0])
+        positions = full(builder, [*builder.sizes(positions)[:-1], 1], 0, ElementType.INT64)
+    result = _scatter(call, x, lambda op, x, new: builder.add(op, x, positions, new))
+    return builder.squeeze(result, [0]) if is_whole else result
+
+
+@operator("TensorScatter")
+def _tensor_scatter(call: Call) -> Tensor:
+    builder, cache, update, axis = call.builder, call.input(0), call.input(1), _axis(call, -2)
+    require(axis, "the axis must not be that of the batch")
+    sizes = [builder.size(cache, 0), builder.size(update, axis)]
+    starts = call.optional(2) or full(builder, sizes[:1], 0, ElementType.INT64)
+    steps = Expr(builder, starts).to(ElementType.INT64).reshape([sizes[0], 1]) + iota(builder, sizes[1])
+    if call.one_of("mode", "linear", {"linear": False, "circular": True}):
+        steps %= builder.size(cache, axis)
+    positions = stack(builder, [builder.broadcast(iota(builder, sizes[0], 0, 2).tensor, sizes), steps.tensor], -1)
+    cache, update = (move_axis(builder, x, axis, 1) for x in (cache, update))
+    return move_axis(builder, builder.add(ops.ScatterNd(wrap_negative=False), cache, positions, update), 1, axis)
+
+
+@operator("OneHot")
+def _one_hot(call: Call) -> Expr:
+    indices, depth = call.expr(0).to(ElementType.INT64), call.expr(1).reshape([]).to(ElementType.INT64)
+    rank, values = indices.tensor.rank + 1, call.expr(2).reshape([2])
+    axis = positive_axis(call.integer("axis", -1), rank)
+    depth = depth.checked(depth >= 0, "the depth is negative")
+    if call.opset >= 11:
+        indices = (indices + depth).where(indices < 0, indices)
+    is_hot = indices.unsqueeze(axis).equal(iota(call.builder, depth.size, axis, rank))
+    return values.take(0, 1).where(is_hot, values.take(0, 0))

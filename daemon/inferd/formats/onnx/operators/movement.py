@@ -1,0 +1,122 @@
+"""Operators that cut, join, pad and reorder."""
+
+from collections.abc import Sequence
+
+from inferd.formats.composites import arranging, blocks
+from inferd.formats.composites.expression import Expr
+from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.lists import all_known, by_axis, listed, positive_axes
+from inferd.formats.onnx.table import operator
+from inferd.graph import ElementType, GraphBuilder, Tensor, ops
+from inferd.graph.builder import TO_THE_END, Size, scalar
+from inferd.graph.shapes import positive_axis, require
+
+_DEPTH_FIRST = {"DCR": True, "CRD": False}
+
+
+@operator("Transpose")
+def _transpose(call: Call) -> Tensor:
+    x = call.input(0)
+    return call.builder.transpose(x, call.integers("perm", range(x.rank)[::-1]))
+
+
+def concatenate(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    require(parts, "it has nothing to join")
+    axis = positive_axis(axis, parts[0].rank)
+    # Exporters give a part that is empty along the axis any sizes in the others.
+    filled = [x for x in parts if x.encoding != parts[0].encoding or x.shape[axis : axis + 1] != (0,)] or parts
+    return filled[0] if len(filled) == 1 else builder.add(ops.Concat(axis), *filled)
+
+
+@operator("Concat")
+def _concat(call: Call) -> Tensor:
+    return concatenate(call.builder, call.inputs(), call.integer("axis"))
+
+
+@operator("Split")
+def _split(call: Call) -> list[Tensor]:
+    builder, x, axis, count = call.builder, call.input(0), call.integer("axis", 0), call.output_count
+    lengths = listed(call, "split", 1, 13, ())
+    require(count and call.integer("num_outputs", count) == count, "num_outputs is not the number of outputs")
+    if not lengths:
+        size = Expr(builder, builder.size(x, axis))
+        each = (size + (count - 1)) // count
+        last = size - each * (count - 1) if call.opset >= 18 else each
+        lengths = [*[each.size] * (count - 1), last.size]
+    require(len(lengths) == count, f"it has {len(lengths)} lengths for {count} outputs")
+    return arranging.split(builder, x, axis, lengths)
+
+
+@operator("Slice")
+def _slice(call: Call) -> Tensor:
+    builder, x = call.builder, call.input(0)
+    starts, stops = listed(call, "starts", 1, 10), listed(call, "ends", 2, 10)
+    axes, steps = listed(call, "axes", 3, 10, range(len(starts))), listed(call, "steps", 4, 10, [1] * len(starts))
+    require(len(starts) == len(stops) == len(axes) == len(steps), "its lists differ in length")
+    if (known_axes := all_known(axes)) is None:
+        known_axes = [*range(x.rank)]
+        starts, stops = (
+            by_axis(builder, axes, starts, [0] * x.rank),
+            by_axis(builder, axes, stops, [TO_THE_END] * x.rank),
+        )
+        steps = by_axis(builder, axes, steps, [1] * x.rank) if any(step != 1 for step in steps) else [1] * x.rank
+    known_axes = positive_axes(known_axes, x.rank)
+    if (known_steps := all_known(steps)) is None:
+        for axis, start, stop, step in zip(known_axes, starts, stops, steps, strict=True):
+            x = builder.add(ops.Gather(axis), x, _positions(builder, builder.size(x, axis), start, stop, step))
+        return x
+    for at, (axis, step) in enumerate(zip(known_axes, known_steps, strict=True)):
+        if step < 0 and starts[at] != -1:  # a start before the axis is its first element here, and nothing in Python
+            starts[at] = Expr(builder, starts[at]).maximum(-Expr(builder, builder.size(x, axis))).size
+    op = ops.Slice(tuple(known_axes), tuple(known_steps))
+    return builder.add(op, x, builder.pack(starts), builder.pack(stops)) if known_axes else x
+
+
+def _positions(builder: GraphBuilder, size: Size, start: Size, stop: Size, step: Size) -> Tensor:
+    """What a slice takes of an axis."""
+    length, stride = Expr(builder, size), Expr(builder, step)
+    back = (stride < 0).to(ElementType.INT64)
+    first, last = ((x + length).where(x < 0, x) for x in (Expr(builder, start), Expr(builder, stop)))
+    return (
+        first.maximum(0)
+        .minimum(length - back)
+        .add(ops.Range(), last.maximum(-back).minimum(length - back), stride)
+        .tensor
+    )
+
+
+@operator("Pad")
+def _pad(call: Call) -> Tensor:
+    builder, x = call.builder, call.input(0)
+    mode = call.one_of(
+        "mode", "constant", {name: ops.PadMode(name) for name in ("constant", "edge", "reflect", "wrap")}
+    )
+    amounts, axes = listed(call, "pads", 1, 11), listed(call, "axes", 3, 0, range(x.rank))
+    before, after = (
+        by_axis(builder, axes, half, [0] * x.rank) for half in (amounts[: len(axes)], amounts[len(axes) :])
+    )
+    value = scalar(call.real("value", 0.0), x.real_type) if call.opset < 11 else call.optional(2)
+    return arranging.pad(builder, x, before, after, value if value and 0 not in value.shape else 0, mode)
+
+
+@operator("Tile")
+def _tile(call: Call) -> Tensor:
+    return arranging.tile(call.builder, call.input(0), listed(call, "repeats", 1))
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(call: Call) -> Tensor:
+    axes = call.integer("batch_axis", 1), call.integer("time_axis", 0)
+    return arranging.reverse_sequences(call.builder, call.input(0), call.input(1), *axes)
+
+
+@operator("DepthToSpace")
+def _depth_to_space(call: Call) -> Tensor:
+    block, depth_first = call.integer("blocksize"), call.one_of("mode", "DCR", _DEPTH_FIRST)
+    return blocks.depth_to_space(call.builder, call.input(0), block, channels_first=True, depth_first=depth_first)
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(call: Call) -> Tensor:
+    block, depth_first = call.integer("blocksize"), call.one_of("mode", "DCR", _DEPTH_FIRST)
+    return blocks.space_to_depth(call.builder, call.input(0), block, channels_first=True, depth_first=depth_first)

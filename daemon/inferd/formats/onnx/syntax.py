@@ -1,0 +1,115 @@
+"""Graphs and functions, parsed once: their nodes in an order in which they can run, and the outer names they read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from heapq import heappop, heappush
+
+import onnx
+from onnx import AttributeProto
+
+from inferd.files import ModelFiles
+from inferd.formats.onnx.tensors import declared_rank, read_constant, read_sparse
+from inferd.graph import Tensor
+from inferd.graph.errors import ModelError
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else str(domain)
+
+
+def qualified_name(domain: str, name: str) -> str:
+    return f"{domain}.{name}" if canonical_domain(domain) else str(name)
+
+
+def versions_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """By domain. Of two imports of one, the higher counts."""
+    return {canonical_domain(entry.domain): entry.version for entry in sorted(imports, key=lambda entry: entry.version)}
+
+
+class Attribute:
+    def __init__(self, proto: AttributeProto, files: ModelFiles) -> None:
+        self.proto, self._files = proto, files
+        is_graph = proto.type == AttributeProto.GRAPH and not proto.ref_attr_name
+        self.block = Block(proto.g, files) if is_graph else None
+
+    @cached_property
+    def constant(self) -> Tensor:
+        """Read once, however often its node is lowered."""
+        if self.proto.type == AttributeProto.SPARSE_TENSOR:
+            return read_sparse(self.proto.sparse_tensor, self._files)
+        return read_constant(self.proto.t, self._files)
+
+
+class Statement:
+    """A node. An empty name is an input or output that is left out."""
+
+    def __init__(self, proto: onnx.NodeProto, files: ModelFiles) -> None:
+        self.domain, self.op_type = canonical_domain(proto.domain), str(proto.op_type)
+        self.name, self.overload = qualified_name(self.domain, self.op_type), str(proto.overload)
+        self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
+        self.attributes = {str(attribute.name): Attribute(attribute, files) for attribute in proto.attribute}
+        if len(self.attributes) < len(proto.attribute):
+            raise ModelError(f"corrupt file: a {self.name} has one attribute twice")
+        self.blocks = [attribute.block for attribute in self.attributes.values() if attribute.block]
+        captured = (name for block in self.blocks for name in block.free_names)
+        #: With what its subgraphs take from around them.
+        self.reads = tuple(filter(None, dict.fromkeys([*self.inputs, *captured])))
+
+
+class Block:
+    """A graph, or the body of a function."""
+
+    def __init__(self, proto: onnx.GraphProto | onnx.FunctionProto, files: ModelFiles) -> None:
+        self._graph = graph = proto if isinstance(proto, onnx.GraphProto) else onnx.GraphProto()
+        self._files = files
+        constants = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+        # Old exporters list the initializers among the inputs too.
+        self.declared_inputs = [value for value in graph.input if value.name not in constants]
+        self.output_ranks = [*map(declared_rank, graph.output)]
+        if isinstance(proto, onnx.GraphProto):
+            self.inputs, self.outputs = [x.name for x in self.declared_inputs], [x.name for x in graph.output]
+        else:
+            self.inputs, self.outputs = list(proto.input), list(proto.output)
+        statements = [Statement(node, files) for node in proto.node]
+        own: set[str] = set()
+        for name in filter(None, [*self.inputs, *constants, *(name for x in statements for name in x.outputs)]):
+            if name in own:
+                raise ModelError(f"corrupt file: tensor '{name}' is written twice")
+            own.add(name)
+        self.statements = _in_order(statements)
+        read = [*(name for statement in statements for name in statement.reads), *self.outputs]
+        self.free_names = [name for name in dict.fromkeys(read) if name not in own]
+
+    @cached_property
+    def constants(self) -> dict[str, Tensor]:
+        dense = {proto.name: read_constant(proto, self._files) for proto in self._graph.initializer}
+        return dense | {proto.values.name: read_sparse(proto, self._files) for proto in self._graph.sparse_initializer}
+
+    def walk(self) -> Iterator[Statement]:
+        """Its statements, and those of the subgraphs in it."""
+        for statement in self.statements:
+            yield statement
+            for block in statement.blocks:
+                yield from block.walk()
+
+
+def _in_order(statements: Sequence[Statement]) -> list[Statement]:
+    """The file's own order, as far as that has each tensor written before it is read."""
+    written = {name for statement in statements for name in statement.outputs}
+    readers: dict[str, list[int]] = defaultdict(list)
+    waits = [0] * len(statements)
+    for index, statement in enumerate(statements):
+        for name in written.intersection(statement.reads):
+            readers[name].append(index)
+            waits[index] += 1
+    ready, ordered = [index for index, count in enumerate(waits) if not count], []
+    while ready:
+        ordered.append(statements[heappop(ready)])
+        for index in (index for name in ordered[-1].outputs for index in readers[name]):
+            waits[index] -= 1
+            if not waits[index]:
+                heappush(ready, index)
+    if len(ordered) < len(statements):
+        raise ModelError("corrupt file: its nodes form a cycle")
+    return ordered
