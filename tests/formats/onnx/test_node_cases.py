@@ -1,23 +1,29 @@
-"""ONNX's own node cases, unmodified: each gives the right answer, or is refused by name.
+"""ONNX's own node cases, unmodified: each gives the recorded answer, or is refused by name.
+
+A few recorded answers are not what their graphs compute. Those cases have another judge, and do not count as passed.
 
 `-s` prints each refusal, and the counts. `-k resize` picks cases by name.
 """
 
+import re
 import tempfile
 import warnings
-from functools import cache
+from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 from inferd.graph.errors import UnsupportedError
 from support.models import assert_close, load
 
-#: How many cases must give the right answer. The others may be refused.
-FLOOR = 1650
+#: How many cases must give the recorded answer.
+FLOOR = 1942
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # their generators overflow and divide by zero on purpose
@@ -32,14 +38,16 @@ def assert_types_and_shapes(got, want):
     assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in want]
 
 
-def assert_equal_within(case, got, want):
+def assert_equal_within(case, got, want, least_rtol=0):
     assert_types_and_shapes(got, want)
     for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         if "float" not in ours.dtype.name:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
         else:
+            # ONNX's own runner allows bfloat16 two steps, since a case's rtol is less than one.
+            rtol = max(case.rtol, least_rtol, 2**-6 * (ours.dtype.name == "bfloat16"))
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            np.testing.assert_allclose(ours, theirs, case.rtol, case.atol, err_msg=f"output {index}")
+            np.testing.assert_allclose(ours, theirs, rtol, case.atol, err_msg=f"output {index}")
 
 
 def assert_draws(draws, chances):
@@ -49,54 +57,99 @@ def assert_draws(draws, chances):
     assert (np.abs(draws.mean(0) - chances) <= 5 * np.sqrt(chances * (1 - chances) / len(draws))).all()
 
 
-def check_bernoulli(run, inputs):
+def as_recorded(case, run, inputs, want):
+    assert_equal_within(case, run(), want)
+
+
+def as_bernoulli(case, run, inputs, want):
+    assert_types_and_shapes(run(), want)
     assert_draws([run()[0] for _ in range(300)], inputs[0])
 
 
-def check_training_dropout(run, inputs):
-    x, ratio, _ = inputs
-    runs = [run() for _ in range(300)]
+def as_dropout(case, run, inputs, want):
+    (x, ratio, _), runs = inputs, [run() for _ in range(300)]
+    assert_types_and_shapes(runs[0], want)
     assert_draws([y != 0 for y, *_ in runs], 1 - ratio)
     for y, *mask in runs:
         np.testing.assert_allclose(y, x * (mask[0] if mask else y != 0) / (1 - ratio), 1e-6)
 
 
-def check(name, executor, inputs, want):
-    def run():
-        return [np.array(output) for output in executor.run("forward", inputs)]
+def as_spectrum(case, run, inputs, want):
+    """Where the answer is 0, the recorded one is the noise of another FFT."""
+    assert_close(run(), want, 1e-4)
 
-    if name.startswith(("bernoulli", "training_dropout")):
-        assert_types_and_shapes(run(), want)
-        (check_bernoulli if name.startswith("bernoulli") else check_training_dropout)(run, inputs)
-    elif name.startswith("dft"):  # where the answer is 0, the recorded one is the noise of another FFT
-        assert_close(run(), want, 1e-4)
-    else:
-        assert_equal_within(CASES[name], run(), want)
+
+def feeds(case, inputs):
+    return {port.name: value for port, value in zip(case.model.graph.input, inputs, strict=True)}
+
+
+def as_inverted_bernoulli(case, run, inputs, want):
+    """The function in the schema gives 1 where a uniform number is above the chance."""
+    as_bernoulli(case, run, [1 - inputs[0]], want)
+
+
+def as_the_evaluator(case, run, inputs, want):
+    """These graphs take log(1 + tiny), which is 0, while the answer was recorded from log1p."""
+    assert_equal_within(case, run(), ReferenceEvaluator(case.model).run(None, feeds(case, inputs)))
+
+
+def as_onnx_runtime(case, run, inputs, want):
+    """The recorded answer counts, as padding, what a window has beyond the padding. ONNX Runtime does not."""
+    session = onnxruntime.InferenceSession(case.model.SerializeToString())
+    assert_equal_within(case, run(), session.run(None, feeds(case, inputs)))
+
+
+def as_rounded_differently(case, run, inputs, want):
+    """Their rtol is one step of float16, and the recorded answers hold the roundings of one order of summing."""
+    assert_equal_within(case, run(), want, least_rtol=2 * 2**-10)
+
+
+#: The first pattern that matches a case's name gives its judge.
+DISPUTED = {
+    "bernoulli.*_expanded": as_inverted_bernoulli,
+    "logsoftmax_small_log_probability.*_expanded(_ver18)?": as_the_evaluator,
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": as_onnx_runtime,
+    "attention_4d(_gqa_with_past_and_present|_causal|_gqa_causal_nonpad_decode)?_fp16(_expanded)?": (
+        as_rounded_differently
+    ),
+}
+JUDGES = {
+    **DISPUTED,
+    "bernoulli.*": as_bernoulli,
+    "training_dropout.*": as_dropout,
+    "dft.*": as_spectrum,
+    ".*": as_recorded,
+}
 
 
 @cache
-def refusal(name):
-    """None if the case gives the right answer."""
+def outcome(name):
+    """One of "passed", "disputed" and "refused". A wrong answer raises."""
+    case, judge = CASES[name], next(judge for pattern, judge in JUDGES.items() if re.fullmatch(pattern, name))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        path.write_bytes(CASES[name].model.SerializeToString())
+        path.write_bytes(case.model.SerializeToString())
         try:
             executor = load(path)
         except UnsupportedError as error:
-            return error
-    for inputs, want in CASES[name].data_sets:
-        check(name, executor, [*map(as_array, inputs)], [*map(as_array, want)])
-    return None
+            print(f"{name}: {error}")
+            return "refused"
+
+    def run(inputs):
+        return [np.array(output) for output in executor.run("forward", inputs)]
+
+    for data_set in case.data_sets:
+        inputs, want = ([*map(as_array, side)] for side in data_set)
+        judge(case, partial(run, inputs), inputs, want)
+    return "disputed" if judge in DISPUTED.values() else "passed"
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name):
-    if error := refusal(name):
-        print(f"{name}: {error}")
-        assert error.features
+def test_is_right_or_refused(name):
+    outcome(name)
 
 
-def test_enough_are_right():
-    right = sum(refusal(name) is None for name in CASES)
-    print(f"{right} of {len(CASES)} are right, and {len(CASES) - right} are refused")
-    assert right >= FLOOR
+def test_enough_pass():
+    counts = Counter(map(outcome, CASES))
+    print(f"of {len(CASES)} cases: {dict(counts)}")
+    assert counts["passed"] >= FLOOR

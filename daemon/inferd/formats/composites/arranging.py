@@ -94,14 +94,31 @@ def pad(
     value: Tensor | float = 0,
     mode: ops.PadMode = ops.PadMode.CONSTANT,
 ) -> Tensor:
-    """One amount for each axis. A negative one crops, which is done first. `value` is real, not stored."""
+    """One amount for each axis. A negative one crops: first, unless the mode is constant. `value` is real."""
     require(len(before) == len(after) == x.rank, "it needs two amounts for each axis")
+    if mode is ops.PadMode.CONSTANT:
+        return _cropped(builder, _grown(builder, x, before, after, value, mode), before, after)
+    return _grown(builder, _cropped(builder, x, before, after), before, after, value, mode)
+
+
+def _cropped(builder: GraphBuilder, x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
     for axis, (first, last) in enumerate(zip(before, after, strict=True)):
         if any(isinstance(amount, Tensor) or amount < 0 for amount in (first, last)):
             start = (-Expr(builder, first)).maximum(0)
             stop = Expr(builder, last).minimum(0) + builder.size(x, axis)
             stop = stop.checked(start <= stop, "negative padding takes more than the axis has")
             x = builder.slice(x, axis, start.size, stop.size)
+    return x
+
+
+def _grown(
+    builder: GraphBuilder,
+    x: Tensor,
+    before: Sequence[Size],
+    after: Sequence[Size],
+    value: Tensor | float,
+    mode: ops.PadMode,
+) -> Tensor:
     sizes = [Expr(builder, amount).maximum(0).size for amount in (*before, *after)]
     if all(size == 0 for size in sizes):
         return x

@@ -61,5 +61,8 @@ def log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
     """Not as the logarithm of a softmax, whose small values underflow."""
     values = Expr(builder, x)
     shifted = values - values.reduce(Reduction.MAX, [axis], keep_dims=True)
-    total = shifted.apply(UnaryFunction.EXP).reduce(Reduction.SUM, [axis], keep_dims=True)
-    return (shifted - total.apply(UnaryFunction.LOG)).tensor
+    powers = shifted.apply(UnaryFunction.EXP)
+    # The largest power is 1. Summed apart, it does not swallow the others, on which the winner's result rests.
+    ones = powers.apply(UnaryFunction.FLOOR)
+    ties, others = (terms.reduce(Reduction.SUM, [axis], keep_dims=True) for terms in (ones, powers - ones))
+    return (shifted - (ties - 1 + others).apply(UnaryFunction.LOG1P)).tensor

@@ -45,10 +45,13 @@ class Call:
         if self._unread:
             raise UnsupportedError(*sorted(self._unread))
 
-    def value(self, position: int) -> Value:
+    def optional_value(self, position: int) -> Value | None:
         """An input that may be a sequence."""
         self._unread.discard(f"input {position}")
-        if position >= len(self._inputs) or (value := self._inputs[position]) is None:
+        return self._inputs[position] if position < len(self._inputs) else None
+
+    def value(self, position: int) -> Value:
+        if (value := self.optional_value(position)) is None:
             raise OperandError(f"input {position} is missing")
         return value
 
@@ -58,7 +61,7 @@ class Call:
         return value
 
     def optional(self, position: int) -> Tensor | None:
-        return self.input(position) if position < len(self._inputs) and self._inputs[position] else None
+        return self.input(position) if self.optional_value(position) else None
 
     def inputs(self) -> list[Tensor]:
         return [self.input(position) for position in range(max(len(self._inputs), 1))]

@@ -76,7 +76,7 @@ def _check_against(schema: defs.OpSchema, statement: Statement, attributes: Mapp
     for name, wanted in formal.items():
         require(name in attributes or not wanted.required, f"attribute {name} is missing")
         require(
-            name not in attributes or attributes[name].type == wanted.type.value, f"attribute {name} has the wrong type"
+            name not in attributes or attributes[name].type == int(wanted.type), f"attribute {name} has the wrong type"
         )
     require(schema.min_input <= len(statement.inputs) <= schema.max_input, "it has the wrong number of inputs")
     require(schema.min_output <= len(statement.outputs) <= schema.max_output, "it has the wrong number of outputs")

@@ -79,7 +79,7 @@ class Block:
             own.add(name)
         self.statements = _in_order(statements)
         read = [*(name for statement in statements for name in statement.reads), *self.outputs]
-        self.free_names = [name for name in dict.fromkeys(read) if name not in own]
+        self.free_names: list[str] = [name for name in dict.fromkeys(read) if name not in own]
 
     @cached_property
     def constants(self) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Sequences whose length is known at load, which exporters use for lists of tensors. They leave no trace in a graph."""
+"""Sequences of a length that is known at load, and optionals that hold something. They leave no trace in a graph."""
 
 from inferd.formats.composites.arranging import split, stack
 from inferd.formats.composites.expression import Expr
@@ -6,7 +6,7 @@ from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.lists import listed, select
 from inferd.formats.onnx.operators.movement import concatenate
 from inferd.formats.onnx.table import operator
-from inferd.formats.onnx.values import TensorList
+from inferd.formats.onnx.values import TensorList, Value
 from inferd.graph import Tensor
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import positive_axis, require
@@ -81,3 +81,16 @@ def _split(call: Call) -> TensorList:
         raise UnsupportedError(f"more than {_MAX_ITEMS} parts")
     parts = (builder.slice(x, axis, start, min(start + each, size)) for start in range(0, size, each))
     return TensorList(tuple(part if given or keep_dims else builder.squeeze(part, [axis]) for part in parts))
+
+
+@operator("Optional", "OptionalGetElement")
+def _element(call: Call) -> Value:
+    """An optional that holds something is that thing itself."""
+    if call.has("type"):  # which is there to describe an empty one
+        raise UnsupportedError("attribute type")
+    return call.value(0)
+
+
+@operator("OptionalHasElement")
+def _has_element(call: Call) -> Tensor:
+    return Tensor.constant(call.optional_value(0) is not None)
