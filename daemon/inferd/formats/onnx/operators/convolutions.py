@@ -154,7 +154,7 @@ def deformable_conv(call: Call) -> Tensor:
         *(_window_pixels(builder, geometry, at, sizes, kernel) for at in range(len(kernel))), strict=True
     )
     images, steps, area = builder.product([batch, fields]), builder.product(kernel), builder.product(windows)
-    offsets = Expr(builder, call.input(2)).reshape([images, steps, len(kernel), area])
+    offsets = call.expr(2).reshape([images, steps, len(kernel), area])
     offsets = Expr(builder, widened(builder, offsets.tensor))
 
     def taps(axis: int) -> Taps:

@@ -23,11 +23,6 @@ _FARTHEST = 255
 _MOST_PIECES = 64
 
 
-def stored_type(call: Call, zero_point: int, default: Tensor) -> ElementType:
-    """The output has the type of its zero point, if there is one."""
-    return (call.optional(zero_point) or default).dtype
-
-
 @operator("QLinearConv")
 def quantized_conv(call: Call) -> Tensor:
     inputs, weights, bias = Grid.at(call, 1), Grid.at(call, 4, axis=0), call.optional(8)

@@ -102,7 +102,7 @@ def rms_norm(x: Expr, axis: int, epsilon: float, scale: Tensor) -> tuple[Expr, E
 
 @operator("LayerNormalization")
 def layer_normalization(call: Call) -> Results:
-    x, axis, epsilon = Expr(call.builder, call.input(0)), call.integer("axis", -1), _epsilon(call)
+    x, axis, epsilon = call.expr(0), call.integer("axis", -1), _epsilon(call)
     _check_stash_type(call)
     result = layer_norm(x, axis, epsilon, call.input(1), call.optional(2))
     if not (call.wants(1) or call.wants(2)):
@@ -115,7 +115,7 @@ def layer_normalization(call: Call) -> Results:
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(call: Call) -> Results:
     _check_stash_type(call)
-    return rms_norm(Expr(call.builder, call.input(0)), call.integer("axis", -1), _epsilon(call), call.input(1))
+    return rms_norm(call.expr(0), call.integer("axis", -1), _epsilon(call), call.input(1))
 
 
 @operator("LpNormalization")

@@ -12,6 +12,7 @@ from inferd.formats.onnx.grids import as_real, as_stored
 from inferd.formats.onnx.operators.convolutions import read_geometry
 from inferd.formats.onnx.table import Results, operator
 from inferd.graph import GraphBuilder, Tensor, ops
+from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
@@ -56,6 +57,9 @@ def _mean_with_zeros(builder: GraphBuilder, x: Tensor, kernel: Sequence[int], ge
 def average_channels_last(call: Call, x: Tensor) -> Tensor:
     kernel, geometry = _read_window(call, x)
     if call.integer("count_include_pad", 0):
+        if geometry.fit is ops.Fit.CEIL and max(geometry.dilations) > 1:
+            # ONNX's own test of this counts what lies past the padding, and ONNX Runtime does not.
+            raise UnsupportedError("count_include_pad, ceil_mode and dilations together")
         return _mean_with_zeros(call.builder, x, kernel, geometry)
     return pool(call.builder, ops.AveragePool, x, kernel, geometry)
 
@@ -94,12 +98,12 @@ def _over_space(x: Expr, reduction: Reduction) -> Expr:
 
 @operator("GlobalAveragePool")
 def global_average_pool(call: Call) -> Expr:
-    return _over_space(Expr(call.builder, call.input(0)), Reduction.MEAN)
+    return _over_space(call.expr(0), Reduction.MEAN)
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(call: Call) -> Expr:
-    return _over_space(Expr(call.builder, call.input(0)), Reduction.MAX)
+    return _over_space(call.expr(0), Reduction.MAX)
 
 
 @operator("GlobalLpPool")

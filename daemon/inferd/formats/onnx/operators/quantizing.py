@@ -61,7 +61,7 @@ def dynamic_steps(x: Expr) -> tuple[Expr, Expr, Expr]:
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(call: Call) -> Results:
     """The integers end in a rounding and a clamp, by which a pass knows that their conversion loses nothing."""
-    x = Expr(call.builder, call.input(0))
+    x = call.expr(0)
     require(x.tensor.dtype is ElementType.FLOAT32, "it takes float32")
     scale, zero_point = _calibrate(x)
     steps = _saturated((x / scale).apply(UnaryFunction.ROUND) + zero_point)

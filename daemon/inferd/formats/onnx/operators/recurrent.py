@@ -69,9 +69,7 @@ def _row(builder: GraphBuilder, x: Tensor, index: int) -> Tensor:
 
 
 def _backwards(call: Call) -> Sequence[bool]:
-    if (direction := call.text("direction", "forward")) not in _DIRECTIONS:
-        raise UnsupportedError(f"direction {direction}")
-    return _DIRECTIONS[direction]
+    return call.one_of("direction", "forward", _DIRECTIONS)
 
 
 def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes: bool = False) -> list[_Direction]:

@@ -29,7 +29,7 @@ from inferd.graph.shapes import compatible, require
 
 @operator("NonMaxSuppression")
 def non_max_suppression(call: Call) -> Tensor:
-    builder, boxes, real = call.builder, Expr(call.builder, call.input(0)), call.input(1).dtype
+    builder, boxes, real = call.builder, call.expr(0), call.input(1).dtype
     if call.integer("center_point_box", 0):
         centres, sides = (Expr(builder, builder.slice(boxes.tensor, -1, start, start + 2)) for start in (0, 2))
         require(boxes.tensor.shape[-1] in (4, None), "a box must have 4 numbers")
@@ -94,7 +94,7 @@ def align_regions(call: Call) -> Tensor:
         shape = [builder.size(regions.tensor, 0), bins, builder.product([most, 2])]
         return Taps(indices.where(counts.unsqueeze(-1), NO_PIXEL).reshape(shape), weights.reshape(shape))
 
-    images = Expr(builder, call.input(2)).to(ElementType.INT64).reshape([builder.size(regions.tensor, 0)])
+    images = call.expr(2).to(ElementType.INT64).reshape([builder.size(regions.tensor, 0)])
     axes = taps(0, call.integer("output_height", 1)), taps(1, call.integer("output_width", 1))
     return _pool_regions(Expr(builder, x), images, axes, Reduction.SUM if mode == "avg" else Reduction.MAX)
 

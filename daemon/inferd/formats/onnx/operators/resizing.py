@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import check_axes, positive_axis, require
 
-_Choice = TypeVar("_Choice")
 _FLOAT = ElementType.FLOAT32
 _CROP = "tf_crop_and_resize"
 
@@ -94,12 +92,6 @@ _SAMPLINGS = {
     "asymmetric": ops.Sampling.ASYMMETRIC,
     "align_corners": ops.Sampling.ALIGN_CORNERS,
 }
-
-
-def _choice(call: Call, name: str, default: str, choices: Mapping[str, _Choice]) -> _Choice:
-    if (text := call.text(name, default)) not in choices:
-        raise UnsupportedError(f"{name} {text}")
-    return choices[text]
 
 
 @dataclass(frozen=True)
@@ -228,7 +220,7 @@ def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], sizes: Sequence[Size])
     targets = [Expr(call.builder, size) for size in sizes]
     scales = [target.to(_FLOAT) / source.to(_FLOAT) for source, target in zip(sources, targets, strict=True)]
     policies = {"stretch": None, "not_larger": Expr.minimum, "not_smaller": Expr.maximum}
-    if (pick := _choice(call, "keep_aspect_ratio_policy", "stretch", policies)) and scales:
+    if (pick := call.one_of("keep_aspect_ratio_policy", "stretch", policies)) and scales:
         scales = [reduce(pick, scales)] * len(axes)
         targets = [(source.to(_FLOAT) * scales[0] + 0.5).to(ElementType.INT64) for source in sources]
     return [_Axis(*fields, is_ratio=not pick) for fields in zip(axes, sources, targets, scales, strict=True)]
@@ -238,7 +230,7 @@ def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], sizes: Sequence[Size])
 def upsample(call: Call) -> Tensor:
     x = call.input(0)
     scales = call.input(1) if call.opset >= 9 else Tensor.constant(np.array(call.reals("scales"), np.float32))
-    method = _Method("asymmetric", _choice(call, "mode", "nearest", {"nearest": None, "linear": LINEAR}), None)
+    method = _Method("asymmetric", call.one_of("mode", "nearest", {"nearest": None, "linear": LINEAR}), None)
     return _resized(call.builder, x, _by_scales(call.builder, x, range(x.rank), scales), method)
 
 
@@ -249,9 +241,9 @@ def resize(call: Call) -> Tensor:
     builder, x = call.builder, call.input(0)
     kernels = {"nearest": None, "linear": LINEAR, "cubic": cubic(call.real("cubic_coeff_a", -0.75))}
     method = _Method(
-        _choice(call, "coordinate_transformation_mode", "half_pixel", {name: name for name in _POSITIONS}),
-        _choice(call, "mode", "nearest", kernels),
-        _choice(call, "nearest_mode", "round_prefer_floor", {name: name for name in _ROUNDINGS}),
+        call.one_of("coordinate_transformation_mode", "half_pixel", {name: name for name in _POSITIONS}),
+        call.one_of("mode", "nearest", kernels),
+        call.one_of("nearest_mode", "round_prefer_floor", {name: name for name in _ROUNDINGS}),
         bool(call.integer("antialias", 0)),
         bool(call.integer("exclude_outside", 0)),
         call.real("extrapolation_value", 0.0),
@@ -280,8 +272,8 @@ def sample_grid(call: Call) -> Tensor:
     if not call.input(0).dtype.is_float:
         raise UnsupportedError(f"an input of {call.input(0).dtype}")
     kernels = {"nearest": None, "linear": LINEAR, "bilinear": LINEAR, "cubic": cubic(), "bicubic": cubic()}
-    kernel = _choice(call, "mode", "linear", kernels)
-    outside = _choice(call, "padding_mode", "zeros", {kind.name.lower(): kind for kind in Outside})
+    kernel = call.one_of("mode", "linear", kernels)
+    outside = call.one_of("padding_mode", "zeros", {kind.name.lower(): kind for kind in Outside})
     return grid_sample(
         call.builder, call.input(0), call.input(1), kernel, outside, bool(call.integer("align_corners", 0))
     )

@@ -15,8 +15,7 @@ from inferd.graph.shapes import require
 
 
 def _positive(call: Call, position: int, role: str) -> Expr:
-    require(call.input(position).dtype.is_integer, f"{role} must be an integer")
-    value = Expr(call.builder, call.input(position)).reshape([]).to(ElementType.INT64)
+    value = call.number(position)
     return value.checked(value > 0, f"{role} must be positive")
 
 
@@ -101,7 +100,7 @@ def mel_weight_matrix(call: Call) -> Expr:
     """Triangles whose corners lie on whole bins."""
     builder, wide = call.builder, ElementType.FLOAT64
     bands, length, rate = (_positive(call, *each) for each in enumerate(("num_mel_bins", "dft_length", "sample_rate")))
-    edges = [Expr(builder, call.input(position)).reshape([]).to(wide) for position in (3, 4)]
+    edges = [call.expr(position).reshape([]).to(wide) for position in (3, 4)]
     # Mels, but for a factor, which cancels.
     low, high = ((hertz / 700).apply(UnaryFunction.LOG1P) for hertz in edges)
     count = (length // 2 + 1).to(wide)

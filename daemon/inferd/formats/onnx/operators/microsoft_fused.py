@@ -1,0 +1,98 @@
+"""The fused layers and activations that ONNX Runtime's optimisers write."""
+
+from inferd.formats.composites.arranging import full, iota, move_axis
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.normalizing import widened
+from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.operators.convolutions import conv
+from inferd.formats.onnx.operators.named_activations import named_activation
+from inferd.formats.onnx.operators.normalizations import layer_norm, rms_norm
+from inferd.formats.onnx.operators.products import gemm, matrix_product, scaled, swapped
+from inferd.formats.onnx.table import Results, operator
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.ops import UnaryFunction
+from inferd.graph.shapes import require
+
+_EPSILON = 1e-12
+
+
+def _biased(call: Call, position: int) -> Expr:
+    """The first input, plus the one at that position if it is given."""
+    x, bias = call.expr(0), call.optional(position)
+    return x + bias if bias else x
+
+
+@operator("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+def gelu(call: Call) -> Expr:
+    return _biased(call, 1).apply(UnaryFunction.GELU)
+
+
+@operator("com.microsoft.FastGelu")
+def fast_gelu(call: Call) -> Expr:
+    return _biased(call, 1).apply(UnaryFunction.GELU_TANH)
+
+
+@operator("com.microsoft.QuickGelu")
+def quick_gelu(call: Call) -> Expr:
+    x = call.expr(0)
+    return x * scaled(x, call.real("alpha", 1.702)).apply(UnaryFunction.SIGMOID)
+
+
+@operator("com.microsoft.FusedMatMul")
+def fused_matmul(call: Call) -> Expr:
+    def operand(position: int, letter: str) -> Tensor:
+        x = widened(call.builder, call.input(position))
+        if call.integer(f"transBatch{letter}", 0):
+            x = move_axis(call.builder, x, 0, -2)
+        return swapped(call.builder, x, call.integer(f"trans{letter}", 0))
+
+    product = Expr(call.builder, matrix_product(call.builder, operand(0, "A"), operand(1, "B")))
+    return scaled(product, call.real("alpha", 1.0)).to(call.input(0).dtype)
+
+
+@operator("com.microsoft.FusedGemm")
+def fused_gemm(call: Call) -> Expr:
+    alpha, beta = (
+        iter([call.real(name)] if call.has(name) else []) for name in ("activation_alpha", "activation_beta")
+    )
+    name = call.text("activation", "")
+    return named_activation(name, alpha, beta)(gemm(call)) if name else gemm(call)
+
+
+@operator("com.microsoft.FusedConv")
+def fused_conv(call: Call) -> Expr:
+    result, term = Expr(call.builder, conv(call)), call.optional(3)
+    result = result + term if term else result
+    name, parameters = call.text("activation", ""), iter(call.reals("activation_params", ()))
+    return named_activation(name, parameters, parameters)(result) if name else result
+
+
+@operator("com.microsoft.SkipLayerNormalization")
+def skip_layer_norm(call: Call) -> Results:
+    total = _biased(call, 4) + call.input(1)
+    return layer_norm(total, -1, call.real("epsilon", _EPSILON), call.input(2), call.optional(3)), None, None, total
+
+
+@operator("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_norm(call: Call) -> Results:
+    total = _biased(call, 3) + call.input(1)
+    return rms_norm(total, -1, call.real("epsilon", _EPSILON), call.input(2))[0], None, None, total
+
+
+@operator("com.microsoft.EmbedLayerNormalization")
+def embed_layer_norm(call: Call) -> Results:
+    builder, words, mask = call.builder, call.input(0), call.optional(7)
+    require(words.rank == 2, "the ids must have rank 2")
+    call.integer("mask_index_type", 1)  # it concerns only the inference of shapes
+
+    def rows(table: int, ids: Tensor) -> Expr:
+        require(call.input(table).rank == 2, "an embedding must have rank 2")
+        return call.expr(table).add(ops.Gather(0, wrap_negative=False), ids)
+
+    total = rows(2, words) + rows(3, call.optional(8) or iota(builder, builder.size(words, 1)).tensor)
+    if segments := call.optional(1):
+        total += rows(4, segments)
+    result = layer_norm(total, -1, call.real("epsilon", _EPSILON), call.input(5), call.input(6))
+    if not mask:
+        return result, full(builder, [builder.size(words, 0)], 0, ElementType.INT32), total
+    return result, Expr(builder, mask).equal(1).to(ElementType.INT32).reduce(ops.Reduction.SUM, [1]), total
