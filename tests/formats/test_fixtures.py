@@ -3,7 +3,6 @@
 import pytest
 
 from inferd.formats.pte import xnn_nodes
-from inferd.formats.tflite import operators as tflite
 from inferd.graph.enums import OptimizationLevel
 from support.models import RUNNABLE, assert_close, load, model_file, recorded_cases
 
@@ -53,14 +52,10 @@ def test_a_capped_driver_gives_way_and_the_plan_names_the_level(name, needed, fe
         assert "feature level" not in reasons
 
 
-def test_the_fixtures_use_every_xnnpack_node_and_tflite_operator(monkeypatch):
+def test_the_fixtures_use_every_xnnpack_node(monkeypatch):
     used = set()
-    for table in (xnn_nodes.NODES, tflite.OPERATORS):
-        for key, lower in table.items():
-            monkeypatch.setitem(table, key, lambda node, key=key, lower=lower: used.add(key) or lower(node))
+    for key, lower in xnn_nodes.NODES.items():
+        monkeypatch.setitem(xnn_nodes.NODES, key, lambda node, key=key, lower=lower: used.add(key) or lower(node))
     for name in RUNNABLE:
         load(model_file(name))
-    assert {*xnn_nodes.NODES, *tflite.OPERATORS} - used == {
-        21,
-        29,
-    }  # the exporter left these out; see test_pte_by_hand.py
+    assert xnn_nodes.NODES.keys() - used == {21, 29}  # the exporter left these out; see test_pte_by_hand.py

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from inferd.cli.offline import OfflineModel
+from inferd.graph.model import Port
 from inferd.graph.shapes import format_shape
 from inferd.planning.plan import StepReport
 
@@ -26,11 +27,22 @@ def explain(model: OfflineModel, as_json: bool) -> None:
         console.print(f"other methods: {', '.join(others)}")
     for role, ports in (("input", model.signature.inputs), ("output", model.signature.outputs)):
         for port in ports:
-            bound = f" up to {format_shape(port.max_shape)}" if port.max_shape else ""
-            console.print(f"{role:6} {port.name}: {port.dtype}{format_shape(port.shape)}{bound}")
+            console.print(f"{role:6} {port.name}: {_described(port)}")
     for driver, why in description.passed_over.items():
         console.print(f"without {driver}: {why}")
     console.print(_table(steps))
+
+
+def _described(port: Port) -> str:
+    text = f"{port.dtype}{format_shape(port.shape)}"
+    if port.max_shape:
+        text += f" up to {format_shape(port.max_shape)}"
+    if port.mean or port.std:
+        mean, std = (" ".join(f"{value:g}" for value in values) for values in (port.mean, port.std))
+        text += f", normalised by mean {mean} and std {std}"
+    if port.labels:
+        text += f", {len(port.labels)} labels from {port.labels[0]!r} to {port.labels[-1]!r}"
+    return text
 
 
 def _table(steps: list[StepReport]) -> Table:

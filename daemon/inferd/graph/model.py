@@ -23,6 +23,12 @@ class Port(msgspec.Struct, frozen=True):
     max_shape: tuple[int, ...] | None = None
     #: For a number that the exporter built into the model: the only value that a request may give.
     only_value: bool | int | float | None = None
+    #: If the file has them: the names of the positions along the last axis, or else of the values, which are classes.
+    labels: tuple[str, ...] = ()
+    labels_name_values: bool = False
+    #: If the file says: the model wants `(x - mean) / std`, before any quantisation. One number, or one a channel.
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Port":

@@ -1,65 +1,104 @@
 """Turns each signature of a model, or else its first subgraph, into a graph."""
 
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
 from inferd.files import ModelFiles
-from inferd.formats.common import blaming
-from inferd.formats.flatbuffer import Table, item
-from inferd.formats.tflite.codes import BUILTINS
-from inferd.formats.tflite.operators import OPERATORS, Call
-from inferd.formats.tflite.tensors import read_tensor
+from inferd.formats.flatbuffer import Table
+from inferd.formats.tflite.metadata import Metadata
+from inferd.formats.tflite.operators import OPERATORS, lower
+from inferd.formats.tflite.program import Program, Subgraph
+from inferd.formats.tflite.scope import Caller, Context, Value
+from inferd.formats.tflite.variables import State
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
 from inferd.graph.model import Method, Model, Port, Signature
+from inferd.graph.shapes import common_shape
 
-_SCHEMA_VERSION = 3
+_NOT_ON_THE_WIRE = ("complex64", "complex128", "resource", "int4", "uint4", "int2")
 
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
-    file = memoryview(files.model())
-    root = Table.root(file, [b"TFL3"], "a TFLite model")
-    if root.integer(0) != _SCHEMA_VERSION:
-        raise UnsupportedError(f"TFLite schema version {root.integer(0)}")
-    names, subgraphs, buffers = [_operator_name(code) for code in root.tables(1)], root.tables(2), root.tables(4)
-    used = {item(names, operator.integer(0), "operator code") for table in subgraphs for operator in table.tables(3)}
+    program = Program(files.model())
+    signatures = {table.string(2): table for table in program.root.tables(7)}
+    entries = {name: table.integer(4) for name, table in signatures.items()} or {"forward": 0}
+    program.load(entries.values())
+    used = {operator.name for subgraph in program.subgraphs.values() for operator in subgraph.operators}
     refuse_all(f"operator {name}" for name in used - OPERATORS.keys())
 
-    def method(index: int, signature: Table | None) -> Method:
-        table = item(subgraphs, index, "subgraph")
-        declared = [read_tensor(tensor, buffers, file) for tensor in table.tables(0)]
-        return _read_subgraph(table, declared, names, signature, GraphBuilder(evaluate))
+    context = Context(program, lower)
+    _initialize(context, evaluate)
+    reader = _MethodReader(context, evaluate, set().union(*(context.variables.written[at] for at in entries.values())))
+    while True:
+        shapes = reader.state_shapes.copy()
+        methods = {name: reader.read(program.subgraphs[at], signatures.get(name)) for name, at in entries.items()}
+        if reader.state_shapes == shapes:
+            break
+    metadata = Metadata(program)
+    for name, method in methods.items():
+        methods[name] = Method(metadata.described(method.signature, entries[name]), method.graph)
+    state = {name for method in methods.values() for name in method.signature.state}
+    return Model("tflite", methods, {name: context.variables.initial[name].value for name in sorted(state)})
 
-    methods = {signature.string(2): method(signature.integer(4), signature) for signature in root.tables(7)}
-    return Model("tflite", methods or {"forward": method(0, None)})
+
+def _initialize(context: Context, evaluate: Evaluator) -> None:
+    """Runs now what CALL_ONCE would run in the first call. The values that it assigns are the initial state."""
+    variables, subgraphs = context.variables, context.program.subgraphs.values()
+    calls = (operator for subgraph in subgraphs for operator in subgraph.operators if operator.name == "CALL_ONCE")
+    for index in dict.fromkeys(operator.callees[0] for operator in calls):
+        state = State(variables.start_of)
+        Caller(context, GraphBuilder(evaluate, fold_limit=sys.maxsize), state).call(index, [])
+        if not all(value.is_constant for value in state.written.values()):
+            raise UnsupportedError("CALL_ONCE with a loop or random numbers")
+        variables.initial.update(state.written)
 
 
-def _operator_name(code: Table) -> str:
-    # Old files set only the first field, and new ones cap it at 127.
-    number = max(code.integer(0, "b"), code.integer(3, "i"))
-    name = BUILTINS[number] if 0 <= number < len(BUILTINS) else f"with code {number}"
-    return f"{code.string(1)} (custom)" if name == "CUSTOM" else name
+class _MethodReader:
+    """A variable that no method writes is a constant. The others are state, which all methods share."""
+
+    def __init__(self, context: Context, evaluate: Evaluator, mutable: set[str]) -> None:
+        self._context, self._evaluate = context, evaluate
+        #: A method that gives a variable another shape frees those dimensions here, and all must be read again.
+        self.state_shapes = {name: start.shape for name, start in context.variables.initial.items() if name in mutable}
+
+    def read(self, subgraph: Subgraph, signature: Table | None) -> Method:
+        before: dict[str, Tensor] = {}
+
+        def variable(name: str) -> Tensor:
+            start = self._context.variables.start_of(name)
+            if name in self.state_shapes and name not in before:
+                before[name] = Tensor(start.dtype, self.state_shapes[name], start.quantization, is_state=True)
+            return before.get(name, start)
+
+        for index in (*subgraph.inputs, *subgraph.outputs):
+            if (type_name := subgraph.tensors[index].type_name) in _NOT_ON_THE_WIRE:
+                raise UnsupportedError(f"input or output of type {type_name}")
+        builder, state = GraphBuilder(self._evaluate), State(variable)
+        inputs = [x.with_shape(x.shape) for x in (subgraph.tensors[index].tensor for index in subgraph.inputs)]
+        outputs = [*map(_tensor, Caller(self._context, builder, state).call(subgraph.index, inputs))]
+        for name, value in state.written.items():
+            self.state_shapes[name] = common_shape(variable(name).shape, value.shape)
+        taken = _names(subgraph, subgraph.inputs, signature.tables(0) if signature else [], "input")
+        given = _names(subgraph, subgraph.outputs, signature.tables(1) if signature else [], "output")
+        ports = tuple(map(Port.of, taken, inputs)), tuple(map(Port.of, given, outputs))
+        graph = builder.finish([*inputs, *before.values()], [*outputs, *(state[name] for name in before)])
+        return Method(Signature(*ports, state=tuple(before)), graph)
 
 
-def _read_subgraph(
-    table: Table, declared: list[Tensor], names: list[str], signature: Table | None, builder: GraphBuilder
-) -> Method:
-    inputs, outputs, tables = table.integers(1), table.integers(2), table.tables(0)
-    tensors = {index: tensor for index, tensor in enumerate(declared) if tensor.is_constant}
-    tensors |= {index: item(declared, index, "tensor").with_shape(declared[index].shape) for index in inputs}
-    graph_inputs = [tensors[index] for index in inputs]
+def _tensor(value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ModelError("corrupt file: an output is a resource")
+    return value
 
-    def tensor(index: int) -> Tensor:
-        if index not in tensors:
-            raise ModelError(f"corrupt file: tensor {index} is read before it is written")
-        return tensors[index]
 
-    def ports(indices: tuple[int, ...], slot: int) -> tuple[Port, ...]:
-        public = {entry.integer(1): entry.string(0) for entry in signature.tables(slot)} if signature else {}
-        return tuple(Port.of(public.get(at) or item(tables, at, "tensor").string(3), tensor(at)) for at in indices)
-
-    for operator in table.tables(3):
-        name, result = names[operator.integer(0)], item(operator.integers(2), 0, "output")
-        operands = [None if index == -1 else tensor(index) for index in operator.integers(1)]
-        with blaming(name):
-            call = Call(builder, operands, item(declared, result, "tensor").encoding, operator.table(4))
-            tensors[result] = OPERATORS[name](call)
-    return Method(Signature(ports(inputs, 0), ports(outputs, 1)), builder.finish(graph_inputs, map(tensor, outputs)))
+def _names(subgraph: Subgraph, indices: Sequence[int], entries: list[Table], role: str) -> list[str]:
+    """The signature's, else the tensors' own, else positions: a file may be stripped of names, or repeat one."""
+    public = defaultdict(list)
+    for entry in reversed(entries):
+        public[entry.integer(1)].append(entry.string(0))
+    names = [public[index].pop() if public[index] else subgraph.tensors[index].name for index in indices]
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return [f"{role}_{position}" for position in range(len(names))]

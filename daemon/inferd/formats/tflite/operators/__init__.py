@@ -1,0 +1,25 @@
+"""The lowering of each operator to our operations, one family a module."""
+
+from inferd.formats.tflite.operators import (  # noqa: F401 (they fill the table)
+    audio,
+    complex_numbers,
+    control,
+    convolutions,
+    detection,
+    elementwise,
+    indexing,
+    landmarks,
+    lstm,
+    mediapipe,
+    movement,
+    products,
+    random,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+    slicing,
+)
+from inferd.formats.tflite.operators.table import OPERATORS, lower
+
+__all__ = ["OPERATORS", "lower"]

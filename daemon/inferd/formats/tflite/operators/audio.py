@@ -1,0 +1,60 @@
+"""The custom operators that turn sound into features."""
+
+import numpy as np
+
+from inferd.formats.composites.arranging import iota, pad_axis
+from inferd.formats.composites.expression import Expr
+from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.operators.complex_numbers import real_transform
+from inferd.formats.tflite.operators.table import operator
+from inferd.graph import Array, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import Reduction, UnaryFunction
+from inferd.graph.shapes import require
+
+_LEAST_ENERGY = 1e-12
+#: Of the elements of a window or a filter bank, which are made from a few numbers in the file.
+_LARGEST_TABLE = 2**24
+
+
+def _real(values: Array) -> Tensor:
+    return Tensor.constant(values.astype(np.float32))
+
+
+@operator("AudioSpectrogram (custom)")
+def _spectrogram(call: Call) -> Expr:
+    """From [samples, channels] to [channels, frames, frequencies]."""
+    builder, options = call.builder, call.operator.custom_options
+    length, stride = options.integer("window_size"), options.integer("stride")
+    require(2 <= length <= _LARGEST_TABLE and 0 < stride < 2**31, "the window or the stride is out of range")
+    sound = call.expr(0).transpose((1, 0))
+    count = ((Expr(builder, builder.size(sound.tensor, 1)) - length) // stride + 1).maximum(0)
+    frames = sound.take(1, iota(builder, count.size, 0, 2) * stride + iota(builder, length, 1, 2))
+    windowed = frames * _real(np.hanning(length + 1)[:-1])
+    padded = pad_axis(builder, windowed.tensor, -1, 0, 2 ** (length - 1).bit_length() - length)
+    power = real_transform(Expr(builder, padded)).apply(UnaryFunction.SQUARE).reduce(Reduction.SUM, [-1])
+    return power if options.integer("magnitude_squared") else power.apply(UnaryFunction.SQRT)
+
+
+@operator("Mfcc (custom)")
+def _mfcc(call: Call) -> Expr:
+    options, rates = call.operator.custom_options, call.constants(1, "a sample rate")
+    bands, count = options.integer("filterbank_channel_count"), options.integer("dct_coefficient_count")
+    low, high = options.integer("lower_frequency_limit"), options.integer("upper_frequency_limit")
+    require(call.input(0).rank == 3 and len(rates) == 1, "it needs a spectrogram and one sample rate")
+    if (bins := call.input(0).shape[2]) is None:
+        raise UnsupportedError("a free number of frequencies")
+    require(0 < count <= bands and bands * max(bins, count) <= _LARGEST_TABLE, "the counts are out of range")
+    require(bins > 1 and 0 <= low < high <= rates[0] / 2, "the limits must lie below half the sample rate")
+    filters = _mel_filters(np.linspace(0, rates[0] / 2, bins), low, high, bands)
+    cosines = np.sqrt(2 / bands) * np.cos(np.outer(np.arange(count), np.arange(bands) + 0.5) * np.pi / bands)
+    energies = call.expr(0).apply(UnaryFunction.SQRT).add(ops.FullyConnected(), _real(filters))
+    return energies.maximum(_LEAST_ENERGY).apply(UnaryFunction.LOG).add(ops.FullyConnected(), _real(cosines))
+
+
+def _mel_filters(frequencies: Array, low: int, high: int, bands: int) -> Array:
+    """Triangles that are evenly spaced in mels. The frequency that is nearest to `low` is in none of them."""
+    mels, first, last = (np.log1p(np.divide(hertz, 700)) for hertz in (frequencies, low, high))
+    places = (mels - first) / (last - first) * (bands + 1)
+    triangles = np.maximum(1 - np.abs(places - np.arange(1, bands + 1)[:, None]), 0)
+    return np.asarray(triangles * (np.arange(len(frequencies)) >= int(1.5 + low / frequencies[1])))

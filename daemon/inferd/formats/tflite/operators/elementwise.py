@@ -1,0 +1,161 @@
+"""Operators on each element by itself."""
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from inferd.formats.composites.expression import Expr
+from inferd.formats.tflite.call import CLAMPS, Call
+from inferd.formats.tflite.operators.table import OPERATORS, operator
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import BinaryFunction, Comparison, UnaryFunction
+from inferd.graph.shapes import require, same_dim
+
+_UNARY = {
+    **{
+        name: ops.Unary(UnaryFunction[name])
+        for name in ("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "LOG", "ROUND", "RSQRT")
+    },
+    **{name: ops.Unary(UnaryFunction[name]) for name in ("SIGN", "SIN", "SQRT", "SQUARE", "TANH")},
+    "ELU": ops.Unary(UnaryFunction.ELU, 1.0),
+    "LOGICAL_NOT": ops.Unary(UnaryFunction.NOT),
+    "LOGISTIC": ops.Unary(UnaryFunction.SIGMOID),
+    "NEG": ops.Unary(UnaryFunction.NEGATE),
+    "RELU": ops.Clamp(CLAMPS[1]),
+    "RELU6": ops.Clamp(CLAMPS[3]),
+    "RELU_0_TO_1": ops.Clamp((0.0, 1.0)),
+    "RELU_N1_TO_1": ops.Clamp(CLAMPS[2]),
+}
+_BINARY = {
+    "ADD": BinaryFunction.ADD,
+    "ATAN2": BinaryFunction.ATAN2,
+    "BITWISE_XOR": BinaryFunction.XOR,
+    "DIV": BinaryFunction.DIVIDE,
+    "LOGICAL_AND": BinaryFunction.AND,
+    "LOGICAL_OR": BinaryFunction.OR,
+    "MUL": BinaryFunction.MULTIPLY,
+    "POW": BinaryFunction.POWER,
+    "PRELU": BinaryFunction.PRELU,
+    "SUB": BinaryFunction.SUBTRACT,
+}
+
+
+@operator(*_UNARY)
+def _unary(call: Call) -> Tensor:
+    return call.emit(_UNARY[call.operator.name], call.input(0))
+
+
+@operator("LEAKY_RELU")
+def _leaky_relu(call: Call) -> Tensor:
+    return call.emit(ops.Unary(UnaryFunction.LEAKY_RELU, call.options.real("alpha")), call.input(0))
+
+
+@operator("GELU")
+def _gelu(call: Call) -> Tensor:
+    function = UnaryFunction.GELU_TANH if call.options["approximate"] else UnaryFunction.GELU
+    return call.emit(ops.Unary(function), call.input(0))
+
+
+@operator(*_BINARY)
+def _binary(call: Call) -> Tensor:
+    function = _BINARY[call.operator.name]
+    if not call.input(0).real_type.is_float:
+        return call.clamped(call.expr(0).combine(function, call.input(1)))
+    return call.emit(ops.Binary(function, activation=call.activation), call.input(0), call.input(1))
+
+
+def _on_stored(function: BinaryFunction, call: Call) -> Tensor:
+    """These kernels take no notice of quantisation."""
+    return call.builder.binary(function, call.stored(0), call.stored(1))
+
+
+def _extreme(function: BinaryFunction, call: Call) -> Tensor:
+    return call.emit(ops.Binary(function), call.copied(0), call.copied(1))
+
+
+def _compare(function: Comparison, call: Call) -> Tensor:
+    return call.emit(ops.Compare(function), call.input(0), call.input(1))
+
+
+OPERATORS["FLOOR_DIV"] = partial(_on_stored, BinaryFunction.FLOOR_DIVIDE)
+OPERATORS["FLOOR_MOD"] = partial(_on_stored, BinaryFunction.MODULO)
+OPERATORS["MAXIMUM"] = partial(_extreme, BinaryFunction.MAXIMUM)
+OPERATORS["MINIMUM"] = partial(_extreme, BinaryFunction.MINIMUM)
+OPERATORS.update({function.name: partial(_compare, function) for function in Comparison})
+
+
+@operator("SQUARED_DIFFERENCE")
+def _squared_difference(call: Call) -> Tensor:
+    return call.emit(ops.Unary(UnaryFunction.SQUARE), (call.expr(0) - call.input(1)).tensor)
+
+
+@operator("ADD_N")
+def _add_n(call: Call) -> Tensor:
+    return reduce(partial(call.builder.binary, BinaryFunction.ADD), call.inputs)
+
+
+@operator("RIGHT_SHIFT")
+def _right_shift(call: Call) -> Expr:
+    counts = call.expr(1).maximum(0).minimum(8 * call.input(0).dtype.size - 1)
+    return call.expr(0).combine(BinaryFunction.SHIFT_RIGHT, counts)
+
+
+@operator("SELECT", "SELECT_V2")
+def _select(call: Call) -> Tensor:
+    condition, if_true, if_false = call.input(0), call.copied(1), call.copied(2)
+    if call.operator.name == "SELECT" and condition.rank == 1 < if_true.rank:  # it chooses whole rows
+        same_dim(condition.shape[0], if_true.shape[0], "the lengths of condition and input")
+        condition = call.builder.unsqueeze(condition, range(1, if_true.rank))
+    return call.emit(ops.Where(), condition, if_true, if_false)
+
+
+@operator("QUANTIZE", "DEQUANTIZE")
+def _change_encoding(call: Call) -> Tensor:
+    x, encoding = call.builder.reinterpret(call.input(0), call.declared(0).scaled), call.output().scaled
+    require(x.real_type.is_float and (encoding.quantization or encoding.dtype.is_float), "a tensor lacks its scale")
+    if x.is_constant and encoding.dtype is ElementType.FLOAT32:
+        # At every optimisation level: these are weights, and lowerings and drivers need them constant.
+        with np.errstate(all="ignore"):
+            return Tensor.constant(x.real_value().astype(np.float32, copy=False))
+    return call.builder.convert(x, encoding)
+
+
+@operator("DENSIFY")
+def _densify(call: Call) -> Tensor:
+    return call.input(0)
+
+
+@operator("CAST")
+def cast(call: Call) -> Expr:
+    """Of the stored elements. Real numbers saturate in an integer type, and NaN becomes 0."""
+    x, dtype = Expr(call.builder, call.stored(0)), call.encoding.dtype
+    if not (x.tensor.dtype.is_float and dtype.is_integer):
+        return x.to(dtype)
+    x = x.to(ElementType.FLOAT32) if x.tensor.dtype.is_half else x
+    (low, high), real = dtype.limits, x.tensor.dtype.numpy.type
+    # The highest integer may be no real number of this type, but the one after it is.
+    below_top = float(np.nextafter(real(high + 1), real(0)))
+    result = x.where(x.equal(x), 0).add(ops.Clamp((float(low), below_top))).to(dtype)
+    return result if int(below_top) == high else result.where(~(x >= float(high + 1)), high)
+
+
+@operator("BITCAST")
+def _bitcast(call: Call) -> Tensor:
+    return call.builder.add(ops.Bitcast(call.encoding.dtype), call.stored(0))
+
+
+@operator("FAKE_QUANT")
+def _fake_quant(call: Call) -> Expr:
+    if call.options["narrow_range"]:
+        raise UnsupportedError("narrow_range")
+    low, high, bits = call.options.real("min"), call.options.real("max"), call.options["num_bits"]
+    require(0 < bits <= 16 and 1e-30 < high - low < 1e30, "it needs a range, and 1 to 16 bits")
+    steps = 2**bits - 1
+    scale = (np.float32(high) - np.float32(low)) / np.float32(steps)
+    # The range is moved so that zero is on its grid. Ties round up.
+    zero_point = math.floor(min(max(float(-low / scale), 0), steps) + 0.5)
+    low, high = float(-zero_point * scale), float((steps - zero_point) * scale)
+    position = (call.expr(0).add(ops.Clamp((low, high))) - low) * float(1 / scale)
+    return (position + 0.5).apply(UnaryFunction.FLOOR) * float(scale) + low

@@ -1,0 +1,189 @@
+"""Operators that look elements up, put them in place, or find them. A negative index is out of range."""
+
+import numpy as np
+
+from inferd.formats.composites.arranging import full, iota, move_axis, pad_axis
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.indexing import distinct_rows, top_k, with_batch_positions
+from inferd.formats.flatbuffer import item
+from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.operators.table import operator
+from inferd.formats.tflite.operators.weights import signed_weights
+from inferd.graph import ElementType, Encoding, Tensor, ops
+from inferd.graph.builder import TO_THE_END, Size, scalar
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import Reduction, UnaryFunction
+from inferd.graph.shapes import positive_axis, require
+
+_ROWS = ops.Gather(0, wrap_negative=False)
+_POSITIONS = ops.GatherNd(wrap_negative=False)
+_SUM = ops.ScatterNd(combine=Reduction.SUM, wrap_negative=False)
+_SEGMENT_REDUCTIONS = {
+    "UNSORTED_SEGMENT_MAX": Reduction.MAX,
+    "UNSORTED_SEGMENT_MIN": Reduction.MIN,
+    "UNSORTED_SEGMENT_PROD": Reduction.PRODUCT,
+    "UNSORTED_SEGMENT_SUM": Reduction.SUM,
+}
+
+
+@operator("GATHER")
+def _gather(call: Call) -> Tensor | Expr:
+    builder, indices = call.builder, call.input(1)
+    if call.input(0).dtype is ElementType.INT4 and call.encoding.dtype is ElementType.INT8:
+        call = call.with_first(builder.convert(call.stored(0), ElementType.INT8))
+    x = call.copied(0)
+    axis, batch_rank = positive_axis(call.options["axis"], x.rank), call.options["batch_dims"]
+    batch_rank += indices.rank if batch_rank < 0 else 0
+    require(0 <= batch_rank <= min(axis, indices.rank), "the batch must end before the axis")
+    if not batch_rank:
+        return builder.add(ops.Gather(axis, wrap_negative=False), x, indices)
+    indices = builder.reshape(indices, [*builder.sizes(x)[:batch_rank], *builder.sizes(indices)[batch_rank:]])
+    positions = with_batch_positions(builder, builder.unsqueeze(indices, [-1]), batch_rank)
+    found = Expr(builder, move_axis(builder, x, axis, batch_rank)).add(_POSITIONS, positions)
+    # The axes between the batch and `axis` go back in front of those of the indices.
+    end = indices.rank + axis - batch_rank
+    order = [*range(batch_rank), *range(indices.rank, end), *range(batch_rank, indices.rank)]
+    return found.transpose([*order, *range(end, found.tensor.rank)])
+
+
+@operator("GATHER_ND")
+def _gather_nd(call: Call) -> Tensor:
+    x, indices = call.copied(0), call.input(1)
+    if indices.shape[-1:] == (None,):  # a computed shape hides the length of a position
+        depth = call.declared(1).sizes[-1:]
+        indices = call.builder.reshape(indices, [*call.builder.sizes(indices)[:-1], *depth])
+    return call.builder.add(_POSITIONS, x, indices)
+
+
+@operator("EMBEDDING_LOOKUP")
+def _embedding_lookup(call: Call) -> Tensor | Expr:
+    """Only the rows that are asked for are dequantised."""
+    builder, ids, dtype = call.builder, call.input(0), call.encoding.dtype
+    require(ids.rank == 1 and call.input(1).rank >= 2, "it needs a list of ids, and a table")
+    if not (dtype.is_float and call.input(1).quantization):
+        return builder.add(_ROWS, call.copied(1), ids)
+    table = signed_weights(call.input(1))
+    quantization, row = table.quantization, builder.sizes(table)[1:]
+    assert quantization
+    rows = Expr(builder, builder.reinterpret(table, Encoding(table.dtype))).add(_ROWS, ids).to(ElementType.FLOAT32)
+    scales = Expr(builder, Tensor.constant(quantization.scale))
+    if quantization.block_size:
+        scales = scales.add(_ROWS, ids).unsqueeze(-1)
+        rows = rows.reshape([*builder.sizes(scales.tensor)[:-1], quantization.block_size])
+    elif quantization.axis == 0:
+        scales = scales.add(_ROWS, ids).unsqueeze(*range(1, table.rank))
+    elif not quantization.is_per_tensor:
+        raise UnsupportedError("a scale for each column")
+    return (rows * scales).reshape([builder.size(ids, 0), *row]).to(dtype)
+
+
+@operator("EMBEDDING_LOOKUP_SPARSE")
+def _embedding_lookup_sparse(call: Call) -> Expr:
+    builder, table, outer = call.builder, call.input(4), call.sizes(2)[:-1]
+    require(table.rank >= 2 and call.input(1).rank == 2, "it needs a table, and a matrix of positions")
+    # A leading axis of one entry gives a position even to a result that has no axes of its own.
+    positions = builder.slice(pad_axis(builder, call.input(1), 1, 1, 0), 1, 0, -1)
+    positions = builder.reshape(positions, [builder.size(positions, 0), len(outer) + 1])
+    weights = call.expr(3).unsqueeze(*range(1, table.rank))
+
+    def total(terms: Expr) -> Expr:
+        zeros = full(builder, [1, *outer, *builder.sizes(terms.tensor)[1:]], 0, terms.tensor.dtype)
+        return Expr(builder, zeros).add(_SUM, positions, terms).take(0, 0)
+
+    sums = total(call.expr(4).add(_ROWS, call.input(0)) * weights)
+    combiner = item(("sum", "mean", "sqrtn"), call.options["combiner"], "combiner")
+    if combiner == "sum":
+        return sums
+    divisors = total(weights) if combiner == "mean" else total(weights * weights).apply(UnaryFunction.SQRT)
+    counts = total(Expr(builder, full(builder, builder.sizes(weights.tensor), 1, ElementType.INT32)))
+    return sums / divisors.where(counts > 0, 1)
+
+
+@operator("ONE_HOT")
+def _one_hot(call: Call) -> Expr:
+    rank = call.input(0).rank + 1
+    axis, depth = positive_axis(call.options["axis"], rank), Expr(call.builder, call.size(1))
+    classes = iota(call.builder, depth.checked(depth >= 0, "the depth is negative").size, axis, rank)
+    on, off = (Expr(call.builder, call.stored(position)).reshape([]) for position in (2, 3))
+    return on.where(call.expr(0).to(ElementType.INT64).unsqueeze(axis).equal(classes), off)
+
+
+@operator("SCATTER_ND")
+def _scatter_nd(call: Call) -> Tensor:
+    updates = call.stored(1)
+    op = ops.ScatterNd(combine=Reduction.MAX, wrap_negative=False) if updates.dtype is ElementType.BOOL else _SUM
+    return call.builder.add(op, full(call.builder, call.sizes(2), 0, updates.dtype), call.input(0), updates)
+
+
+@operator("SPARSE_TO_DENSE")
+def _sparse_to_dense(call: Call) -> Tensor:
+    builder, sizes, indices = call.builder, call.sizes(1), call.input(0)
+    count = builder.size(indices, 0) if indices.rank else 1
+    dense = builder.broadcast(builder.reshape(call.stored(3), []), sizes)
+    positions, values = builder.reshape(indices, [count, len(sizes)]), builder.broadcast(call.stored(2), [count])
+    return builder.add(ops.ScatterNd(wrap_negative=False), dense, positions, values)
+
+
+@operator("SEGMENT_SUM")
+def _segment_sum(call: Call) -> Tensor:
+    builder, x = call.builder, call.input(0)
+    require(x.rank and call.input(1).rank == 1, "it needs one id for each row")
+    last = Expr(builder, pad_axis(builder, call.input(1), 0, 1, 0, -1)).reduce(Reduction.MAX, [0])
+    zeros = full(builder, [(last + 1).size, *builder.sizes(x)[1:]], 0, x.dtype)
+    return builder.add(_SUM, zeros, builder.unsqueeze(call.input(1), [1]), x)
+
+
+@operator(*_SEGMENT_REDUCTIONS)
+def _unsorted_segments(call: Call) -> Tensor:
+    builder, x, function = call.builder, call.input(0), _SEGMENT_REDUCTIONS[call.operator.name]
+    require(x.dtype is ElementType.FLOAT32 or x.dtype.is_integer, "it takes float32 or integers")
+    highest = float(np.finfo(np.float32).max)
+    low, high = x.dtype.limits if x.dtype.is_integer else (-highest, highest)
+    start = {Reduction.MAX: low, Reduction.MIN: high, Reduction.PRODUCT: 1, Reduction.SUM: 0}[function]
+    # Rows with a negative id go to one more segment at the front, which is dropped.
+    count, row = Expr(builder, call.size(2)), builder.sizes(x)[call.input(1).rank :]
+    segments = Expr(builder, full(builder, [(count + 1).size, *row], start, x.dtype))
+    positions = call.expr(1).to(ElementType.INT64).maximum(-1).unsqueeze(-1) + 1
+    segments = segments.add(ops.ScatterNd(combine=function, wrap_negative=False), positions, x)
+    return builder.slice(segments.tensor, 0, 1, TO_THE_END)
+
+
+def _on_diagonal(call: Call, diagonal: Tensor, rows: Size, columns: Size, others: Tensor) -> Expr:
+    builder = call.builder
+    is_diagonal = iota(builder, rows, 0, 2).equal(iota(builder, columns, 1, 2))
+    diagonal = pad_axis(builder, diagonal, -1, 0, (Expr(builder, rows) - builder.size(diagonal, -1)).size)
+    return Expr(builder, diagonal).unsqueeze(-1).where(is_diagonal, others)
+
+
+@operator("MATRIX_DIAG")
+def _matrix_diag(call: Call) -> Expr:
+    x = call.stored(0)
+    size = call.builder.size(x, -1)
+    return _on_diagonal(call, x, size, size, scalar(0, x.dtype))
+
+
+@operator("MATRIX_SET_DIAG")
+def _matrix_set_diag(call: Call) -> Expr:
+    builder, x = call.builder, call.stored(0)
+    rows, columns = builder.size(x, -2), builder.size(x, -1)
+    diagonal = builder.reshape(call.stored(1), [*builder.sizes(x)[:-2], Expr(builder, rows).minimum(columns).size])
+    return _on_diagonal(call, diagonal, rows, columns, x)
+
+
+@operator("TOPK_V2")
+def _top_k(call: Call) -> tuple[Tensor, Tensor]:
+    values, indices = top_k(call.builder, call.stored(0), -1, call.size(1))
+    return values, call.builder.convert(indices, call.output(1).tensor.dtype)
+
+
+@operator("WHERE")
+def _where(call: Call) -> Tensor:
+    return call.builder.add(ops.NonZero(), call.stored(0))
+
+
+@operator("UNIQUE")
+def _unique(call: Call) -> tuple[Tensor, Tensor]:
+    builder, x = call.builder, call.stored(0)
+    require(x.rank == 1, "the input must be a list")
+    distinct = distinct_rows(builder, builder.unsqueeze(x, [1]), is_sorted=False)
+    return builder.add(_ROWS, x, distinct.first), builder.convert(distinct.inverse, call.output(1).tensor.dtype)

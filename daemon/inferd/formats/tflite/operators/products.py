@@ -1,0 +1,84 @@
+"""Matrix products."""
+
+import math
+
+import numpy as np
+
+from inferd.formats.composites.arranging import move_axis
+from inferd.formats.composites.expression import Expr
+from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.operators.table import operator
+from inferd.formats.tflite.operators.weights import accumulated, is_dynamic_range, layer
+from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.shapes import require
+
+_SHUFFLED = 1
+#: A larger rotation is done as several smaller ones.
+_LARGEST_HADAMARD = 128
+
+
+@operator("FULLY_CONNECTED")
+def _fully_connected(call: Call) -> Tensor:
+    builder, x, weights, bias = call.builder, call.input(0), call.input(1), call.optional(2)
+    if call.options.integers("quant_spec"):
+        raise UnsupportedError("a quant_spec")
+    require(weights.rank == 2, "the weights must have rank 2")
+    if layout := call.options["weights_format"]:
+        weights = _unshuffled(weights, layout)
+    if not call.options["keep_num_dims"] and (x.rank != 2 or x.shape[1:] != weights.shape[1:]):
+        x = builder.reshape(x, [-1, builder.size(weights, 1)])
+    if weights.is_constant or is_dynamic_range(x, weights) or x.rank < 2:
+        return layer(builder, ops.FullyConnected(activation=call.activation), x, weights, bias, call.output().scaled)
+    # Drivers pack the weights of a layer once. These change, as in attention.
+    result = Expr(builder, x).add(ops.Matmul(), Expr(builder, weights).to(x.real_type).transpose((1, 0)))
+    if bias:
+        result += Expr(builder, accumulated(builder, bias, x.encoding, weights)).to(x.real_type)
+    return builder.convert(call.clamped(result), call.output().scaled)
+
+
+def _unshuffled(weights: Tensor, layout: int) -> Tensor:
+    """From tiles of 4 rows by 16 columns, with the sign bit flipped."""
+    if layout != _SHUFFLED or not weights.is_constant or weights.dtype is not ElementType.UINT8:
+        raise UnsupportedError(f"weights format {layout}")
+    rows, columns = weights.fixed_shape
+    require(rows % 4 == columns % 16 == 0, "shuffled weights must be whole tiles")
+    tiles = weights.value.reshape(rows // 4, columns // 16, 4, 16)
+    return Tensor.constant(tiles.transpose(0, 2, 1, 3).reshape(rows, columns) ^ 0x80, weights.quantization)
+
+
+@operator("BATCH_MATMUL")
+def _batch_matmul(call: Call) -> Tensor:
+    builder, left, right = call.builder, call.input(0), call.input(1)
+    require(min(left.rank, right.rank) >= 2, "operands must have rank 2 or more")
+    left = move_axis(builder, left, -1, -2) if call.options["adj_x"] else left
+    right = move_axis(builder, right, -1, -2) if call.options["adj_y"] else right
+    encoding = call.output().scaled
+    if left.quantization and right.quantization and encoding.dtype is ElementType.INT32:  # the sums as they are
+        with np.errstate(all="ignore"):
+            encoding = Encoding(encoding.dtype, Quantization.of(left.quantization.scale * right.quantization.scale))
+    is_layer = right.is_constant and right.real_type.is_float and math.prod(right.fixed_shape[:-2]) == 1
+    if is_layer and 0 not in right.shape and not (right.quantization and right.quantization.zero_point.any()):
+        weights = builder.transpose(builder.reshape(right, right.fixed_shape[-2:]), (1, 0))
+        left = builder.unsqueeze(left, range(right.rank - left.rank))
+        return layer(builder, ops.FullyConnected(), left, weights, None, encoding)
+    return builder.add(ops.Matmul(), left, right, encoding=encoding)
+
+
+@operator("aeq.hadamard_rotation (custom)")
+def _hadamard_rotation(call: Call) -> Expr:
+    """LiteRT's kernel takes no notice of the option `random_binary_vector`."""
+    x, size = call.expr(0), call.operator.custom_options.integer("hadamard_size")
+    sizes = call.builder.sizes(x.tensor)
+    require(
+        0 < size < 2**31 and size.bit_count() == 1 and len(sizes) in (2, 3), "it needs a power of 2, and rank 2 or 3"
+    )
+    x = x.reshape([*sizes[:-1], (Expr(call.builder, sizes[-1]) // size).size, size])
+    left = size
+    while left > 1:
+        part = min(left, _LARGEST_HADAMARD)
+        index, left = np.arange(part), left // part
+        matrix = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1) / math.sqrt(part)
+        x = x.reshape([-1, size // part, part]).add(ops.FullyConnected(), Tensor.constant(matrix.astype(np.float32)))
+        x = x if part == size else x.transpose((0, 2, 1))
+    return x.reshape(sizes)

@@ -1,0 +1,112 @@
+"""Operators that combine the elements along axes, and normalisations."""
+
+import numpy as np
+
+from inferd.formats.composites.arranging import iota, pad_axis, reverse
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.normalizing import local_response_norm, log_softmax
+from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.operators.table import operator
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
+from inferd.graph.shapes import positive_axis, require
+
+_REDUCTIONS = {
+    "MEAN": Reduction.MEAN,
+    "REDUCE_ALL": Reduction.MIN,
+    "REDUCE_ANY": Reduction.MAX,
+    "REDUCE_MAX": Reduction.MAX,
+    "REDUCE_MIN": Reduction.MIN,
+    "REDUCE_PROD": Reduction.PRODUCT,
+    "SUM": Reduction.SUM,
+}
+_WINDOW_FUNCTIONS = {
+    1: (Reduction.SUM, BinaryFunction.ADD),
+    2: (Reduction.PRODUCT, BinaryFunction.MULTIPLY),
+    3: (Reduction.MIN, BinaryFunction.MINIMUM),
+    4: (Reduction.MAX, BinaryFunction.MAXIMUM),
+    5: (Reduction.MIN, BinaryFunction.AND),
+    6: (Reduction.MAX, BinaryFunction.OR),
+}
+_LEAST_NORM = 1e-6
+
+
+@operator(*_REDUCTIONS)
+def _reduce(call: Call) -> Tensor | Expr:
+    x, function, keep_dims = call.input(0), _REDUCTIONS[call.operator.name], bool(call.options["keep_dims"])
+    axes = sorted({positive_axis(axis, x.rank) for axis in call.constants(1, "axes")} if x.rank else ())
+    if function is Reduction.MEAN and x.real_type.is_integer:
+        total = call.expr(0).to(ElementType.INT64).reduce(Reduction.SUM, axes, keep_dims)
+        count = call.builder.product(call.builder.size(x, axis) for axis in axes)
+        return (total / Expr(call.builder, count).maximum(1)).to(x.dtype)
+    return call.emit(ops.Reduce(function, tuple(axes), keep_dims), x)
+
+
+@operator("ARG_MAX", "ARG_MIN")
+def _arg_reduce(call: Call) -> Expr:
+    x, function = Expr(call.builder, call.stored(0)), Reduction[call.operator.name.removeprefix("ARG_")]
+    return x.add(ops.ArgReduce(function, call.axis(1, x.tensor.rank))).to(call.encoding.dtype)
+
+
+@operator("CUMSUM")
+def _cumsum(call: Call) -> Tensor:
+    builder, axis = call.builder, call.axis(1, call.input(0).rank)
+    backwards = [axis] if call.options["reverse"] else []
+    x = reverse(builder, call.input(0), backwards)
+    if call.options["exclusive"]:
+        x = builder.slice(pad_axis(builder, x, axis, 1, 0), axis, 0, -1)
+    return reverse(builder, builder.add(ops.Cumulative(Reduction.SUM, axis), x), backwards)
+
+
+@operator("REDUCE_WINDOW")
+def _reduce_window(call: Call) -> Expr:
+    if (code := call.options["function"]) not in _WINDOW_FUNCTIONS:
+        raise UnsupportedError(f"function {code}")
+    builder, x, (reduction, combination) = call.builder, call.expr(0), _WINDOW_FUNCTIONS[code]
+    settings = [call.constants(position, "a window") for position in (2, 3, 4)]
+    require(all(len(values) == x.tensor.rank and min(values, default=1) > 0 for values in settings), "bad window")
+    for axis, (length, stride, dilation) in enumerate(zip(*settings, strict=True)):
+        slack = Expr(builder, builder.size(x.tensor, axis)) - Expr(builder, length - 1) * dilation - 1
+        starts = iota(builder, (slack // stride + 1).maximum(0).size, 0, 2) * stride
+        x = x.take(axis, starts + iota(builder, length, 1, 2) * dilation).reduce(reduction, [axis + 1])
+    return x.combine(combination, call.expr(1).reshape([]))
+
+
+@operator("BUCKETIZE")
+def _bucketize(call: Call) -> Expr:
+    dtype = ElementType.FLOAT64 if call.input(0).dtype is ElementType.FLOAT64 else ElementType.FLOAT32
+    boundaries = np.array(call.options.reals("boundaries"), dtype.numpy)
+    require(np.all(boundaries[:-1] <= boundaries[1:]), "the boundaries must be sorted")
+    is_below = call.expr(0).to(dtype).unsqueeze(-1) < Tensor.constant(boundaries)
+    return (~is_below).to(ElementType.INT32).reduce(Reduction.SUM, [-1])
+
+
+@operator("SOFTMAX")
+def _softmax(call: Call) -> Tensor:
+    x, beta = call.expr(0), call.options.real("beta")
+    return call.emit(ops.Softmax(positive_axis(-1, x.tensor.rank)), (x if beta == 1 else x * beta).tensor)
+
+
+@operator("LOG_SOFTMAX")
+def _log_softmax(call: Call) -> Tensor:
+    return log_softmax(call.builder, call.real(0).tensor, -1)
+
+
+@operator("L2_NORMALIZATION")
+def _l2_normalization(call: Call) -> Expr:
+    if call.activation != ops.UNBOUNDED:
+        raise UnsupportedError("a fused activation")
+    x = call.real(0)
+    norm = x.apply(UnaryFunction.SQUARE).reduce(Reduction.SUM, [-1], keep_dims=True).apply(UnaryFunction.SQRT)
+    return x / norm.maximum(_LEAST_NORM)
+
+
+@operator("LOCAL_RESPONSE_NORMALIZATION")
+def _local_response_normalization(call: Call) -> Tensor:
+    x, radius = call.input(0), call.options["radius"]
+    require(x.rank == 4, "the input must have rank 4")
+    radius = min(radius, x.shape[3] or radius)
+    return local_response_norm(
+        call.builder, x, -1, (radius, radius), *map(call.options.real, ("bias", "alpha", "beta"))
+    )

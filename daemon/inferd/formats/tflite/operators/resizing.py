@@ -1,0 +1,54 @@
+"""Changing the size of images."""
+
+from inferd.formats.composites.arranging import iota
+from inferd.formats.composites.expression import Expr
+from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.operators.table import operator
+from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.graph.builder import Size
+from inferd.graph.ops import Interpolation, Sampling, UnaryFunction
+from inferd.graph.shapes import require
+
+
+def _resize(call: Call, interpolation: Interpolation, sampling: Sampling) -> Tensor:
+    x = call.copied(0)
+    if x.real_type.is_integer:  # pixels with no scale
+        x = call.builder.reinterpret(x, Encoding(x.dtype, Quantization.of(1)))
+    return call.builder.add(ops.Resize(interpolation, sampling), x, call.input(1), encoding=x.encoding)
+
+
+@operator("RESIZE_BILINEAR")
+def _resize_bilinear(call: Call) -> Tensor:
+    corners, centres = call.options["align_corners"], call.options["half_pixel_centers"]
+    require(not (corners and centres), "it cannot align both the corners and the centres")
+    sampling = Sampling.ALIGN_CORNERS if corners else Sampling.HALF_PIXEL if centres else Sampling.ASYMMETRIC
+    return _resize(call, Interpolation.LINEAR, sampling)
+
+
+@operator("RESIZE_NEAREST_NEIGHBOR")
+def _resize_nearest(call: Call) -> Tensor | Expr:
+    x, targets = call.copied(0), call.sizes(1)
+    require(x.rank == 4 and len(targets) == 2, "it needs an input of rank 4, and two sizes")
+    corners, centres = bool(call.options["align_corners"]), bool(call.options["half_pixel_centers"])
+    repeats = all(
+        isinstance(target, int) and source and target % source == 0
+        for source, target in zip(x.shape[1:3], targets, strict=True)
+    )
+    if not corners and (repeats or not centres) and (x.real_type.is_float or x.dtype.size == 1):
+        # With centres, only a repetition is the same as this.
+        return _resize(call, Interpolation.FLOOR, Sampling.ASYMMETRIC)
+    result = Expr(call.builder, x)
+    for axis, target in enumerate(targets, 1):
+        source = Expr(call.builder, call.builder.size(x, axis))
+        result = result.take(axis, _nearest(source, target, corners, centres))
+    return result
+
+
+def _nearest(source: Expr, target: Size, corners: bool, centres: bool) -> Expr:
+    """In float32, step by step as LiteRT does it: the last bit can decide which pixel is taken."""
+    count, real = Expr(source.builder, target), ElementType.FLOAT32
+    count = count.checked((count > 0) & (source > 0), "an image must not be empty")
+    inset = (count > 1).to(ElementType.INT64) * int(corners)
+    scale = (source - inset).to(real) / (count - inset).to(real)
+    positions = (iota(source.builder, target).to(real) + 0.5 * centres) * scale + 0.5 * corners
+    return positions.apply(UnaryFunction.FLOOR).to(ElementType.INT64).minimum(source - 1)

@@ -1,0 +1,58 @@
+"""Weights and biases, as the kernels of layers understand them."""
+
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from inferd.graph import ElementType, Encoding, GraphBuilder, Quantization, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.shapes import require
+
+
+def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
+    """Real input on quantised weights: LiteRT quantises the input on each call."""
+    return x.dtype.is_float and weights.quantization is not None
+
+
+def signed_weights(weights: Tensor) -> Tensor:
+    """For real input. The first converters stored such weights as int8, and declared them as uint8."""
+    if not (quantization := weights.quantization):
+        return weights
+    if weights.dtype is ElementType.UINT8 and weights.is_constant:
+        signed = replace(quantization, zero_point=np.zeros_like(quantization.zero_point))
+        return Tensor.constant(weights.value.view(np.int8), signed)
+    if weights.dtype is ElementType.UINT8 or quantization.zero_point.any():
+        raise UnsupportedError("real input on weights that have a zero point")
+    return weights
+
+
+def accumulated(builder: GraphBuilder, bias: Tensor, x: Encoding, weights: Tensor) -> Tensor:
+    """An integer bias is added to the sum of products as it is, whatever scale the file gives it."""
+    bias = builder.reshape(bias, [-1]) if bias.rank != 1 else bias
+    if not (bias.dtype.is_integer and x.quantization and weights.quantization):
+        return bias
+    require(x.quantization.is_per_tensor, "the input has more than one scale")
+    with np.errstate(all="ignore"):
+        scale = x.quantization.scale * weights.quantization.scale
+    return builder.reinterpret(bias, Encoding(bias.dtype, Quantization.of(scale, axis=0 if scale.ndim else None)))
+
+
+def layer(
+    builder: GraphBuilder,
+    op: ops.Weighted,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    into: Encoding | None = None,
+) -> Tensor:
+    """A convolution or a fully connected layer in the arithmetic that its operands' types choose."""
+    if is_dynamic_range(x, weights):
+        op, weights = structs.replace(op, quantize_input=True), signed_weights(weights)
+    biases = [accumulated(builder, bias, x.encoding, weights)] if bias and 0 not in bias.shape else []
+    return builder.add(op, x, weights, *biases, encoding=into)
+
+
+def dense(builder: GraphBuilder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Gives real numbers."""
+    return layer(builder, ops.FullyConnected(), x, weights, bias)

@@ -1,0 +1,90 @@
+"""What persists between calls: resource variables, and the tensors that recurrent operators update in place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from inferd.formats.tflite.program import ABSENT, Operator, Program, Subgraph
+from inferd.graph import Tensor
+from inferd.graph.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Handle:
+    """The value of a resource tensor. Which variable it names is always known while the model is read."""
+
+    name: str
+
+    @classmethod
+    def of(cls, operator: Operator) -> "Handle":
+        return cls(f"resource {operator.options.string('container')!r} {operator.options.string('shared_name')!r}")
+
+
+class Variables:
+    """What can be told of a program's variables without lowering it."""
+
+    def __init__(self, program: Program) -> None:
+        #: Constants. A variable that no CALL_ONCE sets starts as zeros.
+        self.initial: dict[str, Tensor] = {}
+        #: For each subgraph: the names of its tensors that are state, and of all that a call of it may change.
+        self.tensors: dict[int, dict[int, str]] = {}
+        self.written: dict[int, set[str]] = {}
+        subgraphs = program.subgraphs.values()
+        self._resources = {
+            Handle.of(op).name for graph in subgraphs for op in graph.operators if op.name == "VAR_HANDLE"
+        }
+        for subgraph in subgraphs:
+            self.tensors[subgraph.index] = self._find_tensors(subgraph)
+            self.written[subgraph.index] = {*self.tensors[subgraph.index].values(), *self._find_writes(subgraph)}
+
+    def start_of(self, name: str) -> Tensor:
+        if name not in self.initial:
+            raise UnsupportedError("a variable that has no initial value and no declared type")
+        return self.initial[name]
+
+    def _find_tensors(self, subgraph: Subgraph) -> dict[int, str]:
+        """One that is marked as a variable is state only if it is read before anything is written to it."""
+        seen, names = {ABSENT, *subgraph.inputs}, {}
+        for operator in subgraph.operators:
+            for index in operator.inputs:
+                if index not in seen and subgraph.tensors.is_variable(index):
+                    if subgraph.tensors[index].tensor.is_constant:
+                        raise UnsupportedError("TFLite variable tensor with stored contents")
+                    names[index] = f"tensor {index} of subgraph {subgraph.index}"
+                    self.initial[names[index]] = subgraph.tensors[index].cleared
+                seen.add(index)
+            seen.update(operator.outputs)
+        return names
+
+    def _find_writes(self, subgraph: Subgraph) -> set[str]:
+        handles: dict[tuple[int, ...], str] = {}
+        written: set[str] = set()
+        callees: set[int] = set()
+        writes_any = False  # through a handle that is an input or a result
+        for operator in subgraph.operators:
+            name = handles.get(operator.inputs[:1])
+            if operator.name == "VAR_HANDLE":
+                handles[operator.outputs] = Handle.of(operator).name
+            elif operator.name in ("READ_VARIABLE", "ASSIGN_VARIABLE") and name:
+                for index in (operator.inputs[1:] + operator.outputs)[:1]:
+                    self.initial.setdefault(name, subgraph.tensors[index].cleared)
+            if operator.name == "ASSIGN_VARIABLE":
+                written.update([name] if name else [])
+                writes_any |= not name
+            elif operator.name != "CALL_ONCE":
+                callees.update(operator.callees)
+        return written.union(*(self.written[callee] for callee in callees), self._resources if writes_any else ())
+
+
+class State:
+    """The values of the variables at one place in a method."""
+
+    def __init__(self, before: Callable[[str], Tensor]) -> None:
+        self._before = before
+        self.written: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.written.get(name) or self._before(name)
+
+    def fork(self) -> "State":
+        """For a branch or a loop, whose writes stay its own."""
+        return State(self.__getitem__)
