@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from inferd.formats.composites.arranging import elements, full, iota, pad
 from inferd.formats.composites.expression import Expr
@@ -146,7 +147,7 @@ def columns_to_image(call: Call) -> Expr:
 @operator("DeformConv")
 def deformable_conv(call: Call) -> Tensor:
     """Lays the samples of each window side by side, in an image that a plain convolution reads."""
-    builder, x, weights, mask = call.builder, call.input(0), call.input(1), call.optional(4)
+    builder, x, weights = call.builder, call.input(0), call.input(1)
     kernel, fields = _kernel(call, x, weights), call.integer("offset_group", 1)
     require(fields > 0, "offset_group must be positive")
     geometry, (batch, channels, *sizes) = read_geometry(call, len(kernel)), builder.sizes(x)
@@ -154,8 +155,16 @@ def deformable_conv(call: Call) -> Tensor:
         *(_window_pixels(builder, geometry, at, sizes, kernel) for at in range(len(kernel))), strict=True
     )
     images, steps, area = builder.product([batch, fields]), builder.product(kernel), builder.product(windows)
-    offsets = call.expr(2).reshape([images, steps, len(kernel), area])
-    offsets = Expr(builder, widened(builder, offsets.tensor))
+
+    def per_window(position: int, sizes: Sequence[Size]) -> Expr:
+        """An input that has values for each window, which it shows by its later axes."""
+        given = call.input(position)
+        require(given.rank == x.rank, "the offsets and the mask must have the input's rank")
+        fits = reduce(Expr.__and__, map(Expr.equal, (Expr(builder, n) for n in windows), builder.sizes(given)[2:]))
+        count = Expr(builder, images).checked(fits, "the offsets or the mask do not fit the windows")
+        return Expr(builder, widened(builder, given)).reshape([count.size, steps, *sizes])
+
+    offsets = per_window(2, [len(kernel), area])
 
     def taps(axis: int) -> Taps:
         regular = Expr(builder, builder.broadcast(pixels[axis].tensor, [*kernel, *windows])).reshape([steps, area])
@@ -163,12 +172,10 @@ def deformable_conv(call: Call) -> Tensor:
 
     field_channels = (Expr(builder, channels) // fields).size
     table = pixel_table(builder, to_channels_last(builder, builder.reshape(x, [images, field_channels, *sizes])))
-    samples = blend(table, joined_taps(iota(builder, images, 0, 3), sizes, [*map(taps, range(len(kernel)))])).to(
-        x.dtype
-    )
-    if mask:
-        samples *= builder.reshape(mask, [images, steps, area, 1])
-    columns = samples.reshape([batch, fields, steps, area, field_channels]).transpose((0, 3, 2, 1, 4))
+    samples = blend(table, joined_taps(iota(builder, images, 0, 3), sizes, [*map(taps, range(len(kernel)))]))
+    if call.optional(4):
+        samples *= per_window(4, [area, 1])
+    columns = samples.to(x.dtype).reshape([batch, fields, steps, area, field_channels]).transpose((0, 3, 2, 1, 4))
     row = builder.reshape(to_channels_last(builder, weights), [builder.size(weights, 0), 1, steps, -1])
     op = ops.Conv(groups=call.integer("group", 1))
     result = columns.reshape([batch, area, steps, channels]).add(op, row, *filter(None, [call.optional(3)]))

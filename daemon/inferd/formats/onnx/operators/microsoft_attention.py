@@ -97,9 +97,10 @@ def _attend(
     if mask:
         terms.append(_penalty(_unpadded_keys(Expr(builder, mask), _size(query, 0), _size(key, 2)), masked_value, query))
     if call.integer("unidirectional", 0):
-        latest = iota(builder, _size(query, 2), 0, 2) + (_size(past[0], 2) if past else 0)
-        is_single = Expr(builder, _size(query, 2)).equal(1)
-        terms.append(_penalty((iota(builder, _size(key, 2)) <= latest) | is_single, -math.inf, query))
+        rows = iota(builder, _size(query, 2), 0, 2)
+        is_past = iota(builder, _size(key, 2)) <= rows + (_size(past[0], 2) if past else 0)
+        # In ONNX Runtime the last query sees every key, also where there are more keys than queries.
+        terms.append(_penalty(is_past | (rows + 1).equal(_size(query, 2)), -math.inf, query))
     return _mixed(_masked(_scores(call, query, key), terms), value), key, value
 
 
@@ -239,7 +240,10 @@ def group_query_attention(call: Call) -> Results:
     tables = [*filter(None, map(call.optional, (7, 8)))]
     if call.integer("do_rotary", 0):
         require(len(tables) == 2, "it needs cosines and sines")
-        positions = Expr(builder, given) if (given := call.optional(9)) else places
+        positions = places
+        if call.optional(9):  # of a first prompt, only the first counts
+            given = call.expr(9).to(ElementType.INT64)
+            positions = given.where(total.not_equal(tokens), given.reshape([-1]).take(0, 0) + places)
         query, key = (_rotated(x, positions, tables, is_interleaved) for x in (query, key))
     past = [call.expr(position) if call.optional(3) else None for position in (3, 4)]
     length = (total if past[0] is None else total.maximum(_size(past[0], 2))).size

@@ -10,7 +10,7 @@ from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.table import operator
 from inferd.graph import GraphBuilder, Tensor, ops
 from inferd.graph.errors import OperandError, UnsupportedError
-from inferd.graph.shapes import compatible, require
+from inferd.graph.shapes import require
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
@@ -50,7 +50,8 @@ def gemm(call: Call) -> Expr:
     result, beta = scaled(Expr(builder, product), call.real("alpha", 1.0)), call.real("beta", 1.0)
     if term and beta:
         result += scaled(Expr(builder, widened(builder, term)), beta)
-        require(compatible(result.tensor.shape, product.shape), f"{term} does not broadcast to the product")
+        if term.rank > 1 or product.shape[-1] in (1, None):  # it must not widen the product
+            result = result.reshape(builder.sizes(product))
     return result.to(left.dtype)
 
 

@@ -13,10 +13,10 @@ from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.grids import as_real, as_stored
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
-from inferd.graph.builder import Size
+from inferd.graph.builder import scalar
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
-from inferd.graph.shapes import check_axes, positive_axis, require
+from inferd.graph.shapes import check_axes, element_count, positive_axis, require
 
 _FLOAT = ElementType.FLOAT32
 _CROP = "tf_crop_and_resize"
@@ -31,7 +31,9 @@ class _Axis:
     target: Expr
     scale: Expr
     #: Whether the scale is the target's size over the source's by definition.
-    is_ratio: bool
+    is_ratio: bool = False
+    #: Whether the target's size is the scaled source's, rounded down.
+    is_floor: bool = False
     #: The start and the end of the region that is resized, as shares of the axis.
     region: tuple[Expr, Expr] | None = None
 
@@ -170,11 +172,16 @@ def _resize_images(builder: GraphBuilder, x: Tensor, height: _Axis | None, width
     if not method.kernel:
         return builder.add(ops.Resize(ops.Interpolation.FLOOR, ops.Sampling.ASYMMETRIC), x, size)
     scales = None
-    if method.positions != "align_corners" and not all(axis.is_exact for axis in (height, width) if axis):
-        scales = ((height and height.known_scale) or 1.0, width.known_scale or 1.0)
     for position, axis in ((1, height), (2, width)):
-        # There, an output of one pixel is the first of the input.
-        if axis and method.positions == "pytorch_half_pixel" and axis.may_shrink_to_one:
+        if not axis or method.positions == "align_corners":
+            continue
+        stride = 1 / (axis.known_scale or 1)
+        if not axis.is_exact and axis.is_floor and stride.is_integer() and stride < 2**31:
+            # No sample reads the pixels that are left over, and without them the scale follows from the sizes.
+            x = builder.slice(x, position, 0, (axis.target * int(stride)).size)
+        elif not axis.is_exact:
+            scales = ((height and height.known_scale) or 1.0, width.known_scale or 1.0)
+        if method.positions == "pytorch_half_pixel" and axis.may_shrink_to_one:  # it is then the input's first pixel
             x = builder.slice(x, position, 0, axis.source.where(axis.target > 1, 1).size)
     return builder.add(ops.Resize(ops.Interpolation.LINEAR, _SAMPLINGS[method.positions], scales), x, size)
 
@@ -209,16 +216,40 @@ def _reals(builder: GraphBuilder, values: Tensor, count: int, role: str) -> list
 def _by_scales(builder: GraphBuilder, x: Tensor, axes: Sequence[int], scales: Tensor) -> list[_Axis]:
     def scaled(index: int, scale: Expr) -> _Axis:
         source, scale = Expr(builder, builder.size(x, index)), scale.checked(scale > 0, "scales must be positive")
-        return _Axis(index, source, (source.to(_FLOAT) * scale).to(ElementType.INT64), scale, is_ratio=False)
+        return _Axis(index, source, (source.to(_FLOAT) * scale).to(ElementType.INT64), scale, is_floor=True)
 
     return [*map(scaled, axes, _reals(builder, scales, len(axes), "scales"))]
 
 
-def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], sizes: Sequence[Size]) -> list[_Axis]:
-    require(len(sizes) == len(axes), f"it needs {len(axes)} sizes")
+def _copied_size(builder: GraphBuilder, sizes: Tensor, at: int) -> tuple[Tensor, int] | None:
+    """The tensor and the axis whose size an element of a list is, if it only passed through to there."""
+    while (node := builder.producer(sizes)) and sizes.rank < 2 and 0 <= at < (element_count(sizes.shape) or 0):
+        match node.op, node.inputs:
+            case ops.ShapeOf(), [source]:
+                return source, at
+            case ops.Convert() | ops.Reshape(), [source, *_] if sizes.dtype in (ElementType.INT32, ElementType.INT64):
+                sizes = source
+            case ops.Gather(), [source, indices] if indices.is_constant and source.rank == 1:
+                sizes, at = source, int(indices.value.flat[at])
+            case ops.Slice(steps=(1,)), [source, start, _] if start.is_constant and start.value[0] >= 0:
+                sizes, at = source, at + int(start.value[0])
+            case ops.Concat(), parts if sizes.known:
+                sizes, at = [(part, index) for part in parts for index in range(part.fixed_shape[0])][at]
+            case _:
+                break
+    return None
+
+
+def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], given: Tensor) -> list[_Axis]:
+    require(given.rank == 1, "the sizes must be a list")
+    sizes = elements(call.builder, call.builder.reshape(given, [len(axes)]))
     sources = [Expr(call.builder, call.builder.size(x, index)) for index in axes]
     targets = [Expr(call.builder, size) for size in sizes]
     scales = [target.to(_FLOAT) / source.to(_FLOAT) for source, target in zip(sources, targets, strict=True)]
+    # Exporters copy a free batch size from the input's shape. Knowing that saves resizing along it.
+    for at, index in enumerate(axes):
+        if _copied_size(call.builder, given, at) == (x, index):
+            targets[at], scales[at] = sources[at], Expr(call.builder, scalar(1, _FLOAT))
     policies = {"stretch": None, "not_larger": Expr.minimum, "not_smaller": Expr.maximum}
     if (pick := call.one_of("keep_aspect_ratio_policy", "stretch", policies)) and scales:
         scales = [reduce(pick, scales)] * len(axes)
@@ -257,7 +288,7 @@ def resize(call: Call) -> Tensor:
     )
     if sizes:
         require(not (scales and scales.is_fixed), "it has both scales and sizes")
-        axes = _by_sizes(call, x, indices, elements(builder, builder.reshape(sizes, [len(indices)])))
+        axes = _by_sizes(call, x, indices, sizes)
     else:
         call.text("keep_aspect_ratio_policy", "")  # it concerns only sizes
         axes = _by_scales(builder, x, indices, scales or call.input(3))

@@ -34,9 +34,12 @@ def _complex(x: Expr) -> Expr:
 
 def _spectrum(x: Expr, is_one_sided: int) -> Expr:
     """Of [..., length, parts]."""
-    require(not (is_one_sided and x.tensor.shape[-1] == 2), "the spectrum of a complex signal has two sides")
-    whole, length = _complex(x).add(ops.Fourier()), Expr(x.builder, x.builder.size(x.tensor, -2))
-    return _fitted(whole, -2, (length // 2 + 1).size) if is_one_sided else whole
+    whole = _complex(x).add(ops.Fourier())
+    if not is_one_sided:
+        return whole
+    length, parts = (Expr(x.builder, size) for size in x.builder.sizes(x.tensor)[-2:])
+    length = length.checked(parts.equal(1), "the spectrum of a complex signal has two sides")
+    return _fitted(whole, -2, (length // 2 + 1).size)
 
 
 def _real_signal(half: Expr, length: Expr) -> Expr:
