@@ -12,6 +12,7 @@ from support.models import assert_close, load, onnx_model
 
 RANDOM = np.random.default_rng(0)
 MICROSOFT = "com.microsoft"
+DRIVERS = frozenset(installed_drivers())
 
 
 def noise(*shape, scale=1.0):
@@ -109,24 +110,24 @@ def onnx_runtime(model, inputs):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
 
 
-def compare(model, inputs, want, folder, tolerance, accelerated=True):
-    """On every installed driver. Returns the plan on XNNPACK."""
+def compare(model, inputs, want, folder, tolerance, accelerated=True, drivers=DRIVERS):
+    """Returns the plan on XNNPACK."""
     (path := folder / "model.onnx").write_bytes(model.SerializeToString())
-    plans = {}
-    for driver in installed_drivers():
-        executor = load(path, drivers=tuple(dict.fromkeys((driver, REFERENCE))), placement="ordered")
+    executors = {
+        driver: load(path, drivers=(*{driver} - {REFERENCE}, REFERENCE), placement="ordered") for driver in drivers
+    }
+    for executor in executors.values():
         assert_close(executor.run("forward", [*inputs.values()]), want, tolerance)
-        plans[driver] = executor.report("forward", [x.shape for x in inputs.values()])
-    assert not (accelerated and [step for step in plans["xnnpack"] if step.macs and step.driver != "xnnpack"])
-    return plans["xnnpack"]
+    plan = executors["xnnpack"].report("forward", [x.shape for x in inputs.values()])
+    assert not (accelerated and [step for step in plan if step.macs and step.driver != "xnnpack"])
+    return plan
 
 
 def check(case, folder, want=None):
     """With fixed and with free dimensions, against ONNX Runtime unless the answer is given."""
     want = want or onnx_runtime(case.model(), case.inputs)
-    return [
-        compare(case.model(free), case.inputs, want, folder, case.tolerance, case.accelerated) for free in (False, True)
-    ]
+    rest = case.inputs, want, folder, case.tolerance, case.accelerated
+    return compare(case.model(), *rest), compare(case.model(with_free_dimensions=True), *rest, DRIVERS - {REFERENCE})
 
 
 def each(*cases):

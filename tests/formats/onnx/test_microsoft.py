@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferd.graph.errors import OperandError, UnsupportedError
+from inferd.graph.errors import ModelError, OperandError, UnsupportedError
 from support.onnx_layers import Fed, check, each, ints, microsoft, noise, pinned, seven_bits, steps, uniform
 
 HEADS, WIDTH = 4, 16
@@ -162,3 +162,8 @@ def test_lengths_that_do_not_fit_are_the_requests_fault(case, tmp_path):
     executor = case.load(tmp_path, with_free_dimensions=True)
     with pytest.raises(OperandError):
         executor.run("forward", [*case.inputs.values()])
+
+
+def test_a_flag_that_runtimes_read_differently_is_an_error(tmp_path):
+    with pytest.raises(ModelError, match="unidirectional must be 0 or 1"):
+        attention(unidirectional=2).load(tmp_path)

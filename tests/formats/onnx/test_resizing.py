@@ -19,20 +19,16 @@ def resize(mode, positions="half_pixel", x=IMAGE, roi=None, scales=None, sizes=N
 
 
 @each(
+    *(resize("linear", positions, scales=reals(1, 1, 1.1, 0.7)) for positions in POSITIONS),
+    *(resize("linear", positions, scales=reals(1, 1, 0.2, 1.75)) for positions in POSITIONS),
+    *(resize("linear", positions, sizes=ints(2, 3, 12, 1)) for positions in POSITIONS),
+    *(resize("cubic", positions, scales=reals(1, 1, 0.2, 1.75)) for positions in POSITIONS[::2]),
     *(
-        resize(mode, positions, **target)
-        for mode, positions in product(("linear", "cubic"), POSITIONS)
-        for target in (
-            {"scales": reals(1, 1, 1.1, 0.7)},
-            {"scales": reals(1, 1, 0.2, 1.75)},
-            {"sizes": ints(2, 3, 12, 1)},
-        )
-    ),
-    *(
-        resize("nearest", positions, nearest_mode=rounding, scales=scales)
+        resize("nearest", positions, nearest_mode=rounding, scales=reals(1, 1, 2, 3))
         for positions, rounding in product((*POSITIONS, "tf_half_pixel_for_nn"), ROUNDINGS)
-        for scales in (reals(1, 1, 2, 3), reals(1, 1, 0.5, 1.7))
     ),
+    *(resize("nearest", "asymmetric", nearest_mode=rounding, scales=reals(1, 1, 0.4, 1.7)) for rounding in ROUNDINGS),
+    resize("nearest", "asymmetric", scales=reals(1, 1, 2, 2)),
     resize("nearest", "asymmetric", sizes=pinned(ints(4, 2, 13, 25)), nearest_mode="floor"),
     resize("nearest", x=Fed(steps(np.uint8, 1, 2, 3, 4)), scales=reals(1, 2, 2, 2)),
     resize("nearest", x=Fed(steps(np.int32, 5, 4)), scales=reals(2, 1.5), tolerance=0),

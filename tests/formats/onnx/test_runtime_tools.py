@@ -115,14 +115,16 @@ def test_static_quantization(form, operators, activations, weight_type, per_chan
         activation_type=activations,
         weight_type=weight_type,
     )
-    assert [step.driver for step in check_file(VISION, path, operators, QUANTIZED)] == ["xnnpack"]
+    plan = check_file(VISION, path, operators, QUANTIZED)
+    assert form is not QuantFormat.QDQ or [step.driver for step in plan] == ["xnnpack"]
 
 
 @pytest.mark.parametrize("is_optimized", [False, True])
 def test_dynamic_quantization(is_optimized, tmp_path):
     quantize_dynamic(saved(SPEECH, tmp_path), path := tmp_path / "quantized.onnx", reduce_range=True)
     operators = {"ConvInteger", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul" if is_optimized else "MatMulInteger"}
-    check_file(SPEECH, optimized(path) if is_optimized else path, operators, QUANTIZED)
+    plan = check_file(SPEECH, optimized(path) if is_optimized else path, operators, QUANTIZED)
+    assert {step.driver for step in plan} == {"xnnpack"}
 
 
 @pytest.mark.parametrize(

@@ -161,8 +161,8 @@ def grid_sample(
 
     With no filter the nearest pixel is taken. PyTorch's `reflect_first` decides the ties of that outside the image.
     """
+    require(grid.rank == x.rank > 2, "the grid does not fit the input")
     batch, channels, *space = builder.sizes(x)
-    require(space and grid.rank == x.rank and grid.shape[-1] in (None, len(space)), "the grid does not fit the input")
     images, *samples, depth = builder.sizes(grid)
     fits = Expr(builder, images).equal(batch) & Expr(builder, depth).equal(len(space))
     batch = Expr(builder, batch).checked(fits, "the grid does not fit the input").size

@@ -89,6 +89,12 @@ class Call:
     def integer(self, name: str, default: int | None = None) -> int:
         return int(self._attribute(name, AttributeProto.INT, default))
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        """Any value but 0 and 1 is an error, since runtimes disagree about what it means."""
+        value = self.integer(name, default)
+        require(value in (0, 1), f"attribute {name} must be 0 or 1")
+        return bool(value)
+
     def real(self, name: str, default: float | None = None) -> float:
         return float(self._attribute(name, AttributeProto.FLOAT, default))
 

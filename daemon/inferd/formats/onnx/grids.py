@@ -61,7 +61,7 @@ class Grid:
             real -= self._spread(self.zero_point, stored)
         if self.scale is not _ONE:
             real *= self._spread(self.scale, stored)
-        return real.reshape(self.builder.sizes(stored)).tensor
+        return self._shaped_like(real, stored)
 
     def store(self, real: Tensor, dtype: ElementType, precision: ElementType = ElementType.FLOAT32) -> Tensor:
         """The nearest integers. `precision` is that of the division by the scale."""
@@ -74,7 +74,7 @@ class Grid:
         if self.zero_point:
             steps += self._spread(self.zero_point, real)
         low, high = map(float, dtype.limits)
-        return steps.add(ops.Clamp((low, high))).to(dtype).reshape(self.builder.sizes(real)).tensor
+        return self._shaped_like(steps.add(ops.Clamp((low, high))).to(dtype), real)
 
     def store_result(self, real: Tensor, dtype: ElementType) -> Tensor:
         """Like `store`, but the operation that has made `real` of quantised operands now rounds its own result."""
@@ -91,6 +91,11 @@ class Grid:
         else:
             scale = (Expr(self.builder, self.scale) * weights.scale).tensor
         return Grid(self.builder, scale, None, axis=-1)
+
+    def _shaped_like(self, result: Expr, x: Tensor) -> Tensor:
+        """Rejects parameters that have widened an axis of size 1."""
+        is_per_tensor = all(element_count(part.shape) == 1 for part in (self.scale, self.zero_point) if part)
+        return result.tensor if is_per_tensor else self.builder.reshape(result.tensor, self.builder.sizes(x))
 
     def _check_type(self, dtype: ElementType) -> None:
         require(dtype.is_integer and dtype.size <= 2, f"it cannot quantise to {dtype}")

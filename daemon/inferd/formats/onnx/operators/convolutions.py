@@ -16,6 +16,7 @@ from inferd.formats.composites.windows import (
     transposed_weights,
 )
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.lists import counted
 from inferd.formats.onnx.table import operator
 from inferd.graph import GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
@@ -122,7 +123,7 @@ def _window_pixels(
 @operator("Col2Im")
 def columns_to_image(call: Call) -> Expr:
     builder, x = call.builder, call.input(0)
-    sizes, block = elements(builder, call.input(1)), elements(builder, call.input(2))
+    sizes, block = (elements(builder, counted(call.input(position), "sizes")) for position in (1, 2))
     require(x.rank == 3 and len(sizes) == len(block), "it needs an input of rank 3, and a block of the image's rank")
     geometry, area = read_geometry(call, len(sizes)), builder.product(sizes)
     place, is_inside, windows = Expr(builder, 0), Expr(builder, 0).equal(0), []

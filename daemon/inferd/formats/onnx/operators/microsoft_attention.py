@@ -96,7 +96,7 @@ def _attend(
         key, value = (old.add(ops.Concat(2), new) for old, new in zip(past, (key, value), strict=True))
     if mask:
         terms.append(_penalty(_unpadded_keys(Expr(builder, mask), _size(query, 0), _size(key, 2)), masked_value, query))
-    if call.integer("unidirectional", 0):
+    if call.flag("unidirectional"):
         rows = iota(builder, _size(query, 2), 0, 2)
         is_past = iota(builder, _size(key, 2)) <= rows + (_size(past[0], 2) if past else 0)
         # In ONNX Runtime the last query sees every key, also where there are more keys than queries.
@@ -151,7 +151,7 @@ def multi_head_attention(call: Call) -> Results:
     return _attend(call, heads, past, call.optional(4), call.optional(5))
 
 
-def _rotated(x: Expr, positions: Expr, tables: Sequence[Tensor], is_interleaved: int) -> Expr:
+def _rotated(x: Expr, positions: Expr, tables: Sequence[Tensor], is_interleaved: bool) -> Expr:
     """Heads, by the cosines and sines at [batch, tokens] positions. What the tables do not reach stays as it is."""
     builder, lookup = x.builder, ops.Gather(0, wrap_negative=False)
     require(all(table.rank == 2 for table in tables), "the cosines and sines must have rank 2")
@@ -189,7 +189,7 @@ def rotary_embedding(call: Call) -> Expr:
     tables = [builder.reshape(builder.slice(table, 1, 0, half), [builder.size(table, 0), half]) for table in tables]
     if positions.tensor.rank < 2:  # that of the first token
         positions = positions.reshape([]).to(ElementType.INT64) + iota(builder, _size(heads, 2), 1, 2)
-    result = _rotated(heads, positions, tables, call.integer("interleaved", 0))
+    result = _rotated(heads, positions, tables, call.flag("interleaved"))
     return result if x.tensor.rank == 4 else _as_features(result)
 
 
@@ -236,9 +236,9 @@ def group_query_attention(call: Call) -> Results:
     ends = ends.checked((ends > 0) & (ends <= total), "seqlens_k does not fit total_sequence_length")
     # A first prompt is padded at its end, and has no past.
     starts = (ends - tokens).where(total.not_equal(tokens), 0)
-    places, is_interleaved = starts + iota(builder, tokens, 1, 2), call.integer("rotary_interleaved", 0)
+    places, is_interleaved = starts + iota(builder, tokens, 1, 2), call.flag("rotary_interleaved")
     tables = [*filter(None, map(call.optional, (7, 8)))]
-    if call.integer("do_rotary", 0):
+    if call.flag("do_rotary"):
         require(len(tables) == 2, "it needs cosines and sines")
         positions = places
         if call.optional(9):  # of a first prompt, only the first counts
@@ -254,7 +254,7 @@ def group_query_attention(call: Call) -> Results:
     if cap := call.real("softcap", 0.0):
         scores = (scores / cap).apply(UnaryFunction.TANH) * cap
     is_allowed = at < ends.unsqueeze(2, 3)
-    if call.integer("causal", 1):
+    if call.flag("causal", True):
         is_allowed &= at <= latest
     if (window := call.integer("local_window_size", -1)) >= 0:
         is_allowed &= at > latest.minimum(ends.unsqueeze(2, 3) - 1) - window

@@ -56,7 +56,7 @@ def softmax(call: Call) -> Tensor:
 @operator("com.microsoft.QLinearAveragePool")
 def average_pool(call: Call) -> Tensor:
     builder, x = call.builder, _real(call, 0).tensor
-    if call.integer("channels_last", 0):
+    if call.flag("channels_last"):
         return _stored(call, Expr(builder, average_channels_last(call, x)), 3)
     pooled = to_channels_first(builder, average_channels_last(call, to_channels_last(builder, x)))
     return _stored(call, Expr(builder, pooled), 3)
@@ -64,7 +64,7 @@ def average_pool(call: Call) -> Tensor:
 
 @operator("com.microsoft.QLinearGlobalAveragePool")
 def global_average_pool(call: Call) -> Tensor:
-    x, shift = _real(call, 0), bool(call.integer("channels_last", 0))
+    x, shift = _real(call, 0), call.flag("channels_last")
     return _stored(call, x.reduce(ops.Reduction.MEAN, range(2 - shift, x.tensor.rank - shift), keep_dims=True), 3)
 
 

@@ -38,13 +38,13 @@ def batch_normalization(call: Call) -> Results:
     x, *parameters = map(call.input, range(5))
     sizes = builder.sizes(x)
     require(sizes, "the input must not be a scalar")
-    if not call.integer("spatial", 1) or x.rank == 1:  # each element of an example is a channel
+    if not call.flag("spatial", True) or x.rank == 1:  # each element of an example is a channel
         x = builder.reshape(x, [sizes[0], builder.product(sizes[1:])])
         parameters = [builder.reshape(parameter, [-1]) for parameter in parameters]
     _one_for_each_channel(x, *parameters)
     scale, shift, *statistics = parameters
     running = []
-    if call.integer("training_mode", 0):
+    if call.flag("training_mode"):
         values, axes = Expr(builder, widened(builder, x)), [0, *range(2, x.rank)]
         mean = values.reduce(Reduction.MEAN, axes, keep_dims=True)
         variance = (values - mean).apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes)

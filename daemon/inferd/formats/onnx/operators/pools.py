@@ -20,7 +20,7 @@ from inferd.graph.shapes import require
 def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
     kernel, geometry = (
         call.integers("kernel_shape"),
-        read_geometry(call, x.rank - 2, bool(call.integer("ceil_mode", 0))),
+        read_geometry(call, x.rank - 2, call.flag("ceil_mode")),
     )
     geometry.check(x, kernel)
     return kernel, geometry
@@ -29,7 +29,7 @@ def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
 @operator("MaxPool")
 def max_pool(call: Call) -> Results:
     builder, (kernel, geometry) = call.builder, _read_window(call, call.input(0))
-    by_columns, real = call.integer("storage_order", 0), as_real(builder, call.input(0))
+    by_columns, real = call.flag("storage_order"), as_real(builder, call.input(0))
     x = to_channels_last(builder, real)
     pooled = pool(builder, ops.MaxPool, x, kernel, geometry)
     result = as_stored(builder, to_channels_first(builder, pooled), real)
@@ -56,7 +56,7 @@ def _mean_with_zeros(builder: GraphBuilder, x: Tensor, kernel: Sequence[int], ge
 
 def average_channels_last(call: Call, x: Tensor) -> Tensor:
     kernel, geometry = _read_window(call, x)
-    if call.integer("count_include_pad", 0):
+    if call.flag("count_include_pad"):
         if geometry.fit is ops.Fit.CEIL and max(geometry.dilations) > 1:
             # ONNX's own test of this counts what lies past the padding, and ONNX Runtime does not.
             raise UnsupportedError("count_include_pad, ceil_mode and dilations together")
@@ -117,8 +117,7 @@ def max_unpool(call: Call) -> Expr:
     builder, x = call.builder, call.input(0)
     (kernel, geometry), sizes = _read_window(call, x), builder.sizes(x)
     if shape := call.optional(2):
-        sizes = elements(builder, shape)
-        require(len(sizes) == x.rank, "output_shape does not fit the input")
+        sizes = elements(builder, builder.reshape(shape, [x.rank]))
     else:
         for axis, size in enumerate(kernel):
             spread = (Expr(builder, sizes[axis + 2]) - 1) * geometry.strides[axis] + size

@@ -75,9 +75,9 @@ def _backwards(call: Call) -> Sequence[bool]:
 def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes: bool = False) -> list[_Direction]:
     builder, count = call.builder, len(_backwards(call))
     require(all(call.input(position).rank == 3 for position in range(3)), "the input and the weights must have rank 3")
-    require(call.input(1).shape[0] == call.input(2).shape[0] == count, "it needs weights for each direction")
     if not (call.input(1).is_fixed and call.input(2).is_fixed):
         raise UnsupportedError("weights that have a free dimension")
+    require(call.input(1).shape[0] == call.input(2).shape[0] == count, "it needs weights for each direction")
     names = call.texts("activations", ()) or [*defaults] * count
     # The default of RNN lists two, also for one direction.
     require(
@@ -112,7 +112,7 @@ def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes:
 
 def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor], states: int, cell: _Cell) -> Results:
     builder, backwards, lengths = call.builder, _backwards(call), call.optional(4)
-    dtype, is_batch_first = call.input(0).dtype, bool(call.integer("layout", 0))
+    dtype, is_batch_first = call.input(0).dtype, call.flag("layout")
 
     def swapped(x: Tensor) -> Tensor:
         return move_axis(builder, x, 0, 1) if is_batch_first else x
@@ -178,7 +178,7 @@ def rnn(call: Call) -> Results:
 @operator("GRU")
 def gru(call: Call) -> Results:
     """The gates are update, reset, candidate."""
-    directions, resets_last = _read_directions(call, 3, ["Sigmoid", "Tanh"]), call.integer("linear_before_reset", 0)
+    directions, resets_last = _read_directions(call, 3, ["Sigmoid", "Tanh"]), call.flag("linear_before_reset")
 
     def cell(index: int, row: Expr, states: Sequence[Expr]) -> list[Expr]:
         layer, (hidden,) = directions[index], states
@@ -201,7 +201,7 @@ def gru(call: Call) -> Results:
 def _lstm(call: Call, quantizes: bool) -> Results:
     """The gates are input, output, forget, candidate."""
     builder, directions = call.builder, _read_directions(call, 4, ["Sigmoid", "Tanh", "Tanh"], quantizes)
-    is_coupled, peepholes = call.integer("input_forget", 0), []
+    is_coupled, peepholes = call.flag("input_forget"), []
     if given := call.optional(7):
         table = builder.reshape(given, [3 * len(directions), directions[0].width])
         peepholes = [_row(builder, table, index) for index in range(3 * len(directions))]

@@ -30,7 +30,7 @@ from inferd.graph.shapes import compatible, require
 @operator("NonMaxSuppression")
 def non_max_suppression(call: Call) -> Tensor:
     builder, boxes, real = call.builder, call.expr(0), call.input(1).dtype
-    if call.integer("center_point_box", 0):
+    if call.flag("center_point_box"):
         centres, sides = (Expr(builder, builder.slice(boxes.tensor, -1, start, start + 2)) for start in (0, 2))
         require(boxes.tensor.shape[-1] in (4, None), "a box must have 4 numbers")
         boxes = (centres - sides / 2).add(ops.Concat(2), centres + sides / 2)

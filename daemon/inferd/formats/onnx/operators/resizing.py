@@ -275,8 +275,8 @@ def resize(call: Call) -> Tensor:
         call.one_of("coordinate_transformation_mode", "half_pixel", {name: name for name in _POSITIONS}),
         call.one_of("mode", "nearest", kernels),
         call.one_of("nearest_mode", "round_prefer_floor", {name: name for name in _ROUNDINGS}),
-        bool(call.integer("antialias", 0)),
-        bool(call.integer("exclude_outside", 0)),
+        call.flag("antialias"),
+        call.flag("exclude_outside"),
         call.real("extrapolation_value", 0.0),
     )
     require(method.kernel or not method.antialias, "it cannot antialias the nearest pixel")
@@ -305,6 +305,4 @@ def sample_grid(call: Call) -> Tensor:
     kernels = {"nearest": None, "linear": LINEAR, "bilinear": LINEAR, "cubic": cubic(), "bicubic": cubic()}
     kernel = call.one_of("mode", "linear", kernels)
     outside = call.one_of("padding_mode", "zeros", {kind.name.lower(): kind for kind in Outside})
-    return grid_sample(
-        call.builder, call.input(0), call.input(1), kernel, outside, bool(call.integer("align_corners", 0))
-    )
+    return grid_sample(call.builder, call.input(0), call.input(1), kernel, outside, call.flag("align_corners"))

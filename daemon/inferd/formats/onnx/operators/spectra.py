@@ -32,7 +32,7 @@ def _complex(x: Expr) -> Expr:
     return _fitted(x, -1, two.size)
 
 
-def _spectrum(x: Expr, is_one_sided: int) -> Expr:
+def _spectrum(x: Expr, is_one_sided: bool) -> Expr:
     """Of [..., length, parts]."""
     whole = _complex(x).add(ops.Fourier())
     if not is_one_sided:
@@ -53,7 +53,7 @@ def _real_signal(half: Expr, length: Expr) -> Expr:
 @operator("DFT")
 def fourier_transform(call: Call) -> Tensor:
     builder, x = call.builder, call.input(0)
-    is_inverse, is_one_sided = call.integer("inverse", 0), call.integer("onesided", 0)
+    is_inverse, is_one_sided = call.flag("inverse"), call.flag("onesided")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
         signal, size = Expr(builder, move_axis(builder, x, axis, -2)), Expr(builder, builder.size(x, axis))
@@ -95,7 +95,7 @@ def short_time_fourier_transform(call: Call) -> Expr:
     frames = signal.take(1, iota(builder, (slack // step + 1).size, 0, 2) * step + iota(builder, length.size, 1, 2))
     if window:
         frames *= builder.reshape(window, [length.size, 1])
-    return _spectrum(frames, call.integer("onesided", 1))
+    return _spectrum(frames, call.flag("onesided", True))
 
 
 @operator("MelWeightMatrix")
