@@ -13,6 +13,7 @@ from inferd.passes.constants import fold_constants
 from inferd.passes.context import Context, Pass
 from inferd.passes.dequantized_operands import absorb_dequantization
 from inferd.passes.duplicates import merge_duplicates
+from inferd.passes.free_sizes import fold_free_sizes
 from inferd.passes.gates import recognize_gates
 from inferd.passes.identities import drop_identities
 from inferd.passes.layer_norm import recognize_layer_norm
@@ -33,6 +34,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (fold_constants, _BASIC),
     (emulate_wide_quantization, _BASIC),
     (simplify_arithmetic, _BASIC),
+    (fold_free_sizes, _BASIC),
     (merge_duplicates, _BASIC),
     (normalize_products, _BASIC),
     (drop_identities, _BASIC),

@@ -15,7 +15,8 @@ def fuse_padding(context: Context, node: Node, operands: Sequence[Tensor]) -> Te
     builder, order = context.builder, [0, 1, 2, 3]
     pad = builder.producer(operands[0])
     if pad and isinstance(pad.op, ops.Transpose):  # as at the start of an NCHW network
-        pad, order = builder.producer(pad.inputs[0]), list(pad.op.permutation)
+        order = list(pad.op.permutation)
+        pad = builder.producer(pad.inputs[0])
     if not (pad and pad.op == ops.Pad() and pad.inputs[1].is_constant):
         return None
     batch, *space, channels = pad.inputs[1].value.reshape(2, 4).T[order].tolist()
