@@ -13,7 +13,6 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
@@ -93,12 +92,6 @@ def as_the_evaluator(case, run, inputs, want):
     assert_equal_within(case, run(), ReferenceEvaluator(case.model).run(None, feeds(case, inputs)))
 
 
-def as_onnx_runtime(case, run, inputs, want):
-    """The recorded answer counts, as padding, what a window has beyond the padding. ONNX Runtime does not."""
-    session = onnxruntime.InferenceSession(case.model.SerializeToString())
-    assert_equal_within(case, run(), session.run(None, feeds(case, inputs)))
-
-
 def as_rounded_differently(case, run, inputs, want):
     """Their rtol is one step of float16, and the recorded answers hold the roundings of one order of summing."""
     assert_equal_within(case, run(), want, least_rtol=2 * 2**-10)
@@ -108,7 +101,6 @@ def as_rounded_differently(case, run, inputs, want):
 DISPUTED = {
     "bernoulli.*_expanded": as_inverted_bernoulli,
     "logsoftmax_small_log_probability.*_expanded(_ver18)?": as_the_evaluator,
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": as_onnx_runtime,
     "attention_4d(_gqa_with_past_and_present|_causal|_gqa_causal_nonpad_decode)?_fp16(_expanded)?": (
         as_rounded_differently
     ),

@@ -7,7 +7,7 @@ from onnx import AttributeProto, helper
 
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.syntax import Attribute, Block
-from inferd.formats.onnx.values import TensorList, Value
+from inferd.formats.onnx.values import Parts, TensorList, Value
 from inferd.graph import ElementType, GraphBuilder, Tensor
 from inferd.graph.errors import OperandError, UnsupportedError
 from inferd.graph.shapes import require
@@ -75,7 +75,9 @@ class Call:
         return self.expr(position).reshape([]).to(ElementType.INT64)
 
     def sequence(self, position: int) -> tuple[Tensor, ...]:
-        if not isinstance(value := self.value(position), TensorList):
+        if isinstance(value := self.value(position), Parts):
+            raise UnsupportedError("a sequence whose length is known only at run time")
+        if not isinstance(value, TensorList):
             raise OperandError(f"input {position} must be a sequence")
         return value.items
 

@@ -60,7 +60,8 @@ def expansion(
             raise OperandError(str(error)) from None
     else:
         body = schema.get_function_with_opset_version(chosen)  # type: ignore[attr-defined]
-    require(body, "its definition has no meaning for these attributes and inputs")
+    if not body:
+        raise UnsupportedError("attributes or input shapes for which its schema has no function")
     defaults = [x.default_value for x in schema.attributes.values() if x.default_value.name]
     function = Function(onnx.FunctionProto.FromString(body), files, defaults)
     function.parameters.update(schema.attributes)
@@ -74,10 +75,9 @@ def _check_against(schema: defs.OpSchema, statement: Statement, attributes: Mapp
     if unknown := attributes.keys() - formal.keys():
         raise UnsupportedError(*(f"attribute {name}" for name in sorted(unknown)))
     for name, wanted in formal.items():
+        kind = wanted.type.value  # type: ignore[attr-defined]
         require(name in attributes or not wanted.required, f"attribute {name} is missing")
-        require(
-            name not in attributes or attributes[name].type == int(wanted.type), f"attribute {name} has the wrong type"
-        )
+        require(name not in attributes or attributes[name].type == kind, f"attribute {name} has the wrong type")
     require(schema.min_input <= len(statement.inputs) <= schema.max_input, "it has the wrong number of inputs")
     require(schema.min_output <= len(statement.outputs) <= schema.max_output, "it has the wrong number of outputs")
     for position, (name, parameter) in enumerate(zip(statement.inputs, schema.inputs, strict=False)):

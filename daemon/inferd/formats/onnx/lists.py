@@ -93,6 +93,15 @@ def select(
     return result
 
 
+def rearranged(builder: GraphBuilder, x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """`move(x)`, which only picks elements. Those that are known stay so, also in a table of sizes."""
+    if x.known and x.rank > 1:
+        places = move(Tensor.constant(np.arange(len(x.known)).reshape(x.fixed_shape)))
+        if places.is_constant:
+            return builder.add(ops.Gather(0), builder.reshape(x, [-1]), places)
+    return move(x)
+
+
 def elementwise(builder: GraphBuilder, op: ops.Operation, *operands: Tensor) -> Tensor:
     """Adds the node. Where its operands are shapes of which a part is known, that part of its result is too."""
     result = builder.add(op, *operands)

@@ -1,7 +1,7 @@
 """What a name in an ONNX graph can stand for. Only tensors exist at run time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from inferd.graph import Tensor
@@ -12,6 +12,17 @@ class TensorList:
     """A sequence whose length is known at load."""
 
     items: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A sequence of equal cuts of a tensor, whose number depends on the request. The last may be shorter."""
+
+    whole: Tensor
+    axis: int
+    #: A positive int64 scalar.
+    length: Tensor
+    keeps_axis: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +37,10 @@ class Choice:
     if_false: "Value"
 
 
-Value: TypeAlias = Tensor | TensorList | Choice
+Value: TypeAlias = Tensor | TensorList | Parts | Choice
 
 
-def variants(value: Value) -> list[Tensor | TensorList]:
+def variants(value: Value) -> list[Value]:
     return [*variants(value.if_true), *variants(value.if_false)] if isinstance(value, Choice) else [value]
 
 
@@ -46,4 +57,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Value) -> Value:
     if isinstance(value, Choice):
         sides = (map_tensors(function, side) for side in (value.if_true, value.if_false))
         return Choice(function(value.condition), *sides)
+    if isinstance(value, Parts):
+        return replace(value, whole=function(value.whole), length=function(value.length))
     return TensorList(tuple(map(function, value.items))) if isinstance(value, TensorList) else function(value)

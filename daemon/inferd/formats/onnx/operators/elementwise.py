@@ -93,7 +93,7 @@ def _pow(call: Call) -> Expr:
 
 @operator("Mod")
 def _mod(call: Call) -> Tensor:
-    return _apply(ops.Binary(BinaryFunction.REMAINDER if call.integer("fmod", 0) else BinaryFunction.MODULO), call)
+    return _apply(ops.Binary(BinaryFunction.REMAINDER if call.flag("fmod") else BinaryFunction.MODULO), call)
 
 
 @operator("BitShift")
@@ -109,7 +109,7 @@ def _is_nan(call: Call) -> Expr:
 
 @operator("IsInf")
 def _is_inf(call: Call) -> Expr:
-    x, negative, positive = call.expr(0), call.integer("detect_negative", 1), call.integer("detect_positive", 1)
+    x, negative, positive = call.expr(0), call.flag("detect_negative", True), call.flag("detect_positive", True)
     if negative and positive:
         return abs(x).equal(math.inf)
     return x.equal(-math.inf if negative else math.inf) if negative or positive else x > math.inf
@@ -117,7 +117,7 @@ def _is_inf(call: Call) -> Expr:
 
 def _cast_to(dtype: ElementType, call: Call) -> Expr:
     # These concern only 8-bit floats, which are refused as types.
-    call.integer("saturate", 1)
+    call.flag("saturate", True)
     call.text("round_mode", "up")
     if dtype in (ElementType.INT4, ElementType.UINT4) and call.input(0).real_type.is_float:
         raise UnsupportedError(f"real numbers to {dtype}")  # runtimes disagree on how it rounds

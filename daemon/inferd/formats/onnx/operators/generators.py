@@ -68,12 +68,12 @@ def _eye_like(call: Call) -> Expr:
 @operator("Trilu")
 def _trilu(call: Call) -> Expr:
     diagonals, first = _diagonals(call.builder, call.input(0)), call.number(1) if call.optional(1) else 0
-    return call.expr(0).where(diagonals >= first if call.integer("upper", 1) else diagonals <= first, 0)
+    return call.expr(0).where(diagonals >= first if call.flag("upper", True) else diagonals <= first, 0)
 
 
 @operator("AffineGrid")
 def _affine_grid(call: Call) -> Expr:
-    builder, align_corners = call.builder, call.integer("align_corners", 0)
+    builder, align_corners = call.builder, call.flag("align_corners")
     theta, shape = widened(builder, call.input(0)), elements(builder, counted(call.input(1), "sizes"))
     require(len(shape) in (4, 5), "the size must be that of a batch of images or volumes")
     (batch, _, *sizes), dtype = shape, theta.real_type

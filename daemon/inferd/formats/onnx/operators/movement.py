@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from inferd.formats.composites import arranging, blocks
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.lists import all_known, by_axis, listed, positive_axes
+from inferd.formats.onnx.lists import all_known, by_axis, listed, positive_axes, rearranged
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import TO_THE_END, Size, scalar
@@ -16,8 +16,9 @@ _DEPTH_FIRST = {"DCR": True, "CRD": False}
 
 @operator("Transpose")
 def _transpose(call: Call) -> Tensor:
-    x = call.input(0)
-    return call.builder.transpose(x, call.integers("perm", range(x.rank)[::-1]))
+    builder, x = call.builder, call.input(0)
+    order = call.integers("perm", range(x.rank)[::-1])
+    return rearranged(builder, x, lambda x: builder.transpose(x, order))
 
 
 def concatenate(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -68,8 +69,8 @@ def _slice(call: Call) -> Tensor:
     for at, (axis, step) in enumerate(zip(known_axes, known_steps, strict=True)):
         if step < 0 and starts[at] != -1:  # a start before the axis is its first element here, and nothing in Python
             starts[at] = Expr(builder, starts[at]).maximum(-Expr(builder, builder.size(x, axis))).size
-    op = ops.Slice(tuple(known_axes), tuple(known_steps))
-    return builder.add(op, x, builder.pack(starts), builder.pack(stops)) if known_axes else x
+    op, bounds = ops.Slice(tuple(known_axes), tuple(known_steps)), (builder.pack(starts), builder.pack(stops))
+    return rearranged(builder, x, lambda x: builder.add(op, x, *bounds)) if known_axes else x
 
 
 def _positions(builder: GraphBuilder, size: Size, start: Size, stop: Size, step: Size) -> Tensor:

@@ -22,7 +22,7 @@ class _Axes:
 
     def __init__(self, call: Call, since: int) -> None:
         self._builder, self._rank = call.builder, call.input(0).rank
-        self._keep_dims, none_means_none = bool(call.integer("keepdims", 1)), call.integer("noop_with_empty_axes", 0)
+        self._keep_dims, none_means_none = call.flag("keepdims", True), call.flag("noop_with_empty_axes")
         self._axes: Sequence[Size] = listed(call, "axes", 1, since, ()) or range(0 if none_means_none else self._rank)
         known = all_known(self._axes)
         self._known = None if known is None else {positive_axis(axis, self._rank) for axis in known}
@@ -65,7 +65,12 @@ def _squares(x: Expr) -> Expr:
 
 
 def _mean(axes: _Axes, x: Expr) -> Expr:
-    return axes.reduce(Reduction.MEAN, x if x.tensor.real_type.is_float else _real(x))
+    if x.tensor.real_type.is_float:
+        return axes.reduce(Reduction.MEAN, x)
+    builder, wide = x.builder, x if x.tensor.dtype.size == 8 else x.to(ElementType.INT64)
+    total = axes.reduce(Reduction.SUM, wide)
+    terms, sums = (Expr(builder, builder.product(builder.sizes(part.tensor))) for part in (x, total))
+    return total / (terms // sums.maximum(1)).maximum(1).to(wide.tensor.dtype)
 
 
 def _log_sum_exp(axes: _Axes, x: Expr) -> Expr:
@@ -97,14 +102,14 @@ def _reduce(name: str, call: Call) -> Expr:
 
 def _arg_reduce(function: Reduction, call: Call) -> Tensor | Expr:
     builder, x = call.builder, call.input(0)
-    op = ops.ArgReduce(function, positive_axis(call.integer("axis", 0), x.rank), bool(call.integer("keepdims", 1)))
-    if not call.integer("select_last_index", 0):
+    op = ops.ArgReduce(function, positive_axis(call.integer("axis", 0), x.rank), call.flag("keepdims", True))
+    if not call.flag("select_last_index"):
         return builder.add(op, x)
     return Expr(builder, builder.size(x, op.axis)) - 1 - builder.add(op, reverse(builder, x, [op.axis]))
 
 
 def _cumulative(function: Reduction, call: Call) -> Tensor:
-    x, is_exclusive, is_reversed = call.input(0), call.integer("exclusive", 0), call.integer("reverse", 0)
+    x, is_exclusive, is_reversed = call.input(0), call.flag("exclusive"), call.flag("reverse")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
         flipped = [axis] if is_reversed else []

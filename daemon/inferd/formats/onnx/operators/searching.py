@@ -16,9 +16,9 @@ def _with_axis(call: Call) -> tuple[Expr, int]:
 
 @operator("TopK")
 def _top_k(call: Call) -> tuple[Tensor, Tensor]:
-    call.integer("sorted", 1)  # without it, any order will do
+    call.flag("sorted", True)  # without it, any order will do
     count = call.integer("k") if call.opset < 10 else call.number(1).size
-    return top_k(call.builder, call.input(0), call.integer("axis", -1), count, bool(call.integer("largest", 1)))
+    return top_k(call.builder, call.input(0), call.integer("axis", -1), count, call.flag("largest", True))
 
 
 @operator("NonZero")
@@ -39,5 +39,5 @@ def _unique(call: Call) -> list[Expr | Tensor]:
     rows = move_axis(builder, x.tensor, axis, 0)
     count, *others = builder.sizes(rows)
     matrix = builder.reshape(rows, [count, builder.product(others)])
-    distinct = distinct_rows(builder, matrix, bool(call.integer("sorted", 1)))
+    distinct = distinct_rows(builder, matrix, call.flag("sorted", True))
     return [x.take(axis, distinct.first), distinct.first, distinct.inverse, distinct.counts]

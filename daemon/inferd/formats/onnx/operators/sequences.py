@@ -1,4 +1,4 @@
-"""Sequences of a length that is known at load, and optionals that hold something. They leave no trace in a graph."""
+"""Sequences as exporters use them, and optionals that hold something. Neither leaves a trace in a graph."""
 
 from inferd.formats.composites.arranging import split, stack
 from inferd.formats.composites.expression import Expr
@@ -6,8 +6,8 @@ from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.lists import listed, select
 from inferd.formats.onnx.operators.movement import concatenate
 from inferd.formats.onnx.table import operator
-from inferd.formats.onnx.values import TensorList, Value
-from inferd.graph import Tensor
+from inferd.formats.onnx.values import Parts, TensorList, Value
+from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import positive_axis, require
 
@@ -34,13 +34,29 @@ def _construct(call: Call) -> TensorList:
     return TensorList(tuple(call.inputs()))
 
 
+def _count(builder: GraphBuilder, parts: Parts) -> Expr:
+    return -(-Expr(builder, builder.size(parts.whole, parts.axis)) // parts.length)
+
+
+def _part(builder: GraphBuilder, parts: Parts, position: Expr) -> Tensor:
+    count = _count(builder, parts)
+    position = position.checked((position >= -count) & (position < count), "the position is out of range")
+    start = (position % count) * parts.length
+    part = builder.slice(parts.whole, parts.axis, start.size, (start + parts.length).size)
+    return part if parts.keeps_axis else builder.squeeze(part, [parts.axis])
+
+
 @operator("SequenceLength")
 def _length(call: Call) -> Expr:
+    if isinstance(parts := call.value(0), Parts):
+        return _count(call.builder, parts)
     return Expr(call.builder, len(call.sequence(0)))
 
 
 @operator("SequenceAt")
 def _at(call: Call) -> Tensor:
+    if isinstance(parts := call.value(0), Parts):
+        return _part(call.builder, parts, call.number(1))
     items, position = call.sequence(0), call.number(1).size
     if isinstance(position, Tensor) and len({x.rank for x in items}) > 1:
         raise UnsupportedError("a position that is known only at run time, among items of different ranks")
@@ -63,24 +79,22 @@ def _erase(call: Call) -> TensorList:
 
 @operator("ConcatFromSequence")
 def _concat(call: Call) -> Tensor:
-    join = stack if call.integer("new_axis", 0) else concatenate
+    join = stack if call.flag("new_axis") else concatenate
     return join(call.builder, call.sequence(0), call.integer("axis"))
 
 
 @operator("SplitToSequence")
-def _split(call: Call) -> TensorList:
+def _split(call: Call) -> Value:
     builder, x, given = call.builder, call.input(0), call.optional(1)
-    axis, keep_dims = positive_axis(call.integer("axis", 0), x.rank), call.integer("keepdims", 1)
+    axis, keep_dims = positive_axis(call.integer("axis", 0), x.rank), call.flag("keepdims", True)
     if given and given.rank:
         return TensorList(tuple(split(builder, x, axis, listed(call, "lengths", 1))))
-    size, each = x.shape[axis], call.number(1).size if given else 1
-    if size is None or isinstance(each, Tensor):
-        raise UnsupportedError("a number of parts that is known only at run time")
-    require(each > 0, "the length of a part must be positive")
-    if size > each * _MAX_ITEMS:
-        raise UnsupportedError(f"more than {_MAX_ITEMS} parts")
-    parts = (builder.slice(x, axis, start, min(start + each, size)) for start in range(0, size, each))
-    return TensorList(tuple(part if given or keep_dims else builder.squeeze(part, [axis]) for part in parts))
+    length = call.number(1) if given else Expr(builder, 1)
+    length = length.checked(length > 0, "the length of a part must be positive")
+    parts = Parts(x, axis, length.tensor, keeps_axis=bool(given or keep_dims))
+    if not isinstance(count := _count(builder, parts).size, int) or count > _MAX_ITEMS:
+        return parts
+    return TensorList(tuple(_part(builder, parts, Expr(builder, position)) for position in range(count)))
 
 
 @operator("Optional", "OptionalGetElement")

@@ -43,7 +43,7 @@ def _reshape(call: Call) -> Tensor:
     builder, x, shape = call.builder, call.input(0), counted(call.input(1), "sizes")
     require(shape.rank == 1, "the shape must be a list")
     sizes = elements(builder, shape)
-    if call.integer("allowzero", 0):
+    if call.flag("allowzero"):
         return builder.reshape(x, sizes)
     require(0 not in sizes[x.rank :], "a size of 0 has no axis to copy")
     copied = [axis for axis, size in enumerate(sizes) if size == 0]
