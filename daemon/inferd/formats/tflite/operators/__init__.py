@@ -7,6 +7,7 @@ from inferd.formats.tflite.operators import (  # noqa: F401 (they fill the table
     convolutions,
     detection,
     elementwise,
+    hashing,
     indexing,
     landmarks,
     lstm,

@@ -129,7 +129,7 @@ def _densify(call: Call) -> Tensor:
 
 @operator("CAST")
 def cast(call: Call) -> Expr:
-    """Of the stored elements. Real numbers saturate in an integer type, and NaN becomes 0."""
+    """Of the stored elements. Real numbers saturate in an integer type, and NaN becomes its highest value."""
     x, dtype = Expr(call.builder, call.stored(0)), call.encoding.dtype
     if not (x.tensor.dtype.is_float and dtype.is_integer):
         return x.to(dtype)
@@ -137,8 +137,7 @@ def cast(call: Call) -> Expr:
     (low, high), real = dtype.limits, x.tensor.dtype.numpy.type
     # The highest integer may be no real number of this type, but the one after it is.
     below_top = float(np.nextafter(real(high + 1), real(0)))
-    result = x.where(x.equal(x), 0).add(ops.Clamp((float(low), below_top))).to(dtype)
-    return result if int(below_top) == high else result.where(~(x >= float(high + 1)), high)
+    return x.add(ops.Clamp((float(low), below_top))).to(dtype).where(x < float(high + 1), high)
 
 
 @operator("BITCAST")

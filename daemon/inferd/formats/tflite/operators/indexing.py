@@ -46,13 +46,17 @@ def _gather(call: Call) -> Tensor | Expr:
     return found.transpose([*order, *range(end, found.tensor.rank)])
 
 
+def _positions(call: Call, position: int) -> Tensor:
+    """Their length decides a rank. Where their shape hides it, the file's word is taken, and checked."""
+    indices = call.input(position)
+    if indices.shape[-1:] != (None,):
+        return indices
+    return call.builder.reshape(indices, [*call.builder.sizes(indices)[:-1], *call.declared(position).sizes[-1:]])
+
+
 @operator("GATHER_ND")
 def _gather_nd(call: Call) -> Tensor:
-    x, indices = call.copied(0), call.input(1)
-    if indices.shape[-1:] == (None,):  # a computed shape hides the length of a position
-        depth = call.declared(1).sizes[-1:]
-        indices = call.builder.reshape(indices, [*call.builder.sizes(indices)[:-1], *depth])
-    return call.builder.add(_POSITIONS, x, indices)
+    return call.builder.add(_POSITIONS, call.copied(0), _positions(call, 1))
 
 
 @operator("EMBEDDING_LOOKUP")
@@ -112,7 +116,7 @@ def _one_hot(call: Call) -> Expr:
 def _scatter_nd(call: Call) -> Tensor:
     updates = call.stored(1)
     op = ops.ScatterNd(combine=Reduction.MAX, wrap_negative=False) if updates.dtype is ElementType.BOOL else _SUM
-    return call.builder.add(op, full(call.builder, call.sizes(2), 0, updates.dtype), call.input(0), updates)
+    return call.builder.add(op, full(call.builder, call.sizes(2), 0, updates.dtype), _positions(call, 0), updates)
 
 
 @operator("SPARSE_TO_DENSE")

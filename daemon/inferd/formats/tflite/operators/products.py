@@ -8,12 +8,14 @@ from inferd.formats.composites.arranging import move_axis
 from inferd.formats.composites.expression import Expr
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
-from inferd.formats.tflite.operators.weights import accumulated, is_dynamic_range, layer
-from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.formats.tflite.operators.weights import accumulated, is_dynamic_range, layer, signed_weights
+from inferd.graph import ElementType, Encoding, Tensor, ops
 from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
 _SHUFFLED = 1
+_LEAST_STEP = 1e-37
 #: A larger rotation is done as several smaller ones.
 _LARGEST_HADAMARD = 128
 
@@ -53,16 +55,25 @@ def _batch_matmul(call: Call) -> Tensor:
     require(min(left.rank, right.rank) >= 2, "operands must have rank 2 or more")
     left = move_axis(builder, left, -1, -2) if call.options["adj_x"] else left
     right = move_axis(builder, right, -1, -2) if call.options["adj_y"] else right
-    encoding = call.output().scaled
-    if left.quantization and right.quantization and encoding.dtype is ElementType.INT32:  # the sums as they are
-        with np.errstate(all="ignore"):
-            encoding = Encoding(encoding.dtype, Quantization.of(left.quantization.scale * right.quantization.scale))
+    if call.encoding.dtype is ElementType.INT32:  # of the stored integers, with no regard to their zero points
+        wide = (builder.convert(builder.reinterpret(x, Encoding(x.dtype)), call.encoding) for x in (left, right))
+        return builder.add(ops.Matmul(), *wide)
     is_layer = right.is_constant and right.real_type.is_float and math.prod(right.fixed_shape[:-2]) == 1
     if is_layer and 0 not in right.shape and not (right.quantization and right.quantization.zero_point.any()):
         weights = builder.transpose(builder.reshape(right, right.fixed_shape[-2:]), (1, 0))
         left = builder.unsqueeze(left, range(right.rank - left.rank))
-        return layer(builder, ops.FullyConnected(), left, weights, None, encoding)
-    return builder.add(ops.Matmul(), left, right, encoding=encoding)
+        return layer(builder, ops.FullyConnected(), left, weights, None, call.encoding)
+    if is_dynamic_range(left, right):
+        left, right = _rounded_rows(Expr(builder, left)).tensor, signed_weights(right)
+    return call.emit(ops.Matmul(), left, right)
+
+
+def _rounded_rows(x: Expr) -> Expr:
+    """What `quantize_input` does in a layer: each row on a grid of 256 steps that has zero on it."""
+    low = x.reduce(Reduction.MIN, [-1], keep_dims=True).minimum(0)
+    step = ((x.reduce(Reduction.MAX, [-1], keep_dims=True).maximum(0) - low) / 255).maximum(_LEAST_STEP)
+    first = (low / step).apply(UnaryFunction.ROUND)
+    return (x / step).apply(UnaryFunction.ROUND).minimum(first + 255) * step
 
 
 @operator("aeq.hadamard_rotation (custom)")
