@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from inferd.graph.errors import OperandError, UnsupportedError
+from inferd.graph.errors import ModelError, OperandError, UnsupportedError
 from support.onnx_layers import Fed, check, each, ints, node, noise, pinned, reals, steps, uniform
 
 LINE, IMAGE, VOLUME = Fed(noise(2, 4, 11)), Fed(noise(2, 4, 7, 10)), Fed(noise(2, 4, 5, 6, 7))
@@ -243,3 +243,17 @@ def test_operands_that_do_not_fit_are_the_requests_fault(case, tmp_path):
     executor = case.load(tmp_path, with_free_dimensions=True)
     with pytest.raises(OperandError):
         executor.run("forward", [*case.inputs.values()])
+
+
+@each(
+    node("Conv", LINE, noise(2, 4, 1), strides=[2**62]),
+    node("MaxPool", LINE, kernel_shape=[2**62], auto_pad="SAME_UPPER"),
+    node("LRN", IMAGE, size=2**62),
+    node("GridSample", Fed(noise()), Fed(noise())),
+    node("Einsum", LINE, equation="ab...cd"),
+    node("Einsum", LINE, equation="abc->aa"),
+    node("InstanceNormalization", IMAGE, noise(2), noise(2)),
+)
+def test_damaged_nodes(case, tmp_path):
+    with pytest.raises(ModelError, match=f"invalid model: {case}"):
+        case.load(tmp_path)

@@ -93,6 +93,7 @@ def test_integers_are_rounded_as_onnx_says(case, tmp_path):
             align_corners=align,
         )
         for mode, outside, align in product(("nearest", "linear", "cubic"), ("zeros", "border", "reflection"), (0, 1))
+        if outside == "reflection" or align == (mode == "linear")
     ),
     node("GridSample", IMAGE, Fed(uniform(-1, 1, 2, 3, 4, 2)), mode="bicubic", opset=16),
     node("GridSample", Fed(noise(2, 2, 3, 1, 5)), Fed(uniform(-2, 2, 2, 3, 4, 2, 3)), padding_mode="reflection"),

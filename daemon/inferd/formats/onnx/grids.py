@@ -124,7 +124,7 @@ class Grid:
     def _spread(self, parameter: Tensor, x: Tensor) -> Expr:
         """In float32, and in a shape that broadcasts against `x`."""
         values = Expr(self.builder, parameter).to(ElementType.FLOAT32)
-        if element_count(parameter.shape) == 1:
+        if element_count(parameter.shape) == 1 or (self.axis is None and not parameter.is_fixed):
             return values.reshape([])
         axis = self._axis(x)
         if self.block_size:

@@ -23,6 +23,8 @@ from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import require
 
+#: Far above any real stride, dilation, padding or kernel.
+MAX_WINDOW = 2**24
 _SAME = {"SAME_UPPER": ops.Fit.SAME, "SAME_LOWER": ops.Fit.SAME_LOWER}
 
 
@@ -36,6 +38,7 @@ def read_geometry(call: Call, axes: int, ceil: bool = False) -> Geometry:
     strides, dilations = (call.integers(name, ()) or [1] * axes for name in ("strides", "dilations"))
     require(len(strides) == len(dilations) == axes and len(pads) == 2 * axes, "a setting does not fit the input's rank")
     require(min(*strides, *dilations) > 0 and min(pads) >= 0, "a stride, a dilation or a padding is out of range")
+    require(max(*strides, *dilations, *pads) <= MAX_WINDOW, "a stride, a dilation or a padding is too large")
     fit = _SAME.get(mode, ops.Fit.CEIL if ceil else ops.Fit.FLOOR)
     return Geometry(strides, dilations, pads[:axes], pads[axes:], fit)
 

@@ -94,9 +94,8 @@ def gather_block_quantized(call: Call) -> Expr:
         picked(values, indices // block if axis == blocked else indices) for values in (scale, zero_point)
     )
     if axis == blocked:
-        real = (Expr(builder, steps).to(ElementType.FLOAT32) - zero_points.to(ElementType.FLOAT32)) * scales.to(
-            ElementType.FLOAT32
-        )
+        stored, zero, factor = (x.to(ElementType.FLOAT32) for x in (Expr(builder, steps), zero_points, scales))
+        real = (stored - zero) * factor
     else:
         grid = Grid(builder, scales.tensor, zero_points.tensor, blocked + (rank - 1) * (blocked > axis), block)
         real = Expr(builder, grid.read_as_float(steps))

@@ -5,6 +5,7 @@ import numpy as np
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import batch_norm, group_norm, local_response_norm, widened
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.operators.convolutions import MAX_WINDOW
 from inferd.formats.onnx.table import Results, operator
 from inferd.formats.onnx.tensors import element_type
 from inferd.graph import ElementType, Tensor, ops
@@ -138,6 +139,6 @@ def lp_normalization(call: Call) -> Expr:
 @operator("LRN")
 def local_response_normalization(call: Call) -> Tensor:
     size = call.integer("size")
-    require(size > 0, "the size must be positive")
+    require(0 < size <= MAX_WINDOW, "the size is out of range")
     bias, alpha, beta = call.real("bias", 1.0), call.real("alpha", 1e-4), call.real("beta", 0.75)
     return local_response_norm(call.builder, call.input(0), 1, ((size - 1) // 2, size // 2), bias, alpha / size, beta)

@@ -9,7 +9,7 @@ from inferd.formats.composites.normalizing import widened
 from inferd.formats.composites.windows import Geometry, pool, positions_of_maxima, to_channels_first, to_channels_last
 from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.grids import as_real, as_stored
-from inferd.formats.onnx.operators.convolutions import read_geometry
+from inferd.formats.onnx.operators.convolutions import MAX_WINDOW, read_geometry
 from inferd.formats.onnx.table import Results, operator
 from inferd.graph import GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -23,6 +23,7 @@ def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
         read_geometry(call, x.rank - 2, call.flag("ceil_mode")),
     )
     geometry.check(x, kernel)
+    require(all(0 < size <= MAX_WINDOW for size in kernel), "kernel_shape is out of range")
     return kernel, geometry
 
 

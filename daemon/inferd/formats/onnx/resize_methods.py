@@ -1,0 +1,202 @@
+"""The ways in which ONNX resizes: as `ops.Resize` where that is the same, and else one axis at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+
+from inferd.formats.composites.arranging import iota, move_axis
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.sampling import LINEAR, Filter, interpolate, nearest_valid
+from inferd.formats.onnx.grids import as_real, as_stored
+from inferd.graph import ElementType, GraphBuilder, Tensor, ops
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import UnaryFunction
+from inferd.graph.shapes import require
+
+_FLOAT = ElementType.FLOAT32
+CROP = "tf_crop_and_resize"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of a resize. Its arithmetic is ONNX Runtime's, in float32: the last bit can decide a pixel."""
+
+    index: int
+    source: Expr
+    target: Expr
+    scale: Expr
+    #: Whether the scale is the target's size over the source's by definition.
+    is_ratio: bool = False
+    #: Whether the target's size is the scaled source's, rounded down.
+    is_floor: bool = False
+    #: The start and the end of the region that is resized, as shares of the axis.
+    region: tuple[Expr, Expr] | None = None
+
+    @property
+    def known_scale(self) -> float | None:
+        return float(self.scale.tensor.value) if self.scale.tensor.is_constant else None
+
+    @property
+    def may_shrink_to_one(self) -> bool:
+        target = self.target.size
+        return (self.known_scale or 0) < 2 and (target == 1 or not isinstance(target, int))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the scale is known to be the target's size over the source's."""
+        scale, source = self.known_scale, self.source.size
+        return self.is_ratio or (
+            scale is not None and (scale * (source if isinstance(source, int) else 1)).is_integer()
+        )
+
+
+def _half_pixel(at: Expr, axis: Axis) -> Expr:
+    return (at + 0.5) / axis.scale - 0.5
+
+
+def _symmetric(at: Expr, axis: Axis) -> Expr:
+    source = axis.source.to(_FLOAT)
+    return source / 2 * (1 - axis.target.to(_FLOAT) / (axis.scale * source)) + (at + 0.5) / axis.scale - 0.5
+
+
+def _cropped(at: Expr, axis: Axis) -> Expr:
+    if not axis.region:
+        raise UnsupportedError(f"{CROP} and no roi")
+    (start, end), last = axis.region, (axis.source - 1).to(_FLOAT)
+    spread = start * last + at * (end - start) * last / (axis.target - 1).to(_FLOAT)
+    return spread.where(axis.target > 1, 0.5 * (start + end) * last)
+
+
+#: Where in the input each index of the output lies.
+POSITIONS: Mapping[str, Callable[[Expr, Axis], Expr]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": _symmetric,
+    "pytorch_half_pixel": lambda at, axis: _half_pixel(at, axis).where(axis.target > 1, 0),
+    "tf_half_pixel_for_nn": lambda at, axis: (at + 0.5) / axis.scale,
+    "asymmetric": lambda at, axis: at / axis.scale,
+    "align_corners": lambda at, axis: at * (axis.source - 1).to(_FLOAT) / (axis.target - 1).maximum(1).to(_FLOAT),
+    CROP: _cropped,
+}
+ROUNDINGS: Mapping[str, Callable[[Expr], Expr]] = {
+    "round_prefer_floor": lambda x: (x - 0.5).apply(UnaryFunction.CEIL),
+    "round_prefer_ceil": lambda x: (x + 0.5).apply(UnaryFunction.FLOOR),
+    "floor": lambda x: x.apply(UnaryFunction.FLOOR),
+    "ceil": lambda x: x.apply(UnaryFunction.CEIL),
+}
+_SAMPLINGS = {
+    "half_pixel": ops.Sampling.HALF_PIXEL,
+    "pytorch_half_pixel": ops.Sampling.HALF_PIXEL,
+    "asymmetric": ops.Sampling.ASYMMETRIC,
+    "align_corners": ops.Sampling.ALIGN_CORNERS,
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    positions: str
+    #: None takes the nearest pixel.
+    kernel: Filter | None
+    #: None is the rule before opset 11: down when it enlarges, and up when it shrinks.
+    rounding: str | None
+    antialias: bool = False
+    exclude_outside: bool = False
+    extrapolation: float = 0.0
+
+    def repeats(self, axis: Axis) -> bool:
+        """Whether it only repeats each pixel, as `ops.Resize` then does."""
+        scale = axis.known_scale
+        # A reciprocal that is rounded down would put the first copy of a pixel just before it.
+        if self.kernel or not (scale and scale.is_integer() and float(np.float32(1 / scale)) * scale >= 1):
+            return False
+        if self.positions in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
+            return self.rounding in ("round_prefer_floor", "round_prefer_ceil")
+        if self.positions == "asymmetric" and scale == 2 and self.rounding == "round_prefer_floor":
+            return True
+        return self.positions in ("asymmetric", "tf_half_pixel_for_nn") and self.rounding in ("floor", None)
+
+    def is_bilinear(self, axis: Axis) -> bool:
+        """Whether `ops.Resize` interpolates in the same way. It ignores the scale of an axis that keeps its size."""
+        scale = axis.known_scale
+        if self.kernel is not LINEAR or self.positions not in _SAMPLINGS or (self.antialias and (scale or 0) < 1):
+            return False
+        return axis.is_exact or self.positions == "align_corners" or (scale is not None and not 1 < scale < 1.5)
+
+
+def resized(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Method) -> Tensor:
+    axes = [axis for axis in axes if axis.known_scale != 1 or method.positions == CROP]
+    real = as_real(builder, x)
+    if real.real_type.is_float and all(method.repeats(axis) or method.is_bilinear(axis) for axis in axes):
+        return as_stored(builder, _as_images(builder, real, axes, method), real)
+    along = partial(_along, builder, method)
+    if not method.kernel:
+        return reduce(along, axes, x)
+    require(x.dtype is not ElementType.BOOL, "it cannot interpolate bool")
+    wide = _FLOAT if x.dtype.size < 4 else x.dtype if x.dtype.is_float else ElementType.FLOAT64
+    result = Expr(builder, reduce(along, axes, builder.convert(x, wide)))
+    if x.dtype.is_integer:
+        low, high = map(float, x.dtype.limits)
+        result = result.apply(UnaryFunction.ROUND).add(ops.Clamp((low, high)))
+    return result.to(x.dtype).tensor
+
+
+def _as_images(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Method) -> Tensor:
+    """Resizes neighbouring axes in pairs, each as the height and width of images."""
+    by_axis = {axis.index: axis for axis in axes}
+    order = list(range(x.rank))
+    # In the order of the layers around it, so that the transposes cancel.
+    is_channels_first = x.rank > 2 and x.rank - 1 in by_axis and 1 not in by_axis
+    if is_channels_first:
+        x, order = move_axis(builder, x, 1, -1), [0, *order[2:], 1]
+    for last in reversed(range(x.rank)):
+        if width := by_axis.pop(order[last], None):
+            height = by_axis.pop(order[last - 1], None) if last else None
+            sizes, first = builder.sizes(x), last - bool(height)
+            outer, inner = sizes[:first], sizes[last + 1 :]
+            if x.rank == 4 and (first, last) == (1, 2):
+                x = _resize_images(builder, x, height, width, method)
+            else:
+                shape = [builder.product(outer), sizes[first] if height else 1, sizes[last], builder.product(inner)]
+                images = _resize_images(builder, builder.reshape(x, shape), height, width, method)
+                x = builder.reshape(images, [*outer, *(axis.target.size for axis in (height, width) if axis), *inner])
+    return move_axis(builder, x, -1, 1) if is_channels_first else x
+
+
+def _resize_images(builder: GraphBuilder, x: Tensor, height: Axis | None, width: Axis, method: Method) -> Tensor:
+    size = builder.pack([height.target.size if height else 1, width.target.size])
+    if not method.kernel:
+        return builder.add(ops.Resize(ops.Interpolation.FLOOR, ops.Sampling.ASYMMETRIC), x, size)
+    scales = None
+    for position, axis in ((1, height), (2, width)):
+        if not axis or method.positions == "align_corners":
+            continue
+        stride = 1 / (axis.known_scale or 1)
+        if not axis.is_exact and axis.is_floor and stride.is_integer() and stride < 2**31:
+            # No sample reads the pixels that are left over, and without them the scale follows from the sizes.
+            x = builder.slice(x, position, 0, (axis.target * int(stride)).size)
+        elif not axis.is_exact:
+            scales = ((height and height.known_scale) or 1.0, width.known_scale or 1.0)
+        if method.positions == "pytorch_half_pixel" and axis.may_shrink_to_one:  # it is then the input's first pixel
+            x = builder.slice(x, position, 0, axis.source.where(axis.target > 1, 1).size)
+    return builder.add(ops.Resize(ops.Interpolation.LINEAR, _SAMPLINGS[method.positions], scales), x, size)
+
+
+def _along(builder: GraphBuilder, method: Method, x: Tensor, axis: Axis) -> Tensor:
+    indices = iota(builder, axis.target.size).to(_FLOAT)
+    positions = POSITIONS[method.positions](indices, axis)
+    if method.positions != CROP:
+        positions = positions.where(axis.scale.not_equal(1), indices)
+    if method.kernel:
+        stretch = (1 / axis.scale).maximum(1) if method.antialias else None
+        samples = interpolate(builder, x, axis.index, positions, method.kernel, stretch, method.exclude_outside)
+        result = Expr(builder, samples)
+    else:
+        pixels = ROUNDINGS[method.rounding or "floor"](positions)
+        if not method.rounding:
+            pixels = pixels.where(axis.scale >= 1, ROUNDINGS["ceil"](positions))
+        result = Expr(builder, x).take(axis.index, nearest_valid(pixels, axis.source.size))
+    if method.positions == CROP:
+        is_inside = (positions >= 0) & (positions <= (axis.source - 1).to(_FLOAT))
+        result = result.where(is_inside.unsqueeze(*range(1, x.rank - axis.index)), method.extrapolation)
+    return result.tensor
