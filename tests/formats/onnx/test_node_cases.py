@@ -22,7 +22,7 @@ from inferd.graph.errors import UnsupportedError
 from support.models import assert_close, load
 
 #: How many cases must give the recorded answer.
-FLOOR = 1942
+FLOOR = 1950
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # their generators overflow and divide by zero on purpose
@@ -118,11 +118,10 @@ JUDGES = {
 def outcome(name):
     """One of "passed", "disputed" and "refused". A wrong answer raises."""
     case, judge = CASES[name], next(judge for pattern, judge in JUDGES.items() if re.fullmatch(pattern, name))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        path.write_bytes(case.model.SerializeToString())
+    with tempfile.NamedTemporaryFile(suffix=".onnx", buffering=0) as file:
+        file.write(case.model.SerializeToString())
         try:
-            executor = load(path)
+            executor = load(Path(file.name))
         except UnsupportedError as error:
             print(f"{name}: {error}")
             return "refused"

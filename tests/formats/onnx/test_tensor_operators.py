@@ -241,6 +241,7 @@ def test_what_onnx_runtime_lacks_against_the_evaluator(tmp_path, kind, operands,
         ("Pow", [ints(3), np.int32(39)], {}, ints(3**39)),
         ("OneHot", [ints(-1, 1), np.int64(2), ints(0, 1)], {"opset": 9}, ints([0, 0], [0, 1])),
         ("Pad", [ints(1), ints(1, 0), np.int64(2**60 + 1)], {}, ints(2**60 + 1, 1)),
+        ("ScatterND", [ints(LAST), ints([0]), ints(LAST - 3)], {"reduction": "mean", "opset": 29}, ints(LAST - 2)),
         ("ScatterND", [ints(1, 2), np.zeros((1, 0), np.int64), ints([3, 4])], {"opset": 29}, ints(3, 4)),
     ],
 )

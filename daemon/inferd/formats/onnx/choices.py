@@ -13,6 +13,7 @@ import numpy as np
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.values import Choice, Value, map_tensors, variants
 from inferd.graph import ElementType, Graph, GraphBuilder, InferdError, OperandError, Tensor, ops
+from inferd.graph.builder import scalar
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import element_count, require
 from inferd.graph.tensor import MAX_TRACKED_ELEMENTS
@@ -133,7 +134,7 @@ class _Branch:
         can_fail = any(isinstance(outcome, InferdError) for outcome in outcomes)
         bodies = []
         for side, (inner, outcome) in enumerate(zip(self._inner, outcomes, strict=True)):
-            results = [_real(inner, pair[side]) or _stand_in(inner, pair[1 - side]) for pair in pairs]
+            results = [pair[side] or _stand_in(inner, pair[1 - side]) for pair in pairs]
             verdict = Expr(inner, self._condition)
             if isinstance(outcome, InferdError):
                 message = f"the request takes a branch that cannot run: {outcome}"
@@ -154,11 +155,7 @@ def _are_equal_numbers(first: Tensor, second: Tensor) -> bool:
     return are_known and np.array_equal(first.value, second.value)
 
 
-def _real(builder: GraphBuilder, x: Tensor | None) -> Tensor | None:
-    return x and builder.convert(x, x.real_type)
-
-
 def _stand_in(builder: GraphBuilder, like: Tensor | None) -> Tensor:
     """What an arm gives for a result that only the other has. Nothing reads it."""
     assert like
-    return builder.broadcast(Tensor.constant(np.zeros((), like.real_type.numpy)), [dim or 0 for dim in like.shape])
+    return builder.broadcast(scalar(0, like.dtype), [dim or 0 for dim in like.shape])

@@ -71,6 +71,11 @@ class _Scope:
         return self.opsets[domain]
 
 
+def _has_changed(name: str, version: int) -> bool:
+    """Between that opset and the oldest one whose meanings we know."""
+    return not onnx.defs.has(name, version) or onnx.defs.get_schema(name, _OLDEST_OPSET).since_version > version
+
+
 class Lowering:
     """Of one model."""
 
@@ -88,8 +93,9 @@ class Lowering:
         pending, seen = [(self.main, self._opsets)], set()
         while pending:
             block, opsets = pending.pop()
-            if not _OLDEST_OPSET <= opsets.get("", newest) <= newest:
-                yield f"ONNX opset {opsets['']} (we read {_OLDEST_OPSET} to {newest})"
+            if not 0 < (version := opsets.get("", newest)) <= newest:
+                yield f"ONNX opset {version} (we read {_OLDEST_OPSET} to {newest})"
+                continue
             for statement in block.walk():
                 if function := self._functions.get((statement.name, statement.overload)):
                     if function not in seen:
@@ -98,6 +104,8 @@ class Lowering:
                         pending += [(x.block, function.opsets) for x in function.defaults.values() if x.block]
                 elif statement.name not in OPERATORS and statement.name not in expandable():
                     yield f"operator {statement.name}"
+                elif version < _OLDEST_OPSET and not statement.domain and _has_changed(statement.name, version):
+                    yield f"operator {statement.name} of opset {version} (we read it from {_OLDEST_OPSET} on)"
 
     def outputs(self, builder: GraphBuilder, inputs: Sequence[Value]) -> list[Value]:
         scope = self._run(self.main, _Scope(builder, self._opsets), inputs)

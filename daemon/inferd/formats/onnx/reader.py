@@ -23,7 +23,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     input_ports = _ports(main.inputs, inputs)
     results = zip(main.outputs, lowering.outputs(builder, inputs), main.output_ranks, strict=True)
     named = {name: single_tensor(builder, value, rank, f"the output '{name}'") for name, value, rank in results}
-    outputs = [builder.convert(x, x.real_type) for x in named.values()]
+    outputs = list(named.values())
     signature = Signature(input_ports, _ports(list(named), outputs))
     return Model("onnx", {"forward": Method(signature, builder.finish(inputs, outputs))})
 

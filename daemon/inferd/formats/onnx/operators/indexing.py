@@ -12,6 +12,9 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction
 from inferd.graph.shapes import positive_axis, require
 
+#: From the operation, the target and the updates to the result.
+_Write = Callable[[ops.ScatterNd, Tensor, Tensor], Tensor]
+
 _REDUCTIONS = {
     "none": None,
     "add": Reduction.SUM,
@@ -50,24 +53,35 @@ def _gather_nd(call: Call) -> Expr:
     return call.expr(0).add(ops.GatherNd(), positions)
 
 
-def _scatter(call: Call, x: Tensor, write: Callable[[ops.ScatterNd, Tensor, Tensor], Tensor]) -> Tensor:
-    """`write` takes the operation, the target and the updates."""
+def _scatter(call: Call, x: Tensor, write: _Write, read: Callable[[Tensor], Tensor]) -> Tensor:
+    """`read` gives, for each update, what a tensor like `x` has at the place that it goes to."""
     builder, updates, combine = call.builder, call.input(2), call.one_of("reduction", "none", _REDUCTIONS)
     if combine is not Reduction.MEAN:
         return write(ops.ScatterNd(combine=combine), x, updates)
     require(x.dtype is updates.dtype is not ElementType.BOOL, "a mean takes numbers of one type")
-    if x.dtype.is_integer and x.dtype.size == 8:
-        raise UnsupportedError(f"the mean of {x.dtype}")  # nothing wider holds the sum
-    add, wide = ops.ScatterNd(combine=Reduction.SUM), ElementType.FLOAT64 if x.dtype.is_float else ElementType.INT64
-    total = Expr(builder, write(add, builder.convert(x, wide), builder.convert(updates, wide)))
-    count = write(add, full(builder, builder.sizes(x), 1, wide), full(builder, builder.sizes(updates), 1, wide))
-    return (total / count if wide.is_float else total // count).to(x.dtype).tensor
+    wide = ElementType.FLOAT64 if x.dtype.is_float else x.dtype if x.dtype.size == 8 else ElementType.INT64
+    old, new = (Expr(builder, term).to(wide) for term in (x, updates))
+
+    def summed(old: Expr, new: Expr) -> Expr:
+        return Expr(builder, write(ops.ScatterNd(combine=Reduction.SUM), old.tensor, new.tensor))
+
+    counts = summed(*(Expr(builder, full(builder, builder.sizes(term), 1, wide)) for term in (x, updates)))
+    if wide.is_float:
+        return (summed(old, new) / counts).to(x.dtype).tensor
+    # Quotients and remainders are summed apart, since the plain sum may overflow.
+    shares = read(counts.tensor)
+    return (summed(old // counts, new // shares) + summed(old % counts, new % shares) // counts).to(x.dtype).tensor
 
 
 @operator("ScatterElements", "Scatter")
 def _scatter_elements(call: Call) -> Tensor:
     builder, axis, indices = call.builder, _axis(call), call.input(1)
-    return _scatter(call, call.input(0), lambda op, x, new: scatter_elements(builder, op, x, axis, indices, new))
+    return _scatter(
+        call,
+        call.input(0),
+        write=lambda op, x, new: scatter_elements(builder, op, x, axis, indices, new),
+        read=lambda x: builder.add(ops.GatherElements(axis), x, indices),
+    )
 
 
 @operator("ScatterND")
@@ -77,7 +91,12 @@ def _scatter_nd(call: Call) -> Tensor:
     if is_whole:  # an empty position means the whole tensor, which is the only entry of a new first axis
         x = builder.unsqueeze(x, [0])
         positions = full(builder, [*builder.sizes(positions)[:-1], 1], 0, ElementType.INT64)
-    result = _scatter(call, x, lambda op, x, new: builder.add(op, x, positions, new))
+    result = _scatter(
+        call,
+        x,
+        write=lambda op, x, new: builder.add(op, x, positions, new),
+        read=lambda x: builder.add(ops.GatherNd(), x, positions),
+    )
     return builder.squeeze(result, [0]) if is_whole else result
 
 
