@@ -117,6 +117,16 @@ def softmax(op: ops.Softmax, x: Array) -> Array:
     return np.where(largest == -np.inf, 0, shares) if op.zero_empty_rows else shares
 
 
+@kernel(ops.LogSoftmax)
+def log_softmax(op: ops.LogSoftmax, x: Array) -> Array:
+    shifted = x - x.max(op.axis, keepdims=True, initial=-np.inf)
+    # The largest power is 1. Summed apart, it does not swallow the others, on which the winner's result rests.
+    is_largest = shifted == 0
+    ties = is_largest.sum(op.axis, x.dtype, keepdims=True)
+    others = np.where(is_largest, 0, np.exp(shifted)).sum(op.axis, keepdims=True)
+    return np.asarray(shifted - np.log1p(ties - 1 + others))
+
+
 @kernel(ops.Attention)
 def attention(op: ops.Attention, queries: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
     scores = _biased(queries @ keys.swapaxes(-1, -2) * op.scale, mask)

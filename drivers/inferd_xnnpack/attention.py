@@ -16,7 +16,7 @@ def _multiply(subgraph: Subgraph, left: Tensor, right: Tensor, output: Tensor, f
     subgraph.node("batch_matrix_multiply", *operands, output, flags=flags)
 
 
-@lowering(ops.Matmul)
+@lowering(ops.Matmul, takes_half=False)  # it would sum in half precision
 def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
     left, right = node.inputs
     if 0 in left.shape:  # a sum of no products
@@ -59,7 +59,7 @@ def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple
     return emit(subgraph, ops.Softmax(last), apply(BinaryFunction.MAXIMUM, x, floor)), is_filled
 
 
-@lowering(ops.Softmax)
+@lowering(ops.Softmax, takes_half=False)
 def softmax(op: ops.Softmax, subgraph: Subgraph, node: Node) -> None:
     (x,) = node.inputs
     if op.axis == x.rank - 1:

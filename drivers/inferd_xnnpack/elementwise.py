@@ -68,8 +68,13 @@ def convert(op: ops.Convert, subgraph: Subgraph, node: Node) -> None:
     (subgraph.reshape if x.encoding == output.encoding else subgraph.convert)(x, output)
 
 
+def _has_table(op: ops.Unary, node: Node) -> bool:
+    """Leaky ReLU has a fixed-point kernel instead, which overflows where the scales are far apart."""
+    return _one_quantized_type(op, node) and op.function is not UnaryFunction.LEAKY_RELU
+
+
 # Its half-precision kernels are rough: their GELU of -100 is -0.05.
-@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_one_quantized_type, takes_half=False)
+@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_has_table, takes_half=False)
 def unary(op: ops.Unary, subgraph: Subgraph, node: Node) -> None:
     flags = _EXACT_KERNEL if op.function in _ROOTS else 0
     subgraph.node("unary", _UNARY[op.function], [op.alpha, 0.0], *node.tensors, flags=flags)

@@ -1,175 +1,17 @@
-"""One list of cases for every driver, with the reference driver as the yardstick.
+"""Every driver against the reference driver."""
 
-To add a case: one row of an operation, its operands and, if it differs from the inferred one, its output's encoding.
-"""
-
-from dataclasses import dataclass
+import itertools
 
 import numpy as np
 import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
-from inferd.driver import OptionsMap
-from inferd.graph import ElementType, Encoding, OperandError, Quantization, Tensor, ops
+from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
-from inferd.registry import REFERENCE, installed_drivers, open_driver
-from support.graphs import build, constant, executor_of, integers, quantized, random_inputs, real, run
-from support.models import assert_close
-
-DRIVERS = sorted(installed_drivers().keys() - {REFERENCE})
-HALF, INT8, UINT8 = ElementType.FLOAT16, ElementType.INT8, ElementType.UINT8
-
-
-@dataclass
-class Case:
-    op: ops.Operation
-    operands: tuple
-    encoding: Encoding | None = None
-    #: The drivers that need not take it. Any other must.
-    refused_by: tuple = ()
-
-    def __str__(self):
-        return f"{self.op.label}{list(self.operands)}{self.encoding or ''}".replace(" ", "")
-
-    def check(self, driver):
-        inputs = dict.fromkeys(operand for operand in self.operands if not operand.is_constant)
-        graph = build(lambda builder, *_: builder.add(self.op, *self.operands, encoding=self.encoding), *inputs)
-        (refusal,) = open_driver(driver, OptionsMap()).refusals(graph)
-        assert bool(refusal) == (driver in self.refused_by), refusal
-        if refusal:
-            return
-        values = random_inputs(graph)
-        if getattr(self.op, "function", None) in ("log", "sqrt", "rsqrt"):
-            values = [np.abs(value) for value in values]
-        (got,), (want,) = run(graph, values, driver), run(graph, values)
-        if graph.outputs[0].quantization:  # kernels round differently, by one step at most
-            assert got.shape == want.shape
-            assert np.abs(got.astype(int) - want).max() <= 1
-        else:
-            assert_close([got], [want], 4e-3 if HALF in (x.dtype for x in graph.inputs + graph.outputs) else 1e-5)
-
-
-def grid(scale=0.1, zero_point=-5, dtype=INT8):
-    return Encoding(dtype, Quantization.of(scale, zero_point))
-
-
-def weights(*shape, dtype=INT8, zero_point=0, axis=0, block=None):
-    random = np.random.default_rng(2)
-    scale_shape = () if axis is None else (shape[0], shape[1] // block) if block else shape[0]
-    scales = random.integers(1, 9, scale_shape) / 1024  # exact in bfloat16
-    stored = random.integers(*dtype.limits, shape, endpoint=True).clip(-127).astype(dtype.numpy)
-    return Tensor.constant(stored, Quantization.of(scales, zero_point, 1 if block else axis, block))
-
-
-def activations(*shape):
-    """In each encoding, with the encoding for a result."""
-    yield real(*shape), None
-    yield real(*shape, dtype=HALF), None
-    yield quantized(*shape), grid()
-    yield quantized(*shape, zero_point=120, dtype=UINT8), grid(zero_point=130, dtype=UINT8)
-
-
-def weighted_cases(kind, x_shape, weights_shape, **attributes):
-    bias, op, dynamic = constant(weights_shape[0]), kind(**attributes), kind(**attributes, quantize_input=True)
-    (single, _), (half, _), (signed, signed_out), (unsigned, unsigned_out) = activations(*x_shape)
-    yield Case(op, (single, constant(*weights_shape), bias))
-    yield Case(kind(**attributes, activation=(-0.5, 1.0)), (single, constant(*weights_shape)))
-    yield Case(op, (half, constant(*weights_shape), bias))
-    yield Case(op, (single, weights(*weights_shape)))
-    yield Case(op, (signed, weights(*weights_shape), bias), signed_out)
-    yield Case(kind(**attributes, activation=(0.0, 6.0)), (signed, weights(*weights_shape, axis=None)), signed_out)
-    yield Case(op, (signed, weights(*weights_shape), bias))
-    yield Case(op, (unsigned, weights(*weights_shape, dtype=UINT8, zero_point=117, axis=None), bias), unsigned_out)
-    yield Case(op, (signed, weights(*weights_shape, zero_point=4)), signed_out)
-    yield Case(op, (signed, weights(*weights_shape, zero_point=4, axis=None), bias), signed_out)
-    yield Case(op, (unsigned, weights(*weights_shape), bias), unsigned_out)
-    yield Case(op, (unsigned, weights(*weights_shape), bias), signed_out)
-    yield Case(op, (signed, weights(*weights_shape), bias), unsigned_out)
-    yield Case(op, (quantized(*x_shape, scale=1e-9), weights(*weights_shape), bias), signed_out)  # a bias past int32
-    yield Case(op, (signed, weights(*weights_shape)), grid(1e-5))
-    yield Case(op, (single, real(*weights_shape)), refused_by=("xnnpack",))
-    yield Case(dynamic, (single, weights(*weights_shape), bias))
-    yield Case(
-        dynamic, (half, weights(*weights_shape, axis=None)), refused_by=("xnnpack",) * (kind is ops.ConvTranspose)
-    )
-    yield Case(dynamic, (single, weights(*weights_shape, dtype=ElementType.UINT4, zero_point=8), bias))
-
-
-def all_cases():
-    lacking = {"sign", "trunc", "erf", "log", "log1p", "expm1", "softplus", "product"}
-    lacking |= {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"}
-    lacking |= {"floor_divide", "modulo", "remainder", "power", "atan2"}
-
-    def refusers(function):
-        return ("xnnpack",) * (function in lacking)
-
-    for x, encoding in activations(2, 3, 5):
-        for function in sorted(set(UnaryFunction) - {UnaryFunction.NOT}):
-            if not (x.quantization and function in ("log", "sqrt", "rsqrt")):
-                yield Case(ops.Unary(function, 0.3), (x,), encoding, refusers(function))
-        for function in sorted(set(BinaryFunction) - {"and", "or", "xor", "shift_left", "shift_right", "divide"}):
-            yield Case(ops.Binary(function), (x, x.with_shape((3, 1))), encoding, refusers(function))
-        for function in Reduction:
-            for axes, keep_dims in (((1,), False), ((2, 0), True), ((0, 1, 2), False), ((), False)):
-                yield Case(ops.Reduce(function, axes, keep_dims), (x,), encoding, refusers(function))
-        yield Case(ops.Binary(BinaryFunction.SUBTRACT, activation=(0.0, 1.5)), (x, x.with_shape(())), encoding)
-        yield Case(ops.Binary(BinaryFunction.ADD), (x, x), encoding)
-        yield Case(ops.Clamp((-0.5, 1.0)), (x,), encoding)
-        yield Case(ops.LayerNorm(1, 1e-3), (x, constant(3, 5), constant(5, seed=1)), encoding)
-        yield Case(ops.Matmul(), (x, x.with_shape((4, 1, 5, 2))), encoding)
-        yield Case(ops.Matmul(), (x.with_shape((3, 5)), x.with_shape((5, 1))), encoding)
-        yield from (Case(ops.Softmax(axis), (x,), encoding and grid(1 / 256, -128)) for axis in (0, 2))
-        yield from (Case(ops.Convert(), (x,), y.encoding) for y, _ in activations())
-        yield Case(ops.Convert(), (x,), grid(1e-4))
-        yield Case(ops.Reshape(), (x, integers(-1, 2)))
-        yield Case(ops.Transpose((2, 0, 1)), (x,))
-        yield Case(ops.Broadcast(), (x.with_shape((3, 1)), integers(2, 1, 4)))
-        yield Case(ops.Concat(1), tuple(x.with_shape((2, size, 5)) for size in (1, 2, 0, 3, 1, 1, 2, 1, 4, 1, 2)))
-        yield Case(ops.Slice((2, 1), (1, 1)), (x, integers(-3, 1), integers(99, -1)))
-        for starts, steps in (((0, 0), (2, 2)), ((1, 1), (3, 1)), ((2, 0), (2, 5)), ((1, -3), (2, 2))):
-            yield Case(ops.Slice((2, 1), steps), (x, integers(*starts), integers(5, 3)))
-        yield Case(ops.Slice((2,), (-2,)), (x, integers(4), integers(0)), refused_by=("xnnpack",))
-        yield from (Case(ops.Pad(mode=mode), (x, integers(0, 1, 7, 1, 0, 3))) for mode in ops.PadMode)
-        yield Case(ops.Pad(0.7), (x.with_shape((2, 0)), integers(0, 1, 0, 2)))
-        yield Case(ops.Matmul(), (x.with_shape((3, 0)), x.with_shape((0, 2))), encoding)
-        for mask in ((), (x.with_shape((3, 4)),)):
-            yield Case(ops.Attention(0.4), (x, x.with_shape((2, 4, 5)), x.with_shape((4, 6)), *mask), encoding)
-        yield Case(ops.Gather(1), (x, Tensor.constant(-2)))
-        yield Case(ops.Pad(0.7), (x, integers(0, 1, 2, 1, 0, 3)))
-    for x, encoding in activations(2, 7, 6, 5):
-        window = Window((2, 1), padding=((1, 0), (1, 2)))
-        yield Case(ops.MaxPool((2, 3), window), (x,), x.encoding)
-        yield Case(ops.MaxPool((2, 2), activation=(0.0, 1.0)), (x,), encoding)
-        yield Case(ops.AveragePool((2, 3), window), (x,), encoding)
-        yield Case(ops.AveragePool((7, 6), activation=(0.0, 1.0)), (x,), encoding)
-        for sampling in ops.Sampling:
-            yield Case(ops.Resize(ops.Interpolation.LINEAR, sampling), (x, integers(11, 4)), x.encoding)
-            for size in ((11, 4), (14, 18), (7, 42)):
-                yield Case(ops.Resize(ops.Interpolation.FLOOR, sampling), (x, integers(*size)), x.encoding)
-    yield Case(ops.Binary(BinaryFunction.DIVIDE), (constant(3, 1), real(2, 3, 5)))
-    yield Case(ops.Binary(BinaryFunction.PRELU), (real(2, 3, 5), constant(5)))
-    yield Case(ops.Binary(BinaryFunction.ADD), (quantized(9, scale=1e-6), quantized(9)), grid())
-    yield Case(ops.Binary(BinaryFunction.MULTIPLY), (quantized(9, scale=1e-6), quantized(9)), grid())
-    yield Case(ops.Matmul(), (real(2, 3, 5), constant(2, 5, 4)))
-    yield Case(ops.Unary(UnaryFunction.ABS), (real(*[2] * 7),), refused_by=("xnnpack",))
-    yield Case(ops.Unary(UnaryFunction.ABS), (real(3, dtype=ElementType.FLOAT64),), refused_by=("xnnpack",))
-
-    window = Window((2, 1), (1, 2), ((1, 0), (2, 1)))
-    yield from weighted_cases(ops.Conv, (2, 7, 6, 4), (6, 3, 2, 4), window=window)
-    yield from weighted_cases(ops.Conv, (2, 7, 6, 4), (6, 3, 2, 2), window=window, groups=2)
-    yield from weighted_cases(ops.Conv, (2, 7, 6, 4), (4, 3, 3, 1), window=window, groups=4)
-    yield from weighted_cases(ops.Conv, (2, 7, 6, 4), (5, 1, 1, 4))
-    yield from weighted_cases(
-        ops.ConvTranspose, (2, 4, 5, 4), (6, 3, 2, 2), window=window, groups=2, output_padding=(1, 0)
-    )
-    yield from weighted_cases(ops.ConvTranspose, (2, 4, 5, 4), (3, 2, 2, 4), window=Window((2, 2)))
-    yield from weighted_cases(ops.FullyConnected, (2, 3, 10), (7, 10))
-    yield from weighted_cases(ops.FullyConnected, (9,), (7, 9))
-    for block, refused_by in ((32, ()), (64, ()), (16, ("xnnpack",))):
-        for x in (real(3, 64), real(3, 64, dtype=HALF)):
-            blocks = weights(5, 64, dtype=ElementType.INT4, block=block)
-            yield Case(ops.FullyConnected(quantize_input=True), (x, blocks, constant(5)), refused_by=refused_by)
+from inferd.registry import REFERENCE
+from support.driver_cases import DRIVERS, HALF, Case, all_cases, grid
+from support.graphs import build, constant, executor_of, quantized, real, run
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -209,6 +51,25 @@ def test_only_a_row_that_is_all_masked_gives_zeros(driver, dtype):
         return builder.add(ops.Softmax(1, True), x), builder.add(ops.Attention(1, True), zeros, keys, identity, x)
 
     assert [y.tolist() for y in run(build(both, real(5, 2, dtype=dtype)), [rows], driver)] == [want, want]
+
+
+ON_GRIDS = [
+    *(ops.Unary(UnaryFunction(name), 0.3) for name in ("leaky_relu", "hard_swish", "sigmoid", "abs", "square", "elu")),
+    *(ops.Binary(BinaryFunction(name)) for name in ("add", "subtract", "multiply", "maximum", "prelu")),
+    *(ops.Reduce(function, (1, 2)) for function in (Reduction.MEAN, Reduction.SUM, Reduction.MAX)),
+    *(ops.Clamp((0.0, 6.0)), ops.Convert(), ops.MaxPool((2, 2)), ops.AveragePool((2, 2))),
+]
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("dtype", [ElementType.INT8, ElementType.UINT8])
+@pytest.mark.parametrize("op", ON_GRIDS, ids=lambda op: op.label)
+def test_scales_that_are_far_apart(op, dtype, driver):
+    middle = sum(dtype.limits) // 2
+    for scale, result_scale in itertools.product((1e-5, 0.003, 0.01, 2, 500), repeat=2):
+        x = quantized(2, 4, 3, 5, scale=scale, zero_point=middle + 9, dtype=dtype)
+        operands = (x, x.with_shape(x.shape)) if isinstance(op, ops.Binary) else (x,)
+        Case(op, operands, grid(result_scale, middle - 20, dtype)).check(driver)
 
 
 def pairs(low, high):

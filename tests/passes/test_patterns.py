@@ -132,6 +132,32 @@ def the_guard_in_onnx(x):
     return Expr(x.builder, Tensor.constant(np.float32(0))).where(shares.not_equal(shares), shares)
 
 
+@case("slice", "attention", shape=(2, 3, 3))
+def attention_with_the_guard_of_onnxs_operator(x):
+    mask = Expr(x.builder, x.builder.slice(x.tensor, 0, 0, 1))
+    shares, is_masked = softmax(matmul(x * 2, x.transpose((0, 2, 1))) + mask), mask.reduce(Reduction.MAX, [-1], True)
+    return matmul(Expr(x.builder, Tensor.constant(np.float32(0))).where(is_masked.equal(-np.inf), shares), x)
+
+
+@case("log_softmax")
+def log_softmax(x):
+    shifted = x - x.reduce(Reduction.MAX, [1], True)
+    return shifted - shifted.apply(UnaryFunction.EXP).reduce(Reduction.SUM, [1], True).apply(UnaryFunction.LOG)
+
+
+@case("convert", "reshape", "convert")
+def integers_that_are_only_reshaped_stay_quantized(x):
+    encoding = Encoding(INT8, Quantization.of(0.1))
+    stored = x.builder.reinterpret(x.builder.convert(x.tensor, encoding), Encoding(INT8))
+    return Expr(x.builder, x.builder.reinterpret(x.builder.reshape(stored, [-1]), encoding)).to(FLOAT)
+
+
+@case("multiply", "round", "round", "add")
+def a_sum_of_trips_through_integers(x):
+    first, second = (y.apply(UnaryFunction.ROUND).to(ElementType.INT32) for y in (x * 200, x))
+    return (first + second).to(FLOAT)
+
+
 @case("transpose", "matmul", "softmax", "matmul", "add", shape=(2, 3, 3))
 def attention_whose_scores_are_read_stays(x):
     scores = matmul(x, x.transpose((0, 2, 1)))

@@ -17,6 +17,7 @@ from inferd.passes.free_sizes import fold_free_sizes
 from inferd.passes.gates import recognize_gates
 from inferd.passes.identities import drop_identities
 from inferd.passes.layer_norm import recognize_layer_norm
+from inferd.passes.log_softmax import recognize_log_softmax
 from inferd.passes.padding import fuse_padding
 from inferd.passes.products import normalize_products
 from inferd.passes.quantized_results import absorb_quantization
@@ -41,6 +42,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     # These come before the fusions, which would take a pattern's first or last node.
     (recognize_gates, _ALL),
     (recognize_layer_norm, _ALL),
+    (recognize_log_softmax, _ALL),
     (recognize_softmax_guards, _ALL),
     (recognize_attention, _ALL),
     (sink_transposes, _EXTENDED),

@@ -21,10 +21,9 @@ def recognize_attention(context: Context, node: Node, operands: Sequence[Tensor]
         scale, scores = match.unscaled(scaled)
         product = match.operands(scores, "matmul")
         if product and all(context.graph.use_counts.get(x, 1) == 1 for x in (logits, scaled, scores)):
-            queries, rank = product[0], product[1].rank
-            factor, transposed = match.unscaled(product[1])
-            keys = builder.transpose(transposed, (*range(rank - 2), rank - 1, rank - 2))
-            op = ops.Attention(scale * factor, softmax.op.zero_empty_rows)
-            # A factor stays before the product in half precision, where it is there to prevent an overflow.
-            return None if factor != 1 and keys.dtype.is_half else builder.add(op, queries, keys, operands[1], *mask)
+            (first, queries), (second, transposed) = map(match.unscaled, product)
+            last = transposed.rank - 1
+            keys = builder.transpose(transposed, (*range(last - 1), last, last - 1))
+            op = ops.Attention(scale * first * second, softmax.op.zero_empty_rows)
+            return builder.add(op, queries, keys, operands[1], *mask)
     return None

@@ -1,14 +1,16 @@
 """Drops what changes nothing.
 
 1. A reshape, broadcast, slice or padding to the shape that its input has, and a conversion to the encoding that it has.
-2. Of two reshapes, transposes or reinterpretations in a row, the first.
+2. Of two reshapes, transposes or reinterpretations in a row, the first; of the last, also with such moves between.
 3. The copy in a transpose that moves only axes of size 1: it becomes a reshape.
 """
 
 from collections.abc import Sequence
 
-from inferd.graph import Node, Tensor, ops
+from inferd.graph import Encoding, GraphBuilder, Node, Tensor, ops
 from inferd.passes.context import Context
+
+_MOST_MOVES = 3
 
 
 def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -18,8 +20,7 @@ def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) ->
         case ops.Convert() if x.encoding == node.output.encoding:
             return x
         case ops.Reinterpret():
-            source = before.inputs[0] if before and isinstance(before.op, ops.Reinterpret) else x
-            return builder.reinterpret(source, node.output.encoding)
+            return _reinterpreted(builder, x, node.output.encoding)
         case ops.Reshape() | ops.Broadcast() | ops.Slice() | ops.Pad() if x.is_fixed:
             (result,) = builder.carry_over(node, operands)
             if isinstance(node.op, ops.Reshape) and before and isinstance(before.op, ops.Reshape):
@@ -35,3 +36,17 @@ def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) ->
                 return builder.reshape(x, [x.fixed_shape[axis] for axis in permutation])
             return builder.transpose(x, permutation)
     return None
+
+
+def _reinterpreted(builder: GraphBuilder, x: Tensor, encoding: Encoding) -> Tensor:
+    moves: list[Node] = []
+    source = builder.producer(x)
+    while source and isinstance(source.op, ops.Reshape | ops.Transpose) and len(moves) < _MOST_MOVES:
+        moves.append(source)
+        source = builder.producer(source.inputs[0])
+    can_move = not (moves and encoding.quantization and not encoding.quantization.is_per_tensor)
+    if source and isinstance(source.op, ops.Reinterpret) and can_move:
+        x = builder.reinterpret(source.inputs[0], encoding)
+        for move in reversed(moves):
+            x = builder.add(move.op, x, *move.inputs[1:])
+    return builder.reinterpret(x, encoding)

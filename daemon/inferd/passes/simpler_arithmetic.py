@@ -1,7 +1,7 @@
 """Spells arithmetic on plain floats in the way that drivers have kernels for.
 
 1. A power of 1, 2, 3, -1, 1/2 or -1/2 becomes products and roots, and `x * x` a square.
-2. Rounded values that are converted to integers that can hold them, and back again, stay as they are.
+2. Rounded values that are converted to integers that can hold them, perhaps added, and converted back, stay floats.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.passes.context import Context
 from inferd.passes.matching import Matcher, is_plain, number
 
+_MOST_TERMS = 16
 _POWERS: dict[float | None, Callable[[GraphBuilder, Tensor], Tensor]] = {
     1: lambda builder, x: x,
     2: lambda builder, x: builder.unary(UnaryFunction.SQUARE, x),
@@ -31,10 +32,17 @@ def simplify_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]
     if node.op.label == "multiply" and x is other:
         return context.builder.unary(UnaryFunction.SQUARE, x)
     if node.op.label == "convert" and x.dtype.is_integer:
-        match = Matcher(context.builder)
-        for real in match.operands(x, "convert"):
-            if real.dtype is node.output.dtype and _survives(match, real, x.dtype):
-                return real
+        return _as_floats(Matcher(context.builder), x, node.output.dtype, _MOST_TERMS)
+    return None
+
+
+def _as_floats(match: Matcher, integers: Tensor, dtype: ElementType, terms: int) -> Tensor | None:
+    for real in match.operands(integers, "convert"):
+        return real if real.dtype is dtype and _survives(match, real, integers.dtype) else None
+    if terms and integers.dtype is ElementType.INT32 and (parts := match.operands(integers, "add")):
+        left, right = _as_floats(match, parts[0], dtype, terms - 1), _as_floats(match, parts[1], dtype, 0)
+        if left and (right or not dtype.is_half):  # else it is a bias
+            return match.builder.binary(BinaryFunction.ADD, left, right or match.builder.convert(parts[1], dtype))
     return None
 
 

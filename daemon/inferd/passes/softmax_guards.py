@@ -1,13 +1,14 @@
 """Takes the selections around a masked softmax into arithmetic, so that they cut no driver's step in two.
 
-1. PyTorch's guard, `where(all(x == -inf), 0, softmax(x))`, and its ONNX form, `where(isnan(y), 0, y)`, become a
-   softmax that gives zeros for such rows. A NaN among the scores stays one, where the second form would hide it.
+1. A guard for rows that are all masked becomes a softmax that gives zeros for them. PyTorch's tests the scores, the one
+   in ONNX's `Attention` the mask, and exporters' `isnan(softmax(x))`; a NaN among the scores now stays one.
 2. `where(mask, lowest, scores)` before a softmax becomes a sum, in which the scores are lost to rounding.
 """
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from inferd.graph import ElementType, Node, Tensor, ops
@@ -32,7 +33,11 @@ def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Te
     if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
         return None
     scores = context.memo.get(softmax.inputs[0], softmax.inputs[0])  # as the guard knows them
-    if match.operands(condition, "not_equal") == (shares, shares) or _tests_rows(match, condition, scores, softmax.op):
+    if (
+        match.operands(condition, "not_equal") == (shares, shares)
+        or _tests_rows(match, condition, scores, softmax.op)
+        or any(_tests_mask(match, condition, mask, softmax.op, scores) for _, mask in match.either_way(scores, "add"))
+    ):
         return builder.add(replace(softmax.op, zero_empty_rows=True), *softmax.inputs)
     return None
 
@@ -52,6 +57,18 @@ def _tests_rows(match: Matcher, condition: Tensor, scores: Tensor, softmax: ops.
                 pairs = match.either_way(is_masked, "equal")
                 return any(x is scores and number(bound) == -math.inf for x, bound in pairs)
     return False
+
+
+def _tests_mask(match: Matcher, condition: Tensor, mask: Tensor, softmax: ops.Softmax, scores: Tensor) -> bool:
+    if not mask.rank or softmax.axis != scores.rank - 1:
+        return False
+    if condition.is_constant and mask.is_constant:
+        return np.array_equal(condition.value, (mask.value == -math.inf).all(-1, keepdims=True))
+    largest = ops.Reduce(ops.Reduction.MAX, (mask.rank - 1,), keep_dims=True)
+    tested = (
+        match.node(x, "reduce_max") for x, bound in match.either_way(condition, "equal") if number(bound) == -math.inf
+    )
+    return any(node and node.op == largest and node.inputs == (mask,) for node in tested)
 
 
 def _as_sum(match: Matcher, masked: Tensor) -> Tensor | None:

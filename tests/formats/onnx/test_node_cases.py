@@ -1,6 +1,6 @@
 """ONNX's own node cases, unmodified: each gives the recorded answer, or is refused by name.
 
-A few recorded answers are not what their graphs compute. Those cases have another judge, and do not count as passed.
+Three recorded answers are not what their graphs compute. Those cases have another judge, and do not count as passed.
 
 `-s` prints each refusal, and the counts. `-k resize` picks cases by name.
 """
@@ -16,13 +16,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
-from onnx.reference import ReferenceEvaluator
 
 from inferd.graph.errors import UnsupportedError
 from support.models import assert_close, load
 
 #: How many cases must give the recorded answer.
-FLOOR = 1950
+FLOOR = 1975
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # their generators overflow and divide by zero on purpose
@@ -37,14 +36,14 @@ def assert_types_and_shapes(got, want):
     assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in want]
 
 
-def assert_equal_within(case, got, want, least_rtol=0):
+def assert_equal_within(case, got, want):
     assert_types_and_shapes(got, want)
     for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         if "float" not in ours.dtype.name:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
         else:
             # ONNX's own runner allows bfloat16 two steps, since a case's rtol is less than one.
-            rtol = max(case.rtol, least_rtol, 2**-6 * (ours.dtype.name == "bfloat16"))
+            rtol = max(case.rtol, 2**-6 * (ours.dtype.name == "bfloat16"))
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
             np.testing.assert_allclose(ours, theirs, rtol, case.atol, err_msg=f"output {index}")
 
@@ -78,32 +77,14 @@ def as_spectrum(case, run, inputs, want):
     assert_close(run(), want, 1e-4)
 
 
-def feeds(case, inputs):
-    return {port.name: value for port, value in zip(case.model.graph.input, inputs, strict=True)}
-
-
 def as_inverted_bernoulli(case, run, inputs, want):
     """The function in the schema gives 1 where a uniform number is above the chance."""
     as_bernoulli(case, run, [1 - inputs[0]], want)
 
 
-def as_the_evaluator(case, run, inputs, want):
-    """These graphs take log(1 + tiny), which is 0, while the answer was recorded from log1p."""
-    assert_equal_within(case, run(), ReferenceEvaluator(case.model).run(None, feeds(case, inputs)))
-
-
-def as_rounded_differently(case, run, inputs, want):
-    """Their rtol is one step of float16, and the recorded answers hold the roundings of one order of summing."""
-    assert_equal_within(case, run(), want, least_rtol=2 * 2**-10)
-
-
 #: The first pattern that matches a case's name gives its judge.
 DISPUTED = {
     "bernoulli.*_expanded": as_inverted_bernoulli,
-    "logsoftmax_small_log_probability.*_expanded(_ver18)?": as_the_evaluator,
-    "attention_4d(_gqa_with_past_and_present|_causal|_gqa_causal_nonpad_decode)?_fp16(_expanded)?": (
-        as_rounded_differently
-    ),
 }
 JUDGES = {
     **DISPUTED,

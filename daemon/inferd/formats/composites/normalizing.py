@@ -4,8 +4,8 @@ from inferd.formats.composites.arranging import move_axis
 from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size, scalar
-from inferd.graph.ops import Reduction, UnaryFunction
-from inferd.graph.shapes import require
+from inferd.graph.ops import UnaryFunction
+from inferd.graph.shapes import positive_axis, require
 
 
 def widened(builder: GraphBuilder, x: Tensor) -> Tensor:
@@ -58,11 +58,4 @@ def local_response_norm(
 
 
 def log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
-    """Not as the logarithm of a softmax, whose small values underflow."""
-    values = Expr(builder, x)
-    shifted = values - values.reduce(Reduction.MAX, [axis], keep_dims=True)
-    powers = shifted.apply(UnaryFunction.EXP)
-    # The largest power is 1. Summed apart, it does not swallow the others, on which the winner's result rests.
-    ones = powers.apply(UnaryFunction.FLOOR)
-    ties, others = (terms.reduce(Reduction.SUM, [axis], keep_dims=True) for terms in (ones, powers - ones))
-    return (shifted - (ties - 1 + others).apply(UnaryFunction.LOG1P)).tensor
+    return builder.add(ops.LogSoftmax(positive_axis(axis, x.rank)), x)

@@ -25,6 +25,7 @@ from inferd.graph.ops.layers import (
     FullyConnected,
     Interpolation,
     LayerNorm,
+    LogSoftmax,
     Matmul,
     MaxPool,
     Pool,
@@ -42,7 +43,8 @@ from inferd.graph.ops.window import NO_PADDING, Fit, Padding, Pair, Window
 #: Every operation that a node can hold.
 OPERATIONS: tuple[type[Operation], ...] = (
     *(Convert, Reinterpret, Bitcast, Unary, Clamp, Binary, Compare, Where),
-    *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize, Softmax, Attention, LayerNorm),
+    *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize),
+    *(Softmax, LogSoftmax, Attention, LayerNorm),
     *(Reduce, ArgReduce, Cumulative),
     *(ShapeOf, Range, Reshape, Transpose, Broadcast, Concat, Slice, Pad, Check),
     *(Gather, GatherElements, GatherNd, ScatterNd),
@@ -88,6 +90,7 @@ __all__ = [
     "Indexed",
     "Interpolation",
     "LayerNorm",
+    "LogSoftmax",
     "Loop",
     "Matmul",
     "MaxPool",

@@ -199,8 +199,22 @@ class Softmax(Operation, frozen=True):
         return Tensor(x.real_type, x.shape)
 
 
+class LogSoftmax(Operation, frozen=True):
+    """Exact also for shares that would underflow, and for a winner's share that would round to 1."""
+
+    element_cost = 10
+
+    axis: int
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Softmax(self.axis).infer(x)
+
+
 class Attention(Operation, frozen=True):
-    """`softmax(scale * queries @ keys.T + mask) @ values` over the last two axes; those before them broadcast."""
+    """`softmax(scale * queries @ keys.T + mask) @ values` over the last two axes; those before them broadcast.
+
+    The scores are never held in half precision, where they could overflow.
+    """
 
     scale: float = 1.0
     #: As for `Softmax`.

@@ -1,0 +1,25 @@
+"""Recognises `s - log(sum(exp(s)))` with `s = x - max(x)`, which as spelled rounds the winner's result to 0."""
+
+from collections.abc import Sequence
+
+from inferd.graph import Node, Tensor, ops
+from inferd.passes.context import Context
+from inferd.passes.matching import Matcher, is_plain
+
+
+def recognize_log_softmax(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if node.op.label != "subtract" or not is_plain(node):
+        return None
+    match, (shifted, logarithm) = Matcher(context.builder), operands
+    x, largest = match.operands(shifted, "subtract") or (shifted, shifted)
+    for total in match.operands(logarithm, "log"):
+        top, summed = match.node(largest, "reduce_max"), match.node(total, "reduce_sum")
+        if not (top and summed and top.inputs == (x,) and match.operands(summed.inputs[0], "exp") == (shifted,)):
+            return None
+        for axis in range(x.rank):
+            if all(
+                reduction.op == ops.Reduce(kind, (axis,), True)
+                for reduction, kind in ((top, ops.Reduction.MAX), (summed, ops.Reduction.SUM))
+            ):
+                return context.builder.add(ops.LogSoftmax(axis), x)
+    return None
