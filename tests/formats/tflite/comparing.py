@@ -21,6 +21,8 @@ class Case:
     calls: tuple = (None, None)
     #: From the inputs to the outputs, for an operator that LiteRT does not have.
     formula: object = None
+    #: Whether that driver must take every convolution and matrix product.
+    products_on_xnnpack: bool = True
 
 
 class LiteRT:

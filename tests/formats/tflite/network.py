@@ -20,6 +20,7 @@ _SHARED_OPTIONS = {
 _OPTIONS |= {
     name.lower().replace("_", ""): f"{kind}Options" for kind, names in _SHARED_OPTIONS.items() for name in names.split()
 }
+_BUILTINS = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
 _BITS = {"int4": 4, "uint4": 4, "int2": 2}
 #: The only versions that LiteRT, or MediaPipe, has of these.
 _VERSIONS = dict.fromkeys(
@@ -144,8 +145,9 @@ class Net:
 
     @property
     def operator_names(self):
-        builtins = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
-        return [f"{code.customCode} (custom)" if code.customCode else builtins[code.builtinCode] for code in self.codes]
+        return [
+            f"{code.customCode} (custom)" if code.customCode else _BUILTINS[code.builtinCode] for code in self.codes
+        ]
 
     def model(self, free=False):
         """With `free`, the inputs of the methods have free dimensions."""

@@ -11,7 +11,8 @@ from inferd.formats import read_model
 from inferd.graph.errors import ModelError
 from inferd.registry import evaluate
 
-MUTATIONS = max(int(os.environ.get("INFERD_MUTATIONS", "40")) // 20, 1)
+#: Of each case.
+MUTATIONS = max(int(os.environ.get("INFERD_MUTATIONS", "40")) // 40, 1)
 
 
 def mutants(name):

@@ -16,8 +16,13 @@ def test_answers(name, tmp_path):
     answers = litert_answers(case)
     for content in dict.fromkeys(case.net.content(free) for free in (False, True)):
         for driver in installed_drivers():
-            drivers = tuple(dict.fromkeys((driver, REFERENCE)))
-            assert_answers(case, answers, executor_of(content, tmp_path, drivers=drivers, placement="ordered"))
+            # The reference runs the graph as the reader gives it, and the others what all passes make of it.
+            settings = {"drivers": (driver, REFERENCE), "placement": "ordered"}
+            settings = {"drivers": (driver,), "optimization": "none"} if driver == REFERENCE else settings
+            assert_answers(case, answers, executor := executor_of(content, tmp_path, **settings))
+            if driver == "xnnpack" and case.products_on_xnnpack:
+                steps = [step for method in executor.description.methods for step in executor.report(method)]
+                assert not [step.reason for step in steps if step.macs and step.driver != driver]
 
 
 def test_every_operator_has_a_case():

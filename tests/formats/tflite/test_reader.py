@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from formats.tflite.cases import CASES, TANH, drawn, fed, of_kind, real, tensor
+from formats.tflite.cases.recurrent import one_way
 from formats.tflite.comparing import LiteRT, executor_of
 from formats.tflite.network import Net, make, pack
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
@@ -44,6 +45,11 @@ def test_names_without_a_signature(tmp_path, given, served):
 )
 def test_only_what_a_call_can_leave_behind_is_state(tmp_path, name, count):
     assert len(signature_of(CASES[name].net.content(), tmp_path).state) == count
+
+
+def test_writing_into_a_list_keeps_its_shape(tmp_path):
+    shapes = [signature_of(CASES[f"loop_over_steps-{n}"].net.content(), tmp_path).outputs[2].shape for n in (0, 1)]
+    assert shapes == [(5, 3), (None, 3)]
 
 
 def test_a_variable_with_no_initial_value_starts_as_zeros(tmp_path):
@@ -93,7 +99,16 @@ def with_details(kind, details):
     return single("DEQUANTIZE", drawn(tensor("int8", 4, 4, fields={"quantization": quantization})), out=real())
 
 
+def late_initialization():
+    net = Net()
+    (init,) = net.subgraph()
+    net.add("ASSIGN_VARIABLE", net.add("VAR_HANDLE", out=tensor("resource")), real(2), out=[])
+    net.add("CALL_ONCE", out=[], initSubgraphIndex=init.index)
+    return net
+
+
 WEIGHTS = drawn(real(3, 4))
+INTEGER_LSTM = of_kind("int8", 2, 5), *one_way(dtype="int8", integer=True)
 REFUSED = {
     "ADD with the fused activation TANH": single("ADD", real(2), 1.0, fusedActivationFunction=TANH),
     "CONCATENATION with a fused activation": single("CONCATENATION", real(2), fusedActivationFunction=1),
@@ -109,6 +124,8 @@ REFUSED = {
     "a tensor of type string": single("GATHER", tensor("string", 2), 0),
     "DEQUANTIZE with a tensor of type float8_e5m2": single("DEQUANTIZE", drawn(tensor("float8_e5m2", 2)), out=real()),
     "an external buffer": single("ADD", real(2), drawn(real(2, fields={"externalBuffer": 1}))),
+    "CALL_ONCE with a place after an assignment": late_initialization(),
+    "LSTM with 8-bit gates": single("LSTM", *INTEGER_LSTM, intermediates=[of_kind("int8", 0)] * 12),
     "multi-axis quantisation": with_details(3, make("MultiAxisQuantization")),
     "blocks of more than one axis": with_details(2, make("BlockwiseQuantization", blockSize=2, blockShape=[2, 2])),
 }

@@ -1,15 +1,14 @@
 """What a lowering is given."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from inferd.formats.composites.arranging import elements
 from inferd.formats.composites.expression import Expr
 from inferd.formats.flatbuffer import item
 from inferd.formats.tflite.options import Options
-from inferd.formats.tflite.program import ABSENT, Operator
-from inferd.formats.tflite.scope import Scope, Value
+from inferd.formats.tflite.program import Operator
+from inferd.formats.tflite.scope import Operands, Scope
 from inferd.formats.tflite.tensors import Declared
 from inferd.graph import Encoding, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
@@ -33,12 +32,7 @@ class Call:
 
     scope: Scope
     operator: Operator
-    #: None for an optional one that is left out.
-    values: Sequence[Value | None]
-
-    @classmethod
-    def of(cls, scope: Scope, operator: Operator) -> "Call":
-        return cls(scope, operator, [None if index == ABSENT else scope[index] for index in operator.inputs])
+    values: Operands
 
     @property
     def builder(self) -> GraphBuilder:
@@ -62,6 +56,11 @@ class Call:
 
     def declared(self, position: int) -> Declared:
         return self.scope.subgraph.tensors[item(self.operator.inputs, position, "input")]
+
+    def producer(self, position: int) -> "Call | None":
+        """The call that wrote an input, if that was in this subgraph."""
+        written = self.scope.writers.get(self.operator.inputs[position])
+        return Call(self.scope, *written) if written else None
 
     def optional(self, position: int) -> Tensor | None:
         value = self.values[position] if position < len(self.values) else None

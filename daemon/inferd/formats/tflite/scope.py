@@ -14,6 +14,9 @@ from inferd.graph.limits import MAX_NESTING, MAX_NODES
 from inferd.graph.shapes import require
 
 Value: TypeAlias = Tensor | Handle
+#: None is an optional input that is left out.
+Operands: TypeAlias = Sequence[Value | None]
+Lower: TypeAlias = Callable[["Scope", Operator, Operands], Sequence[Value]]
 
 #: How often each operator of a file may be lowered, on average. It keeps the time of a load linear in the file.
 _MOST_USES = 256
@@ -22,7 +25,7 @@ _MOST_USES = 256
 class Context:
     """What all the scopes of one model share."""
 
-    def __init__(self, program: Program, lower: Callable[["Scope", Operator], Sequence[Value]]) -> None:
+    def __init__(self, program: Program, lower: Lower) -> None:
         self.program, self.variables, self.lower = program, Variables(program), lower
         size = sum(map(_size, program.subgraphs.values()))
         self._limit = self._left = min(_MOST_USES * size, 4 * MAX_NODES)
@@ -71,16 +74,20 @@ class Scope:
         self.caller, self.subgraph = caller, subgraph
         self._variables = caller.context.variables.tensors[subgraph.index]
         self._values: dict[int, Value] = {}
+        #: For each tensor that an operator gave: that operator, and what it read.
+        self.writers: dict[int, tuple[Operator, Operands]] = {}
 
     def run(self, arguments: Sequence[Value]) -> list[Value]:
         for index, argument in zip(self.subgraph.inputs, arguments, strict=True):
             self[index] = argument
         for operator in self.subgraph.operators:
             with blaming(operator.name):
+                operands = [None if index == ABSENT else self[index] for index in operator.inputs]
+                results = self.caller.context.lower(self, operator, operands)
                 # Outputs past the results are scratch space, which nothing may read.
-                for index, result in zip(operator.outputs, self.caller.context.lower(self, operator), strict=False):
+                for index, result in zip(operator.outputs, results, strict=False):
                     if index != ABSENT:
-                        self[index] = result
+                        self[index], self.writers[index] = result, (operator, operands)
         return [self[index] for index in self.subgraph.outputs]
 
     def __getitem__(self, index: int) -> Value:
@@ -98,6 +105,7 @@ class Scope:
             if index in self._variables:
                 self.caller.assign(self._variables[index], value)
         self._values[index] = value
+        self.writers.pop(index, None)
 
 
 def _stored(builder: GraphBuilder, value: Tensor, declared: Declared) -> Tensor:

@@ -1,5 +1,3 @@
-import numpy as np
-
 from formats.tflite.cases import drawn, fed, model, of_kind, real, tensor
 
 BOOL, INT32, RESOURCE = tensor("bool"), tensor("int32"), tensor("resource")
@@ -46,20 +44,24 @@ for kind in ("float32", "int8"):
         net.returns(*net.add("IF", tensor("bool", 1), spec, spec, out=[spec.result] * 2, **arms))
 
 
-@model()
-def loop_over_steps(net):
-    """A recurrent layer as converters write it: weights are handed through, and rows are written into a tensor."""
-    specs = real(3), real(5, 3), real(5, 3), real(3, 3)
-    body, turn, hidden, outputs, x, weights = net.subgraph(INT32, *specs)
-    mixed = body.add("FULLY_CONNECTED", hidden, weights, None, keepNumDims=True)
-    new = body.add("TANH", body.add("ADD", mixed, body.add("GATHER", x, turn)))
-    place = body.add("PACK", turn, 0, valuesCount=2)
-    before = body.add("SLICE", outputs, [0, 0], body.add("PACK", turn, -1, valuesCount=2))
-    after = body.add("SLICE", outputs, body.add("ADD", place, [1, 0]), [-1, -1])
-    written = body.add("CONCATENATION", before, body.add("EXPAND_DIMS", new, 0), after)
-    body.returns(body.add("ADD", turn, 1), new, written, x, weights)
-    operands = 0, specs[0], np.zeros((5, 3), np.float32), specs[2], drawn(specs[3])
-    net.returns(*repeat(net, counted(net, 5, *specs), body, *operands)[:3])
+for skipped in (1, 0):
+
+    @model()
+    def loop_over_steps(net, skipped=skipped):
+        """A recurrent layer as converters write it. Each row replaces one of a list, or else is put in between."""
+        specs = real(3), real(5, 3), real(5, 3), real(3, 3)
+        body, turn, hidden, outputs, x, weights = net.subgraph(INT32, *specs)
+        mixed = body.add("FULLY_CONNECTED", hidden, weights, None, keepNumDims=True)
+        new = body.add("TANH", body.add("ADD", mixed, body.add("GATHER", x, turn)))
+        size, start = (
+            body.add("CONCATENATION", body.add("EXPAND_DIMS", row, 0), [column])
+            for row, column in ((turn, -1), (body.add("ADD", turn, skipped), 0))
+        )
+        before, after = body.add("SLICE", outputs, [0, 0], size), body.add("SLICE", outputs, start, [-1, -1])
+        written = body.add("CONCATENATION", before, body.add("EXPAND_DIMS", new, 0), after)
+        body.returns(body.add("ADD", turn, 1), new, written, x, weights)
+        operands = 0, specs[0].but(fixed=[0]), drawn(specs[1]), specs[2], drawn(specs[3])
+        net.returns(*repeat(net, counted(net, 4, *specs), body, *operands)[:3])
 
 
 @model(calls=OFTEN)

@@ -32,6 +32,7 @@ for name in ("ABS", "NEG", "SIGN"):
 case("ROUND", fed([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 2.4, 2.6]))
 case("LOGICAL_NOT", tensor("bool", 2, 5))
 case("ABS", of_kind("int16", 30))
+case("NEG", of_kind("int8", 30, bounds=(-127, 127)), steps=0)
 case("EXP", of_kind("int8", 30), out=of_kind("int8", wider=7))
 case("HARD_SWISH", of_kind("uint8", 50))
 case("ELU", of_kind("int8", 50))
@@ -64,6 +65,7 @@ for kind in KINDS:
     case("MINIMUM", of_kind(kind, 3, 4), drawn(of_kind(kind)))
 for kind in ("float32", "int8", "uint8"):
     case("PRELU", of_kind(kind, 1, 2, 3, 4), drawn(of_kind(kind, 1, 1, 4, wider=0.2)))
+case("PRELU", of_kind("int16", 2, 3, 4), drawn(of_kind("int8", 4, wider=0.2)))
 for kind in ("float32", "int8", "int32"):
     case("SQUARED_DIFFERENCE", of_kind(kind, 3, 4), of_kind(kind, 3, 1), out=of_kind(kind, wider=8))
 for dtype in ("int32", "int64"):

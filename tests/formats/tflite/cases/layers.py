@@ -66,7 +66,7 @@ case(
 )
 
 IMAGE, INT8_IMAGE = real(2, 5, 4, 4), of_kind("int8", 2, 5, 4, 4)
-case("CONV_2D", IMAGE, real(3, 2, 2, 4, fixed=range(4)), real(3), **window(SAME, 1, 1))
+case("CONV_2D", IMAGE, real(3, 2, 2, 4, fixed=range(4)), real(3), **window(SAME, 1, 1), products_on_xnnpack=False)
 case("CONV_2D", INT8_IMAGE, *parameters("int8", 4, 3, 3, 4, dtype="int4"), **window(SAME, 1, 1))
 case("CONV_2D", IMAGE, quantized_weights("int8", 5, 3, 3, 4), drawn(real(5)), **window(SAME, 2, 1), tolerance=DYNAMIC)
 case(
@@ -204,7 +204,7 @@ for adjoint_x, adjoint_y in np.ndindex(2, 2):
 for kind in ("int8", "int16"):
     case("BATCH_MATMUL", of_kind(kind, 2, 3, 4), of_kind(kind, 2, 4, 5), out=of_kind(kind, wider=5))
     case("BATCH_MATMUL", of_kind(kind, 2, 3, 4), drawn(of_kind(kind, 4, 5, zero_point=0)), out=of_kind(kind, wider=5))
-case("BATCH_MATMUL", of_kind("int8", 2, 3, 4), of_kind("int8", 2, 4, 5), out=tensor("int32"))
+case("BATCH_MATMUL", of_kind("int8", 2, 3, 4), of_kind("int8", 2, 4, 5), out=tensor("int32"), products_on_xnnpack=False)
 for batch in ((), (2,)):
     weights = quantized_weights("int8", *batch, 16, 5, per_channel=False)
     case("BATCH_MATMUL", real(2, 3, 16), weights, asymmetricQuantizeInputs=True, tolerance=DYNAMIC)

@@ -11,6 +11,7 @@ for name in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"):
     case(name, tensor("int32", 3, 4), [1])
     case(name, real(2, 3), constant([], "int32"))
     case(name, real(2, 3), [0, 1])
+case("REDUCE_MAX", of_kind("int8", 3, 4), [1], out=of_kind("int8", 3, wider=2), delegated=True, steps=0)
 case("SUM", real(), [0])
 case("SUM", real(0, 3), [0])
 case("REDUCE_PROD", of_kind("int8", 6, 2), [1], out=of_kind("int8", wider=3))

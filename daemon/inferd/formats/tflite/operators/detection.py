@@ -52,6 +52,7 @@ def _detection_post_process(call: Call) -> list[Expr]:
     most, per_box = options.integer("max_detections"), options.integer("max_classes_per_detection")
     classes, boxes = options.integer("num_classes"), _decoded_boxes(call)
     require(all(0 < count < 2**31 for count in (most, per_box, classes, most * per_box)), "a count is out of range")
+    require(all(call.output(at).tensor.dtype is _REAL for at in range(4)), "its four outputs must be float32")
     require(call.input(1).rank == 3, "the scores must have rank 3")
     columns = builder.size(call.input(1), 2)
     background = Expr(builder, columns) - classes

@@ -22,7 +22,6 @@ _UNARY = {
     "ELU": ops.Unary(UnaryFunction.ELU, 1.0),
     "LOGICAL_NOT": ops.Unary(UnaryFunction.NOT),
     "LOGISTIC": ops.Unary(UnaryFunction.SIGMOID),
-    "NEG": ops.Unary(UnaryFunction.NEGATE),
     "RELU": ops.Clamp(CLAMPS[1]),
     "RELU6": ops.Clamp(CLAMPS[3]),
     "RELU_0_TO_1": ops.Clamp((0.0, 1.0)),
@@ -45,6 +44,12 @@ _BINARY = {
 @operator(*_UNARY)
 def _unary(call: Call) -> Tensor:
     return call.emit(_UNARY[call.operator.name], call.input(0))
+
+
+@operator("NEG")
+def _negate(call: Call) -> Tensor:
+    """Its kernel takes no notice of quantisation."""
+    return call.builder.unary(UnaryFunction.NEGATE, call.stored(0))
 
 
 @operator("LEAKY_RELU")

@@ -5,6 +5,7 @@ from inferd.formats.composites.expression import Expr
 from inferd.formats.flatbuffer import item
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
+from inferd.formats.tflite.operators.tensor_lists import written_item
 from inferd.graph import Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
@@ -23,6 +24,8 @@ def _transpose(call: Call) -> Tensor:
 def _concatenation(call: Call) -> Tensor:
     if call.activation != ops.UNBOUNDED:
         raise UnsupportedError("a fused activation")
+    if updated := written_item(call):
+        return updated
     parts = [
         call.builder.convert(part, call.encoding)
         if part.quantization and call.encoding.quantization

@@ -8,14 +8,12 @@ from inferd.formats.composites.arranging import move_axis
 from inferd.formats.composites.expression import Expr
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
-from inferd.formats.tflite.operators.weights import accumulated, is_dynamic_range, layer, signed_weights
+from inferd.formats.tflite.operators.weights import accumulated, is_dynamic_range, layer, on_own_grid, signed_weights
 from inferd.graph import ElementType, Encoding, Tensor, ops
 from inferd.graph.errors import UnsupportedError
-from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
 _SHUFFLED = 1
-_LEAST_STEP = 1e-37
 #: A larger rotation is done as several smaller ones.
 _LARGEST_HADAMARD = 128
 
@@ -64,16 +62,8 @@ def _batch_matmul(call: Call) -> Tensor:
         left = builder.unsqueeze(left, range(right.rank - left.rank))
         return layer(builder, ops.FullyConnected(), left, weights, None, call.encoding)
     if is_dynamic_range(left, right):
-        left, right = _rounded_rows(Expr(builder, left)).tensor, signed_weights(right)
+        left, right = on_own_grid(Expr(builder, left), [-1]).tensor, signed_weights(right)
     return call.emit(ops.Matmul(), left, right)
-
-
-def _rounded_rows(x: Expr) -> Expr:
-    """What `quantize_input` does in a layer: each row on a grid of 256 steps that has zero on it."""
-    low = x.reduce(Reduction.MIN, [-1], keep_dims=True).minimum(0)
-    step = ((x.reduce(Reduction.MAX, [-1], keep_dims=True).maximum(0) - low) / 255).maximum(_LEAST_STEP)
-    first = (low / step).apply(UnaryFunction.ROUND)
-    return (x / step).apply(UnaryFunction.ROUND).minimum(first + 255) * step
 
 
 @operator("aeq.hadamard_rotation (custom)")

@@ -40,6 +40,7 @@ def _reduce(call: Call) -> Tensor | Expr:
         total = call.expr(0).to(ElementType.INT64).reduce(Reduction.SUM, axes, keep_dims)
         count = call.builder.product(call.builder.size(x, axis) for axis in axes)
         return (total / Expr(call.builder, count).maximum(1)).to(x.dtype)
+    x = call.copied(0) if function in (Reduction.MAX, Reduction.MIN) else x
     return call.emit(ops.Reduce(function, tuple(axes), keep_dims), x)
 
 

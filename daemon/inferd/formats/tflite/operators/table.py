@@ -6,7 +6,7 @@ from typing import TypeVar
 from inferd.formats.composites.expression import Expr
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.program import ABSENT, Operator
-from inferd.formats.tflite.scope import Scope, Value
+from inferd.formats.tflite.scope import Operands, Scope, Value
 from inferd.graph.errors import UnsupportedError
 
 Result = Value | Expr
@@ -27,13 +27,13 @@ def operator(*names: str, table: dict[str, Lowering] = OPERATORS) -> Callable[[_
     return register
 
 
-def lower(scope: Scope, operator: Operator) -> list[Value]:
+def lower(scope: Scope, operator: Operator, operands: Operands) -> list[Value]:
     indices = (index for index in (*operator.inputs, *operator.outputs) if index != ABSENT)
     # One that calls a subgraph only hands its operands on.
     is_complex = not operator.callees and any(scope.subgraph.tensors[index].is_complex for index in indices)
     if is_complex and operator.name not in COMPLEX_OPERATORS:
         raise UnsupportedError("complex numbers")
-    return results((COMPLEX_OPERATORS if is_complex else OPERATORS)[operator.name], Call.of(scope, operator))
+    return results((COMPLEX_OPERATORS if is_complex else OPERATORS)[operator.name], Call(scope, operator, operands))
 
 
 def results(lowering: Lowering, call: Call) -> list[Value]:

@@ -1,18 +1,31 @@
 """Weights and biases, as the kernels of layers understand them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from msgspec import structs
 
+from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, Encoding, GraphBuilder, Quantization, Tensor, ops
 from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
+
+_LEAST_STEP = 1e-37
 
 
 def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
     """Real input on quantised weights: LiteRT quantises the input on each call."""
     return x.dtype.is_float and weights.quantization is not None
+
+
+def on_own_grid(x: Expr, axes: Sequence[int]) -> Expr:
+    """What `quantize_input` does in a layer: each row is rounded to 256 steps that span it, one of them zero."""
+    low = x.reduce(Reduction.MIN, axes, keep_dims=True).minimum(0)
+    step = ((x.reduce(Reduction.MAX, axes, keep_dims=True).maximum(0) - low) / 255).maximum(_LEAST_STEP)
+    last = (low / step).apply(UnaryFunction.ROUND) + 255
+    return (x / step).apply(UnaryFunction.ROUND).minimum(last) * step
 
 
 def signed_weights(weights: Tensor) -> Tensor:
