@@ -163,7 +163,7 @@ def test_a_bad_request_gets_a_400_that_says_what_is_wrong(daemon, model, content
         ("POST", "/v2/models/pte_methods:nothing/infer", 404, "no method 'nothing', only decode, encode, width"),
         ("GET", "/v3", 404, "Not Found: GET /v3"),
         ("GET", "/v2/models/digits/infer", 405, "Method Not Allowed"),
-        ("POST", "/v2/models/pte_refused/infer", 503, "unsupported operator aten::_cdist_forward.out"),
+        ("POST", "/v2/models/pte_refused/infer", 503, "unsupported operator aten::_adaptive_avg_pool2d_backward"),
     ],
 )
 def test_other_errors(daemon, method, path, status, message):

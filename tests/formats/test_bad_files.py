@@ -34,7 +34,7 @@ def read(tmp_path, name, content):
         (
             "a.pte",
             model_file("pte_refused").read_bytes(),
-            "aten::_cdist_forward.out, operator aten::_pdist_forward.out",
+            "aten::_adaptive_avg_pool2d_backward.out, operator aten::avg_pool2d_backward.grad_input",
         ),
         ("a.pte", model_file("pte_external_weights").read_bytes(), "a.ptd does not exist"),
     ],

@@ -11,8 +11,12 @@ def check(name, **settings):
     executor, (tolerance, cases) = load(model_file(name), **settings), recorded_cases(name)
     for _ in range(2):  # the second pass shows what leaks from one run into the next
         state = {}
-        for method, inputs, outputs in cases:
-            assert_close(executor.run(method, inputs, state), outputs, tolerance)
+        for number, (method, inputs, outputs) in enumerate(cases):
+            try:
+                assert_close(executor.run(method, inputs, state), outputs, tolerance)
+            except Exception as error:
+                error.add_note(f"in case {number} of {name}, method {method}")
+                raise
     return executor
 
 
@@ -57,5 +61,6 @@ def test_the_fixtures_use_every_xnnpack_node(monkeypatch):
     for key, lower in xnn_nodes.NODES.items():
         monkeypatch.setitem(xnn_nodes.NODES, key, lambda node, key=key, lower=lower: used.add(key) or lower(node))
     for name in RUNNABLE:
-        load(model_file(name))
+        if name.startswith("pte_") and not name.startswith("pte_aten_"):  # the others have no delegate
+            load(model_file(name))
     assert xnn_nodes.NODES.keys() - used == {21, 29}  # the exporter left these out; see test_pte_by_hand.py

@@ -5,6 +5,7 @@ the same place, and an in-place write shows through every view.
 """
 
 import math
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 
@@ -38,14 +39,26 @@ class Symbolic:
     tensor: Tensor
 
 
-Argument = None | bool | int | float | str | Symbolic | Tensor | list["Argument"]
+@dataclass(frozen=True)
+class Complex:
+    """A tensor of complex numbers, which the graph has no type for."""
+
+    real: Tensor
+    imaginary: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Complex":
+        return Complex(function(self.real), function(self.imaginary))
+
+
+Argument = None | bool | int | float | str | Symbolic | Tensor | Complex | list["Argument"]
+_Held = Tensor | Complex | Absent
 
 
 @dataclass(frozen=True, eq=False)
 class _Content:
     """The result of one write."""
 
-    tensor: Tensor | Absent
+    tensor: _Held
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Memory:
         self._program, self._container, self._builder = program, container, builder
         self._contents: dict[_Location, _Content] = {}
         #: For each value that was read or written: the content that it saw, and how it saw it.
-        self._views: dict[int, tuple[_Content, Tensor | Absent]] = {}
+        self._views: dict[int, tuple[_Content, _Held]] = {}
         self._aliases: dict[int, _Location] = {}
         self._scalars: dict[int, Argument] = {}
         # Nested scopes share these.
@@ -89,7 +102,7 @@ class Memory:
             return self._scalars[index]
         match value := self._program.value(index):
             case Declared():
-                return self.read(index)
+                return self._read(index)
             case References(indices):
                 if any(at >= 0 and isinstance(self._program.value(at), References) for at in indices):
                     raise ModelError("corrupt file: a list holds a list")
@@ -103,17 +116,22 @@ class Memory:
         return index not in self._views and not _is_marked_as_state(self._program.tensor(index))
 
     def read(self, index: int) -> Tensor:
+        if isinstance(view := self._read(index), Complex):
+            raise UnsupportedError("complex numbers outside an operator")
+        return view
+
+    def _read(self, index: int) -> Tensor | Complex:
         declared, location = self._program.tensor(index), self._location(index)
         content = self._contents.get(location) or self._first_content(index, location)
         seen, view = self._views.get(index, (None, None))
         if seen is not content:
             view = self._view(content, declared, view)
             self._views[index] = content, view
-        if not isinstance(view, Tensor):
+        if not isinstance(view, Tensor | Complex):
             raise UnsupportedError(view.feature if view else "read of an unwritten tensor")
         return view
 
-    def write(self, index: int, tensor: Tensor | Absent) -> None:
+    def write(self, index: int, tensor: _Held) -> None:
         declared, location = self._program.tensor(index), self._location(index)
         content = self._contents[location] = _Content(tensor)
         self._views[index] = content, tensor
@@ -123,7 +141,7 @@ class Memory:
     def write_scalar(self, index: int, tensor: Tensor) -> None:
         self._scalars[index] = tensor.value.item() if tensor.is_constant else Symbolic(tensor)
 
-    def alias(self, index: int, base: int, view: Tensor) -> None:
+    def alias(self, index: int, base: int, view: _Held) -> None:
         """Make a value a view of one that has been read."""
         self._aliases[index] = self._location(base)
         self._views[index] = self._views[base][0], view
@@ -154,8 +172,11 @@ class Memory:
         if location not in self._unwritten:
             declared = self._program.tensor(index)
             data = self._stored_data(declared)
-            if not data.size or (declared.has_data and not declared.place):
-                tensor = Tensor.constant(data)
+            tensor: Tensor | Complex
+            if not data.size or declared.is_constant:
+                tensor = Complex(*map(Tensor.constant, data)) if declared.is_complex else Tensor.constant(data)
+            elif declared.is_complex:
+                raise UnsupportedError("complex numbers as state")
             elif declared.place or declared.name:
                 tensor = Tensor(declared.dtype, declared.sizes, is_state=True)
                 name = f"shared {location}" if _is_shared(declared) else f"{self._program.name} {location}"
@@ -166,26 +187,35 @@ class Memory:
         return self._unwritten[location]
 
     def _stored_data(self, declared: Declared) -> Array:
+        """The two parts of complex numbers are a first axis."""
+        parts = (2,) * declared.is_complex
         if declared.is_external:
             data = self._container.named(declared.name)
         elif not declared.data_index:
-            return np.broadcast_to(np.zeros((), declared.dtype.numpy), declared.sizes)
+            return np.broadcast_to(np.zeros((), declared.dtype.numpy), parts + declared.sizes)
         elif declared.place:
             data = self._container.initial_state(declared.state_segment, declared.data_index)
         else:
             data = self._container.constant(declared.data_index)
-        stored = array_from(data, declared.dtype, [declared.sizes[axis] for axis in declared.dim_order])
-        return stored.transpose(inverse_permutation(declared.dim_order))
+        stored = array_from(data, declared.dtype, [*(declared.sizes[axis] for axis in declared.dim_order), *parts])
+        return stored.transpose((-1,) * declared.is_complex + inverse_permutation(declared.dim_order))
 
-    def _view(self, content: _Content, declared: Declared, earlier: Tensor | Absent | None) -> Tensor | Absent:
+    def _view(self, content: _Content, declared: Declared, earlier: _Held | None) -> _Held:
         tensor, builder = content.tensor, self._builder
         if isinstance(tensor, Absent):
             return tensor
-        if tensor.dtype is not declared.dtype:
-            raise UnsupportedError(f"view of {tensor.dtype} as {declared.dtype}")
+        if isinstance(tensor, Complex) != declared.is_complex:
+            raise UnsupportedError("view between real and complex numbers")
+        earlier = earlier.real if isinstance(earlier, Complex) else earlier
         sizes: list[Size] = builder.sizes(earlier) if isinstance(earlier, Tensor) else list(declared.sizes)
-        # In logical order, as in PyTorch. ExecuTorch takes the memory as it lies, and scrambles a channels-last tensor.
-        return builder.reshape(tensor, sizes)
+
+        def reshaped(part: Tensor) -> Tensor:
+            """In logical order, as in PyTorch. ExecuTorch takes memory as it lies, which scrambles channels-last."""
+            if part.dtype is not declared.dtype:
+                raise UnsupportedError(f"view of {part.dtype} as {declared.dtype}")
+            return builder.reshape(part, sizes)
+
+        return tensor.map(reshaped) if isinstance(tensor, Complex) else reshaped(tensor)
 
 
 def _is_shared(declared: Declared) -> bool:
@@ -198,4 +228,4 @@ def _is_marked_as_state(declared: Declared) -> bool:
 
 
 def _byte_size(declared: Declared) -> int:
-    return math.prod(declared.sizes) * declared.dtype.size
+    return math.prod(declared.sizes) * declared.dtype.size * (1 + declared.is_complex)

@@ -26,6 +26,8 @@ SCALAR_TYPES = EnumTable(
         ElementType.UINT64: 29,
     },
 )
+#: Each as the type of its two parts.
+_COMPLEX_TYPES = {8: ElementType.FLOAT16, 9: ElementType.FLOAT32, 10: ElementType.FLOAT64}
 _BOUNDED = 1
 
 
@@ -33,7 +35,9 @@ _BOUNDED = 1
 class Declared:
     """A tensor in the table of values."""
 
+    #: For complex numbers, the type of each part.
     dtype: ElementType
+    is_complex: bool
     #: Logical sizes; upper bounds if the tensor is dynamic.
     sizes: tuple[int, ...]
     #: The logical axes in the order in which memory holds them.
@@ -58,6 +62,10 @@ class Declared:
     @property
     def has_data(self) -> bool:
         return self.is_external or self.data_index > 0
+
+    @property
+    def is_constant(self) -> bool:
+        return self.has_data and not self.place
 
 
 @dataclass(frozen=True)
@@ -164,8 +172,10 @@ def _tensor(table: Table) -> Declared:
     if table.integer(1, "i"):
         raise UnsupportedError("tensor with a storage offset")
     plan, extra, dynamism = table.table(6), table.table(9), table.integer(8, "b")
+    scalar_type = table.integer(0, "b")
     return Declared(
-        dtype=SCALAR_TYPES.decode(table.integer(0, "b")),
+        dtype=_COMPLEX_TYPES.get(scalar_type) or SCALAR_TYPES.decode(scalar_type),
+        is_complex=scalar_type in _COMPLEX_TYPES,
         sizes=sizes,
         dim_order=dim_order,
         is_dynamic=dynamism != 0,

@@ -13,7 +13,7 @@ from inferd.formats.pte.xnn_graph import Delegate
 from inferd.formats.pte.xnn_values import Constants
 from inferd.graph import Array, GraphBuilder, Tensor
 from inferd.graph.builder import Evaluator
-from inferd.graph.errors import refuse_all
+from inferd.graph.errors import UnsupportedError, refuse_all
 from inferd.graph.model import Method, Model, Port, Signature
 
 _XNNPACK = "XnnpackBackend"
@@ -64,6 +64,8 @@ def _trace(
     for position, index in enumerate(program.inputs):
         name, value = f"input_{position}", program.value(index)
         if isinstance(value, Declared):
+            if value.is_complex:
+                raise UnsupportedError("complex numbers as an input")
             tensor = Tensor(value.dtype, value.shape)
             inputs[tensor] = Port(name, value.dtype, value.shape, value.sizes if value.is_bounded else None)
             memory.write(index, tensor)

@@ -6,13 +6,13 @@ from inferd.formats.common import blaming
 from inferd.formats.flatbuffer import item
 from inferd.formats.pte import aten
 from inferd.formats.pte.blocks import Block, Branch, Loop
-from inferd.formats.pte.memory import Absent, Memory, Symbolic
+from inferd.formats.pte.memory import Absent, Complex, Memory, Symbolic
 from inferd.formats.pte.program import Declared, DelegateCall, KernelCall, Move, Program
 from inferd.formats.pte.xnn_graph import Delegate
 from inferd.graph import ElementType, Encoding, Graph, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size, scalar
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
-from inferd.graph.shapes import compatible, format_shape, inverse_permutation
+from inferd.graph.shapes import compatible, format_shape, inverse_permutation, require
 
 _VIEW = "executorch_prim::et_view.default"
 _STORE_ROW = "executorch_prim::et_copy_index.tensor"
@@ -38,10 +38,8 @@ class Tracer:
             match block:
                 case KernelCall(operator, (base, sizes, view)) if operator == _VIEW:
                     call = aten.Call(self._builder, [self._program.tensor(view)])
-                    (result,) = aten.OPERATORS["aten::view_copy.out"](
-                        call, [*map(self._memory.argument, (base, sizes))]
-                    )
-                    self._memory.alias(view, base, _present(result))
+                    (result,) = aten.lower("aten::view_copy.out", call, [*map(self._memory.argument, (base, sizes))])
+                    self._memory.alias(view, base, result)
                 case KernelCall(operator, (stack, row, index)) if operator == _STORE_ROW:
                     self._store_row(stack, self._memory.read(row), self.tensor(index))
                 case KernelCall():
@@ -58,21 +56,30 @@ class Tracer:
     def tensor(self, index: int) -> Tensor:
         """A value as a tensor, also if it is a number."""
         value = self._memory.argument(index)
+        if isinstance(value, Complex):
+            raise UnsupportedError("complex numbers as an output, or as a result of a branch or loop")
         if not isinstance(value, Tensor | Symbolic | int | float):
             raise UnsupportedError(f"{type(value).__name__} as an input, an output or a result")
         return aten.as_tensor(value)
 
-    def _store(self, index: int, result: Tensor | Absent) -> None:
+    def _store(self, index: int, result: aten.Result) -> None:
         declared = self._program.value(index)
         if not isinstance(declared, Declared):
-            self._memory.write_scalar(index, self._builder.reshape(_present(result), []))
+            if not isinstance(result, Tensor):
+                raise ModelError(f"corrupt file: value {index} is not a tensor")
+            self._memory.write_scalar(index, self._builder.reshape(result, []))
             return
-        if isinstance(result, Tensor):
+
+        def fitted(part: Tensor) -> Tensor:
             # The exporter knew each result's shape, so a difference means that we would compute something else.
             wanted = (None,) * len(declared.sizes) if declared.is_dynamic else declared.sizes
-            if not compatible(result.shape, wanted):
-                raise OperandError(f"a result is {result}, where the file says {format_shape(declared.sizes)}")
-            result = self._builder.convert(result, declared.dtype)
+            if not compatible(part.shape, wanted):
+                raise OperandError(f"a result is {part}, where the file says {format_shape(declared.sizes)}")
+            return self._builder.convert(part, declared.dtype)
+
+        if not isinstance(result, Absent):
+            require(isinstance(result, Complex) == declared.is_complex, "of a result and its tensor, one is complex")
+            result = result.map(fitted) if isinstance(result, Complex) else fitted(result)
         self._memory.write(index, result)
 
     def _call_kernel(self, instruction: KernelCall) -> None:
@@ -88,8 +95,14 @@ class Tracer:
         # A scan starts by copying into tensors that hold nothing yet.
         skipped = int(name == "aten::copy_" and self._memory.is_blank(arguments[0]))
         values = [None] * skipped + [self._memory.argument(index) for index in arguments[skipped : operator.arity]]
+        first = self._program.value(arguments[0])
+        call = aten.Call(self._builder, outputs, first.dim_order if isinstance(first, Declared) else ())
         with blaming(name):
-            results = operator(aten.Call(self._builder, outputs), values)
+            for position in operator.mutates:
+                if self._program.tensor(arguments[position]).is_constant:
+                    raise UnsupportedError("a constant to write to")
+                targets.append(arguments[position])
+            results = aten.lower(name, call, values)
             if len(results) != len(targets):
                 raise OperandError(f"it has {len(results)} results, and the file expects {len(targets)}")
             for target, result in zip(targets, results, strict=True):
@@ -174,9 +187,3 @@ class Tracer:
         # Where rows have free dimensions, the stack starts with a size of 1 there, and takes theirs here.
         rows = builder.broadcast(self._memory.read(stack), [self._iterations, *builder.sizes(row)])
         self._store(stack, builder.add(ops.ScatterNd(wrap_negative=False), rows, builder.reshape(index, [1]), row))
-
-
-def _present(result: Tensor | Absent) -> Tensor:
-    if isinstance(result, Absent):
-        raise UnsupportedError(result.feature)
-    return result

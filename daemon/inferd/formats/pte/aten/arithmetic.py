@@ -1,39 +1,63 @@
-"""Elementwise operators and reductions."""
+"""Operators on each element by itself."""
 
 import math
 from functools import partial
 
+from inferd.formats.composites.arranging import full, split
+from inferd.formats.composites.expression import Expr
 from inferd.formats.pte.aten.table import Call, Number, Operand, as_tensor, operator
-from inferd.formats.pte.program import SCALAR_TYPES
-from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import UnsupportedError
-from inferd.graph.ops import BinaryFunction, Comparison, Reduction, UnaryFunction
-from inferd.graph.shapes import positive_axis
+from inferd.graph.ops import BinaryFunction, Comparison, UnaryFunction
+
+_ROUNDINGS = ("ceil", "floor", "round", "trunc")
+_ANGLES = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 
 
 def _unary(function: UnaryFunction, call: Call, x: Tensor) -> Tensor:
-    return call.builder.unary(function, call.cast(x))
+    keeps_integers = function in _ROUNDINGS or (function is UnaryFunction.SIGN and x.dtype is ElementType.BOOL)
+    return x if keeps_integers and not x.dtype.is_float else call.builder.unary(function, call.cast(x))
 
 
-for _name in (
-    "abs",
-    "ceil",
-    "cos",
-    "erf",
-    "exp",
-    "floor",
-    "log",
-    "round",
-    "rsqrt",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sqrt",
-    "tanh",
-):
+for _name in (*_ROUNDINGS, *_ANGLES, "abs", "sign", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf", "sigmoid"):
     operator(f"{_name}.out")(partial(_unary, UnaryFunction(_name)))
 operator("neg.out")(partial(_unary, UnaryFunction.NEGATE))
 operator("bitwise_not.out")(partial(_unary, UnaryFunction.NOT))
+
+
+def _logarithm(base: int, call: Call, x: Tensor) -> Expr:
+    """In float64, so that a power of the base gives a whole float32."""
+    return call.expr(x).to(ElementType.FLOAT64).apply(UnaryFunction.LOG) / math.log(base)
+
+
+operator("log2.out")(partial(_logarithm, 2))
+operator("log10.out")(partial(_logarithm, 10))
+
+
+@operator("logit.out")
+def logit(call: Call, x: Tensor, margin: float | None) -> Expr:
+    chance = call.wide(x)
+    if margin is not None and margin >= 0:
+        chance = chance.minimum(1 - margin).where(~(chance < margin), margin)
+    return (chance / (1 - chance)).apply(UnaryFunction.LOG)
+
+
+@operator("isnan.out")
+def is_nan(call: Call, x: Tensor) -> Expr:
+    return call.expr(x).not_equal(x)
+
+
+@operator("isinf.out")
+def is_infinite(call: Call, x: Tensor) -> Expr | Tensor:
+    if not x.dtype.is_float:
+        return full(call.builder, call.builder.sizes(x), False, ElementType.BOOL)
+    return call.expr(x).equal(math.inf) | call.expr(x).equal(-math.inf)
+
+
+@operator("glu.out")
+def gated_linear_unit(call: Call, x: Tensor, dim: int) -> Expr:
+    values, gate = split(call.builder, call.widen(x), dim, [(call.length(x, dim) // 2).size] * 2)
+    return call.expr(gate).apply(UnaryFunction.SIGMOID) * values
 
 
 @operator("logical_not.out")
@@ -61,7 +85,8 @@ def leaky_relu(call: Call, x: Tensor, slope: float) -> Tensor:
 @operator("elu.out")
 def elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     if input_scale <= 0:
-        raise UnsupportedError(f"an input scale of {input_scale}")
+        below = (call.wide(x) * input_scale).apply(UnaryFunction.EXPM1) * alpha
+        return (below.where(call.wide(x) <= 0, call.wide(x)) * scale).tensor
     # The input's scale belongs to the negative side alone, so it is divided out of the positive one again.
     inner = call.builder.add(ops.Unary(UnaryFunction.ELU, float(alpha * input_scale)), _scaled(call, x, input_scale))
     return _scaled(call, inner, scale / input_scale)
@@ -106,14 +131,37 @@ for _names, _function in {
     ("floor_divide.out",): BinaryFunction.FLOOR_DIVIDE,
     ("remainder.Tensor_out", "remainder.Scalar_out"): BinaryFunction.MODULO,
     ("fmod.Tensor_out", "fmod.Scalar_out"): BinaryFunction.REMAINDER,
-    ("pow.Tensor_Tensor_out", "pow.Tensor_Scalar_out", "pow.Scalar_out"): BinaryFunction.POWER,
+    ("pow.Tensor_Tensor_out", "pow.Scalar_out"): BinaryFunction.POWER,
     ("maximum.out",): BinaryFunction.MAXIMUM,
     ("minimum.out",): BinaryFunction.MINIMUM,
     ("bitwise_and.Tensor_out", "bitwise_and.Scalar_out", "logical_and.out"): BinaryFunction.AND,
     ("bitwise_or.Tensor_out", "bitwise_or.Scalar_out", "logical_or.out"): BinaryFunction.OR,
     ("bitwise_xor.Tensor_out", "bitwise_xor.Scalar_out", "logical_xor.out"): BinaryFunction.XOR,
+    ("bitwise_left_shift.Tensor_out", "bitwise_left_shift.Tensor_Scalar_out"): BinaryFunction.SHIFT_LEFT,
+    ("bitwise_right_shift.Tensor_out", "bitwise_right_shift.Tensor_Scalar_out"): BinaryFunction.SHIFT_RIGHT,
+    ("atan2.out",): BinaryFunction.ATAN2,
 }.items():
     operator(*_names)(partial(_binary, _function))
+
+
+@operator("pow.Tensor_Scalar_out")
+def power(call: Call, x: Tensor, exponent: Number) -> Expr:
+    """The exponents that PyTorch, too, has cheaper ways for."""
+    base = call.wide(x)
+    match exponent if call.dtype.is_float else None:
+        case 1:
+            return base
+        case 2:
+            return base.apply(UnaryFunction.SQUARE)
+        case 3:
+            return base.apply(UnaryFunction.SQUARE) * base
+        case 0.5:
+            return base.apply(UnaryFunction.SQRT)
+        case -0.5:
+            return base.apply(UnaryFunction.RSQRT)
+        case -1:
+            return 1 / base
+    return base ** call.widen(exponent)
 
 
 @operator("div.out_mode", "div.Scalar_mode_out")
@@ -121,10 +169,8 @@ def divide(call: Call, left: Operand, right: Operand, rounding: str | None) -> T
     if rounding not in (None, "floor", "trunc"):
         raise UnsupportedError(f"the rounding '{rounding}'")
     quotient = _binary(BinaryFunction.FLOOR_DIVIDE if rounding == "floor" else BinaryFunction.DIVIDE, call, left, right)
-    if rounding != "trunc" or not quotient.dtype.is_float:
-        return quotient
-    size = call.builder.unary(UnaryFunction.FLOOR, call.builder.unary(UnaryFunction.ABS, quotient))
-    return call.builder.binary(BinaryFunction.MULTIPLY, call.builder.unary(UnaryFunction.SIGN, quotient), size)
+    truncates = rounding == "trunc" and quotient.dtype.is_float
+    return call.builder.unary(UnaryFunction.TRUNC, quotient) if truncates else quotient
 
 
 @operator("add.out", "add.Scalar_out")
@@ -143,11 +189,11 @@ def subtract_from(call: Call, x: Tensor, minuend: Number, alpha: Number) -> Tens
 
 
 def _compare(function: Comparison, call: Call, left: Tensor, right: Operand) -> Tensor:
-    dtype = _comparison_type(left, right)
+    dtype = comparison_type(left, right)
     return call.builder.add(ops.Compare(function), call.cast(left, dtype), call.cast(right, dtype))
 
 
-def _comparison_type(*operands: Operand) -> ElementType:
+def comparison_type(*operands: Operand) -> ElementType:
     """PyTorch's promotion: among floats, or else integers, tensors with axes decide, then scalar tensors."""
     if len(types := {as_tensor(operand).dtype for operand in operands}) == 1:
         return types.pop()
@@ -182,78 +228,3 @@ def where(call: Call, condition: Tensor, if_true: Operand, if_false: Operand) ->
 @operator("masked_fill.Scalar_out")
 def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Number) -> Tensor:
     return where(call, mask, value, x)
-
-
-def _reduce(function: Reduction, call: Call, x: Tensor, dims: list[int] | int | None, keep_dims: bool) -> Tensor:
-    """No axes means all of them. A scalar has an axis 0, which changes nothing."""
-    listed = [dims] if isinstance(dims, int) else dims
-    axes = sorted(positive_axis(dim, x.rank) for dim in listed) if listed and x.rank else range(x.rank)
-    return call.builder.add(ops.Reduce(function, tuple(axes), keep_dims), call.cast(x))
-
-
-def _reduce_as(function: Reduction, call: Call, x: Tensor, dims: list[int] | None, keep: bool, _: int | None) -> Tensor:
-    return _reduce(function, call, x, dims, keep)
-
-
-operator("amax.out", "any.out")(partial(_reduce, Reduction.MAX))
-operator("amin.out")(partial(_reduce, Reduction.MIN))
-operator("sum.IntList_out")(partial(_reduce_as, Reduction.SUM))
-operator("mean.out")(partial(_reduce_as, Reduction.MEAN))
-
-
-@operator("any.dims_out")
-def any_along(call: Call, x: Tensor, dims: list[int] | None, keep_dims: bool) -> Tensor:
-    """Here alone, an empty list means no axes."""
-    flags = call.cast(x, ElementType.BOOL)
-    return flags if dims == [] else _reduce(Reduction.MAX, call, flags, dims, keep_dims)
-
-
-def _reduce_all(function: Reduction, call: Call, x: Tensor) -> Tensor:
-    return _reduce(function, call, x, None, False)
-
-
-operator("max.unary_out", "any.all_out")(partial(_reduce_all, Reduction.MAX))
-operator("min.unary_out")(partial(_reduce_all, Reduction.MIN))
-
-
-@operator("mean.dtype_out")
-def mean_of_all(call: Call, x: Tensor, dtype: int | None) -> Tensor:
-    return _reduce_all(Reduction.MEAN, call, x)
-
-
-def _arg_reduce(function: Reduction, call: Call, x: Tensor, dim: int | None, keep_dims: bool) -> Tensor:
-    if dim is None or not x.rank:
-        index = call.builder.add(ops.ArgReduce(function, 0), call.builder.reshape(x, [-1]))
-        return call.builder.reshape(index, [1] * x.rank * keep_dims)
-    return call.builder.add(ops.ArgReduce(function, positive_axis(dim, x.rank), keep_dims), x)
-
-
-def _extreme(function: Reduction, call: Call, x: Tensor, dim: int, keep_dims: bool) -> list[Tensor]:
-    return [_reduce(function, call, x, dim, keep_dims), _arg_reduce(function, call, x, dim, keep_dims)]
-
-
-for _reduction in (Reduction.MAX, Reduction.MIN):
-    operator(f"arg{_reduction}.out")(partial(_arg_reduce, _reduction))
-    operator(f"{_reduction}.dim_{_reduction}")(partial(_extreme, _reduction))
-
-
-@operator("cumsum.out")
-def cumulative_sum(call: Call, x: Tensor, dim: int, dtype: int | None) -> Tensor:
-    return call.builder.add(ops.Cumulative(Reduction.SUM, positive_axis(dim, x.rank)), call.cast(x)) if x.rank else x
-
-
-@operator("quantized_decomposed::quantize_per_tensor.out")
-def quantize(call: Call, x: Tensor, scale: float, zero_point: int, low: int, high: int, dtype: int) -> Tensor:
-    builder, stored = call.builder, SCALAR_TYPES.decode(dtype)
-    encoding = Encoding(stored, Quantization.of(scale, zero_point))
-    clamp = ops.Clamp(((low - zero_point) * scale, (high - zero_point) * scale))
-    return builder.reinterpret(
-        builder.add(clamp, call.cast(x, ElementType.FLOAT32), encoding=encoding), Encoding(stored)
-    )
-
-
-@operator("quantized_decomposed::dequantize_per_tensor.out")
-def dequantize(
-    call: Call, x: Tensor, scale: float, zero_point: int, low: int, high: int, dtype: int, out_dtype: int | None
-) -> Tensor:
-    return call.cast(call.builder.reinterpret(x, Encoding(x.dtype, Quantization.of(scale, zero_point))))

@@ -1,17 +1,22 @@
-"""Operators that look up and update elements by position."""
+"""Operators that look up elements by position, and advanced indexing."""
 
 from dataclasses import dataclass
 
+from inferd.formats.composites.arranging import full, iota
+from inferd.formats.composites.expression import Expr
 from inferd.formats.pte.aten.movement import take_slice
-from inferd.formats.pte.aten.table import Call, Int, as_tensor, operator
+from inferd.formats.pte.aten.quantized import dequantized_rows
+from inferd.formats.pte.aten.table import Call, Int, as_tensor, operator, size
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
-from inferd.graph.ops import BinaryFunction
+from inferd.graph.ops import BinaryFunction, Reduction
 from inferd.graph.shapes import inverse_permutation, positive_axis, require
+
+_MASKS = (ElementType.BOOL, ElementType.UINT8)
 
 
 @operator("embedding.out")
-def embedding(call: Call, table: Tensor, ids: Tensor, padding_id: int, by_frequency: bool, sparse: bool) -> Tensor:
-    return call.builder.add(ops.Gather(0, wrap_negative=False), table, ids)
+def embedding(call: Call, table: Tensor, ids: Tensor, padding_id: Int, by_frequency: bool, sparse: bool) -> Tensor:
+    return dequantized_rows(call, table, ids) or call.builder.add(ops.Gather(0, wrap_negative=False), table, ids)
 
 
 @operator("select_copy.int_out")
@@ -19,13 +24,12 @@ def select(call: Call, x: Tensor, dim: int, index: Int) -> Tensor:
     return call.builder.add(ops.Gather(positive_axis(dim, x.rank)), x, as_tensor(index))
 
 
-@operator("index_select.out")
+@operator("index_select.out", lifts_scalars=True)
 def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    op = ops.Gather(positive_axis(dim, x.rank), wrap_negative=False)
-    return call.builder.add(op, x, indices if indices.rank else call.builder.reshape(indices, [1]))
+    return call.builder.add(ops.Gather(positive_axis(dim, x.rank), wrap_negative=False), x, indices)
 
 
-@operator("gather.out")
+@operator("gather.out", lifts_scalars=True)
 def gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
     return call.builder.add(ops.GatherElements(positive_axis(dim, x.rank), wrap_negative=False), x, indices)
 
@@ -33,6 +37,46 @@ def gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) 
 @operator("nonzero.out")
 def nonzero(call: Call, x: Tensor) -> Tensor:
     return call.builder.add(ops.NonZero(), x)
+
+
+def _against(builder: GraphBuilder, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The input, and the positions in it where the mask is set, after the two are broadcast together."""
+    x = builder.broadcast(x, builder.sizes(mask))
+    return x, builder.add(ops.NonZero(), builder.reshape(builder.broadcast(mask, builder.sizes(x)), [-1]))
+
+
+@operator("masked_select.out")
+def masked_select(call: Call, x: Tensor, mask: Tensor) -> Expr:
+    x, positions = _against(call.builder, x, mask)
+    return call.expr(x).reshape([-1]).add(ops.GatherNd(), positions)
+
+
+@operator("masked_scatter.out")
+def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Expr:
+    builder = call.builder
+    x, positions = _against(builder, x, mask)
+    updates = builder.slice(builder.reshape(source, [-1]), 0, 0, builder.size(positions, 0))
+    return call.expr(x).reshape([-1]).add(ops.ScatterNd(), positions, updates).reshape(builder.sizes(x))
+
+
+def segments_of(builder: GraphBuilder, edges: Expr, length: Expr) -> Expr:
+    """For each position below `length`, how many of the edges are at or before it."""
+    zeros = full(builder, [(length + 1).size], 0, ElementType.INT64)
+    ones = full(builder, builder.sizes(edges.tensor), 1, ElementType.INT64)
+    count = ops.ScatterNd(combine=Reduction.SUM, wrap_negative=False)
+    marks = builder.add(count, zeros, edges.unsqueeze(1).tensor, ones)
+    return Expr(builder, builder.slice(marks, 0, 0, -1)).add(ops.Cumulative(Reduction.SUM, 0))
+
+
+@operator("repeat_interleave.Tensor_out")
+def repeat_interleave(call: Call, repeats: Tensor, output_size: Int | None) -> Expr:
+    counts = call.expr(repeats).to(ElementType.INT64)
+    counts = counts.checked(counts >= 0, "a number of repeats is negative")
+    total = counts.reduce(Reduction.SUM, [0])
+    if output_size is not None:
+        counts = counts.checked(total.equal(size(output_size)), "the repeats do not add up to the output's size")
+        total = call.expr(output_size)
+    return segments_of(call.builder, counts.add(ops.Cumulative(Reduction.SUM, 0)), total)
 
 
 @dataclass(frozen=True)
@@ -49,7 +93,7 @@ class _Addressing:
 def _address(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]) -> _Addressing:
     per_axis: list[Tensor | None] = []
     for index in indices:
-        if index and index.dtype in (ElementType.BOOL, ElementType.UINT8):
+        if index and index.dtype in _MASKS:
             found = builder.add(ops.NonZero(), index)
             per_axis += [builder.add(ops.Gather(1), found, as_tensor(axis)) for axis in range(index.rank)]
         else:
@@ -72,8 +116,26 @@ def _address(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]) -> 
     )
 
 
+def _axis_by_axis(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    """One index, or a grid of indices for adjacent axes, as exports of padding and resizing have, is plain gathers."""
+    given = {axis: index for axis, index in enumerate(indices) if index}
+    if not given or any(index.dtype in _MASKS for index in given.values()):
+        return None
+    if len(given) > 1:
+        last = max(given)
+        for axis, index in given.items():
+            if last - min(given) >= len(given) or not index.rank or index.shape[1:] != (1,) * (last - axis):
+                return None
+        given = {axis: builder.reshape(index, [-1]) for axis, index in given.items()}
+    for axis, index in given.items():
+        x = builder.add(ops.Gather(axis), x, index)
+    return x
+
+
 @operator("index.Tensor_out")
 def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    if gathered := _axis_by_axis(call.builder, x, indices):
+        return gathered
     builder, address = call.builder, _address(call.builder, x, indices)
     found = builder.add(ops.GatherNd(), builder.transpose(x, address.order), address.positions)
     return builder.transpose(found, address.result_order)
@@ -92,10 +154,15 @@ def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tenso
     return builder.transpose(updated, inverse_permutation(address.order))
 
 
+@operator("select_scatter.out")
+def select_scatter(call: Call, x: Tensor, values: Tensor, dim: int, position: Int) -> Tensor:
+    return index_put(call, x, [*[None] * positive_axis(dim, x.rank), as_tensor(position)], values, False)
+
+
 @operator("slice_scatter.out")
 def slice_scatter(
     call: Call, x: Tensor, values: Tensor, dim: int, start: Int | None, stop: Int | None, step: int
 ) -> Tensor:
     axis = positive_axis(dim, x.rank)
-    every = call.builder.add(ops.Range(), *map(as_tensor, (0, call.builder.size(x, axis), 1)))
+    every = iota(call.builder, call.builder.size(x, axis)).tensor
     return index_put(call, x, [*[None] * axis, take_slice(call, every, 0, start, stop, step)], values, False)

@@ -5,6 +5,7 @@ from functools import partial
 from inferd.formats.pte.aten.table import Call, Number, as_tensor, operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Comparison, UnaryFunction
+from inferd.graph.shapes import positive_axis, require
 
 
 @operator("sym_size.int")
@@ -15,6 +16,13 @@ def sym_size(call: Call, x: Tensor, dim: int) -> Tensor:
 @operator("sym_numel")
 def sym_numel(call: Call, x: Tensor) -> Tensor:
     return as_tensor(call.builder.product(call.builder.sizes(x)))
+
+
+@operator("sym_stride.int")
+def sym_stride(call: Call, x: Tensor, dim: int) -> Tensor:
+    require(len(call.memory_order) == x.rank, "the file gives the tensor another rank")
+    inner = call.memory_order[call.memory_order.index(positive_axis(dim, x.rank)) + 1 :]
+    return as_tensor(call.builder.product(call.builder.size(x, axis) for axis in inner))
 
 
 @operator("_local_scalar_dense")

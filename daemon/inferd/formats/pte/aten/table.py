@@ -8,7 +8,8 @@ from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from inferd.formats.pte.memory import Absent, Argument, Symbolic
+from inferd.formats.composites.expression import Expr
+from inferd.formats.pte.memory import Absent, Argument, Complex, Symbolic
 from inferd.formats.pte.program import Declared
 from inferd.graph import ElementType, GraphBuilder, Tensor
 from inferd.graph.builder import Size, scalar
@@ -18,8 +19,9 @@ from inferd.graph.shapes import require
 Int = int | Symbolic
 Number = int | float | Symbolic
 Operand = Tensor | Number
-Result = Tensor | Absent
-_Lowering = TypeVar("_Lowering", bound=Callable[..., Result | Sequence[Result]])
+Result = Tensor | Complex | Absent
+Lowering = Callable[..., Result | Expr | Sequence[Result | Expr]]
+_Lowering = TypeVar("_Lowering", bound=Lowering)
 
 
 def as_tensor(value: Operand) -> Tensor:
@@ -42,11 +44,17 @@ class Call:
     builder: GraphBuilder
     #: The out tensors. The exporter has done PyTorch's type promotion, and results are converted to these types.
     outputs: Sequence[Declared]
+    #: The axes of the first argument in the order in which memory holds them, for operators that speak of strides.
+    memory_order: tuple[int, ...] = ()
+
+    @property
+    def out(self) -> Declared:
+        require(self.outputs, "it has no out tensor")
+        return self.outputs[0]
 
     @property
     def dtype(self) -> ElementType:
-        require(self.outputs, "it has no out tensor")
-        return self.outputs[0].dtype
+        return self.out.dtype
 
     def cast(self, value: Operand, dtype: ElementType | None = None) -> Tensor:
         """To the result's type, unless another is given."""
@@ -58,21 +66,50 @@ class Call:
         """To the type that PyTorch computes the result in, which is float32 for half precision."""
         return self.cast(value, ElementType.FLOAT32 if self.dtype.is_half else self.dtype)
 
+    def real(self, x: Tensor) -> Tensor:
+        """Integers as floats that hold them, for operations that take only those."""
+        if x.dtype.is_float:
+            return x
+        return self.cast(x, ElementType.FLOAT32 if x.dtype.size == 1 else ElementType.FLOAT64)
+
+    def expr(self, value: Operand) -> Expr:
+        return Expr(self.builder, as_tensor(value))
+
+    def wide(self, value: Operand) -> Expr:
+        return self.expr(self.widen(value))
+
+    def length(self, x: Tensor, axis: int) -> Expr:
+        return Expr(self.builder, self.builder.size(x, axis))
+
 
 class Operator:
-    def __init__(self, lower: Callable[..., Result | Sequence[Result]]) -> None:
-        self._lower = lower
+    def __init__(self, lower: Lowering, lifts_scalars: bool = False, mutates: tuple[int, ...] = ()) -> None:
+        """`lifts_scalars`: the lowering sees a tensor of rank 0 as one of shape [1], which has the axis that it needs.
+
+        `mutates`: the positions of arguments that it writes to. Their new contents follow its results.
+        """
+        self._lower, self._lifts_scalars, self.mutates = lower, lifts_scalars, mutates
         _, *self._parameters = inspect.signature(lower).parameters.values()
         self.arity = len(self._parameters)
 
-    def __call__(self, call: Call, arguments: Sequence[Argument]) -> Sequence[Result]:
+    def __call__(self, call: Call, arguments: Sequence[Argument]) -> list[Result]:
         for parameter, argument in zip(self._parameters, arguments, strict=True):
             if not _fits(argument, parameter.annotation):
-                if any(isinstance(part, Symbolic) for part in (argument if isinstance(argument, list) else [argument])):
+                if holds(argument, Symbolic):
                     raise UnsupportedError(f"a '{parameter.name}' that is known only at run time")
                 raise OperandError(f"'{parameter.name}' cannot be {argument!r}")
-        results = self._lower(call, *arguments)
-        return [results] if isinstance(results, Tensor | Absent) else results
+        if self._lifts_scalars:
+            arguments = [call.builder.reshape(x, [1]) if isinstance(x, Tensor) and not x.rank else x for x in arguments]
+        given = self._lower(call, *arguments)
+        results = [x.tensor if isinstance(x, Expr) else x for x in (given if isinstance(given, Sequence) else [given])]
+        if self._lifts_scalars and not call.out.sizes:
+            return [call.builder.reshape(x, []) if isinstance(x, Tensor) else x for x in results]
+        return results
+
+
+def holds(argument: Argument, kind: type) -> bool:
+    """Whether it is of that kind, or is a list with such a member."""
+    return any(holds(part, kind) for part in argument) if isinstance(argument, list) else isinstance(argument, kind)
 
 
 def _fits(value: object, annotation: Any) -> bool:
@@ -87,11 +124,16 @@ def _fits(value: object, annotation: Any) -> bool:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str) -> Callable[[_Lowering], _Lowering]:
+def qualified(name: str) -> str:
     """A name without a namespace is in `aten`."""
+    return name if "::" in name else f"aten::{name}"
 
+
+def operator(
+    *names: str, lifts_scalars: bool = False, mutates: tuple[int, ...] = ()
+) -> Callable[[_Lowering], _Lowering]:
     def register(lower: _Lowering) -> _Lowering:
-        OPERATORS.update({name if "::" in name else f"aten::{name}": Operator(lower) for name in names})
+        OPERATORS.update({qualified(name): Operator(lower, lifts_scalars, mutates) for name in names})
         return lower
 
     return register

@@ -1,0 +1,140 @@
+"""Operators on complex numbers, as operators on their two parts."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from inferd.formats.composites.arranging import full, stack
+from inferd.formats.composites.expression import Expr
+from inferd.formats.pte.aten.table import OPERATORS, Call, Lowering, Operand, Operator, Result, holds, qualified
+from inferd.formats.pte.memory import Argument, Complex, Symbolic
+from inferd.graph import ElementType, Tensor
+from inferd.graph.errors import OperandError, UnsupportedError
+from inferd.graph.ops import UnaryFunction
+from inferd.graph.shapes import require
+
+_Lowering = TypeVar("_Lowering", bound=Lowering)
+
+#: What an operator is where an argument or a result is complex.
+COMPLEX_FORMS: dict[str, Callable[[Call, Sequence[Argument]], list[Result]]] = {}
+
+
+def lower(name: str, call: Call, arguments: Sequence[Argument]) -> list[Result]:
+    """The results of any operator in the table."""
+    if not (holds(list(arguments), Complex) or any(output.is_complex for output in call.outputs)):
+        return OPERATORS[name](call, arguments)
+    if name not in COMPLEX_FORMS:
+        raise UnsupportedError("complex numbers")
+    return COMPLEX_FORMS[name](call, arguments)
+
+
+def complex_form(*names: str) -> Callable[[_Lowering], _Lowering]:
+    def register(lowering: _Lowering) -> _Lowering:
+        COMPLEX_FORMS.update({qualified(name): Operator(lowering) for name in names})
+        return lowering
+
+    return register
+
+
+def complex_operator(name: str) -> Callable[[_Lowering], _Lowering]:
+    """One that has no form for real numbers."""
+
+    def register(lowering: _Lowering) -> _Lowering:
+        OPERATORS[qualified(name)] = COMPLEX_FORMS[qualified(name)] = Operator(lowering)
+        return lowering
+
+    return register
+
+
+def _part(call: Call, value: Argument, is_imaginary: bool) -> Argument:
+    match value:
+        case Complex(real, imaginary):
+            return imaginary if is_imaginary else real
+        case list():
+            return [_part(call, member, is_imaginary) for member in value]
+        case Tensor() if is_imaginary:
+            return full(call.builder, call.builder.sizes(value), 0, value.dtype)
+        case int() | float() | Symbolic() if is_imaginary:
+            return 0
+    return value
+
+
+def _part_by_part(name: str, positions: tuple[int, ...], call: Call, arguments: Sequence[Argument]) -> list[Result]:
+    """For an operator that is linear in the arguments at these positions."""
+    if not call.out.is_complex:
+        raise UnsupportedError("a real result of complex numbers")
+    reals, imaginaries = (
+        OPERATORS[name](call, [_part(call, x, second) if at in positions else x for at, x in enumerate(arguments)])
+        for second in (False, True)
+    )
+    pairs = zip(reals, imaginaries, strict=True)
+    return [Complex(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a for a, b in pairs]
+
+
+for _positions, _names in {
+    (0,): (
+        *("alias_copy.out", "detach_copy.out", "lift_fresh_copy.out", "clone.out", "_to_copy.out"),
+        *("dim_order_ops::_to_dim_order_copy.out", "dim_order_ops::_clone_dim_order.out", "scalar_tensor.out"),
+        *("view_copy.out", "squeeze_copy.dim_out", "squeeze_copy.dims_out", "unsqueeze_copy.out", "permute_copy.out"),
+        *("transpose_copy.int_out", "expand_copy.out", "repeat.out", "cat.out", "stack.out", "flip.out"),
+        *("slice_copy.Tensor_out", "select_copy.int_out", "split_with_sizes_copy.out", "index_select.out"),
+        *("index.Tensor_out", "gather.out", "neg.out", "sum.IntList_out", "mean.out", "cumsum.out"),
+    ),
+    (1,): ("full.out",),
+    (0, 1): (
+        *("add.out", "add.Scalar_out", "sub.out", "sub.Scalar_out"),
+        *("copy.out", "full_like.out", "slice_scatter.out", "select_scatter.out"),
+    ),
+    (0, 2): ("constant_pad_nd.out",),
+    (1, 2): ("where.self_out",),
+}.items():
+    COMPLEX_FORMS.update({name: partial(_part_by_part, name, _positions) for name in map(qualified, _names)})
+
+
+def interleaved(call: Call, x: Complex) -> Tensor:
+    """The parts as a last axis."""
+    return stack(call.builder, [x.real, x.imaginary], -1)
+
+
+def from_interleaved(call: Call, x: Tensor) -> Complex:
+    require(x.rank and x.shape[-1] in (2, None), "the last axis must hold two parts")
+    return Complex(*(call.expr(x).take(-1, part).tensor for part in (0, 1)))
+
+
+complex_operator("view_as_real_copy.out")(interleaved)
+complex_operator("view_as_complex_copy.out")(from_interleaved)
+
+
+@complex_form("_conj_physical.out")
+def conjugate(call: Call, x: Complex) -> Complex:
+    return Complex(x.real, (-call.expr(x.imaginary)).tensor)
+
+
+def _precise_parts(call: Call, x: Complex | Operand) -> list[Expr]:
+    """In float64, where the squares of float32 neither overflow nor vanish."""
+    parts = (x.real, x.imaginary) if isinstance(x, Complex) else (x, 0)
+    return [call.expr(part).to(ElementType.FLOAT64) for part in parts]
+
+
+@complex_form("abs.out")
+def magnitude(call: Call, x: Complex) -> Expr:
+    real, imaginary = _precise_parts(call, x)
+    return (real * real + imaginary * imaginary).apply(UnaryFunction.SQRT)
+
+
+@complex_form("mul.out", "mul.Scalar_out")
+def multiply(call: Call, left: Complex | Operand, right: Complex | Operand) -> Complex:
+    match left, right:
+        case Complex(), Complex():
+            a, b, c, d = map(call.wide, (left.real, left.imaginary, right.real, right.imaginary))
+            return Complex((a * c - b * d).tensor, (a * d + b * c).tensor)
+        case (Complex() as x, factor) | (factor, Complex() as x) if not isinstance(factor, Complex):
+            return x.map(lambda part: (call.wide(part) * call.widen(factor)).tensor)
+    raise OperandError("real operands have no complex product")
+
+
+@complex_form("div.out", "div.Scalar_out")
+def divide(call: Call, left: Complex | Operand, right: Complex | Operand) -> Complex:
+    (a, b), (c, d) = _precise_parts(call, left), _precise_parts(call, right)
+    size = c * c + d * d
+    return Complex(((a * c + b * d) / size).tensor, ((b * c - a * d) / size).tensor)

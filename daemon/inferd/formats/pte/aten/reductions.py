@@ -1,0 +1,134 @@
+"""Operators that combine, rank or search the elements along axes."""
+
+from functools import partial
+
+from inferd.formats.composites.arranging import iota
+from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.indexing import top_k
+from inferd.formats.pte.aten.arithmetic import comparison_type
+from inferd.formats.pte.aten.table import Call, Int, Operand, operator, size
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.ops import Reduction, UnaryFunction
+from inferd.graph.shapes import positive_axis, require
+
+_Dims = list[int] | int | None
+_ON_BOOL = {Reduction.SUM: Reduction.MAX, Reduction.PRODUCT: Reduction.MIN}
+
+
+def _axes(x: Tensor, dims: _Dims) -> tuple[int, ...]:
+    """No axes means all of them. A scalar has an axis 0, which changes nothing."""
+    listed = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(positive_axis(dim, x.rank) for dim in listed) if listed and x.rank else range(x.rank))
+
+
+def _reduce(function: Reduction, call: Call, x: Tensor, dims: _Dims, keep_dims: bool) -> Tensor:
+    function = _ON_BOOL.get(function, function) if call.dtype is ElementType.BOOL else function
+    return call.builder.add(ops.Reduce(function, _axes(x, dims), keep_dims), call.cast(x))
+
+
+def _reduce_as(function: Reduction, call: Call, x: Tensor, dims: _Dims, keep_dims: bool, dtype: int | None) -> Tensor:
+    return _reduce(function, call, x, dims, keep_dims)
+
+
+def _reduce_all(function: Reduction, call: Call, x: Tensor) -> Tensor:
+    return _reduce(function, call, x, None, False)
+
+
+def _reduce_all_as(function: Reduction, call: Call, x: Tensor, dtype: int | None) -> Tensor:
+    return _reduce(function, call, x, None, False)
+
+
+operator("amax.out")(partial(_reduce, Reduction.MAX))
+operator("amin.out")(partial(_reduce, Reduction.MIN))
+operator("sum.IntList_out")(partial(_reduce_as, Reduction.SUM))
+operator("mean.out")(partial(_reduce_as, Reduction.MEAN))
+operator("prod.int_out")(partial(_reduce_as, Reduction.PRODUCT))
+operator("max.unary_out")(partial(_reduce_all, Reduction.MAX))
+operator("min.unary_out")(partial(_reduce_all, Reduction.MIN))
+operator("mean.dtype_out")(partial(_reduce_all_as, Reduction.MEAN))
+operator("prod.out")(partial(_reduce_all_as, Reduction.PRODUCT))
+
+
+@operator("any.out", "any.dims_out")
+def any_along(call: Call, x: Tensor, dims: _Dims, keep_dims: bool) -> Expr:
+    """Here alone, an empty list means no axes."""
+    return call.expr(x).to(ElementType.BOOL).reduce(Reduction.MAX, () if dims == [] else _axes(x, dims), keep_dims)
+
+
+@operator("any.all_out")
+def any_at_all(call: Call, x: Tensor) -> Expr:
+    return any_along(call, x, None, False)
+
+
+@operator("var_mean.correction_out")
+def variance_and_mean(call: Call, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool) -> list[Expr]:
+    values, axes = call.wide(x), _axes(x, dims)
+    squares = (values - values.reduce(Reduction.MEAN, axes, keep_dims=True)).apply(UnaryFunction.SQUARE)
+    count = call.wide(call.builder.product(call.builder.size(x, axis) for axis in axes))
+    freedom = (count - (1 if correction is None else correction)).maximum(0)
+    return [squares.reduce(Reduction.SUM, axes, keep_dims) / freedom, values.reduce(Reduction.MEAN, axes, keep_dims)]
+
+
+@operator("var.correction_out", "var.out")
+def variance(call: Call, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool) -> Expr:
+    """In `var.out` the correction is a flag, which counts as 0 or 1."""
+    return variance_and_mean(call, x, dims, correction, keep_dims)[0]
+
+
+def _arg_reduce(function: Reduction, call: Call, x: Tensor, dim: int | None, keep_dims: bool) -> Tensor:
+    if dim is None or not x.rank:
+        index = call.builder.add(ops.ArgReduce(function, 0), call.builder.reshape(x, [-1]))
+        return call.builder.reshape(index, [1] * x.rank * keep_dims)
+    return call.builder.add(ops.ArgReduce(function, positive_axis(dim, x.rank), keep_dims), x)
+
+
+def _extreme(function: Reduction, call: Call, x: Tensor, dim: int, keep_dims: bool) -> list[Tensor]:
+    return [_reduce(function, call, x, dim, keep_dims), _arg_reduce(function, call, x, dim, keep_dims)]
+
+
+def _running_extreme(function: Reduction, call: Call, x: Tensor, dim: int) -> list[Expr]:
+    """Of equal elements, and of NaNs, the index is that of the latest."""
+    axis, values = positive_axis(dim, x.rank), call.expr(x)
+    values = values.to(ElementType.UINT8) if x.dtype is ElementType.BOOL else values
+    extremes = values.add(ops.Cumulative(function, axis))
+    steps = iota(call.builder, call.builder.size(x, axis), axis, x.rank)
+    records = steps.where(values.equal(extremes) | values.not_equal(values), 0)
+    return [extremes, records.add(ops.Cumulative(Reduction.MAX, axis))]
+
+
+for _reduction in (Reduction.MAX, Reduction.MIN):
+    operator(f"arg{_reduction}.out")(partial(_arg_reduce, _reduction))
+    operator(f"{_reduction}.dim_{_reduction}")(partial(_extreme, _reduction))
+    operator(f"cum{_reduction}.out", lifts_scalars=True)(partial(_running_extreme, _reduction))
+
+
+def _cumulative(function: Reduction, call: Call, x: Tensor, dim: int, dtype: int | None) -> Tensor:
+    return call.builder.add(ops.Cumulative(function, positive_axis(dim, x.rank)), call.cast(x))
+
+
+operator("cumsum.out", lifts_scalars=True)(partial(_cumulative, Reduction.SUM))
+operator("cumprod.out", lifts_scalars=True)(partial(_cumulative, Reduction.PRODUCT))
+
+
+@operator("topk.values", lifts_scalars=True)
+def top(call: Call, x: Tensor, count: Int, dim: int, largest: bool, is_sorted: bool) -> tuple[Tensor, Tensor]:
+    return top_k(call.builder, x, dim, size(count), largest)
+
+
+@operator("sort.values", lifts_scalars=True)
+def sort(call: Call, x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    return top_k(call.builder, x, dim, call.builder.size(x, dim), descending)
+
+
+@operator("sort.values_stable", lifts_scalars=True)
+def stable_sort(call: Call, x: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    return sort(call, x, dim, descending)
+
+
+@operator("bucketize.Tensor_out", "bucketize.Scalar_out")
+def bucketize(call: Call, x: Operand, boundaries: Tensor, as_int32: bool, right: bool) -> Expr:
+    """Counts the boundaries that are not above, so NaN lands after the last."""
+    require(boundaries.rank == 1, "the boundaries must be a list")
+    dtype = comparison_type(x, boundaries)
+    values, edges = call.expr(call.cast(x, dtype)).unsqueeze(-1), call.expr(boundaries).to(dtype)
+    return (~(edges > values if right else edges >= values)).to(call.dtype).reduce(Reduction.SUM, [-1])
