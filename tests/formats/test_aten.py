@@ -115,6 +115,11 @@ def test_what_we_lack_is_refused_by_name(run, name, arguments, outputs, reason):
         run(name, arguments, outputs)
 
 
+def test_repeats_of_another_rank_are_refused(run):
+    with pytest.raises(ModelError, match="the repeats must be a list"):
+        run("aten::repeat_interleave.Tensor_out", [np.zeros((0, 2), int64), None], [int64([0])])
+
+
 @pytest.mark.parametrize(("x", "result", "role"), [(np.complex64(X), X, "input"), (X, np.complex64(X), "output")])
 def test_complex_numbers_are_no_input_or_output(run, x, result, role):
     with pytest.raises(ModelError, match=f"unsupported complex numbers as an {role}"):

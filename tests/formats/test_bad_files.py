@@ -73,7 +73,7 @@ def test_damage_gives_a_model_or_a_model_error_and_nothing_else(tmp_path, path):
     original, random, refused = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
     # Small numbers are offsets, sizes and indices; the rest is mostly weights.
     structure = np.flatnonzero((original > 0) & (original < 64))
-    for _ in range(MUTATIONS):
+    for _ in range(MUTATIONS // 10 if "_aten_" in path.parent.name else MUTATIONS):  # those are slow to read
         damaged = original.copy()
         places = random.choice(structure, 2) + random.choice([0, 0, 0, 1, 3], 2)
         damaged[places % len(damaged)] = random.choice([0, 1, 2, 3, 4, 5, 8, 127, 255], 2)

@@ -1,5 +1,7 @@
 """Exported models give their makers' recorded answers."""
 
+from itertools import product
+
 import pytest
 
 from inferd.formats.pte import xnn_nodes
@@ -20,9 +22,14 @@ def check(name, **settings):
     return executor
 
 
-@pytest.mark.parametrize("level", OptimizationLevel)
-@pytest.mark.parametrize("drivers", [("xnnpack", "reference"), ("reference",)], ids="+".join)
-@pytest.mark.parametrize("name", RUNNABLE)
+def settings_to_test():
+    """Passes do not depend on the driver, so the large operator fixtures run on the reference alone at one level."""
+    for name, drivers, level in product(RUNNABLE, [("xnnpack", "reference"), ("reference",)], OptimizationLevel):
+        if "xnnpack" in drivers or level is OptimizationLevel.NONE or not name.startswith("pte_aten_"):
+            yield pytest.param(name, drivers, level, id=f"{name}-{'+'.join(drivers)}-{level}")
+
+
+@pytest.mark.parametrize(("name", "drivers", "level"), list(settings_to_test()))
 def test_answers(name, drivers, level):
     check(name, drivers=drivers, optimization=level)
 

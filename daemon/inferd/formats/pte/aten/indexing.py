@@ -70,6 +70,7 @@ def segments_of(builder: GraphBuilder, edges: Expr, length: Expr) -> Expr:
 
 @operator("repeat_interleave.Tensor_out")
 def repeat_interleave(call: Call, repeats: Tensor, output_size: Int | None) -> Expr:
+    require(repeats.rank == 1, "the repeats must be a list")
     counts = call.expr(repeats).to(ElementType.INT64)
     counts = counts.checked(counts >= 0, "a number of repeats is negative")
     total = counts.reduce(Reduction.SUM, [0])
