@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: run test test-models fuzz lint format bench clean
+.PHONY: run test test-models fuzz lint format docs bench bench-load clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -16,7 +16,7 @@ test-models: $(VENV)/.tools  ## public models, which it downloads, against their
 	$(BIN)/pytest -m downloads tests/test_public_models.py $(ARGS)
 
 fuzz: $(VENV)/.tools  ## a long search for a damaged file that is mishandled
-	INFERD_MUTATIONS=2000 $(BIN)/pytest --timeout 0 tests/formats/test_bad_files.py -k damage $(ARGS)
+	INFERD_MUTATIONS=2000 $(BIN)/pytest --timeout 0 tests/formats tests/passes -k "damage or random_graphs" $(ARGS)
 
 lint: $(VENV)/.tools  ## style, types and import layers
 	$(BIN)/ruff check
@@ -28,8 +28,14 @@ format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
+docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code
+	cd tests && ../$(BIN)/python -m support.operator_page > ../docs/operators.md
+
 bench: build/peers/.installed  ## time inferd beside the makers' runtimes
 	build/peers/bin/python benchmarks/compare_runtimes.py $(ARGS)
+
+bench-load: build/peers/.installed  ## time and memory to load 1,000 and 10,000 operators
+	build/peers/bin/python benchmarks/load_scaling.py
 
 clean:
 	rm -rf $(VENV) build dist drivers/inferd_xnnpack/lib

@@ -1,21 +1,33 @@
-"""The manual lists what the code has."""
+"""The manual says what the code has."""
 
 import re
 
 import pytest
 
-from inferd.formats.onnx import operators as onnx
-from inferd.formats.pte import aten
-from inferd.formats.tflite import operators as tflite
+from inferd.graph import limits
 from support.models import ROOT
+from support.operator_page import page
 
-ATEN = {re.split("::|[.]", name)[1] for name in aten.OPERATORS if not name.startswith("executorch_prim::")}
+DOCS = ROOT / "docs"
 
 
-@pytest.mark.parametrize(
-    ("heading", "names"),
-    [("Operators outside a delegate", ATEN), ("Builtins", tflite.OPERATORS), ("Operators", onnx.OPERATORS)],
-)
-def test_the_lists_of_operators(heading, names):
-    section = (ROOT / "docs" / "formats.md").read_text().split(f"### {heading}\n")[1].split("\n#")[0]
-    assert set(re.findall(r"`(\w+)`", section)) - {"executorch_prim"} == set(names)
+def test_the_page_of_operators_is_current():
+    assert (DOCS / "operators.md").read_text() == page(), "run `make docs`"
+
+
+def test_the_limits_are_stated():
+    table = (DOCS / "formats.md").read_text().split("## Limits")[1]
+    stated = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+)(?: GiB)? \|", table)]
+    assert stated == [
+        limits.MAX_FILE_BYTES >> 30,
+        limits.MAX_ELEMENTS,
+        limits.MAX_RANK,
+        limits.MAX_NODES,
+        limits.MAX_NESTING,
+    ]
+
+
+@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []

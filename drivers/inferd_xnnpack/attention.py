@@ -1,10 +1,12 @@
 """Lowers matrix products, softmax, and the attention that is made of them."""
 
+from functools import partial
+
 import numpy as np
 
 from inferd.graph import Node, OperandError, Tensor, ops
 from inferd.graph.ops import BinaryFunction
-from inferd_xnnpack.lowering import emit, lowering
+from inferd_xnnpack.lowering import combine, emit, lowering
 from inferd_xnnpack.subgraph import Subgraph
 
 _TRANSPOSED = 0x1
@@ -31,11 +33,11 @@ def attention(op: ops.Attention, subgraph: Subgraph, node: Node) -> None:
     if 0 in keys.shape:
         raise OperandError(f"{node}: there is nothing to attend to")
     if op.scale != 1:
-        queries = emit(subgraph, _MULTIPLY, queries, Tensor.constant(np.float32(op.scale)))
+        queries = combine(subgraph, BinaryFunction.MULTIPLY, queries, op.scale)
     scores = op.scores(queries, keys)
     _multiply(subgraph, queries, keys, scores, _TRANSPOSED)
     for term in mask:
-        scores = emit(subgraph, ops.Binary(BinaryFunction.ADD), scores, term)
+        scores = combine(subgraph, BinaryFunction.ADD, scores, term)
     shares, is_filled = _softmax_of_rows(subgraph, scores, op.zero_empty_rows)
     result = emit(subgraph, ops.Matmul(), shares, values, into=None if is_filled else node.output)
     if is_filled:
@@ -48,10 +50,7 @@ def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple
     if not may_be_empty:
         return emit(subgraph, ops.Softmax(last), x), None
 
-    def apply(function: BinaryFunction, *terms: Tensor | float, bounds: ops.Bounds = ops.UNBOUNDED) -> Tensor:
-        operands = (t if isinstance(t, Tensor) else Tensor.constant(np.array(t, x.dtype.numpy)) for t in terms)
-        return emit(subgraph, ops.Binary(function, activation=bounds), *operands)
-
+    apply = partial(combine, subgraph)
     # XNNPACK cannot compare, but half of any finite number is far above the lowest one.
     half = apply(BinaryFunction.MULTIPLY, emit(subgraph, ops.Reduce(ops.Reduction.MAX, (last,), True), x), 0.5)
     is_filled = apply(BinaryFunction.SUBTRACT, half, float(np.finfo(x.dtype.numpy).min), bounds=(0.0, 1.0))

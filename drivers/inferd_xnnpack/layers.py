@@ -1,23 +1,23 @@
 """Lowers convolutions, fully connected layers, pools and resizing."""
 
+import math
+from functools import partial
+
 import numpy as np
 
-from inferd.graph import Node, Tensor, ops
-from inferd_xnnpack.lowering import emit, lowering, same_encoding, sides, stored_as
+from inferd.graph import ElementType, Node, Tensor, ops
+from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
+from inferd_xnnpack.lowering import combine, emit, lowering, same_encoding, sides, stored_as
 from inferd_xnnpack.movement import take
 from inferd_xnnpack.subgraph import Subgraph
-from inferd_xnnpack.weights import ACTIVATION_TYPES, arithmetic_of, define_operands
+from inferd_xnnpack.weights import ACTIVATION_TYPES, Arithmetic, arithmetic_of, define_operands
 
 _SAMPLING_FLAGS = {ops.Sampling.HALF_PIXEL: 0, ops.Sampling.ASYMMETRIC: 0x4, ops.Sampling.ALIGN_CORNERS: 0x8}
 
 
 def _refuse_weighted(op: ops.Weighted, node: Node) -> str | None:
-    x, weights = node.inputs[:2]
     if not all(operand.is_constant for operand in node.inputs[1:]):
         return "it needs constant weights"
-    if arithmetic_of(op, node) is None:
-        source = "dynamically quantised input" if op.quantize_input else x.encoding
-        return f"it has no kernel from {source} through these {weights.encoding} weights to {node.output.encoding}"
     if isinstance(op, ops.ConvTranspose) and any(np.greater_equal(op.output_padding, op.window.strides)):
         return "its output padding must be less than the stride"
     return None
@@ -32,8 +32,10 @@ def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
     x, output, arithmetic = node.inputs[0], node.output, arithmetic_of(op, node)
     if arithmetic in ACTIVATION_TYPES:  # the weights decide whether the kernel is signed
         x, output = (stored_as(tensor, ACTIVATION_TYPES[arithmetic]) for tensor in (x, output))
-    if x is not node.inputs[0]:
-        emit(subgraph, ops.Convert(), node.inputs[0], into=x)
+        if x is not node.inputs[0]:
+            emit(subgraph, ops.Convert(), node.inputs[0], into=x)
+    elif op.quantize_input and arithmetic is Arithmetic.FLOAT:
+        x = _rounded_by_rows(subgraph, x, op.row_rank(node.inputs[1].shape))
     rest = (
         *op.activation,
         *define_operands(op, arithmetic, subgraph, Node(op, (x, *node.inputs[1:]), (output,))),
@@ -51,6 +53,20 @@ def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
         subgraph.node("fully_connected", *rest)
     if output is not node.output:
         emit(subgraph, ops.Convert(), output, into=node.output)
+
+
+def _rounded_by_rows(subgraph: Subgraph, x: Tensor, row_rank: int) -> Tensor:
+    """Dynamic quantisation and back, for weights that have no kernel for it."""
+    apply, real = partial(combine, subgraph), subgraph.converted(x, ElementType.FLOAT32)
+    axes, rounded = tuple(range(x.rank - row_rank, x.rank)), partial(emit, subgraph, ops.Unary(UnaryFunction.ROUND))
+    low = apply(BinaryFunction.MINIMUM, emit(subgraph, ops.Reduce(Reduction.MIN, axes, True), real), 0)
+    high = apply(BinaryFunction.MAXIMUM, emit(subgraph, ops.Reduce(Reduction.MAX, axes, True), real), 0)
+    per_unit = apply(BinaryFunction.DIVIDE, 255, apply(BinaryFunction.SUBTRACT, high, low, bounds=(1e-30, math.inf)))
+    zero = rounded(apply(BinaryFunction.SUBTRACT, -128, apply(BinaryFunction.MULTIPLY, low, per_unit)))
+    steps = apply(BinaryFunction.ADD, rounded(apply(BinaryFunction.MULTIPLY, real, per_unit)), zero, bounds=(-128, 127))
+    return subgraph.converted(
+        apply(BinaryFunction.DIVIDE, apply(BinaryFunction.SUBTRACT, steps, zero), per_unit), x.dtype
+    )
 
 
 def _refuse_pool(op: ops.Pool, node: Node) -> str | None:

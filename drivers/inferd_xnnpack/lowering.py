@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from inferd.graph import ElementType, Node, Quantization, Tensor, ops
 from inferd_xnnpack.library import MAX_RANK
 from inferd_xnnpack.subgraph import Subgraph, can_store
@@ -75,6 +77,14 @@ def emit(subgraph: Subgraph, op: ops.Operation, *operands: Tensor, into: Tensor 
     output = into or op.infer(*operands)
     define(subgraph, Node(op, operands, (output,)))
     return output
+
+
+def combine(
+    subgraph: Subgraph, function: ops.BinaryFunction, *terms: Tensor | float, bounds: ops.Bounds = ops.UNBOUNDED
+) -> Tensor:
+    """`emit` for arithmetic in float32, of which an operand may be a number."""
+    operands = (term if isinstance(term, Tensor) else Tensor.constant(np.float32(term)) for term in terms)
+    return emit(subgraph, ops.Binary(function, activation=bounds), *operands)
 
 
 def _activations(node: Node) -> tuple[Tensor, ...]:

@@ -27,12 +27,12 @@ class Arithmetic(enum.Enum):
 ACTIVATION_TYPES = {Arithmetic.SIGNED: ElementType.INT8, Arithmetic.UNSIGNED: ElementType.UINT8}
 
 
-def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic | None:
-    """None if XNNPACK has no kernel for this mix of encodings."""
+def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic:
+    """Float, where XNNPACK has no kernel for this mix of encodings."""
     x, weights, output = *node.inputs[:2], node.output
     if op.quantize_input:
         lacks_half = isinstance(op, ops.ConvTranspose) and x.dtype is ElementType.FLOAT16
-        return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) and not lacks_half else None
+        return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) and not lacks_half else Arithmetic.FLOAT
     if not (x.quantization and weights.quantization and output.quantization):
         return Arithmetic.FLOAT
     largest_rescale = scale_of(x) * weights.quantization.scale.max() / scale_of(output)
@@ -70,6 +70,8 @@ def _is_4_bit(weights: Tensor) -> bool:
 def _has_dynamic_kernel(op: ops.Weighted, weights: Tensor) -> bool:
     if not (weights.quantization and _is_symmetric(weights)):
         return False
+    if isinstance(op, ops.Conv) and op.groups > 1:  # its depthwise kernel is twenty times slower than the float one
+        return False
     if not (block := weights.quantization.block_size):
         return True
     scales = weights.quantization.scale
@@ -91,7 +93,7 @@ def _widens_in_kernel(op: ops.Weighted, node: Node) -> bool:
 
 
 def define_operands(
-    op: ops.Weighted, arithmetic: Arithmetic | None, subgraph: Subgraph, node: Node
+    op: ops.Weighted, arithmetic: Arithmetic, subgraph: Subgraph, node: Node
 ) -> tuple[Tensor, int, int]:
     """The input, and the ids of weights and bias."""
     x, weights = node.inputs[:2]
@@ -154,7 +156,7 @@ def _accumulator_scales(x: Tensor, weights: Tensor) -> Array:
     return np.broadcast_to(np.float64(scale_of(x)) * scales, weights.fixed_shape[:1])
 
 
-def _bias(node: Node, arithmetic: Arithmetic | None, floats: ElementType) -> Array:
+def _bias(node: Node, arithmetic: Arithmetic, floats: ElementType) -> Array:
     x, weights, *given = node.inputs
     real = given[0].real_value() if given else np.zeros(weights.fixed_shape[0])
     if arithmetic is Arithmetic.FLOAT:

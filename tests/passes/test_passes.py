@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from inferd.formats.common import channels_first
 from inferd.formats.composites.normalizing import batch_norm
+from inferd.formats.composites.windows import to_channels_first, to_channels_last
 from inferd.graph import Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import BinaryFunction
@@ -20,6 +20,10 @@ ADD, MULTIPLY = BinaryFunction.ADD, BinaryFunction.MULTIPLY
 
 def linear(b, x, **attributes):
     return b.add(ops.FullyConnected(**attributes), x, constant(4, 4))
+
+
+def channels_first(b, op, x, weights):
+    return to_channels_first(b, b.add(op, to_channels_last(b, x), weights))
 
 
 def residual_block(b, x):

@@ -87,9 +87,7 @@ def weighted_cases(kind, x_shape, weights_shape, **attributes):
     yield Case(op, (signed, weights(*weights_shape)), grid(1e-5))
     yield Case(op, (single, real(*weights_shape)), refused_by=("xnnpack",))
     yield Case(dynamic, (single, weights(*weights_shape), bias))
-    yield Case(
-        dynamic, (half, weights(*weights_shape, axis=None)), refused_by=("xnnpack",) * (kind is ops.ConvTranspose)
-    )
+    yield Case(dynamic, (half, weights(*weights_shape, axis=None)))
     yield Case(dynamic, (single, weights(*weights_shape, dtype=ElementType.UINT4, zero_point=8), bias))
 
 
@@ -163,7 +161,7 @@ def all_cases():
     yield from weighted_cases(ops.ConvTranspose, (2, 4, 5, 4), (3, 2, 2, 4), window=Window((2, 2)))
     yield from weighted_cases(ops.FullyConnected, (2, 3, 10), (7, 10))
     yield from weighted_cases(ops.FullyConnected, (9,), (7, 9))
-    for block, refused_by in ((32, ()), (64, ()), (16, ("xnnpack",))):
+    for block in (32, 64, 16):
         for x in (real(3, 64), real(3, 64, dtype=HALF)):
             blocks = weights(5, 64, dtype=ElementType.INT4, block=block)
-            yield Case(ops.FullyConnected(quantize_input=True), (x, blocks, constant(5)), refused_by=refused_by)
+            yield Case(ops.FullyConnected(quantize_input=True), (x, blocks, constant(5)))

@@ -22,7 +22,8 @@ class PublicModel:
     file: str
     #: From a seeded generator, the inputs of each request, in the model's order.
     requests: Callable[[np.random.Generator], list[list[np.ndarray]]]
-    is_quantized: bool = False
+    #: A share of each output's range.
+    tolerance: float = 1e-4
 
     def fetch(self):
         if "==" not in self.source:
@@ -82,13 +83,26 @@ def mediapipe(path, *shape):
     return PublicModel(Path(path).name, "mediapipe==0.10.14", f"mediapipe/modules/{path}.tflite", pictures((1, *shape)))
 
 
+def printed(shape):
+    """Black lines of text on white, between -1 and 1."""
+    from PIL import Image, ImageDraw
+
+    batch, _, height, width = shape
+    page = Image.new("RGB", (width, batch * height), "white")
+    for line, top in enumerate(range(8, batch * height, 48)):
+        ImageDraw.Draw(page).text((6, top), f"Line {line} of 12", "black", font_size=26)
+    return (np.asarray(page, np.float32) / 127.5 - 1).reshape(batch, height, width, 3).transpose(0, 3, 1, 2).copy()
+
+
 def ocr(name, file, *shapes):
-    return PublicModel(name, "rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}", pictures(*shapes))
+    path = f"rapidocr_onnxruntime/models/{file}"
+    return PublicModel(name, "rapidocr-onnxruntime==1.4.4", path, lambda _: [[printed(shape)] for shape in shapes])
 
 
 MODELS = [
     PublicModel("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", sentences),
-    PublicModel("minilm_quantized", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", sentences, True),
+    # One flipped rounding grows through the layers: ONNX Runtime differs from itself unoptimised by up to 0.045.
+    PublicModel("minilm_quantized", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", sentences, 0.09),
     PublicModel("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", phonemes),
     PublicModel("silero_vad", "silero-vad==6.3", "silero_vad/data/silero_vad.onnx", speech_frames),
     PublicModel(

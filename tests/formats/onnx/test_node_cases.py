@@ -7,29 +7,19 @@ Three recorded answers are not what their graphs compute. Those cases have anoth
 
 import re
 import tempfile
-import warnings
 from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 
 from inferd.graph.errors import UnsupportedError
 from support.models import assert_close, load
+from support.node_cases import CASES, as_array
 
 #: How many cases must give the recorded answer.
 FLOOR = 1975
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # their generators overflow and divide by zero on purpose
-    CASES = {case.name.removeprefix("test_"): case for case in collect_testcases(None)}
-
-
-def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
 def assert_types_and_shapes(got, want):

@@ -5,7 +5,7 @@ from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size, scalar
 from inferd.graph.ops import UnaryFunction
-from inferd.graph.shapes import positive_axis, require
+from inferd.graph.shapes import require
 
 
 def widened(builder: GraphBuilder, x: Tensor) -> Tensor:
@@ -55,7 +55,3 @@ def local_response_norm(
     means = squares.add(ops.AveragePool((1, length), ops.Window(padding=((0, 0), reach)), count_padding=True))
     result = last * (means.reshape(sizes) * (alpha * length) + bias) ** -beta
     return builder.convert(move_axis(builder, result.tensor, -1, axis), x.real_type)
-
-
-def log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
-    return builder.add(ops.LogSoftmax(positive_axis(axis, x.rank)), x)

@@ -8,7 +8,7 @@ import ml_dtypes
 
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
-from inferd.formats.composites.normalizing import log_softmax, widened
+from inferd.formats.composites.normalizing import widened
 from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
@@ -129,7 +129,7 @@ def _softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
 
 
 def _log_softmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
-    return builder.convert(log_softmax(builder, widened(builder, x), axis), x.real_type)
+    return builder.add(ops.LogSoftmax(axis), x)
 
 
 def _hardmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:

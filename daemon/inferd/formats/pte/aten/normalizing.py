@@ -19,7 +19,7 @@ def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @operator("_log_softmax.out", lifts_scalars=True)
 def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return normalizing.log_softmax(call.builder, call.widen(x), positive_axis(dim, x.rank))
+    return call.builder.add(ops.LogSoftmax(positive_axis(dim, x.rank)), call.cast(x))
 
 
 def _statistics(x: Expr, axes: Iterable[int], epsilon: float) -> tuple[Expr, Expr]:

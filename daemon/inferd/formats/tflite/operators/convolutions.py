@@ -8,7 +8,7 @@ from inferd.formats.composites.windows import Geometry, convolve
 from inferd.formats.flatbuffer import item
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
-from inferd.formats.tflite.operators.weights import is_dynamic_range, layer, on_own_grid, signed_weights
+from inferd.formats.tflite.operators.weights import layer
 from inferd.graph import GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.ops import UnaryFunction
@@ -52,9 +52,6 @@ def _depthwise_conv(call: Call) -> Tensor:
     groups = _channels(call, weights.fixed_shape[3] // max(call.options["depth_multiplier"], 1))
     op = ops.Conv(_geometry(call).window, groups, activation=call.activation)
     weights = call.builder.transpose(weights, (3, 1, 2, 0))
-    if is_dynamic_range(x, weights) and weights.is_constant:
-        # One channel at a time is too little for integer kernels: the same rounding, then floats, is much faster.
-        x, weights = on_own_grid(call.expr(0), (1, 2, 3)).tensor, Tensor.constant(signed_weights(weights).real_value())
     return layer(call.builder, op, x, weights, call.optional(2), call.encoding)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from inferd.formats.composites.arranging import iota, pad_axis, reverse
 from inferd.formats.composites.expression import Expr
-from inferd.formats.composites.normalizing import local_response_norm, log_softmax
+from inferd.formats.composites.normalizing import local_response_norm
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Tensor, ops
@@ -91,7 +91,7 @@ def _softmax(call: Call) -> Tensor:
 
 @operator("LOG_SOFTMAX")
 def _log_softmax(call: Call) -> Tensor:
-    return log_softmax(call.builder, call.real(0).tensor, -1)
+    return call.real(0).add(ops.LogSoftmax(call.input(0).rank - 1)).tensor
 
 
 @operator("L2_NORMALIZATION")
