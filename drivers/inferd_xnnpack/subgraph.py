@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from inferd.graph import Array, ElementType, Encoding, Graph, Tensor
 from inferd_xnnpack.library import NO_ID, Datatype, library, readable
 from inferd_xnnpack.packing import WeightsCache
@@ -14,10 +16,15 @@ FLOATS = {ElementType.FLOAT32: Datatype.FP32, ElementType.FLOAT16: Datatype.FP16
 _QUANTIZED = {ElementType.INT8: Datatype.QINT8, ElementType.UINT8: Datatype.QUINT8}
 
 
+def are_normal(scales: Array) -> bool:
+    """XNNPACK rejects a subnormal scale, which quantisers write for a channel that is dead."""
+    return bool(np.all((scales >= np.finfo(np.float32).tiny) & (scales <= np.finfo(np.float32).max)))
+
+
 def can_store(encoding: Encoding) -> bool:
     """Whether XNNPACK has activations of this encoding."""
-    if encoding.quantization:
-        return encoding.quantization.is_per_tensor and encoding.dtype in _QUANTIZED
+    if quantization := encoding.quantization:
+        return quantization.is_per_tensor and encoding.dtype in _QUANTIZED and are_normal(quantization.scale)
     return encoding.dtype in FLOATS
 
 

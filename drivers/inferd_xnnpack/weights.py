@@ -8,7 +8,7 @@ import numpy as np
 from inferd.graph import Array, ElementType, Node, Quantization, Tensor, ops
 from inferd_xnnpack.library import NO_ID, Datatype, library
 from inferd_xnnpack.lowering import scale_of
-from inferd_xnnpack.subgraph import FLOATS, Subgraph
+from inferd_xnnpack.subgraph import FLOATS, Subgraph, are_normal
 
 _BLOCK_MULTIPLE = 32
 _LARGEST_RESCALE = 256
@@ -38,6 +38,8 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic:
     largest_rescale = scale_of(x) * weights.quantization.scale.max() / scale_of(output)
     if weights.quantization.block_size or largest_rescale >= _LARGEST_RESCALE:
         return Arithmetic.FLOAT
+    if not (are_normal(weights.quantization.scale) and are_normal(_accumulator_scales(x, weights))):
+        return Arithmetic.FLOAT
     is_one_grid = weights.quantization.is_per_tensor and weights.dtype in (ElementType.INT8, ElementType.UINT8)
     if is_one_grid and (x.dtype is weights.dtype is ElementType.UINT8 or not _is_symmetric(weights)):
         return Arithmetic.UNSIGNED if _bias_fits(node) else Arithmetic.FLOAT
@@ -58,6 +60,7 @@ def _is_symmetric(weights: Tensor) -> bool:
     quantization = weights.quantization
     return (
         quantization is not None
+        and are_normal(quantization.scale)
         and quantization.axis in ((1,) if quantization.block_size else (None, 0))
         and bool(np.all(quantization.zero_point == middle.get(weights.dtype, np.nan)))
     )

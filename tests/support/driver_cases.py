@@ -85,6 +85,10 @@ def weighted_cases(kind, x_shape, weights_shape, **attributes):
     yield Case(op, (signed, weights(*weights_shape), bias), unsigned_out)
     yield Case(op, (quantized(*x_shape, scale=1e-9), weights(*weights_shape), bias), signed_out)  # a bias past int32
     yield Case(op, (signed, weights(*weights_shape)), grid(1e-5))
+    for least in (1e-30, 1e-37, 1e-40):  # a dead channel
+        usual = weights(*weights_shape)
+        dead = Tensor.constant(usual.value, Quantization.of([least, *usual.quantization.scale[1:]], axis=0))
+        yield from (Case(op, (signed, dead), signed_out), Case(op, (single, dead)), Case(dynamic, (single, dead)))
     yield Case(op, (single, real(*weights_shape)), refused_by=("xnnpack",))
     yield Case(dynamic, (single, weights(*weights_shape), bias))
     yield Case(dynamic, (half, weights(*weights_shape, axis=None)))
@@ -146,6 +150,7 @@ def all_cases():
     yield Case(ops.Binary(BinaryFunction.PRELU), (real(2, 3, 5), constant(5)))
     yield Case(ops.Binary(BinaryFunction.ADD), (quantized(9, scale=1e-6), quantized(9)), grid())
     yield Case(ops.Binary(BinaryFunction.MULTIPLY), (quantized(9, scale=1e-6), quantized(9)), grid())
+    yield Case(ops.Convert(), (quantized(9, scale=1e-40),), grid(), refused_by=("xnnpack",))
     yield Case(ops.Matmul(), (real(2, 3, 5), constant(2, 5, 4)))
     yield Case(ops.Unary(UnaryFunction.ABS), (real(*[2] * 7),), refused_by=("xnnpack",))
     yield Case(ops.Unary(UnaryFunction.ABS), (real(3, dtype=ElementType.FLOAT64),), refused_by=("xnnpack",))

@@ -29,7 +29,12 @@ def change_attribute(pick, graph, node, inputs):
 def change_shape(pick, graph, node, inputs):
     dims = pick(graph.input).type.tensor_type.shape.dim
     change = pick(
-        [dims.pop, dims.add, lambda: pick(dims).Clear(), lambda: setattr(pick(dims), "dim_value", pick(range(4)))]
+        [
+            lambda: dims.remove(pick(dims)),
+            dims.add,
+            lambda: pick(dims).Clear(),
+            lambda: setattr(pick(dims), "dim_value", pick(range(4))),
+        ]
     )
     change()
 

@@ -60,6 +60,29 @@ def heads(count, number=HEADS, batch=2):
         Fed(MASK[1:] * 3),
         outputs=2,
     ),
+    microsoft(
+        "QEmbedLayerNormalization",
+        Fed(MASK * 6),
+        Fed(MASK),
+        *(steps(np.uint8, *shape) for shape in ((9, 8), (7, 8), (2, 8), (8,), (8,))),
+        Fed(MASK),
+        *uniform(0.01, 0.02, 5),
+        *steps(np.uint8, 5),
+        outputs=2,
+    ),
+    *(
+        microsoft(
+            "MatMulBnb4",
+            tokens(features=23),
+            steps(np.uint8, 58),
+            uniform(1, 2, 8),
+            K=23,
+            N=5,
+            block_size=16,
+            quant_type=kind,
+        )
+        for kind in (0, 1)
+    ),
 )
 def test_fused(case, tmp_path):
     check(case, tmp_path)

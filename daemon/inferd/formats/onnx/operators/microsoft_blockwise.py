@@ -10,6 +10,14 @@ from inferd.graph import Array, ElementType, Quantization, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import positive_axis, require
 
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+#: By `quant_type`: the share of its block's largest size that each code of bitsandbytes stands for.
+_CODE_BOOKS = {0: (*_FP4, *(-share for share in _FP4)), 1: _NF4}
+
 
 def _constant(call: Call, position: int) -> Array:
     if not call.input(position).is_constant:
@@ -46,6 +54,21 @@ def _blockwise(steps: Array, scale: Array, zero_point: Array, block: int, dtype:
     steps = np.where((scale == 0)[:, blocks], zero_point[:, blocks], steps)
     quantization = Quantization.of(np.where(scale == 0, 1, abs(scale)), zero_point, 1, block)
     return Tensor.constant(steps.astype(dtype.numpy), quantization)
+
+
+@operator("com.microsoft.MatMulBnb4")
+def matmul_with_coded_weights(call: Call) -> Expr:
+    """The codes are not evenly spaced, so the weights become floats. Blocks run on from one row into the next."""
+    rows, columns, block = call.integer("N"), call.integer("K"), call.integer("block_size")
+    call.flag("training_mode")  # it concerns only gradients
+    if (book := _CODE_BOOKS.get(call.integer("quant_type"))) is None or not call.flag("transB", True):
+        raise UnsupportedError("this quant_type, or transB off")
+    require(min(rows, columns, block) > 0, "N, K or block_size is out of range")
+    count = rows * columns
+    codes = _unpacked(_rows(_constant(call, 1), -(-count // 2), 1, "weights"), 4)[:, ::-1].ravel()[:count]
+    largest = _rows(_constant(call, 2), 1, -(-count // block), "scales")[0].astype(np.float32)
+    weights = np.array(book, np.float32)[codes] * largest.repeat(min(block, count))[:count]
+    return call.expr(0).add(ops.FullyConnected(), Tensor.constant(weights.reshape(rows, columns)))
 
 
 @operator("com.microsoft.MatMulNBits")

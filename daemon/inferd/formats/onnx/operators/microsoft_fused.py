@@ -1,9 +1,12 @@
 """The fused layers and activations that ONNX Runtime's optimisers write."""
 
+from collections.abc import Callable
+
 from inferd.formats.composites.arranging import full, iota, move_axis
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.grids import Grid
 from inferd.formats.onnx.operators.convolutions import conv
 from inferd.formats.onnx.operators.named_activations import named_activation
 from inferd.formats.onnx.operators.normalizations import layer_norm, rms_norm
@@ -81,18 +84,31 @@ def skip_rms_norm(call: Call) -> Results:
 
 @operator("com.microsoft.EmbedLayerNormalization")
 def embed_layer_norm(call: Call) -> Results:
+    call.integer("mask_index_type", 1)  # it concerns only the inference of shapes
+    return _embedded(call, call.input, call.optional(8))
+
+
+@operator("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_norm(call: Call) -> Results:
+    """The scales of the five tables follow the mask, and then their zero points."""
+    return _embedded(
+        call, lambda at: Grid(call.builder, call.input(at + 6), call.input(at + 11)).read(call.input(at)), None
+    )[:2]
+
+
+def _embedded(call: Call, table: Callable[[int], Tensor], positions: Tensor | None) -> list[Expr | Tensor]:
     builder, words, mask = call.builder, call.input(0), call.optional(7)
     require(words.rank == 2, "the ids must have rank 2")
-    call.integer("mask_index_type", 1)  # it concerns only the inference of shapes
 
-    def rows(table: int, ids: Tensor) -> Expr:
-        require(call.input(table).rank == 2, "an embedding must have rank 2")
-        return call.expr(table).add(ops.Gather(0, wrap_negative=False), ids)
+    def rows(position: int, ids: Tensor) -> Expr:
+        require(call.input(position).rank == 2, "an embedding must have rank 2")
+        return Expr(builder, table(position)).add(ops.Gather(0, wrap_negative=False), ids)
 
-    total = rows(2, words) + rows(3, call.optional(8) or iota(builder, builder.size(words, 1)).tensor)
+    total = rows(2, words) + rows(3, positions or iota(builder, builder.size(words, 1)).tensor)
     if segments := call.optional(1):
         total += rows(4, segments)
-    result = layer_norm(total, -1, call.real("epsilon", _EPSILON), call.input(5), call.input(6))
+    scale, shift = (builder.convert(table(at), total.tensor.dtype) for at in (5, 6))
+    result = layer_norm(total, -1, call.real("epsilon", _EPSILON), scale, shift)
     if not mask:
-        return result, full(builder, [builder.size(words, 0)], 0, ElementType.INT32), total
-    return result, Expr(builder, mask).equal(1).to(ElementType.INT32).reduce(ops.Reduction.SUM, [1]), total
+        return [result, full(builder, [builder.size(words, 0)], 0, ElementType.INT32), total]
+    return [result, Expr(builder, mask).equal(1).to(ElementType.INT32).reduce(ops.Reduction.SUM, [1]), total]
