@@ -99,7 +99,7 @@ def _power(base: Array, exponent: Array) -> Array:
     if not _is_integer(base):
         return np.asarray(base**exponent)
     # Truncated towards zero, a negative power leaves something only of 1 and -1.
-    return np.where((exponent < 0) & (np.abs(base) != 1), 0, base ** np.abs(exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, base ** np.where(exponent < 0, exponent % 2, exponent))
 
 
 _BINARY: dict[BinaryFunction, Callable[[Array, Array], Array]] = {

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from inferd.graph import Node, OperandError, Tensor, ops
+from inferd.graph import Node, Tensor, ops
 from inferd.graph.ops import BinaryFunction
 from inferd_xnnpack.lowering import combine, emit, lowering
 from inferd_xnnpack.subgraph import Subgraph
@@ -18,11 +18,15 @@ def _multiply(subgraph: Subgraph, left: Tensor, right: Tensor, output: Tensor, f
     subgraph.node("batch_matrix_multiply", *operands, output, flags=flags)
 
 
+def _zeros_like(x: Tensor) -> Tensor:
+    return Tensor.constant(np.zeros(x.fixed_shape, x.dtype.numpy))
+
+
 @lowering(ops.Matmul, takes_half=False)  # it would sum in half precision
 def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
     left, right = node.inputs
     if 0 in left.shape:  # a sum of no products
-        subgraph.reshape(Tensor.constant(np.zeros(node.output.fixed_shape, left.dtype.numpy)), node.output)
+        subgraph.reshape(_zeros_like(node.output), node.output)
     else:
         _multiply(subgraph, left, right, node.output)
 
@@ -30,12 +34,15 @@ def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
 @lowering(ops.Attention, takes_half=False)  # scores would overflow
 def attention(op: ops.Attention, subgraph: Subgraph, node: Node) -> None:
     queries, keys, values, *mask = node.inputs
-    if 0 in keys.shape:
-        raise OperandError(f"{node}: there is nothing to attend to")
-    if op.scale != 1:
-        queries = combine(subgraph, BinaryFunction.MULTIPLY, queries, op.scale)
+    if 0 in values.shape:  # a sum of no products
+        subgraph.reshape(_zeros_like(node.output), node.output)
+        return
     scores = op.scores(queries, keys)
-    _multiply(subgraph, queries, keys, scores, _TRANSPOSED)
+    if 0 in keys.shape:
+        scores = _zeros_like(scores)
+    else:
+        scaled = queries if op.scale == 1 else combine(subgraph, BinaryFunction.MULTIPLY, queries, op.scale)
+        _multiply(subgraph, scaled, keys, scores, _TRANSPOSED)
     for term in mask:
         scores = combine(subgraph, BinaryFunction.ADD, scores, term)
     shares, is_filled = _softmax_of_rows(subgraph, scores, op.zero_empty_rows)

@@ -27,6 +27,10 @@ def test_signs_of_integer_arithmetic(function, want):
     assert compute(ops.Binary(ops.BinaryFunction(function)), [7, -7, 7, -7], [2, 2, -2, -2]).tolist() == want
 
 
+def test_the_lowest_exponent_of_a_type():
+    assert compute(ops.Binary(ops.BinaryFunction.POWER), np.int8([1, -1, 2]), np.int8(-128)).tolist() == [1, 1, 0]
+
+
 def test_integer_division_by_zero_is_an_error():
     with pytest.raises(OperandError, match="divided by zero"):
         compute(ops.Binary(ops.BinaryFunction.MODULO), [1], [0])

@@ -18,7 +18,7 @@ from inferd.graph.validation import validate
 from inferd.passes import optimize
 from inferd.registry import evaluate
 from support.driver_cases import DRIVERS
-from support.graphs import executor_of, real
+from support.graphs import executor_of, real, stored_executor_of
 
 GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
 
@@ -26,30 +26,39 @@ GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
 class Maker:
     """Each `add_` method extends a graph by one idiom. All values stay small, and no rounding is near a tie."""
 
+    dtype, tolerance = ElementType.FLOAT32, 1e-4
+    other_sizes = (0, 1, 1, 2, 5)
+
     def __init__(self, seed):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.builder, self.pick = GraphBuilder(evaluate), self.random.choice
         self.sizes = [self.pick([1, 2, 3, 4]) for _ in range(self.pick([2, 3, 4, 4]))]
-        self.inputs = [real(*(None if self.random.random() < 0.3 else size for size in self.sizes)) for _ in range(2)]
+        shapes = ([None if self.random.random() < 0.3 else size for size in self.sizes] for _ in range(2))
+        self.inputs = [real(*shape, dtype=self.dtype) for shape in shapes]
         self.made = [Expr(self.builder, x) for x in self.inputs]
 
     def graph(self):
-        idioms = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
-        for _ in range(self.random.randint(4, 24)):
+        self.extend(self.idioms(), 4, 24)
+        return self.builder.finish(self.inputs, [x.tensor for x in (self.made[-1], self.pick(self.made))])
+
+    def idioms(self):
+        return [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+
+    def extend(self, idioms, least, most):
+        for _ in range(self.random.randint(least, most)):
             with suppress(OperandError, IndexError):
                 result = self.pick(idioms)(self.made[-1] if self.random.random() < 0.75 else self.pick(self.made))
                 result = result if isinstance(result, Expr) else Expr(self.builder, result)
                 self.made += [result] * (least_count([size or 4 for size in result.tensor.shape]) < 2000)
-        return self.builder.finish(self.inputs, [x.tensor for x in (self.made[-1], self.pick(self.made))])
 
     def constant(self, *shape):
-        return Tensor.constant(self.numbers.uniform(-1, 1, shape).astype(np.float32))
+        return Tensor.constant(self.numbers.uniform(-1, 1, shape).astype(self.dtype.numpy))
 
     def weights(self, *shape):
         if self.pick([True, False]):
             return self.constant(*shape)
         stored, scales = self.numbers.integers(-127, 127, shape, np.int8), self.numbers.uniform(0.004, 0.008, shape[0])
-        return self.builder.convert(Tensor.constant(stored, Quantization.of(scales, axis=0)), ElementType.FLOAT32)
+        return self.builder.convert(Tensor.constant(stored, Quantization.of(scales, axis=0)), self.dtype)
 
     def axis(self, x):
         return self.pick(range(x.tensor.rank))
@@ -152,7 +161,7 @@ class Maker:
         x, dtype = self.pick(self.made[:2]), self.pick([ElementType.INT8, ElementType.UINT8, ElementType.INT16])
         moved = self.pick([self.add_transpose, self.add_reshape, lambda x: x])(x)
         stored = self.builder.convert(moved.tensor, Encoding(dtype, Quantization.of(1 / 64, 70)))
-        return self.builder.convert(stored, ElementType.FLOAT32)
+        return self.builder.convert(stored, self.dtype)
 
     def add_control_flow(self, x):
         weights = (Expr(self.builder, self.constant(1100)) * 2).take(0, 7)
@@ -167,12 +176,39 @@ class Maker:
         return self.pick(scan(self.builder, [x.take(0, 0).tensor], [x.tensor], turn))
 
 
-@pytest.mark.parametrize("seed", range(GRAPHS))
-def test_answers_agree(seed):
-    maker = Maker(seed)
+class HalfMaker(Maker):
+    dtype, tolerance = ElementType.FLOAT16, 0.03
+
+
+class QdqMaker(Maker):
+    """A few idioms between one quantisation and the next, so that answers are at most a step apart."""
+
+    tolerance = 0.031
+    other_sizes = (1, 2, 5)  # the mean of nothing is NaN, which has no place on a grid
+
+    def graph(self):
+        self.made = [*map(self.qdq, self.made)]
+        layers = [self.add_window, self.add_product, self.add_clamp]
+        self.extend([idiom for idiom in self.idioms() if idiom != self.add_quantization] + layers * 2, 1, 4)
+        return self.builder.finish(self.inputs, [self.qdq(self.made[-1]).tensor])
+
+    def qdq(self, x):
+        own = Quantization.of(self.random.uniform(0.005, 0.03), self.random.randint(0, 127))
+        dtype = self.pick([ElementType.INT8, ElementType.UINT8] * 3 + [ElementType.INT16])
+        stored = self.builder.convert(x.tensor, Encoding(dtype, self.pick([own, Quantization.of(0.0123, 100)])))
+        return Expr(self.builder, stored).to(ElementType.FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [(Maker, seed) for seed in range(GRAPHS)]
+    + [(kind, seed) for kind in (HalfMaker, QdqMaker) for seed in range(GRAPHS // 4)],
+)
+def test_answers_agree(kind, seed):
+    maker = kind(seed)
     original, plain = maker.graph(), None
     requests = []
-    for sizes in (maker.sizes, [maker.pick([1, 2, 5]) for _ in maker.sizes]):
+    for sizes in (maker.sizes, [maker.pick(maker.other_sizes) for _ in maker.sizes]):
         shapes = ([own or size for own, size in zip(x.shape, sizes, strict=True)] for x in original.inputs)
         inputs = [maker.constant(*shape).value for shape in shapes]
         with suppress(OperandError):  # not every size fits
@@ -181,12 +217,15 @@ def test_answers_agree(seed):
     for level in OptimizationLevel if requests else ():
         graph = optimize(original, level, evaluate)
         validate(graph)
+        for old, new in zip(original.outputs, graph.outputs, strict=True):
+            assert all(size in (None, kept) for size, kept in zip(old.shape, new.shape, strict=True))
         for driver in DRIVERS:
-            executor = executor_of(graph, drivers=(driver, "reference"))
+            executor = stored_executor_of(graph, drivers=(driver, "reference"))
             for inputs, want in requests:
                 got = executor.run("forward", inputs)
-                assert [x.shape for x in got] == [x.shape for x in want]
+                assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
+                message = f"{level} on {driver}: {original.nodes}"
                 for ours, theirs in zip(got, want, strict=True):
-                    np.testing.assert_allclose(
-                        ours, theirs, 1e-4, 1e-4, err_msg=f"{level} on {driver}: {original.nodes}"
-                    )
+                    # Reducing an empty axis can lead to NaN, which XNNPACK does not carry through everything.
+                    at = ~np.isnan(theirs) if any(not x.size for x in inputs) else ...
+                    np.testing.assert_allclose(ours[at], theirs[at], kind.tolerance, kind.tolerance, err_msg=message)

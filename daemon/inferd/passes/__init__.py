@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops
+from inferd.graph import Graph, GraphBuilder, Node, OperandError, Tensor, ops
 from inferd.graph.builder import Evaluator
 from inferd.graph.enums import OPTIMIZATION_LEVELS, OptimizationLevel
 from inferd.graph.rewriting import replay
@@ -62,20 +62,30 @@ def optimize(graph: Graph, level: OptimizationLevel, evaluate: Evaluator) -> Gra
     return graph
 
 
-def run_pass(rewrite: Pass, graph: Graph, evaluate: Evaluator, inputs: Sequence[Tensor] | None = None) -> Graph:
-    """On the graph and on the bodies in it. A constant among `inputs` takes the place of the graph's input."""
-    inputs = graph.inputs if inputs is None else inputs
-    context = Context(graph, GraphBuilder(evaluate), evaluate)
+def run_pass(rewrite: Pass, graph: Graph, evaluate: Evaluator) -> Graph:
+    """On the graph and on the bodies in it."""
+    return _rewritten(rewrite, Context(graph, GraphBuilder(evaluate), evaluate), graph.inputs)
+
+
+def _rewritten(rewrite: Pass, context: Context, inputs: Sequence[Tensor]) -> Graph:
+    """A constant among `inputs` takes the place of the graph's input."""
 
     def rule(node: Node, operands: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
         if not isinstance(node.op, ops.ControlFlow):
             return rewrite(context, node, operands)
         # What has become constant moves into the bodies, where drivers need their weights so.
         own, captured = operands[: node.op.first_captured], operands[node.op.first_captured :]
-        bodies = [run_pass(rewrite, body, evaluate, _with_constants(body.inputs, captured)) for body in node.bodies]
+        try:
+            bodies = [rewritten_body(body, captured) for body in node.bodies]
+        except OperandError:  # a body that rejects its constants may never run
+            return None
         return context.builder.add_node(node.op, [*own, *(x for x in captured if not x.is_constant)], bodies)
 
-    outputs = replay(graph, context.builder, inputs, rule)
+    def rewritten_body(body: Graph, captured: Sequence[Tensor]) -> Graph:
+        inner = Context(body, GraphBuilder(context.evaluate), context.evaluate, outer=context)
+        return _rewritten(rewrite, inner, _with_constants(body.inputs, captured))
+
+    outputs = replay(context.graph, context.builder, inputs, rule)
     return context.builder.finish([x for x in inputs if not x.is_constant], outputs)
 
 

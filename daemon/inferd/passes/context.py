@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops
 from inferd.graph.builder import Evaluator
@@ -16,6 +17,16 @@ class Context:
     evaluate: Evaluator
     #: What the pass wants to remember about this graph.
     memo: dict[Hashable, Tensor] = field(default_factory=dict)
+    #: For a body, that of the graph around it.
+    outer: "Context | None" = None
+
+    def without_negative_zero(self, x: Tensor) -> Tensor:
+        """For floats that stand in for integers. It costs an addition, and only in a model that could tell."""
+        return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self._reads_signs_of_zero else x
+
+    @cached_property
+    def _reads_signs_of_zero(self) -> bool:
+        return self.outer._reads_signs_of_zero if self.outer else any(map(_reads_sign_of_zero, self.graph.nodes))
 
     def sole_producer(self, node: Node, operands: Sequence[Tensor], position: int) -> Node | None:
         """The new node that makes an operand, unless something else reads that too: it would then run twice."""
@@ -34,6 +45,13 @@ class Context:
         # A reshape that the old graph lacks comes from an earlier fusion, and is all that reads its input.
         layer = self.sole_producer(old, [x], 0) if isinstance(old.op, ops.Reshape) else self.builder.producer(x)
         return layer, lambda result: self.builder.add(ops.Reshape(), result, shape)
+
+
+def _reads_sign_of_zero(node: Node) -> bool:
+    if node.op.label in ("divide", "floor_divide"):
+        return not node.inputs[1].is_constant
+    inner = (inner for body in node.bodies for inner in body.nodes)
+    return node.op.label in ("atan2", "rsqrt", "power", "bitcast") or any(map(_reads_sign_of_zero, inner))
 
 
 #: Is shown each old node with its operands in the new graph, and returns what replaces its output, or None to keep it.

@@ -30,7 +30,7 @@ def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) ->
     (result,), stand_ins = builder.carry_over(node, operands), [*map(names.stand_in, operands)]
     if result.is_constant or not (probe := _probe(node.op, operands, stand_ins)):
         return result
-    if isinstance(node.op, ops.Convert) and result.real_type not in _SIZE_TYPES:
+    if isinstance(node.op, ops.Convert) and not names.fit(probe.known or (), result.real_type):
         probe = probe.with_shape(probe.shape)
     is_list = result.real_type in _SIZE_TYPES and result.rank < 2
     if is_list and probe.known and (sizes := names.sizes(probe.known, any_number=True)):
@@ -69,6 +69,11 @@ class _Names:
             return None
         return [self._size(value) if value in self._memo else value for value in values if value is not None]
 
+    def fit(self, values: Sequence[Dim], dtype: ElementType) -> bool:
+        """Whether a conversion to that type leaves them as they are."""
+        numbers = (value for value in values if value is not None and value not in self._memo)
+        return dtype in _SIZE_TYPES and all(dtype.limits[0] <= number <= dtype.limits[1] for number in numbers)
+
     def _name(self, origin: Tensor) -> int:
         name = random.Random(len(self._memo)).randrange(2**56, 2**60)
         self._memo[name] = origin
@@ -89,7 +94,8 @@ def _probe(op: ops.Operation, operands: Sequence[Tensor], stand_ins: Sequence[Te
         stand_ins = [Tensor.constant(np.int64(x.known[0])) if x.known and x.known[0] else x for x in stand_ins]
     with suppress(OperandError):
         probe = op.infer(*stand_ins)
-        return probe.with_shape(probe.shape, _selected(op, stand_ins) or probe.known)
+        known = _selected(op, stand_ins)
+        return probe.with_shape(probe.shape, known) if known and probe.shape == (len(known),) else probe
     if isinstance(op, ops.Reshape):  # whether the sizes fit is known only for a request
         with suppress(OperandError):
             return op.infer(operands[0], stand_ins[1])
@@ -104,8 +110,7 @@ def _selected(op: ops.Operation, operands: Sequence[Tensor]) -> tuple[Dim, ...] 
     lists = [x.known or x.integers() or (None,) for x in operands]
     length = max(map(len, lists))
     rows = [[values[at % len(values)] for values in lists] for at in range(length)]
-    known = tuple(_equal(*row) if is_equality else _chosen(*row) for row in rows)
-    return known if any(x.shape == (length,) for x in operands) else None
+    return tuple(_equal(*row) if is_equality else _chosen(*row) for row in rows)
 
 
 def _equal(left: Dim, right: Dim) -> Dim:

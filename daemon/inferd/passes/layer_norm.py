@@ -73,6 +73,7 @@ def _as_tensorflow(match: Matcher, product: Tensor, difference: Tensor) -> Tenso
 
 def _statistics(match: Matcher, root: Tensor, is_inverse: bool) -> _Statistics | None:
     """Of the tensor whose deviation, or its inverse, this is."""
+    rank = root.rank  # a number may have added axes
     if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
         root, is_inverse = quotient[1], False
     for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
@@ -84,6 +85,6 @@ def _statistics(match: Matcher, root: Tensor, is_inverse: bool) -> _Statistics |
             inner, op = match.node(mean, "reduce_mean"), outer.op
             if inner and inner.op == op and inner.inputs == (x,) and isinstance(op, ops.Reduce) and op.keep_dims:
                 axis = x.rank - len(op.axes)
-                if op.axes and min(op.axes) == axis and root.rank == x.rank:
+                if op.axes and min(op.axes) == axis and rank == x.rank:
                     return _Statistics(x, mean, ops.LayerNorm(axis, epsilon))
     return None

@@ -20,7 +20,7 @@ def fuse_padding(context: Context, node: Node, operands: Sequence[Tensor]) -> Te
     if not (pad and pad.op == ops.Pad() and pad.inputs[1].is_constant):
         return None
     batch, *space, channels = pad.inputs[1].value.reshape(2, 4).T[order].tolist()
-    if any(batch + channels) or 0 in pad.inputs[0].shape:
+    if any(batch + channels):
         return None
     rows, columns = ((own[0] + more[0], own[1] + more[1]) for own, more in zip(op.window.padding, space, strict=True))
     fused = replace(op, window=replace(op.window, padding=(rows, columns)))

@@ -7,11 +7,12 @@
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
-from inferd.graph import ElementType, GraphBuilder, Node, Tensor, ops
+from inferd.graph import ElementType, GraphBuilder, Node, OperandError, Tensor, ops
 from inferd.graph.builder import TO_THE_END
 from inferd.passes.context import Context
 from inferd.passes.matching import Matcher
@@ -27,9 +28,10 @@ def normalize_products(context: Context, node: Node, operands: Sequence[Tensor])
         return _with_computed_operands(context.builder, node.op, node, operands)
     builder, (x, matrix) = context.builder, operands
     if matrix.is_constant and matrix.value.size and matrix.rank <= x.rank + 1 and set(matrix.shape[:-2]) <= {1}:
-        weights = builder.transpose(builder.reshape(matrix, matrix.fixed_shape[-2:]), (1, 0))
-        x = builder.unsqueeze(x, [0] * (matrix.rank > x.rank))
-        return builder.add(ops.FullyConnected(), x, weights, encoding=node.output.encoding)
+        with suppress(OperandError):  # not all scales survive a reshape
+            weights = builder.transpose(builder.reshape(matrix, matrix.fixed_shape[-2:]), (1, 0))
+            x = builder.unsqueeze(x, [0]) if matrix.rank > x.rank else x
+            return builder.add(ops.FullyConnected(), x, weights, encoding=node.output.encoding)
     return _unmerged(builder, node, operands)
 
 
@@ -85,10 +87,10 @@ def _unfolded(builder: GraphBuilder, op: ops.Conv, x: Tensor, weights: Tensor) -
         stops = [starts[axis] + 1 - window.extent(axis, kernel[axis]) or TO_THE_END for axis in (0, 1)]
         taps.append(builder.add(ops.Slice((1, 2), window.strides), padded, builder.pack(starts), builder.pack(stops)))
     sizes = builder.sizes(taps[0])[:3]
-    fits = builder.add(ops.Compare(ops.Comparison.GREATER), builder.pack(sizes[1:]), builder.pack([0]))
-    shape = builder.add(ops.Check("the input is too small for the kernel"), builder.pack([*sizes, channels]), fits)
-    rows = builder.product(sizes)
+    if isinstance(rows := builder.product(sizes), Tensor):
+        fits = builder.add(ops.Compare(ops.Comparison.GREATER), builder.pack(sizes[1:]), builder.pack([0]))
+        rows = builder.add(ops.Check("the input is too small for the kernel"), rows, fits)
     patches = builder.add(ops.Concat(2), *(builder.reshape(tap, [rows, op.groups, group_channels]) for tap in taps))
     columns = builder.transpose(builder.reshape(weights, [op.groups, channels // op.groups, -1]), (0, 2, 1))
     product = builder.add(ops.Matmul(), builder.transpose(patches, (1, 0, 2)), columns)
-    return builder.add(ops.Reshape(), builder.transpose(product, (1, 0, 2)), shape)
+    return builder.reshape(builder.transpose(product, (1, 0, 2)), [*sizes, channels])

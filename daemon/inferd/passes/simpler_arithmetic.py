@@ -32,7 +32,8 @@ def simplify_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]
     if node.op.label == "multiply" and x is other:
         return context.builder.unary(UnaryFunction.SQUARE, x)
     if node.op.label == "convert" and x.dtype.is_integer:
-        return _as_floats(Matcher(context.builder), x, node.output.dtype, _MOST_TERMS)
+        floats = _as_floats(Matcher(context.builder), x, node.output.dtype, _MOST_TERMS)
+        return floats and context.without_negative_zero(floats)
     return None
 
 

@@ -2,7 +2,8 @@
 
 1. A guard for rows that are all masked becomes a softmax that gives zeros for them. PyTorch's tests the scores, the one
    in ONNX's `Attention` the mask, and exporters' `isnan(softmax(x))`; a NaN among the scores now stays one.
-2. `where(mask, lowest, scores)` before a softmax becomes a sum, in which the scores are lost to rounding.
+2. `where(mask, lowest, scores)` before a softmax becomes a sum, in which the scores are lost to rounding. One that is
+   NaN or plus infinity is not lost, and makes its row NaN.
 """
 
 import math
@@ -31,6 +32,8 @@ def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Te
     condition, zeros, shares = operands
     softmax = match.node(shares, "softmax")
     if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
+        return None
+    if condition.rank > shares.rank:
         return None
     scores = context.memo.get(softmax.inputs[0], softmax.inputs[0])  # as the guard knows them
     if (

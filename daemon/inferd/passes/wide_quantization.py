@@ -40,4 +40,5 @@ def _real(context: Context, x: Tensor) -> Tensor:
     scale = Tensor.constant(x.quantization.scale)
     low, high = (np.array(x.dtype.limits, float) - x.quantization.zero_point).tolist()
     steps = builder.add(ops.Binary(BinaryFunction.DIVIDE, activation=(low, high)), source.inputs[0], scale)
-    return builder.binary(BinaryFunction.MULTIPLY, builder.unary(ops.UnaryFunction.ROUND, steps), scale)
+    whole = context.without_negative_zero(builder.unary(ops.UnaryFunction.ROUND, steps))
+    return builder.binary(BinaryFunction.MULTIPLY, whole, scale)

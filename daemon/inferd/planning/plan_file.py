@@ -159,7 +159,8 @@ class _Packer:
             quantization = None
             if own := tensor.quantization:
                 # Zero points are nearly always all the same, and block-wise ones would be as large as the scales.
-                zero_points = own.zero_point if np.ptp(own.zero_point) else own.zero_point.flat[:1].reshape(())
+                are_same = own.zero_point.size and not np.ptp(own.zero_point)
+                zero_points = own.zero_point.flat[:1].reshape(()) if are_same else own.zero_point
                 quantization = self.array(own.scale), self.array(zero_points), own.axis, own.block_size
             data = self.array(tensor.value) if tensor.is_constant else None
             self.tensors.append(_Tensor(tensor.dtype, tensor.shape, quantization, data, tensor.known))

@@ -4,6 +4,7 @@ import math
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -43,9 +44,11 @@ class Shared:
 class PlanRunner:
     """Outputs are valid until the next run."""
 
-    def __init__(self, plan: Plan, shared: Shared) -> None:
+    def __init__(self, plan: Plan, shared: Shared, is_body: bool = False) -> None:
         self._plan = plan
-        self._steps = [(_ControlStep if step.bodies else _DriverStep)(step, shared) for step in plan.steps]
+        self._steps = [
+            _ControlStep(step, shared) if step.bodies else _DriverStep(step, shared, is_body) for step in plan.steps
+        ]
         read = (*(tensor for step in self._steps for tensor in step.inputs), *plan.outputs)
         self._constants = {tensor: tensor.value for tensor in read if tensor.is_constant}
 
@@ -63,7 +66,7 @@ class _ControlStep:
         self.inputs, self.outputs = node.inputs, node.outputs
         assert isinstance(node.op, ops.ControlFlow)
         self._op, self._step, self._shared = node.op, step, shared
-        self._bodies = [partial(self._turn, PlanRunner(body, shared)) for body in step.bodies]
+        self._bodies = [partial(self._turn, PlanRunner(body, shared, is_body=True)) for body in step.bodies]
 
     def run(self, operands: Sequence[Array]) -> Sequence[Array]:
         self._shared.last_turns[self._step] = 0
@@ -80,12 +83,15 @@ class _ControlStep:
 class _DriverStep:
     """Prepared at once if its shapes are fixed, and otherwise for each set of shapes that comes."""
 
-    def __init__(self, step: Step, shared: Shared) -> None:
+    def __init__(self, step: Step, shared: Shared, is_in_body: bool) -> None:
         self.inputs, self.outputs = step.graph.inputs, step.graph.outputs
         self._step, self._shared = step, shared
         self._recent: OrderedDict[tuple[Shape, ...], _Preparation] = OrderedDict()
-        is_fixed = all(tensor.is_fixed for tensor in self.inputs)
-        self._only = _Preparation(step, [tensor.shape for tensor in self.inputs], shared) if is_fixed else None
+        self._only: _Preparation | None = None
+        if all(tensor.is_fixed for tensor in self.inputs):
+            # A body may never run, so it is only the request that reaches it that fails.
+            with suppress(OperandError) if is_in_body else nullcontext():
+                self._only = _Preparation(step, [tensor.shape for tensor in self.inputs], shared)
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return (self._only or self._prepared_for(tuple(value.shape for value in inputs))).run(inputs)

@@ -124,7 +124,8 @@ class Pool(Activated, frozen=True):
         sizes = self.window.output_sizes(x.shape[1:3], self.kernel)
         for axis in (0, 1):
             extent = self.window.extent(axis, self.kernel[axis])
-            require(max(self.window.padding[axis]) < extent, "a window would hold nothing but padding")
+            has_pixels = x.shape[axis + 1] != 0 and max(self.window.padding[axis]) < extent
+            require(has_pixels, "a window would hold nothing but padding")
         return Tensor(x.real_type, (x.shape[0], *sizes, x.shape[3]))
 
     def work(self, node: "Node") -> int:

@@ -48,7 +48,8 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
         if size is None:
             return None
         slack = size + sum(self._pads(axis, size, kernel)) - self.extent(axis, kernel)
-        require(size > 0 and slack >= 0, f"a size of {size} is too small for a window of {self.extent(axis, kernel)}")
+        fits = slack >= 0 and (size > 0 or self.fit is Fit.FLOOR)  # explicit padding may be all that there is
+        require(fits, f"a size of {size} is too small for a window of {self.extent(axis, kernel)}")
         return slack // self.strides[axis] + 1
 
     def _pads(self, axis: int, size: int, kernel: int) -> Pair:
