@@ -81,6 +81,8 @@ class Scope:
         for index, argument in zip(self.subgraph.inputs, arguments, strict=True):
             self[index] = argument
         for operator in self.subgraph.operators:
+            if operator in self.caller.context.variables.initializers:
+                continue
             with blaming(operator.name):
                 operands = [None if index == ABSENT else self[index] for index in operator.inputs]
                 results = self.caller.context.lower(self, operator, operands)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _TYPES = dict(enumerate(_TYPE_NAMES.split()))
 _STORED_AS = {"complex64": "float32", "complex128": "float64", "int2": "int4", "resource": "int32"}
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _BLOCK_WISE = 2
-#: Stands in for the scale of a channel that is all zeros, which converters may give as 0.
+#: Stands in for the scale of a channel or a tensor that is all zeros, which converters may give as 0.
 _LEAST_SCALE = np.float32(1e-20)
 
 
@@ -38,6 +39,8 @@ class Declared:
     #: Its shape with a size for each free dimension.
     sizes: tuple[int, ...]
     type_name: str
+    #: False where an empty shape may mean that the converter did not know the rank.
+    has_rank: bool
 
     @property
     def is_complex(self) -> bool:
@@ -70,13 +73,21 @@ class Declarations:
         name, tensor = _type_name(table), self._plain(table)
         sizes = tensor.fixed_shape
         quantization = self._quantization(table.table(4), sizes) if tensor.dtype.is_integer else None
+        if name == "int16" and not quantization and len(_scales(table)) and self._is_16x8:
+            quantization = Quantization.of(_LEAST_SCALE)
         if not tensor.is_constant and (signature := table.integers(7)):
             shape = tuple(None if size == -1 else size for size in signature) + (2,) * name.startswith("complex")
             tensor = tensor.with_shape(shape)
         if tensor.dtype.size < 4:
             tensor = replace(tensor, quantization=quantization)
         tensor.check()
-        return Declared(table.string(3), tensor, Encoding(tensor.dtype, quantization), sizes, name)
+        has_rank = bool(table.integers(0) or table.integer(8, "B"))
+        return Declared(table.string(3), tensor, Encoding(tensor.dtype, quantization), sizes, name, has_rank)
+
+    @cached_property
+    def _is_16x8(self) -> bool:
+        """In such a model a scale of 0 marks a tensor of zeros. In others it marks plain integers."""
+        return any(_TYPES.get(table.integer(1, "b")) == "int16" and _scales(table).any() for table in self._tables)
 
     def _plain(self, table: Table) -> Tensor:
         if table.integer(10):
@@ -134,6 +145,11 @@ def _type_name(table: Table) -> str:
     if code not in _TYPES or name in ("string", "variant") or name.startswith("float8"):
         raise UnsupportedError(f"a tensor of type {name}")
     return name
+
+
+def _scales(table: Table) -> Array:
+    quantization = table.table(4)
+    return quantization.array(2, "f") if quantization else np.empty(0, np.float32)
 
 
 def _usable(scales: Array) -> Array:

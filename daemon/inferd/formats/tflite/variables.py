@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from inferd.formats.tflite.program import ABSENT, Operator, Program, Subgraph
-from inferd.graph import Tensor
+from inferd.graph import ElementType, Tensor
 from inferd.graph.errors import UnsupportedError
 
 
@@ -28,6 +30,8 @@ class Variables:
         #: For each subgraph: the names of its tensors that are state, and of all that a call of it may change.
         self.tensors: dict[int, dict[int, str]] = {}
         self.written: dict[int, set[str]] = {}
+        #: Operators whose only work is to give such a tensor its initial value. No call runs them.
+        self.initializers: set[Operator] = set()
         subgraphs = program.subgraphs.values()
         self._resources = {
             Handle.of(op).name for graph in subgraphs for op in graph.operators if op.name == "VAR_HANDLE"
@@ -44,13 +48,18 @@ class Variables:
     def _find_tensors(self, subgraph: Subgraph) -> dict[int, str]:
         """One that is marked as a variable is state only if it is read before anything is written to it."""
         seen, names = {ABSENT, *subgraph.inputs}, {}
+        starts: dict[int, Tensor] = {}
         for operator in subgraph.operators:
+            if start := _dequantized_start(subgraph, operator):
+                self.initializers.add(operator)
+                starts[operator.outputs[0]] = start
+                continue
             for index in operator.inputs:
                 if index not in seen and subgraph.tensors.is_variable(index):
                     if subgraph.tensors[index].tensor.is_constant:
                         raise UnsupportedError("TFLite variable tensor with stored contents")
                     names[index] = f"tensor {index} of subgraph {subgraph.index}"
-                    self.initial[names[index]] = subgraph.tensors[index].cleared
+                    self.initial[names[index]] = starts.get(index) or subgraph.tensors[index].cleared
                 seen.add(index)
             seen.update(operator.outputs)
         return names
@@ -73,6 +82,19 @@ class Variables:
             elif operator.name != "CALL_ONCE":
                 callees.update(operator.callees)
         return written.union(*(self.written[callee] for callee in callees), self._resources if writes_any else ())
+
+
+def _dequantized_start(subgraph: Subgraph, operator: Operator) -> Tensor | None:
+    """How a float16 model stores a first state. LiteRT dequantises a constant in the first call alone."""
+    if operator.name != "DEQUANTIZE" or not len(operator.inputs) == len(operator.outputs) == 1:
+        return None
+    if not subgraph.tensors.is_variable(operator.outputs[0]):
+        return None
+    source, target = (subgraph.tensors[index].tensor for index in (*operator.inputs, *operator.outputs))
+    if not (source.is_constant and source.real_type.is_float and target.dtype is ElementType.FLOAT32):
+        return None
+    with np.errstate(all="ignore"):
+        return Tensor.constant(source.real_value().astype(np.float32))
 
 
 class State:

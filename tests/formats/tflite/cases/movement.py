@@ -106,3 +106,18 @@ def shape_arithmetic(net):
     rest = net.add("REDUCE_PROD", net.add("GATHER", shape, [1, 2]), [0])
     rows = net.add("RESHAPE", x, net.add("PACK", batch, rest, valuesCount=2))
     net.returns(net.add("FULLY_CONNECTED", rows, drawn(real(5, 12)), None), x, shape)
+
+
+@model()
+def rows_that_pass_a_test(net):
+    """A squeeze of a list whose length the data decides. The file gives no rank for it."""
+    positions = net.add("WHERE", fed([True, False, True]), out=INT64)
+    net.returns(net.add("GATHER", real(3, 2), net.add("SQUEEZE", positions)))
+
+
+@model(steps=0)
+def zeros_in_a_16x8_model(net):
+    """Converters give a tensor of zeros the scale 0."""
+    x, zero = of_kind("int16", 2, 3), tensor("int16", scale=0.0)
+    zeros = net.add("FILL", fed([1, 3]), zero.but(data=np.int16(0)), out=zero)
+    net.returns(net.add("CONCATENATION", x, net.add("QUANTIZE", zeros, out=x.result)))

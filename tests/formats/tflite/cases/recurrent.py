@@ -166,6 +166,15 @@ def quantized_basic_lstm(net):
 
 
 @model()
+def state_of_a_float16_model(net):
+    """Its first value is a constant like the weights, and later calls must not go back to it."""
+    parameters, state, _ = lstm()
+    state = [net.add("DEQUANTIZE", drawn(tensor("float16", *x.shape), next(SEEDS)), out=x) for x in state]
+    x = sequence(2, False)
+    net.returns(net.add("UNIDIRECTIONAL_SEQUENCE_LSTM", x, *parameters, *state, fusedActivationFunction=TANH))
+
+
+@model()
 def state_that_an_operator_fills(net):
     """With a free batch, converters compute the first state. It is marked as a variable, and is none."""
     x = net.input(sequence(5, False))

@@ -20,6 +20,7 @@ from inferd.formats.tflite.operators import (  # noqa: F401 (they fill the table
     resizing,
     shapes,
     slicing,
+    squeezing,
 )
 from inferd.formats.tflite.operators.table import OPERATORS, lower
 

@@ -6,8 +6,7 @@ from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.builder import Size, scalar
-from inferd.graph.errors import UnsupportedError
-from inferd.graph.shapes import positive_axis, require
+from inferd.graph.shapes import require
 
 
 @operator("SHAPE")
@@ -34,26 +33,6 @@ def _reshape(call: Call) -> Tensor:
 @operator("EXPAND_DIMS")
 def _expand_dims(call: Call) -> Tensor:
     return call.builder.unsqueeze(call.copied(0), [call.axis(1, call.input(0).rank + 1)])
-
-
-@operator("SQUEEZE")
-def _squeeze(call: Call) -> Tensor:
-    x = call.copied(0)
-    axes = [positive_axis(axis, x.rank) for axis in call.options.integers("squeeze_dims")]
-    require(all(x.shape[axis] in (1, None) for axis in axes), f"{x} has no size of 1 on axes {axes}")
-    return call.builder.squeeze(x, axes or _axes_of_size_1(call, x))
-
-
-def _axes_of_size_1(call: Call, x: Tensor) -> list[int]:
-    """A rank cannot depend on the request, so the file's shapes decide for the free dimensions."""
-    declared = call.declared(0).tensor.shape
-    shape = x.shape if len(declared) != x.rank else [own or given for own, given in zip(x.shape, declared, strict=True)]
-    wanted = x.rank - call.output().tensor.rank + call.output().is_complex
-    for ones in ((1,), (1, None)):
-        axes = [axis for axis, size in enumerate(shape) if size in ones]
-        if x.is_fixed or len(axes) == wanted:
-            return [axis for axis in axes if x.shape[axis] != 0]
-    raise UnsupportedError("no axes, on free dimensions")
 
 
 def _given_shape(call: Call, position: int) -> list[Size]:
