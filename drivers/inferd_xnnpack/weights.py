@@ -35,10 +35,10 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic:
         return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) and not lacks_half else Arithmetic.FLOAT
     if not (x.quantization and weights.quantization and output.quantization):
         return Arithmetic.FLOAT
-    largest_rescale = scale_of(x) * weights.quantization.scale.max() / scale_of(output)
-    if weights.quantization.block_size or largest_rescale >= _LARGEST_RESCALE:
+    products = np.float64(scale_of(x)) * weights.quantization.scale
+    if weights.quantization.block_size or products.max() / scale_of(output) >= _LARGEST_RESCALE:
         return Arithmetic.FLOAT
-    if not (are_normal(weights.quantization.scale) and are_normal(_accumulator_scales(x, weights))):
+    if not (are_normal(weights.quantization.scale) and are_normal(products)):
         return Arithmetic.FLOAT
     is_one_grid = weights.quantization.is_per_tensor and weights.dtype in (ElementType.INT8, ElementType.UINT8)
     if is_one_grid and (x.dtype is weights.dtype is ElementType.UINT8 or not _is_symmetric(weights)):

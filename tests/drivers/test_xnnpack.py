@@ -35,6 +35,13 @@ def test_tied_quantised_weights_are_packed_for_each_layer(kind):
     assert_close(run(graph, random_inputs(graph), "xnnpack"), run(graph, random_inputs(graph)), 0.01)
 
 
+def test_a_quantised_layer_whose_scales_follow_the_input_channels():
+    weights = Tensor.constant(np.ones((2, 3), np.int8), Quantization.of([1, 2, 4], axis=1))
+    x = quantized(1, 3, scale=1, zero_point=0)
+    graph = build(lambda builder, x: builder.add(ops.FullyConnected(), x, weights, encoding=x.encoding), x)
+    assert run(graph, [np.int8([[1, 2, 3]])], "xnnpack")[0].tolist() == [[17, 17]]
+
+
 @pytest.mark.parametrize("kind", [ops.Conv, ops.ConvTranspose])
 def test_preparations_for_other_shapes_share_packed_weights_and_the_workspace(monkeypatch, kind):
     packed, take_used = [], WeightsCache.take_used

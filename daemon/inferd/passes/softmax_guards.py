@@ -26,9 +26,10 @@ def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Te
         return None
     builder, match = context.builder, Matcher(context.builder)
     if isinstance(node.op, ops.Softmax):
-        masked = _as_sum(match, operands[0])
+        if not (masked := _as_sum(match, operands[0])):
+            return None
         context.memo[masked] = operands[0]
-        return masked and builder.add(node.op, masked)
+        return builder.add(node.op, masked)
     condition, zeros, shares = operands
     softmax = match.node(shares, "softmax")
     if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
