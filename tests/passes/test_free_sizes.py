@@ -27,7 +27,14 @@ def expanded(x, y):
     return Expr(x.builder, integers(1, 1)).where(wanted.equal(-1), wanted)
 
 
+def unless_zero(x):
+    """As a size in an ONNX reshape is read."""
+    size = shape(x).take(0, 0)
+    return shape(heavy(x)).take(0, 1).where(size.equal(0), size)
+
+
 TRACED = {
+    "through a scalar selection": lambda x, y: unless_zero(x),
     "through layers": lambda x, y: shape(heavy(x)),
     "through a reshape": lambda x, y: shape(heavy(x).reshape([2, -1, x.builder.size(x.tensor, 0)])),
     "through a range": lambda x, y: shape(Expr(x.builder, 0).add(ops.Range(), shape(heavy(x)).take(0, 1), 1)),

@@ -138,3 +138,17 @@ def test_any_graph_gives_the_same_answers_however_it_is_cut(recipe, kept, placem
         executor_of(graph, placement=placement).run("forward", inputs), run(fixed, inputs), strict=True
     ):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_a_long_run_on_one_driver_is_cut_into_steps():
+    def negated(builder, x):
+        for _ in range(2001):
+            x = builder.unary(UnaryFunction.NEGATE, x)
+        return x
+
+    executor = executor_of(build(negated, real(2)))
+    assert [(step.driver, step.operations) for step in executor.report("forward")] == [
+        ("xnnpack", 2000),
+        ("xnnpack", 1),
+    ]
+    assert executor.run("forward", [np.float32([1, 2])])[0].tolist() == [-1, -2]

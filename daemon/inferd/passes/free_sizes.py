@@ -95,7 +95,7 @@ def _probe(op: ops.Operation, operands: Sequence[Tensor], stand_ins: Sequence[Te
     with suppress(OperandError):
         probe = op.infer(*stand_ins)
         known = _selected(op, stand_ins)
-        return probe.with_shape(probe.shape, known) if known and probe.shape == (len(known),) else probe
+        return probe.with_shape(probe.shape, known) if known and probe.shape in ((), (len(known),)) else probe
     if isinstance(op, ops.Reshape):  # whether the sizes fit is known only for a request
         with suppress(OperandError):
             return op.infer(operands[0], stand_ins[1])

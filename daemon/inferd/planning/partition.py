@@ -15,6 +15,8 @@ Refusals = Mapping[str, Sequence[str | None]]
 
 #: A step costs about what this many small operations cost on a slower driver.
 _OPERATIONS_A_STEP_COSTS = 2
+#: In nodes. It keeps loading linear where a driver, as XNNPACK does, takes quadratic time to plan a step's memory.
+_LARGEST_STEP = 2000
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _group(graph: Graph, choices: Mapping[Node, _Choice]) -> list[_Group]:
     while waiting := [driver for driver, nodes in ready.items() if nodes]:
         driver = min(waiting, key=lambda driver: min(map(order.__getitem__, ready[driver])))
         members: list[Node] = []
-        while ready[driver] and (driver or not members):  # each control-flow node is a step by itself
+        while ready[driver] and len(members) < (_LARGEST_STEP if driver else 1):  # control flow is a step by itself
             members.append(ready[driver].pop())
             release(finish(members[-1]))
         groups.append((driver, sorted(members, key=order.__getitem__)))
@@ -114,7 +116,7 @@ def _small_islands(
     for index, (driver, nodes) in enumerate(groups):
         neighbours = [*groups[max(index - 1, 0) : index], *groups[index + 1 : index + 2]]
         hosts = {host for host, _ in neighbours}
-        if driver is None or len(hosts) != 1 or (host := hosts.pop()) is None:
+        if driver is None or len(hosts) != 1 or (host := hosts.pop()) in (None, driver):
             continue
         if any(theirs[0] in moved for _, theirs in neighbours) or any(refusals[node][host] for node in nodes):
             continue
