@@ -107,6 +107,14 @@ def late_initialization():
     return net
 
 
+def pool_of_differences():
+    net = Net()
+    body, first, second = net.subgraph(real(), real())
+    body.returns(body.add("SUB", first, second))
+    options = {"windowDimensions": [2], "bodySubgraphIndex": body.index}
+    return net.returns(net.add("STABLEHLO_REDUCE_WINDOW", real(4), 0.0, **options))
+
+
 WEIGHTS = drawn(real(3, 4))
 INTEGER_LSTM = of_kind("int8", 2, 5), *one_way(dtype="int8", integer=True)
 REFUSED = {
@@ -126,6 +134,7 @@ REFUSED = {
     "an external buffer": single("ADD", real(2), drawn(real(2, fields={"externalBuffer": 1}))),
     "CALL_ONCE with a place after an assignment": late_initialization(),
     "LSTM with 8-bit gates": single("LSTM", *INTEGER_LSTM, intermediates=[of_kind("int8", 0)] * 12),
+    "a body that is no sum": pool_of_differences(),
     "multi-axis quantisation": with_details(3, make("MultiAxisQuantization")),
     "blocks of more than one axis": with_details(2, make("BlockwiseQuantization", blockSize=2, blockShape=[2, 2])),
 }

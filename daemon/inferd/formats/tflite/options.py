@@ -20,6 +20,7 @@ _REDUCER = (27, "keep_dims:b")
 _CONV_3D = (106, "padding:b stride_d stride_w stride_h activation:b dilation_d=1 dilation_w=1 dilation_h=1")
 _RANDOM = (114, "seed:q seed2:q")
 _CLIPS = "activation:b cell_clip proj_clip"
+_INDEXED_WINDOWS = "window_axes dropped_axes indexed_axes vector_axis:q"
 
 #: Each operator's type of options, and the fields up to the last that we read, as `name[:struct code][=default]`.
 _TABLES = {
@@ -77,7 +78,12 @@ _TABLES = {
     "SPLIT": (35, "count"),
     "SPLIT_V": (79, "count"),
     "SQUEEZE": (30, "squeeze_dims"),
+    "STABLEHLO_CASE": (_SECOND + 23, "branches"),
     "STABLEHLO_COMPOSITE": (_SECOND + 21, "name decomposition"),
+    "STABLEHLO_GATHER": (_SECOND + 16, f"{_INDEXED_WINDOWS} lengths"),
+    "STABLEHLO_PAD": (_SECOND + 10, "low high interior"),
+    "STABLEHLO_REDUCE_WINDOW": (_SECOND + 13, "window strides spread dilations padding body"),
+    "STABLEHLO_SCATTER": (_SECOND + 7, f"sorted:b {_INDEXED_WINDOWS} unique:b body"),
     "STRIDED_SLICE": (32, "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset:b"),
     "SUB": (28, "activation:b"),
     "SUM": _REDUCER,
@@ -135,6 +141,9 @@ class Options:
 
     def integers(self, name: str) -> tuple[int, ...]:
         return self._table.integers(self._fields[name].slot)
+
+    def longs(self, name: str) -> tuple[int, ...]:
+        return self._table.integers(self._fields[name].slot, "q")
 
     def reals(self, name: str) -> list[float]:
         return [*map(float, self._table.array(self._fields[name].slot, "f"))]

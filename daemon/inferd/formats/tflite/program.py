@@ -19,6 +19,8 @@ _CALLEES = {
     "CALL_ONCE": ("init",),
     "IF": ("then", "else"),
     "STABLEHLO_COMPOSITE": ("decomposition",),
+    "STABLEHLO_REDUCE_WINDOW": ("body",),
+    "STABLEHLO_SCATTER": ("body",),
     "WHILE": ("cond", "body"),
 }
 
@@ -29,6 +31,8 @@ class Operator:
         self.inputs, self.outputs, self.intermediates = table.integers(1), table.integers(2), table.integers(8)
         self.options = Options(name, table)
         self.callees = tuple(self.options[field] for field in _CALLEES.get(name, ()))
+        if name == "STABLEHLO_CASE":
+            self.callees = self.options.integers("branches")
 
     @cached_property
     def custom_options(self) -> CustomOptions:

@@ -21,6 +21,7 @@ from inferd.formats.tflite.operators import (  # noqa: F401 (they fill the table
     shapes,
     slicing,
     squeezing,
+    stablehlo,
 )
 from inferd.formats.tflite.operators.table import OPERATORS, lower
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from inferd.formats.composites.control import branch, loop
+from inferd.formats.composites.expression import Expr
 from inferd.formats.tflite.call import Call
 from inferd.formats.tflite.operators.table import operator
 from inferd.formats.tflite.scope import Caller, Value
@@ -41,17 +42,27 @@ def _composite(call: Call) -> Sequence[Value]:
     return _all_outputs(call, call.scope.caller.call(call.options["decomposition"], _arguments(call)))
 
 
-@operator("IF")
-def _if(call: Call) -> Sequence[Value]:
+@operator("IF", "STABLEHLO_CASE")
+def _choose(call: Call) -> Sequence[Value]:
+    """A case whose index is out of range takes its last branch."""
     caller, names, count = call.scope.caller, _changed_variables(call), len(call.operator.outputs)
+    callees = call.operator.callees
+    require(callees, "it has no branches")
 
-    def arm(index: int, body: GraphBuilder) -> list[Tensor]:
+    def arm(position: int, body: GraphBuilder) -> list[Tensor]:
         inner = caller.within(body)
-        results = _tensors(_all_outputs(call, inner.call(index, _arguments(call)[1:])))
-        stored = (body.reinterpret(x, call.output(position).tensor.encoding) for position, x in enumerate(results))
+        results = _tensors(_all_outputs(call, inner.call(callees[position], _arguments(call)[1:])))
+        stored = (body.reinterpret(x, call.output(at).tensor.encoding) for at, x in enumerate(results))
         return [*stored, *(inner.state[name] for name in names)]
 
-    results = branch(call.builder, call.input(0), *(partial(arm, index) for index in call.operator.callees))
+    def among(start: int, stop: int, body: GraphBuilder) -> Sequence[Tensor]:
+        if stop - start == 1:
+            return arm(start, body)
+        index, middle = Expr(body, call.input(0)), (start + stop) // 2
+        is_early = index if call.operator.name == "IF" else (index >= 0) & (index < middle)
+        return branch(body, is_early.tensor, partial(among, start, middle), partial(among, middle, stop))
+
+    results = among(0, len(callees), call.builder)
     caller.state.written.update(zip(names, results[count:], strict=True))
     return results[:count]
 

@@ -1,5 +1,7 @@
 """Operators that combine the elements along axes, and normalisations."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from inferd.formats.composites.arranging import iota, pad_axis, reverse
@@ -64,14 +66,22 @@ def _cumsum(call: Call) -> Tensor:
 def _reduce_window(call: Call) -> Expr:
     if (code := call.options["function"]) not in _WINDOW_FUNCTIONS:
         raise UnsupportedError(f"function {code}")
-    builder, x, (reduction, combination) = call.builder, call.expr(0), _WINDOW_FUNCTIONS[code]
+    reduction, combination = _WINDOW_FUNCTIONS[code]
     settings = [call.constants(position, "a window") for position in (2, 3, 4)]
+    return reduced_windows(call.expr(0), reduction, *settings).combine(combination, call.expr(1).reshape([]))
+
+
+def reduced_windows(x: Expr, reduction: Reduction, *settings: Sequence[int]) -> Expr:
+    """The settings are the windows' lengths, strides and dilations, each for all axes."""
+    builder = x.builder
     require(all(len(values) == x.tensor.rank and min(values, default=1) > 0 for values in settings), "bad window")
     for axis, (length, stride, dilation) in enumerate(zip(*settings, strict=True)):
+        if length == stride == 1:
+            continue
         slack = Expr(builder, builder.size(x.tensor, axis)) - Expr(builder, length - 1) * dilation - 1
         starts = iota(builder, (slack // stride + 1).maximum(0).size, 0, 2) * stride
         x = x.take(axis, starts + iota(builder, length, 1, 2) * dilation).reduce(reduction, [axis + 1])
-    return x.combine(combination, call.expr(1).reshape([]))
+    return x
 
 
 @operator("BUCKETIZE")

@@ -1,0 +1,163 @@
+"""The StableHLO operators that converters from PyTorch and JAX leave in a file. All work on stored elements."""
+
+from collections.abc import Sequence
+
+from inferd.formats.composites.arranging import dilate, iota, move_axis, pad, pad_axis
+from inferd.formats.composites.expression import Expr
+from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.operators.reductions import reduced_windows
+from inferd.formats.tflite.operators.table import operator
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.builder import Size
+from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import BinaryFunction, Reduction
+from inferd.graph.shapes import inverse_permutation, require
+
+_FUNCTIONS = {
+    "STABLEHLO_ADD": (Reduction.SUM, BinaryFunction.ADD),
+    "STABLEHLO_AND": (None, BinaryFunction.AND),
+    "STABLEHLO_MAXIMUM": (Reduction.MAX, BinaryFunction.MAXIMUM),
+    "STABLEHLO_MINIMUM": (Reduction.MIN, BinaryFunction.MINIMUM),
+    "STABLEHLO_MULTIPLY": (Reduction.PRODUCT, BinaryFunction.MULTIPLY),
+}
+_BUILTIN_TWINS = {
+    "ADD": "STABLEHLO_ADD",
+    "MAXIMUM": "STABLEHLO_MAXIMUM",
+    "MINIMUM": "STABLEHLO_MINIMUM",
+    "MUL": "STABLEHLO_MULTIPLY",
+}
+
+
+@operator(*_FUNCTIONS)
+def _binary(call: Call) -> Tensor:
+    return call.builder.binary(_FUNCTIONS[call.operator.name][1], call.stored(0), call.stored(1))
+
+
+def _combination(call: Call) -> tuple[Reduction, BinaryFunction] | None:
+    """What the body does with two elements. None is to take the second."""
+    if call.declared(0).is_complex:
+        raise UnsupportedError("complex numbers")
+    body = call.scope.caller.context.program.subgraphs[call.options["body"]]
+    require(len(body.inputs) == 2, "the body must take two elements")
+    if not body.operators and body.outputs == body.inputs[1:]:
+        return None
+    if len(body.operators) == 1:
+        (only,) = body.operators
+        reduction, function = _FUNCTIONS.get(_BUILTIN_TWINS.get(only.name, only.name), (None, None))
+        is_plain = sorted(only.inputs) == sorted(body.inputs) and not only.options.get("activation", 0)
+        if reduction and function and is_plain and only.outputs == body.outputs:
+            return reduction, function
+    raise UnsupportedError("a body that is no sum, product, maximum or minimum")
+
+
+def _spread(call: Call, factors: Sequence[int], before: Sequence[int], after: Sequence[int]) -> Tensor:
+    """The first input, with the second between its elements and around them."""
+    x, value = call.stored(0), call.builder.reshape(call.stored(1), [])
+    require(len(factors) == x.rank, "it needs one dilation for each axis")
+    for axis, factor in enumerate(factors):
+        x = dilate(call.builder, x, axis, factor, value)
+    return pad(call.builder, x, before, after, value)
+
+
+@operator("STABLEHLO_PAD")
+def _pad(call: Call) -> Tensor:
+    before, after, between = map(call.options.longs, ("low", "high", "interior"))
+    return _spread(call, [amount + 1 for amount in between], before, after)
+
+
+@operator("STABLEHLO_REDUCE_WINDOW")
+def _reduce_window(call: Call) -> Expr:
+    if not (combination := _combination(call)):
+        raise UnsupportedError("a body that combines nothing")
+    rank, options = call.input(0).rank, call.options
+    strides, factors, dilations = (options.longs(name) or (1,) * rank for name in ("strides", "spread", "dilations"))
+    amounts = options.longs("padding") or (0,) * 2 * rank
+    x = Expr(call.builder, _spread(call, factors, amounts[0::2], amounts[1::2]))
+    reduced = reduced_windows(x, combination[0], options.longs("window"), strides, dilations)
+    return reduced.combine(combination[1], call.builder.reshape(call.stored(1), []))
+
+
+class _Windows:
+    """The parts of the first input that start at the second, as rows of a table.
+
+    A row holds the axes that every window covers whole, so that no index is computed for each element.
+    """
+
+    def __init__(self, call: Call) -> None:
+        builder, indices, vector_axis = call.builder, call.input(1), call.options["vector_axis"]
+        self._builder, self._x = builder, call.stored(0)
+        self.window_axes, dropped, indexed = map(call.options.longs, ("window_axes", "dropped_axes", "indexed_axes"))
+        require(0 <= vector_axis <= indices.rank and indices.dtype.is_integer, "the indices do not fit its options")
+        indices = builder.unsqueeze(indices, [-1]) if vector_axis == indices.rank else indices
+        indices = move_axis(builder, indices, vector_axis, -1)
+        self._batch = builder.sizes(indices)[:-1]
+        starts = Expr(builder, indices).to(ElementType.INT64).reshape([*self._batch, len(indexed)])
+        self._starts = {axis: starts.take(-1, at) for at, axis in enumerate(indexed)}
+        #: The input's axes that a window has.
+        self.kept = [axis for axis in range(self._x.rank) if axis not in dropped]
+        self.rank = len(self._batch) + len(self.kept)
+        for axes, rank in ((dropped, self._x.rank), (indexed, self._x.rank), (self.window_axes, self.rank)):
+            require(len(set(axes) & set(range(rank))) == len(axes), "an axis is repeated or out of range")
+        require(len(self.window_axes) == len(self.kept), "each axis must be in the window or dropped")
+        require(sorted(self.window_axes) == [*self.window_axes], "the window's axes must be in order")
+
+    def locate(self, lengths: Sequence[Size], is_moved_to_fit: bool) -> tuple[Expr, Expr]:
+        """Takes a length for each kept axis. Gives the rows' numbers, and whether each lies inside the input."""
+        builder, x, length_of = self._builder, self._x, dict(zip(self.kept, lengths, strict=True))
+        whole = [axis for axis in self.kept if axis not in self._starts and length_of[axis] == x.shape[axis]]
+        partial = [axis for axis in self.kept if axis not in whole]
+        self._order = [*(axis for axis in range(x.rank) if axis not in whole), *whole]
+        self._row = [builder.size(x, axis) for axis in whole]
+        self._places = [*self._batch, *(length_of[axis] for axis in partial)]
+        place_of = dict(zip(self.kept, self.window_axes, strict=True))
+        #: From the axes of all windows together, to places and then rows.
+        self.to_rows = [at for at in range(self.rank) if at not in self.window_axes]
+        self.to_rows += [place_of[axis] for axis in (*partial, *whole)]
+        number = Expr(builder, builder.broadcast(Expr(builder, 0).tensor, self._places))
+        is_inside = number.equal(0)
+        for axis in self._order[: x.rank - len(whole)]:
+            size, position = builder.size(x, axis), Expr(builder, 0)
+            if axis in self._starts:
+                position = self._starts[axis].reshape([*self._batch, *[1] * len(partial)])
+                if is_moved_to_fit:
+                    position = position.minimum(Expr(builder, size) - length_of.get(axis, 1)).maximum(0)
+            if axis in partial:
+                position += iota(builder, length_of[axis], len(self._batch) + partial.index(axis), len(self._places))
+            number, is_inside = number * size + position, is_inside & (position >= 0) & (position < size)
+        return number, is_inside
+
+    @property
+    def table(self) -> Expr:
+        x = Expr(self._builder, self._x).transpose(self._order)
+        count = self._builder.product(self._builder.sizes(x.tensor)[: self._x.rank - len(self._row)])
+        return x.reshape([count, *self._row])
+
+    def restored(self, table: Expr) -> Expr:
+        sizes = [self._builder.size(self._x, axis) for axis in self._order]
+        return table.reshape(sizes).transpose(inverse_permutation(self._order))
+
+
+@operator("STABLEHLO_GATHER")
+def _gather(call: Call) -> Expr:
+    """A window is moved so that it fits."""
+    windows, lengths = _Windows(call), call.options.longs("lengths")
+    require(len(lengths) == call.input(0).rank and min(lengths, default=0) >= 0, "it needs a length for each axis")
+    numbers, is_inside = windows.locate([lengths[axis] for axis in windows.kept], is_moved_to_fit=True)
+    numbers = numbers.checked(is_inside, "the window is larger than the input")
+    return windows.table.take(0, numbers).transpose(inverse_permutation(windows.to_rows))
+
+
+@operator("STABLEHLO_SCATTER")
+def _scatter(call: Call) -> Expr:
+    """Updates that fall outside go to one more row, which is dropped."""
+    builder, windows, updates, combination = call.builder, _Windows(call), call.stored(2), _combination(call)
+    require(updates.rank == windows.rank, "the updates do not fit the indices")
+    numbers, is_inside = windows.locate([builder.size(updates, at) for at in windows.window_axes], False)
+    table = windows.table.tensor
+    count = builder.size(table, 0)
+    written = Expr(builder, pad_axis(builder, table, 0, 0, 1)).add(
+        ops.ScatterNd(combine=combination[0] if combination else None, wrap_negative=False),
+        numbers.where(is_inside, count).unsqueeze(-1),
+        builder.transpose(updates, windows.to_rows),
+    )
+    return windows.restored(Expr(builder, builder.slice(written.tensor, 0, 0, count)))
