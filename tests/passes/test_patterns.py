@@ -210,6 +210,11 @@ def sixteen_bits(x):
     return qdq(matmul(qdq(x, 5e-5, INT16), dequantized(x, 4, 5, axis=1)), 1e-4, INT16)
 
 
+@case("clamp", "convert", "convert", "add")
+def sixteen_bits_with_a_subnormal_scale(x):
+    return qdq(x.add(ops.Clamp((0.0, 6.0))), 3e-43, INT16) + x
+
+
 @case("multiply", "round", "clamp")
 def a_trip_through_integers(x):
     return (x * 200).apply(UnaryFunction.ROUND).add(ops.Clamp((0.0, 255.0))).to(ElementType.UINT8).to(FLOAT)

@@ -35,7 +35,8 @@ def _real(context: Context, x: Tensor) -> Tensor:
     assert x.quantization
     if x.is_constant:
         return Tensor.constant(x.real_value())
-    if not (source and isinstance(source.op, ops.Convert) and source.inputs[0].dtype is ElementType.FLOAT32):
+    is_dead = x.quantization.scale < np.finfo(np.float32).tiny  # drivers may take such a scale as 0, and divide by it
+    if is_dead or not (source and isinstance(source.op, ops.Convert) and source.inputs[0].dtype is ElementType.FLOAT32):
         return builder.convert(x, ElementType.FLOAT32)
     scale = Tensor.constant(x.quantization.scale)
     low, high = (np.array(x.dtype.limits, float) - x.quantization.zero_point).tolist()
