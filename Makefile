@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MUTATIONS ?= 2000
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
@@ -9,14 +10,14 @@ run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
 
 test: $(VENV)/.tools  ## the tests; those on the model corpus are skipped without it
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-models: $(VENV)/.tools  ## public models, which it downloads, against their makers' runtimes
 	$(PIP) --editable '.[models]'
 	$(BIN)/pytest -m downloads tests/test_public_models.py $(ARGS)
 
 fuzz: $(VENV)/.tools  ## a long search for a damaged file that is mishandled
-	INFERD_MUTATIONS=2000 $(BIN)/pytest --timeout 0 tests/formats tests/passes -k "damage or random_graphs" $(ARGS)
+	INFERD_MUTATIONS=$(MUTATIONS) $(BIN)/pytest --numprocesses auto --timeout 0 tests/formats tests/passes -k "damage or random_graphs" $(ARGS)
 
 lint: $(VENV)/.tools  ## style, types and import layers
 	$(BIN)/ruff check

@@ -17,26 +17,29 @@ PATTERNS = ["pte_*", "tflite_mobilenet_v2_uint8", "onnx_ultraface_rfb320"]
 pytestmark = pytest.mark.skipif(not CHECKER.exists(), reason="the model corpus is not there")
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--mostly-on", "xnnpack"],
-        ["--set", 'defaults.drivers=["reference"]'],
-        ["--set", "defaults.optimization=none"],
-        *(
-            ["--set", f"drivers.xnnpack.feature_level={cap}", "--set", "defaults.strict_slices=true"]
-            for cap in (1, 2, 3)
-        ),
-    ],
-    ids=lambda arguments: arguments[1],
-)
-def test_every_model_is_right(arguments):
+def check(*arguments, count):
     environment = os.environ | {"INFERD": INFERD, "PYTHONDONTWRITEBYTECODE": "1"}
     result = subprocess.run(
-        [sys.executable, CHECKER, *PATTERNS, *arguments], capture_output=True, text=True, env=environment, check=False
+        [sys.executable, CHECKER, *arguments], capture_output=True, text=True, env=environment, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("ok  ") >= 27
+    assert result.stdout.count("ok  ") >= count
+
+
+def test_every_model_is_right_and_mostly_on_xnnpack():
+    check("--mostly-on", "xnnpack", count=42)
+
+
+@pytest.mark.parametrize(
+    "setting", ['drivers=["reference"]', "optimization=none", "optimization=basic", "optimization=extended"]
+)
+def test_every_model_is_right_with(setting):
+    check("--set", f"defaults.{setting}", count=42)
+
+
+@pytest.mark.parametrize("cap", [1, 2, 3])
+def test_a_capped_driver_gives_the_same_answers(cap):
+    check(*PATTERNS, "--set", f"drivers.xnnpack.feature_level={cap}", "--set", "defaults.strict_slices=true", count=27)
 
 
 @pytest.mark.parametrize("cap", [1, 2, 3])
