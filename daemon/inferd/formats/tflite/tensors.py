@@ -111,7 +111,7 @@ class Declarations:
             if kind != _BLOCK_WISE:
                 raise UnsupportedError("custom or multi-axis quantisation")
             return self._block_wise(table.required(5, "a block-wise quantisation"), sizes)
-        if not table or not (scales := table.array(2, "f")).any():
+        if not table or not (scales := table.array(2, "f")).view("u4").any():  # as floats, a NaN may signal
             return None
         zero_points = table.array(3, "q")
         zero_point = zero_points if len(zero_points) > 1 else zero_points.sum()
