@@ -201,3 +201,11 @@ def chain_of_calls(depth, calls, last_callee=None):
 def test_calls_are_bounded(tmp_path, content, reason):
     with pytest.raises(ModelError, match=reason):
         executor_of(content, tmp_path)
+
+
+@pytest.mark.parametrize("other_scale", [0.0, 0.5])
+def test_a_scale_that_is_a_signalling_nan_is_an_error_and_no_warning(tmp_path, other_scale):
+    mark = np.float32(0.123)
+    content = single("ADD", *(tensor("int16", 2, scale=x) for x in (other_scale, mark))).content()
+    with pytest.raises(ModelError, match="scale"):
+        executor_of(content.replace(mark.tobytes(), np.uint32(0x7F800001).tobytes()), tmp_path)

@@ -87,7 +87,7 @@ class Declarations:
     @cached_property
     def _is_16x8(self) -> bool:
         """In such a model a scale of 0 marks a tensor of zeros. In others it marks plain integers."""
-        return any(_TYPES.get(table.integer(1, "b")) == "int16" and _scales(table).any() for table in self._tables)
+        return any(_TYPES.get(x.integer(1, "b")) == "int16" and _is_any_set(_scales(x)) for x in self._tables)
 
     def _plain(self, table: Table) -> Tensor:
         if table.integer(10):
@@ -111,7 +111,7 @@ class Declarations:
             if kind != _BLOCK_WISE:
                 raise UnsupportedError("custom or multi-axis quantisation")
             return self._block_wise(table.required(5, "a block-wise quantisation"), sizes)
-        if not table or not (scales := table.array(2, "f")).view("u4").any():  # as floats, a NaN may signal
+        if not table or not _is_any_set(scales := table.array(2, "f")):
             return None
         zero_points = table.array(3, "q")
         zero_point = zero_points if len(zero_points) > 1 else zero_points.sum()
@@ -150,6 +150,10 @@ def _type_name(table: Table) -> str:
 def _scales(table: Table) -> Array:
     quantization = table.table(4)
     return quantization.array(2, "f") if quantization else np.empty(0, np.float32)
+
+
+def _is_any_set(scales: Array) -> bool:
+    return bool(scales.view("u4").any())  # as floats, a NaN may signal
 
 
 def _usable(scales: Array) -> Array:
