@@ -1,4 +1,4 @@
-"""Shows that loading is linear: time and peak memory from a file to its first answer, at two sizes."""
+"""Shows that loading is linear: time and peak memory from a file through its trial run, at two sizes."""
 
 import multiprocessing
 import re
