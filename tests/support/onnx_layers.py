@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import helper
 
 from inferd.registry import REFERENCE, installed_drivers
 from support.models import assert_close, load, onnx_model
+from support.onnx_graphs import onnx_runtime
 
 RANDOM = np.random.default_rng(0)
 MICROSOFT = "com.microsoft"
@@ -30,10 +30,6 @@ def steps(dtype, *shape):
 def seven_bits(*shape):
     """Weights with which ONNX Runtime's products of uint8 and int8 do not saturate, as they can without VNNI."""
     return steps(np.int8, *shape) // 2
-
-
-def ints(*values):
-    return np.array(values, np.int64)
 
 
 def reals(*values):
@@ -103,13 +99,6 @@ def microsoft(kind, *operands, **settings):
     return node(kind, *operands, domain=MICROSOFT, **settings)
 
 
-def onnx_runtime(model, inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
-
-
 def compare(model, inputs, want, folder, tolerance, accelerated=True, drivers=DRIVERS):
     """Returns the plan on XNNPACK."""
     (path := folder / "model.onnx").write_bytes(model.SerializeToString())
@@ -125,7 +114,7 @@ def compare(model, inputs, want, folder, tolerance, accelerated=True, drivers=DR
 
 def check(case, folder, want=None):
     """With fixed and with free dimensions, against ONNX Runtime unless the answer is given."""
-    want = want or onnx_runtime(case.model(), case.inputs)
+    want = want or onnx_runtime(case.model())(case.inputs.values())
     rest = case.inputs, want, folder, case.tolerance, case.accelerated
     return compare(case.model(), *rest), compare(case.model(with_free_dimensions=True), *rest, DRIVERS - {REFERENCE})
 

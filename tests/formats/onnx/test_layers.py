@@ -5,7 +5,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
-from support.onnx_layers import Fed, check, each, ints, node, noise, pinned, reals, steps, uniform
+from support.onnx_graphs import ints
+from support.onnx_layers import Fed, check, each, node, noise, pinned, reals, steps, uniform
 
 LINE, IMAGE, VOLUME = Fed(noise(2, 4, 11)), Fed(noise(2, 4, 7, 10)), Fed(noise(2, 4, 5, 6, 7))
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
-from support.onnx_layers import Fed, check, each, ints, microsoft, noise, pinned, seven_bits, steps, uniform
+from support.onnx_graphs import ints
+from support.onnx_layers import Fed, check, each, microsoft, noise, pinned, seven_bits, steps, uniform
 
 HEADS, WIDTH = 4, 16
 FEATURES = HEADS * WIDTH

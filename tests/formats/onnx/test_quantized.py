@@ -7,20 +7,8 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from inferd.graph.errors import UnsupportedError
-from support.onnx_layers import (
-    Fed,
-    check,
-    each,
-    ints,
-    microsoft,
-    node,
-    noise,
-    pinned,
-    reals,
-    seven_bits,
-    steps,
-    uniform,
-)
+from support.onnx_graphs import ints
+from support.onnx_layers import Fed, check, each, microsoft, node, noise, pinned, reals, seven_bits, steps, uniform
 
 U8, I8 = np.uint8, np.int8
 #: Of an output that spans at least half its type. Kernels round ties in their own ways.

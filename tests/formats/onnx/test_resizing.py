@@ -7,7 +7,8 @@ import pytest
 from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
-from support.onnx_layers import Case, Fed, check, each, ints, node, noise, pinned, reals, steps, uniform
+from support.onnx_graphs import ints
+from support.onnx_layers import Case, Fed, check, each, node, noise, pinned, reals, steps, uniform
 
 IMAGE = Fed(noise(2, 3, 7, 10), free=(0, 2, 3))
 POSITIONS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "align_corners")

@@ -8,7 +8,8 @@ import pytest
 from onnx.helper import make_node
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 
-from support.onnx_layers import Case, Fed, compare, ints, noise, onnx_runtime, reals
+from support.onnx_graphs import ints, onnx_runtime
+from support.onnx_layers import Case, Fed, compare, noise, reals
 
 #: Of the output's range. Steps that round the other way spread through the layers.
 QUANTIZED = 0.02
@@ -81,7 +82,7 @@ def check_file(case, path, operators, tolerance):
     """Returns the plan on XNNPACK."""
     model = onnx.load(path)
     assert operators <= {node.op_type for node in model.graph.node}
-    plan = compare(model, case.inputs, onnx_runtime(model, case.inputs), path.parent, tolerance)
+    plan = compare(model, case.inputs, onnx_runtime(model)(case.inputs.values()), path.parent, tolerance)
     assert sum(step.macs for step in plan)
     return plan
 

@@ -22,6 +22,11 @@ def branch(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm
     if condition.is_constant:
         return (if_true if condition.value else if_false)(builder)
     bodies = [inner.finish(None, arm(inner)) for arm in (if_true, if_false) for inner in [builder.nested()]]
+    return add_if(builder, condition, bodies)
+
+
+def add_if(builder: GraphBuilder, condition: Tensor, bodies: Sequence[Graph]) -> Sequence[Tensor]:
+    """Each of the two bodies has as inputs the outer tensors that it reads. The node gives both of them all."""
     captured = tuple(dict.fromkeys(bodies[0].inputs + bodies[1].inputs))
     closed = [Graph(captured, body.nodes, body.outputs) for body in bodies]
     return builder.add_node(ops.If(), (condition, *captured), closed)

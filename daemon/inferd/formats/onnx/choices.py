@@ -10,9 +10,10 @@ from functools import partial
 
 import numpy as np
 
+from inferd.formats.composites.control import add_if
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.values import Choice, Value, map_tensors, variants
-from inferd.graph import ElementType, Graph, GraphBuilder, InferdError, OperandError, Tensor, ops
+from inferd.graph import ElementType, GraphBuilder, InferdError, OperandError, Tensor
 from inferd.graph.builder import scalar
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import element_count, require
@@ -140,9 +141,7 @@ class _Branch:
                 message = f"the request takes a branch that cannot run: {outcome}"
                 verdict = verdict.checked(verdict if side else ~verdict, message)
             bodies.append(inner.finish(None, [*results, verdict.tensor] if can_fail else results))
-        captured = tuple(dict.fromkeys(bodies[0].inputs + bodies[1].inputs))
-        closed = [Graph(captured, body.nodes, body.outputs) for body in bodies]
-        return self._builder.add_node(ops.If(), (self._condition, *captured), closed)
+        return add_if(self._builder, self._condition, bodies)
 
 
 def _is_few_numbers(x: Tensor) -> bool:

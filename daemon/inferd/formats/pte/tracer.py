@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from inferd.formats.common import blaming
+from inferd.formats.composites.control import add_if
 from inferd.formats.flatbuffer import item
 from inferd.formats.pte import aten
 from inferd.formats.pte.blocks import Block, Branch, Loop
@@ -140,9 +141,7 @@ class Tracer:
             tracer.run([block for block in arm if not isinstance(block, Move)])
             sources = {move.target: move.source for move in arm if isinstance(move, Move)}
             bodies.append(tracer._builder.finish(None, [tracer.tensor(sources.get(at, at)) for at in targets]))
-        captured = tuple(dict.fromkeys(bodies[0].inputs + bodies[1].inputs))
-        closed = [Graph(captured, body.nodes, body.outputs) for body in bodies]
-        self._leave(tracers, targets, self._builder.add_node(ops.If(), (condition, *captured), closed))
+        self._leave(tracers, targets, add_if(self._builder, condition, bodies))
 
     def _loop(self, loop: Loop) -> None:
         """Carries the counter, the tensors that the body copies into, and those that it stacks rows in."""

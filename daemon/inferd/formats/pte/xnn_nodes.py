@@ -5,9 +5,10 @@ from functools import partial
 
 import msgspec
 
+from inferd.formats.composites.accumulating import with_accumulator_scale
 from inferd.formats.flatbuffer import Table
 from inferd.formats.pte.xnn_values import XnnValue
-from inferd.graph import ElementType, GraphBuilder, Quantization, Tensor, ops
+from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.graph.shapes import require
@@ -72,21 +73,11 @@ class NodeReader:
     def emit_weighted(self, first: int, op: ops.Weighted, weights: Tensor) -> None:
         """The input, the weights, the bias and the output are in four slots from `first` on."""
         x = self.input(first, dynamic_axes=weights.rank - 1)
-        has_bias = self.table.integer(first + 2) != _NO_VALUE
-        bias = [_with_accumulator_scale(self.input(first + 2), x, weights)] if has_bias else []
+        bias = [self.input(first + 2)] if self.table.integer(first + 2) != _NO_VALUE else []
+        if bias and bias[0].dtype is ElementType.INT32 and bias[0].is_constant:
+            bias = [with_accumulator_scale(self.builder, bias[0], x.encoding, weights)]
         op = msgspec.structs.replace(op, activation=self.bounds, quantize_input=bool(self.value(first).dynamic_axes))
         self.emit(first + 3, op, x, weights, *bias)
-
-
-def _with_accumulator_scale(bias: Tensor, x: Tensor, weights: Tensor) -> Tensor:
-    """Runtimes add an int32 bias straight to the accumulator, whatever scale the file gives it."""
-    if not (bias.dtype is ElementType.INT32 and bias.is_constant and x.quantization and weights.quantization):
-        return bias
-    require(x.quantization.is_per_tensor, "the input has more than one scale")
-    scale = x.quantization.scale * weights.quantization.scale
-    bias = Tensor.constant(bias.value, Quantization.of(scale, axis=0 if scale.ndim else None))
-    bias.check()
-    return bias
 
 
 def _copy(node: NodeReader) -> None:

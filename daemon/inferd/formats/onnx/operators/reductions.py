@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from inferd.formats.composites.arranging import pad_axis, reverse
+from inferd.formats.composites.accumulating import cumulative
+from inferd.formats.composites.arranging import reverse
 from inferd.formats.composites.control import branch
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
@@ -112,11 +113,7 @@ def _cumulative(function: Reduction, call: Call) -> Tensor:
     x, is_exclusive, is_reversed = call.input(0), call.flag("exclusive"), call.flag("reverse")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
-        flipped = [axis] if is_reversed else []
-        terms = reverse(builder, x, flipped)
-        if is_exclusive:
-            terms = builder.slice(pad_axis(builder, terms, axis, 1, 0, int(function is Reduction.PRODUCT)), axis, 0, -1)
-        return reverse(builder, builder.add(ops.Cumulative(function, axis), terms), flipped)
+        return cumulative(builder, function, x, axis, is_exclusive, is_reversed)
 
     return select(call.builder, call.number(1).size, x.rank, along, "axis")
 

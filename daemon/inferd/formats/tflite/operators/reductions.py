@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inferd.formats.composites.arranging import iota, pad_axis, reverse
+from inferd.formats.composites.accumulating import cumulative
+from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import local_response_norm
 from inferd.formats.tflite.call import Call
@@ -54,12 +55,8 @@ def _arg_reduce(call: Call) -> Expr:
 
 @operator("CUMSUM")
 def _cumsum(call: Call) -> Tensor:
-    builder, axis = call.builder, call.axis(1, call.input(0).rank)
-    backwards = [axis] if call.options["reverse"] else []
-    x = reverse(builder, call.input(0), backwards)
-    if call.options["exclusive"]:
-        x = builder.slice(pad_axis(builder, x, axis, 1, 0), axis, 0, -1)
-    return reverse(builder, builder.add(ops.Cumulative(Reduction.SUM, axis), x), backwards)
+    x, is_exclusive, is_reversed = call.input(0), bool(call.options["exclusive"]), bool(call.options["reverse"])
+    return cumulative(call.builder, Reduction.SUM, x, call.axis(1, x.rank), is_exclusive, is_reversed)
 
 
 @operator("REDUCE_WINDOW")

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from inferd.formats.composites.accumulating import with_accumulator_scale
 from inferd.formats.composites.expression import Expr
-from inferd.graph import ElementType, Encoding, GraphBuilder, Quantization, Tensor, ops
+from inferd.graph import ElementType, Encoding, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
-from inferd.graph.shapes import require
 
 _LEAST_STEP = 1e-37
 
@@ -41,14 +41,8 @@ def signed_weights(weights: Tensor) -> Tensor:
 
 
 def accumulated(builder: GraphBuilder, bias: Tensor, x: Encoding, weights: Tensor) -> Tensor:
-    """An integer bias is added to the sum of products as it is, whatever scale the file gives it."""
-    bias = builder.reshape(bias, [-1]) if bias.rank != 1 else bias
-    if not (bias.dtype.is_integer and x.quantization and weights.quantization):
-        return bias
-    require(x.quantization.is_per_tensor, "the input has more than one scale")
-    with np.errstate(all="ignore"):
-        scale = x.quantization.scale * weights.quantization.scale
-    return builder.reinterpret(bias, Encoding(bias.dtype, Quantization.of(scale, axis=0 if scale.ndim else None)))
+    """A bias of any shape, as the vector that joins the sum of products."""
+    return with_accumulator_scale(builder, builder.reshape(bias, [-1]) if bias.rank != 1 else bias, x, weights)
 
 
 def layer(
