@@ -1,0 +1,35 @@
+"""Temperatures, and whether the processor is being slowed down."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferd.machine.kernel_files import read_number, read_text
+
+#: Cooling devices that work by slowing the cores, as opposed to fans.
+_SLOWING = ("cpufreq", "thermal-cpufreq", "idle-", "thermal-idle", "Processor", "intel_powerclamp")
+#: The bits in which a Raspberry Pi's firmware tells of the present. It throttles without the kernel's knowledge.
+_UNDER_VOLTAGE, _SLOWED = 0b0001, 0b1110
+
+
+@dataclass(frozen=True)
+class Thermals:
+    #: By the type of the zone, such as `cpu-thermal`. Of zones with one type, the hottest.
+    celsius: dict[str, float] = field(default_factory=dict)
+    #: By cause, for those that this machine reports.
+    throttled: dict[str, bool] = field(default_factory=dict)
+
+
+def read_thermals(sysfs: Path) -> Thermals:
+    """A sensor may take milliseconds to answer."""
+    found = Thermals()
+    for zone in sysfs.glob("class/thermal/thermal_zone*"):
+        if (thousandths := read_number(zone / "temp")) is not None:
+            name = read_text(zone / "type") or zone.name
+            found.celsius[name] = max(thousandths / 1000, found.celsius.get(name, -273.0))
+    devices = sysfs.glob("class/thermal/cooling_device*")
+    if states := [read_number(each / "cur_state") for each in devices if read_text(each / "type").startswith(_SLOWING)]:
+        found.throttled["kernel"] = any((state or 0) > 0 for state in states)
+    for file in sysfs.glob("devices/platform/soc*/*firmware/get_throttled"):
+        if (bits := read_number(file, 16)) is not None:
+            found.throttled.update(firmware=bool(bits & _SLOWED), under_voltage=bool(bits & _UNDER_VOLTAGE))
+    return found
