@@ -1,29 +1,23 @@
 """One model in a real daemon on loopback, called through tritonclient."""
 
-import re
-import socket
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from urllib.request import urlopen
 
 import numpy as np
 import tritonclient.http as triton
 from tritonclient.utils import triton_to_np_dtype
 
 from peers import Arrays
+from running import Running, running
 
 _MODEL = "model"
 
 
 class Daemon:
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self._client = triton.InferenceServerClient(address)
+    def __init__(self, daemon: Running) -> None:
+        self._daemon = daemon
+        self._client = triton.InferenceServerClient(f"127.0.0.1:{daemon.port}")
         self._metadata = self._client.get_model_metadata(_MODEL)
 
     def invented_inputs(self) -> Arrays:
@@ -45,38 +39,13 @@ class Daemon:
 
     def compute_seconds(self) -> float:
         """So far, in all drivers."""
-        with urlopen(f"http://{self._address}/metrics") as reply:
-            return sum(map(float, re.findall(rb"(?m)^inferd_compute_duration_seconds_sum\S+ (\S+)$", reply.read())))
+        return self._daemon.metric("compute_duration_seconds_sum")
 
 
 @contextmanager
 def serving(model: Path, threads: int) -> Iterator[Daemon]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, _MODEL + model.suffix).symlink_to(model.absolute())
-        command = [
-            sys.executable,
-            "-m",
-            "inferd",
-            "serve",
-            folder,
-            f"--listen={address}",
-            f"--cache-dir={folder}/.cache",
-        ]
-        with subprocess.Popen(
-            [*command, f"--set=drivers.xnnpack.threads={threads}", "--set=log.level=warning"]
-        ) as process:
-            try:
-                while process.poll() is None and not _is_ready(address):
-                    time.sleep(0.1)
-                yield Daemon(address)
-            finally:
-                process.terminate()
+    def link(folder: Path) -> None:
+        (folder / f"{_MODEL}{model.suffix}").symlink_to(model.absolute())
 
-
-def _is_ready(address: str) -> bool:
-    with suppress(OSError), urlopen(f"http://{address}/v2/health/ready"):
-        return True
-    return False
+    with running(link, f"drivers.xnnpack.threads={threads}") as daemon:
+        yield Daemon(daemon)

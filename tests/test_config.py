@@ -77,6 +77,11 @@ def test_a_file_from_windows_reads_the_same_and_its_paths_are_relative_to_it(tmp
         ("models.a.options=1", "'models.a.options' cannot be 1"),
         ("log.level=warn", "'log.level' cannot be 'warn'; did you mean 'warning'?"),
         ("defaults.max_queue=many", "'defaults.max_queue' cannot be 'many': expected int, got str"),
+        ("defaults.versions=2", 'expected "latest", "all", {latest = 2} for the highest two, or a list such as [1, 3]'),
+        ("models.a.versions={newest = 2}", "'models.a.versions' cannot be {'newest': 2}"),
+        ("defaults.versions=[]", "'defaults.versions' cannot be []"),
+        ("defaults.queue=lifo", "did you mean 'fifo'?"),
+        ("scheduler.workers=0", "expected int >= 1"),
         ("defaults.max_queue=0", "expected int >= 1"),
         ("defaults.drivers=xnnpack", "expected array, got str"),
         ("drivers.xnnpack.feature_level=5", "'drivers.xnnpack.feature_level' cannot be 5: expected int <= 4"),
@@ -116,6 +121,7 @@ def test_the_example_shows_every_key_with_its_default(tmp_path):
     def view(config):
         tables = msgspec.to_builtins(config, enc_hook=str)
         del tables["repository"]["path"], tables["repository"]["compile_memory"], tables["cache"]["dir"]
+        del tables["repository"]["memory_budget"], tables["scheduler"]["max_temperature"]
         return {name: keys for name, keys in tables.items() if name not in ("drivers", "models")}
 
     assert view(from_text(tmp_path, text)) == view(load_config(EXAMPLE)) == view(Config())

@@ -6,14 +6,16 @@ its id. Importing it must be cheap and load no device library, since the front p
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Annotated, ClassVar, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError
+from inferd.packed_weights import PackedWeights
 
-__all__ = ["Driver", "DriverError", "DriverOptions", "Executable"]
+__all__ = ["CpuOptions", "Driver", "DriverError", "DriverOptions", "Executable", "Host", "PackedWeights"]
 
 
 class DriverError(InferdError):
@@ -28,6 +30,26 @@ class DriverOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
     #: The highest level that the driver is shown, if that is below its own.
     feature_level: Annotated[int, msgspec.Meta(ge=1, le=LATEST_FEATURE_LEVEL)] = LATEST_FEATURE_LEVEL
+
+
+class CpuOptions(DriverOptions, frozen=True):
+    """For a driver that spreads a run over cores. The scheduler obeys these, and tells the driver through `Host`."""
+
+    #: The most threads that one inference uses; "auto" is one for each core of the fastest type.
+    threads: Literal["auto"] | Annotated[int, msgspec.Meta(ge=1, le=1024)] = "auto"
+    #: The cores that they may run on; none means all that the process may use.
+    cpus: frozenset[Annotated[int, msgspec.Meta(ge=0)]] = frozenset()
+
+
+@dataclass
+class Host:
+    """What the process gives to the drivers of one model. It has chosen the cores already."""
+
+    #: No run gets more threads than this, the calling one included.
+    max_threads: int = 1
+    #: What the run that is going on may use.
+    threads: int = 1
+    packed_weights: PackedWeights = field(default_factory=PackedWeights)
 
 
 class Executable(ABC):
@@ -57,14 +79,18 @@ class Driver(ABC, Generic[_Options]):
     #: Whether it takes nodes whose output shapes depend on the values in a request.
     handles_data_dependent_shapes: ClassVar[bool] = False
 
-    def __init__(self, options: _Options) -> None:
+    def __init__(self, options: _Options, host: Host) -> None:
         """Raises `DriverError` if the driver cannot work on this machine; models are then planned without it."""
-        self.options = options
+        self.options, self.host = options, host
+
+    @classmethod
+    def preload(cls) -> None:
+        """Make what workers can share, in the process that they are forked from. Start no thread, open no device."""
 
     @property
     @abstractmethod
     def build(self) -> str:
-        """Names the code and the device behind `refusals`. Cached plans are rebuilt when it changes."""
+        """Names the code and the device behind `refusals` and packed weights. The cache is rebuilt when it changes."""
 
     @abstractmethod
     def refusals(self, graph: Graph) -> Sequence[str | None]:

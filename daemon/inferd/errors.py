@@ -16,7 +16,24 @@ class NotFoundError(InferdError):
 
 
 class UnavailableError(InferdError):
-    """Not now: the model is not ready, or its queue is full."""
+    """Not now: the model is not ready, or the request cannot be taken."""
+
+
+class DroppedError(UnavailableError):
+    """A request is turned away to protect the others. The cause is a label for metrics."""
+
+    def __init__(self, cause: str, text: str) -> None:
+        super().__init__(text)
+        self.cause = cause
+
+
+class DeadlineError(InferdError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the request could not start within its timeout of {seconds:g} s")
+
+
+class WithdrawnError(Exception):
+    """The version that a request waited for has stopped serving. It is asked again, so no client sees this."""
 
 
 class ProcessError(InferdError):

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from inferd.driver import Driver, DriverError, OptionsMap
+from inferd.driver import Driver, DriverError, Host, OptionsMap
 from inferd.graph import Array, Graph, Node
 
 #: It runs every operation, so it also folds constants, whatever drivers a model lists.
@@ -28,10 +28,10 @@ def driver_type(driver: str) -> type[Driver[Any]]:
     return loaded
 
 
-def open_driver(driver: str, options: OptionsMap) -> Driver[Any]:
+def open_driver(driver: str, options: OptionsMap, host: Host | None = None) -> Driver[Any]:
     """A new instance, which sees only its own part of the options."""
     kind = driver_type(driver)
-    return kind(msgspec.convert(dict(options.get(driver)), kind.options_type))
+    return kind(msgspec.convert(dict(options.get(driver)), kind.options_type), host or Host())
 
 
 def evaluate(node: Node) -> list[Array]:

@@ -1,19 +1,17 @@
 """The driver, and the runtime that it makes of a graph."""
 
-import os
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import msgspec
 import numpy as np
 
-from inferd.driver import Driver, DriverError, DriverOptions, Executable
+from inferd.driver import CpuOptions, Driver, DriverError, Executable, Host
 from inferd.graph import Array, Graph
 from inferd_xnnpack import attention, elementwise, layers, lowering, movement  # noqa: F401 (they fill the table)
-from inferd_xnnpack.library import MAX_RANK, allocate, library
+from inferd_xnnpack.library import MAX_RANK, allocate, build_digest, declarations, library
 from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.subgraph import Subgraph
-from inferd_xnnpack.threads import running_on, thread_pool
+from inferd_xnnpack.threads import ThreadPool, thread_pool
 
 # Our passes have fused what can be. XNNPACK's own rewrites merge clamps across a change of quantisation.
 _NO_OPERATOR_FUSION = 0x80000000
@@ -21,32 +19,23 @@ _NO_OPERATOR_FUSION = 0x80000000
 _WORK_FOR_THREADS = 500_000
 
 
-class XnnpackOptions(DriverOptions, frozen=True):
-    #: The most threads that one inference uses; "auto" is one for each CPU.
-    threads: Literal["auto"] | Annotated[int, msgspec.Meta(ge=1, le=1024)] = "auto"
-    #: The CPUs that they run on; none means all that the process may use.
-    cpus: frozenset[Annotated[int, msgspec.Meta(ge=0)]] = frozenset()
-
-    def __post_init__(self) -> None:
-        if missing := self.cpus - (allowed := os.sched_getaffinity(0)):
-            raise ValueError(f"cpus names {sorted(missing)}, and this process may use only {sorted(allowed)}")
-
-
-class XnnpackDriver(Driver[XnnpackOptions]):
+class XnnpackDriver(Driver[CpuOptions]):
     feature_level = 4
-    options_type = XnnpackOptions
+    options_type = CpuOptions
 
-    def __init__(self, options: XnnpackOptions) -> None:
-        super().__init__(options)
-        self._cpus = options.cpus or frozenset(os.sched_getaffinity(0))
-        self._threads = len(self._cpus) if options.threads == "auto" else min(options.threads, len(self._cpus))
-        self._weights = WeightsCache()
+    def __init__(self, options: CpuOptions, host: Host) -> None:
+        super().__init__(options, host)
+        self._weights = WeightsCache(host.packed_weights)
         # A model's runtimes run one at a time, so they share the memory of their intermediate values.
         self._workspace = library().create("create_workspace", "release_workspace")
 
+    @classmethod
+    def preload(cls) -> None:
+        declarations()
+
     @property
     def build(self) -> str:
-        return library().build
+        return build_digest()
 
     def refusals(self, graph: Graph) -> Sequence[str | None]:
         return [lowering.refuse(node) for node in graph.nodes]
@@ -56,20 +45,21 @@ class XnnpackDriver(Driver[XnnpackOptions]):
         for node in graph.nodes:
             lowering.define(subgraph, node)
         worth_threads = sum(node.op.work(node) for node in graph.nodes) >= _WORK_FOR_THREADS
-        pool = thread_pool(self._threads if worth_threads else 1, self._cpus)
-        arguments = (subgraph.handle, self._weights.provider, self._workspace, pool, _NO_OPERATOR_FUSION)
+        pool = thread_pool(self.host.max_threads if worth_threads else 1)
+        pool.use(self.host.max_threads)  # XNNPACK sizes tiles and scratch memory by this, so later runs can have fewer
+        arguments = (subgraph.handle, self._weights.provider, self._workspace, pool.handle, _NO_OPERATOR_FUSION)
         try:
             handle = library().create("create_runtime_v4", "delete_runtime", *arguments)
         finally:
             packed = self._weights.take_used()
-        return _Runtime(graph, handle, self.options.cpus, retained=[self._weights, packed, subgraph.retained])
+        return _Runtime(graph, handle, pool, self.host, retained=[self._weights, packed, subgraph.retained])
 
 
 class _Runtime(Executable):
     """Shaped and bound to its own buffers once, so that a run is a copy of the inputs and one call."""
 
-    def __init__(self, graph: Graph, handle: Any, cpus: frozenset[int], retained: object) -> None:
-        self._handle, self._cpus, self._retained = handle, cpus, retained
+    def __init__(self, graph: Graph, handle: Any, pool: ThreadPool, host: Host, retained: object) -> None:
+        self._handle, self._pool, self._host, self._retained = handle, pool, host, retained
         self._library = xnn = library()
         buffers = [allocate(tensor.fixed_shape, tensor.dtype.numpy) for tensor in graph.inputs + graph.outputs]
         self._inputs, self._outputs = buffers[: len(graph.inputs)], buffers[len(graph.inputs) :]
@@ -89,9 +79,6 @@ class _Runtime(Executable):
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         for buffer, value in zip(self._inputs, inputs, strict=True):
             buffer[...] = value
-        if self._cpus:
-            with running_on(self._cpus):
-                self._library.call("invoke_runtime", self._handle)
-        else:
-            self._library.call("invoke_runtime", self._handle)
+        self._pool.use(self._host.threads)
+        self._library.call("invoke_runtime", self._handle)
         return self._outputs

@@ -5,6 +5,7 @@ check each through a numeric result.
 """
 
 import enum
+import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ typedef struct {
 } weights_provider;
 
 void* pthreadpool_create(size_t threads);
+size_t pthreadpool_set_threads_count(void*, size_t threads);
 
 int xnn_initialize(void* allocator);
 char* xnn_experimental_get_build_identifier_data(void);
@@ -121,14 +123,22 @@ _STATUSES = {
 }
 
 
+@cache
+def declarations() -> Any:
+    import cffi  # not at the top: the front imports this package, and has no use for it
+
+    ffi = cffi.FFI()
+    ffi.cdef(_DECLARATIONS)
+    for name in ("void*", "void**", "u32*", "size_t*", "size_t[]", "uintptr_t", "weights_provider*"):
+        ffi.typeof(name)  # it is remembered, so that no worker has to run the parser
+    return ffi
+
+
 class Library:
     """CFFI releases the GIL for the length of each call."""
 
     def __init__(self) -> None:
-        import cffi  # not at the top: the front imports this package, and has no use for it
-
-        ffi: Any = cffi.FFI()
-        ffi.cdef(_DECLARATIONS)
+        ffi = declarations()
         try:
             self.ffi, self.c = ffi, ffi.dlopen(str(_PATH))
         except OSError as error:
@@ -155,6 +165,13 @@ class Library:
 @cache
 def library() -> Library:
     return Library()
+
+
+@cache
+def build_digest() -> str:
+    """Of XNNPACK and of this package, which together decide what packed weights look like."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join([library().build.encode(), *sources])).hexdigest()
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

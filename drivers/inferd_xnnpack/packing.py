@@ -1,4 +1,4 @@
-"""Shares packed weights between a model's runtimes, so that a new input shape neither repacks nor doubles them.
+"""Shares packed weights between a model's runtimes and between processes, so that none repacks or doubles them.
 
 XNNPACK asks for packed weights by the addresses of filter and bias. That is not enough: the packed bytes also hold the
 scales and zero points of the whole operation, so two layers with tied weights would get each other's. Every distinct
@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from inferd.graph import Array
+from inferd.driver import PackedWeights
+from inferd.graph import Array, Node
 from inferd_xnnpack.library import allocate, library
 
 _NOT_FOUND = 2**64 - 1
@@ -20,37 +21,44 @@ _NOT_FOUND = 2**64 - 1
 
 @dataclass
 class Layer:
+    #: The same in every process.
+    key: str
     bias: Array
-    #: By XNNPACK's seed and kernel fingerprint, since it may pack one layer in several ways.
-    packed: dict[tuple[int, int], Array] = field(default_factory=dict)
+    #: By name: what the plan did not bring.
+    packed: dict[str, Array] = field(default_factory=dict)
+
+    def name(self, key: Any) -> str:
+        """With XNNPACK's seed and kernel fingerprint, since it may pack one layer in several ways."""
+        return f"{self.key}-{key.seed:x}-{key.fingerprint:x}"
 
 
 class WeightsCache:
     """Holds nothing itself: weights live for as long as a runtime holds their layer, or what `take_used` gave it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: PackedWeights) -> None:
+        self._stored = stored
         self._by_key: WeakValueDictionary[Hashable, Layer] = WeakValueDictionary()
         self._by_address: WeakValueDictionary[int, Layer] = WeakValueDictionary()
         self._reserved = allocate((0,), np.dtype(np.uint8))
         self._used: list[Array] = []
         ffi = library().ffi
         # An offset is simply an address. A callback that raises returns its `error`, which XNNPACK takes as a failure.
-        self._callbacks = {
-            "look_up": ffi.callback("size_t(void*, weights_key*)", self._look_up, error=_NOT_FOUND),
-            "reserve_space": ffi.callback("void*(void*, size_t)", self._reserve),
-            "look_up_or_insert": ffi.callback(
-                "size_t(void*, weights_key*, void*, size_t)", self._insert, error=_NOT_FOUND
-            ),
-            "is_finalized": ffi.callback("bool(void*)", lambda _: True),
-            "offset_to_addr": ffi.callback("void*(void*, size_t)", lambda _, offset: ffi.cast("void*", offset)),
+        functions: dict[str, tuple[Callable[..., object], int | None]] = {
+            "look_up": (self._look_up, _NOT_FOUND),
+            "reserve_space": (self._reserve, None),
+            "look_up_or_insert": (self._insert, _NOT_FOUND),
+            "is_finalized": (lambda _: True, None),
+            "offset_to_addr": (lambda _, offset: ffi.cast("void*", offset), None),
         }
+        fields = dict(ffi.typeof("weights_provider*").item.fields)
+        self._callbacks = {name: ffi.callback(fields[name].type, *entry) for name, entry in functions.items()}
         self.provider: Any = ffi.new("weights_provider*", self._callbacks)
 
-    def layer(self, key: Hashable, make_bias: Callable[[], Array]) -> Layer:
-        """`key` must hold all that the packed bytes depend on."""
-        if (layer := self._by_key.get(key)) is None:
+    def layer(self, node: Node, make_bias: Callable[[], Array]) -> Layer:
+        what, weights = (node.op, node.inputs[0].encoding, node.output.encoding), node.inputs[1:]
+        if (layer := self._by_key.get(key := (what, weights))) is None:
             values = make_bias()
-            layer = Layer(allocate(values.shape, values.dtype))
+            layer = Layer(self._stored.key("xnnpack", *what, *weights), allocate(values.shape, values.dtype))
             layer.bias[...] = values
             self._by_key[key] = self._by_address[layer.bias.ctypes.data] = layer
         return layer
@@ -67,9 +75,12 @@ class WeightsCache:
         self._used.append(packed)
         return packed.ctypes.data
 
+    def _packed(self, layer: Layer, key: Any) -> Array | None:
+        stored = self._stored.get(layer.name(key))
+        return layer.packed.get(layer.name(key)) if stored is None else stored
+
     def _look_up(self, _: Any, key: Any) -> int:
-        layer = self._layer_of(key)
-        packed = layer.packed.get((key.seed, key.fingerprint)) if layer else None
+        packed = self._packed(layer, key) if (layer := self._layer_of(key)) else None
         return _NOT_FOUND if packed is None else self._hand_out(packed)
 
     def _reserve(self, _: Any, size: int) -> Any:
@@ -77,7 +88,10 @@ class WeightsCache:
         return library().pointer(self._reserved)
 
     def _insert(self, _: Any, key: Any, pointer: Any, size: int) -> int:
+        if (layer := self._layer_of(key)) is None:
+            return self._hand_out(self._reserved)
         # A transposed convolution packs without looking first, so its layer may have these bytes already.
-        layer = self._layer_of(key)
-        packed = layer.packed.setdefault((key.seed, key.fingerprint), self._reserved) if layer else self._reserved
+        if (packed := self._packed(layer, key)) is None:
+            packed = layer.packed[layer.name(key)] = self._reserved
+            self._stored.offer(layer.name(key), packed)
         return self._hand_out(packed)

@@ -102,9 +102,7 @@ def define_operands(
     x, weights = node.inputs[:2]
     # A transposed convolution takes float32 weights even if it computes in half precision.
     floats = ElementType.FLOAT32 if isinstance(op, ops.ConvTranspose) else x.dtype
-    layer = subgraph.weights.layer(
-        (op, node.inputs[1:], x.encoding, node.output.encoding), lambda: _bias(node, arithmetic, floats)
-    )
+    layer = subgraph.weights.layer(node, lambda: _bias(node, arithmetic, floats))
     subgraph.retained.append(layer)
     bias = (layer.bias.shape, library().pointer(layer.bias), NO_ID, 0)
 

@@ -143,6 +143,8 @@ def test_concurrent_requests_get_their_own_answers(daemon):
             body(outputs=[{"name": "y", "parameters": {"classification": 1}}]),
             "'classification' is not supported",
         ),
+        ("echo_FLOAT", body(parameters={"priority": -1}), "Expected `int` >= 0 - at `$.parameters.priority`"),
+        ("echo_FLOAT", body(parameters={"timeout": 0.5}), "Expected `int`, got `float` - at `$.parameters.timeout`"),
         ("echo_FLOAT", body(parameters={"sequence_start": True}), "need a sequence_id"),
         ("digits", body([[[0] * 8] * 4] * 2, shape=[1, 8, 8], name="image"), "nested, and not in the shape [1, 8, 8]"),
         ("pte_free_dimensions", body([1, 99], "INT64", [1, 2], "input_0"), "index 99 is out of range for a size of 12"),
@@ -205,6 +207,7 @@ def test_metrics_count_by_model_version_and_driver(daemon):
     assert {key: change for key, change in changes.items() if key[0].endswith(("_total", "_count"))} == {
         ("inferd_requests_total", "1", "200", "digits"): 2,
         ("inferd_requests_total", "1", "400", "digits"): 1,
+        ("inferd_runs_total", "1", str(int(after["inferd_cores",])), "digits"): 2,
         ("inferd_request_duration_seconds_count", "1", "digits"): 2,
         ("inferd_queue_duration_seconds_count", "1", "digits"): 2,
         ("inferd_compute_duration_seconds_count", "1", "digits", "xnnpack"): 2,

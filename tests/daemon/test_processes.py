@@ -5,12 +5,11 @@ import os
 import resource
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from support.daemon import eventually, serving
+from support.daemon import eventually, has_ended, serving
 from support.models import adder, model_file
 
 STEP = [
@@ -23,7 +22,7 @@ STEP = [
 def live(models, tmp_path):
     (models / "m.onnx").write_bytes(adder(1))
     (models / "state.pte").write_bytes(model_file("pte_state").read_bytes())
-    with serving(models, tmp_path, "models.m.max_queue=2") as daemon:
+    with serving(models, tmp_path) as daemon:
         yield daemon
 
 
@@ -31,21 +30,8 @@ def maps(process):
     return Path(f"/proc/{process}/maps").read_text()
 
 
-def has_unread_request(worker):
-    """Whether the front has put the input of a first request into the worker's memory."""
-    buffers = [link for link in Path(f"/proc/{worker}/fd").iterdir() if "inferd-tensors" in str(link.readlink())]
-    return any(link.stat().st_blocks for link in buffers)
-
-
-def has_ended(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
-
-
 def test_only_workers_load_xnnpack_and_they_map_plans_and_not_model_files(daemon):
-    ((spawner,), (worker,)) = daemon.children("spawner"), daemon.children("worker")
+    (spawner,), (worker, *_) = daemon.children("spawner"), daemon.children("worker")
     for process in (daemon.process.pid, spawner):
         assert "libexecutorch" not in maps(process)
     for process in (daemon.process.pid, spawner, worker):
@@ -54,48 +40,6 @@ def test_only_workers_load_xnnpack_and_they_map_plans_and_not_model_files(daemon
     assert ".plan" in maps(worker)
     assert str(daemon.models) not in maps(worker)
     assert len(list(Path(f"/proc/{spawner}/task").iterdir())) == 1
-
-
-def test_a_dead_worker_is_replaced_and_its_sequences_get_an_error(live):
-    def step(**flags):
-        return live.infer("state", {"inputs": STEP, "parameters": {"sequence_id": 1, **flags}})
-
-    first = step().json
-    assert step().json != first
-    (worker,) = live.children("worker")
-    os.kill(worker, signal.SIGKILL)
-    eventually(lambda: live.amount("m") == 1)
-    status, error = step().error
-    assert status == 400
-    assert "the state of sequence 1 is gone" in error
-    assert step(sequence_start=True).json == first
-
-
-def test_a_full_queue_is_a_503_and_a_worker_that_dies_under_a_request_a_500(live):
-    (worker,) = live.children("worker")
-    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [0]}]}
-    os.kill(worker, signal.SIGSTOP)
-    with ThreadPoolExecutor(3) as pool:
-        replies = [pool.submit(live.infer, "m", request) for _ in range(3)]
-        eventually(lambda: b'inferd_queue_length{model="m",version="1"} 2' in live.get("/metrics").body)
-        assert live.infer("m", request).error == (503, "2 requests are waiting for 'm' (max_queue)")
-        os.kill(worker, signal.SIGKILL)
-    replies = sorted((reply.result() for reply in replies), key=lambda reply: reply.status)
-    assert [reply.status for reply in replies] == [200, 200, 500]
-    assert replies[2].json == {"error": "the worker process was killed by SIGKILL"}
-
-
-def test_a_model_can_be_removed_after_its_worker_died_under_a_request(live):
-    (worker,) = live.children("worker")
-    os.kill(worker, signal.SIGSTOP)
-    with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(live.amount, "m")
-        eventually(lambda: has_unread_request(worker))
-        os.kill(worker, signal.SIGKILL)
-    assert reply.result() is None
-    (live.models / "m.onnx").unlink()
-    eventually(lambda: b'model="m"' not in live.get("/metrics").body)
-    assert live.infer("state", {"inputs": STEP}).status == 200
 
 
 def test_a_load_that_fails_for_want_of_descriptors_is_tried_again(models, tmp_path):
@@ -122,20 +66,26 @@ def test_a_request_that_is_still_arriving_at_sigterm_is_answered(live):
     assert live.process.wait(60) == 0
 
 
-def test_a_dead_spawner_is_replaced(live):
-    (spawner,) = live.children("spawner")
-    (worker,) = live.children("worker")
-    os.kill(spawner, signal.SIGKILL)
+def test_a_dead_spawner_takes_its_children_with_it_and_is_replaced(live):
+    for _ in range(2):
+        (spawner,), workers = live.children("spawner"), live.children("worker")
+        with live.traffic("m") as seen:
+            os.kill(spawner, signal.SIGKILL)
+            eventually(lambda workers=workers: all(map(has_ended, workers)))
+            assert live.amount("m") == 1
+        assert seen == {1}
     (live.models / "new.onnx").write_bytes(adder(2))
     eventually(lambda: live.amount("new") == 2)
-    live.process.terminate()
-    eventually(lambda: has_ended(worker))
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGKILL, -9)])
-def test_no_process_outlives_the_front(live, number, code):
+def test_no_process_or_shared_memory_outlives_the_front(live, number, code):
     children = live.children()
+    mapped = {line.split(maxsplit=5)[-1] for pid in children for line in maps(pid).splitlines() if " rw-s " in line}
+    assert mapped == {"/memfd:inferd-tensors (deleted)"}  # with no name, it goes with its last process
     os.kill(live.children("worker")[0], signal.SIGSTOP)
+    if number == signal.SIGKILL:
+        os.kill(live.children("spawner")[0], signal.SIGSTOP)
     live.process.send_signal(number)
     assert live.process.wait(60) == code
     eventually(lambda: all(map(has_ended, children)))

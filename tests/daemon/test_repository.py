@@ -2,22 +2,12 @@
 
 import os
 import shutil
-import threading
-import time
 
-import numpy as np
-import onnx
 import pytest
-from onnx import helper
 
 from inferd.repository.layout import scan_directory
-from support.daemon import eventually, serving
-from support.models import FIXTURES, adder, model_file, onnx_model
-
-
-def put(path, content=b""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+from support.daemon import eventually, put, request_of, serving
+from support.models import adder, model_file
 
 
 def test_what_a_scan_finds_skips_and_ignores(models):
@@ -56,7 +46,7 @@ def test_what_a_scan_finds_skips_and_ignores(models):
 @pytest.fixture
 def live(models, tmp_path):
     """With no periodic rescan, so that it is inotify that is tested."""
-    with serving(models, tmp_path, "repository.rescan_interval=9999") as daemon:
+    with serving(models, tmp_path, "repository.rescan_interval=9999", "repository.removal_delay=0") as daemon:
         yield daemon
 
 
@@ -93,35 +83,34 @@ def test_the_highest_version_that_loads_is_served(live):
     assert live.log.count("version 11 is refused") == 1
 
 
-def test_no_request_fails_while_a_model_is_replaced(live):
-    put(live.models / "m.onnx", adder(0))
-    live.entry("m", "READY")
-    seen, done = [], threading.Event()
+@pytest.mark.parametrize(
+    ("policy", "before", "after"),
+    [("all", {1, 2, 4}, {1, 2, 4, 5}), ("{latest = 2}", {2, 4}, {4, 5}), ("[1, 3, 5]", {1}, {1, 5})],
+)
+def test_version_policies(models, tmp_path, policy, before, after):
+    def check(wanted):
+        eventually(lambda: {version for version, state in daemon.states("m").items() if state == "READY"} == wanted)
+        assert daemon.get("/v2/models/m").json["versions"] == [*map(str, sorted(wanted))]
+        for address, version in [("m", max(wanted)), *((f"m/versions/{version}", version) for version in wanted)]:
+            reply = daemon.infer(address, request_of(0))
+            assert (reply.data, reply.json["model_version"]) == ([version], str(version))
+        for version in {1, 2, 4} - wanted:
+            assert daemon.infer(f"m/versions/{version}", request_of(0)).status == 404
 
-    def ask():
-        while not done.is_set():
-            seen.append(live.amount("m"))
-
-    clients = [threading.Thread(target=ask) for _ in range(3)]
-    for client in clients:
-        client.start()
-    try:
-        for amount in (1, 2, 3):
-            put(live.models / "m.onnx", adder(amount))
-            eventually(lambda amount=amount: amount in seen)
-    finally:
-        done.set()
-        for client in clients:
-            client.join()
-    assert set(seen) <= {0, 1, 2, 3}
+    for version in (1, 2, 3, 4):
+        put(models / f"m/{version}/model.onnx", b"broken" if version == 3 else adder(version))
+    with serving(models, tmp_path, f"models.m.versions={policy}") as daemon:
+        check(before)
+        put(models / "m/5/model.onnx", adder(5))
+        check(after)
 
 
-def test_a_broken_replacement_leaves_the_old_model_serving(live):
-    put(live.models / "m.onnx", adder(1))
-    live.entry("m", "READY")
-    put(live.models / "m.onnx", adder(2)[:40])
-    assert "truncated" in eventually(lambda: live.entry("m", "READY").get("reason"))
-    assert live.amount("m") == 1
+def test_the_rescan_finds_what_inotify_cannot_see(models, tmp_path):
+    put(tmp_path / "elsewhere/file", adder(1))
+    (models / "m.onnx").hardlink_to(tmp_path / "elsewhere/file")
+    with serving(models, tmp_path, "repository.rescan_interval=0.2") as daemon:
+        put(tmp_path / "elsewhere/file", adder(2))
+        eventually(lambda: daemon.amount("m") == 2)
 
 
 def test_bad_models_are_unavailable_with_a_reason_and_the_others_serve(models, tmp_path):
@@ -142,32 +131,6 @@ def test_bad_models_are_unavailable_with_a_reason_and_the_others_serve(models, t
             assert reason in daemon.entry(name.replace("/", ".").partition(".")[0], "UNAVAILABLE")["reason"]
             assert daemon.log.count(reason) == 1
         assert daemon.amount("good") == 1
-
-
-def test_weights_that_arrive_late_are_noticed(live):
-    shutil.copy(FIXTURES / "pte_external_weights" / "model.pte", live.models / "m.pte")
-    assert "m.ptd does not exist" in live.entry("m", "UNAVAILABLE")["reason"]
-    shutil.copy(FIXTURES / "pte_external_weights" / "model.ptd", live.models / "m.ptd")
-    assert "reason" not in live.entry("m", "READY")
-
-
-def test_weights_that_are_being_written_are_not_read(live):
-    """The writer keeps their time fresh, and the outcome is judged only over the stretch in which it did."""
-    model = onnx_model([helper.make_node("Add", ["x", "w"], ["y"])], {"x": [1]}, ["y"], {"w": np.float32([1])})
-    onnx.save(model, live.models / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
-    eventually(lambda: live.amount("m") == 1)
-    seen, last = set(), time.monotonic()
-    for _ in range(100):
-        (live.models / "w").write_bytes(np.float32(-1).tobytes())
-        amount = live.amount("m")
-        if time.monotonic() - last > 0.1:
-            break
-        seen.add(amount)
-        last = time.monotonic()
-        time.sleep(0.02)
-    (live.models / "w").write_bytes(np.float32(5).tobytes())
-    eventually(lambda: live.amount("m") == 5)
-    assert seen <= {1}
 
 
 def test_links_are_followed_when_they_or_their_targets_change(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.registry import open_driver
 from inferd_xnnpack.packing import WeightsCache
+from support.daemon import eventually
 from support.graphs import build, constant, executor_of, quantized, random_inputs, real, run
 from support.models import assert_close
 
-CPUS = sorted(os.sched_getaffinity(0))
 WEIGHTS = constant(16, 3, 3, 16)
 
 
@@ -66,15 +67,31 @@ def test_a_pointwise_and_a_wider_convolution_quantise_one_input_each_in_its_own_
     assert_close(run(graph, random_inputs(graph), "xnnpack"), run(graph, random_inputs(graph)), 1e-5)
 
 
-def test_answers_do_not_depend_on_threads_or_cpus():
-    graph = two_layers(ops.Conv, real(1, 40, 40, 16))
-    results = [
-        run(graph, random_inputs(graph), "xnnpack", options={"xnnpack": options})
-        for options in ({"threads": 1}, {"threads": 2}, {"cpus": CPUS[:1]})
-    ]
-    assert_close(results[0], results[1], 0)
-    assert_close(results[0], results[2], 0)
-    assert sorted(os.sched_getaffinity(0)) == CPUS
+@pytest.mark.parametrize("kind", [ops.Conv, ops.ConvTranspose])
+def test_one_preparation_gives_the_same_answer_on_any_number_of_threads(kind):
+    graph = two_layers(kind, real(1, 40, 40, 16))
+    executor, inputs = executor_of(graph, threads=4), random_inputs(graph)
+    wanted = run(graph, inputs, "xnnpack", threads=1)
+    for threads in (1, 4, 2, 3, 1):
+        executor.host.threads = threads
+        assert_close(executor.run("forward", inputs), wanted, 0)
+
+
+def test_a_run_on_one_thread_leaves_the_others_of_its_pool_asleep():
+    def turns_of_others():
+        files = [path for path in Path("/proc/self/task").glob("*/schedstat") if path.parent.name in pool]
+        return sum(int(path.read_text().split()[2]) for path in files)
+
+    graph, before = two_layers(ops.Conv, real(1, 40, 40, 16)), set(os.listdir("/proc/self/task"))  # noqa: PTH208
+    executor, inputs = executor_of(graph, threads=5), random_inputs(graph)
+    pool = set(os.listdir("/proc/self/task")) - before  # noqa: PTH208
+    assert len(pool) == 4
+    eventually(lambda: all(") S " in Path(f"/proc/self/task/{thread}/stat").read_text() for thread in pool))
+    asleep, executor.host.threads = turns_of_others(), 1
+    executor.run("forward", inputs)
+    assert turns_of_others() == asleep
+    executor.host.threads = 5
+    eventually(lambda: executor.run("forward", inputs) and turns_of_others() > asleep)
 
 
 def test_python_runs_while_xnnpack_does():

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferd.driver import DriverError, DriverOptions
+from inferd.driver import DriverError, DriverOptions, Host
 from inferd.graph import ElementType, ops
 from inferd.graph.errors import ModelError
 from inferd.graph.ops import BinaryFunction, UnaryFunction
@@ -77,7 +77,7 @@ class Spy(ReferenceDriver):
     feature_level = 1
 
     def __init__(self, answer):
-        super().__init__(DriverOptions())
+        super().__init__(DriverOptions(), Host())
         self.answer, self.shown = answer, []
 
     def refusals(self, graph):
@@ -87,7 +87,7 @@ class Spy(ReferenceDriver):
 
 def with_spy(spy):
     graph = build(lambda b, x: b.convert(b.unary(UnaryFunction.EXP, x), ElementType.FLOAT16), real(4))
-    return steps(graph, {"spy": spy, "reference": ReferenceDriver(DriverOptions())})
+    return steps(graph, {"spy": spy, "reference": ReferenceDriver(DriverOptions(), Host())})
 
 
 def test_a_driver_is_asked_only_about_its_slice():

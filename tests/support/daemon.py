@@ -7,11 +7,15 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
+
+from running import Running
 
 INFERD = str(Path(sys.executable).with_name("inferd"))
 
@@ -25,6 +29,24 @@ def eventually(condition, seconds=60):
     return result
 
 
+def put(path, content=b""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def request_of(*data, shape=None, **parameters):
+    """For an `adder`."""
+    tensor = {"name": "x", "datatype": "FP32", "shape": shape or [len(data)], "data": data}
+    return {"inputs": [tensor], "parameters": parameters}
+
+
+def has_ended(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
 @dataclass
 class Reply:
     status: int
@@ -34,6 +56,11 @@ class Reply:
     @property
     def json(self):
         return json.loads(self.body)
+
+    @property
+    def data(self):
+        assert self.status == 200, self.body
+        return self.json["outputs"][0]["data"]
 
     @property
     def error(self):
@@ -80,33 +107,66 @@ class Daemon:
 
         return eventually(found)
 
+    def states(self, model):
+        return {int(entry["version"]): entry["state"] for entry in self.index() if entry["name"] == model}
+
+    @contextmanager
+    def traffic(self, model, clients=2):
+        """Gives the set of what an `adder` adds meanwhile, with None for a failure."""
+        seen, done = set(), threading.Event()
+
+        def ask():
+            while not done.wait(0.005):
+                seen.add(self.amount(model))
+
+        with ThreadPoolExecutor(clients) as pool:
+            askers = [pool.submit(ask) for _ in range(clients)]
+            try:
+                eventually(lambda: seen)
+                yield seen
+            finally:
+                done.set()
+                for asker in askers:
+                    asker.result()
+
     def amount(self, model):
         """What an `adder` adds, or None if it does not answer."""
-        reply = self.infer(model, {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [0]}]})
+        reply = self.infer(model, request_of(0))
         return reply.json["outputs"][0]["data"][0] if reply.status == 200 else None
+
+    @property
+    def kernel_view(self):
+        return Running(self.process.pid, self.port, self.models, self.log_file.parent)
+
+    def metric(self, name, **labels):
+        return self.kernel_view.metric(name, **labels)
+
+    def logged(self, text, times=1):
+        eventually(lambda: self.log.count(text) >= times)
 
     def children(self, role=""):
         """The ids of the daemon's own other processes."""
-        found, pending = [], [self.process.pid]
-        while pending:
-            for listing in Path(f"/proc/{pending.pop()}/task").glob("*/children"):
-                with suppress(OSError):
-                    for child in map(int, listing.read_text().split()):
-                        pending.append(child)
-                        found += [child] * Path(f"/proc/{child}/comm").read_text().startswith(f"inferd-{role}")
-        return found
+        return [pid for pid in self.kernel_view.processes(role) if pid != self.process.pid]
 
 
 @contextmanager
-def serving(models, scratch, *settings, wait=True, command=INFERD, unprivileged=False):
-    arguments = ["--listen", "127.0.0.1:0", "--cache-dir", scratch / "cache", *(f"--set={s}" for s in settings)]
-    # Root reads any file, unless it gives that up.
-    prefix = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if unprivileged and os.geteuid() == 0 else []
+def serving(models, scratch, *settings, wait=True, command=INFERD, unprivileged=False, prefix=(), environment=None):
+    """A setting is a `--set`, unless it is a flag."""
+    arguments = [
+        "--listen",
+        "127.0.0.1:0",
+        "--cache-dir",
+        scratch / "cache",
+        *(s if s[0] == "-" else f"--set={s}" for s in settings),
+    ]
+    if unprivileged and os.geteuid() == 0:  # root reads any file, unless it gives that up
+        prefix = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", *prefix]
     with (scratch / "log").open("w") as log:
         process = subprocess.Popen(
             [*prefix, command, "serve", models, *arguments],
             stderr=log,
             cwd=scratch,
+            env=os.environ | (environment or {}),
             start_new_session=True,
         )
     daemon = Daemon(process, scratch / "log", models)

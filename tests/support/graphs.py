@@ -8,7 +8,7 @@ from inferd.config import ModelSettings
 from inferd.graph import ElementType, GraphBuilder, Quantization, Tensor
 from inferd.graph.model import Method, Model, Port, Signature
 from inferd.graph.validation import validate
-from inferd.planning.plan_file import map_plan_file, write_plan_file
+from inferd.planning.plan_file import MappedPlan, PlanWriter
 from inferd.planning.planner import plan_model
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.executor import Executor
@@ -64,16 +64,16 @@ def compile_graph(graph, instances=None, **settings):
     return plan_model(model, instances, {}, settings), settings
 
 
-def executor_of(graph, **settings):
-    return Executor(*compile_graph(graph, **settings))
+def executor_of(graph, threads=2, **settings):
+    return Executor(*compile_graph(graph, **settings), threads)
 
 
 def stored_executor_of(graph, **settings):
     """After a trip through a plan file, as a worker gets it."""
     model, settings = compile_graph(graph, **settings)
     with tempfile.TemporaryFile() as file:
-        write_plan_file(file, model, {})
-        return Executor(map_plan_file(file.fileno()), settings)
+        PlanWriter(model, "", {}).write(file)
+        return Executor(MappedPlan(file.fileno()).model, settings)
 
 
 def run(graph, inputs, driver="reference", **settings):

@@ -14,11 +14,12 @@ from inferd.errors import BadRequestError
 from inferd.graph import Array
 from inferd.graph.model import Port, Signature
 from inferd.graph.tensor import to_bytes
-from inferd.runtime.sequences import SequenceRequest
+from inferd.scheduling.sequences import SequenceRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 _MOST_ELEMENTS = 2**40
+_LONGEST_TIMEOUT = 10**15
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -46,6 +47,9 @@ class _Parameters(msgspec.Struct):
     sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=256)] = 0
     sequence_start: bool | None = None
     sequence_end: bool = False
+    priority: Annotated[int, Meta(ge=0)] = 0
+    #: In microseconds.
+    timeout: Annotated[int, Meta(ge=0)] = 0
 
 
 class _Body(msgspec.Struct):
@@ -62,7 +66,10 @@ class InferRequest:
     inputs: list[Array]
     #: The position of each wanted output in the model's order, and whether it goes out as bytes.
     outputs: list[tuple[int, bool]]
-    sequence: SequenceRequest | None
+    sequence: SequenceRequest | None = None
+    #: For both, 0 stands for the model's own. The timeout is in seconds.
+    priority: int = 0
+    timeout: float = 0
 
 
 def _checked_length(header: str, body_size: int) -> int:
@@ -90,6 +97,8 @@ def decode_request(content: bytes, json_length: str | None, signature: Signature
         _inputs(body.inputs, view[split:], signature.inputs),
         _outputs(body.outputs, parameters.binary_data_output, signature.outputs),
         _sequence(parameters),
+        parameters.priority,
+        min(parameters.timeout, _LONGEST_TIMEOUT) / 1e6,
     )
 
 

@@ -1,7 +1,10 @@
 """The routes, and the one place where errors become statuses."""
 
+import asyncio
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 from aiohttp import web
@@ -9,26 +12,29 @@ from aiohttp.typedefs import Handler
 
 from inferd import __version__
 from inferd.api.inference import JSON_LENGTH, decode_request, encode_reply
+from inferd.api.intake import Hold
 from inferd.api.metrics import Metrics
+from inferd.api.service import Service
 from inferd.api.tensors import DATATYPES, parse_json
-from inferd.errors import BadRequestError, NotFoundError, UnavailableError
+from inferd.config.schema import NORMAL_PRIORITY
+from inferd.errors import BadRequestError, DeadlineError, DroppedError, NotFoundError, UnavailableError, WithdrawnError
 from inferd.graph import InferdError, OperandError
 from inferd.graph.model import Port
-from inferd.repository import ModelRepository
-from inferd.runtime.pool import WorkerPool
-from inferd.runtime.served import ServedModel
+from inferd.scheduling.jobs import Request
+from inferd.scheduling.served import ServedModel
 
 _logger = logging.getLogger(__name__)
 
-_STATUSES = {BadRequestError: 400, OperandError: 400, NotFoundError: 404, UnavailableError: 503}
-_EXTENSIONS = ["binary_tensor_data", "sequence", "sequence(string_id)"]
-_ENCODINGS = ("identity", "gzip", "deflate")
+_STATUSES = {BadRequestError: 400, OperandError: 400, NotFoundError: 404, UnavailableError: 503, DeadlineError: 504}
+#: For the metrics only, as in nginx's logs.
+_CLIENT_GONE = 499
+_EXTENSIONS = ["binary_tensor_data", "schedule_policy", "sequence", "sequence(string_id)"]
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def make_application(repository: ModelRepository, pool: WorkerPool, max_request_size: int) -> web.Application:
-    routes = _Routes(repository, pool)
-    application = web.Application(client_max_size=max_request_size, middlewares=[_errors_as_json])
+def make_application(service: Service) -> web.Application:
+    routes = _Routes(service)
+    application = web.Application(middlewares=[_errors_as_json])
     router = application.router
     for model in ("/v2/models/{name:[^/]+}", "/v2/models/{name:[^/]+}/versions/{version:[^/]+}"):
         router.add_post(f"{model}/infer", routes.infer)
@@ -53,6 +59,10 @@ def _error(text: str, status: int) -> web.Response:
 
 
 def _status_of(error: Exception) -> int:
+    if isinstance(error, web.HTTPException):
+        return error.status
+    if isinstance(error, web.RequestPayloadError | ConnectionError):
+        return 400
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
@@ -60,8 +70,8 @@ def _status_of(error: Exception) -> int:
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except web.HTTPRequestEntityTooLarge:
-        return _error(f"the body is over {request.client_max_size} bytes (server.max_request_size)", 413)
+    except web.HTTPRequestEntityTooLarge as error:
+        return _error(error.text or error.reason, 413)
     except web.HTTPException as error:
         response = _error(f"{error.reason}: {request.method} {request.path}", error.status)
         response.headers.extend({"Allow": error.headers["Allow"]} if "Allow" in error.headers else {})
@@ -77,24 +87,17 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return _error(f"internal error: {error!r}", 500)
 
 
-async def _body(request: web.Request) -> bytes:
-    if (encoding := request.headers.get("Content-Encoding", "identity")).lower() not in _ENCODINGS:
-        raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
-    return await request.read()
-
-
 def _describe(port: Port) -> dict[str, object]:
     return {"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": port.published_shape}
 
 
 class _Routes:
-    def __init__(self, repository: ModelRepository, pool: WorkerPool) -> None:
-        self._repository, self._pool = repository, pool
-        self._metrics = Metrics(repository, pool)
-        repository.on_retired = self._metrics.forget
+    def __init__(self, service: Service) -> None:
+        self._service, self._catalog, self._dispatcher = service, service.catalog, service.dispatcher
+        self._metrics = Metrics(service)
 
     def _find(self, request: web.Request) -> tuple[ServedModel, str]:
-        return self._repository.find(request.match_info["name"], request.match_info.get("version"))
+        return self._catalog.find(request.match_info["name"], request.match_info.get("version"))
 
     async def server_metadata(self, request: web.Request) -> web.Response:
         return _json({"name": "inferd", "version": __version__, "extensions": _EXTENSIONS})
@@ -103,18 +106,20 @@ class _Routes:
         return _json({"live": True})
 
     async def ready(self, request: web.Request) -> web.Response:
-        if self._repository.is_ready:
+        if self._service.repository.is_ready and not self._service.is_draining:
             return _json({"ready": True})
-        return _json({"ready": False, "error": "models are still loading"}, 503)
+        why = "the daemon is stopping" if self._service.is_draining else "models are still loading"
+        return _json({"ready": False, "error": why}, 503)
 
     async def metrics(self, request: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": _PROMETHEUS_TEXT})
+        return web.Response(body=await self._metrics.render(), headers={"Content-Type": _PROMETHEUS_TEXT})
 
     async def index(self, request: web.Request) -> web.Response:
-        body = parse_json((await _body(request)).strip() or b"{}")
+        with Hold(self._service.held, "", is_urgent=True) as hold:
+            body = parse_json((await hold.read(request, self._service.config.server.max_request_size)).strip() or b"{}")
         if not isinstance(body, dict) or not isinstance(only_ready := body.get("ready", False), bool):
             raise BadRequestError('expected an empty body, {} or {"ready": true}')
-        return _json([entry for entry in self._repository.index() if entry.state == "READY" or not only_ready])
+        return _json([entry for entry in self._catalog.index() if entry.state == "READY" or not only_ready])
 
     async def model_ready(self, request: web.Request) -> web.Response:
         self._find(request)
@@ -126,7 +131,7 @@ class _Routes:
         return _json(
             {
                 "name": request.match_info["name"],
-                "versions": [str(model.version)],
+                "versions": [str(version) for version in sorted(self._catalog.versions(model.name))],
                 "platform": model.description.platform,
                 "inputs": [_describe(port) for port in signature.inputs],
                 "outputs": [_describe(port) for port in signature.outputs],
@@ -134,26 +139,52 @@ class _Routes:
         )
 
     async def plan(self, request: web.Request) -> web.Response:
-        model, method = self._find(request)
-        steps = await self._pool.explain(model, method)
-        return _json({"name": model.name, "version": str(model.version), **model.description.plan_view(method, steps)})
+        while True:
+            model, method = self._find(request)
+            with suppress(WithdrawnError):
+                view = model.description.plan_view(method, await self._dispatcher.pool.explain(model, method))
+                return _json({"name": model.name, "version": str(model.version), **view})
 
-    async def infer(self, request: web.Request) -> web.Response:
-        content = await _body(request)
-        start = time.perf_counter()
+    async def infer(self, request: web.Request) -> web.StreamResponse:
+        model, _ = self._find(request)
+        with Hold(self._service.held, model.name, model.settings.priority < NORMAL_PRIORITY) as hold:
+            with self._counting_failures(model):
+                self._dispatcher.check_room(model)
+                content = await hold.read(request, self._service.config.server.max_request_size)
+            arrived = time.monotonic()
+            while True:
+                with suppress(WithdrawnError):
+                    return await hold.reply(request, *await self._infer(request, content, arrived, hold))
+
+    async def _infer(
+        self, request: web.Request, content: bytes, arrived: float, hold: Hold
+    ) -> tuple[bytes, dict[str, str]]:
         # From here until the request is queued nothing may yield, or the model could be unloaded in between.
         model, method = self._find(request)
         signature = model.description.methods[method]
-        try:
-            decoded = decode_request(content, request.headers.get(JSON_LENGTH), signature)
-            inference = await self._pool.infer(model, method, decoded.inputs, decoded.sequence)
+        with self._counting_failures(model):
+            asked = decode_request(content, json_length := request.headers.get(JSON_LENGTH), signature)
+            if not json_length:  # the arrays are then no views of the body
+                hold.grow(sum(array.nbytes for array in asked.inputs))
+            job = Request(method, asked.inputs, arrived, asked.sequence, asked.priority, asked.timeout)
+            inference = await self._dispatcher.infer(model, job)
             name = request.match_info["name"]
-            body, json_length = encode_reply(decoded, name, model.version, signature.outputs, inference.outputs)
-        except Exception as error:
-            self._metrics.count(model, _status_of(error))
-            raise
+            body, head = encode_reply(asked, name, model.version, signature.outputs, inference.outputs)
         self._metrics.count(model, 200)
-        self._metrics.observe(model, inference, time.perf_counter() - start)
-        if json_length is None:
-            return web.Response(body=body, content_type="application/json")
-        return web.Response(body=body, content_type="application/octet-stream", headers={JSON_LENGTH: str(json_length)})
+        self._metrics.observe(model, inference, time.monotonic() - arrived)
+        if head is None:
+            return body, {"Content-Type": "application/json"}
+        return body, {"Content-Type": "application/octet-stream", JSON_LENGTH: str(head)}
+
+    @contextmanager
+    def _counting_failures(self, model: ServedModel) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._metrics.count(model, _CLIENT_GONE)
+            raise
+        except WithdrawnError:
+            raise
+        except Exception as error:
+            self._metrics.count(model, _status_of(error), error.cause if isinstance(error, DroppedError) else None)
+            raise

@@ -1,9 +1,11 @@
 """The front process: starts the parts of the daemon, listens, and stops them again."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -13,50 +15,60 @@ from aiohttp.typedefs import Handler
 
 from inferd import __version__
 from inferd.api.routes import make_application
+from inferd.api.service import Service
 from inferd.config import Address, Config
 from inferd.errors import ConfigError
-from inferd.repository import ModelRepository
-from inferd.runtime.pool import WorkerPool
-from inferd.runtime.processes import Spawner
+from inferd.machine.memory import trim_heap
+from inferd.runtime.spawner import Spawner
+from inferd.scheduling.upkeep import keep_up
 
 _logger = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 10
 _SECONDS_TO_FLUSH = 1
 
 
-async def serve(root: Path, config: Config) -> None:
-    """Until SIGTERM or SIGINT. Requests that are under way then get some time to finish."""
+async def serve(root: Path, config: Config, read_config: Callable[[], Config], spawner: Spawner) -> None:
+    """Until SIGTERM or SIGINT. Requests that are under way then get some time to finish. SIGHUP reads the config."""
     async with AsyncExitStack() as stack:
-        spawner = Spawner(config.log.level)
-        stack.callback(spawner.close)
-        pool = WorkerPool(spawner)
-        stack.callback(pool.close)
-        try:
-            repository = ModelRepository(root, config, spawner, pool)
-        except OSError as error:
-            raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
-        application = make_application(repository, pool, config.server.max_request_size)
-        requests = _Requests()
+        service = Service(root, config, spawner)
+        stack.push_async_callback(service.dispatcher.pool.stop)
+        application, requests = make_application(service), _Requests()
         application.middlewares.insert(0, requests.follow)
         logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=_SECONDS_TO_FLUSH)
+        # A handler is cancelled when its client goes, which takes the request out of its queue.
+        runner = web.AppRunner(
+            application, access_log=None, shutdown_timeout=_SECONDS_TO_FLUSH, handler_cancellation=True
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
 
-        stop = asyncio.Event()
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGHUP, service.reload, read_config)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            loop.add_signal_handler(number, stop.set)
         address = await _listen(runner, config.server.listen, stack)
         _logger.info("inferd %s serves %s on %s", __version__, root, address)
+        _logger.info("its cores are %s", service.dispatcher.cores.topology)
+        gc.collect()
+        gc.freeze()  # what has been imported stays, and need not lengthen the collector's pauses
+        trim_heap()
         async with asyncio.TaskGroup() as tasks:
-            following = tasks.create_task(repository.run())
+            # They go on during the drain, in which a worker may still have to be replaced.
+            chores = [tasks.create_task(service.repository.run())]
+            chores.append(tasks.create_task(keep_up(service.dispatcher, lambda: service.config)))
             await stop.wait()
-            _logger.info("stopping")
-            for site in runner.sites:
-                await site.stop()
-            await requests.drain()
-            following.cancel()  # only now: a load that is cut short takes the worker with it
+            await _drain(service, runner, requests)
+            for chore in chores:
+                chore.cancel()
+
+
+async def _drain(service: Service, runner: web.AppRunner, requests: "_Requests") -> None:
+    _logger.info("stopping")
+    service.is_draining = True
+    for site in runner.sites:
+        await site.stop()
+    await requests.drain(service.config.server.drain_timeout)
+    service.dispatcher.give_up("the daemon had to stop before the request was done (server.drain_timeout)")
 
 
 class _Requests:
@@ -80,11 +92,11 @@ class _Requests:
             response.force_close()
         return response
 
-    async def drain(self) -> None:
+    async def drain(self, seconds: float) -> None:
         self._is_draining = True
         if self._count:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._drained.wait(), _DRAIN_SECONDS)
+                await asyncio.wait_for(self._drained.wait(), seconds)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

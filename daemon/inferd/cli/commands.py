@@ -1,19 +1,22 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `serve` never loads a reader."""
 
+import os
+import signal
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from inferd import __version__
-from inferd.config import load_config
+from inferd.config import Config, load_config
 from inferd.errors import ConfigError
 from inferd.graph import InferdError
 from inferd.log import configure_logging
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-_PATH = click.Path(path_type=Path)
+_PATH = click.Path(path_type=Path, readable=False)  # what cannot be read gets our own error, or none
 
 
 class _Commands(click.Group):
@@ -55,16 +58,26 @@ def serve(
 ) -> None:
     """Serve the models in DIR, and follow its changes."""
     given = (("repository", "path", directory), ("server", "listen", listen), ("cache", "dir", cache_dir))
-    settings = load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
+
+    def read_config() -> Config:
+        return load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    settings = read_config()
     if settings.repository.path is None:
         raise ConfigError("no model directory: give DIR, or set repository.path")
     configure_logging(settings.log.level)
 
-    import uvloop
+    from inferd.runtime.spawner import Spawner
 
-    from inferd.api import server
+    with closing(Spawner(settings.log.level)) as spawner:
+        # aiohttp's client loads every certificate authority on import: 2 MB, for calls that we never make.
+        os.environ["SSL_CERT_FILE"] = os.devnull
+        import uvloop
 
-    uvloop.run(server.serve(settings.repository.path.absolute(), settings))
+        from inferd.api import server
+
+        uvloop.run(server.serve(settings.repository.path.absolute(), settings, read_config, spawner))
 
 
 @commands.command()

@@ -11,6 +11,7 @@ from rich.table import Table
 from inferd.cli.offline import OfflineModel
 from inferd.graph.model import Port
 from inferd.graph.shapes import format_shape
+from inferd.machine.memory import format_size
 from inferd.planning.plan import StepReport
 
 
@@ -28,6 +29,8 @@ def explain(model: OfflineModel, as_json: bool) -> None:
     for role, ports in (("input", model.signature.inputs), ("output", model.signature.outputs)):
         for port in ports:
             console.print(f"{role:6} {port.name}: {_described(port)}")
+    weights, activations = (format_size(size) for size in msgspec.structs.astuple(description.footprint))
+    console.print(f"memory: {weights} of packed weights, and about {activations} of activations in each worker")
     for driver, why in description.passed_over.items():
         console.print(f"without {driver}: {why}")
     console.print(_table(steps))

@@ -7,6 +7,7 @@ from inferd.config import Config
 from inferd.files import ModelFiles
 from inferd.graph.model import Signature
 from inferd.log import configure_logging
+from inferd.machine.cpus import confine_process, read_topology
 from inferd.runtime.compiler import Compiler
 from inferd.runtime.executor import Executor
 
@@ -26,7 +27,9 @@ class OfflineModel:
 def load(path: Path, method: str | None, config: Config) -> OfflineModel:
     configure_logging(config.log.level)
     name, version = _identify(path.absolute(), config)
-    _, executor = Compiler(ModelFiles(path), config.settings_for(name)).compile()
+    topology = read_topology(config.scheduler.sysfs)
+    _, executor = Compiler(ModelFiles(path), config.settings_for(name)).compile(topology)
+    confine_process(topology.within(executor.description.cpu_limits.cpus)[0])
     return OfflineModel(name, version, executor, executor.description.method(method))
 
 

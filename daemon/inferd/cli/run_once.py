@@ -36,7 +36,7 @@ def _read_request(model: OfflineModel, arguments: Sequence[str]) -> InferRequest
         request = decode_request(Path(arguments[0]).read_bytes(), None, model.signature)
         return replace(request, outputs=[(position, False) for position, _ in request.outputs])
     everything = [(position, False) for position in range(len(model.signature.outputs))]
-    return InferRequest(None, _read_arrays(model, arguments), everything, None)
+    return InferRequest(None, _read_arrays(model, arguments), everything)
 
 
 def _read_arrays(model: OfflineModel, arguments: Sequence[str]) -> list[Array]:

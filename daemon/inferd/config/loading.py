@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,14 +11,28 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from inferd.config.schema import DEFAULT_DRIVERS, Address, ByteSize, Config, ModelSettings, Section, expand_home
-from inferd.driver import DriverError, OptionsMap
+from inferd.config.schema import (
+    DEFAULT_DRIVERS,
+    Address,
+    ByteSize,
+    Config,
+    ModelSettings,
+    Section,
+    VersionPolicy,
+    expand_home,
+)
+from inferd.driver import CpuOptions, DriverError, OptionsMap
 from inferd.errors import ConfigError
 from inferd.registry import driver_type, installed_drivers
 
 _Table = dict[str, Any]
 #: With what comes before the path.
-_PATH_KEYS = {("repository", "path"): "", ("cache", "dir"): "", ("server", "listen"): "unix:"}
+_PATH_KEYS = {
+    ("repository", "path"): "",
+    ("cache", "dir"): "",
+    ("scheduler", "sysfs"): "",
+    ("server", "listen"): "unix:",
+}
 
 
 def load_config(file: Path | None = None, assignments: Iterable[str] = (), flags: _Table | None = None) -> Config:
@@ -105,6 +120,9 @@ def _check_value(value: object, kind: Any, key: str) -> None:
     try:
         msgspec.convert(value, kind, dec_hook=_decode)
     except msgspec.ValidationError as error:
+        if kind == VersionPolicy:
+            forms = '"latest", "all", {latest = 2} for the highest two, or a list such as [1, 3]'
+            raise ConfigError(f"'{key}' cannot be {value!r}: expected {forms}") from None
         if (choices := _choices(kind)) and (isinstance(value, str) or get_origin(kind) is not Union):
             raise ConfigError(f"'{key}' cannot be {value!r}; {_nearest(str(value), choices)}") from None
         problem = str(error).partition(" - at ")[0].replace("`", "")
@@ -169,6 +187,10 @@ def _check_options(options: Mapping[str, _Table], key: str) -> None:
         try:
             schema = driver_type(driver).options_type
             _check_table(table, schema, f"{key}.{driver}.")
-            msgspec.convert(table, schema)  # runs the checks that the driver has of its own
+            checked = msgspec.convert(table, schema)  # runs the checks that the driver has of its own
         except (DriverError, msgspec.ValidationError) as error:
             raise ConfigError(f"'{key}.{driver}': {error}") from None
+        if isinstance(checked, CpuOptions) and (missing := checked.cpus - (allowed := os.sched_getaffinity(0))):
+            raise ConfigError(
+                f"'{key}.{driver}': cpus names {sorted(missing)}, and this process may use only {sorted(allowed)}"
+            )

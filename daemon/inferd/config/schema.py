@@ -12,9 +12,12 @@ from inferd.driver import OptionsMap
 from inferd.graph.enums import LogLevel, OptimizationLevel
 
 DEFAULT_DRIVERS = ("opencl", "xnnpack", "reference")
+#: 1 is the highest. Those above this one are urgent, and those below it are the first to be shed.
+NORMAL_PRIORITY = 5
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+SecondsOrZero = Annotated[float, Meta(ge=0, le=10**9)]
 
 
 class ByteSize(int):
@@ -68,14 +71,29 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 class Server(Section, frozen=True):
     listen: Address = field(default_factory=lambda: Address("127.0.0.1", 8000))
     max_request_size: ByteSize = ByteSize(64 * 2**20)
+    max_held_size: ByteSize = ByteSize(256 * 2**20)
+    drain_timeout: SecondsOrZero = 30
 
 
 class Repository(Section, frozen=True):
     path: Path | None = None
     rescan_interval: Seconds = 60
     compile_timeout: Seconds = 600
-    #: None is three quarters of the machine's memory.
+    removal_delay: SecondsOrZero = 3
+    #: For both, None is three quarters of the memory that the daemon may use.
     compile_memory: ByteSize | None = None
+    memory_budget: ByteSize | None = None
+
+
+class Scheduler(Section, frozen=True):
+    workers: Literal["auto"] | Annotated[int, Meta(ge=1, le=1024)] = "auto"
+    worker_idle_timeout: Seconds = 30
+    max_temperature: Annotated[float, Meta(gt=0, le=200)] | None = None
+    sysfs: Path = Path("/sys")
+
+    @property
+    def worker_count(self) -> int | None:
+        return None if self.workers == "auto" else self.workers
 
 
 class Cache(Section, frozen=True):
@@ -87,13 +105,32 @@ class Log(Section, frozen=True):
     level: LogLevel = LogLevel.INFO
 
 
+class Latest(Section, frozen=True):
+    latest: Count
+
+
+#: Which versions are served: the highest that loads, every one, the highest few, or those listed.
+VersionPolicy = (
+    Literal["latest", "all"] | Latest | Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1)]
+)
+
+
 class Defaults(Section, frozen=True):
     drivers: Annotated[tuple[str, ...], Meta(min_length=1)] = DEFAULT_DRIVERS
     placement: Literal["auto", "ordered"] = "auto"
     optimization: OptimizationLevel = OptimizationLevel.ALL
     strict_slices: bool = False
     max_shapes: Count = 16
+    versions: VersionPolicy = "latest"
+    unload_first: bool = False
+    priority: Count = NORMAL_PRIORITY
+    timeout: SecondsOrZero = 0
+    queue: Literal["fifo", "newest"] = "fifo"
     max_queue: Count = 128
+    max_batch: Count = 1
+    batch_delay: SecondsOrZero = 0
+    hang_timeout: Seconds = 60
+    max_crashes: Count = 5
     max_sequences: Count = 256
     sequence_timeout: Seconds = 600
 
@@ -108,10 +145,16 @@ class ModelSettings(Defaults, frozen=True):
     def options_map(self) -> OptionsMap:
         return OptionsMap(self.options)
 
+    def loaded_as(self, old: "ModelSettings") -> "ModelSettings":
+        """These settings for a model that is loaded already: it keeps those that only a new load can change."""
+        keys = ("drivers", "placement", "optimization", "strict_slices", "max_shapes", "max_batch", "options")
+        return msgspec.structs.replace(self, **{key: getattr(old, key) for key in keys})
+
 
 class Config(Section, frozen=True):
     server: Server = field(default_factory=Server)
     repository: Repository = field(default_factory=Repository)
+    scheduler: Scheduler = field(default_factory=Scheduler)
     cache: Cache = field(default_factory=Cache)
     log: Log = field(default_factory=Log)
     drivers: dict[str, dict[str, Any]] = {}

@@ -1,14 +1,18 @@
-"""Plan files on disk, by key. A cache that is damaged, full or read-only costs time and nothing else.
+"""Plan files on disk, by name. A cache that is damaged, full, read-only or another's costs time and nothing else.
 
-Entries are handed out as open files, so replacing or evicting one never disturbs a model that is being served.
+Entries are handed out as open files with a shared lock. The lock lasts until the last process has let go of the file,
+however it ends, and tells every daemon on the machine that the entry is in use or still being written.
 """
 
+import errno
+import fcntl
 import hashlib
 import logging
 import os
+import stat
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,11 +21,13 @@ from typing import BinaryIO
 import msgspec
 
 import inferd
+from inferd.machine.cpus import processor_identity
 
 _logger = logging.getLogger(__name__)
 
-_SUFFIX, _UNFINISHED = ".plan", ".plan-part"
-_SECONDS_UNTIL_ABANDONED = 3600
+_SUFFIX, _UNFINISHED = ".plan", ".inferd-part"
+_KEY_LENGTH = 32
+_ANY_KEY = "[0-9a-f]" * _KEY_LENGTH
 
 
 @cache
@@ -33,60 +39,120 @@ def _own_source() -> str:
     return digest.hexdigest()
 
 
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:_KEY_LENGTH]
+
+
 def cache_key(*parts: object) -> str:
-    """Of everything that a plan depends on, besides our own code."""
-    return hashlib.sha256(msgspec.json.encode([inferd.__version__, _own_source(), *parts], order="sorted")).hexdigest()
+    """Of everything that a plan depends on, besides our own code and the processor that its weights are packed for."""
+    return digest_of(inferd.__version__, _own_source(), processor_identity(), *parts)
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Raises `OSError` for anything else, where a plain `open` of a pipe would never return."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "not a regular file")
+    return os.fdopen(descriptor, "rb")
+
+
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> BinaryIO:
+    """The file appears whole or not at all, also if the power fails. It is returned open and locked."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
+    unfinished, file = Path(name), os.fdopen(descriptor, "w+b")
+    try:
+        _lock(file, fcntl.LOCK_SH)
+        write(file)
+        file.flush()
+        os.fsync(descriptor)
+        unfinished.replace(path)
+    except BaseException:
+        with suppress(OSError):  # it tries once more to write what is buffered
+            file.close()
+        unfinished.unlink(missing_ok=True)
+        raise
+    with suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    return file
 
 
 class PlanCache:
+    """An entry's name is two keys. The first is known before a model has been read, and the second only after."""
+
     def __init__(self, folder: Path, max_size: int) -> None:
         self._folder, self._max_size = folder, max_size
 
-    def open(self, key: str) -> BinaryIO | None:
-        path = self._folder / f"{key}{_SUFFIX}"
-        with suppress(OSError):
-            os.utime(path)  # eviction goes by this
-        try:
-            return path.open("rb")
-        except OSError:
-            return None
+    def entries(self, key: str) -> Iterator[tuple[str, BinaryIO]]:
+        """Those with this first key, each with its second. They are the caller's to check, and to close."""
+        for path in self._list(f"{key}-{_ANY_KEY}{_SUFFIX}"):
+            try:
+                file = open_regular(path)
+            except OSError:
+                continue
+            _lock(file, fcntl.LOCK_SH)
+            yield path.stem.partition("-")[2], file
 
-    def store(self, key: str, write: Callable[[BinaryIO], None]) -> BinaryIO:
-        """An entry appears whole or not at all. If it cannot be stored, the file is one in memory."""
+    def mark_used(self, file: BinaryIO) -> None:
+        """In the time of access, so that the time of modification still tells of damage."""
+        with suppress(OSError):
+            os.utime(file.fileno(), ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
+
+    def store(self, keys: tuple[str, str], size: int, write: Callable[[BinaryIO], object]) -> BinaryIO:
+        """If it cannot be stored, the file is one in memory."""
         try:
-            return self._store_on_disk(key, write)
+            self._make_room(size)
+            return write_atomically(self._folder / f"{keys[0]}-{keys[1]}{_SUFFIX}", write)
         except OSError as error:
             _logger.warning(
                 "cannot write to the cache in %s (%s); the plan stays in memory", self._folder, error.strerror
             )
         file = os.fdopen(os.memfd_create("inferd-plan"), "w+b")
         write(file)
+        file.flush()
         return file
 
-    def _store_on_disk(self, key: str, write: Callable[[BinaryIO], None]) -> BinaryIO:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=self._folder)
-        try:
-            with os.fdopen(descriptor, "w+b") as file:
-                write(file)
-                os.fsync(descriptor)
-            entry = Path(unfinished).open("rb")  # noqa: SIM115 (the caller's to close)
-            Path(unfinished).replace(self._folder / f"{key}{_SUFFIX}")
-        finally:
-            Path(unfinished).unlink(missing_ok=True)
-        with suppress(OSError):  # another daemon may be evicting too
-            self._evict()
-        return entry
+    def _make_room(self, size: int) -> None:
+        """Removes the entries that were used longest ago, but none that is in use, and no file that is not ours."""
+        if size > self._max_size:
+            raise OSError(errno.ENOSPC, f"the plan has {size} bytes, more than cache.max_size")
+        for path in self._list(f"*{_UNFINISHED}"):
+            _remove_unused(path)
+        entries = {}
+        for path in self._list(f"{_ANY_KEY}-{_ANY_KEY}{_SUFFIX}"):
+            with suppress(OSError):  # another daemon may be evicting too
+                entries[path] = path.stat()
+        excess = size + sum(status.st_size for status in entries.values()) - self._max_size
+        for path, status in sorted(entries.items(), key=lambda entry: entry[1].st_atime_ns):
+            if excess > 0 and _remove_unused(path):
+                excess -= status.st_size
+        if excess > 0:
+            raise OSError(errno.ENOSPC, "the plans in use fill cache.max_size")
 
-    def _evict(self) -> None:
-        """Keeps the most recently used entries that fit, and touches no file that is not ours."""
-        for path in self._folder.glob(f"*{_UNFINISHED}"):
-            if time.time() - path.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
-                path.unlink()
-        entries = {path: path.stat() for path in self._folder.glob("[0-9a-f]" * 64 + _SUFFIX)}
-        room = self._max_size
-        for path, status in sorted(entries.items(), key=lambda entry: -entry[1].st_mtime):
-            if status.st_size <= room:
-                room -= status.st_size
-            else:
-                path.unlink()
+    def _list(self, pattern: str) -> list[Path]:
+        try:
+            return sorted(self._folder.glob(pattern))
+        except OSError:
+            return []
+
+
+def _lock(file: BinaryIO, kind: int) -> bool:
+    """False if another has a lock that excludes it. On a file system with no locks, nobody has."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _remove_unused(path: Path) -> bool:
+    with suppress(OSError), open_regular(path) as file:
+        if _lock(file, fcntl.LOCK_EX):
+            path.unlink()
+            return True
+    return False

@@ -1,13 +1,15 @@
 """Plans: which driver runs what, and in which order."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 
 from inferd.errors import NotFoundError
 from inferd.graph import Array, Graph, Tensor
 from inferd.graph.model import Signature
+from inferd.machine.cpus import Topology
+from inferd.packed_weights import StoredWeights
 
 
 class Placement(msgspec.Struct, frozen=True):
@@ -42,8 +44,14 @@ class Plan:
 
     @property
     def drivers(self) -> set[str]:
-        own = {step.driver for step in self.steps if step.driver}
-        return own.union(*(body.drivers for step in self.steps for body in step.bodies))
+        return {step.driver for step in self.all_steps() if step.driver}
+
+    def all_steps(self) -> Iterator[Step]:
+        """With those of the bodies."""
+        for step in self.steps:
+            yield step
+            for body in step.bodies:
+                yield from body.all_steps()
 
 
 class StepReport(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,6 +65,26 @@ class StepReport(msgspec.Struct, frozen=True, omit_defaults=True):
     within: tuple[str, ...] = ()
 
 
+class Footprint(msgspec.Struct, frozen=True):
+    """In bytes."""
+
+    #: The weights as the drivers read them. All workers share one copy.
+    packed_weights: int = 0
+    #: An estimate for each worker that runs the model, at the shapes of the trial run.
+    activations: int = 0
+
+
+class CpuLimits(msgspec.Struct, frozen=True):
+    #: The most that one inference can use. None is as many as there are.
+    threads: int | None = 1
+    #: None of them means all.
+    cpus: frozenset[int] = frozenset()
+
+    def most_threads(self, topology: Topology) -> int:
+        widest = min(max(map(len, topology.within(self.cpus))), topology.most_threads)
+        return min(widest, self.threads or widest)
+
+
 class Description(msgspec.Struct, frozen=True):
     """All that the front knows of a model."""
 
@@ -64,6 +92,8 @@ class Description(msgspec.Struct, frozen=True):
     methods: dict[str, Signature]
     #: The listed drivers that the plans were made without, and why.
     passed_over: dict[str, str]
+    cpu_limits: CpuLimits = CpuLimits()
+    footprint: Footprint = Footprint()
 
     @property
     def has_state(self) -> bool:
@@ -79,7 +109,13 @@ class Description(msgspec.Struct, frozen=True):
 
     def plan_view(self, method: str, steps: list[StepReport]) -> dict[str, object]:
         """What the plan route and `inferd explain --json` have in common."""
-        return {"method": method, "methods": list(self.methods), "passed_over": self.passed_over, "steps": steps}
+        return {
+            "method": method,
+            "methods": list(self.methods),
+            "passed_over": self.passed_over,
+            "memory": self.footprint,
+            "steps": steps,
+        }
 
 
 @dataclass(frozen=True)
@@ -87,3 +123,8 @@ class CompiledModel:
     description: Description
     plans: Mapping[str, Plan]
     initial_state: Mapping[str, Array]
+    weights: StoredWeights = field(default_factory=StoredWeights)
+
+    @property
+    def drivers(self) -> set[str]:
+        return set[str]().union(*(plan.drivers for plan in self.plans.values()))

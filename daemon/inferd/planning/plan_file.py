@@ -1,4 +1,4 @@
-"""A compiled model as one file that workers map: a header, an index in MessagePack, then aligned arrays.
+"""A compiled model as one file that workers map: a header, an index in MessagePack, constants, packed weights.
 
 Only the code that wrote a file ever reads it, since the cache's keys cover our own source; so it has no versions.
 """
@@ -6,6 +6,7 @@ Only the code that wrote a file ever reads it, since the cache's keys cover our 
 import hashlib
 import math
 import mmap
+import os
 import struct
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
@@ -14,9 +15,11 @@ from typing import TYPE_CHECKING, BinaryIO, Union
 import msgspec
 import numpy as np
 
-from inferd.graph import Array, ElementType, Graph, Node, Quantization, Tensor, ops
+from inferd.files import Sources
+from inferd.graph import Array, ElementType, Graph, InferdError, Node, Quantization, Tensor, ops
 from inferd.graph.shapes import Shape
 from inferd.graph.tensor import to_bytes
+from inferd.packed_weights import StoredWeights, view_key
 from inferd.planning.plan import CompiledModel, Description, Placement, Plan, Step
 
 # The magic, the SHA-256 of all that follows the header, and the length of the index.
@@ -40,6 +43,8 @@ class _Array(_Record):
     dtype: ElementType
     shape: tuple[int, ...]
     offset: int
+    #: If it is part of the key of some packed weights.
+    digest: bytes | None
 
 
 class _Tensor(_Record):
@@ -67,74 +72,105 @@ class _Plan(_Record):
 class Preface(_Record):
     """The start of the index, which can be read without the rest."""
 
+    #: The cache's key for it, which a file that has been renamed cannot claim.
+    key: str
     description: Description
-    #: The SHA-256 of each file that was read, or None for one that was looked for and missing.
-    sources: dict[str, str | None]
+    sources: Sources
 
 
 class _Index(Preface):
     tensors: list[_Tensor]
     plans: dict[str, _Plan]
     initial_state: dict[str, _Array]
+    packed: dict[str, _Array]
 
 
-def write_plan_file(file: BinaryIO, model: CompiledModel, sources: dict[str, str | None]) -> None:
-    packer = _Packer()
-    plans = {name: packer.plan(plan) for name, plan in model.plans.items()}
-    state = {name: packer.array(array) for name, array in model.initial_state.items()}
-    index = msgspec.msgpack.encode(_Index(model.description, sources, packer.tensors, plans, state))
-    digest = hashlib.sha256()
-    file.seek(_HEADER.size)
-    for chunk in chain([index, bytes(-(_HEADER.size + len(index)) % _ALIGNMENT)], packer.chunks()):
-        digest.update(chunk)
-        file.write(chunk)
-    file.seek(0)
-    file.write(_HEADER.pack(_MAGIC, digest.digest(), len(index)))
-    file.flush()
+class PlanWriter:
+    """Knows the size of the file before it is written."""
+
+    def __init__(self, model: CompiledModel, key: str, sources: Sources) -> None:
+        packer = self._packer = _Packer(model.weights)
+        plans = {name: packer.plan(plan) for name, plan in model.plans.items()}
+        state = {name: packer.array(array) for name, array in model.initial_state.items()}
+        packed = {name: packer.array(array) for name, array in model.weights.arrays.items()}
+        self.preface = Preface(key, model.description, sources)
+        self._index = msgspec.msgpack.encode(
+            _Index(key, model.description, sources, packer.tensors, plans, state, packed)
+        )
+        self._gap = bytes(-(_HEADER.size + len(self._index)) % _ALIGNMENT)
+        self.size = _HEADER.size + len(self._index) + len(self._gap) + packer.size + _ALIGNMENT
+
+    def write(self, file: BinaryIO) -> None:
+        digest = hashlib.sha256()
+        file.seek(_HEADER.size)
+        # Kernels may read a little past the last array.
+        for chunk in chain([self._index, self._gap], self._packer.chunks(), [bytes(_ALIGNMENT)]):
+            digest.update(chunk)
+            file.write(chunk)
+        file.seek(0)
+        file.write(_HEADER.pack(_MAGIC, digest.digest(), len(self._index)))
+        file.flush()
 
 
 def read_preface(file: BinaryIO) -> Preface | None:
-    """Checks every byte of the file first. None if it is damaged."""
-    file.seek(0)
-    if len(header := file.read(_HEADER.size)) < _HEADER.size:
-        return None
-    magic, digest, length = _HEADER.unpack(header)
-    actual = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
-    if magic != _MAGIC or actual != digest or length > file.tell():
-        return None
-    file.seek(_HEADER.size)
+    """None if it cannot be read. It is not to be trusted until `is_intact` has said so."""
     try:
+        file.seek(0)
+        magic, _, length = _HEADER.unpack(file.read(_HEADER.size))
+        if magic != _MAGIC or length > os.fstat(file.fileno()).st_size:
+            return None
         return msgspec.msgpack.decode(file.read(length), type=Preface)
-    except msgspec.DecodeError:
+    except (OSError, ValueError, RecursionError, struct.error, msgspec.DecodeError, InferdError):
         return None
 
 
-def map_plan_file(descriptor: int) -> CompiledModel:
-    """Arrays are views of a read-only mapping, which lives for as long as any of them."""
-    mapping = memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
-    end = _HEADER.size + _HEADER.unpack_from(mapping)[2]
-    index = msgspec.msgpack.decode(mapping[_HEADER.size : end], type=_Index)
-    unpacker = _Unpacker(mapping[end + -end % _ALIGNMENT :], index.tensors)
-    return CompiledModel(
-        index.description,
-        {name: unpacker.plan(plan) for name, plan in index.plans.items()},
-        {name: unpacker.array(array) for name, array in index.initial_state.items()},
-    )
+def is_intact(file: BinaryIO) -> bool:
+    """Checks every byte."""
+    try:
+        file.seek(0)
+        _, digest, _ = _HEADER.unpack(file.read(_HEADER.size))
+        return bool(hashlib.file_digest(file, "sha256").digest() == digest)  # type: ignore[call-overload]
+    except (OSError, struct.error):
+        return False
+
+
+class MappedPlan:
+    """The model's arrays are views of a read-only mapping, which lives for as long as any of them."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._mapping = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+        view = memoryview(self._mapping)
+        end = _HEADER.size + _HEADER.unpack_from(view)[2]
+        index = msgspec.msgpack.decode(view[_HEADER.size : end], type=_Index)
+        start = end + -end % _ALIGNMENT
+        self._packed_from = start + min((record.offset for record in index.packed.values()), default=0)
+        unpacker = _Unpacker(view[start:], index)
+        self.model = CompiledModel(
+            index.description,
+            {name: unpacker.plan(plan) for name, plan in index.plans.items()},
+            {name: unpacker.array(array) for name, array in index.initial_state.items()},
+            unpacker.weights,
+        )
+
+    def release_constants(self) -> None:
+        """Preparing touches constants that no run needs, such as weights before packing. The others come back."""
+        self._mapping.madvise(mmap.MADV_DONTNEED, 0, self._packed_from)
 
 
 class _Packer:
-    def __init__(self) -> None:
+    def __init__(self, weights: StoredWeights) -> None:
+        self._weights = weights
         self.tensors: list[_Tensor] = []
         self._ids: dict[Tensor, int] = {}
         self._arrays: dict[Hashable, tuple[Array, _Array]] = {}
-        self._size = 0
+        self.size = 0
 
     def array(self, array: Array) -> _Array:
         """Equal views of the same memory are stored once, as the weights that methods share are."""
-        key = (array.ctypes.data, array.dtype, array.shape, array.strides)
-        if key not in self._arrays:
-            self._arrays[key] = array, _Array(ElementType.of(array.dtype), array.shape, self._size)
-            self._size += array.nbytes + -array.nbytes % _ALIGNMENT
+        if (key := view_key(array)) not in self._arrays:
+            digest = self._weights.known_digest(array)
+            self._arrays[key] = array, _Array(ElementType.of(array.dtype), array.shape, self.size, digest)
+            self.size += array.nbytes + -array.nbytes % _ALIGNMENT
         return self._arrays[key][1]
 
     def chunks(self) -> Iterator[bytes | memoryview]:
@@ -168,11 +204,18 @@ class _Packer:
 
 
 class _Unpacker:
-    def __init__(self, arrays: memoryview, tensors: Iterable[_Tensor]) -> None:
+    def __init__(self, arrays: memoryview, index: _Index) -> None:
         self._arrays = arrays
-        self._tensors = [self._tensor(record) for record in tensors]
+        self.weights = StoredWeights({key: self._view(record) for key, record in index.packed.items()})
+        self._tensors = [self._tensor(record) for record in index.tensors]
 
     def array(self, record: _Array) -> Array:
+        array = self._view(record)
+        if record.digest:
+            self.weights.know(array, record.digest)
+        return array
+
+    def _view(self, record: _Array) -> Array:
         flat = np.frombuffer(self._arrays, record.dtype.numpy, math.prod(record.shape), record.offset)
         return flat.reshape(record.shape)
 
@@ -194,7 +237,7 @@ class _Unpacker:
         quantization = None
         if record.quantization:
             scales, zero_points, axis, block_size = record.quantization
-            spread = np.broadcast_to(self.array(zero_points), scales.shape)
+            spread = np.broadcast_to(self._view(zero_points), scales.shape)
             quantization = Quantization(self.array(scales), spread, axis, block_size)
         data = self.array(record.data) if record.data else None
         return Tensor(record.dtype, record.shape, quantization, data, record.known)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from inferd.config import ModelSettings
-from inferd.driver import Driver
+from inferd.driver import CpuOptions, Driver
 from inferd.graph import Graph, Node
 from inferd.graph.errors import ModelError
 from inferd.graph.model import Model
 from inferd.planning.partition import Refusals, partition
-from inferd.planning.plan import CompiledModel, Description
+from inferd.planning.plan import CompiledModel, CpuLimits, Description
 from inferd.planning.slices import Slicer
 from inferd.planning.support import ask
 
@@ -31,4 +31,14 @@ def plan_model(
     except ModelError as error:
         raise ModelError("; ".join([str(error), *(f"{name}: {why}" for name, why in passed_over.items())])) from None
     signatures = {name: method.signature for name, method in model.methods.items()}
-    return CompiledModel(Description(model.platform, signatures, dict(passed_over)), plans, model.initial_state)
+    limits = _cpu_limits(drivers, {name for plan in plans.values() for name in plan.drivers})
+    return CompiledModel(Description(model.platform, signatures, dict(passed_over), limits), plans, model.initial_state)
+
+
+def _cpu_limits(drivers: Mapping[str, Driver[Any]], used: set[str]) -> CpuLimits:
+    """A model's steps run in one process, so the first driver that has such options sets them for all."""
+    for name, driver in drivers.items():
+        if isinstance(options := driver.options, CpuOptions):
+            threads = None if options.threads == "auto" else options.threads
+            return CpuLimits(threads if name in used else 1, options.cpus)
+    return CpuLimits()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from inferd.graph import OperandError, Tensor, ops
+from inferd.graph import Graph, OperandError, Tensor, ops
 from inferd.graph.builder import Evaluator
 from inferd.graph.shapes import Shape, common_shape
 from inferd.planning.plan import Plan, Step, StepReport
@@ -22,6 +22,8 @@ class Reporter:
     last_turns: Mapping[Step, int]
     evaluate: Evaluator
     steps: list[StepReport] = field(default_factory=list)
+    #: Of the same steps, at those shapes.
+    graphs: list[Graph] = field(default_factory=list)
 
     def add_plan(self, plan: Plan, shapes: Sequence[Shape], within: tuple[str, ...] = ()) -> list[Shape]:
         """Takes the shapes of the plan's inputs, and returns those of its outputs."""
@@ -65,4 +67,5 @@ class Reporter:
             macs = sum(node.multiply_adds for node in graph.nodes)
             reason = "; ".join(dict.fromkeys(placement.reason for placement in step.placements))
             self.steps.append(StepReport(step.driver, operations, macs, reason, step.placements, within))
+            self.graphs.append(graph)
         return [tensor.shape for tensor in graph.outputs]

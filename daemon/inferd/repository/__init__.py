@@ -1,5 +1,6 @@
 """The model directory: what is in it, which versions to serve, and following its changes."""
 
-from inferd.repository.lifecycle import IndexEntry, ModelRepository
+from inferd.repository.catalog import Catalog, IndexEntry
+from inferd.repository.lifecycle import ModelRepository
 
-__all__ = ["IndexEntry", "ModelRepository"]
+__all__ = ["Catalog", "IndexEntry", "ModelRepository"]

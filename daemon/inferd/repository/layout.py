@@ -2,16 +2,17 @@
 
 import os
 import re
-import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
-from inferd.files import Stamp, is_model_file, stamp
-from inferd.repository.attempts import had_settled
+from inferd.files import is_model_file, real_path
 
 # `/v2/models/stats` is a route of the protocol.
 _RESERVED_NAME = "stats"
+_MOST_LINKS = 8
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,6 @@ class Found:
     """One version of a model."""
 
     path: Path
-    stamp: Stamp
-    #: False if it had changed so recently that it may still be being written.
-    has_settled: bool
     #: Why it cannot be loaded: other files claim to be the same version.
     conflict: str | None = None
 
@@ -33,6 +31,13 @@ class Scan:
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     #: Those in which a change matters.
     folders: list[Path] = field(default_factory=list)
+
+    def has(self, name: str, version: int, path: Path) -> bool:
+        return version in self.models.get(name, ()) and self.models[name][version].path == path
+
+    def problems(self) -> list[str]:
+        conflicts = [found.conflict for versions in self.models.values() for found in versions.values()]
+        return [*filter(None, conflicts), *(text for texts in self.skipped.values() for text in texts)]
 
 
 def scan_directory(root: Path) -> Scan:
@@ -54,13 +59,10 @@ class _Scanner:
         for (name, version), paths in sorted(self._claims.items()):
             names = " and ".join(map(self._show, paths))
             conflict = f"{names} claim to be the same version: keep one" if len(paths) > 1 else None
-            self._scan.models.setdefault(name, {})[version] = Found(
-                paths[0], now := stamp(paths[0]), had_settled(now, time.time()), conflict
-            )
-        # A link changes when it is pointed elsewhere, and when its target does.
-        links = [path for paths in self._claims.values() for path in paths if os.path.islink(path)]  # noqa: PTH114
-        self._scan.folders += [Path(os.path.realpath(link)).parent for link in links]
-        self._scan.folders += [self._root.parent] * self._root.is_symlink()
+            self._scan.models.setdefault(name, {})[version] = Found(paths[0], conflict)
+        # A link changes when it is pointed elsewhere, and when its target does. It may lead through others.
+        links = [path for path in (*chain(*self._claims.values()), *self._scan.folders) if os.path.islink(path)]  # noqa: PTH114
+        self._scan.folders += [folder for link in links for folder in _folders_behind(link)]
         return self._scan
 
     def _model_folder(self, folder: Path) -> None:
@@ -108,6 +110,18 @@ class _Scanner:
 
     def _show(self, path: Path) -> str:
         return _printable(str(path.relative_to(self._root)))
+
+
+def _folders_behind(link: Path) -> list[Path]:
+    """Those that hold the links on the way from it to its target, and the target."""
+    folders = [real_path(link).parent]
+    with suppress(OSError):
+        for _ in range(_MOST_LINKS):
+            if not (step := next(filter(os.path.islink, [*reversed(link.parents), link]), None)):
+                break
+            folders.append(step.parent)
+            link = step.parent / step.readlink() / link.relative_to(step)
+    return folders
 
 
 def _printable(text: str) -> str:

@@ -4,17 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 
 from inferd.config import ModelSettings
+from inferd.driver import Host
 from inferd.graph import Array, OperandError
-from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
-from inferd.planning.plan import CompiledModel, StepReport
+from inferd.planning.footprint import activation_bytes, weight_bytes
+from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
-from inferd.runtime.steps import PlanRunner, Shared
+from inferd.runtime.steps import PlanRunner, Shared, prepare_unreached
+from inferd.runtime.trials import Shapes, trial_shapes, zeros
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
 State = dict[str, Array]
@@ -25,12 +28,20 @@ _TRIAL_TURNS = 1000
 class Executor:
     """For one thread at a time. Raises `DriverError` if a driver cannot prepare the model."""
 
-    def __init__(self, model: CompiledModel, settings: ModelSettings) -> None:
+    def __init__(self, model: CompiledModel, settings: ModelSettings, max_threads: int = 1) -> None:
         self.description = model.description
+        self.host = Host(max_threads, max_threads, model.weights)
+        #: By method: the input shapes that its warm-up succeeded with.
+        self.warm_shapes: dict[str, Shapes] = {}
         self._model = model
-        used = set[str]().union(*(plan.drivers for plan in model.plans.values()))
-        self._shared = Shared({name: open_driver(name, settings.options_map) for name in used}, settings.max_shapes)
+        drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
+        self._shared = Shared(drivers, settings.max_shapes)
         self._runners = {name: PlanRunner(plan, self._shared) for name, plan in model.plans.items()}
+
+    @property
+    def preparations(self) -> int:
+        """How many have been made so far."""
+        return self._shared.preparations
 
     @property
     def seconds(self) -> Mapping[str, float]:
@@ -52,25 +63,41 @@ class Executor:
             state.update(zip(signature.state, map(np.array, results[len(signature.outputs) :]), strict=True))
         return results[: len(signature.outputs)]
 
-    def warm_up(self) -> None:
-        """Run each method once on invented input. A valid model may reject that, which is no failure."""
+    def try_out(self, method: str, inputs: Sequence[Array]) -> list[Array]:
+        """`run`, for invented input."""
+        self._shared.turns_left = _TRIAL_TURNS
+        try:
+            return self.run(method, inputs)
+        finally:
+            self._shared.turns_left = math.inf
+
+    def warm_up(self, likely: Mapping[str, Shapes] | None = None) -> None:
+        """Run each method once on zeros, at the `likely` shapes if it takes them. A valid model may reject them all."""
         for name, signature in self.description.methods.items():
-            self._shared.turns_left = _TRIAL_TURNS
-            try:
+            hints = [likely[name]] if likely and name in likely and len(likely[name]) == len(signature.inputs) else []
+            for shapes in chain(hints, trial_shapes(signature.inputs)):
                 with suppress(OperandError, MemoryError):
-                    self.run(name, [*map(_trial_input, signature.inputs)])
-            finally:
-                self._shared.turns_left = math.inf
+                    self.try_out(name, zeros(signature.inputs, shapes))
+                    self.warm_shapes[name] = shapes
+                    break
+
+    def pack_the_rest(self) -> None:
+        """After the warm-up, so that the plan file has all packed weights."""
+        for plan in self._model.plans.values():
+            prepare_unreached(plan, self._shared)
 
     def report(self, method: str, shapes: Sequence[Shape] | None = None) -> list[StepReport]:
         """At the given input shapes, or else at those of the warm-up."""
+        return self._reporter(method, shapes).steps
+
+    def footprint(self) -> Footprint:
+        """After the warm-up."""
+        graphs = [graph for method in self._model.plans for graph in self._reporter(method, None).graphs]
+        return Footprint(weight_bytes(self._model), activation_bytes(graphs))
+
+    def _reporter(self, method: str, shapes: Sequence[Shape] | None) -> Reporter:
         plan, ports = self._model.plans[method], self.description.methods[method].inputs
         reporter = Reporter(self._shared.last_shapes, self._shared.last_turns, evaluate)
-        given = shapes or [port.max_shape or port.shape for port in ports]
+        given = shapes or self.warm_shapes.get(method) or [port.max_shape or port.shape for port in ports]
         reporter.add_plan(plan, [*given, *(tensor.shape for tensor in plan.inputs[len(ports) :])])
-        return reporter.steps
-
-
-def _trial_input(port: Port) -> Array:
-    shape = port.max_shape or tuple(1 if dim is None else dim for dim in port.shape)
-    return np.full(shape, port.only_value or 0, port.dtype.numpy)
+        return reporter

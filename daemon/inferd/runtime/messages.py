@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from inferd.config import ModelSettings
-from inferd.files import Stamp
+from inferd.files import Sources, Stamp
 from inferd.graph import ElementType
 from inferd.planning.plan import Description, StepReport
 
@@ -31,15 +31,25 @@ class Compile(Message, frozen=True):
     cache_size: int
     seconds: float
     memory: int
+    #: What this version is being served from, if it is.
+    serving: Sources | None = None
+    #: If given, the plan of these is wanted from the cache, whatever the files are now.
+    earlier: Sources | None = None
 
 
 class Compiled(Message, frozen=True):
     """Comes with the descriptor of the plan file."""
 
     description: Description
-    sources: dict[str, str | None]
+    sources: Sources
     stamps: dict[str, Stamp]
     was_cached: bool
+
+
+class Unchanged(Message, frozen=True):
+    """The files are those that are being served."""
+
+    stamps: dict[str, Stamp]
 
 
 class Refused(Message, frozen=True):
@@ -56,6 +66,16 @@ class Load(Message, frozen=True):
 
     model: int
     settings: ModelSettings
+    max_threads: int
+    cpus: tuple[int, ...]
+    #: By method, for the warm-up.
+    likely_shapes: dict[str, list[tuple[int, ...]]]
+    try_batches: bool
+
+
+class Loaded(Message, frozen=True):
+    #: By method, if that was asked: None if its requests may be joined, or else why not.
+    batching: dict[str, str | None]
 
 
 class Unload(Message, frozen=True):
@@ -68,8 +88,11 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
     sequence: SequenceId
     is_first: bool
     is_last: bool
-    #: Other sequences, whose state can go.
-    expired: list[SequenceId]
+
+
+class Forget(Message, frozen=True):
+    model: int
+    sequence: SequenceId
 
 
 class Infer(Message, frozen=True):
@@ -77,6 +100,8 @@ class Infer(Message, frozen=True):
     method: str
     inputs: list[Slot]
     turn: Turn | None
+    threads: int
+    cpus: tuple[int, ...]
 
 
 class Inferred(Message, frozen=True):
@@ -104,6 +129,6 @@ class Failed(Message, frozen=True):
     reason: str
 
 
-AnyMessage = (
-    Compile | Compiled | Refused | Attach | Load | Unload | Infer | Inferred | Explain | Explained | Done | Failed
-)
+_WithCompiler = Compile | Compiled | Unchanged | Refused
+_WithWorker = Attach | Load | Loaded | Unload | Forget | Infer | Inferred | Explain | Explained | Done | Failed
+AnyMessage = _WithCompiler | _WithWorker

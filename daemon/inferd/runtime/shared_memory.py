@@ -29,6 +29,7 @@ class TensorBuffer:
     def close(self) -> None:
         """The mapping goes with the last array that views it."""
         os.close(self.descriptor)
+        del self._mapping
 
     def write(self, arrays: Sequence[Array]) -> list[Slot]:
         slots, end = [], 0

@@ -11,10 +11,12 @@ from typing import Any
 
 from inferd.driver import Driver, DriverError
 from inferd.graph import Array, Graph, OperandError, Tensor, ops
+from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
 from inferd.planning.plan import Plan, Step
 from inferd.planning.shapes import specialize
 from inferd.registry import evaluate
+from inferd.runtime.trials import trial_shapes
 
 
 class StepError(DriverError):
@@ -39,6 +41,10 @@ class Shared:
     last_turns: dict[Step, int] = field(default_factory=dict)
     #: For all loops together, in the run that is going on.
     turns_left: float = math.inf
+    #: How many have been made.
+    preparations: int = 0
+    #: The steps that a driver has been given, at any shapes.
+    prepared: set[Step] = field(default_factory=set)
 
 
 class PlanRunner:
@@ -58,6 +64,16 @@ class PlanRunner:
         for step in self._steps:
             values.update(zip(step.outputs, step.run([values[tensor] for tensor in step.inputs]), strict=True))
         return [values[tensor] for tensor in self._plan.outputs]
+
+
+def prepare_unreached(plan: Plan, shared: Shared) -> None:
+    """Has drivers pack the weights of steps that no run has reached: behind a branch, or a selection that was empty."""
+    for step in plan.all_steps():
+        ports = [Port.of("", tensor) for tensor in step.graph.inputs]
+        for shapes in trial_shapes(ports) if step.driver else ():
+            if step not in shared.prepared:
+                with suppress(OperandError, DriverError, MemoryError):  # the shapes may be ones that never come
+                    _Preparation(step, shapes, shared)
 
 
 class _ControlStep:
@@ -113,6 +129,7 @@ class _Preparation:
 
     def __init__(self, step: Step, shapes: Sequence[Shape], shared: Shared) -> None:
         self._driver, self._shared = step.driver or "", shared
+        shared.preparations += 1
         whole = specialize(step.graph, shapes, evaluate)
         computed = Graph.around(whole.nodes, dict.fromkeys(x for x in whole.outputs if x in whole.producers))
         constants = [tensor for tensor in whole.outputs if tensor.is_constant]
@@ -124,6 +141,8 @@ class _Preparation:
             self._executable = shared.drivers[self._driver].prepare(computed) if computed.nodes else None
         except DriverError as error:
             raise StepError(self._driver, error) from error
+        if self._executable:
+            shared.prepared.add(step)
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         slots = [*inputs, *self._constants]

@@ -1,1 +1,1 @@
-"""The code of the daemon's other processes. The front starts it with `python -m`, and never imports it."""
+"""The code of the daemon's other processes. The front runs it as a program, and never imports it."""

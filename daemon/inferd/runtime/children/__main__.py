@@ -1,30 +1,33 @@
 """The spawner: a preloaded process with no threads, from which compilers and workers are forked.
 
-The front asks for a child by sending its role and two sockets. The child talks on the first. The second is its leash:
-the spawner writes the child's exit code to it, and kills the child if the front lets go of it. When the front ends, in
-whatever way, all children are killed, and the spawner ends too.
+The front asks for a child by sending its role and two sockets to standard input. The child talks on the first. The
+second is its leash: the spawner writes the child's exit code to it, and kills the child if the front lets go of it.
+When the front ends, in whatever way, the kernel kills the spawner, and with that all its children.
 """
 
+import ctypes
 import gc
 import logging
 import os
 import selectors
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from inferd.driver import DriverError
 from inferd.graph.enums import LogLevel
 from inferd.log import configure_logging
-from inferd.registry import installed_drivers
+from inferd.machine.memory import trim_heap
+from inferd.registry import driver_type, installed_drivers
 from inferd.runtime.channel import Channel
 from inferd.runtime.children.compile_job import run_compile_job
 from inferd.runtime.children.worker import run_worker
 
 _ROLES: dict[str, Callable[[Channel], None]] = {"compiler": run_compile_job, "worker": run_worker}
+_PR_SET_PDEATHSIG = 1
 
 
 class _Spawner:
@@ -57,16 +60,18 @@ class _Spawner:
 
     def _spawn(self) -> bool:
         """False once the front has gone."""
-        role, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
-        if not role:
+        order, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
+        if not order:
             return False
         connection, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+        parent = os.getpid()
         if (child := os.fork()) == 0:
+            _die_with(parent)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self._front, self._exits, self._exit_signal, leash, *self._leashes.values()):
                 inherited.close()
-            _be(role.decode(), Channel(connection))
+            _be(Channel(connection), *order.decode().split())
         connection.close()
         self._leashes[child] = leash
         self._selector.register(leash, selectors.EVENT_READ, child)
@@ -85,10 +90,18 @@ def _name_process(role: str) -> None:
         Path("/proc/self/comm").write_text(f"inferd-{role}")
 
 
-def _be(role: str, channel: Channel) -> NoReturn:
+def _die_with(parent: int) -> None:
+    """Also if this process is stopped or hung."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _be(channel: Channel, role: str, log_level: str) -> NoReturn:
     code = 0
     try:
         _name_process(role)
+        configure_logging(LogLevel(log_level))
         with suppress(EOFError, ConnectionError):  # the front has gone
             _ROLES[role](channel)
     except BaseException:
@@ -98,16 +111,22 @@ def _be(role: str, channel: Channel) -> NoReturn:
         os._exit(code)
 
 
-def _main(descriptor: str, log_level: str) -> None:
+def _main() -> None:
     # A terminal or a service manager signals the whole group; the front alone decides when the others end.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     _name_process("spawner")
-    configure_logging(LogLevel(log_level))
-    installed_drivers()
+    _die_with(os.getppid())
+    for name in installed_drivers():
+        with suppress(DriverError):  # the compiler reports it
+            driver_type(name).preload()
+    gc.collect()
+    trim_heap()
     gc.freeze()  # or a child's collector would write to, and so copy, the pages that it shares with this process
-    _Spawner(socket.socket(fileno=int(descriptor))).run()
+    front = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _Spawner(front).run()
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main()

@@ -10,7 +10,7 @@ from pathlib import Path
 from inferd.files import ModelFiles
 from inferd.graph import InferdError
 from inferd.runtime.channel import Channel
-from inferd.runtime.messages import Compile, Compiled, Refused
+from inferd.runtime.messages import Compile, Compiled, Refused, Unchanged
 
 _logger = logging.getLogger(__name__)
 
@@ -18,15 +18,21 @@ _logger = logging.getLogger(__name__)
 def run_compile_job(channel: Channel) -> None:
     job, _ = channel.receive()
     assert isinstance(job, Compile)
-    # Not at the top: the spawner would hold the readers, and every worker with it.
-    from inferd.planning.cache import PlanCache
-    from inferd.runtime.compiler import Compiler
-
     _limit(job)
     files = ModelFiles(Path(os.fsdecode(job.path)))
     try:
-        cache = PlanCache(Path(os.fsdecode(job.cache_dir)), job.cache_size)
-        file, preface, is_new = Compiler(files, job.settings).plan_file(cache)
+        if job.serving and files.match(job.serving):
+            channel.send(Unchanged(files.stamps))
+            return
+        # Not at the top: the spawner would hold the readers, and every worker with it.
+        from inferd.planning.cache import PlanCache
+        from inferd.runtime.compiler import Compiler
+
+        cache, compiler = PlanCache(Path(os.fsdecode(job.cache_dir)), job.cache_size), Compiler(files, job.settings)
+        if job.earlier:
+            (file, preface), is_new = compiler.earlier_plan_file(cache, job.earlier), False
+        else:
+            file, preface, is_new = compiler.plan_file(cache)
     except InferdError as error:
         reason = str(error)
     except MemoryError:

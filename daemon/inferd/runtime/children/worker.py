@@ -1,12 +1,16 @@
 """A worker process: maps plans, keeps the state of sequences, and runs one request at a time."""
 
+import gc
 import logging
 import os
 from dataclasses import dataclass, field
 
 from inferd.graph import InferdError, OperandError
-from inferd.planning.plan_file import map_plan_file
+from inferd.machine.cpus import confine_process
+from inferd.machine.memory import trim_heap
+from inferd.planning.plan_file import MappedPlan
 from inferd.runtime import messages
+from inferd.runtime.batching import why_not_batched
 from inferd.runtime.channel import Channel
 from inferd.runtime.executor import Executor, State
 from inferd.runtime.shared_memory import TensorBuffer
@@ -16,34 +20,64 @@ _logger = logging.getLogger(__name__)
 
 @dataclass
 class _Model:
+    plan: MappedPlan
     executor: Executor
     sequences: dict[messages.SequenceId, State] = field(default_factory=dict)
+    #: How many preparations it had made when memory was last given back.
+    tidied_at: int = 0
 
 
 class _Worker:
     def __init__(self, inputs: TensorBuffer, outputs: TensorBuffer) -> None:
         self._inputs, self._outputs = inputs, outputs
         self._models: dict[int, _Model] = {}
+        self._cpus: tuple[int, ...] = ()
 
     def handle(self, request: messages.AnyMessage, descriptors: list[int]) -> messages.AnyMessage:
         match request:
             case messages.Infer():
                 return self._infer(request)
+            case messages.Load():
+                return self._load(request, descriptors)
             case messages.Explain(model, method, shapes):
                 return messages.Explained(self._models[model].executor.report(method, shapes))
-            case messages.Load(model, settings):
-                executor = Executor(map_plan_file(descriptors[0]), settings)
-                executor.warm_up()
-                self._models[model] = _Model(executor)
+            case messages.Forget(model, sequence) if model in self._models:
+                self._models[model].sequences.pop(sequence, None)
             case messages.Unload(model):
                 del self._models[model]
+                gc.collect()  # drivers' callbacks form cycles, which hold the plan's mapping
+                trim_heap()
         return messages.Done()
+
+    def tidy(self, request: messages.AnyMessage) -> None:
+        """After the reply: gives back what preparing for the request has left behind."""
+        model = self._models.get(request.model) if isinstance(request, messages.Infer | messages.Load) else None
+        if model and model.tidied_at != model.executor.preparations:
+            model.tidied_at = model.executor.preparations
+            model.plan.release_constants()
+            trim_heap()
+
+    def _load(self, request: messages.Load, descriptors: list[int]) -> messages.Loaded:
+        if not descriptors:  # the kernel drops those that the receiver has no room for
+            raise InferdError("the worker has too many open files")
+        self._move_to(request.cpus)
+        try:
+            plan = MappedPlan(descriptors[0])
+        except (OSError, ValueError) as error:
+            raise InferdError(f"the worker cannot map the plan: {error}") from None
+        executor = Executor(plan.model, request.settings, request.max_threads)
+        executor.host.threads = 1  # other workers may be serving
+        executor.warm_up(request.likely_shapes)
+        methods = executor.description.methods if request.try_batches else ()
+        reply = messages.Loaded({method: why_not_batched(executor, method) for method in methods})
+        self._models[request.model] = _Model(plan, executor)
+        return reply
 
     def _infer(self, request: messages.Infer) -> messages.Inferred:
         model, turn, state = self._models[request.model], request.turn, None
+        self._move_to(request.cpus)
+        model.executor.host.threads = request.threads
         if turn:
-            for expired in turn.expired:
-                model.sequences.pop(expired, None)
             state = {} if turn.is_first else dict(model.sequences[turn.sequence])
         outputs = self._outputs.write(model.executor.run(request.method, self._inputs.read(request.inputs), state))
         if turn and state is not None:
@@ -52,18 +86,23 @@ class _Worker:
                 del model.sequences[turn.sequence]
         return messages.Inferred(outputs, dict(model.executor.seconds))
 
+    def _move_to(self, cpus: tuple[int, ...]) -> None:
+        if cpus != self._cpus:
+            confine_process(cpus)
+            self._cpus = cpus
+
 
 def run_worker(channel: Channel) -> None:
     _, buffers = channel.receive()
     worker = _Worker(*map(TensorBuffer, buffers))
-    reply: messages.AnyMessage = messages.Done()
+    channel.send(messages.Done())
     while True:
-        channel.send(reply)
         request, descriptors = channel.receive()
+        reply: messages.AnyMessage
         try:
             reply = worker.handle(request, descriptors)
         except OperandError as error:
-            reply = messages.Failed("request", str(error))
+            reply = messages.Failed("request" if isinstance(request, messages.Infer) else "ours", str(error))
         except InferdError as error:
             reply = messages.Failed("ours", str(error))
         except MemoryError:
@@ -73,3 +112,5 @@ def run_worker(channel: Channel) -> None:
             reply = messages.Failed("ours", f"internal error in the worker: {error!r}")
         for descriptor in descriptors:
             os.close(descriptor)
+        channel.send(reply)
+        worker.tidy(request)

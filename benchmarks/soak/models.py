@@ -1,0 +1,66 @@
+"""ONNX models of a chosen cost, whose right answers NumPy can give."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """`y = tanh(x @ w)`, layer after layer. Another seed gives other weights."""
+
+    rows: int
+    width: int
+    layers: int
+    seed: int = 0
+
+    @cached_property
+    def weights(self) -> list[Floats]:
+        random, shape = np.random.default_rng(self.seed), (self.width, self.width)
+        return [random.normal(0, self.width**-0.5, shape).astype(np.float32) for _ in range(self.layers)]
+
+    def example(self, seed: int = 0) -> Floats:
+        return np.random.default_rng(seed).normal(size=(self.rows, self.width)).astype(np.float32)
+
+    def answer(self, x: Floats) -> Floats:
+        for weights in self.weights:
+            x = np.tanh(x @ weights)
+        return x
+
+    def save(self, path: Path) -> None:
+        nodes = []
+        for layer in range(self.layers):
+            nodes.append(helper.make_node("MatMul", [f"x{layer}", f"w{layer}"], [f"product{layer}"]))
+            nodes.append(helper.make_node("Tanh", [f"product{layer}"], [f"x{layer + 1}"]))
+        _save(path, nodes, (self.rows, self.width), self.weights)
+
+
+TINY = Dense(1, 4, 1)
+LARGE_SHAPE = (1, 500, 14, 14)
+
+
+def save_large(path: Path, seed: int = 0) -> None:
+    """45 MB of convolutions, with about the work of a ResNet-18."""
+    random = np.random.default_rng(seed)
+    weights = [random.normal(0, 1 / 67, (500, 500, 3, 3)).astype(np.float32) for _ in range(5)]
+    nodes = [helper.make_node("Conv", [f"x{i}", f"w{i}"], [f"x{i + 1}"], pads=[1] * 4) for i in range(len(weights))]
+    _save(path, nodes, LARGE_SHAPE, weights)
+
+
+def _save(path: Path, nodes: list[NodeProto], shape: tuple[int, ...], weights: list[Floats]) -> None:
+    """In place, as `cp` does."""
+    graph = helper.make_graph(
+        nodes,
+        "soak",
+        [helper.make_tensor_value_info("x0", TensorProto.FLOAT, shape)],
+        [helper.make_empty_tensor_value_info(nodes[-1].output[0])],
+        [numpy_helper.from_array(array, f"w{layer}") for layer, array in enumerate(weights)],
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString())

@@ -1,0 +1,66 @@
+"""The parts of a running daemon that routes and metrics look at, and how a new config reaches them."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inferd.config import Config
+from inferd.errors import ConfigError
+from inferd.log import configure_logging
+from inferd.machine.cpus import read_topology
+from inferd.repository import ModelRepository
+from inferd.runtime.spawner import Spawner
+from inferd.scheduling.dispatcher import Dispatcher
+from inferd.scheduling.limits import HeldBytes
+from inferd.scheduling.upkeep import follow_cores
+
+_logger = logging.getLogger(__name__)
+
+#: A running daemon cannot change these.
+_FIXED_KEYS = (("server", "listen"), ("repository", "path"), ("cache", "dir"))
+
+
+class Service:
+    def __init__(self, root: Path, config: Config, spawner: Spawner) -> None:
+        self._spawner = spawner
+        self.dispatcher = Dispatcher(spawner, config, read_topology(config.scheduler.sysfs))
+        try:
+            self.repository = ModelRepository(root, config, spawner, self.dispatcher)
+        except OSError as error:
+            raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
+        self.catalog = self.repository.catalog
+        self.held = HeldBytes(config.server.max_held_size)
+        self.is_draining = False
+        #: False if the last reload found a bad config.
+        self.is_config_current = True
+
+    @property
+    def config(self) -> Config:
+        return self.catalog.config
+
+    def reload(self, read_config: Callable[[], Config]) -> None:
+        """All of the new config applies, or none of it."""
+        try:
+            config = self._with_fixed_keys(read_config())
+        except ConfigError as error:
+            _logger.error("the config is not reloaded, and the old one stays in force: %s", error)
+            self.is_config_current = False
+            return
+        configure_logging(config.log.level)
+        self._spawner.log_level = config.log.level
+        self.held.limit = config.server.max_held_size
+        self.dispatcher.pool.config = config
+        self.repository.reconfigure(config)
+        follow_cores(self.dispatcher, read_topology(config.scheduler.sysfs), config)
+        self.is_config_current = True
+        _logger.info("the config is reloaded")
+
+    def _with_fixed_keys(self, config: Config) -> Config:
+        for table, key in _FIXED_KEYS:
+            old, section = getattr(getattr(self.config, table), key), getattr(config, table)
+            if str(getattr(section, key)) != str(old):
+                _logger.warning("%s.%s stays %s until the daemon is restarted", table, key, old)
+                config = replace(config, **{table: replace(section, **{key: old})})
+        return config

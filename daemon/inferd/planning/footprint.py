@@ -1,0 +1,35 @@
+"""The memory that a model needs."""
+
+from collections.abc import Iterable, Sequence
+
+from inferd.graph import Graph, Tensor
+from inferd.graph.shapes import least_count
+from inferd.packed_weights import view_key
+from inferd.planning.plan import CompiledModel
+
+
+def weight_bytes(model: CompiledModel) -> int:
+    """What drivers have packed, and the constants that they use as they are."""
+    graphs = (step.graph for plan in model.plans.values() for step in plan.all_steps())
+    constants = (tensor.value for graph in graphs for tensor in graph.use_counts if tensor.is_constant)
+    unpacked = {view_key(array): array for array in constants if not model.weights.known_digest(array)}
+    return sum(array.nbytes for array in (*unpacked.values(), *model.weights.arrays.values()))
+
+
+def activation_bytes(steps: Sequence[Graph]) -> int:
+    """Each step keeps its inputs and outputs. They share the room for what lies between."""
+    return sum(_bytes((*step.inputs, *step.outputs)) for step in steps) + max(map(_peak, steps), default=0)
+
+
+def _peak(graph: Graph) -> int:
+    last_readers = {tensor: node for node in graph.nodes for tensor in node.inputs}
+    live = peak = 0
+    for node in graph.nodes:
+        live += _bytes(node.outputs)
+        peak = max(peak, live)
+        live -= _bytes(x for x in set(node.inputs) if last_readers[x] is node and x in graph.producers)
+    return peak
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(least_count(x.shape) * x.dtype.numpy.itemsize for x in tensors if not x.is_constant)

@@ -1,0 +1,168 @@
+"""Loads what the version policy wants, one version at a time, so that a board has to fit only one compiler."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from inferd.graph import InferdError
+from inferd.graph.errors import ModelError
+from inferd.registry import installed_drivers
+from inferd.repository import policy
+from inferd.repository.attempts import Attempt, Look
+from inferd.repository.catalog import Catalog, Key
+from inferd.repository.compilation import compile_in_child
+from inferd.repository.last_good import LastGood
+from inferd.repository.policy import Standing
+from inferd.repository.promotion import OverBudgetError, Promoter
+from inferd.repository.watcher import Watcher
+from inferd.repository.writers import Writers
+from inferd.runtime.spawner import Spawner
+from inferd.scheduling.served import Phase, ServedModel
+
+_logger = logging.getLogger(__name__)
+
+_SET_ASIDE_SECONDS = 600
+
+
+class Loader:
+    def __init__(
+        self,
+        catalog: Catalog,
+        promoter: Promoter,
+        spawner: Spawner,
+        watcher: Watcher,
+        last_good: LastGood,
+        rescan: Callable[[], None],
+    ) -> None:
+        self._catalog, self._promoter, self._spawner = catalog, promoter, spawner
+        self._watcher, self._last_good, self._rescan = watcher, last_good, rescan
+
+    async def make_round(self) -> bool:
+        """At most one load for each model. True if none has any left, but for files whose writer has stalled."""
+        for name in self._last_good.earlier.keys() - self._catalog.scan.models.keys():
+            del self._last_good.earlier[name]
+        is_done = True
+        for name in list(self._catalog.scan.models):
+            if await self._advance(name):
+                is_done = False
+                self._promoter.retire_surplus(name)
+                await self._remember()
+        await self._remember()
+        return is_done
+
+    def set_aside(self, model: ServedModel, reason: str) -> None:
+        key, is_serving = (model.name, model.version), model in self._catalog.versions(model.name).values()
+        self._promoter.retire(model)
+        if is_serving:
+            _logger.error("%s: version %d is %s", *key, reason)
+            self._catalog.loads[model.name, "set_aside"] += 1
+        # If the attempt has a refusal, that is about newer files, which were never served.
+        if is_serving and (attempt := self._catalog.attempts.get(key)) and not attempt.refusal:
+            attempt.refusal = reason
+            attempt.retry_later(time.monotonic(), _SET_ASIDE_SECONDS)
+        self._rescan()
+
+    def repair(self, model: ServedModel) -> None:
+        """Its plan file is damaged. Its requests wait until it has been loaded again, or until that has failed."""
+        if attempt := self._catalog.attempts.get((model.name, model.version)):
+            attempt.holds = False
+        self._rescan()
+
+    async def _remember(self) -> None:
+        if (record := self._last_good.changed_record(self._catalog.models())) is not None:
+            await asyncio.to_thread(self._last_good.save, record)
+
+    async def _advance(self, name: str) -> bool:
+        """False if the model has nothing left to load."""
+        catalog, earlier = self._catalog, self._last_good.earlier.get(name, {})
+        rule, found, serving = catalog.policy(name), catalog.standings(name), catalog.versions(name)
+        if version := max(policy.to_restore(rule, found, serving, earlier), default=None):
+            await self._restore((name, version))
+            return True
+        wanted = policy.wanted(rule, found, {*serving, *earlier})
+        untried = [version for version in sorted(wanted, reverse=True) if found[version] is Standing.UNTRIED]
+        if version := next((version for version in untried if (name, version) not in catalog.delays), None):
+            await self._try((name, version), catalog.scan.models[name][version].path)
+        elif not untried:
+            earlier.clear()
+            for damaged in [model for model in serving.values() if model.phase is Phase.PAUSED]:
+                self._promoter.retire(damaged)
+        return bool(untried)
+
+    async def _restore(self, key: Key) -> None:
+        served, started = self._last_good.earlier[key[0]].pop(key[1]), time.monotonic()
+        path = Path(os.fsdecode(served.path))
+        try:
+            model = await compile_in_child(self._spawner, self._catalog.config, key, path, {}, earlier=served.sources)
+            assert model
+            await self._promote(model, started, "as it was before the restart")
+        except Exception as error:
+            _logger.warning("%s: version %d cannot be served as it was before the restart: %s", *key, error)
+        self._rescan()
+
+    async def _try(self, key: Key, path: Path) -> None:
+        """No failure leaves this, since one model must not end the daemon."""
+        catalog, config, started = self._catalog, self._catalog.config, time.monotonic()
+        last = catalog.attempts.get(key) or Attempt(path)
+        attempt, model, failure = Attempt(path, good_stamps=last.good_stamps), None, None
+        old = catalog.versions(key[0]).get(key[1])
+        is_reusable = old and old.phase is Phase.OPEN and old.settings == config.settings_for(key[0])
+        attempt.stamps = (await self._look([path])).stamps
+        try:
+            sources = old.sources if old and is_reusable else None
+            model = await compile_in_child(self._spawner, config, key, path, attempt.stamps, serving=sources)
+        except Exception as error:
+            failure = error
+        # Which files lie behind a model is known only now.
+        look = await self._look(list(attempt.stamps))
+        if is_premature := bool(look.delay) or look.stamps != attempt.stamps:
+            if model:
+                model.close()
+        elif model:
+            try:
+                await self._promote(model, started, "from the cache" if model.was_cached else "compiled")
+            except Exception as error:
+                failure = error
+        attempt.pause = last.pause if last.stamps == attempt.stamps else 0
+        if failure and not is_premature:
+            self._refuse(key, attempt, last, failure)
+        elif not is_premature:
+            attempt.good_stamps = attempt.stamps
+        is_outdated = config is not catalog.config or (
+            old and is_reusable and not model and old.phase is not Phase.OPEN
+        )
+        attempt.holds = not (is_premature or is_outdated)
+        catalog.attempts[key] = attempt
+        if delay := attempt.review(look, time.monotonic()):
+            catalog.delays[key] = delay
+        self._rescan()
+
+    async def _look(self, files: list[Path]) -> Look:
+        unclosed = self._watcher.unclosed()
+        return await asyncio.to_thread(lambda: Look.take(files, Writers(unclosed)))
+
+    async def _promote(self, model: ServedModel, started: float, how: str) -> None:
+        await self._promoter.promote(model)
+        model.settings = self._catalog.config.settings_for(model.name).loaded_as(model.settings)
+        self._catalog.loads[model.name, "ready"] += 1
+        _logger.info("%s: version %d is ready (%s, %.2f s)", model.name, model.version, how, time.monotonic() - started)
+        for driver, why in model.description.passed_over.items():
+            level = logging.WARNING if driver in installed_drivers() else logging.DEBUG
+            _logger.log(level, "%s: planned without the driver %s: %s", model.name, driver, why)
+        for method, why_not in model.batching.items():
+            if why_not:
+                _logger.warning("%s: requests for %s are not batched: %s", model.name, method, why_not)
+
+    def _refuse(self, key: Key, attempt: Attempt, last: Attempt, error: Exception) -> None:
+        attempt.refusal = str(error) if isinstance(error, InferdError | OSError) else repr(error)
+        attempt.lacks_memory = isinstance(error, OverBudgetError)
+        if not isinstance(error, ModelError):
+            attempt.refusal += "; it will be tried again"
+            attempt.retry_later(time.monotonic())
+        is_same = last.refusal == attempt.refusal or (last.lacks_memory and attempt.lacks_memory)
+        if not (is_same and last.stamps == attempt.stamps):
+            _logger.error("%s: version %d is refused: %s", *key, attempt.refusal)
+            self._catalog.loads[key[0], "refused"] += 1

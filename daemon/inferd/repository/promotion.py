@@ -1,0 +1,102 @@
+"""Puts a compiled version into service within the memory budget, and takes others out."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+
+from inferd.graph.errors import ModelError
+from inferd.machine.memory import format_size
+from inferd.repository import policy
+from inferd.repository.catalog import Catalog
+from inferd.repository.compilation import default_memory
+from inferd.scheduling.dispatcher import Dispatcher
+from inferd.scheduling.served import Phase, ServedModel
+
+_logger = logging.getLogger(__name__)
+
+
+class OverBudgetError(ModelError):
+    """It may fit once another model has gone."""
+
+
+class Promoter:
+    """A new version takes traffic only once it is warm, and the old one finishes its requests before it goes."""
+
+    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, tasks: asyncio.TaskGroup) -> None:
+        self._catalog, self._dispatcher, self._tasks = catalog, dispatcher, tasks
+        self._draining: set[asyncio.Task[None]] = set()
+        #: Each is called with a model whose memory has been given back.
+        self.on_retired: list[Callable[[ServedModel], None]] = []
+
+    @property
+    def budget(self) -> int:
+        return self._catalog.config.repository.memory_budget or default_memory(self._catalog.config)
+
+    def memory_of(self, model: ServedModel) -> int:
+        footprint = model.description.footprint
+        return footprint.packed_weights + footprint.activations * self._dispatcher.cores.capacity
+
+    async def promote(self, model: ServedModel) -> None:
+        """If it fails, the model is closed and everything serves as before."""
+        leaving = self._replaced_by(model)
+        paused = [old for old in leaving if old.phase is Phase.OPEN] if model.settings.unload_first else []
+        try:
+            await self._check_budget(model, leaving)
+            for old in paused:
+                await self._dispatcher.pause(old)
+            if leaving:
+                model.last_shapes = dict(leaving[-1].last_shapes)
+            await self._dispatcher.pool.add(model)
+        except Exception:
+            await self._dispatcher.retire(model)
+            for old in paused:
+                if old.phase is Phase.PAUSED:
+                    self._dispatcher.open(old)
+            raise
+        if old_self := self._catalog.versions(model.name).get(model.version):
+            self.retire(old_self)
+        self._catalog.add(model)
+        self._dispatcher.open(model)
+        for old in paused:
+            self.retire(old)
+
+    def retire_surplus(self, name: str) -> None:
+        serving, found = self._catalog.versions(name), self._catalog.standings(name)
+        for version in policy.surplus(self._catalog.policy(name), found, serving):
+            why = "the version policy no longer wants it" if version in found else "its files are gone"
+            _logger.info("%s: version %d is unloaded, since %s", name, version, why)
+            self.retire(serving[version])
+
+    def retire(self, model: ServedModel) -> None:
+        """No request finds it from now on. One that has been retired already is left alone."""
+
+        async def drain() -> None:
+            await self._dispatcher.retire(model)
+            for listener in self.on_retired:
+                listener(model)
+
+        if self._catalog.remove(model):
+            self._draining.add(task := self._tasks.create_task(drain()))
+            task.add_done_callback(self._draining.discard)
+
+    def _replaced_by(self, model: ServedModel) -> list[ServedModel]:
+        serving, found = self._catalog.versions(model.name), self._catalog.standings(model.name)
+        gone = policy.surplus(self._catalog.policy(model.name), found, {*serving, model.version})
+        return [serving[version] for version in sorted(gone | {model.version}) if version in serving]
+
+    async def _check_budget(self, model: ServedModel, leaving: list[ServedModel]) -> None:
+        def sum_of(models: Iterable[ServedModel]) -> int:
+            return sum(map(self.memory_of, models))
+
+        if self._draining:  # so that updates which come fast cannot pile up in memory
+            await asyncio.wait(self._draining)
+        need, used, budget = self.memory_of(model), sum_of(self._catalog.models()), self.budget
+        freed = sum_of(old for old in leaving if model.settings.unload_first or old.phase is Phase.PAUSED)
+        if need + used - freed > budget:
+            weights = model.description.footprint.packed_weights
+            raise OverBudgetError(
+                f"it needs {format_size(need)} ({format_size(weights)} of weights and {format_size(need - weights)} of "
+                f"activations), and the loaded models hold {format_size(used - freed)} of {format_size(budget)} "
+                "(repository.memory_budget)"
+                + ("; it would fit with unload_first" if need + used - sum_of(leaving) <= budget else "")
+            )

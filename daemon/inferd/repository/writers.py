@@ -1,0 +1,59 @@
+"""Whether a file is open for writing. A stalled copy over a model of the same size looks whole in every other way."""
+
+import fcntl
+import os
+import re
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+from inferd.files import real_path, stamp
+from inferd.machine.kernel_files import read_text
+
+#: What rsync writes, and then renames.
+_TEMPORARY_NAME = re.compile(r"\.(.+)\.\w{6}")
+#: These refuse a lease for reasons of their own, with the error that otherwise means a writer.
+_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3")
+
+
+class Writers:
+    """Reads the disk. A lease gives the certain answer, but only for our own files; inotify gives one for the rest."""
+
+    def __init__(self, unclosed: Iterable[Path]) -> None:
+        """Takes the files that inotify saw modified, and has not seen closed."""
+        self._written: set[Path] = set()
+        for path in unclosed:
+            # Setting the time counts as a modification too, and no close follows it.
+            if (status := stamp(path)) and status.modified_ns == status.changed_ns and _has_writer(path) is not False:
+                self._written.add(real_path(path))
+                if match := _TEMPORARY_NAME.fullmatch(path.name):
+                    self._written.add(real_path(path.with_name(match[1])))
+
+    def __contains__(self, path: Path) -> bool:
+        return real_path(path) in self._written or bool(_has_writer(path))
+
+
+def _has_writer(path: Path) -> bool | None:
+    """None if the kernel will not say."""
+    try:
+        if not path.is_file():
+            return None
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # a writer that comes now would otherwise kill us
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        return None if _file_system(os.fstat(descriptor).st_dev) in _NETWORK_FILE_SYSTEMS else True
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _file_system(device: int) -> str | None:
+    mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+)"
+    return found[1] if (found := re.search(mount, read_text(Path("/proc/self/mountinfo")))) else None

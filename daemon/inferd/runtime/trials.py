@@ -1,0 +1,42 @@
+"""Invented input, for trial runs and warm-ups."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from inferd.graph import Array
+from inferd.graph.model import Port
+
+Shapes = list[tuple[int, ...]]
+
+#: Many a model needs more than 1: an image that survives its strides, a signal that fills a window.
+_FREE_SIZES = (32, 224, 512)
+_MOST_ELEMENTS = 2**20
+
+
+def trial_shapes(ports: Sequence[Port]) -> Iterator[Shapes]:
+    """To be tried in turn until the model takes one. The first of several axes is taken for a batch, and stays 1."""
+    yield (least := [_shape(port, 1) for port in ports])
+    for size in _FREE_SIZES:
+        shapes = [_shape(port, size) for port in ports]
+        if shapes != least and sum(map(math.prod, shapes)) <= _MOST_ELEMENTS:
+            yield shapes
+
+
+def zeros(ports: Sequence[Port], shapes: Shapes) -> list[Array]:
+    return [np.full(shape, port.only_value or 0, port.dtype.numpy) for port, shape in zip(ports, shapes, strict=True)]
+
+
+def noise(ports: Sequence[Port], shapes: Shapes, seed: int) -> list[Array]:
+    """Integers are 0 or 1, which are valid as an index and as a mask."""
+    random = np.random.default_rng(seed)
+    return [
+        np.asarray(random.random(shape) if port.dtype.is_float else random.integers(2, size=shape), port.dtype.numpy)
+        for port, shape in zip(ports, shapes, strict=True)
+    ]
+
+
+def _shape(port: Port, size: int) -> tuple[int, ...]:
+    free = [1 if axis == 0 and len(port.shape) > 1 else size for axis in range(len(port.shape))]
+    return port.max_shape or tuple(other if dim is None else dim for dim, other in zip(port.shape, free, strict=True))

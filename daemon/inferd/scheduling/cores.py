@@ -1,0 +1,63 @@
+"""Shares out the cores. Pure logic.
+
+Each running request has one core of its own, and borrows those that nobody else wants when it starts. A request that
+comes later does not wait for borrowed cores: the two overlap until the first ends, and under steady load all have one.
+"""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from inferd.machine.cpus import Topology
+from inferd.planning.plan import CpuLimits
+
+
+class Grant(NamedTuple):
+    #: One for each thread, its own first. They are only counted: the kernel places the threads among `allowed`.
+    cores: tuple[int, ...]
+    #: All of one type.
+    allowed: tuple[int, ...]
+
+
+class Cores:
+    def __init__(self, topology: Topology, workers: int | None = None) -> None:
+        self._owned, self._used = Counter[int](), Counter[int]()
+        self._running = 0
+        self.reshape(topology, workers)
+
+    def reshape(self, topology: Topology, workers: int | None) -> None:
+        """`workers` is how many requests may run at once; by default, one for each core. Grants stay valid."""
+        self.topology, self.capacity = topology, workers or topology.most_threads
+        self._owners_per_core = math.ceil(self.capacity / sum(map(len, topology.types)))
+
+    @property
+    def is_full(self) -> bool:
+        return self._running >= self.capacity
+
+    def offer(self, limits: CpuLimits, is_urgent: bool, others_waiting: int) -> Grant | None:
+        """On the fastest type that has room. Urgent work waits for the fastest of all, which it is the next to get."""
+        types = self.topology.within(limits.cpus)[: 1 if is_urgent else None]
+        for owners in range(0 if self.is_full else self._owners_per_core):
+            for allowed in types:
+                if free := [core for core in allowed if self._owned[core] <= owners]:
+                    free.sort(key=self._used.__getitem__)
+                    return Grant(tuple(free[: self._width(limits, allowed, others_waiting)]), allowed)
+        return None
+
+    def take(self, grant: Grant) -> None:
+        self._count(grant, 1)
+
+    def release(self, grant: Grant) -> None:
+        self._count(grant, -1)
+
+    def _count(self, grant: Grant, change: int) -> None:
+        self._running += change
+        self._owned[grant.cores[0]] += change
+        for core in grant.cores:
+            self._used[core] += change
+
+    def _width(self, limits: CpuLimits, allowed: tuple[int, ...], others_waiting: int) -> int:
+        demand = min(self._running + others_waiting + 1, self.capacity)
+        unused = min(sum(not self._used[core] for core in allowed), self.topology.most_threads - self._used.total())
+        share = min(len(allowed), self.topology.most_threads) // demand
+        return max(1, min(unused, share, limits.threads or share))

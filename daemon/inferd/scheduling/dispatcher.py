@@ -1,0 +1,270 @@
+"""Takes each request from its queue to a worker, and brings back its answer or the reason why there is none."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from inferd.config import Config
+from inferd.errors import BadRequestError, DeadlineError, DroppedError, ProcessError, WithdrawnError
+from inferd.graph import InferdError
+from inferd.machine.cpus import Topology
+from inferd.runtime import messages
+from inferd.runtime.child import ChildEndedError
+from inferd.runtime.spawner import Spawner
+from inferd.scheduling.cores import Cores, Grant
+from inferd.scheduling.faults import CRASH_WINDOW_SECONDS
+from inferd.scheduling.jobs import Inference, Job, Request, joined_inputs, split_outputs
+from inferd.scheduling.pool import WorkerPool
+from inferd.scheduling.queues import Queues
+from inferd.scheduling.sequences import Sequences
+from inferd.scheduling.served import Phase, ServedModel
+from inferd.scheduling.worker import Worker
+
+_logger = logging.getLogger(__name__)
+
+#: The loop's timers may fire this much early by our clock.
+_TIMER_SLACK = 0.002
+
+
+class Dispatcher:
+    def __init__(self, spawner: Spawner, config: Config, topology: Topology) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.cores = Cores(topology, config.scheduler.worker_count)
+        self.pool = WorkerPool(spawner, config, self.cores, self)
+        self._queues = Queues[Job]()
+        self._unanswered: set[Job] = set()
+        #: By model name. A table outlives its model, since it knows which sequences were lost.
+        self.sequences: dict[str, Sequences[Worker]] = defaultdict(Sequences)
+        self._progress = asyncio.Event()
+        self.lowest_priority_served = math.inf
+        self.retries = 0
+        #: Called with a model that has been closed because it keeps killing workers, and with the reason.
+        self.on_set_aside: Callable[[ServedModel, str], None] = lambda model, reason: None
+        #: Called with a model that has been paused because its plan file was written to.
+        self.on_damaged: Callable[[ServedModel], None] = lambda model: None
+
+    def waiting(self, model: ServedModel) -> int:
+        return self._queues.waiting(model)
+
+    def check_room(self, model: ServedModel) -> None:
+        """For a refusal before the body is read. A full queue of frames may still take a newer one."""
+        if model.settings.queue != "newest":
+            self._check_length(model)
+
+    async def infer(self, model: ServedModel, request: Request) -> Inference:
+        """Raises `WithdrawnError` if the model stops serving first; the caller then asks what serves in its place."""
+        job = Job.of(model, request)
+        if job.priority > self.lowest_priority_served:
+            raise self._too_hot()
+        if older := self._queues.supersede(job):
+            older.fail(DroppedError("superseded", 'a newer frame has taken its place (queue = "newest")'))
+        else:
+            self._check_length(model)
+            self._queues.push(job)
+        self.on_room()
+        timers = []
+        if job.timeout:
+            timers.append(self._at(request.arrived + job.timeout, partial(self._miss_deadline, job)))
+        if job.batchable and model.settings.batch_delay:
+            timers.append(self._at(job.batchable.due, self.on_room))
+        self._unanswered.add(job)
+        try:
+            return await job.outcome
+        except asyncio.CancelledError:
+            self._dismiss(job)
+            raise
+        finally:
+            self._unanswered.remove(job)
+            for timer in timers:
+                timer.cancel()
+
+    def open(self, model: ServedModel) -> None:
+        model.phase = Phase.OPEN
+        self.pool.keep_loaded(model)
+        self.on_room()
+
+    async def pause(self, model: ServedModel) -> None:
+        """Frees its memory. Its requests wait until it is opened again, or retired."""
+        if model.phase is Phase.OPEN:
+            model.phase = Phase.PAUSED
+        await self._evict(model)
+
+    async def retire(self, model: ServedModel) -> None:
+        """An open model first finishes the requests that it has. No new ones may follow."""
+        while model.phase is Phase.OPEN and (self._queues.waiting(model) or self._queues.running(model)):
+            self._progress.clear()
+            await self._progress.wait()
+        self._close(model)
+        await self._evict(model)
+        model.close()
+
+    def shed(self, lowest_priority_served: float) -> None:
+        self.lowest_priority_served = lowest_priority_served
+        self._turn_away(lambda job: job.priority > lowest_priority_served, self._too_hot)
+
+    def give_up(self, reason: str) -> None:
+        """Fails every request, also those that are running."""
+        for job in self._unanswered:
+            self._dismiss(job)
+            job.fail(DroppedError("stopping", reason))
+
+    def tidy(self) -> None:
+        """For calling now and then: expires sequences and retires idle workers."""
+        now = time.monotonic()
+        for name in self.sequences:
+            self._expire_sequences(name, now)
+        self.pool.retire_idle(now, set[Worker]().union(*(table.workers() for table in self.sequences.values())))
+
+    def on_room(self) -> None:
+        while self._queues and not self.cores.is_full:
+            now = time.monotonic()
+            if not any(self._start(batch, now) for batch in self._queues.candidates(now)):
+                return
+
+    def on_death(self, worker: Worker, error: ChildEndedError) -> None:
+        for table in self.sequences.values():
+            table.lose(lambda sequence: sequence.worker is worker, str(error))
+
+    def on_crash(self, model: ServedModel, error: ProcessError) -> None:
+        if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
+            return
+        if (count := model.crashes.add(time.monotonic())) >= model.settings.max_crashes:
+            self._close(model)
+            self.on_set_aside(
+                model, f"set aside after it failed {count} workers in {CRASH_WINDOW_SECONDS} s; the last time, {error}"
+            )
+
+    def _start(self, batch: list[Job], now: float) -> bool:
+        """Whether the queues have changed."""
+        head, model = batch[0], batch[0].model
+        if gone := [job for job in batch if job.outcome.done()]:
+            return any([self._dismiss(job) for job in gone])  # noqa: C419 (all of them)
+        if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
+            return False
+        if not (
+            grant := self.cores.offer(model.description.cpu_limits, head.is_urgent, len(self._queues) - len(batch))
+        ):
+            return False
+        sequence = head.request.sequence if head.sequence else None
+        own_worker = sequence and self.sequences[model.name].worker_of(model.id, sequence.id)
+        if not (worker := own_worker or self.pool.idle_with(model)):
+            self.pool.spread(model)
+        if not (worker and worker.is_idle):
+            return False
+        try:
+            limit = model.settings.max_sequences
+            turn = self.sequences[model.name].begin(model.id, sequence, worker, limit) if sequence else None
+        except InferdError as error:
+            return self._dismiss(head, error)
+        self._queues.take(batch, now)
+        self.cores.take(grant)
+        worker.start(partial(self._run, worker, batch, grant, turn))
+        return True
+
+    async def _run(self, worker: Worker, batch: list[Job], grant: Grant, turn: messages.Turn | None) -> None:
+        model, succeeded = batch[0].model, False
+        try:
+            await self._exchange(worker, batch, grant, turn)
+            succeeded = True
+        except Exception as error:
+            self._recover(batch, error)
+        finally:
+            worker.served_at = now = time.monotonic()
+            if turn:
+                self.sequences[model.name].finish(model.id, turn, succeeded, now)
+            self._queues.finish(batch)
+            self.cores.release(grant)
+            self._progress.set()
+
+    async def _exchange(self, worker: Worker, batch: list[Job], grant: Grant, turn: messages.Turn | None) -> None:
+        model, method, started = batch[0].model, batch[0].request.method, time.monotonic()
+        inputs = worker.inputs.write(joined_inputs(batch))
+        request = messages.Infer(model.id, method, inputs, turn, len(grant.cores), grant.allowed)
+        reply = await worker.call(request, messages.Inferred, model.settings.hang_timeout)
+        if self._pause_if_damaged(model):
+            raise ProcessError("the model's file in the cache was written to during the run")
+        if (parts := split_outputs(batch, worker.outputs.read(reply.outputs))) is None:
+            raise BadRequestError("the outputs do not have the batch's rows")
+        model.last_shapes[method] = [slot.shape for slot in inputs]
+        shares = {driver: seconds / len(batch) for driver, seconds in reply.seconds.items()}
+        for job, outputs in zip(batch, parts, strict=True):
+            if not job.outcome.done():
+                waited = started - job.request.arrived
+                job.outcome.set_result(Inference(outputs, waited, shares, len(grant.cores), job is batch[0]))
+            if job.was_interrupted:
+                model.crashes.pardon()
+
+    def _recover(self, batch: Sequence[Job], error: Exception) -> None:
+        """The requests of a batch are tried again one by one, so that each gets only its own error."""
+        model, has_died = batch[0].model, isinstance(error, ChildEndedError)
+        if isinstance(error, ChildEndedError):
+            self.on_crash(model, error)
+            batch[0].was_interrupted = error.was_from_outside
+        for job in reversed(batch):
+            may_retry = (has_died or len(batch) > 1 or model.is_damaged) and not (job.has_been_retried or job.sequence)
+            if job.outcome.done() or not may_retry:
+                job.fail(error)
+            elif model.phase is Phase.CLOSED:
+                job.fail(WithdrawnError())
+            elif job.timeout and time.monotonic() > job.request.arrived + job.timeout:
+                job.fail(DeadlineError(job.timeout))
+            else:
+                job.has_been_retried, job.batchable = has_died, None
+                self.retries += has_died
+                self._queues.push(job, at_front=True)
+
+    def _dismiss(self, job: Job, error: Exception | None = None) -> bool:
+        """False if it is not waiting. One that is running is never cut short."""
+        if was_waiting := self._queues.remove(job):
+            self._progress.set()
+            if error:
+                job.fail(error)
+        return was_waiting
+
+    def _turn_away(self, is_meant: Callable[[Job], bool], error: Callable[[], Exception]) -> None:
+        for job in filter(is_meant, self._queues):
+            self._dismiss(job, error())
+
+    def _miss_deadline(self, job: Job) -> None:
+        if self._dismiss(job, DeadlineError(job.timeout)):
+            self.on_room()
+
+    def _close(self, model: ServedModel) -> None:
+        model.phase = Phase.CLOSED
+        self._turn_away(lambda job: job.model is model, WithdrawnError)
+        self._progress.set()
+
+    def _pause_if_damaged(self, model: ServedModel) -> bool:
+        if (is_damaged := model.is_damaged) and model.phase is Phase.OPEN:
+            _logger.warning("%s: its file in the cache has been written to; loading it again", model.name)
+            model.phase = Phase.PAUSED
+            self._progress.set()
+            self.on_damaged(model)
+        return is_damaged
+
+    async def _evict(self, model: ServedModel) -> None:
+        await self.pool.evict(model)
+        if model.name in self.sequences:
+            self.sequences[model.name].lose(lambda sequence: sequence.model == model.id, "the model was replaced")
+
+    def _expire_sequences(self, name: str, now: float) -> None:
+        if table := self.sequences[name]:
+            for expired in table.expire(now, self.pool.config.settings_for(name).sequence_timeout):
+                self.pool.forget(expired.worker, expired.model, expired.id)
+
+    def _check_length(self, model: ServedModel) -> None:
+        if self._queues.waiting(model) >= (limit := model.settings.max_queue):
+            raise DroppedError("queue_full", f"{limit} requests are waiting for '{model.name}' (max_queue)")
+
+    def _too_hot(self) -> DroppedError:
+        return DroppedError(
+            "heat",
+            f"the board is too hot for priorities past {self.lowest_priority_served} (scheduler.max_temperature)",
+        )
+
+    def _at(self, moment: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        return self._loop.call_later(moment - time.monotonic() + _TIMER_SLACK, callback)

@@ -1,0 +1,104 @@
+"""Which sequences have state, and in which worker. Pure logic: the time comes as a value."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from inferd.errors import BadRequestError, DroppedError
+from inferd.runtime.messages import SequenceId, Turn
+
+_LOSSES_REMEMBERED = 4096
+
+_Worker = TypeVar("_Worker")
+
+
+@dataclass(frozen=True)
+class SequenceRequest:
+    id: SequenceId
+    #: None if the client did not say. The sequence then starts if it is new.
+    start: bool | None = None
+    end: bool = False
+
+
+@dataclass
+class OpenSequence(Generic[_Worker]):
+    id: SequenceId
+    #: The id of the loaded version that it runs on.
+    model: int
+    worker: _Worker
+    #: None while one of its requests runs.
+    idle_since: float | None = None
+    has_state: bool = False
+
+
+class Sequences(Generic[_Worker]):
+    """Those of one model name, across its versions. One whose state is gone gets an error, never a silent reset."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[int, SequenceId], OpenSequence[_Worker]] = {}
+        self._models: set[int] = set()
+        #: With the cause.
+        self._lost: OrderedDict[SequenceId, str] = OrderedDict()
+        self._has_forgotten_losses = False
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def workers(self) -> set[_Worker]:
+        return {each.worker for each in self._open.values()}
+
+    def worker_of(self, model: int, sequence: SequenceId) -> _Worker | None:
+        return found.worker if (found := self._open.get((model, sequence))) else None
+
+    def begin(self, model: int, request: SequenceRequest, worker: _Worker, limit: int) -> Turn:
+        """The worker must be the sequence's own, if it has one. `finish` must follow, before its next request."""
+        if (found := self._open.get((model, request.id))) is None:
+            if not request.start:
+                self._check_is_new(request)
+            if len(self._open) >= limit and not request.end:
+                raise DroppedError(
+                    "sequences", f"{limit} sequences are open already (max_sequences); end one with sequence_end"
+                )
+            found = self._open[model, request.id] = OpenSequence(request.id, model, worker)
+            self._models.add(model)
+        found.idle_since = None
+        return Turn(request.id, bool(request.start) or not found.has_state, request.end)
+
+    def finish(self, model: int, turn: Turn, succeeded: bool, now: float) -> None:
+        """A request that failed changes nothing."""
+        if (found := self._open.get((model, turn.sequence))) is None:  # lost meanwhile
+            return
+        if succeeded:
+            self._lost.pop(turn.sequence, None)
+        found.idle_since, found.has_state = now, not turn.is_last if succeeded else found.has_state
+        if not found.has_state:
+            del self._open[model, turn.sequence]
+
+    def expire(self, now: float, timeout: float) -> list[OpenSequence[_Worker]]:
+        """Returns those whose state the workers can drop."""
+        return self.lose(
+            lambda each: each.idle_since is not None and now - each.idle_since > timeout,
+            f"it was idle for more than {timeout:g} s",
+        )
+
+    def lose(self, is_lost: Callable[[OpenSequence[_Worker]], bool], cause: str) -> list[OpenSequence[_Worker]]:
+        lost = list(filter(is_lost, self._open.values()))
+        for each in lost:
+            del self._open[each.model, each.id]
+            if each.has_state:
+                self._lost[each.id] = cause
+        while len(self._lost) > _LOSSES_REMEMBERED:
+            self._lost.popitem(last=False)
+            self._has_forgotten_losses = True
+        self._models = {model for model, _ in self._open}
+        return lost
+
+    def _check_is_new(self, request: SequenceRequest) -> None:
+        is_elsewhere = any((model, request.id) in self._open for model in self._models)
+        if cause := "it belongs to another version of the model" if is_elsewhere else self._lost.get(request.id):
+            raise BadRequestError(
+                f"the state of sequence {request.id!r} is gone: {cause}; send sequence_start to begin again"
+            )
+        if request.start is False or self._has_forgotten_losses:
+            raise BadRequestError(f"sequence {request.id!r} is not open; its first request must set sequence_start")

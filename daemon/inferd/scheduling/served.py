@@ -1,0 +1,63 @@
+"""A compiled model as the front holds it."""
+
+import enum
+import itertools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferd.config import ModelSettings
+from inferd.files import Sources
+from inferd.planning.plan import Description
+from inferd.scheduling.faults import CrashRecord
+
+_ids = itertools.count(1)
+
+
+class Phase(enum.Enum):
+    NEW = enum.auto()
+    #: Its requests run. One that has been replaced stays so until it has finished them.
+    OPEN = enum.auto()
+    #: Its requests wait, for it or for what replaces it.
+    PAUSED = enum.auto()
+    CLOSED = enum.auto()
+
+
+@dataclass(eq=False)
+class ServedModel:
+    name: str
+    version: int
+    path: Path
+    sources: Sources
+    settings: ModelSettings
+    description: Description
+    #: Of the plan file.
+    descriptor: int
+    was_cached: bool
+    id: int = field(default_factory=lambda: next(_ids))
+    phase: Phase = Phase.NEW
+    #: By method: the input shapes of the last request that succeeded.
+    last_shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
+    #: By method, if batches were asked for: None if it can have them, or else why not.
+    batching: dict[str, str | None] = field(default_factory=dict)
+    crashes: CrashRecord = field(default_factory=CrashRecord)
+
+    def __post_init__(self) -> None:
+        self._checked = self._plan_stamp()
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether something has written to the plan file since its checksum was checked."""
+        return self._plan_stamp() != self._checked
+
+    def close(self) -> None:
+        self.phase = Phase.CLOSED
+        os.close(self.descriptor)
+        self.descriptor = -1
+
+    def _plan_stamp(self) -> tuple[int, int] | None:
+        try:
+            status = os.fstat(self.descriptor)
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns

@@ -1,0 +1,93 @@
+"""The front's side of one worker process."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import TypeVar
+
+from inferd.errors import BadRequestError, ProcessError
+from inferd.runtime import messages
+from inferd.runtime.child import ChildEndedError
+from inferd.runtime.shared_memory import TensorBuffer
+from inferd.runtime.spawner import Spawner
+from inferd.scheduling.served import ServedModel
+
+#: The first includes the start of the spawner.
+_SECONDS_FOR_ERRANDS = 60
+
+_Reply = TypeVar("_Reply", bound=messages.Message)
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    """It does one chore at a time, in the order in which they were started."""
+
+    def __init__(
+        self, spawner: Spawner, on_idle: Callable[[], None], on_death: Callable[["Worker", ChildEndedError], None]
+    ) -> None:
+        """Raises `OSError` if there are not enough descriptors."""
+        with ExitStack() as stack:
+            self.inputs, self.outputs = (stack.enter_context(closing(TensorBuffer())) for _ in range(2))
+            self._child = spawner.spawn("worker", lambda error: on_death(self, error))
+            self._buffers = stack.pop_all()
+        self._on_idle = on_idle
+        self._turn, self._is_closed = asyncio.Lock(), False
+        self._chores: set[asyncio.Task[object]] = set()
+        #: False for one that is still to be loaded.
+        self.models: dict[ServedModel, bool] = {}
+        self.started_at = self.active_at = time.monotonic()
+        #: When it last ran a request.
+        self.served_at = -math.inf
+        self.start(lambda: self.tell(messages.Attach(), [self.inputs.descriptor, self.outputs.descriptor]))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._chores and self._child.is_alive
+
+    def start(self, chore: Callable[[], Awaitable[_Result]]) -> "asyncio.Task[_Result]":
+        """Await the task only through a shield: a call that is cancelled ends the process."""
+
+        async def in_turn() -> _Result:
+            try:
+                async with self._turn:
+                    return await chore()
+            finally:
+                self._chores.remove(task)
+                self.active_at = time.monotonic()
+                if self._is_closed:
+                    self.close()
+                self._on_idle()
+
+        self._chores.add(task := asyncio.create_task(in_turn()))
+        return task
+
+    async def call(
+        self, request: messages.AnyMessage, kind: type[_Reply], seconds: float, descriptors: Sequence[int] = ()
+    ) -> _Reply:
+        """For chores. Raises `ChildEndedError` if the process dies, or is killed for taking longer."""
+        reply, _ = await self._child.call(request, descriptors, seconds)
+        if isinstance(reply, messages.Failed):
+            raise (BadRequestError if reply.fault == "request" else ProcessError)(reply.reason)
+        assert isinstance(reply, kind)
+        return reply
+
+    async def tell(self, request: messages.AnyMessage, descriptors: Sequence[int] = ()) -> None:
+        """`call`, for what no longer matters if the process has died."""
+        with suppress(ProcessError):
+            await self.call(request, messages.Done, _SECONDS_FOR_ERRANDS, descriptors)
+
+    def close(self) -> None:
+        """Kills the process. Chores that are left fail, and the shared memory goes after the last of them."""
+        self._child.close()
+        self.models.clear()
+        self._is_closed = True
+        if not self._chores:
+            self._buffers.close()
+
+    async def stop(self) -> None:
+        for task in self._chores:
+            task.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        self.close()

@@ -1,0 +1,65 @@
+import pytest
+
+from inferd.machine.cpus import Topology
+from inferd.planning.plan import CpuLimits
+from inferd.scheduling.cores import Cores
+
+BIG, LITTLE = (4, 5, 6, 7), (0, 1, 2, 3)
+RK3588 = Topology((BIG, LITTLE), 8)
+ANY = CpuLimits(None)
+
+
+def take(cores, limits=ANY, is_urgent=False, waiting=0):
+    if grant := cores.offer(limits, is_urgent, waiting):
+        cores.take(grant)
+    return grant
+
+
+def shape(grant):
+    return grant and (len(grant.cores), grant.allowed)
+
+
+@pytest.mark.parametrize(
+    ("topology", "limits", "wanted"),
+    [
+        (RK3588, ANY, (4, BIG)),
+        (RK3588, CpuLimits(3), (3, BIG)),
+        (RK3588, CpuLimits(None, frozenset({0, 1, 2, 7})), (1, (7,))),
+        (RK3588, CpuLimits(None, frozenset({0, 1})), (2, (0, 1))),
+        (Topology((BIG, LITTLE), 2), ANY, (2, BIG)),
+        (Topology((LITTLE,), 4), CpuLimits(None, frozenset(BIG)), (4, LITTLE)),
+    ],
+)
+def test_a_lone_request_has_all_its_cores_of_the_fastest_type(topology, limits, wanted):
+    assert shape(take(Cores(topology), limits)) == wanted
+    assert limits.most_threads(topology) >= wanted[0]
+
+
+def test_under_load_each_has_one_core_and_the_big_ones_fill_first():
+    cores = Cores(RK3588)
+    grants = [take(cores, waiting=20) for _ in range(9)]
+    assert list(map(shape, grants)) == [(1, BIG)] * 4 + [(1, LITTLE)] * 4 + [None]
+    assert len({grant.cores for grant in grants[:8]}) == 8
+
+
+def test_two_steady_clients_come_to_share_the_big_cores():
+    cores = Cores(RK3588)
+    running = [take(cores), take(cores)]
+    for _ in range(2):
+        cores.release(running.pop(0))
+        running.append(take(cores))
+    assert sorted(running[0].cores + running[1].cores) == list(BIG)
+
+
+def test_urgent_work_waits_for_a_big_core():
+    cores = Cores(RK3588)
+    grants = [take(cores, waiting=20) for _ in range(4)]
+    assert take(cores, is_urgent=True) is None
+    cores.release(grants[2])
+    assert shape(take(cores, is_urgent=True)) == (1, BIG)
+
+
+@pytest.mark.parametrize(("workers", "wanted"), [(1, [4]), (2, [2, 2]), (10, [1] * 10)])
+def test_the_number_of_workers_can_be_set(workers, wanted):
+    cores = Cores(RK3588, workers)
+    assert [len(grant.cores) for grant in iter(lambda: take(cores, waiting=20), None)] == wanted

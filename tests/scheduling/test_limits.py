@@ -1,0 +1,41 @@
+import math
+
+import pytest
+
+from inferd.errors import DroppedError
+from inferd.scheduling.faults import CRASH_WINDOW_SECONDS, BackOff, CrashRecord
+from inferd.scheduling.limits import HeldBytes, lowest_priority_served
+
+
+def test_a_flood_leaves_room_for_urgent_and_for_quiet_models():
+    held = HeldBytes(100)
+    held.check("flood", False, 500)
+    held.add("flood", 70)
+    held.add("urgent", 5)
+    held.check("urgent", True, 25)
+    held.check("quiet", False, 25)
+    for refused in (("flood", False, 1), ("urgent", True, 26), ("quiet", False, 26)):
+        with pytest.raises(DroppedError, match="hold 75 bytes already, of 100"):
+            held.check(*refused)
+
+
+def test_heat_sheds_from_the_bottom_and_does_not_flap():
+    lowest, seen = math.inf, []
+    for celsius in (80, 81, 79, 86, 84, 82, 77, 79, None):
+        seen.append(lowest := lowest_priority_served(celsius, 80, lowest))
+    assert seen == [math.inf, 5, 5, 4, 4, 5, math.inf, math.inf, math.inf]
+
+
+def test_the_pause_doubles_to_a_limit_and_a_healthy_life_ends_it():
+    back_off, pauses = BackOff(), []
+    for lifetime in [0] * 10 + [60, 0]:
+        back_off.fail(0, lifetime)
+        pauses.append(back_off.not_before)
+    assert pauses == [0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5, 0, 0.05]
+
+
+def test_crashes_that_are_old_or_pardoned_do_not_count():
+    record = CrashRecord()
+    assert [record.add(now) for now in (0, 10, 20)] == [1, 2, 3]
+    record.pardon()
+    assert record.add(CRASH_WINDOW_SECONDS + 5) == 2

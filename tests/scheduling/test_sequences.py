@@ -1,0 +1,65 @@
+import pytest
+
+from inferd.errors import BadRequestError, UnavailableError
+from inferd.scheduling.sequences import SequenceRequest, Sequences
+
+
+def send(table, sequence, now=0, model=1, limit=9, succeeds=True, **flags):
+    turn = table.begin(model, SequenceRequest(sequence, **flags), "worker", limit)
+    table.finish(model, turn, succeeds, now)
+    return turn
+
+
+def test_a_sequence_starts_continues_restarts_and_ends():
+    table, flags = Sequences(), ({}, {"start": False}, {"start": True}, {"end": True}, {})
+    assert [send(table, 1, **each).is_first for each in flags] == [True, False, True, False, True]
+
+
+def test_a_client_that_says_it_continues_needs_an_open_sequence():
+    with pytest.raises(BadRequestError, match="sequence 'a' is not open"):
+        send(Sequences(), "a", start=False)
+
+
+def test_a_failed_request_changes_nothing():
+    table = Sequences()
+    send(table, 1, succeeds=False)
+    assert send(table, 1).is_first
+    send(table, 1, succeeds=False, end=True)
+    assert not send(table, 1).is_first
+
+
+def test_lost_state_is_an_error_until_the_sequence_starts_again():
+    table = Sequences()
+    send(table, 1)
+    assert [each.id for each in table.expire(61, 60)] == [1]
+    send(table, 1, start=True, succeeds=False)
+    for _ in range(2):
+        with pytest.raises(BadRequestError, match="idle for more than 60 s"):
+            send(table, 1)
+    assert [send(table, 1, start=True).is_first, send(table, 1).is_first] == [True, False]
+
+
+def test_one_that_is_running_counts_towards_the_limit_and_does_not_expire():
+    table = Sequences()
+    table.begin(1, SequenceRequest(1), "worker", 1)
+    assert not table.expire(999, 60)
+    with pytest.raises(UnavailableError, match="1 sequences are open"):
+        send(table, 2, limit=1)
+
+
+def test_another_version_does_not_take_a_sequence_over_but_can_have_its_own():
+    table = Sequences()
+    send(table, 1, model=1)
+    with pytest.raises(BadRequestError, match="belongs to another version"):
+        send(table, 1, model=2)
+    send(table, 1, model=2, start=True)
+    assert [send(table, 1, model=model).is_first for model in (1, 2)] == [False, False]
+
+
+def test_a_loss_that_has_been_forgotten_is_no_silent_reset():
+    table = Sequences()
+    for sequence in range(1, 5000):
+        send(table, sequence, limit=5000)
+    table.expire(61, 60)
+    with pytest.raises(BadRequestError, match="must set sequence_start"):
+        send(table, 1)
