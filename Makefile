@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: run test test-models fuzz lint format docs bench bench-load clean
+.PHONY: run test test-models fuzz lint format docs bench bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -37,6 +37,9 @@ bench: build/peers/.installed  ## time inferd beside the makers' runtimes
 
 bench-load: build/peers/.installed  ## time and memory to load 1,000 and 10,000 operators
 	build/peers/bin/python benchmarks/load_scaling.py
+
+soak: $(VENV)/.daemon  ## swaps, kills, overload and memory; ARGS may name scenarios
+	cd benchmarks && OPENBLAS_NUM_THREADS=1 ../$(BIN)/python -m soak $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist drivers/inferd_xnnpack/lib

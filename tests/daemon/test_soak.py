@@ -1,0 +1,22 @@
+"""Short forms of `make soak`, with none of its limits on time or size."""
+
+from functools import partial
+
+import pytest
+
+from soak import overload, resources, updates
+
+SHORT_FORMS = {
+    "swaps": partial(updates.swaps_and_kills, 6, 3),
+    "overload": partial(overload.ten_times_capacity, 3),
+    "loading": partial(updates.loading_beside_traffic, 1),
+    "cycles": partial(updates.load_and_unload, 3),
+    "idle": partial(resources.idle_and_steady, 2),
+    "memory": resources.memory,
+}
+
+
+@pytest.mark.parametrize("name", SHORT_FORMS)
+def test_short_form(name):
+    figures = [figure for figure in SHORT_FORMS[name]() if not figure.needs_quiet]
+    assert [str(figure) for figure in figures if not figure.holds] == []
