@@ -9,6 +9,7 @@ from soak.figures import Figure
 SCENARIOS: dict[str, Callable[[], list[Figure]]] = {
     "swaps": updates.swaps_and_kills,
     "overload": overload.ten_times_capacity,
+    "frames": overload.dropped_frames,
     "loading": updates.loading_beside_traffic,
     "cycles": updates.load_and_unload,
     "idle": resources.idle_and_steady,

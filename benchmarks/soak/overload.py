@@ -1,4 +1,4 @@
-"""Ten times the requests that the daemon can answer."""
+"""More requests than the daemon can answer."""
 
 import statistics
 import time
@@ -59,4 +59,26 @@ def ten_times_capacity(seconds: float = 60) -> list[Figure]:
         Figure("The urgent model's own time", own, "ms"),
         Figure("One bulk inference", inference, "ms"),
         Figure("The urgent model's p99", p99, "ms", at_most=(own + inference) * 1.2, needs_quiet=True),
+    ]
+
+
+def dropped_frames(seconds: float = 20) -> list[Figure]:
+    """Frames of 4 MB come far faster than they can be served, and the newest wins."""
+    model, bound, memory = Dense(4096, 256, 16), 32, list[float]()
+    settings = ("defaults.queue=newest", f"server.max_held_size={bound}MB", "scheduler.workers=1")
+    with (
+        running(lambda folder: model.save(folder / "camera.onnx"), *settings) as daemon,
+        ProcessPoolExecutor(1, get_context("spawn")) as other_process,
+    ):
+        before = daemon.pss()
+        flooding = other_process.submit(flood, daemon.port, "camera", model.example(), 50, seconds)
+        while not flooding.done():
+            memory.append(daemon.pss())
+            time.sleep(0.1)
+        statuses = flooding.result()
+    return [
+        Figure("Frames answered", statuses.pop(200, 0), at_least=1),
+        Figure("Frames dropped with 503", statuses.pop(503, 0), at_least=1),
+        Figure("Other failures", statuses.total(), at_most=0),
+        Figure(f"Most PSS gained, with {bound} MB to hold", max(memory) - before, "MB", 2 * bound, needs_quiet=True),
     ]

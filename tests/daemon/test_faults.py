@@ -1,7 +1,10 @@
 """Workers that die or hang, the models that cause it, and signals to the front."""
 
 import os
+import resource
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +39,44 @@ def test_kills_from_outside_fail_no_request_and_are_not_held_against_the_model(t
             3,
             3,
         )
+
+
+@pytest.mark.parametrize("running", [1, 4])
+def test_all_workers_killed_at_once(tmp_path, running):
+    with staged(tmp_path, "m", "defaults.max_crashes=3", "scheduler.workers=4") as stage:
+        replies = [stage.occupy("m", value) for value in range(10, 14)]
+        for value in range(10 + running, 14):
+            stage.release(value)
+            replies[value - 10].result()
+        os.kill(stage.daemon.children("spawner")[0], signal.SIGKILL)
+        eventually(lambda: len(stage.runs) == 4 + running)
+        for value in range(10, 10 + running):
+            stage.release(value)
+        assert [reply.result().data for reply in replies] == [[11], [12], [13], [14]]
+        inherited = Path(f"/proc/{stage.daemon.children('spawner')[0]}/fd").iterdir()
+        assert not [link for link in inherited if ".plan" in str(link.readlink())]
+
+
+def test_a_spawner_that_cannot_start_a_child_spares_the_others(stateful, tmp_path):
+    with serving(stateful, tmp_path) as daemon:
+        (spawner,), first = daemon.children("spawner"), step(daemon).json
+        usual = resource.prlimit(spawner, resource.RLIMIT_NOFILE)
+        resource.prlimit(spawner, resource.RLIMIT_NOFILE, (len(list(Path(f"/proc/{spawner}/fd").iterdir())), usual[1]))
+        put(stateful / "m.onnx", adder(1))
+        daemon.logged("it will be tried again")
+        resource.prlimit(spawner, resource.RLIMIT_NOFILE, usual)
+        eventually(lambda: daemon.amount("m") == 1)
+        assert step(daemon).data != first["outputs"][0]["data"]
+
+
+def test_a_front_that_has_stalled_does_not_take_its_worker_for_hung(tmp_path):
+    with staged(tmp_path, "m", "defaults.hang_timeout=2") as stage:
+        reply = stage.occupy("m", 10)
+        stage.daemon.process.send_signal(signal.SIGSTOP)
+        stage.release(10)
+        time.sleep(2.2)
+        stage.daemon.process.send_signal(signal.SIGCONT)
+        assert (reply.result().data, stage.daemon.metric("worker_deaths_total")) == ([11], 0)
 
 
 def test_a_request_is_tried_twice_and_no_more(tmp_path):
@@ -107,19 +148,16 @@ def test_a_sequence_is_never_tried_again_or_silently_reset(stateful, tmp_path):
         assert step(daemon).status == 400
 
 
-def test_sequences_keep_their_state_among_several_workers(stateful, tmp_path):
+def test_sequences_are_dealt_out_to_the_workers_and_keep_their_state(stateful, tmp_path):
     with staged(tmp_path, [], "scheduler.workers=3") as stage:
 
-        def run(sequence):
-            return [step(stage.daemon, sequence, 10 + turn).data for turn in range(20)]
+        def run(sequence, turns=range(1, 20)):
+            return [step(stage.daemon, sequence, 10 + turn).data for turn in turns]
 
-        wanted = run("alone")
-        stage.order(66, "wait")
-        blocking = stage.clients.submit(step, stage.daemon, "blocking", 66)
-        eventually(lambda: [66, 2] in stage.values)
-        assert list(stage.clients.map(run, range(1, 7))) == [wanted] * 6
-        stage.release(66)
-        assert (blocking.result().status, len({each["pid"] for each in stage.runs}) > 1) == (200, True)
+        firsts = [run(sequence, [0]) for sequence in range(1, 7)]
+        assert len({each["pid"] for each in stage.runs}) == 3
+        answers = [first + rest for first, rest in zip(firsts, stage.clients.map(run, range(1, 7)), strict=True)]
+        assert answers == [run("alone", range(20))] * 6
 
 
 def test_sequences_are_bounded_and_expire_with_no_request_to_prompt_it(stateful, tmp_path):

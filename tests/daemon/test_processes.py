@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -43,12 +44,14 @@ def test_only_workers_load_xnnpack_and_they_map_plans_and_not_model_files(daemon
 
 
 def test_a_load_that_fails_for_want_of_descriptors_is_tried_again(models, tmp_path):
-    with serving(models, tmp_path, "repository.rescan_interval=0.1") as daemon:
+    with serving(models, tmp_path, "repository.rescan_interval=0.1", "scheduler.max_temperature=150") as daemon:
         front = daemon.process.pid
         usual = resource.prlimit(front, resource.RLIMIT_NOFILE)
         resource.prlimit(front, resource.RLIMIT_NOFILE, (len(list(Path(f"/proc/{front}/fd").iterdir())) + 2, usual[1]))
         (models / "m.onnx").write_bytes(adder(1))
         eventually(lambda: "it will be tried again" in daemon.log)
+        resource.prlimit(front, resource.RLIMIT_NOFILE, (1, usual[1]))
+        time.sleep(1.5)  # for everything that the front does by the clock
         resource.prlimit(front, resource.RLIMIT_NOFILE, usual)
         eventually(lambda: daemon.amount("m") == 1)
 

@@ -174,13 +174,17 @@ def test_a_request_waits_for_its_batch_to_fill_but_no_longer_than_it_may(tmp_pat
 
 
 def test_a_model_whose_rows_are_not_independent_is_never_batched(models, tmp_path):
+    node = helper.make_node
+    over_time = [node("CumSum", ["x", "zero"], ["sums"]), node("Softmax", ["sums"], ["y"])]
     cases = {
-        "mixes": (helper.make_node("Softmax", ["x"], ["y"], axis=0), ["n", 3], "a row of its output 'y' depends on"),
-        "sums": (helper.make_node("ReduceSum", ["x"], ["y"]), ["n", 3], "its output 'y' does not have one row"),
-        "fixed": (helper.make_node("Relu", ["x"], ["y"]), [1, 3], "the first dimension of each input must be free"),
+        "mixes": ([node("Softmax", ["x"], ["y"], axis=0)], ["n", 3], "a row of its output 'y' depends on"),
+        "timed": (over_time, ["time", "width"], "a row of its output 'y' depends on"),
+        "mute": (over_time, ["time", 1], "it gives one answer to all invented input"),
+        "sums": ([node("ReduceSum", ["x"], ["y"])], ["n", 3], "its output 'y' does not have one row"),
+        "fixed": ([node("Relu", ["x"], ["y"])], [1, 3], "the first dimension of each input must be free"),
     }
-    for name, (node, shape, _) in cases.items():
-        put(models / f"{name}.onnx", onnx_model([node], {"x": shape}, ["y"]).SerializeToString())
+    for name, (nodes, shape, _) in cases.items():
+        put(models / f"{name}.onnx", onnx_model(nodes, {"x": shape}, ["y"], {"zero": 0}).SerializeToString())
     with serving(models, tmp_path, "defaults.max_batch=2", "defaults.batch_delay=999") as daemon:
         for name, (*_, why) in cases.items():
             assert f"{name}: requests for forward are not batched: {why}" in daemon.log

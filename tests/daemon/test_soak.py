@@ -9,6 +9,7 @@ from soak import overload, resources, updates
 SHORT_FORMS = {
     "swaps": partial(updates.swaps_and_kills, 6, 3),
     "overload": partial(overload.ten_times_capacity, 3),
+    "frames": partial(overload.dropped_frames, 1),
     "loading": partial(updates.loading_beside_traffic, 1),
     "cycles": partial(updates.load_and_unload, 3),
     "idle": partial(resources.idle_and_steady, 2),

@@ -28,14 +28,21 @@ def test_heat_sheds_from_the_bottom_and_does_not_flap():
 
 def test_the_pause_doubles_to_a_limit_and_a_healthy_life_ends_it():
     back_off, pauses = BackOff(), []
-    for lifetime in [0] * 10 + [60, 0]:
-        back_off.fail(0, lifetime)
-        pauses.append(back_off.not_before)
-    assert pauses == [0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5, 0, 0.05]
+    for count, lifetime in enumerate([1] * 10 + [60, 1]):
+        back_off.fail(now := 100 * count, lifetime)
+        back_off.fail(now + 0.01, 1)  # one that died with it
+        pauses.append(back_off.not_before - now)
+    assert pauses == pytest.approx([0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5, 0, 0.05])
 
 
-def test_crashes_that_are_old_or_pardoned_do_not_count():
+def test_old_crashes_do_not_count():
     record = CrashRecord()
-    assert [record.add(now) for now in (0, 10, 20)] == [1, 2, 3]
-    record.pardon()
-    assert record.add(CRASH_WINDOW_SECONDS + 5) == 2
+    assert [record.add(now) for now in (0, 0, 20, CRASH_WINDOW_SECONDS + 5)] == [1, 2, 3, 2]
+
+
+def test_kills_count_once_a_second_and_until_a_success_unless_one_request_was_killed_twice():
+    record = CrashRecord()
+    assert [record.add(now, was_kill=True) for now in (0, 0.1, 0.2, 5)] == [1, 1, 1, 2]
+    assert record.add(5.1, was_kill=True, is_second=True) == 3
+    record.note_success()
+    assert record.add(9) == 2

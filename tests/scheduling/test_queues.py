@@ -40,6 +40,15 @@ def test_a_slow_model_does_not_take_the_place_that_a_quick_one_frees():
     assert serve(queues) == "qqqss"
 
 
+def test_a_sequence_that_waits_for_its_own_worker_is_not_passed_over_for_ever():
+    pinned = ticket("s", sequence="b")
+    queues = filled(ticket("s", sequence="a"), pinned, *map(ticket, "fff"))
+    start(queues)
+    queues.finish(start(queues, 0))
+    assert next(queues.candidates(0))[0].model == "f"
+    assert next(queues.candidates(STARVATION_SECONDS)) == [pinned]
+
+
 def test_a_starving_queue_gets_one_turn_and_never_two_in_a_row():
     queues = filled(*(ticket("u", 1) for _ in range(5)), ticket("a", 8), ticket("a", 8), ticket("b", 9))
     queues.finish(start(queues, 0))
@@ -59,6 +68,12 @@ def test_a_newer_frame_takes_the_place_of_its_own_stream():
     queues = filled(first, other)
     assert (queues.supersede(newer), queues.supersede(ticket("m", stream="c"))) == (first, None)
     assert list(queues) == [newer, other]
+
+
+def test_a_newer_frame_does_not_put_off_its_batch():
+    queues = filled(ticket("m", stream="a", batchable=Batchable("x", 1, 4, 10)))
+    queues.supersede(newer := ticket("m", stream="a", batchable=Batchable("x", 1, 4, 19)))
+    assert start(queues, 10) == [newer]
 
 
 def test_a_sequence_runs_one_request_at_a_time_and_others_pass_it():

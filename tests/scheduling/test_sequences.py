@@ -47,13 +47,16 @@ def test_one_that_is_running_counts_towards_the_limit_and_does_not_expire():
         send(table, 2, limit=1)
 
 
-def test_another_version_does_not_take_a_sequence_over_but_can_have_its_own():
+def test_a_sequence_is_on_the_version_where_it_last_started():
     table = Sequences()
     send(table, 1, model=1)
-    with pytest.raises(BadRequestError, match="belongs to another version"):
-        send(table, 1, model=2)
-    send(table, 1, model=2, start=True)
-    assert [send(table, 1, model=model).is_first for model in (1, 2)] == [False, False]
+    for old, new in ((1, 2), (2, 1)):
+        with pytest.raises(BadRequestError, match="belongs to another version"):
+            send(table, 1, model=new)
+        send(table, 1, model=new, start=True, succeeds=False)
+        assert not send(table, 1, model=old).is_first
+        send(table, 1, model=new, start=True)
+    assert len(table) == 1
 
 
 def test_a_loss_that_has_been_forgotten_is_no_silent_reset():

@@ -1,5 +1,6 @@
 """Messages, and open files with them, over a Unix stream socket."""
 
+import os
 import socket
 from collections.abc import Sequence
 
@@ -39,6 +40,8 @@ class Channel:
             raise EOFError from None
         if not data:
             raise EOFError
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
         self._received += data
         self._descriptors += descriptors
         if len(self._received) < _LENGTH_BYTES + int.from_bytes(self._received[:_LENGTH_BYTES], "little"):

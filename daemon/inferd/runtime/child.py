@@ -12,6 +12,7 @@ from inferd.runtime.messages import AnyMessage
 
 #: For the spawner to report an exit.
 _SPAWNER_SECONDS = 5
+_SECONDS_TO_LOOK = 0.01
 
 
 class ChildEndedError(ProcessError):
@@ -43,7 +44,7 @@ class Child:
         if self._end:
             raise self._end
         self._reply = self._loop.create_future()
-        timer = self._loop.call_later(seconds, lambda: self._die(ChildEndedError(self._role, hung_for=seconds)))
+        timer = self._loop.call_later(seconds, self._time_out, self._reply, seconds)
         try:
             if self.is_alive:
                 with suppress(ConnectionError):  # the reader is about to see the end
@@ -65,6 +66,12 @@ class Child:
             for each in (self._channel.socket, self._leash):
                 self._loop.remove_reader(each)
                 each.close()
+
+    def _time_out(self, reply: asyncio.Future[Delivery], seconds: float, has_looked: bool = False) -> None:
+        if not has_looked:  # it may be this process that has stalled, with the reply waiting to be read
+            self._loop.call_later(_SECONDS_TO_LOOK, self._time_out, reply, seconds, True)
+        elif not reply.done():
+            self._die(ChildEndedError(self._role, hung_for=seconds))
 
     def _on_readable(self) -> None:
         try:

@@ -61,6 +61,10 @@ class Attach(Message, frozen=True):
     """A worker's first request. Comes with the descriptors of the shared memory for inputs and for outputs."""
 
 
+class Ping(Message, frozen=True):
+    pass
+
+
 class Load(Message, frozen=True):
     """Comes with the descriptor of the plan file."""
 
@@ -130,5 +134,5 @@ class Failed(Message, frozen=True):
 
 
 _WithCompiler = Compile | Compiled | Unchanged | Refused
-_WithWorker = Attach | Load | Loaded | Unload | Forget | Infer | Inferred | Explain | Explained | Done | Failed
+_WithWorker = Attach | Ping | Load | Loaded | Unload | Forget | Infer | Inferred | Explain | Explained | Done | Failed
 AnyMessage = _WithCompiler | _WithWorker

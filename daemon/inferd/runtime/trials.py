@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from inferd.graph import Array
+from inferd.graph import Array, ElementType
 from inferd.graph.model import Port
 
 Shapes = list[tuple[int, ...]]
@@ -29,12 +29,15 @@ def zeros(ports: Sequence[Port], shapes: Shapes) -> list[Array]:
 
 
 def noise(ports: Sequence[Port], shapes: Shapes, seed: int) -> list[Array]:
-    """Integers are 0 or 1, which are valid as an index and as a mask."""
+    """Each seed has a range of its own. Bytes are taken for pixels; other integers are valid as indices and masks."""
     random = np.random.default_rng(seed)
-    return [
-        np.asarray(random.random(shape) if port.dtype.is_float else random.integers(2, size=shape), port.dtype.numpy)
-        for port, shape in zip(ports, shapes, strict=True)
-    ]
+
+    def values(dtype: ElementType, shape: tuple[int, ...]) -> Array:
+        if dtype.is_float:
+            return random.uniform(0, 2**seed, shape)
+        return random.integers(127 >> seed if dtype.is_integer and dtype.size == 1 else 2, size=shape)
+
+    return [np.asarray(values(port.dtype, shape), port.dtype.numpy) for port, shape in zip(ports, shapes, strict=True)]
 
 
 def _shape(port: Port, size: int) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -22,17 +22,14 @@ from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.queues import Queues
 from inferd.scheduling.sequences import Sequences
 from inferd.scheduling.served import Phase, ServedModel
+from inferd.scheduling.timers import call_at
 from inferd.scheduling.worker import Worker
 
 _logger = logging.getLogger(__name__)
 
-#: The loop's timers may fire this much early by our clock.
-_TIMER_SLACK = 0.002
-
 
 class Dispatcher:
     def __init__(self, spawner: Spawner, config: Config, topology: Topology) -> None:
-        self._loop = asyncio.get_running_loop()
         self.cores = Cores(topology, config.scheduler.worker_count)
         self.pool = WorkerPool(spawner, config, self.cores, self)
         self._queues = Queues[Job]()
@@ -57,28 +54,21 @@ class Dispatcher:
 
     async def infer(self, model: ServedModel, request: Request) -> Inference:
         """Raises `WithdrawnError` if the model stops serving first; the caller then asks what serves in its place."""
-        job = Job.of(model, request)
-        if job.priority > self.lowest_priority_served:
-            raise self._too_hot()
-        if older := self._queues.supersede(job):
-            older.fail(DroppedError("superseded", 'a newer frame has taken its place (queue = "newest")'))
-        else:
-            self._check_length(model)
-            self._queues.push(job)
-        self.on_room()
+        self._enqueue(job := Job.of(model, request))
         timers = []
         if job.timeout:
-            timers.append(self._at(request.arrived + job.timeout, partial(self._miss_deadline, job)))
+            timers.append(call_at(request.arrived + job.timeout, lambda: self._leave(job, DeadlineError(job.timeout))))
         if job.batchable and model.settings.batch_delay:
-            timers.append(self._at(job.batchable.due, self.on_room))
+            timers.append(call_at(job.batchable.due, self.on_room))
         self._unanswered.add(job)
         try:
             return await job.outcome
         except asyncio.CancelledError:
-            self._dismiss(job)
+            self._leave(job)
             raise
         finally:
             self._unanswered.remove(job)
+            job.let_go()
             for timer in timers:
                 timer.cancel()
 
@@ -105,6 +95,7 @@ class Dispatcher:
     def shed(self, lowest_priority_served: float) -> None:
         self.lowest_priority_served = lowest_priority_served
         self._turn_away(lambda job: job.priority > lowest_priority_served, self._too_hot)
+        self.on_room()
 
     def give_up(self, reason: str) -> None:
         """Fails every request, also those that are running."""
@@ -115,9 +106,10 @@ class Dispatcher:
     def tidy(self) -> None:
         """For calling now and then: expires sequences and retires idle workers."""
         now = time.monotonic()
-        for name in self.sequences:
-            self._expire_sequences(name, now)
-        self.pool.retire_idle(now, set[Worker]().union(*(table.workers() for table in self.sequences.values())))
+        for name, table in self.sequences.items():
+            if table:
+                self.pool.forget(table.expire(now, self.pool.config.settings_for(name).sequence_timeout))
+        self.pool.retire_idle(now, self._sequences_by_worker())
 
     def on_room(self) -> None:
         while self._queues and not self.cores.is_full:
@@ -129,14 +121,25 @@ class Dispatcher:
         for table in self.sequences.values():
             table.lose(lambda sequence: sequence.worker is worker, str(error))
 
-    def on_crash(self, model: ServedModel, error: ProcessError) -> None:
+    def on_crash(self, model: ServedModel, error: ProcessError, is_second: bool = False) -> None:
         if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
             return
-        if (count := model.crashes.add(time.monotonic())) >= model.settings.max_crashes:
+        was_kill = isinstance(error, ChildEndedError) and error.was_from_outside
+        if (count := model.crashes.add(time.monotonic(), was_kill, is_second)) >= model.settings.max_crashes:
             self._close(model)
             self.on_set_aside(
                 model, f"set aside after it failed {count} workers in {CRASH_WINDOW_SECONDS} s; the last time, {error}"
             )
+
+    def _enqueue(self, job: Job) -> None:
+        if job.priority > self.lowest_priority_served:
+            raise self._too_hot()
+        if older := self._queues.supersede(job):
+            older.fail(DroppedError("superseded", 'a newer frame has taken its place (queue = "newest")'))
+        else:
+            self._check_length(job.model)
+            self._queues.push(job)
+        self.on_room()
 
     def _start(self, batch: list[Job], now: float) -> bool:
         """Whether the queues have changed."""
@@ -145,16 +148,12 @@ class Dispatcher:
             return any([self._dismiss(job) for job in gone])  # noqa: C419 (all of them)
         if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
             return False
-        if not (
-            grant := self.cores.offer(model.description.cpu_limits, head.is_urgent, len(self._queues) - len(batch))
-        ):
+        offer = partial(self.cores.offer, model.description.cpu_limits, head.is_urgent)
+        if not ((grant := offer(len(self._queues) - len(batch))) and (worker := self._worker_for(head))):
             return False
-        sequence = head.request.sequence if head.sequence else None
-        own_worker = sequence and self.sequences[model.name].worker_of(model.id, sequence.id)
-        if not (worker := own_worker or self.pool.idle_with(model)):
-            self.pool.spread(model)
-        if not (worker and worker.is_idle):
-            return False
+        if sequence := head.request.sequence if head.sequence else None:
+            # Those that wait for this worker could not use the other cores.
+            grant = offer(sum(job is not head and self._own_worker(job) is not worker for job in self._queues)) or grant
         try:
             limit = model.settings.max_sequences
             turn = self.sequences[model.name].begin(model.id, sequence, worker, limit) if sequence else None
@@ -164,6 +163,28 @@ class Dispatcher:
         self.cores.take(grant)
         worker.start(partial(self._run, worker, batch, grant, turn))
         return True
+
+    def _own_worker(self, job: Job) -> Worker | None:
+        sequence = job.request.sequence
+        return (
+            self.sequences[job.model.name].worker_of(job.model.id, sequence.id) if job.sequence and sequence else None
+        )
+
+    def _worker_for(self, job: Job) -> Worker | None:
+        """None if it has to wait, perhaps for a load that this begins."""
+        if own := self._own_worker(job):
+            return own if own.is_idle else None
+        idle = self.pool.idle_with(job.model)
+        if not job.sequence:
+            worker = next(idle, None)
+        else:  # it stays where it starts, so sequences are dealt out to as many workers as can run at once
+            counts = self._sequences_by_worker()
+            worker = min(idle, key=counts.__getitem__, default=None)
+            if worker in counts and len(counts) < self.cores.capacity and self.pool.spread(job.model):
+                return None
+        if not worker:
+            self.pool.spread(job.model)
+        return worker
 
     async def _run(self, worker: Worker, batch: list[Job], grant: Grant, turn: messages.Turn | None) -> None:
         model, succeeded = batch[0].model, False
@@ -175,7 +196,7 @@ class Dispatcher:
         finally:
             worker.served_at = now = time.monotonic()
             if turn:
-                self.sequences[model.name].finish(model.id, turn, succeeded, now)
+                self.pool.forget(self.sequences[model.name].finish(model.id, turn, succeeded, now))
             self._queues.finish(batch)
             self.cores.release(grant)
             self._progress.set()
@@ -195,15 +216,13 @@ class Dispatcher:
             if not job.outcome.done():
                 waited = started - job.request.arrived
                 job.outcome.set_result(Inference(outputs, waited, shares, len(grant.cores), job is batch[0]))
-            if job.was_interrupted:
-                model.crashes.pardon()
+        model.crashes.note_success()
 
     def _recover(self, batch: Sequence[Job], error: Exception) -> None:
         """The requests of a batch are tried again one by one, so that each gets only its own error."""
         model, has_died = batch[0].model, isinstance(error, ChildEndedError)
         if isinstance(error, ChildEndedError):
-            self.on_crash(model, error)
-            batch[0].was_interrupted = error.was_from_outside
+            self.on_crash(model, error, batch[0].has_been_retried)
         for job in reversed(batch):
             may_retry = (has_died or len(batch) > 1 or model.is_damaged) and not (job.has_been_retried or job.sequence)
             if job.outcome.done() or not may_retry:
@@ -229,9 +248,9 @@ class Dispatcher:
         for job in filter(is_meant, self._queues):
             self._dismiss(job, error())
 
-    def _miss_deadline(self, job: Job) -> None:
-        if self._dismiss(job, DeadlineError(job.timeout)):
-            self.on_room()
+    def _leave(self, job: Job, error: Exception | None = None) -> None:
+        if self._dismiss(job, error):
+            self.on_room()  # those behind it may not have to wait for what it did
 
     def _close(self, model: ServedModel) -> None:
         model.phase = Phase.CLOSED
@@ -251,10 +270,8 @@ class Dispatcher:
         if model.name in self.sequences:
             self.sequences[model.name].lose(lambda sequence: sequence.model == model.id, "the model was replaced")
 
-    def _expire_sequences(self, name: str, now: float) -> None:
-        if table := self.sequences[name]:
-            for expired in table.expire(now, self.pool.config.settings_for(name).sequence_timeout):
-                self.pool.forget(expired.worker, expired.model, expired.id)
+    def _sequences_by_worker(self) -> Counter[Worker]:
+        return Counter(worker for table in self.sequences.values() for worker in table.workers())
 
     def _check_length(self, model: ServedModel) -> None:
         if self._queues.waiting(model) >= (limit := model.settings.max_queue):
@@ -265,6 +282,3 @@ class Dispatcher:
             "heat",
             f"the board is too hot for priorities past {self.lowest_priority_served} (scheduler.max_temperature)",
         )
-
-    def _at(self, moment: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
-        return self._loop.call_later(moment - time.monotonic() + _TIMER_SLACK, callback)

@@ -45,8 +45,6 @@ class Job(Ticket):
     #: How long it may wait, or 0.
     timeout: float
     has_been_retried: bool = False
-    #: Whether its first try was cut short by a kill from outside.
-    was_interrupted: bool = False
 
     @classmethod
     def of(cls, model: ServedModel, request: Request) -> "Job":
@@ -72,6 +70,11 @@ class Job(Ticket):
     @property
     def is_urgent(self) -> bool:
         return self.priority < NORMAL_PRIORITY
+
+    def let_go(self) -> None:
+        """Once it is answered. Its error's traceback leads back here, and the cycle would keep the request's body."""
+        self.outcome = self.outcome.get_loop().create_future()
+        self.outcome.cancel()
 
     def fail(self, error: Exception) -> None:
         if not self.outcome.done():

@@ -8,7 +8,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Protocol
 
 from inferd.config import Config
@@ -19,7 +20,9 @@ from inferd.runtime.child import ChildEndedError
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.cores import Cores
 from inferd.scheduling.faults import BackOff
+from inferd.scheduling.sequences import OpenSequence
 from inferd.scheduling.served import Phase, ServedModel
+from inferd.scheduling.timers import call_at
 from inferd.scheduling.worker import Worker
 
 _logger = logging.getLogger(__name__)
@@ -47,15 +50,13 @@ class WorkerPool:
         #: By how they ended.
         self.deaths = Counter[str]()
         self._served: set[ServedModel] = set()
-        #: Those whose last load was cut short by a kill from outside.
-        self._interrupted: set[ServedModel] = set()
         self._back_off = BackOff()
         self._room = asyncio.Event()
         self._explaining = asyncio.Lock()
         self._may_lack_models = self._is_stopped = False
 
-    def idle_with(self, model: ServedModel) -> Worker | None:
-        return next((worker for worker in self.workers if worker.is_idle and worker.models.get(model)), None)
+    def idle_with(self, model: ServedModel) -> Iterator[Worker]:
+        return (worker for worker in self.workers if worker.is_idle and worker.models.get(model))
 
     async def add(self, model: ServedModel) -> None:
         """Returns once one worker has it warm. Raises `ProcessError`, after a second try if the worker died."""
@@ -64,15 +65,17 @@ class WorkerPool:
         except ChildEndedError:
             await self._load_in_spare(model)
 
-    def spread(self, model: ServedModel) -> None:
-        """Begins to load it in one more worker, unless that is under way or there is none to spare."""
-        if not any(worker.models.get(model) is False for worker in self.workers) and (worker := self._spare_for(model)):
+    def spread(self, model: ServedModel) -> bool:
+        """Begins to load it in one more worker, unless that is under way. False if there is none to spare."""
+        if any(worker.models.get(model) is False for worker in self.workers):
+            return True
+        if worker := self._spare_for(model):
             self._load_behind(worker, model)
+        return worker is not None
 
     async def evict(self, model: ServedModel) -> None:
         """From every worker, after what each is doing. The model must not be open."""
         self._served.discard(model)
-        self._interrupted.discard(model)
 
         def unload_from(worker: Worker) -> "asyncio.Task[None]":
             async def unload() -> None:
@@ -88,8 +91,9 @@ class WorkerPool:
         self._served.add(model)
         self._restore()
 
-    def forget(self, worker: Worker, model: int, sequence: messages.SequenceId) -> None:
-        worker.start(lambda: worker.tell(messages.Forget(model, sequence)))
+    def forget(self, sequences: Iterable[OpenSequence[Worker]]) -> None:
+        for sequence in sequences:
+            sequence.worker.start(partial(sequence.worker.tell, messages.Forget(sequence.model, sequence.id)))
 
     async def explain(self, model: ServedModel, method: str) -> list[StepReport]:
         """One at a time, so that a client which polls cannot occupy the workers."""
@@ -116,9 +120,10 @@ class WorkerPool:
             if not only_here:
                 self.workers.remove(worker)
                 worker.close()
-            elif oldest.is_idle and now - oldest.served_at > _QUIET_SECONDS and now >= self._back_off.not_before:
+            elif oldest.is_idle and now - oldest.served_at > _QUIET_SECONDS:
                 for model in self._served.intersection(only_here):
-                    self._load_behind(oldest, model)
+                    if model.phase is Phase.OPEN and now >= model.back_off.not_before:
+                        self._load_behind(oldest, model)
 
     async def stop(self) -> None:
         self._is_stopped = True
@@ -133,25 +138,31 @@ class WorkerPool:
 
     def _spare_for(self, model: ServedModel) -> Worker | None:
         """Where a load delays the fewest requests."""
-        if (now := time.monotonic()) < self._back_off.not_before or self._is_stopped:
+        if (now := time.monotonic()) < model.back_off.not_before or self._is_stopped:
             return None
         idle = [worker for worker in self.workers if worker.is_idle and model not in worker.models]
         if quiet := [worker for worker in idle if now - worker.served_at > _QUIET_SECONDS]:
             return quiet[0]
         if len(self.workers) <= self._cores.capacity:
-            try:
-                self.workers.append(Worker(self._spawner, self._on_room, self._on_death))
-            except OSError as error:
-                _logger.warning("cannot start a worker: %s", error.strerror)
-                self._pause()
-            else:
-                return self.workers[-1]
+            if now >= self._back_off.not_before and (worker := self._start_worker()):
+                return worker
+            if model.phase is Phase.NEW:  # nothing waits for it, and it may be what kills them
+                return None
         return min(idle, key=lambda worker: worker.served_at, default=None)
 
+    def _start_worker(self) -> Worker | None:
+        try:
+            self.workers.append(Worker(self._spawner, self._on_room, self._on_death))
+        except OSError as error:
+            _logger.warning("cannot start a worker: %s", error.strerror)
+            self._pause(self._back_off)
+            return None
+        return self.workers[-1]
+
     def _start_load(
-        self, worker: Worker, model: ServedModel, on_end: Callable[[ProcessError | None], None] | None = None
+        self, worker: Worker, model: ServedModel, on_failure: Callable[[ProcessError], None] | None = None
     ) -> "asyncio.Task[None]":
-        """The task raises a failure only if there is no `on_end` to take it."""
+        """The task raises a failure only if there is no `on_failure` to take it."""
         threads = model.description.cpu_limits.most_threads(self._cores.topology)
         cpus = self._cores.topology.within(model.description.cpu_limits.cpus)[0]
         try_batches = model.settings.max_batch > 1 and not model.batching
@@ -163,33 +174,24 @@ class WorkerPool:
                 model.batching |= (await worker.call(request, messages.Loaded, seconds, [model.descriptor])).batching
             except ProcessError as error:
                 worker.models.pop(model, None)
-                if not on_end:
+                if not on_failure:
                     raise
-                on_end(error)
+                on_failure(error)
             else:
-                worker.models[model] = True
-                if on_end:
-                    on_end(None)
+                worker.models[model], model.back_off = True, BackOff()
 
         worker.models[model] = False
         return worker.start(load)
 
     def _load_behind(self, worker: Worker, model: ServedModel) -> None:
-        def on_end(error: ProcessError | None) -> None:
-            if model in self._interrupted:
-                self._interrupted.remove(model)
-                if not error:
-                    model.crashes.pardon()
-            if isinstance(error, ChildEndedError):
-                self._interrupted.update([model] * error.was_from_outside)
-                self._listener.on_crash(model, error)
-            elif error:
+        def on_failure(error: ProcessError) -> None:
+            self._pause(model.back_off)
+            if not (has_died := isinstance(error, ChildEndedError)):
                 _logger.warning("%s: one more worker cannot load it: %s", model.name, error)
-                self._pause()
-                if not any(other.models.get(model) for other in self.workers):
-                    self._listener.on_crash(model, error)
+            if has_died or not any(other.models.get(model) for other in self.workers):
+                self._listener.on_crash(model, error)
 
-        self._start_load(worker, model, on_end)
+        self._start_load(worker, model, on_failure)
 
     def _restore(self) -> None:
         """One at a time, so that they gather in one worker and requests can get between."""
@@ -213,9 +215,11 @@ class WorkerPool:
         worker.close()
         self._may_lack_models = True
         self._listener.on_death(worker, error)
-        self._pause(time.monotonic() - worker.started_at)
+        self._pause(self._back_off, time.monotonic() - worker.started_at)
+        # Others may have died with it, and a request must not spend its one retry on them.
+        for other in self.workers:
+            other.start(partial(other.tell, messages.Ping()))
 
-    def _pause(self, lifetime: float = 0) -> None:
-        self._back_off.fail(now := time.monotonic(), lifetime)
-        # The loop's clock is coarser than ours.
-        asyncio.get_running_loop().call_later(self._back_off.not_before - now + 0.002, self._on_room)
+    def _pause(self, back_off: BackOff, lifetime: float = 0) -> None:
+        back_off.fail(time.monotonic(), lifetime)
+        call_at(back_off.not_before, self._on_room)

@@ -1,9 +1,10 @@
 """Whose turn is next. Pure logic: the time comes as a value.
 
 1. A higher priority, which is a lower number, goes first.
-2. Among equals, the model with the fewest requests running goes first, and otherwise they take turns.
-3. A queue that higher priorities have kept waiting for `STARVATION_SECONDS` gets one turn ahead of them. No two such
-   turns follow each other.
+2. Among equals, the model with the fewest requests running goes first, and otherwise they take turns. A request
+   that has been passed over for `STARVATION_SECONDS` at the head of its queue goes before its equals.
+3. A queue that higher priorities have kept waiting for as long gets one turn ahead of them. No two such turns follow
+   each other.
 4. The requests of a sequence run one at a time, in their order.
 """
 
@@ -33,6 +34,7 @@ class Ticket:
     #: A newer ticket of the same stream takes its place.
     stream: Hashable | None = None
     batchable: Batchable | None = None
+    passed_over_at: float = math.inf
 
 
 _Ticket = TypeVar("_Ticket", bound=Ticket)
@@ -79,7 +81,9 @@ class Queues(Generic[_Ticket]):
         if lane and ticket.stream is not None:
             for position, older in enumerate(lane.tickets):
                 if older.stream == ticket.stream:
-                    lane.tickets[position] = ticket
+                    lane.tickets[position], ticket.passed_over_at = ticket, older.passed_over_at
+                    if ticket.batchable and older.batchable:  # or a steady stream would put the run off for ever
+                        ticket.batchable = ticket.batchable._replace(due=older.batchable.due)
                     return older
         return None
 
@@ -99,7 +103,9 @@ class Queues(Generic[_Ticket]):
 
         def rank(key: tuple[Hashable, int]) -> tuple[int, float]:
             lane = self._lanes[key]
-            return (0, lane.passed_over_at) if self._is_starving(lane, now) else (key[1], self._running[key[0]])
+            if self._is_starving(lane, now):
+                return 0, lane.passed_over_at
+            return key[1], -1 if now - lane.tickets[0].passed_over_at >= STARVATION_SECONDS else self._running[key[0]]
 
         for key in sorted(self._lanes, key=rank):
             for head in self._heads(lane := self._lanes[key]):
@@ -113,6 +119,7 @@ class Queues(Generic[_Ticket]):
         self._may_rescue = not self._is_starving(lane, now)
         lane.passed_over_at = math.inf
         for (_, priority), other in self._lanes.items():
+            other.tickets[0].passed_over_at = min(other.tickets[0].passed_over_at, now)
             if priority > head.priority:
                 other.passed_over_at = min(other.passed_over_at, now)
         self._lanes[key] = lane

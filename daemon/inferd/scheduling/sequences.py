@@ -45,8 +45,9 @@ class Sequences(Generic[_Worker]):
     def __len__(self) -> int:
         return len(self._open)
 
-    def workers(self) -> set[_Worker]:
-        return {each.worker for each in self._open.values()}
+    def workers(self) -> list[_Worker]:
+        """Each as often as it has sequences."""
+        return [each.worker for each in self._open.values()]
 
     def worker_of(self, model: int, sequence: SequenceId) -> _Worker | None:
         return found.worker if (found := self._open.get((model, sequence))) else None
@@ -65,15 +66,17 @@ class Sequences(Generic[_Worker]):
         found.idle_since = None
         return Turn(request.id, bool(request.start) or not found.has_state, request.end)
 
-    def finish(self, model: int, turn: Turn, succeeded: bool, now: float) -> None:
-        """A request that failed changes nothing."""
+    def finish(self, model: int, turn: Turn, succeeded: bool, now: float) -> list[OpenSequence[_Worker]]:
+        """A request that failed changes nothing. Returns the older state of that sequence on other versions."""
         if (found := self._open.get((model, turn.sequence))) is None:  # lost meanwhile
-            return
-        if succeeded:
-            self._lost.pop(turn.sequence, None)
+            return []
         found.idle_since, found.has_state = now, not turn.is_last if succeeded else found.has_state
         if not found.has_state:
             del self._open[model, turn.sequence]
+        if not succeeded:
+            return []
+        self._lost.pop(turn.sequence, None)
+        return [*filter(None, (self._open.pop((other, turn.sequence), None) for other in self._models - {model}))]
 
     def expire(self, now: float, timeout: float) -> list[OpenSequence[_Worker]]:
         """Returns those whose state the workers can drop."""

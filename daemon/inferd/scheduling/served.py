@@ -9,7 +9,7 @@ from pathlib import Path
 from inferd.config import ModelSettings
 from inferd.files import Sources
 from inferd.planning.plan import Description
-from inferd.scheduling.faults import CrashRecord
+from inferd.scheduling.faults import BackOff, CrashRecord
 
 _ids = itertools.count(1)
 
@@ -41,6 +41,8 @@ class ServedModel:
     #: By method, if batches were asked for: None if it can have them, or else why not.
     batching: dict[str, str | None] = field(default_factory=dict)
     crashes: CrashRecord = field(default_factory=CrashRecord)
+    #: For loading it in further workers.
+    back_off: BackOff = field(default_factory=BackOff)
 
     def __post_init__(self) -> None:
         self._checked = self._plan_stamp()

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 from inferd.config import Config
 from inferd.machine.cpus import Topology, read_topology
@@ -21,11 +22,14 @@ _TICKS_BETWEEN_TOPOLOGIES = 10
 
 async def keep_up(dispatcher: Dispatcher, current_config: Callable[[], Config]) -> None:
     for tick in itertools.count(1):
-        settings = current_config().scheduler
-        thermals = None if settings.max_temperature is None else await asyncio.to_thread(read_thermals, settings.sysfs)
-        _follow_heat(dispatcher, max(thermals.celsius.values(), default=None) if thermals else None, current_config())
-        if tick % _TICKS_BETWEEN_TOPOLOGIES == 0:
-            follow_cores(dispatcher, await asyncio.to_thread(read_topology, settings.sysfs), current_config())
+        config = current_config()
+        sysfs, celsius = config.scheduler.sysfs, None
+        with suppress(OSError):  # out of descriptors: the last readings stand
+            if config.scheduler.max_temperature is not None:
+                celsius = max((await asyncio.to_thread(read_thermals, sysfs)).celsius.values(), default=None)
+            _follow_heat(dispatcher, celsius, config)
+            if tick % _TICKS_BETWEEN_TOPOLOGIES == 0:
+                follow_cores(dispatcher, await asyncio.to_thread(read_topology, sysfs), current_config())
         dispatcher.tidy()
         await asyncio.sleep(_TICK_SECONDS)
 

@@ -63,9 +63,15 @@ class _Spawner:
         order, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
         if not order:
             return False
-        connection, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors)
-        parent = os.getpid()
-        if (child := os.fork()) == 0:
+        sockets, parent = [socket.socket(fileno=descriptor) for descriptor in descriptors], os.getpid()
+        try:
+            connection, leash = sockets
+            child = os.fork()
+        except (OSError, ValueError):  # out of memory, processes or descriptors; the front finds the child dead
+            for each in sockets:
+                each.close()
+            return True
+        if child == 0:
             _die_with(parent)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
