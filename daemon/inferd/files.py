@@ -22,6 +22,10 @@ Sources = dict[str, str | None]
 _BLOCK = 4096
 
 
+class ReadError(ModelError):
+    """The file system failed, and may not the next time."""
+
+
 class Status(NamedTuple):
     inode: int
     size: int
@@ -46,8 +50,11 @@ def stamp(path: Path) -> Stamp:
 
 
 def real_path(path: Path) -> Path:
-    """Unlike `Path.resolve`, it raises nothing for a loop of links."""
-    return Path(os.path.realpath(path))
+    """Unlike `Path.resolve`, it raises nothing: not for a loop of links, nor for one that is being replaced."""
+    try:
+        return Path(os.path.realpath(path))
+    except OSError:
+        return path.absolute()
 
 
 def _first_hole(path: Path) -> int:
@@ -151,7 +158,8 @@ class ModelFiles:
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
                 return None
-            raise ModelError(f"cannot read {name}: {error.strerror}") from None
+            is_lasting = error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
+            raise (ModelError if is_lasting else ReadError)(f"cannot read {name}: {error.strerror}") from None
         if stamp(path) != before:
             raise ModelError(f"{name} changed while it was being read")
         return content

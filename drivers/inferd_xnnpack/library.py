@@ -119,8 +119,8 @@ _STATUSES = {
     3: "invalid state",
     4: "unsupported parameter",
     5: "unsupported hardware",
-    6: "out of memory",
 }
+_OUT_OF_MEMORY = 6
 
 
 @cache
@@ -148,7 +148,10 @@ class Library:
         self.build: str = ffi.unpack(self.c.xnn_experimental_get_build_identifier_data(), size).hex()
 
     def call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self.c, f"xnn_{name}")(*arguments):
+        """A lack of memory is no `DriverError`, for which a plan without this driver would be made and cached."""
+        if (status := getattr(self.c, f"xnn_{name}")(*arguments)) == _OUT_OF_MEMORY:
+            raise MemoryError
+        if status:
             raise DriverError(f"xnn_{name} failed: {_STATUSES.get(status, status)}")
 
     def create(self, name: str, destructor: str, *arguments: object) -> Any:

@@ -84,7 +84,10 @@ class WeightsCache:
         return _NOT_FOUND if packed is None else self._hand_out(packed)
 
     def _reserve(self, _: Any, size: int) -> Any:
-        self._reserved = allocate((size,), np.dtype(np.uint8))
+        try:
+            self._reserved = allocate((size,), np.dtype(np.uint8))
+        except MemoryError:  # XNNPACK then reports it
+            return library().pointer(None)
         return library().pointer(self._reserved)
 
     def _insert(self, _: Any, key: Any, pointer: Any, size: int) -> int:

@@ -76,6 +76,16 @@ def test_with_no_writable_cache_the_plan_travels_in_memory(layer, tmp_path, faul
     cache.chmod(0o700)
 
 
+def test_a_compiler_that_is_short_of_memory_caches_no_worse_plan(models, tmp_path):
+    save_large(models / "large.onnx")
+    for mebibytes in range(160, 400, 40):
+        with serving(models, tmp_path, f"repository.compile_memory={mebibytes}MiB") as daemon:
+            if daemon.states("large") == {1: "READY"}:
+                plan = daemon.get("/v2/models/large/plan").json
+                break
+    assert (mebibytes > 160, list(plan["passed_over"])) == (True, ["opencl"])
+
+
 def test_a_cache_full_of_nonsense(layer, tmp_path):
     with serving(layer, tmp_path):
         eventually(lambda: list((tmp_path / "cache").glob("*.served")))

@@ -28,14 +28,14 @@ def mean_adder(amount):
     return onnx_model(nodes, {"x": [1]}, ["y"], {"w": np.full(ELEMENTS, amount, np.float32)})
 
 
-def in_two_files(factor, amount):
+def in_two_files(factor, amount, location="weights"):
     """The graph and the weights of a model that adds their product."""
     model = mean_adder(amount)
     model.graph.node[1].input[1] = "scaled"
     model.graph.node.insert(1, helper.make_node("Mul", ["mean", "factor"], ["scaled"]))
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
     weights = model.graph.initializer[0]
-    onnx.external_data_helper.set_external_data(weights, "weights")
+    onnx.external_data_helper.set_external_data(weights, location)
     content = weights.raw_data
     weights.ClearField("raw_data")
     return model.SerializeToString(), content
@@ -183,32 +183,72 @@ def test_a_first_model_waits_for_its_weights(models, tmp_path):
         assert "reason" not in daemon.entry("m", "READY")
 
 
-def test_a_new_graph_never_runs_on_the_old_weights(models, tmp_path):
-    def arrive(graph, weights):
-        put(models / "m/model.onnx", graph)
-        return weights
-
-    put(models / "m/weights", arrive(*in_two_files(1, 1)))
-    with serving(models, tmp_path, ONLY_INOTIFY) as daemon, daemon.traffic("m") as seen:
-        weights = arrive(*in_two_files(2, 10))
+@pytest.mark.parametrize("before", ["nothing", "delete", "cut off"])
+def test_a_new_graph_waits_for_its_weights(models, tmp_path, before):
+    (graph, weights), path = in_two_files(2, 10), models / "m/model.onnx"
+    for name, content in zip(("model.onnx", "weights"), in_two_files(1, 1), strict=True):
+        put(models / "m" / name, content)
+    with serving(models, tmp_path, ONLY_INOTIFY, "repository.removal_delay=60") as daemon, daemon.traffic("m") as seen:
+        if before == "delete":
+            path.unlink()
+            time.sleep(A_WHILE / 2)
+        elif before == "cut off":
+            put(path, graph[:30])
+            waits(daemon, "truncated")
+        put(path, graph)
         time.sleep(A_WHILE)
         put(models / "m/weights", weights)
         eventually(lambda: 20 in seen)
+    assert seen == {1, 20}
 
-        weights = arrive(*in_two_files(3, 100))
-        with (models / "m/.weights.aB3xYz").open("wb", buffering=0) as file:  # as rsync does
-            file.write(weights)
+
+def test_weights_in_a_folder_of_their_own_that_are_slow_or_have_a_checksum(models, tmp_path):
+    def arrive(factor, amount):
+        graph, weights = in_two_files(factor, amount, "data/weights")
+        put(models / "m/1/model.onnx", graph)
+        return weights
+
+    put(path := models / "m/1/data/weights", arrive(1, 1))
+    with serving(models, tmp_path, ONLY_INOTIFY) as daemon, daemon.traffic("m") as seen:
+        time.sleep(A_WHILE)
+        with path.with_name(".weights.aB3xYz").open("wb", buffering=0) as file:  # as rsync does
+            file.write(arrive(3, 100))
             waits(daemon, "weights is still open for writing")
-        (models / "m/.weights.aB3xYz").rename(models / "m/weights")
+        path.with_name(".weights.aB3xYz").rename(path)
         eventually(lambda: 300 in seen)
 
-        graph, weights = in_two_files(4, 1000)
-        put(models / "m/model.sha256", f"{sha256(graph)}  model.onnx\n{sha256(weights)}  weights\n".encode())
-        arrive(graph, weights)
+        graph, weights = in_two_files(4, 1000, "data/weights")
+        put(models / "m/1/model.sha256", f"{sha256(graph)}  model.onnx\n{sha256(weights)}  data/weights\n".encode())
+        arrive(4, 1000)
         waits(daemon, f"model.sha256 asks for {sha256(weights)}")
-        put(models / "m/weights", weights)
+        put(path, weights)
         eventually(lambda: 4000 in seen)
-    assert seen == {1, 20, 300, 4000}
+    assert seen == {1, 300, 4000}
+
+
+def test_a_spare_file_does_not_stand_in_for_one_that_is_on_its_way_back(models, tmp_path):
+    put(models / "m/model.onnx", OLD)
+    put(models / "m/model_quantized.onnx", adder(777))
+    with serving(models, tmp_path, ONLY_INOTIFY, "repository.removal_delay=60") as daemon, daemon.traffic("m") as seen:
+        (models / "m/model.onnx").unlink()
+        time.sleep(A_WHILE)
+        put(models / "m/model.onnx", NEW)
+        eventually(lambda: 2 in seen)
+    assert seen == {1, 2}
+
+
+def test_a_folder_that_cannot_be_read_keeps_serving(models, tmp_path):
+    put(models / "m/1/model.onnx", OLD)
+    with serving(models, tmp_path, "repository.removal_delay=0", unprivileged=True) as daemon:
+        for folder in (models / "m/1", models):
+            folder.chmod(0)
+            daemon.logged(f"{folder.name}: Permission denied")
+            assert daemon.amount("m") == 1
+        next((tmp_path / "cache").glob("*.plan")).write_bytes(b"")
+        assert daemon.infer("m", request_of(0)).status == 503
+        for folder in (models, models / "m/1"):
+            folder.chmod(0o755)
+        eventually(lambda: daemon.amount("m") == 1)
 
 
 def test_a_checksum_catches_a_copy_that_was_cut_off(live):
@@ -296,22 +336,33 @@ def test_unload_first_makes_requests_wait_and_brings_the_old_version_back_if_it_
         assert stage.send("m/versions/2", 30).result().data == [32]
 
 
-def test_the_memory_budget_refuses_a_load_with_the_figures_until_there_is_room(models, tmp_path):
-    def layer(amount):
-        weights = {"w": np.full((512, 512), amount, np.float32)}
-        return onnx_model([helper.make_node("MatMul", ["x", "w"], ["y"])], {"x": [1, 512]}, ["y"], weights)
+def layer(amount):
+    nodes, weights = [helper.make_node("MatMul", ["x", "w"], ["y"])], {"w": np.full((512, 512), amount, np.float32)}
+    return onnx_model(nodes, {"x": [1, 512]}, ["y"], weights).SerializeToString()
 
+
+def test_the_memory_budget_refuses_a_load_with_the_figures_until_there_is_room(models, tmp_path):
     for name in "ab":
-        put(models / f"{name}.onnx", layer(1).SerializeToString())
+        put(models / f"{name}.onnx", layer(1))
     settings = ("repository.memory_budget=1.5MiB", "scheduler.workers=1", "models.b.unload_first=true")
     with serving(models, tmp_path, *settings, "repository.removal_delay=0") as daemon:
         assert daemon.entry("b", "UNAVAILABLE")["reason"] == (
             "it needs 1.0 MiB (1.0 MiB of weights and 6.0 KiB of activations), and the loaded models hold 1.0 MiB of "
             "1.5 MiB (repository.memory_budget)"
         )
-        put(models / "a.onnx", layer(2).SerializeToString())
+        put(models / "a.onnx", layer(2))
         waits(daemon, "it would fit with unload_first")
         (models / "a.onnx").unlink()
         daemon.entry("b", "READY")
-        put(models / "b.onnx", layer(3).SerializeToString())
+        put(models / "b.onnx", layer(3))
         eventually(lambda: daemon.infer("b", request_of(*[1] * 512, shape=[1, 512])).data[0] == 3 * 512)
+
+
+def test_a_version_whose_files_were_removed_makes_way_for_one_that_lacked_memory(models, tmp_path):
+    put(models / "m/1/model.onnx", layer(1))
+    settings = ("repository.memory_budget=1.5MiB", "scheduler.workers=1", "repository.removal_delay=0.2")
+    with serving(models, tmp_path, *settings) as daemon:
+        put(models / "m/2/model.onnx", layer(2))
+        waits(daemon, "repository.memory_budget")
+        shutil.rmtree(models / "m/1")
+        eventually(lambda: daemon.states("m") == {2: "READY"})

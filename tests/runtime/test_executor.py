@@ -81,6 +81,19 @@ def test_multiply_adds_that_depend_on_data_are_those_of_the_last_run():
     assert sum(step.macs for step in executor.report("forward")) == 5 * 4 * 3
 
 
+def test_large_shapes_do_not_all_stay_prepared():
+    executor = executor_of(build(lambda builder, x: builder.binary(BinaryFunction.ADD, x, 1), real(None)))
+    for size, preparations in ((5, 1), (6, 2), (5, 2), (2**23, 3), (2**23 + 1, 4), (2**23 + 1, 4), (2**23, 5)):
+        executor.run("forward", [np.zeros(size, np.float32)])
+        assert executor.preparations == preparations
+
+
+def test_a_model_that_needs_more_than_one_pixel_is_tried_at_a_larger_size():
+    executor = executor_of(build(lambda b, x: b.add(ops.Conv(), x, constant(1, 40, 40, 1)), real(None, None, None, 1)))
+    executor.warm_up()
+    assert executor.warm_shapes == {"forward": [(1, 224, 224, 1)]}
+
+
 def test_a_driver_that_fails_its_trial_is_passed_over(monkeypatch):
     def fail(self, graph):
         raise DriverError("out of device memory")

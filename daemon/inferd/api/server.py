@@ -5,7 +5,9 @@ import gc
 import logging
 import signal
 import socket
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -25,10 +27,13 @@ from inferd.scheduling.upkeep import keep_up
 _logger = logging.getLogger(__name__)
 
 _SECONDS_TO_FLUSH = 1
+#: For file system calls. A model directory that hangs takes two of them.
+_THREADS = 3
 
 
 async def serve(root: Path, config: Config, read_config: Callable[[], Config], spawner: Spawner) -> None:
     """Until SIGTERM or SIGINT. Requests that are under way then get some time to finish. SIGHUP reads the config."""
+    asyncio.get_running_loop().set_default_executor(_started_threads())
     async with AsyncExitStack() as stack:
         service = Service(root, config, spawner)
         stack.push_async_callback(service.dispatcher.pool.stop)
@@ -60,6 +65,14 @@ async def serve(root: Path, config: Config, read_config: Callable[[], Config], s
             await _drain(service, runner, requests)
             for chore in chores:
                 chore.cancel()
+
+
+def _started_threads() -> ThreadPoolExecutor:
+    """All at once, so that their number stays level."""
+    threads, together = ThreadPoolExecutor(_THREADS), threading.Barrier(_THREADS)
+    for _ in range(_THREADS):
+        threads.submit(together.wait)
+    return threads
 
 
 async def _drain(service: Service, runner: web.AppRunner, requests: "_Requests") -> None:

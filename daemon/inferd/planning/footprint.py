@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from inferd.graph import Graph, Tensor
+from inferd.graph import Graph, Tensor, ops
 from inferd.graph.shapes import least_count
 from inferd.packed_weights import view_key
 from inferd.planning.plan import CompiledModel
@@ -17,8 +17,13 @@ def weight_bytes(model: CompiledModel) -> int:
 
 
 def activation_bytes(steps: Sequence[Graph]) -> int:
-    """Each step keeps its inputs and outputs. They share the room for what lies between."""
-    return sum(_bytes((*step.inputs, *step.outputs)) for step in steps) + max(map(_peak, steps), default=0)
+    """Each step keeps its inputs and outputs. They share the room for what lies between.
+
+    The constant of a batched product counts here too, since XNNPACK packs that in each process.
+    """
+    products = [node.inputs[1] for step in steps for node in step.nodes if isinstance(node.op, ops.Matmul)]
+    own = sum(_bytes((*step.inputs, *step.outputs)) for step in steps)
+    return own + max(map(_peak, steps), default=0) + sum(x.value.nbytes for x in products if x.is_constant)
 
 
 def _peak(graph: Graph) -> int:

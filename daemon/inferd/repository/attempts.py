@@ -6,15 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inferd.files import CHECKSUM_SUFFIX, Stamp, stamp
+from inferd.files import Stamp, stamp
 from inferd.repository.writers import Writers
 
 Stamps = dict[Path, Stamp]
 
 _SETTLE_SECONDS = 0.25
-#: When only some of a serving model's files have been replaced, the others get so long to follow.
-_SECONDS_FOR_THE_REST = 5
-_FIRST_PAUSE, _LONGEST_PAUSE = 1, 24 * 3600
+_LONGEST_PAUSE = 24 * 3600
+
+
+def seconds_unchanged(stamps: Stamps) -> float:
+    """A time in the future does not count: it comes from a clock that was set back, as on a board with no battery."""
+    ages = (time.time() - status.changed_ns / 1e9 for status in stamps.values() if status)
+    return min((age for age in ages if age >= 0), default=math.inf)
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,7 @@ class Look:
             return cls(stamps, None)
         if written := next(filter(writers.__contains__, stamps), None):
             return cls(stamps, Delay(f"{written.name} is still open for writing", 1, is_brief=False))
-        # A time in the future comes from a clock that has been set back, as on a board with no battery.
-        ages = [age for status in stamps.values() if status and (age := time.time() - status.changed_ns / 1e9) >= 0]
-        wait = _SETTLE_SECONDS - min(ages, default=math.inf)
+        wait = _SETTLE_SECONDS - seconds_unchanged(stamps)
         return cls(stamps, Delay("its files have only just changed", wait) if wait > 0 else None)
 
 
@@ -52,8 +54,6 @@ class Attempt:
     path: Path
     #: Of every file that the load looked at, missing ones too.
     stamps: Stamps = field(default_factory=dict)
-    #: Those of the last attempt that succeeded.
-    good_stamps: Stamps = field(default_factory=dict)
     #: False once the version is to be tried again.
     holds: bool = True
     refusal: str | None = None
@@ -61,9 +61,10 @@ class Attempt:
     #: For a failure that may not be the files': the wait before the next try, and when that ends.
     pause: float = 0
     retry_at: float = math.inf
-    _last_change: tuple[Stamps, float] | None = None
+    #: Until then, files that stay as they are wait for the others of their model.
+    not_before: float = 0
 
-    def retry_later(self, now: float, least: float = _FIRST_PAUSE) -> None:
+    def retry_later(self, now: float, least: float) -> None:
         self.pause = min(max(least, 2 * self.pause), _LONGEST_PAUSE)
         self.retry_at = now + self.pause
 
@@ -72,10 +73,6 @@ class Attempt:
         self.holds &= look.stamps == self.stamps and now < self.retry_at
         if self.holds:
             return None
-        if not self._last_change or self._last_change[0] != look.stamps:
-            self._last_change = look.stamps, now
-        parts = [path for path, status in self.good_stamps.items() if status and path.suffix != CHECKSUM_SUFFIX]
-        is_mixed = len({look.stamps.get(path) == self.good_stamps[path] for path in parts}) > 1
-        if not look.delay and is_mixed and (wait := self._last_change[1] + _SECONDS_FOR_THE_REST - now) > 0:
-            return Delay("only some of its files have been replaced", wait)
+        if not look.delay and look.stamps == self.stamps and now < self.not_before:
+            return Delay("only some of its files have been replaced", self.not_before - now)
         return look.delay

@@ -33,7 +33,7 @@ class Catalog:
         self.serving: dict[str, dict[int, ServedModel]] = {}
         self.attempts: dict[Key, Attempt] = {}
         self.delays: dict[Key, Delay] = {}
-        #: Serving versions whose files have gone so lately that they may be on their way back.
+        #: Serving versions whose files have gone so lately that they may be on their way back, or cannot be seen.
         self.lingering: set[Key] = set()
         #: By name and outcome.
         self.loads = Counter[tuple[str, str]]()
@@ -92,7 +92,7 @@ class Catalog:
 
     def standings(self, name: str) -> dict[int, Standing]:
         lingering = {version: Standing.LOADED for version in self.versions(name) if (name, version) in self.lingering}
-        return lingering | {version: self._standing(name, version) for version in self.scan.models.get(name, ())}
+        return {version: self._standing(name, version) for version in self.scan.models.get(name, ())} | lingering
 
     def _standing(self, name: str, version: int) -> Standing:
         attempt, delay = self.attempts.get((name, version)), self.delays.get((name, version))

@@ -35,7 +35,7 @@ async def compile_in_child(
 ) -> ServedModel | None:
     """None if the files are those that are `serving`. With `earlier`, their plan is taken from the cache.
 
-    Raises `ModelError` with the reason for a refusal. Either way, adds each file that was looked at to `stamps`.
+    Raises `ModelError` for a refusal, and `ProcessError` for what may pass. Adds the files that it read to `stamps`.
     """
     settings, cache, seconds = config.settings_for(key[0]), config.cache, config.repository.compile_timeout
     memory = int(config.repository.compile_memory or default_memory(config))
@@ -46,8 +46,8 @@ async def compile_in_child(
     try:
         reply, descriptors = await child.call(job, (), seconds + _GRACE_SECONDS)
     except ChildEndedError as error:
-        if error.signal is signal.SIGALRM:
-            raise ModelError(f"compiling it took more than {seconds:g} s (repository.compile_timeout)") from None
+        if error.signal is signal.SIGALRM:  # perhaps only because the board was busy
+            raise ProcessError(f"compiling it took more than {seconds:g} s (repository.compile_timeout)") from None
         if error.signal and not error.was_from_outside:
             raise ModelError(str(error)) from None
         raise
@@ -56,7 +56,7 @@ async def compile_in_child(
     assert isinstance(reply, messages.Compiled | messages.Unchanged | messages.Refused)
     stamps.update({path.parent / file: stamp for file, stamp in reply.stamps.items()})
     if isinstance(reply, messages.Refused):
-        raise ModelError(reply.reason)
+        raise (ProcessError if reply.may_pass else ModelError)(reply.reason)
     if isinstance(reply, messages.Unchanged):
         return None
     if not descriptors:  # the kernel drops those that the receiver has no room for

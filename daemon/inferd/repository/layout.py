@@ -29,6 +29,8 @@ class Scan:
     models: dict[str, dict[int, Found]] = field(default_factory=dict)
     #: By model name: the model files that will not be served, and the folders that cannot be read.
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    #: The names of the models with a folder that cannot be read.
+    unreadable: set[str] = field(default_factory=set)
     #: Those in which a change matters.
     folders: list[Path] = field(default_factory=list)
 
@@ -98,6 +100,7 @@ class _Scanner:
         except FileNotFoundError:
             pass  # removed since its parent was listed
         except OSError as error:
+            self._scan.unreadable.add(name)
             self._scan.skipped[_printable(name)].append(f"cannot read {self._show(folder)}: {error.strerror}")
         return [], []
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from inferd.config import Config
+from inferd.files import real_path
 from inferd.repository.attempts import Attempt, Look
 from inferd.repository.catalog import Catalog, Key
 from inferd.repository.last_good import LastGood
@@ -19,7 +20,6 @@ from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
-from inferd.scheduling.served import ServedModel
 
 _logger = logging.getLogger(__name__)
 
@@ -35,12 +35,13 @@ class ModelRepository:
         self._changed, self._scanned = asyncio.Event(), asyncio.Event()
         self._tasks, self._watcher = asyncio.TaskGroup(), Watcher(self._changed.set)
         self.promoter = Promoter(self.catalog, dispatcher, self._tasks)
-        self.promoter.on_retired.append(self._retry_those_that_lacked_memory)
+        self.promoter.on_retired.append(lambda model: self._retry_those_that_lacked_memory())
         last_good = LastGood(config.cache.dir, root)
         self._loader = Loader(self.catalog, self.promoter, spawner, self._watcher, last_good, self._changed.set)
         dispatcher.on_set_aside, dispatcher.on_damaged = self._loader.set_aside, self._loader.repair
         self._reported: set[str] = set()
         self._missing_since: dict[Key, float] = {}
+        self._gone: set[Key] = set()
         #: Whether each model that was there at the start has been loaded or refused.
         self.is_ready = False
 
@@ -77,7 +78,8 @@ class ModelRepository:
             except OSError as error:
                 # Perhaps a mount that will return, so what is loaded keeps serving.
                 self._report([f"cannot read {self._root}: {error.strerror}"])
-                self._watcher.watch([self._root.parent])
+                self._watcher.watch([self._root.parent, self._root])
+                self._scanned.set()
             else:
                 self._watcher.watch(scan.folders)
                 self._apply(scan, looks, attempts)
@@ -99,10 +101,7 @@ class ModelRepository:
                 )
         catalog.delays = {key: delay for key, delay in delays.items() if delay}
 
-        missing = {(model.name, model.version) for model in catalog.models()} - looks.keys()
-        self._missing_since = {key: self._missing_since.get(key, now) for key in missing}
-        patience = catalog.config.repository.removal_delay
-        catalog.lingering = {key for key, since in self._missing_since.items() if now < since + patience}
+        self._follow_missing(now)
         for name in list(catalog.serving):
             self.promoter.retire_surplus(name)
         known = scan.models.keys() | catalog.serving.keys()
@@ -110,13 +109,29 @@ class ModelRepository:
         self._report(scan.problems() + _unused_tables(catalog.config, scan))
         self._scanned.set()
 
+    def _follow_missing(self, now: float) -> None:
+        """Another file that has come to stand for the version, such as a spare one in its folder, has to wait too."""
+        catalog, scan = self.catalog, self.catalog.scan
+        paths = {(model.name, model.version): model.path for model in catalog.models()}
+        missing = {key for key, path in paths.items() if not scan.has(*key, path)}
+        self._missing_since = {
+            key: self._missing_since.get(key, now) for key in missing if key[0] not in scan.unreadable
+        }
+        gone = {
+            key for key, since in self._missing_since.items() if now >= since + catalog.config.repository.removal_delay
+        }
+        if gone - self._gone:  # it may stay as a stand-in, but it now makes way
+            self._retry_those_that_lacked_memory()
+        self._gone, catalog.lingering = gone, missing - gone
+
     def _seconds_until_due(self) -> float:
         catalog, now = self.catalog, time.monotonic()
         retries = (attempt.retry_at - now for attempt in catalog.attempts.values() if attempt.holds)
-        ends = (self._missing_since[key] + catalog.config.repository.removal_delay - now for key in catalog.lingering)
+        delay = catalog.config.repository.removal_delay
+        ends = (since + delay - now for key, since in self._missing_since.items() if key not in self._gone)
         return min([*retries, *ends, *(delay.seconds for delay in catalog.delays.values())], default=math.inf)
 
-    def _retry_those_that_lacked_memory(self, retired: ServedModel) -> None:
+    def _retry_those_that_lacked_memory(self) -> None:
         for attempt in self.catalog.attempts.values():
             attempt.holds &= not attempt.lacks_memory
         self._changed.set()
@@ -137,6 +152,8 @@ def _survey(root: Path, attempts: dict[Key, Attempt], unclosed: list[Path]) -> t
                 looks[name, version] = Look.take(attempt.stamps, writers, attempt.stamps if attempt.holds else None)
             else:
                 looks[name, version] = Look.take([found.path], writers)
+    # External weights may lie in a folder of their own, or behind a link.
+    scan.folders += {real_path(path).parent for look in looks.values() for path in look.stamps}
     return scan, looks
 
 

@@ -11,10 +11,11 @@ from inferd.graph import InferdError
 from inferd.graph.errors import ModelError
 from inferd.registry import installed_drivers
 from inferd.repository import policy
-from inferd.repository.attempts import Attempt, Look
+from inferd.repository.attempts import Attempt, Look, seconds_unchanged
 from inferd.repository.catalog import Catalog, Key
 from inferd.repository.compilation import compile_in_child
 from inferd.repository.last_good import LastGood
+from inferd.repository.mixtures import Mixtures
 from inferd.repository.policy import Standing
 from inferd.repository.promotion import OverBudgetError, Promoter
 from inferd.repository.watcher import Watcher
@@ -25,6 +26,8 @@ from inferd.scheduling.served import Phase, ServedModel
 _logger = logging.getLogger(__name__)
 
 _SET_ASIDE_SECONDS = 600
+#: So that a model which fails slowly does not keep the others from loading.
+_PAUSE_PER_SECOND_SPENT = 4
 
 
 class Loader:
@@ -39,13 +42,14 @@ class Loader:
     ) -> None:
         self._catalog, self._promoter, self._spawner = catalog, promoter, spawner
         self._watcher, self._last_good, self._rescan = watcher, last_good, rescan
+        self._mixtures = Mixtures()
 
     async def make_round(self) -> bool:
         """At most one load for each model. True if none has any left, but for files whose writer has stalled."""
         for name in self._last_good.earlier.keys() - self._catalog.scan.models.keys():
             del self._last_good.earlier[name]
         is_done = True
-        for name in list(self._catalog.scan.models):
+        for name in list(self._catalog.scan.models | self._catalog.serving):
             if await self._advance(name):
                 is_done = False
                 self._promoter.retire_surplus(name)
@@ -106,39 +110,45 @@ class Loader:
     async def _try(self, key: Key, path: Path) -> None:
         """No failure leaves this, since one model must not end the daemon."""
         catalog, config, started = self._catalog, self._catalog.config, time.monotonic()
-        last = catalog.attempts.get(key) or Attempt(path)
-        attempt, model, failure = Attempt(path, good_stamps=last.good_stamps), None, None
-        old = catalog.versions(key[0]).get(key[1])
-        is_reusable = old and old.phase is Phase.OPEN and old.settings == config.settings_for(key[0])
-        attempt.stamps = (await self._look([path])).stamps
+        last, old = catalog.attempts.get(key) or Attempt(path), catalog.versions(key[0]).get(key[1])
+        reusable = old if old and old.phase is Phase.OPEN and old.settings == config.settings_for(key[0]) else None
+        attempt, model, failure = Attempt(path, (await self._look([path])).stamps), None, None
         try:
-            sources = old.sources if old and is_reusable else None
+            sources = reusable.sources if reusable else None
             model = await compile_in_child(self._spawner, config, key, path, attempt.stamps, serving=sources)
         except Exception as error:
             failure = error
         # Which files lie behind a model is known only now.
         look = await self._look(list(attempt.stamps))
-        if is_premature := bool(look.delay) or look.stamps != attempt.stamps:
+        is_premature = bool(look.delay) or look.stamps != attempt.stamps or self._may_be_mixed(attempt, model)
+        attempt.pause = last.pause if last.stamps == attempt.stamps else 0
+        if is_premature:
             if model:
                 model.close()
         elif model:
             try:
                 await self._promote(model, started, "from the cache" if model.was_cached else "compiled")
             except Exception as error:
-                failure = error
-        attempt.pause = last.pause if last.stamps == attempt.stamps else 0
-        if failure and not is_premature:
-            self._refuse(key, attempt, last, failure)
-        elif not is_premature:
-            attempt.good_stamps = attempt.stamps
-        is_outdated = config is not catalog.config or (
-            old and is_reusable and not model and old.phase is not Phase.OPEN
-        )
-        attempt.holds = not (is_premature or is_outdated)
+                self._refuse(key, attempt, last, error, started)
+        elif failure:
+            self._refuse(key, attempt, last, failure, started)
+        elif reusable:  # the same bytes, though perhaps in another place
+            reusable.path, is_premature = path, reusable.phase is not Phase.OPEN
+        attempt.holds = not is_premature and config is catalog.config
         catalog.attempts[key] = attempt
         if delay := attempt.review(look, time.monotonic()):
             catalog.delays[key] = delay
         self._rescan()
+
+    def _may_be_mixed(self, attempt: Attempt, model: ServedModel | None) -> bool:
+        if not model:
+            return False
+        serving, earlier = self._catalog.versions(model.name), self._last_good.earlier.get(model.name, {})
+        if not (old := serving.get(model.version) or earlier.get(model.version)):
+            return False
+        now, age = time.monotonic(), seconds_unchanged(attempt.stamps)
+        attempt.not_before = now + self._mixtures.seconds_to_wait(model.name, old.sources, model.sources, age, now)
+        return attempt.not_before > now
 
     async def _look(self, files: list[Path]) -> Look:
         unclosed = self._watcher.unclosed()
@@ -156,12 +166,12 @@ class Loader:
             if why_not:
                 _logger.warning("%s: requests for %s are not batched: %s", model.name, method, why_not)
 
-    def _refuse(self, key: Key, attempt: Attempt, last: Attempt, error: Exception) -> None:
+    def _refuse(self, key: Key, attempt: Attempt, last: Attempt, error: Exception, started: float) -> None:
         attempt.refusal = str(error) if isinstance(error, InferdError | OSError) else repr(error)
         attempt.lacks_memory = isinstance(error, OverBudgetError)
         if not isinstance(error, ModelError):
             attempt.refusal += "; it will be tried again"
-            attempt.retry_later(time.monotonic())
+            attempt.retry_later(now := time.monotonic(), max(1, (now - started) * _PAUSE_PER_SECOND_SPENT))
         is_same = last.refusal == attempt.refusal or (last.lacks_memory and attempt.lacks_memory)
         if not (is_same and last.stamps == attempt.stamps):
             _logger.error("%s: version %d is refused: %s", *key, attempt.refusal)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from inferd.graph.errors import ModelError
 from inferd.machine.memory import format_size
@@ -33,15 +33,15 @@ class Promoter:
         return self._catalog.config.repository.memory_budget or default_memory(self._catalog.config)
 
     def memory_of(self, model: ServedModel) -> int:
-        footprint = model.description.footprint
-        return footprint.packed_weights + footprint.activations * self._dispatcher.cores.capacity
+        return model.weight_bytes + model.description.footprint.activations * self._dispatcher.cores.capacity
 
     async def promote(self, model: ServedModel) -> None:
         """If it fails, the model is closed and everything serves as before."""
-        leaving = self._replaced_by(model)
-        paused = [old for old in leaving if old.phase is Phase.OPEN] if model.settings.unload_first else []
+        leaving, paused = self._replaced_by(model), []
         try:
-            await self._check_budget(model, leaving)
+            if self._draining:  # so that updates which come fast cannot pile up in memory
+                await asyncio.wait(self._draining)
+            paused = [old for old in self._to_unload_first(model, leaving) if old.phase is Phase.OPEN]
             for old in paused:
                 await self._dispatcher.pause(old)
             if leaving:
@@ -84,19 +84,20 @@ class Promoter:
         gone = policy.surplus(self._catalog.policy(model.name), found, {*serving, model.version})
         return [serving[version] for version in sorted(gone | {model.version}) if version in serving]
 
-    async def _check_budget(self, model: ServedModel, leaving: list[ServedModel]) -> None:
-        def sum_of(models: Iterable[ServedModel]) -> int:
-            return sum(map(self.memory_of, models))
+    def _to_unload_first(self, model: ServedModel, leaving: list[ServedModel]) -> list[ServedModel]:
+        """Raises `OverBudgetError`. A version whose files have been removed makes way if it has to."""
 
-        if self._draining:  # so that updates which come fast cannot pile up in memory
-            await asyncio.wait(self._draining)
-        need, used, budget = self.memory_of(model), sum_of(self._catalog.models()), self.budget
-        freed = sum_of(old for old in leaving if model.settings.unload_first or old.phase is Phase.PAUSED)
-        if need + used - freed > budget:
-            weights = model.description.footprint.packed_weights
-            raise OverBudgetError(
-                f"it needs {format_size(need)} ({format_size(weights)} of weights and {format_size(need - weights)} of "
-                f"activations), and the loaded models hold {format_size(used - freed)} of {format_size(budget)} "
-                "(repository.memory_budget)"
-                + ("; it would fit with unload_first" if need + used - sum_of(leaving) <= budget else "")
-            )
+        def used_without(gone: list[ServedModel]) -> int:
+            return sum(self.memory_of(each) for each in self._catalog.models() if each not in gone)
+
+        need, budget, found = self.memory_of(model), self.budget, self._catalog.standings(model.name)
+        first = [old for old in leaving if model.settings.unload_first or old.phase is Phase.PAUSED]
+        for gone in (first, [old for old in leaving if old in first or old.version not in found]):
+            if need + used_without(gone) <= budget:
+                return gone
+        raise OverBudgetError(
+            f"it needs {format_size(need)} ({format_size(model.weight_bytes)} of weights and "
+            f"{format_size(need - model.weight_bytes)} of activations), and the loaded models hold "
+            f"{format_size(used_without(first))} of {format_size(budget)} (repository.memory_budget)"
+            + ("; it would fit with unload_first" if need + used_without(leaving) <= budget else "")
+        )

@@ -55,6 +55,8 @@ class Unchanged(Message, frozen=True):
 class Refused(Message, frozen=True):
     reason: str
     stamps: dict[str, Stamp]
+    #: Whether the same files might succeed another time.
+    may_pass: bool
 
 
 class Attach(Message, frozen=True):

@@ -13,10 +13,14 @@ from inferd.driver import Driver, DriverError
 from inferd.graph import Array, Graph, OperandError, Tensor, ops
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
+from inferd.planning.footprint import activation_bytes
 from inferd.planning.plan import Plan, Step
 from inferd.planning.shapes import specialize
 from inferd.registry import evaluate
 from inferd.runtime.trials import trial_shapes
+
+#: The activations of the shapes that one step stays prepared for. Large images of many sizes would fill a board.
+_MOST_PREPARED_BYTES = 128 * 2**20
 
 
 class StepError(DriverError):
@@ -69,10 +73,11 @@ class PlanRunner:
 def prepare_unreached(plan: Plan, shared: Shared) -> None:
     """Has drivers pack the weights of steps that no run has reached: behind a branch, or a selection that was empty."""
     for step in plan.all_steps():
+        has_layers = any(isinstance(node.op, ops.Weighted) for node in step.graph.nodes)
         ports = [Port.of("", tensor) for tensor in step.graph.inputs]
-        for shapes in trial_shapes(ports) if step.driver else ():
+        for shapes in trial_shapes(ports) if step.driver and has_layers else ():
             if step not in shared.prepared:
-                with suppress(OperandError, DriverError, MemoryError):  # the shapes may be ones that never come
+                with suppress(OperandError, DriverError):  # the shapes may be ones that never come
                     _Preparation(step, shapes, shared)
 
 
@@ -118,7 +123,10 @@ class _DriverStep:
         else:
             # The new one comes before the oldest goes, so that the weights that they share stay packed.
             self._recent[shapes] = _Preparation(self._step, shapes, self._shared)
-            if len(self._recent) > self._shared.max_shapes:
+            while len(self._recent) > 1 and (
+                len(self._recent) > self._shared.max_shapes
+                or sum(each.size for each in self._recent.values()) > _MOST_PREPARED_BYTES
+            ):
                 self._recent.popitem(last=False)
         self._shared.last_shapes[self._step] = shapes
         return self._recent[shapes]
@@ -133,7 +141,7 @@ class _Preparation:
         whole = specialize(step.graph, shapes, evaluate)
         computed = Graph.around(whole.nodes, dict.fromkeys(x for x in whole.outputs if x in whole.producers))
         constants = [tensor for tensor in whole.outputs if tensor.is_constant]
-        self._constants = [tensor.value for tensor in constants]
+        self._constants, self.size = [tensor.value for tensor in constants], activation_bytes([computed])
         slots: dict[Tensor, int] = {x: slot for slot, x in enumerate((*whole.inputs, *constants, *computed.outputs))}
         self._operand_slots = [slots[tensor] for tensor in computed.inputs]
         self._output_slots = [slots[tensor] for tensor in whole.outputs]

@@ -45,7 +45,9 @@ class ServedModel:
     back_off: BackOff = field(default_factory=BackOff)
 
     def __post_init__(self) -> None:
-        self._checked = self._plan_stamp()
+        self._checked, status = self._plan_stamp(), os.fstat(self.descriptor)
+        #: A plan that is in no cache takes memory for all of its file.
+        self.weight_bytes = self.description.footprint.packed_weights if status.st_nlink else status.st_size
 
     @property
     def is_damaged(self) -> bool:

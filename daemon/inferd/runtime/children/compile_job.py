@@ -7,7 +7,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from inferd.files import ModelFiles
+from inferd.files import ModelFiles, ReadError
 from inferd.graph import InferdError
 from inferd.runtime.channel import Channel
 from inferd.runtime.messages import Compile, Compiled, Refused, Unchanged
@@ -19,7 +19,7 @@ def run_compile_job(channel: Channel) -> None:
     job, _ = channel.receive()
     assert isinstance(job, Compile)
     _limit(job)
-    files = ModelFiles(Path(os.fsdecode(job.path)))
+    files, may_pass = ModelFiles(Path(os.fsdecode(job.path))), False
     try:
         if job.serving and files.match(job.serving):
             channel.send(Unchanged(files.stamps))
@@ -34,7 +34,7 @@ def run_compile_job(channel: Channel) -> None:
         else:
             file, preface, is_new = compiler.plan_file(cache)
     except InferdError as error:
-        reason = str(error)
+        reason, may_pass = str(error), isinstance(error, ReadError)
     except MemoryError:
         reason = f"compiling it needs more than {job.memory >> 20} MiB (repository.compile_memory)"
     except Exception as error:
@@ -43,7 +43,7 @@ def run_compile_job(channel: Channel) -> None:
     else:
         channel.send(Compiled(preface.description, preface.sources, files.stamps, not is_new), [file.fileno()])
         return
-    channel.send(Refused(reason, files.stamps))
+    channel.send(Refused(reason, files.stamps, may_pass))
 
 
 def _limit(job: Compile) -> None:
