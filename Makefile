@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: run test test-models fuzz lint format docs bench bench-load soak clean
+.PHONY: run test test-models fuzz lint format docs bench bench-opencl bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -34,6 +34,9 @@ docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code
 
 bench: build/peers/.installed  ## time inferd beside the makers' runtimes
 	build/peers/bin/python benchmarks/compare_runtimes.py $(ARGS)
+
+bench-opencl: build/peers/.installed  ## time the OpenCL driver beside tinygrad's
+	build/peers/bin/python benchmarks/compare_opencl.py $(ARGS)
 
 bench-load: build/peers/.installed  ## time and memory to load 1,000 and 10,000 operators
 	build/peers/bin/python benchmarks/load_scaling.py

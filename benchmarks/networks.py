@@ -59,5 +59,8 @@ def export(name: str, path: Path) -> None:
     network = NETWORKS[name]()
     with torch.no_grad():
         network(torch.randn(4, 3, 224, 224))  # sets the batch norms, so that values neither vanish nor blow up
+    if path.suffix == ".onnx":
+        torch.onnx.export(network.eval(), (torch.randn(1, 3, 224, 224),), path, dynamo=False)
+        return
     program = torch.export.export(network.eval(), (torch.randn(1, 3, 224, 224),))
     path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)

@@ -30,6 +30,11 @@ def test_every_model_is_right_and_mostly_on_xnnpack():
     check("--mostly-on", "xnnpack", count=42)
 
 
+def test_every_model_is_right_and_mostly_on_opencl():
+    on_device = ("--set", "drivers.opencl.allow_cpu_device=true", "--set", "defaults.placement=ordered")
+    check("--mostly-on", "opencl", *on_device, count=42)
+
+
 @pytest.mark.parametrize(
     "setting", ['drivers=["reference"]', "optimization=none", "optimization=basic", "optimization=extended"]
 )

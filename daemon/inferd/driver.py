@@ -15,7 +15,7 @@ import msgspec
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError
 from inferd.packed_weights import PackedWeights
 
-__all__ = ["CpuOptions", "Driver", "DriverError", "DriverOptions", "Executable", "Host", "PackedWeights"]
+__all__ = ["CpuOptions", "Driver", "DriverCache", "DriverError", "DriverOptions", "Executable", "Host", "PackedWeights"]
 
 
 class DriverError(InferdError):
@@ -41,6 +41,17 @@ class CpuOptions(DriverOptions, frozen=True):
     cpus: frozenset[Annotated[int, msgspec.Meta(ge=0)]] = frozenset()
 
 
+class DriverCache:
+    """What a driver keeps between starts, such as compiled programs. Nothing is ever certain to be here."""
+
+    def get(self, key: str) -> bytes | None:
+        """Never damaged. The key may have any length, and must hold all that the content depends on."""
+        return None
+
+    def put(self, key: str, content: bytes) -> None:
+        """A failure only costs time."""
+
+
 @dataclass
 class Host:
     """What the process gives to the drivers of one model. It has chosen the cores already."""
@@ -50,6 +61,7 @@ class Host:
     #: What the run that is going on may use.
     threads: int = 1
     packed_weights: PackedWeights = field(default_factory=PackedWeights)
+    cache: DriverCache = field(default_factory=DriverCache)
 
 
 class Executable(ABC):
@@ -78,6 +90,9 @@ class Driver(ABC, Generic[_Options]):
     options_type: ClassVar[type[DriverOptions]] = DriverOptions
     #: Whether it takes nodes whose output shapes depend on the values in a request.
     handles_data_dependent_shapes: ClassVar[bool] = False
+    #: Whether it computes on a GPU or another device. It then runs in a process apart, where two threads may each use
+    #: an instance; its answers are checked against the CPU's, and a model leaves it at its first failure.
+    uses_device: ClassVar[bool] = False
 
     def __init__(self, options: _Options, host: Host) -> None:
         """Raises `DriverError` if the driver cannot work on this machine; models are then planned without it."""
@@ -91,6 +106,21 @@ class Driver(ABC, Generic[_Options]):
     @abstractmethod
     def build(self) -> str:
         """Names the code and the device behind `refusals` and packed weights. The cache is rebuilt when it changes."""
+
+    @property
+    def device_name(self) -> str:
+        """For people."""
+        return "its device"
+
+    @property
+    def device_bytes(self) -> int:
+        """What its executables hold on the device. It counts against the memory budget."""
+        return 0
+
+    @property
+    def tolerance(self) -> float:
+        """How far a device's float32 result may be from the CPU's, as a share of the result's range."""
+        return 1e-3
 
     @abstractmethod
     def refusals(self, graph: Graph) -> Sequence[str | None]:

@@ -38,3 +38,7 @@ class WithdrawnError(Exception):
 
 class ProcessError(InferdError):
     """A worker or a compiler failed for a reason that is not the request's or the model's."""
+
+
+class WrongAnswerError(ProcessError):
+    """A device's result for a copy of a request was not the CPU's."""

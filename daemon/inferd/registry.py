@@ -1,5 +1,6 @@
 """Finds drivers through their entry points. The daemon imports none by name."""
 
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -36,9 +37,13 @@ def open_driver(driver: str, options: OptionsMap, host: Host | None = None) -> D
 
 def evaluate(node: Node) -> list[Array]:
     """Compute a node whose operands are constant."""
-    return list(_folder().prepare(Graph((), (node,), node.outputs)).run(()))
+    return run_on_reference(Graph((), (node,), node.outputs), ())
+
+
+def run_on_reference(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    return list(_reference().prepare(graph).run(inputs))
 
 
 @cache
-def _folder() -> Driver[Any]:
+def _reference() -> Driver[Any]:
     return open_driver(REFERENCE, OptionsMap())

@@ -83,7 +83,7 @@ def test_a_compiler_that_is_short_of_memory_caches_no_worse_plan(models, tmp_pat
             if daemon.states("large") == {1: "READY"}:
                 plan = daemon.get("/v2/models/large/plan").json
                 break
-    assert (mebibytes > 160, list(plan["passed_over"])) == (True, ["opencl"])
+    assert (mebibytes > 160, plan["passed_over"]) == (True, {})
 
 
 def test_a_cache_full_of_nonsense(layer, tmp_path):

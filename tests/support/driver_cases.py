@@ -12,9 +12,10 @@ from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
 from inferd.registry import REFERENCE, installed_drivers, open_driver
 from support.graphs import build, constant, integers, quantized, random_inputs, real, run
-from support.models import assert_close
+from support.models import assert_close, with_cpu_device
 
-DRIVERS = sorted(installed_drivers().keys() - {REFERENCE})
+DRIVERS = tuple(sorted(installed_drivers().keys() - {REFERENCE}))
+OPTIONS = OptionsMap(with_cpu_device({})["options"])
 HALF, INT8, UINT8 = ElementType.FLOAT16, ElementType.INT8, ElementType.UINT8
 
 
@@ -32,7 +33,7 @@ class Case:
     def check(self, driver):
         inputs = dict.fromkeys(operand for operand in self.operands if not operand.is_constant)
         graph = build(lambda builder, *_: builder.add(self.op, *self.operands, encoding=self.encoding), *inputs)
-        (refusal,) = open_driver(driver, OptionsMap()).refusals(graph)
+        (refusal,) = open_driver(driver, OPTIONS).refusals(graph)
         assert bool(refusal) == (driver in self.refused_by), refusal
         if refusal:
             return
@@ -89,7 +90,7 @@ def weighted_cases(kind, x_shape, weights_shape, **attributes):
         usual = weights(*weights_shape)
         dead = Tensor.constant(usual.value, Quantization.of([least, *usual.quantization.scale[1:]], axis=0))
         yield from (Case(op, (signed, dead), signed_out), Case(op, (single, dead)), Case(dynamic, (single, dead)))
-    yield Case(op, (single, real(*weights_shape)), refused_by=("xnnpack",))
+    yield Case(op, (single, real(*weights_shape)), refused_by=DRIVERS)
     yield Case(dynamic, (single, weights(*weights_shape), bias))
     yield Case(dynamic, (half, weights(*weights_shape, axis=None)))
     yield Case(dynamic, (single, weights(*weights_shape, dtype=ElementType.UINT4, zero_point=8), bias))
@@ -150,10 +151,10 @@ def all_cases():
     yield Case(ops.Binary(BinaryFunction.PRELU), (real(2, 3, 5), constant(5)))
     yield Case(ops.Binary(BinaryFunction.ADD), (quantized(9, scale=1e-6), quantized(9)), grid())
     yield Case(ops.Binary(BinaryFunction.MULTIPLY), (quantized(9, scale=1e-6), quantized(9)), grid())
-    yield Case(ops.Convert(), (quantized(9, scale=1e-40),), grid(), refused_by=("xnnpack",))
+    yield Case(ops.Convert(), (quantized(9, scale=1e-40),), grid(), refused_by=DRIVERS)
     yield Case(ops.Matmul(), (real(2, 3, 5), constant(2, 5, 4)))
     yield Case(ops.Unary(UnaryFunction.ABS), (real(*[2] * 7),), refused_by=("xnnpack",))
-    yield Case(ops.Unary(UnaryFunction.ABS), (real(3, dtype=ElementType.FLOAT64),), refused_by=("xnnpack",))
+    yield Case(ops.Unary(UnaryFunction.ABS), (real(3, dtype=ElementType.FLOAT64),), refused_by=DRIVERS)
 
     window = Window((2, 1), (1, 2), ((1, 0), (2, 1)))
     yield from weighted_cases(ops.Conv, (2, 7, 6, 4), (6, 3, 2, 4), window=window)

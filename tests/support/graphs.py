@@ -12,6 +12,7 @@ from inferd.planning.plan_file import MappedPlan, PlanWriter
 from inferd.planning.planner import plan_model
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.executor import Executor
+from support.models import with_cpu_device
 
 
 def real(*shape, dtype=ElementType.FLOAT32):
@@ -57,7 +58,9 @@ def random_inputs(graph, seed=1):
 
 def compile_graph(graph, instances=None, **settings):
     """Plans a graph as it is, on the drivers that the settings list or else on the given instances."""
-    settings = ModelSettings(**{"drivers": ("xnnpack", "reference"), "strict_slices": True, **settings})
+    settings = ModelSettings(
+        **{"drivers": ("xnnpack", "reference"), "strict_slices": True, **with_cpu_device(settings)}
+    )
     sides = [[Port.of(f"{i}", x) for i, x in enumerate(side)] for side in (graph.inputs, graph.outputs)]
     model = Model("test", {"forward": Method(Signature(*map(tuple, sides)), graph)})
     instances = instances or {name: open_driver(name, settings.options_map) for name in settings.drivers}

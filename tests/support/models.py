@@ -39,9 +39,19 @@ def assert_close(got, want, tolerance):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * span, err_msg=f"output {index}")
 
 
+def with_cpu_device(settings):
+    """Tests take the OpenCL device that there is."""
+    options = settings.get("options", {})
+    return settings | {"options": options | {"opencl": {"allow_cpu_device": True, **options.get("opencl", {})}}}
+
+
 def load(path, **settings):
     """The executor of a model file, in strict mode. A driver that fails its trial is a failure, not a fallback."""
-    executor = Compiler(ModelFiles(path), ModelSettings(strict_slices=True, **settings)).compile()[1]
+    compiler = Compiler(ModelFiles(path), ModelSettings(strict_slices=True, **with_cpu_device(settings)))
+    if "opencl" in settings.get("drivers", ()):
+        compiler.open_devices()
+        assert "opencl" in compiler.drivers, compiler.passed_over
+    executor = compiler.compile()[1]
     assert not [why for why in executor.description.passed_over.values() if "trial" in why]
     return executor
 

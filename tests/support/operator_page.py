@@ -4,13 +4,12 @@ import re
 import textwrap
 from collections import defaultdict
 
-from inferd.driver import OptionsMap
 from inferd.formats.onnx import operators as onnx
 from inferd.formats.pte import aten
 from inferd.formats.tflite import operators as tflite
 from inferd.graph import Graph, Node, ops
 from inferd.registry import open_driver
-from support.driver_cases import DRIVERS, all_cases
+from support.driver_cases import DRIVERS, OPTIONS, all_cases
 
 HEAD = """# Operators
 
@@ -37,7 +36,7 @@ def onnx_entry(name):
 
 
 def driver_section(name):
-    driver, answers = open_driver(name, OptionsMap()), defaultdict(set)
+    driver, answers = open_driver(name, OPTIONS), defaultdict(set)
     for case in all_cases():
         output = case.op.infer(*case.operands)
         (refusal,) = driver.refusals(Graph.around([Node(case.op, case.operands, (output,))], [output]))

@@ -18,6 +18,8 @@ from inferd_reference import ReferenceDriver
 
 class PuppetOptions(CpuOptions, frozen=True):
     folder: str = ""
+    #: The processor time that each run wastes.
+    seconds: float = 0
 
 
 class PuppetDriver(Driver):
@@ -35,6 +37,7 @@ class PuppetDriver(Driver):
 class _Puppet(Executable):
     def __init__(self, real, driver):
         self._real, self._host, self._folder = real, driver.host, Path(driver.options.folder)
+        self._seconds = driver.options.seconds
 
     def run(self, inputs):
         values = inputs[0].ravel().tolist()
@@ -45,6 +48,9 @@ class _Puppet(Executable):
         if Path("/proc/self/comm").read_text() == "inferd-worker\n":
             for value in values[:8]:
                 self._obey(self._folder / f"{value:g}")
+        end = time.thread_time() + self._seconds
+        while time.thread_time() < end:
+            pass
         return self._real.run(inputs)
 
     def _obey(self, file):

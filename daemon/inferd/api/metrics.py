@@ -54,6 +54,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_models()
+        yield from self._of_devices()
         yield from self._of_daemon()
 
     def _of_models(self) -> Iterator[Metric]:
@@ -72,6 +73,21 @@ class Metrics(Collector):
         sequences = {name: len(table) for name, table in dispatcher.sequences.items() if name in catalog.serving}
         yield _gauge("sequences", "Sequences that are open.", ["model"], _by_label(sequences))
 
+    def _of_devices(self) -> Iterator[Metric]:
+        shown = [(model, verdict) for model in self._service.catalog.models() if (verdict := model.offload.shown)]
+        choices = (
+            ((model.name, model.version, verdict.driver, verdict.cause, verdict.reason), verdict.cause.is_in_favour)
+            for model, verdict in shown
+        )
+        labels = [*_MODEL, "driver", "cause"]
+        yield _gauge("model_on_device", "1 for a version that a device runs, else 0.", [*labels, "reason"], choices)
+        fallbacks = (
+            ((model.name, model.version, verdict.driver, cause), count)
+            for model, verdict in shown
+            for cause, count in model.offload.fallbacks.items()
+        )
+        yield _counts("fallbacks", "Faults of a device that left a version on the CPU.", labels, fallbacks)
+
     def _of_daemon(self) -> Iterator[Metric]:
         service, dispatcher, thermals = self._service, self._service.dispatcher, self._thermals
         for name, text, value in (
@@ -83,8 +99,14 @@ class Metrics(Collector):
             ("config_current", "0 if the last reload found a bad config, else 1.", service.is_config_current),
         ):
             yield _gauge(name, text, [], [((), value)])
-        yield _counts("worker_deaths", "Workers that were lost.", ["cause"], _by_label(dispatcher.pool.deaths))
-        yield _counts("retries", "Requests that were run again after a worker's death.", [], [((), dispatcher.retries)])
+        deaths = dispatcher.pool.deaths + dispatcher.lanes.deaths
+        yield _counts("worker_deaths", "Workers that were lost.", ["cause"], _by_label(deaths))
+        yield _counts(
+            "retries",
+            "Requests that were run again after a worker's or a device's fault.",
+            [],
+            [((), dispatcher.retries)],
+        )
         yield _gauge("temperature_celsius", "By thermal zone.", ["zone"], _by_label(thermals.celsius))
         yield _gauge("throttled", "1 while the cores are being slowed, else 0.", ["by"], _by_label(thermals.throttled))
 

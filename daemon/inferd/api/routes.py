@@ -142,7 +142,10 @@ class _Routes:
         while True:
             model, method = self._find(request)
             with suppress(WithdrawnError):
-                view = model.description.plan_view(method, await self._dispatcher.pool.explain(model, method))
+                plan, verdict = model.preferred, model.offload.shown
+                view = plan.description.plan_view(
+                    method, await self._dispatcher.pool_of(plan).explain(plan, method), verdict
+                )
                 return _json({"name": model.name, "version": str(model.version), **view})
 
     async def infer(self, request: web.Request) -> web.StreamResponse:

@@ -36,7 +36,7 @@ async def serve(root: Path, config: Config, read_config: Callable[[], Config], s
     asyncio.get_running_loop().set_default_executor(_started_threads())
     async with AsyncExitStack() as stack:
         service = Service(root, config, spawner)
-        stack.push_async_callback(service.dispatcher.pool.stop)
+        stack.push_async_callback(service.dispatcher.stop)
         application, requests = make_application(service), _Requests()
         application.middlewares.insert(0, requests.follow)
         logging.getLogger("aiohttp.server").addFilter(_is_our_fault)

@@ -51,7 +51,7 @@ class Service:
         configure_logging(config.log.level)
         self._spawner.log_level = config.log.level
         self.held.limit = config.server.max_held_size
-        self.dispatcher.pool.config = config
+        self.dispatcher.pool.config = self.dispatcher.lanes.config = config
         self.repository.reconfigure(config)
         follow_cores(self.dispatcher, read_topology(config.scheduler.sysfs), config)
         self.is_config_current = True

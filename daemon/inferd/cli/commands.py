@@ -113,4 +113,4 @@ def explain(model: Path, method: str | None, as_json: bool, config: Path | None,
     """Show a model file's inputs and outputs, which driver runs what, and why."""
     from inferd.cli import explain, offline
 
-    explain.explain(offline.load(model, method, load_config(config, assignments)), as_json)
+    explain.explain(offline.load(model, method, load_config(config, assignments), may_measure=True), as_json)

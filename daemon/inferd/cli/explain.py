@@ -18,7 +18,7 @@ from inferd.planning.plan import StepReport
 def explain(model: OfflineModel, as_json: bool) -> None:
     description, steps = model.executor.description, model.executor.report(model.method)
     if as_json:
-        view = {"name": model.name, **description.plan_view(model.method, steps)}
+        view = {"name": model.name, **description.plan_view(model.method, steps, model.verdict)}
         click.echo(msgspec.json.format(msgspec.json.encode(view)))
         return
     console = Console(markup=False, highlight=False, emoji=False)
@@ -29,8 +29,14 @@ def explain(model: OfflineModel, as_json: bool) -> None:
     for role, ports in (("input", model.signature.inputs), ("output", model.signature.outputs)):
         for port in ports:
             console.print(f"{role:6} {port.name}: {_described(port)}")
-    weights, activations = (format_size(size) for size in msgspec.structs.astuple(description.footprint))
+    weights, activations, on_device = map(format_size, msgspec.structs.astuple(description.footprint))
     console.print(f"memory: {weights} of packed weights, and about {activations} of activations in each worker")
+    if description.needs_device:
+        console.print(f"memory on the device: {on_device}")
+    if verdict := model.verdict:
+        console.print(str(verdict))
+        for candidate, seconds in verdict.seconds.items():
+            console.print(f"  {candidate}: {seconds * 1e3:.3g} ms")
     for driver, why in description.passed_over.items():
         console.print(f"without {driver}: {why}")
     console.print(_table(steps))

@@ -25,6 +25,10 @@ class Quantization:
     axis: int | None = None
     block_size: int | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("scale", "zero_point"):  # arithmetic on an array of no dimensions gives a scalar
+            object.__setattr__(self, name, np.asarray(getattr(self, name)))
+
     @classmethod
     def of(
         cls, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None, block_size: int | None = None

@@ -1,4 +1,4 @@
-"""Plan files on disk, by name. A cache that is damaged, full, read-only or another's costs time and nothing else.
+"""Plan files and small notes on disk. A cache that is damaged, full, read-only or another's costs only time.
 
 Entries are handed out as open files with a shared lock. The lock lasts until the last process has let go of the file,
 however it ends, and tells every daemon on the machine that the entry is in use or still being written.
@@ -21,12 +21,13 @@ from typing import BinaryIO
 import msgspec
 
 import inferd
+from inferd.driver import DriverCache
 from inferd.machine.cpus import processor_identity
 
 _logger = logging.getLogger(__name__)
 
-_SUFFIX, _UNFINISHED = ".plan", ".inferd-part"
-_KEY_LENGTH = 32
+_SUFFIX, _NOTE, _UNFINISHED = ".plan", ".note", ".inferd-part"
+_KEY_LENGTH = _SEAL_BYTES = 32
 _ANY_KEY = "[0-9a-f]" * _KEY_LENGTH
 
 
@@ -82,8 +83,11 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> BinaryI
     return file
 
 
-class PlanCache:
-    """An entry's name is two keys. The first is known before a model has been read, and the second only after."""
+class PlanCache(DriverCache):
+    """A plan's name is two keys. The first is known before a model has been read, and the second only after.
+
+    Notes, which `get` and `put` keep, count against the same size.
+    """
 
     def __init__(self, folder: Path, max_size: int) -> None:
         self._folder, self._max_size = folder, max_size
@@ -117,6 +121,22 @@ class PlanCache:
         file.flush()
         return file
 
+    def get(self, key: str) -> bytes | None:
+        with suppress(OSError), open_regular(self._folder / f"{digest_of(key)}{_NOTE}") as file:
+            seal, content = file.read(_SEAL_BYTES), file.read(self._max_size)
+            if seal == _seal(key, content):
+                self.mark_used(file)
+                return content
+        return None
+
+    def put(self, key: str, content: bytes) -> None:
+        try:
+            self._make_room(_SEAL_BYTES + len(content))
+            path = self._folder / f"{digest_of(key)}{_NOTE}"
+            write_atomically(path, lambda file: file.write(_seal(key, content) + content)).close()
+        except OSError as error:
+            _logger.debug("cannot write to the cache in %s (%s)", self._folder, error.strerror)
+
     def _make_room(self, size: int) -> None:
         """Removes the entries that were used longest ago, but none that is in use, and no file that is not ours."""
         if size > self._max_size:
@@ -124,7 +144,7 @@ class PlanCache:
         for path in self._list(f"*{_UNFINISHED}"):
             _remove_unused(path)
         entries = {}
-        for path in self._list(f"{_ANY_KEY}-{_ANY_KEY}{_SUFFIX}"):
+        for path in self._list(f"{_ANY_KEY}-{_ANY_KEY}{_SUFFIX}") + self._list(f"{_ANY_KEY}{_NOTE}"):
             with suppress(OSError):  # another daemon may be evicting too
                 entries[path] = path.stat()
         excess = size + sum(status.st_size for status in entries.values()) - self._max_size
@@ -139,6 +159,10 @@ class PlanCache:
             return sorted(self._folder.glob(pattern))
         except OSError:
             return []
+
+
+def _seal(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(digest_of(key).encode() + content).digest()
 
 
 def _lock(file: BinaryIO, kind: int) -> bool:

@@ -19,6 +19,10 @@ _OPERATIONS_A_STEP_COSTS = 2
 _LARGEST_STEP = 2000
 
 
+class NoDriverError(ModelError):
+    """Some operation is refused by every driver that was asked."""
+
+
 @dataclass(frozen=True)
 class _Choice:
     #: None for control flow, which the executor runs.
@@ -30,7 +34,7 @@ _Group = tuple[str | None, list[Node]]
 
 
 def partition(graph: Graph, ask: Callable[[Graph, set[Node]], Refusals], merge_islands: bool) -> Plan:
-    """Raises `ModelError` if no driver takes some node.
+    """Raises `NoDriverError` if no driver takes some node.
 
     `ask` is called for the graph and for each body in it, with the nodes of that graph that are shape arithmetic.
     """
@@ -69,7 +73,7 @@ def _first_willing(refusals: Mapping[Node, Mapping[str, str | None]]) -> dict[No
         else:
             homeless[f"{node.op.label} ({'; '.join(refused)})"] = None
     if homeless:
-        raise ModelError(f"no listed driver runs {', '.join(homeless)}")
+        raise NoDriverError(f"no listed driver runs {', '.join(homeless)}")
     return choices
 
 

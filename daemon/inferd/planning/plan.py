@@ -10,6 +10,7 @@ from inferd.graph import Array, Graph, Tensor
 from inferd.graph.model import Signature
 from inferd.machine.cpus import Topology
 from inferd.packed_weights import StoredWeights
+from inferd.planning.verdict import Verdict
 
 
 class Placement(msgspec.Struct, frozen=True):
@@ -72,6 +73,8 @@ class Footprint(msgspec.Struct, frozen=True):
     packed_weights: int = 0
     #: An estimate for each worker that runs the model, at the shapes of the trial run.
     activations: int = 0
+    #: Weights and activations in a device's memory, for one request at a time.
+    device: int = 0
 
 
 class CpuLimits(msgspec.Struct, frozen=True):
@@ -94,6 +97,10 @@ class Description(msgspec.Struct, frozen=True):
     passed_over: dict[str, str]
     cpu_limits: CpuLimits = CpuLimits()
     footprint: Footprint = Footprint()
+    #: Whether some step is a device's. The plans then run only in the device's process.
+    needs_device: bool = False
+    #: The listed drivers that use a device, if the plans were made before those were opened.
+    untried_devices: tuple[str, ...] = ()
 
     @property
     def has_state(self) -> bool:
@@ -107,12 +114,13 @@ class Description(msgspec.Struct, frozen=True):
             raise NotFoundError(f"the model has no method '{name}', only {', '.join(self.methods)}")
         return name
 
-    def plan_view(self, method: str, steps: list[StepReport]) -> dict[str, object]:
+    def plan_view(self, method: str, steps: list[StepReport], verdict: Verdict | None) -> dict[str, object]:
         """What the plan route and `inferd explain --json` have in common."""
         return {
             "method": method,
             "methods": list(self.methods),
             "passed_over": self.passed_over,
+            "device": verdict and verdict.view,
             "memory": self.footprint,
             "steps": steps,
         }

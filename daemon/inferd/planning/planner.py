@@ -1,38 +1,53 @@
 """Plans every method of a model on a list of drivers."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from inferd.config import ModelSettings
 from inferd.driver import CpuOptions, Driver
 from inferd.graph import Graph, Node
-from inferd.graph.errors import ModelError
 from inferd.graph.model import Model
-from inferd.planning.partition import Refusals, partition
+from inferd.planning.partition import NoDriverError, Refusals, partition
 from inferd.planning.plan import CompiledModel, CpuLimits, Description
 from inferd.planning.slices import Slicer
 from inferd.planning.support import ask
 
 
 def plan_model(
-    model: Model, drivers: Mapping[str, Driver[Any]], passed_over: Mapping[str, str], settings: ModelSettings
+    model: Model,
+    drivers: Mapping[str, Driver[Any]],
+    passed_over: Mapping[str, str],
+    settings: ModelSettings,
+    off_devices: Mapping[Node, str] = MappingProxyType({}),
 ) -> CompiledModel:
-    """`drivers` are in the order of preference; `passed_over` says why each other listed one is not among them."""
+    """`drivers` are in the order of preference; `passed_over` says why each other listed one is not among them.
+
+    `off_devices` are nodes that no device may take, each with the reason.
+    """
 
     def ask_all(graph: Graph, arithmetic: set[Node]) -> Refusals:
         slicer = Slicer(graph, settings.strict_slices)
-        return {name: ask(driver, graph, slicer, arithmetic) for name, driver in drivers.items()}
+        answers = {name: ask(driver, graph, slicer, arithmetic) for name, driver in drivers.items()}
+        for name in (name for name, driver in drivers.items() if driver.uses_device):
+            answers[name] = [own or off_devices.get(node) for node, own in zip(graph.nodes, answers[name], strict=True)]
+        return answers
 
     try:
         plans = {
             name: partition(method.graph, ask_all, merge_islands=settings.placement == "auto")
             for name, method in model.methods.items()
         }
-    except ModelError as error:
-        raise ModelError("; ".join([str(error), *(f"{name}: {why}" for name, why in passed_over.items())])) from None
+    except NoDriverError as error:
+        reasons = [str(error), *(f"{name}: {why}" for name, why in passed_over.items())]
+        raise NoDriverError("; ".join(reasons)) from None
     signatures = {name: method.signature for name, method in model.methods.items()}
-    limits = _cpu_limits(drivers, {name for plan in plans.values() for name in plan.drivers})
-    return CompiledModel(Description(model.platform, signatures, dict(passed_over), limits), plans, model.initial_state)
+    used = {name for plan in plans.values() for name in plan.drivers}
+    needs_device = any(drivers[name].uses_device for name in used)
+    # The device's process is granted no cores, so the steps that it leaves to the CPU get one thread.
+    limits = _cpu_limits(drivers, set() if needs_device else used)
+    description = Description(model.platform, signatures, dict(passed_over), limits, needs_device=needs_device)
+    return CompiledModel(description, plans, model.initial_state)
 
 
 def _cpu_limits(drivers: Mapping[str, Driver[Any]], used: set[str]) -> CpuLimits:

@@ -3,14 +3,19 @@
 import signal
 from pathlib import Path
 
-from inferd.config import Config
+from msgspec.structs import replace
+
+from inferd.config import Config, ModelSettings
 from inferd.errors import ProcessError
 from inferd.files import Sources
 from inferd.graph.errors import ModelError
+from inferd.machine.cpus import Topology
 from inferd.machine.memory import memory_limit
+from inferd.planning.verdict import Verdict
 from inferd.repository.attempts import Stamps
 from inferd.repository.catalog import Key
 from inferd.runtime import messages
+from inferd.runtime.channel import Delivery
 from inferd.runtime.child import ChildEndedError
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.served import ServedModel
@@ -37,28 +42,49 @@ async def compile_in_child(
 
     Raises `ModelError` for a refusal, and `ProcessError` for what may pass. Adds the files that it read to `stamps`.
     """
-    settings, cache, seconds = config.settings_for(key[0]), config.cache, config.repository.compile_timeout
-    memory = int(config.repository.compile_memory or default_memory(config))
-    job = messages.Compile(
-        bytes(path), settings, bytes(cache.dir), int(cache.max_size), seconds, memory, serving, earlier
-    )
-    child = spawner.spawn("compiler")
-    try:
-        reply, descriptors = await child.call(job, (), seconds + _GRACE_SECONDS)
-    except ChildEndedError as error:
-        if error.signal is signal.SIGALRM:  # perhaps only because the board was busy
-            raise ProcessError(f"compiling it took more than {seconds:g} s (repository.compile_timeout)") from None
-        if error.signal and not error.was_from_outside:
-            raise ModelError(str(error)) from None
-        raise
-    finally:
-        child.close()
+    settings = config.settings_for(key[0])
+    reply, descriptors = await _call(spawner, replace(_job(config, path, settings), serving=serving, earlier=earlier))
     assert isinstance(reply, messages.Compiled | messages.Unchanged | messages.Refused)
     stamps.update({path.parent / file: stamp for file, stamp in reply.stamps.items()})
     if isinstance(reply, messages.Refused):
         raise (ProcessError if reply.may_pass else ModelError)(reply.reason)
     if isinstance(reply, messages.Unchanged):
         return None
+    return ServedModel(*key, path, reply.sources, settings, reply.description, _only(descriptors), reply.was_cached)
+
+
+async def place_in_child(
+    spawner: Spawner, config: Config, model: ServedModel, topology: Topology, may_measure: bool
+) -> tuple[Verdict, ServedModel | None]:
+    """With the model's second plan, if the verdict is in a device's favour. Raises as `compile_in_child` does."""
+    order = messages.ForDevice(model.sources, topology, model.last_shapes, may_measure)
+    reply, descriptors = await _call(spawner, replace(_job(config, model.path, model.settings), for_device=order))
+    if isinstance(reply, messages.Refused):
+        raise ProcessError(reply.reason)
+    assert isinstance(reply, messages.Placed)
+    return reply.verdict, model.make_twin(reply.description, _only(descriptors)) if reply.description else None
+
+
+def _job(config: Config, path: Path, settings: ModelSettings) -> messages.Compile:
+    seconds, memory = config.repository.compile_timeout, config.repository.compile_memory or default_memory(config)
+    return messages.Compile(bytes(path), settings, messages.CacheFolder.of(config), seconds, int(memory))
+
+
+async def _call(spawner: Spawner, job: messages.Compile) -> Delivery:
+    child = spawner.spawn("compiler")
+    try:
+        return await child.call(job, (), job.seconds + _GRACE_SECONDS)
+    except ChildEndedError as error:
+        if error.signal is signal.SIGALRM:  # perhaps only because the board was busy
+            raise ProcessError(f"compiling it took more than {job.seconds:g} s (repository.compile_timeout)") from None
+        if error.signal and not error.was_from_outside:
+            raise ModelError(str(error)) from None
+        raise
+    finally:
+        child.close()
+
+
+def _only(descriptors: list[int]) -> int:
     if not descriptors:  # the kernel drops those that the receiver has no room for
         raise ProcessError("the daemon has too many open files")
-    return ServedModel(*key, path, reply.sources, settings, reply.description, descriptors[0], reply.was_cached)
+    return descriptors[0]

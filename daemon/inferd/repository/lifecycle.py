@@ -15,6 +15,7 @@ from inferd.repository.catalog import Catalog, Key
 from inferd.repository.last_good import LastGood
 from inferd.repository.layout import Scan, scan_directory
 from inferd.repository.loader import Loader
+from inferd.repository.placement import Placer
 from inferd.repository.promotion import Promoter
 from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
@@ -37,7 +38,10 @@ class ModelRepository:
         self.promoter = Promoter(self.catalog, dispatcher, self._tasks)
         self.promoter.on_retired.append(lambda model: self._retry_those_that_lacked_memory())
         last_good = LastGood(config.cache.dir, root)
-        self._loader = Loader(self.catalog, self.promoter, spawner, self._watcher, last_good, self._changed.set)
+        self._placer = Placer(self.catalog, dispatcher, self.promoter, spawner)
+        self._loader = Loader(
+            self.catalog, self.promoter, self._placer, spawner, self._watcher, last_good, self._changed.set
+        )
         dispatcher.on_set_aside, dispatcher.on_damaged = self._loader.set_aside, self._loader.repair
         self._reported: set[str] = set()
         self._missing_since: dict[Key, float] = {}
@@ -50,10 +54,12 @@ class ModelRepository:
             self._tasks.create_task(self._watcher.run())
             self._tasks.create_task(self._keep_scanning())
             self._tasks.create_task(self._keep_loading())
+            self._tasks.create_task(self._placer.run())
 
     def reconfigure(self, config: Config) -> None:
         """Versions that were refused or set aside are tried again, and so are those that would now load otherwise."""
         self.catalog.config = config
+        self._placer.reconsider()
         for earlier in self.catalog.attempts.values():
             earlier.holds &= not earlier.refusal
         for model in self.catalog.models():

@@ -16,6 +16,7 @@ from inferd.repository.catalog import Catalog, Key
 from inferd.repository.compilation import compile_in_child
 from inferd.repository.last_good import LastGood
 from inferd.repository.mixtures import Mixtures
+from inferd.repository.placement import Placer
 from inferd.repository.policy import Standing
 from inferd.repository.promotion import OverBudgetError, Promoter
 from inferd.repository.watcher import Watcher
@@ -35,12 +36,13 @@ class Loader:
         self,
         catalog: Catalog,
         promoter: Promoter,
+        placer: Placer,
         spawner: Spawner,
         watcher: Watcher,
         last_good: LastGood,
         rescan: Callable[[], None],
     ) -> None:
-        self._catalog, self._promoter, self._spawner = catalog, promoter, spawner
+        self._catalog, self._promoter, self._placer, self._spawner = catalog, promoter, placer, spawner
         self._watcher, self._last_good, self._rescan = watcher, last_good, rescan
         self._mixtures = Mixtures()
 
@@ -55,6 +57,8 @@ class Loader:
                 self._promoter.retire_surplus(name)
                 await self._remember()
         await self._remember()
+        if is_done:
+            self._placer.resume()
         return is_done
 
     def set_aside(self, model: ServedModel, reason: str) -> None:
@@ -84,11 +88,13 @@ class Loader:
         catalog, earlier = self._catalog, self._last_good.earlier.get(name, {})
         rule, found, serving = catalog.policy(name), catalog.standings(name), catalog.versions(name)
         if version := max(policy.to_restore(rule, found, serving, earlier), default=None):
+            self._placer.hold_back()
             await self._restore((name, version))
             return True
         wanted = policy.wanted(rule, found, {*serving, *earlier})
         untried = [version for version in sorted(wanted, reverse=True) if found[version] is Standing.UNTRIED]
         if version := next((version for version in untried if (name, version) not in catalog.delays), None):
+            self._placer.hold_back()
             await self._try((name, version), catalog.scan.models[name][version].path)
         elif not untried:
             earlier.clear()
@@ -155,7 +161,7 @@ class Loader:
         return await asyncio.to_thread(lambda: Look.take(files, Writers(unclosed)))
 
     async def _promote(self, model: ServedModel, started: float, how: str) -> None:
-        await self._promoter.promote(model)
+        await self._promoter.promote(model, await self._placer.before_service(model))
         model.settings = self._catalog.config.settings_for(model.name).loaded_as(model.settings)
         self._catalog.loads[model.name, "ready"] += 1
         _logger.info("%s: version %d is ready (%s, %.2f s)", model.name, model.version, how, time.monotonic() - started)

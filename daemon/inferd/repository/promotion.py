@@ -32,22 +32,34 @@ class Promoter:
     def budget(self) -> int:
         return self._catalog.config.repository.memory_budget or default_memory(self._catalog.config)
 
-    def memory_of(self, model: ServedModel) -> int:
-        return model.weight_bytes + model.description.footprint.activations * self._dispatcher.cores.capacity
+    def memory_of(self, model: ServedModel, twin: ServedModel | None = None) -> int:
+        """With its second plan. Where the driver list puts it on a device, the two are never loaded together."""
+        footprint, twin = model.description.footprint, twin or model.offload.twin
+        own = model.weight_bytes + footprint.device + footprint.activations * self._dispatcher.pool_of(model).capacity
+        second = self.memory_of(twin) if twin else 0
+        return max(own, second) if model.offload.is_ordered else own + second
 
-    async def promote(self, model: ServedModel) -> None:
+    def shortage_for(self, twin: ServedModel) -> str | None:
+        """Why the second plan of a model that is serving does not fit, if it does not."""
+        need, used = self.memory_of(twin), sum(map(self.memory_of, self._catalog.models()))
+        return None if need + used <= self.budget else f"it needs {format_size(need)} more, and {self._holding(used)}"
+
+    async def promote(self, model: ServedModel, twin: ServedModel | None) -> None:
         """If it fails, the model is closed and everything serves as before."""
         leaving, paused = self._replaced_by(model), []
         try:
             if self._draining:  # so that updates which come fast cannot pile up in memory
                 await asyncio.wait(self._draining)
-            paused = [old for old in self._to_unload_first(model, leaving) if old.phase is Phase.OPEN]
+            first = self._to_unload_first(model, self.memory_of(model, twin), leaving)
+            paused = [old for old in first if old.phase is Phase.OPEN]
             for old in paused:
                 await self._dispatcher.pause(old)
             if leaving:
-                model.last_shapes = dict(leaving[-1].last_shapes)
-            await self._dispatcher.pool.add(model)
+                model.last_shapes |= leaving[-1].last_shapes
+            await self._dispatcher.load(model, twin)
         except Exception:
+            if twin and twin.phase is Phase.NEW and twin is not model.offload.twin:
+                twin.close()
             await self._dispatcher.retire(model)
             for old in paused:
                 if old.phase is Phase.PAUSED:
@@ -84,20 +96,22 @@ class Promoter:
         gone = policy.surplus(self._catalog.policy(model.name), found, {*serving, model.version})
         return [serving[version] for version in sorted(gone | {model.version}) if version in serving]
 
-    def _to_unload_first(self, model: ServedModel, leaving: list[ServedModel]) -> list[ServedModel]:
+    def _to_unload_first(self, model: ServedModel, need: int, leaving: list[ServedModel]) -> list[ServedModel]:
         """Raises `OverBudgetError`. A version whose files have been removed makes way if it has to."""
 
         def used_without(gone: list[ServedModel]) -> int:
             return sum(self.memory_of(each) for each in self._catalog.models() if each not in gone)
 
-        need, budget, found = self.memory_of(model), self.budget, self._catalog.standings(model.name)
+        budget, found = self.budget, self._catalog.standings(model.name)
         first = [old for old in leaving if model.settings.unload_first or old.phase is Phase.PAUSED]
         for gone in (first, [old for old in leaving if old in first or old.version not in found]):
             if need + used_without(gone) <= budget:
                 return gone
         raise OverBudgetError(
             f"it needs {format_size(need)} ({format_size(model.weight_bytes)} of weights and "
-            f"{format_size(need - model.weight_bytes)} of activations), and the loaded models hold "
-            f"{format_size(used_without(first))} of {format_size(budget)} (repository.memory_budget)"
+            f"{format_size(need - model.weight_bytes)} of activations), and {self._holding(used_without(first))}"
             + ("; it would fit with unload_first" if need + used_without(leaving) <= budget else "")
         )
+
+    def _holding(self, used: int) -> str:
+        return f"the loaded models hold {format_size(used)} of {format_size(self.budget)} (repository.memory_budget)"

@@ -10,7 +10,7 @@ from inferd.runtime.messages import AnyMessage
 
 _LENGTH_BYTES = 4
 _CHUNK = 65536
-_MOST_DESCRIPTORS = 2
+_MOST_DESCRIPTORS = 3
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(AnyMessage).decode
 
 #: A message, and the descriptors that came with it, which the receiver owns.

@@ -27,7 +27,7 @@ class ChildEndedError(ProcessError):
 
 
 class Child:
-    """One call at a time. Closing this kills the process."""
+    """One call at a time. Closing this kills the process, and so closes its other lanes."""
 
     def __init__(
         self, role: str, connection: socket.socket, leash: socket.socket, on_death: Callable[[ChildEndedError], None]
@@ -36,8 +36,16 @@ class Child:
         self._loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[Delivery] | None = None
         self._end: ChildEndedError | None = None
+        self._lanes = [self]
         self.is_alive = True
         self._loop.add_reader(connection, self._on_readable)
+
+    def add_lane(self, connection: socket.socket, on_death: Callable[[ChildEndedError], None]) -> "Child":
+        """Another connection to the same process. All hear of its death, with the same error."""
+        lane = Child(self._role, connection, self._leash, on_death)
+        lane._lanes = self._lanes
+        self._lanes.append(lane)
+        return lane
 
     async def call(self, request: AnyMessage, descriptors: Sequence[int], seconds: float) -> Delivery:
         """Raises `ChildEndedError` if the process ends first. It is killed if it takes longer."""
@@ -62,8 +70,9 @@ class Child:
 
     def close(self) -> None:
         if not self._end:
-            self._end, self.is_alive = ChildEndedError(self._role), False
-            for each in (self._channel.socket, self._leash):
+            for lane in self._lanes:
+                lane._end, lane.is_alive = ChildEndedError(self._role), False
+            for each in (*(lane._channel.socket for lane in self._lanes), self._leash):
                 self._loop.remove_reader(each)
                 each.close()
 
@@ -92,7 +101,9 @@ class Child:
     def _die(self, error: ChildEndedError) -> None:
         if not self._end:
             self.close()
-            self._end = error
-            if self._reply and not self._reply.done():
-                self._reply.set_exception(error)
-            self._on_death(error)
+            for lane in self._lanes:
+                lane._end = error
+                if lane._reply and not lane._reply.done():
+                    lane._reply.set_exception(error)
+            for lane in self._lanes:
+                lane._on_death(error)

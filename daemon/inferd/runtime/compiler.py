@@ -1,98 +1,179 @@
 """From a model's files to plans that have run once: read, passes, slices, partition, trial run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, BinaryIO
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from msgspec import structs
 
 from inferd.config import ModelSettings
-from inferd.driver import Driver, DriverError
+from inferd.driver import Driver, DriverCache, DriverError
 from inferd.files import ModelFiles, Sources
 from inferd.formats import read_model
+from inferd.graph import Node
 from inferd.graph.errors import ModelError, OperandError
+from inferd.graph.model import Model
 from inferd.machine.cpus import Topology
 from inferd.packed_weights import RecordedWeights
 from inferd.passes import optimize
 from inferd.planning.cache import PlanCache, cache_key, digest_of
+from inferd.planning.partition import NoDriverError
 from inferd.planning.plan import CompiledModel
 from inferd.planning.plan_file import PlanWriter, Preface, is_intact, read_preface
 from inferd.planning.planner import plan_model
-from inferd.registry import evaluate, open_driver
+from inferd.registry import driver_type, evaluate, open_driver
 from inferd.runtime.executor import Executor
 from inferd.runtime.steps import StepError
 
+_Result = TypeVar("_Result")
+
+
+class Tried(NamedTuple):
+    model: CompiledModel
+    executor: Executor
+
+
+class PlanFile(NamedTuple):
+    file: BinaryIO
+    preface: Preface
+    is_new: bool
+
+
+class _NotCachedError(ModelError):
+    pass
+
 
 class Compiler:
-    """Its methods raise `ModelError` if the model cannot be served."""
+    """It opens no device unless it is asked to, or the model cannot run without.
 
-    def __init__(self, files: ModelFiles, settings: ModelSettings) -> None:
-        self._files, self._settings = files, settings
-        self._drivers: dict[str, Driver[Any]] = {}
-        self._passed_over: dict[str, str] = {}
-        for name in settings.drivers:
-            try:
-                self._drivers[name] = open_driver(name, settings.options_map)
-            except DriverError as error:
-                self._passed_over[name] = str(error)
+    Its methods raise `ModelError` if the model cannot be served.
+    """
 
-    def compile(self, topology: Topology | None = None) -> tuple[CompiledModel, Executor]:
-        """If a driver fails its trial, the model is planned again without it. With no topology, it has one thread."""
-        model = read_model(self._files, evaluate)
-        try:
+    def __init__(self, files: ModelFiles, settings: ModelSettings, cache: DriverCache | None = None) -> None:
+        self.files, self.settings, self._cache = files, settings, cache
+        #: In the order of the list.
+        self.drivers: dict[str, Driver[Any]] = {}
+        self.passed_over: dict[str, str] = {}
+        self._untried_devices: tuple[str, ...] = ()
+        self._open(settings.drivers, with_devices=False)
+
+    def open_devices(self) -> tuple[str, ...]:
+        """Returns the drivers that were still to be opened. Those that fail are then in `passed_over`."""
+        names, self._untried_devices = self._untried_devices, ()
+        self._open(names, with_devices=True)
+        return names
+
+    @cached_property
+    def model(self) -> Model:
+        model = read_model(self.files, evaluate)
+        with _blaming_the_model():
             methods = {
-                name: replace(method, graph=optimize(method.graph, self._settings.optimization, evaluate))
+                name: replace(method, graph=optimize(method.graph, self.settings.optimization, evaluate))
                 for name, method in model.methods.items()
             }
-            model = replace(model, methods=methods)
-            while True:
-                compiled = plan_model(model, self._drivers, self._passed_over, self._settings)
-                compiled = replace(compiled, weights=RecordedWeights())
-                threads = compiled.description.cpu_limits.most_threads(topology) if topology else 1
-                try:
-                    executor = Executor(compiled, self._settings, threads)
-                    executor.warm_up()
-                    executor.pack_the_rest()
-                except StepError as error:
-                    del self._drivers[error.driver]
-                    self._passed_over[error.driver] = f"it failed a trial run: {error.cause}"
-                else:
-                    executor.description = structs.replace(compiled.description, footprint=executor.footprint())
-                    return replace(compiled, description=executor.description), executor
-        except OperandError as error:  # among the model's own constants, since the warm-up raises none
-            raise ModelError(f"invalid model: {error}") from error
+        return replace(model, methods=methods)
 
-    def plan_file(self, cache: PlanCache) -> tuple[BinaryIO, Preface, bool]:
-        """The open plan file, its preface, and whether it had to be compiled."""
-        files = self._files
-        files.model()
-        key = self._key(files.sources)
-        if found := _find(cache, key, files.match):
-            return *found, False
-        compiled, _ = self.compile()
-        writer = PlanWriter(compiled, key, files.sources)
-        return cache.store((key, digest_of(files.sources)), writer.size, writer.write), writer.preface, True
+    def plan(self, drivers: Sequence[str], off_devices: Mapping[Node, str] = MappingProxyType({})) -> CompiledModel:
+        chosen = {name: self.drivers[name] for name in drivers}
+        with _blaming_the_model():
+            return plan_model(self.model, chosen, self.passed_over, self.settings, off_devices)
 
-    def earlier_plan_file(self, cache: PlanCache, sources: Sources) -> tuple[BinaryIO, Preface]:
+    def try_out(self, compiled: CompiledModel, topology: Topology | None = None) -> Tried:
+        """Raises `StepError` if a driver fails, or a device is wrong. With no topology, it has one thread."""
+        compiled = replace(compiled, weights=RecordedWeights())
+        threads = compiled.description.cpu_limits.most_threads(topology) if topology else 1
+        with _blaming_the_model():
+            executor = Executor(compiled, self.settings, threads, self._cache)
+            executor.warm_up()
+            executor.pack_the_rest()
+            footprint = executor.footprint()
+            if compiled.description.needs_device:
+                executor.check_on_noise()
+        executor.description = structs.replace(
+            compiled.description, footprint=footprint, untried_devices=self._untried_devices
+        )
+        return Tried(replace(compiled, description=executor.description), executor)
+
+    def compile(self, topology: Topology | None = None) -> Tried:
+        return self._with_devices_if_needed(lambda: self.compile_on(list(self.drivers), topology))
+
+    def compile_on(self, drivers: Sequence[str], topology: Topology | None = None) -> Tried:
+        """If a driver fails its trial, the model is planned again without it."""
+        while True:
+            try:
+                return self.try_out(self.plan([name for name in drivers if name in self.drivers]), topology)
+            except StepError as error:
+                del self.drivers[error.driver]
+                self.passed_over[error.driver] = f"it failed a trial run: {error.cause}"
+
+    def plan_file(self, cache: PlanCache) -> PlanFile:
+        def found_or_made() -> PlanFile:
+            key = self.key(self.files.sources)
+            return find_plan(cache, key, self.files.match) or self.store(
+                cache, key, self.compile_on(list(self.drivers)).model
+            )
+
+        self.files.model()
+        return self._with_devices_if_needed(found_or_made)
+
+    def earlier_plan_file(self, cache: PlanCache, sources: Sources) -> PlanFile:
         """The one that was made of the files as they once were. It reads none of them."""
-        if found := _find(cache, self._key(sources), sources.__eq__):
-            return found
-        raise ModelError("the cache no longer has its plan")
 
-    def _key(self, sources: Sources) -> str:
+        def found() -> PlanFile:
+            if plan := find_plan(cache, self.key(sources), sources.__eq__):
+                return plan
+            raise _NotCachedError("the cache no longer has its plan")
+
+        return self._with_devices_if_needed(found)
+
+    def store(self, cache: PlanCache, key: str, compiled: CompiledModel) -> PlanFile:
+        writer = PlanWriter(compiled, key, sources := self.files.sources)
+        return PlanFile(cache.store((key, digest_of(sources)), writer.size, writer.write), writer.preface, True)
+
+    def key(self, sources: Sources) -> str:
         """Only the model's own file counts here. Which others it needs is known only once it has been read."""
-        name, settings = self._files.path.name, self._settings
-        builds = [(name, driver.build, driver.feature_level, driver.options) for name, driver in self._drivers.items()]
+        name, settings = self.files.path.name, self.settings
+        builds = [(name, driver.build, driver.feature_level, driver.options) for name, driver in self.drivers.items()]
         choices = (settings.placement, settings.optimization, settings.strict_slices)
-        return cache_key(name, sources.get(name), choices, builds, self._passed_over)
+        return cache_key(name, sources.get(name), choices, builds, self.passed_over, self._untried_devices)
+
+    def _with_devices_if_needed(self, make: Callable[[], _Result]) -> _Result:
+        try:
+            return make()
+        except (NoDriverError, _NotCachedError):
+            if not self.open_devices():
+                raise
+        return make()
+
+    def _open(self, names: Sequence[str], with_devices: bool) -> None:
+        for name in names:
+            try:
+                if driver_type(name).uses_device and not with_devices:
+                    self._untried_devices += (name,)
+                else:
+                    self.drivers[name] = open_driver(name, self.settings.options_map)
+            except DriverError as error:
+                self.passed_over[name] = str(error)
+        self.drivers = {name: self.drivers[name] for name in self.settings.drivers if name in self.drivers}
 
 
-def _find(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool]) -> tuple[BinaryIO, Preface] | None:
+def find_plan(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool]) -> PlanFile | None:
     for of_sources, file in cache.entries(key):
         preface = read_preface(file)
         is_named_right = preface and (preface.key, digest_of(preface.sources)) == (key, of_sources)
         if preface and is_named_right and is_wanted(preface.sources) and is_intact(file):
             cache.mark_used(file)
-            return file, preface
+            return PlanFile(file, preface, False)
         file.close()
     return None
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except OperandError as error:  # among the model's own constants, since trial runs raise none
+        raise ModelError(f"invalid model: {error}") from error

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from inferd.config import ModelSettings
-from inferd.driver import Host
+from inferd.driver import DriverCache, Host
 from inferd.graph import Array, OperandError
 from inferd.graph.shapes import Shape
 from inferd.planning.footprint import activation_bytes, weight_bytes
@@ -17,7 +17,7 @@ from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.steps import PlanRunner, Shared, prepare_unreached
-from inferd.runtime.trials import Shapes, trial_shapes, zeros
+from inferd.runtime.trials import Shapes, noise, trial_shapes, zeros
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
 State = dict[str, Array]
@@ -28,9 +28,11 @@ _TRIAL_TURNS = 1000
 class Executor:
     """For one thread at a time. Raises `DriverError` if a driver cannot prepare the model."""
 
-    def __init__(self, model: CompiledModel, settings: ModelSettings, max_threads: int = 1) -> None:
+    def __init__(
+        self, model: CompiledModel, settings: ModelSettings, max_threads: int = 1, cache: DriverCache | None = None
+    ) -> None:
         self.description = model.description
-        self.host = Host(max_threads, max_threads, model.weights)
+        self.host = Host(max_threads, max_threads, model.weights, cache or DriverCache())
         #: By method: the input shapes that its warm-up succeeded with.
         self.warm_shapes: dict[str, Shapes] = {}
         self._model = model
@@ -63,13 +65,23 @@ class Executor:
             state.update(zip(signature.state, map(np.array, results[len(signature.outputs) :]), strict=True))
         return results[: len(signature.outputs)]
 
-    def try_out(self, method: str, inputs: Sequence[Array]) -> list[Array]:
-        """`run`, for invented input."""
-        self._shared.turns_left = _TRIAL_TURNS
+    def try_out(self, method: str, inputs: Sequence[Array], is_checked: bool = False) -> list[Array]:
+        """`run`, for input that no client waits on. A checked run raises `WrongResultError` if a device is wrong."""
+        self._shared.turns_left, self._shared.is_checked = _TRIAL_TURNS, is_checked
         try:
             return self.run(method, inputs)
         finally:
-            self._shared.turns_left = math.inf
+            self._shared.turns_left, self._shared.is_checked = math.inf, False
+
+    def check_on_noise(self) -> None:
+        """Each method, at the two smallest invented sizes that it takes, since a size of 1 hides much."""
+        for name, signature in self.description.methods.items():
+            checked = 0
+            for shapes in trial_shapes(signature.inputs):
+                if checked < 2:
+                    with suppress(OperandError, MemoryError):
+                        self.try_out(name, noise(signature.inputs, shapes, 0), is_checked=True)
+                        checked += 1
 
     def warm_up(self, likely: Mapping[str, Shapes] | None = None) -> None:
         """Run each method once on zeros, at the `likely` shapes if it takes them. A valid model may reject them all."""
@@ -92,8 +104,11 @@ class Executor:
 
     def footprint(self) -> Footprint:
         """After the warm-up."""
-        graphs = [graph for method in self._model.plans for graph in self._reporter(method, None).graphs]
-        return Footprint(weight_bytes(self._model), activation_bytes(graphs))
+        drivers, reporters = self._shared.drivers, [self._reporter(method, None) for method in self._model.plans]
+        steps = [pair for reporter in reporters for pair in zip(reporter.steps, reporter.graphs, strict=True)]
+        on_cpu = [graph for step, graph in steps if not drivers[step.driver].uses_device]
+        on_devices = sum(driver.device_bytes for driver in drivers.values())
+        return Footprint(weight_bytes(self._model), activation_bytes(on_cpu), on_devices)
 
     def _reporter(self, method: str, shapes: Sequence[Shape] | None) -> Reporter:
         plan, ports = self._model.plans[method], self.description.methods[method].inputs

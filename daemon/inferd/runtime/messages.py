@@ -1,13 +1,18 @@
 """What the front and its child processes say to each other. Each request gets one reply."""
 
+import os
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from inferd.config import ModelSettings
+from inferd.config import Config, ModelSettings
 from inferd.files import Sources, Stamp
 from inferd.graph import ElementType
+from inferd.machine.cpus import Topology
+from inferd.planning.cache import PlanCache
 from inferd.planning.plan import Description, StepReport
+from inferd.planning.verdict import Verdict
 
 SequenceId = int | str
 
@@ -24,17 +29,40 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
     offset: int
 
 
+class CacheFolder(msgspec.Struct, frozen=True, array_like=True):
+    path: bytes
+    max_size: int
+
+    @classmethod
+    def of(cls, config: Config) -> "CacheFolder":
+        return cls(bytes(config.cache.dir), int(config.cache.max_size))
+
+    def open(self) -> PlanCache:
+        return PlanCache(Path(os.fsdecode(self.path)), self.max_size)
+
+
+class ForDevice(msgspec.Struct, frozen=True, array_like=True):
+    """Asks for the second plan of a model that has been compiled."""
+
+    sources: Sources
+    topology: Topology
+    #: By method.
+    likely_shapes: dict[str, list[tuple[int, ...]]]
+    #: If not, only a verdict that is remembered is wanted.
+    may_measure: bool
+
+
 class Compile(Message, frozen=True):
     path: bytes
     settings: ModelSettings
-    cache_dir: bytes
-    cache_size: int
+    cache: CacheFolder
     seconds: float
     memory: int
     #: What this version is being served from, if it is.
     serving: Sources | None = None
     #: If given, the plan of these is wanted from the cache, whatever the files are now.
     earlier: Sources | None = None
+    for_device: ForDevice | None = None
 
 
 class Compiled(Message, frozen=True):
@@ -44,6 +72,13 @@ class Compiled(Message, frozen=True):
     sources: Sources
     stamps: dict[str, Stamp]
     was_cached: bool
+
+
+class Placed(Message, frozen=True):
+    """If it has a description, it comes with the descriptor of the plan file."""
+
+    verdict: Verdict
+    description: Description | None
 
 
 class Unchanged(Message, frozen=True):
@@ -60,7 +95,10 @@ class Refused(Message, frozen=True):
 
 
 class Attach(Message, frozen=True):
-    """A worker's first request. Comes with the descriptors of the shared memory for inputs and for outputs."""
+    """A worker's first request. Comes with the descriptors of the shared memory for inputs and for outputs.
+
+    A third is the socket of the process's next lane.
+    """
 
 
 class Ping(Message, frozen=True):
@@ -72,6 +110,7 @@ class Load(Message, frozen=True):
 
     model: int
     settings: ModelSettings
+    cache: CacheFolder
     max_threads: int
     cpus: tuple[int, ...]
     #: By method, for the warm-up.
@@ -107,7 +146,16 @@ class Infer(Message, frozen=True):
     inputs: list[Slot]
     turn: Turn | None
     threads: int
+    #: None of them leaves the process where it is.
     cpus: tuple[int, ...]
+
+
+class Check(Message, frozen=True):
+    """A copy of a request, for which a device is compared with the CPU. The reply has no outputs."""
+
+    model: int
+    method: str
+    inputs: list[Slot]
 
 
 class Inferred(Message, frozen=True):
@@ -131,10 +179,11 @@ class Done(Message, frozen=True):
 
 
 class Failed(Message, frozen=True):
-    fault: Literal["request", "ours"]
+    fault: Literal["request", "ours", "wrong"]
     reason: str
 
 
-_WithCompiler = Compile | Compiled | Unchanged | Refused
-_WithWorker = Attach | Ping | Load | Loaded | Unload | Forget | Infer | Inferred | Explain | Explained | Done | Failed
-AnyMessage = _WithCompiler | _WithWorker
+_WithCompiler = Compile | Compiled | Placed | Unchanged | Refused
+_ToWorker = Attach | Ping | Load | Unload | Forget | Infer | Check | Explain
+_FromWorker = Loaded | Inferred | Explained | Done | Failed
+AnyMessage = _WithCompiler | _ToWorker | _FromWorker

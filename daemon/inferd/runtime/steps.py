@@ -17,6 +17,7 @@ from inferd.planning.footprint import activation_bytes
 from inferd.planning.plan import Plan, Step
 from inferd.planning.shapes import specialize
 from inferd.registry import evaluate
+from inferd.runtime.checking import Expectation, MismatchError
 from inferd.runtime.trials import trial_shapes
 
 #: The activations of the shapes that one step stays prepared for. Large images of many sizes would fill a board.
@@ -29,6 +30,10 @@ class StepError(DriverError):
     def __init__(self, driver: str, cause: DriverError) -> None:
         super().__init__(f"driver {driver}: {cause}")
         self.driver, self.cause = driver, str(cause)
+
+
+class WrongResultError(StepError):
+    """A device's result is not the CPU's."""
 
 
 @dataclass
@@ -45,6 +50,8 @@ class Shared:
     last_turns: dict[Step, int] = field(default_factory=dict)
     #: For all loops together, in the run that is going on.
     turns_left: float = math.inf
+    #: Whether the run that is going on has each step of a device computed by the CPU too.
+    is_checked: bool = False
     #: How many have been made.
     preparations: int = 0
     #: The steps that a driver has been given, at any shapes.
@@ -151,14 +158,34 @@ class _Preparation:
             raise StepError(self._driver, error) from error
         if self._executable:
             shared.prepared.add(step)
+        self._on_device = computed if self._executable and shared.drivers[self._driver].uses_device else None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         slots = [*inputs, *self._constants]
         if self._executable:
-            start = time.perf_counter()
-            try:
-                slots += self._executable.run([inputs[slot] for slot in self._operand_slots])
-            except DriverError as error:
-                raise StepError(self._driver, error) from error
-            self._shared.seconds[self._driver] += time.perf_counter() - start
+            operands = [inputs[slot] for slot in self._operand_slots]
+            if self._shared.is_checked and self._on_device:
+                slots += self._run_checked(self._on_device, operands)
+            else:
+                slots += self._run(operands)
         return [slots[slot] for slot in self._output_slots]
+
+    def _run(self, operands: Sequence[Array]) -> Sequence[Array]:
+        assert self._executable
+        start = time.perf_counter()
+        try:
+            results = self._executable.run(operands)
+        except DriverError as error:
+            raise StepError(self._driver, error) from error
+        self._shared.seconds[self._driver] += time.perf_counter() - start
+        return results
+
+    def _run_checked(self, graph: Graph, operands: Sequence[Array]) -> Sequence[Array]:
+        try:
+            expectation = Expectation(graph, operands, self._shared.drivers[self._driver])
+            expectation.check(results := self._run(operands))
+        except StepError:
+            raise
+        except DriverError as error:
+            raise (WrongResultError if isinstance(error, MismatchError) else StepError)(self._driver, error) from error
+        return results

@@ -37,7 +37,12 @@ def noise(ports: Sequence[Port], shapes: Shapes, seed: int) -> list[Array]:
             return random.uniform(0, 2**seed, shape)
         return random.integers(127 >> seed if dtype.is_integer and dtype.size == 1 else 2, size=shape)
 
-    return [np.asarray(values(port.dtype, shape), port.dtype.numpy) for port, shape in zip(ports, shapes, strict=True)]
+    return [
+        np.full(shape, port.only_value, port.dtype.numpy)
+        if port.only_value is not None
+        else np.asarray(values(port.dtype, shape), port.dtype.numpy)
+        for port, shape in zip(ports, shapes, strict=True)
+    ]
 
 
 def _shape(port: Port, size: int) -> tuple[int, ...]:

@@ -15,11 +15,14 @@ from inferd.machine.cpus import Topology
 from inferd.runtime import messages
 from inferd.runtime.child import ChildEndedError
 from inferd.runtime.spawner import Spawner
-from inferd.scheduling.cores import Cores, Grant
+from inferd.scheduling.cores import Cores
 from inferd.scheduling.faults import CRASH_WINDOW_SECONDS
-from inferd.scheduling.jobs import Inference, Job, Request, joined_inputs, split_outputs
+from inferd.scheduling.jobs import Inference, Job, Request, joined_inputs, joined_kind, split_outputs
+from inferd.scheduling.lanes import LanePool
+from inferd.scheduling.offloading import Offloader
 from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.queues import Queues
+from inferd.scheduling.seating import Seat, Seating
 from inferd.scheduling.sequences import Sequences
 from inferd.scheduling.served import Phase, ServedModel
 from inferd.scheduling.timers import call_at
@@ -27,15 +30,20 @@ from inferd.scheduling.worker import Worker
 
 _logger = logging.getLogger(__name__)
 
+_DAMAGED = "the model's file in the cache was written to"
+
 
 class Dispatcher:
     def __init__(self, spawner: Spawner, config: Config, topology: Topology) -> None:
         self.cores = Cores(topology, config.scheduler.worker_count)
         self.pool = WorkerPool(spawner, config, self.cores, self)
+        self.lanes = LanePool(spawner, config, self.cores, self)
         self._queues = Queues[Job]()
         self._unanswered: set[Job] = set()
         #: By model name. A table outlives its model, since it knows which sequences were lost.
         self.sequences: dict[str, Sequences[Worker]] = defaultdict(Sequences)
+        self.offloader = Offloader(self.lanes, self._on_device_left)
+        self._seating = Seating(self.cores, self.pool, self.lanes, self.offloader, self._queues, self.sequences)
         self._progress = asyncio.Event()
         self.lowest_priority_served = math.inf
         self.retries = 0
@@ -72,9 +80,20 @@ class Dispatcher:
             for timer in timers:
                 timer.cancel()
 
+    def pool_of(self, plan: ServedModel) -> WorkerPool:
+        return self.lanes if plan.description.needs_device else self.pool
+
+    async def load(self, model: ServedModel, twin: ServedModel | None) -> None:
+        """Returns once it is warm: its second plan if it has one that loads, or else its own. Raises `ProcessError`."""
+        if not (twin and await self.offloader.adopt(model, twin)):
+            await self.pool_of(model).add(model)
+
     def open(self, model: ServedModel) -> None:
         model.phase = Phase.OPEN
-        self.pool.keep_loaded(model)
+        if twin := model.offload.twin:
+            twin.phase = Phase.OPEN
+            self.lanes.keep_loaded(twin)
+        self.pool_of(model.resident).keep_loaded(model.resident)
         self.on_room()
 
     async def pause(self, model: ServedModel) -> None:
@@ -89,6 +108,7 @@ class Dispatcher:
             self._progress.clear()
             await self._progress.wait()
         self._close(model)
+        await self.offloader.release(model)
         await self._evict(model)
         model.close()
 
@@ -109,10 +129,15 @@ class Dispatcher:
         for name, table in self.sequences.items():
             if table:
                 self.pool.forget(table.expire(now, self.pool.config.settings_for(name).sequence_timeout))
-        self.pool.retire_idle(now, self._sequences_by_worker())
+        for pool in (self.pool, self.lanes):
+            pool.retire_idle(now, self._seating.sequences_by_worker())
+
+    async def stop(self) -> None:
+        for pool in (self.pool, self.lanes):
+            await pool.stop()
 
     def on_room(self) -> None:
-        while self._queues and not self.cores.is_full:
+        while self._queues and not self._seating.is_full:
             now = time.monotonic()
             if not any(self._start(batch, now) for batch in self._queues.candidates(now)):
                 return
@@ -122,6 +147,9 @@ class Dispatcher:
             table.lose(lambda sequence: sequence.worker is worker, str(error))
 
     def on_crash(self, model: ServedModel, error: ProcessError, is_second: bool = False) -> None:
+        if model in self.offloader.owners:
+            self.offloader.give_up(model, error)
+            return
         if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
             return
         was_kill = isinstance(error, ChildEndedError) and error.was_from_outside
@@ -148,93 +176,103 @@ class Dispatcher:
             return any([self._dismiss(job) for job in gone])  # noqa: C419 (all of them)
         if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
             return False
-        offer = partial(self.cores.offer, model.description.cpu_limits, head.is_urgent)
-        if not ((grant := offer(len(self._queues) - len(batch))) and (worker := self._worker_for(head))):
+        if (twin := model.offload.twin) and twin.is_damaged:
+            self.offloader.give_up(twin, ProcessError(_DAMAGED))
+        if not (seat := self._seating.find(batch)):
             return False
-        if sequence := head.request.sequence if head.sequence else None:
-            # Those that wait for this worker could not use the other cores.
-            grant = offer(sum(job is not head and self._own_worker(job) is not worker for job in self._queues)) or grant
         try:
-            limit = model.settings.max_sequences
-            turn = self.sequences[model.name].begin(model.id, sequence, worker, limit) if sequence else None
+            sequence, limit = head.request.sequence if head.sequence else None, model.settings.max_sequences
+            turn = self.sequences[model.name].begin(model.id, sequence, seat.worker, limit) if sequence else None
         except InferdError as error:
             return self._dismiss(head, error)
         self._queues.take(batch, now)
-        self.cores.take(grant)
-        worker.start(partial(self._run, worker, batch, grant, turn))
+        if seat.grant:
+            self.cores.take(seat.grant)
+        else:
+            self.offloader.running[model] += 1
+        seat.worker.start(partial(self._run, seat, batch, turn))
         return True
 
-    def _own_worker(self, job: Job) -> Worker | None:
-        sequence = job.request.sequence
-        return (
-            self.sequences[job.model.name].worker_of(job.model.id, sequence.id) if job.sequence and sequence else None
-        )
-
-    def _worker_for(self, job: Job) -> Worker | None:
-        """None if it has to wait, perhaps for a load that this begins."""
-        if own := self._own_worker(job):
-            return own if own.is_idle else None
-        idle = self.pool.idle_with(job.model)
-        if not job.sequence:
-            worker = next(idle, None)
-        else:  # it stays where it starts, so sequences are dealt out to as many workers as can run at once
-            counts = self._sequences_by_worker()
-            worker = min(idle, key=counts.__getitem__, default=None)
-            if worker in counts and len(counts) < self.cores.capacity and self.pool.spread(job.model):
-                return None
-        if not worker:
-            self.pool.spread(job.model)
-        return worker
-
-    async def _run(self, worker: Worker, batch: list[Job], grant: Grant, turn: messages.Turn | None) -> None:
+    async def _run(self, seat: Seat, batch: list[Job], turn: messages.Turn | None) -> None:
         model, succeeded = batch[0].model, False
         try:
-            await self._exchange(worker, batch, grant, turn)
+            await self._exchange(seat, batch, turn)
             succeeded = True
         except Exception as error:
-            self._recover(batch, error)
+            if seat.plan is model or isinstance(error, BadRequestError):
+                self._recover(batch, error)
+            else:
+                self._leave_device(seat.plan, batch, error)
         finally:
-            worker.served_at = now = time.monotonic()
+            seat.worker.served_at = now = time.monotonic()
             if turn:
                 self.pool.forget(self.sequences[model.name].finish(model.id, turn, succeeded, now))
             self._queues.finish(batch)
-            self.cores.release(grant)
+            if seat.grant:
+                self.cores.release(seat.grant)
+            else:
+                self.offloader.running -= Counter([model])
             self._progress.set()
 
-    async def _exchange(self, worker: Worker, batch: list[Job], grant: Grant, turn: messages.Turn | None) -> None:
-        model, method, started = batch[0].model, batch[0].request.method, time.monotonic()
-        inputs = worker.inputs.write(joined_inputs(batch))
-        request = messages.Infer(model.id, method, inputs, turn, len(grant.cores), grant.allowed)
+    async def _exchange(self, seat: Seat, batch: list[Job], turn: messages.Turn | None) -> None:
+        (plan, worker, grant), model, started = seat, batch[0].model, time.monotonic()
+        method, inputs = batch[0].request.method, joined_inputs(batch)
+        threads, cpus = (len(grant.cores), grant.allowed) if grant else (1, ())
+        request = messages.Infer(model.id, method, worker.inputs.write(inputs), turn, threads, cpus)
         reply = await worker.call(request, messages.Inferred, model.settings.hang_timeout)
-        if self._pause_if_damaged(model):
-            raise ProcessError("the model's file in the cache was written to during the run")
+        if self._pause_if_damaged(model) if plan is model else plan.is_damaged:
+            raise ProcessError(_DAMAGED)
         if (parts := split_outputs(batch, worker.outputs.read(reply.outputs))) is None:
             raise BadRequestError("the outputs do not have the batch's rows")
-        model.last_shapes[method] = [slot.shape for slot in inputs]
+        model.last_shapes[method] = [slot.shape for slot in request.inputs]
         shares = {driver: seconds / len(batch) for driver, seconds in reply.seconds.items()}
         for job, outputs in zip(batch, parts, strict=True):
             if not job.outcome.done():
                 waited = started - job.request.arrived
-                job.outcome.set_result(Inference(outputs, waited, shares, len(grant.cores), job is batch[0]))
+                job.outcome.set_result(Inference(outputs, waited, shares, threads, job is batch[0]))
         model.crashes.note_success()
+        if model.offload.twin:
+            # As if it had had all its threads, so that a busy CPU does not make the device look fast.
+            share = threads / model.description.cpu_limits.most_threads(self.cores.topology)
+            self.offloader.follow(
+                model, joined_kind(batch), inputs, sum(reply.seconds.values()) * share if grant else None
+            )
+
+    def _leave_device(self, twin: ServedModel, batch: Sequence[Job], error: Exception) -> None:
+        """No request fails for a device's fault. One of a sequence then learns that its state is gone."""
+        self.offloader.give_up(twin, error)
+        self.retries += sum(map(self._run_again, reversed(batch)))
+
+    def _on_device_left(self, model: ServedModel) -> None:
+        if model.name in self.sequences:
+            self.sequences[model.name].lose(
+                lambda each: each.model == model.id and each.worker in self.lanes.workers, "the model left its device"
+            )
+        if model.phase is Phase.OPEN:
+            self.open(model)
 
     def _recover(self, batch: Sequence[Job], error: Exception) -> None:
         """The requests of a batch are tried again one by one, so that each gets only its own error."""
         model, has_died = batch[0].model, isinstance(error, ChildEndedError)
-        if isinstance(error, ChildEndedError):
+        # A model that cannot leave its device is set aside if that keeps failing.
+        if isinstance(error, ProcessError) and (has_died or model.description.needs_device):
             self.on_crash(model, error, batch[0].has_been_retried)
         for job in reversed(batch):
             may_retry = (has_died or len(batch) > 1 or model.is_damaged) and not (job.has_been_retried or job.sequence)
-            if job.outcome.done() or not may_retry:
+            if not may_retry:
                 job.fail(error)
-            elif model.phase is Phase.CLOSED:
-                job.fail(WithdrawnError())
-            elif job.timeout and time.monotonic() > job.request.arrived + job.timeout:
-                job.fail(DeadlineError(job.timeout))
-            else:
+            elif self._run_again(job):
                 job.has_been_retried, job.batchable = has_died, None
                 self.retries += has_died
-                self._queues.push(job, at_front=True)
+
+    def _run_again(self, job: Job) -> bool:
+        if job.model.phase is Phase.CLOSED:
+            job.fail(WithdrawnError())
+        elif job.timeout and time.monotonic() > job.request.arrived + job.timeout:
+            job.fail(DeadlineError(job.timeout))
+        if is_wanted := not job.outcome.done():
+            self._queues.push(job, at_front=True)
+        return is_wanted
 
     def _dismiss(self, job: Job, error: Exception | None = None) -> bool:
         """False if it is not waiting. One that is running is never cut short."""
@@ -266,12 +304,12 @@ class Dispatcher:
         return is_damaged
 
     async def _evict(self, model: ServedModel) -> None:
-        await self.pool.evict(model)
+        if twin := model.offload.twin:
+            twin.phase = Phase.PAUSED
+            await self.lanes.evict(twin)
+        await self.pool_of(model).evict(model)
         if model.name in self.sequences:
             self.sequences[model.name].lose(lambda sequence: sequence.model == model.id, "the model was replaced")
-
-    def _sequences_by_worker(self) -> Counter[Worker]:
-        return Counter(worker for table in self.sequences.values() for worker in table.workers())
 
     def _check_length(self, model: ServedModel) -> None:
         if self._queues.waiting(model) >= (limit := model.settings.max_queue):

@@ -8,6 +8,7 @@ import numpy as np
 
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.graph import Array
+from inferd.planning.verdict import RequestKind
 from inferd.scheduling.queues import Batchable, Ticket
 from inferd.scheduling.sequences import SequenceRequest
 from inferd.scheduling.served import ServedModel
@@ -85,6 +86,15 @@ def joined_inputs(batch: Sequence[Job]) -> Sequence[Array]:
     if len(batch) == 1:
         return batch[0].request.inputs
     return [np.concatenate(parts) for parts in zip(*(job.request.inputs for job in batch), strict=True)]
+
+
+def joined_kind(batch: Sequence[Job]) -> RequestKind:
+    """Of `joined_inputs`."""
+    first = batch[0].request
+    if len(batch) == 1:
+        return first.method, tuple(value.shape for value in first.inputs)
+    rows = sum(len(job.request.inputs[0]) for job in batch)
+    return first.method, tuple((rows, *value.shape[1:]) for value in first.inputs)
 
 
 def split_outputs(batch: Sequence[Job], outputs: Sequence[Array]) -> list[list[Array]] | None:

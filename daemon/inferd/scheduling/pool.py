@@ -49,11 +49,17 @@ class WorkerPool:
         self.workers: list[Worker] = []
         #: By how they ended.
         self.deaths = Counter[str]()
+        self._last_death: ChildEndedError | None = None
         self._served: set[ServedModel] = set()
         self._back_off = BackOff()
         self._room = asyncio.Event()
         self._explaining = asyncio.Lock()
         self._may_lack_models = self._is_stopped = False
+
+    @property
+    def capacity(self) -> int:
+        """How many requests can run at once."""
+        return self._cores.capacity
 
     def idle_with(self, model: ServedModel) -> Iterator[Worker]:
         return (worker for worker in self.workers if worker.is_idle and worker.models.get(model))
@@ -143,21 +149,27 @@ class WorkerPool:
         idle = [worker for worker in self.workers if worker.is_idle and model not in worker.models]
         if quiet := [worker for worker in idle if now - worker.served_at > _QUIET_SECONDS]:
             return quiet[0]
-        if len(self.workers) <= self._cores.capacity:
+        if self._may_grow():
             if now >= self._back_off.not_before and (worker := self._start_worker()):
                 return worker
             if model.phase is Phase.NEW:  # nothing waits for it, and it may be what kills them
                 return None
         return min(idle, key=lambda worker: worker.served_at, default=None)
 
+    def _may_grow(self) -> bool:
+        return len(self.workers) <= self.capacity
+
+    def _new_workers(self) -> list[Worker]:
+        return Worker.in_one_process(self._spawner, "worker", 1, self._on_room, self._on_death)
+
     def _start_worker(self) -> Worker | None:
         try:
-            self.workers.append(Worker(self._spawner, self._on_room, self._on_death))
+            self.workers += (started := self._new_workers())
         except OSError as error:
             _logger.warning("cannot start a worker: %s", error.strerror)
             self._pause(self._back_off)
             return None
-        return self.workers[-1]
+        return started[0]
 
     def _start_load(
         self, worker: Worker, model: ServedModel, on_failure: Callable[[ProcessError], None] | None = None
@@ -166,7 +178,8 @@ class WorkerPool:
         threads = model.description.cpu_limits.most_threads(self._cores.topology)
         cpus = self._cores.topology.within(model.description.cpu_limits.cpus)[0]
         try_batches = model.settings.max_batch > 1 and not model.batching
-        request = messages.Load(model.id, model.settings, threads, cpus, model.last_shapes, try_batches)
+        cache = messages.CacheFolder.of(self.config)
+        request = messages.Load(model.id, model.settings, cache, threads, cpus, model.last_shapes, try_batches)
 
         async def load() -> None:
             try:
@@ -209,8 +222,10 @@ class WorkerPool:
                 self._restore()
 
     def _on_death(self, worker: Worker, error: ChildEndedError) -> None:
-        _logger.warning("%s", error)
-        self.deaths[error.cause] += 1
+        if error is not self._last_death:  # the lanes of one process die as one
+            _logger.warning("%s", error)
+            self.deaths[error.cause] += 1
+            self._last_death = error
         self.workers.remove(worker)
         worker.close()
         self._may_lack_models = True

@@ -3,13 +3,14 @@
 import enum
 import itertools
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from inferd.config import ModelSettings
 from inferd.files import Sources
 from inferd.planning.plan import Description
 from inferd.scheduling.faults import BackOff, CrashRecord
+from inferd.scheduling.offload import Offload
 
 _ids = itertools.count(1)
 
@@ -43,11 +44,29 @@ class ServedModel:
     crashes: CrashRecord = field(default_factory=CrashRecord)
     #: For loading it in further workers.
     back_off: BackOff = field(default_factory=BackOff)
+    offload: Offload = field(default_factory=Offload)
 
     def __post_init__(self) -> None:
         self._checked, status = self._plan_stamp(), os.fstat(self.descriptor)
         #: A plan that is in no cache takes memory for all of its file.
         self.weight_bytes = self.description.footprint.packed_weights if status.st_nlink else status.st_size
+
+    @property
+    def resident(self) -> "ServedModel":
+        """The plan that must stay loaded. While the list holds a model on a device, its own is in reserve."""
+        return self.offload.twin if self.offload.twin and self.offload.is_ordered else self
+
+    @property
+    def preferred(self) -> "ServedModel":
+        """The plan that answers a lone request."""
+        shown = self.offload.shown
+        return self.offload.twin if self.offload.twin and shown and shown.cause.is_in_favour else self
+
+    def make_twin(self, description: Description, descriptor: int) -> "ServedModel":
+        """It has the same id, and shares what is learned about shapes and batches."""
+        return replace(
+            self, description=description, descriptor=descriptor, phase=Phase.NEW, back_off=BackOff(), offload=Offload()
+        )
 
     @property
     def is_damaged(self) -> bool:

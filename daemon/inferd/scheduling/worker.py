@@ -1,15 +1,18 @@
-"""The front's side of one worker process."""
+"""The front's side of one worker process, or of one lane of the process that owns the devices."""
 
 import asyncio
 import math
+import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
+from itertools import zip_longest
 from typing import TypeVar
 
-from inferd.errors import BadRequestError, ProcessError
+from inferd.errors import BadRequestError, ProcessError, WrongAnswerError
 from inferd.runtime import messages
-from inferd.runtime.child import ChildEndedError
+from inferd.runtime.child import Child, ChildEndedError
 from inferd.runtime.shared_memory import TensorBuffer
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.served import ServedModel
@@ -17,6 +20,10 @@ from inferd.scheduling.served import ServedModel
 #: The first includes the start of the spawner.
 _SECONDS_FOR_ERRANDS = 60
 
+_ERRORS = {"request": BadRequestError, "ours": ProcessError, "wrong": WrongAnswerError}
+
+_OnDeath = Callable[[ChildEndedError], None]
+_OnOwnDeath = Callable[["Worker", ChildEndedError], None]
 _Reply = TypeVar("_Reply", bound=messages.Message)
 _Result = TypeVar("_Result")
 
@@ -25,12 +32,11 @@ class Worker:
     """It does one chore at a time, in the order in which they were started."""
 
     def __init__(
-        self, spawner: Spawner, on_idle: Callable[[], None], on_death: Callable[["Worker", ChildEndedError], None]
+        self, connect: Callable[[_OnDeath], Child], on_idle: Callable[[], None], on_death: _OnOwnDeath
     ) -> None:
-        """Raises `OSError` if there are not enough descriptors."""
         with ExitStack() as stack:
             self.inputs, self.outputs = (stack.enter_context(closing(TensorBuffer())) for _ in range(2))
-            self._child = spawner.spawn("worker", lambda error: on_death(self, error))
+            self._child = connect(lambda error: on_death(self, error))
             self._buffers = stack.pop_all()
         self._on_idle = on_idle
         self._turn, self._is_closed = asyncio.Lock(), False
@@ -40,7 +46,28 @@ class Worker:
         self.started_at = self.active_at = time.monotonic()
         #: When it last ran a request.
         self.served_at = -math.inf
-        self.start(lambda: self.tell(messages.Attach(), [self.inputs.descriptor, self.outputs.descriptor]))
+
+    @classmethod
+    def in_one_process(
+        cls, spawner: Spawner, role: str, count: int, on_idle: Callable[[], None], on_death: _OnOwnDeath
+    ) -> list["Worker"]:
+        """Raises `OSError` if there are not enough descriptors."""
+        workers, far_ends = [cls(partial(spawner.spawn, role), on_idle, on_death)], []
+        with ExitStack() as undo:
+            undo.callback(workers[0].close)
+            for _ in range(count - 1):
+                near, far = map(undo.enter_context, socket.socketpair())
+                workers.append(cls(partial(workers[0]._child.add_lane, near), on_idle, on_death))
+                far_ends.append(far)
+            undo.pop_all()
+        for worker, next_lane in zip_longest(workers, far_ends):
+            worker.start(partial(worker._attach, next_lane))
+        return workers
+
+    async def _attach(self, next_lane: socket.socket | None) -> None:
+        with next_lane or nullcontext():
+            lanes = [next_lane.fileno()] if next_lane else []
+            await self.tell(messages.Attach(), [self.inputs.descriptor, self.outputs.descriptor, *lanes])
 
     @property
     def is_idle(self) -> bool:
@@ -69,7 +96,7 @@ class Worker:
         """For chores. Raises `ChildEndedError` if the process dies, or is killed for taking longer."""
         reply, _ = await self._child.call(request, descriptors, seconds)
         if isinstance(reply, messages.Failed):
-            raise (BadRequestError if reply.fault == "request" else ProcessError)(reply.reason)
+            raise _ERRORS[reply.fault](reply.reason)
         assert isinstance(reply, kind)
         return reply
 

@@ -26,7 +26,7 @@ from inferd.runtime.channel import Channel
 from inferd.runtime.children.compile_job import run_compile_job
 from inferd.runtime.children.worker import run_worker
 
-_ROLES: dict[str, Callable[[Channel], None]] = {"compiler": run_compile_job, "worker": run_worker}
+_ROLES: dict[str, Callable[[Channel], None]] = {"compiler": run_compile_job, "worker": run_worker, "device": run_worker}
 _PR_SET_PDEATHSIG = 1
 
 

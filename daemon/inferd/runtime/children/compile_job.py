@@ -6,11 +6,12 @@ import resource
 import signal
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from inferd.files import ModelFiles, ReadError
 from inferd.graph import InferdError
 from inferd.runtime.channel import Channel
-from inferd.runtime.messages import Compile, Compiled, Refused, Unchanged
+from inferd.runtime.messages import Compile, Compiled, Placed, Refused, Unchanged
 
 _logger = logging.getLogger(__name__)
 
@@ -23,27 +24,34 @@ def run_compile_job(channel: Channel) -> None:
     try:
         if job.serving and files.match(job.serving):
             channel.send(Unchanged(files.stamps))
-            return
-        # Not at the top: the spawner would hold the readers, and every worker with it.
-        from inferd.planning.cache import PlanCache
-        from inferd.runtime.compiler import Compiler
-
-        cache, compiler = PlanCache(Path(os.fsdecode(job.cache_dir)), job.cache_size), Compiler(files, job.settings)
-        if job.earlier:
-            (file, preface), is_new = compiler.earlier_plan_file(cache, job.earlier), False
         else:
-            file, preface, is_new = compiler.plan_file(cache)
+            reply, plan = _compile(job, files)
+            channel.send(reply, [plan.fileno()] if plan else [])
+        return
     except InferdError as error:
         reason, may_pass = str(error), isinstance(error, ReadError)
     except MemoryError:
         reason = f"compiling it needs more than {job.memory >> 20} MiB (repository.compile_memory)"
+    except ConnectionError:  # the front has gone
+        raise
     except Exception as error:
         _logger.exception("%s: the compiler failed", files.path)
         reason = f"internal error in the compiler: {error!r}"
-    else:
-        channel.send(Compiled(preface.description, preface.sources, files.stamps, not is_new), [file.fileno()])
-        return
     channel.send(Refused(reason, files.stamps, may_pass))
+
+
+def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, BinaryIO | None]:
+    # Not at the top: the spawner would hold the readers, and every worker with it.
+    from inferd.runtime.compiler import Compiler
+    from inferd.runtime.contest import Contest
+
+    compiler = Compiler(files, job.settings, cache := job.cache.open())
+    if order := job.for_device:
+        contest = Contest(compiler, order.topology, order.likely_shapes)
+        verdict, plan = contest.plan_file(cache, order.sources, order.may_measure)
+        return (Placed(verdict, plan.preface.description), plan.file) if plan else (Placed(verdict, None), None)
+    file, preface, is_new = compiler.earlier_plan_file(cache, job.earlier) if job.earlier else compiler.plan_file(cache)
+    return Compiled(preface.description, preface.sources, files.stamps, not is_new), file
 
 
 def _limit(job: Compile) -> None:

@@ -1,8 +1,14 @@
-"""A worker process: maps plans, keeps the state of sequences, and runs one request at a time."""
+"""A worker process: maps plans, keeps the state of sequences, and runs one request at a time.
+
+The process that owns the devices has further lanes: threads that are each such a worker, with a socket of their own.
+"""
 
 import gc
 import logging
 import os
+import socket
+import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from inferd.graph import InferdError, OperandError
@@ -14,6 +20,7 @@ from inferd.runtime.batching import why_not_batched
 from inferd.runtime.channel import Channel
 from inferd.runtime.executor import Executor, State
 from inferd.runtime.shared_memory import TensorBuffer
+from inferd.runtime.steps import WrongResultError
 
 _logger = logging.getLogger(__name__)
 
@@ -37,6 +44,9 @@ class _Worker:
         match request:
             case messages.Infer():
                 return self._infer(request)
+            case messages.Check(model, method, inputs):
+                (executor := self._models[model].executor).try_out(method, self._inputs.read(inputs), is_checked=True)
+                return messages.Inferred([], dict(executor.seconds))
             case messages.Load():
                 return self._load(request, descriptors)
             case messages.Explain(model, method, shapes):
@@ -51,7 +61,9 @@ class _Worker:
 
     def tidy(self, request: messages.AnyMessage) -> None:
         """After the reply: gives back what preparing for the request has left behind."""
-        model = self._models.get(request.model) if isinstance(request, messages.Infer | messages.Load) else None
+        if not isinstance(request, messages.Infer | messages.Check | messages.Load):
+            return
+        model = self._models.get(request.model)
         if model and model.tidied_at != model.executor.preparations:
             model.tidied_at = model.executor.preparations
             model.plan.release_constants()
@@ -65,7 +77,7 @@ class _Worker:
             plan = MappedPlan(descriptors[0])
         except (OSError, ValueError) as error:
             raise InferdError(f"the worker cannot map the plan: {error}") from None
-        executor = Executor(plan.model, request.settings, request.max_threads)
+        executor = Executor(plan.model, request.settings, request.max_threads, request.cache.open())
         executor.host.threads = 1  # other workers may be serving
         executor.warm_up(request.likely_shapes)
         methods = executor.description.methods if request.try_batches else ()
@@ -87,14 +99,16 @@ class _Worker:
         return messages.Inferred(outputs, dict(model.executor.seconds))
 
     def _move_to(self, cpus: tuple[int, ...]) -> None:
-        if cpus != self._cpus:
+        if cpus and cpus != self._cpus:
             confine_process(cpus)
             self._cpus = cpus
 
 
 def run_worker(channel: Channel) -> None:
-    _, buffers = channel.receive()
-    worker = _Worker(*map(TensorBuffer, buffers))
+    _, (inputs, outputs, *lanes) = channel.receive()
+    worker = _Worker(TensorBuffer(inputs), TensorBuffer(outputs))
+    for lane in lanes:
+        threading.Thread(target=_run_lane, args=[Channel(socket.socket(fileno=lane))], daemon=True).start()
     channel.send(messages.Done())
     while True:
         request, descriptors = channel.receive()
@@ -102,7 +116,10 @@ def run_worker(channel: Channel) -> None:
         try:
             reply = worker.handle(request, descriptors)
         except OperandError as error:
-            reply = messages.Failed("request" if isinstance(request, messages.Infer) else "ours", str(error))
+            is_clients = isinstance(request, messages.Infer | messages.Check)
+            reply = messages.Failed("request" if is_clients else "ours", str(error))
+        except WrongResultError as error:
+            reply = messages.Failed("wrong", error.cause)
         except InferdError as error:
             reply = messages.Failed("ours", str(error))
         except MemoryError:
@@ -114,3 +131,9 @@ def run_worker(channel: Channel) -> None:
             os.close(descriptor)
         channel.send(reply)
         worker.tidy(request)
+
+
+def _run_lane(channel: Channel) -> None:
+    """When it ends, however that is, the front sees its socket close and ends the process."""
+    with channel.socket, suppress(EOFError, ConnectionError):
+        run_worker(channel)

@@ -1,0 +1,27 @@
+"""The mixed candidate: a device keeps only its heavy work, so that less crosses to it and back. Pure logic."""
+
+from collections.abc import Collection, Iterable
+
+from inferd.graph import Node
+from inferd.planning.plan import Plan
+
+#: Of a method's multiply-adds.
+_LEAST_SHARE = 0.1
+
+
+def light_work(plans: Iterable[Plan], devices: Collection[str]) -> dict[Node, str]:
+    """The nodes to take from the devices, each with the reason."""
+    light: dict[Node, str] = {}
+    for plan in plans:
+        loads = {step: sum(node.multiply_adds for node in step.graph.nodes) for step in plan.all_steps()}
+        for step, load in loads.items():
+            if step.driver not in devices:
+                continue
+            nodes = step.graph.nodes
+            if not load or load < _LEAST_SHARE * sum(loads.values()):
+                light |= dict.fromkeys(nodes, "its step there has too little work to pay for the transfers")
+                continue
+            heavy = [position for position, node in enumerate(nodes) if node.multiply_adds]
+            ends = nodes[: heavy[0]] + nodes[heavy[-1] + 1 :]
+            light |= dict.fromkeys(ends, "it is light work before the first layer or after the last")
+    return light

@@ -1,0 +1,77 @@
+"""Whether a model runs on a device, and why."""
+
+import enum
+
+import msgspec
+
+from inferd.driver import DriverCache
+
+#: Among the candidates, beside the one that is named after the device's driver.
+CPU, MIXED = "cpu", "mixed"
+
+#: A method, and the shapes of its inputs.
+RequestKind = tuple[str, tuple[tuple[int, ...], ...]]
+
+
+class Cause(enum.StrEnum):
+    #: It has not been tried yet.
+    PENDING = "pending"
+    #: It was right and faster on invented input, and copies of real requests are being compared.
+    CHECKING = "checking"
+    FASTER = "faster"
+    #: The driver list puts it there.
+    ORDERED = "ordered"
+    UNAVAILABLE = "unavailable"
+    UNSUITED = "unsuited"
+    SLOWER = "slower"
+    WRONG = "wrong"
+    #: Its driver reported an error: a build failure, an overflow, a lack of memory.
+    FAILED = "failed"
+    HUNG = "hung"
+    CRASHED = "crashed"
+
+    @property
+    def is_in_favour(self) -> bool:
+        return self in (Cause.FASTER, Cause.ORDERED)
+
+    @property
+    def may_pass(self) -> bool:
+        """Such a verdict is not remembered, and the device is tried again later."""
+        return self in (Cause.FAILED, Cause.HUNG, Cause.CRASHED)
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    drivers: tuple[str, ...]
+    cause: Cause
+    reason: str
+    #: By candidate, for one request with its transfers.
+    seconds: dict[str, float] = {}
+    #: What the candidates were timed on.
+    timed: RequestKind | None = None
+    #: Under which the cache remembers it, if the device could be opened.
+    key: str | None = None
+
+    @property
+    def driver(self) -> str:
+        return "+".join(self.drivers)
+
+    @property
+    def view(self) -> dict[str, object]:
+        return {
+            "driver": self.driver,
+            "in_use": self.cause.is_in_favour,
+            "cause": self.cause,
+            "reason": self.reason,
+            "seconds": self.seconds,
+        }
+
+    def changed(self, cause: Cause, reason: str) -> "Verdict":
+        return msgspec.structs.replace(self, cause=cause, reason=reason)
+
+    def __str__(self) -> str:
+        return f"{'on' if self.cause.is_in_favour else 'not on'} {self.driver}: {self.reason}"
+
+
+def remember(cache: DriverCache, verdict: Verdict) -> None:
+    if verdict.key:
+        cache.put(verdict.key, msgspec.json.encode(verdict))

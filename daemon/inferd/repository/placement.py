@@ -1,0 +1,148 @@
+"""Finds out for each version whether a device should run it: before it serves if the list is obeyed, or else behind."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from inferd.graph import InferdError
+from inferd.planning.cache import PlanCache
+from inferd.planning.verdict import Cause, Verdict, remember
+from inferd.repository.catalog import Catalog
+from inferd.repository.compilation import place_in_child
+from inferd.repository.promotion import Promoter
+from inferd.runtime.spawner import Spawner
+from inferd.scheduling.dispatcher import Dispatcher
+from inferd.scheduling.served import Phase, ServedModel
+
+_logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 1
+
+_Outcome = tuple[Verdict, ServedModel | None]
+
+
+class Placer:
+    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, promoter: Promoter, spawner: Spawner) -> None:
+        self._catalog, self._dispatcher, self._promoter, self._spawner = catalog, dispatcher, promoter, spawner
+        #: By the drivers and their options.
+        self._unavailable: dict[str, Verdict] = {}
+        self._reported: set[str] = set()
+        self._asking: asyncio.Task[_Outcome] | None = None
+        self._is_held_back = True
+        self._wake = asyncio.Event()
+        self._wrong: list[Verdict] = []
+        dispatcher.offloader.on_wrong = self._note_wrong
+
+    async def before_service(self, model: ServedModel) -> ServedModel | None:
+        """Returns the second plan, if the driver list puts the model on a device."""
+        if not (drivers := model.description.untried_devices):
+            return None
+        model.offload.verdict = Verdict(drivers, Cause.PENDING, "it has not been tried yet")
+        if model.settings.placement == "auto" and self._key(model) not in self._unavailable:
+            model.offload.retry_at = 0
+            return None
+        verdict, twin = await self._ask(model)
+        self._settle(model, verdict)
+        return twin
+
+    def hold_back(self) -> None:
+        """A load comes first, and a board has to fit only one compiler. The programs that were built stay cached."""
+        self._is_held_back = True
+        if self._asking:
+            self._asking.cancel()
+
+    def resume(self) -> None:
+        self._is_held_back = False
+        self._wake.set()
+
+    def reconsider(self) -> None:
+        """After a reload of the config: a device that was missing, or had failed, is tried again."""
+        self._unavailable.clear()
+        for offload in (model.offload for model in self._catalog.models()):
+            if offload.verdict and (offload.verdict.cause.may_pass or offload.verdict.cause is Cause.UNAVAILABLE):
+                offload.retry_at = 0
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            while self._wrong:
+                cache = self._catalog.config.cache
+                await asyncio.to_thread(remember, PlanCache(cache.dir, cache.max_size), self._wrong.pop())
+            if not self._is_held_back and (model := next(filter(_is_due, self._catalog.models()), None)):
+                await self._place(model)
+            else:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), _SECONDS_BETWEEN_LOOKS)
+
+    async def _place(self, model: ServedModel) -> None:
+        asking = self._asking = asyncio.create_task(self._ask(model))
+        try:
+            await asyncio.wait([asking])
+        finally:
+            asking.cancel()
+            self._asking = None
+        if asking.cancelled():
+            return
+        verdict, twin = asking.result()
+        if twin and (model.phase is not Phase.OPEN or (shortage := self._promoter.shortage_for(twin))):
+            twin.close()
+            if model.phase is not Phase.OPEN:
+                return
+            verdict, twin = verdict.changed(Cause.FAILED, shortage or ""), None
+        if twin:
+            model.offload.verdict = verdict.changed(Cause.PENDING, "it is being loaded")
+            if not await self._dispatcher.offloader.adopt(model, twin):
+                return
+        self._settle(model, verdict)
+        if twin:
+            self._dispatcher.open(model)
+
+    async def _ask(self, model: ServedModel) -> _Outcome:
+        """No failure leaves this: the model can do without."""
+        if known := self._unavailable.get(self._key(model)):
+            return known, None
+        may_measure = model.settings.placement == "ordered" or _has_known_shapes(model)
+        topology = self._dispatcher.cores.topology
+        try:
+            verdict, twin = await place_in_child(self._spawner, self._catalog.config, model, topology, may_measure)
+        except Exception as error:
+            reason = str(error) if isinstance(error, InferdError | OSError) else repr(error)
+            return Verdict(model.description.untried_devices, Cause.FAILED, reason), None
+        if verdict.cause is Cause.UNAVAILABLE:
+            self._unavailable[self._key(model)] = verdict
+        return verdict, twin
+
+    def _settle(self, model: ServedModel, verdict: Verdict) -> None:
+        model.offload.settle(verdict, time.monotonic())
+        if verdict.cause is Cause.UNAVAILABLE:
+            if str(verdict) not in self._reported:
+                self._reported.add(str(verdict))
+                _logger.info("models run without %s: %s", verdict.driver, verdict.reason)
+        elif verdict.cause is not Cause.PENDING:
+            level = logging.WARNING if verdict.cause.may_pass or verdict.cause is Cause.WRONG else logging.INFO
+            _logger.log(level, "%s: version %d is %s", model.name, model.version, model.offload.shown)
+
+    def _note_wrong(self, model: ServedModel) -> None:
+        assert model.offload.verdict
+        self._wrong.append(model.offload.verdict)
+        self._wake.set()
+
+    @staticmethod
+    def _key(model: ServedModel) -> str:
+        return repr([(name, model.settings.options.get(name)) for name in model.description.untried_devices])
+
+
+def _has_known_shapes(model: ServedModel) -> bool:
+    """Invented sizes say little about which is faster at the real ones."""
+    ports = (port for signature in model.description.methods.values() for port in signature.inputs)
+    return bool(model.last_shapes) or all(None not in port.shape for port in ports)
+
+
+def _is_due(model: ServedModel) -> bool:
+    offload = model.offload
+    if model.phase is not Phase.OPEN or offload.twin or not offload.verdict:
+        return False
+    if model.description.has_state and offload.verdict.cause is not Cause.PENDING:  # its sequences are on the CPU now
+        return False
+    return time.monotonic() >= offload.retry_at or (offload.verdict.cause is Cause.PENDING and _has_known_shapes(model))

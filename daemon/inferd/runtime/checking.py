@@ -1,0 +1,99 @@
+"""Whether a device computes a step as the CPU does.
+
+Steps are compared, and not whole models: what a device leaves to the CPU, such as sorting boxes, can turn the last bit
+into another answer. Rounding can do so inside a step, and later layers spread it until a right answer looks like a
+wrong one. In such a step, each operation is judged by itself, on the operands that the device had.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inferd.driver import Driver, DriverError
+from inferd.graph import Array, Graph, Node, Tensor, ops
+from inferd.registry import run_on_reference
+
+# Tolerances are shares of a result's range.
+#: The reference driver rounds each float16 result, and a device need not.
+_HALF_TOLERANCE = 0.03
+#: For a layer that rounds its own input, where no tensor shows to which steps.
+_DYNAMIC_GRID_TOLERANCE = 0.02
+#: For the mean distance between two right runs of a step that rounds.
+_SPREAD_TOLERANCE = 0.1
+#: Of the elements, after an operation at which the last bit decides.
+_JUMPING_SHARE = 0.01
+_JUMPS = {"sign", "ceil", "floor", "round", "trunc", "floor_divide", "modulo", "remainder", *ops.Comparison}
+
+
+class MismatchError(DriverError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"it gave a wrong answer: {fault}")
+
+
+class Expectation:
+    """What a step should give. Make it before the run: in a loop, an operand may be a view of what that writes.
+
+    It raises `MismatchError` as soon as the device is found wrong.
+    """
+
+    def __init__(self, graph: Graph, operands: Sequence[Array], driver: Driver[Any]) -> None:
+        self._graph, self._tolerance = graph, driver.tolerance
+        if any(tensor.dtype.is_half for tensor in graph.producers):
+            self._tolerance = max(self._tolerance, _HALF_TOLERANCE)
+        self._is_chaotic = any(map(_is_discontinuous, graph.nodes))
+        wanted = self._node_by_node(operands, driver) if self._is_chaotic else run_on_reference(graph, operands)
+        self._wanted = [*map(np.array, wanted)]
+
+    def check(self, results: Sequence[Array]) -> None:
+        for tensor, got, wanted in zip(self._graph.outputs, results, self._wanted, strict=True):
+            if not self._is_chaotic:
+                _require_close(f"its {tensor}", _errors(tensor, got, wanted), self._tolerance)
+            elif wanted.size and (mean := np.minimum(_errors(tensor, got, wanted), 1).mean()) > _SPREAD_TOLERANCE:
+                raise MismatchError(f"its {tensor} is off by {mean:.2%} of the range on average")
+
+    def _node_by_node(self, operands: Sequence[Array], driver: Driver[Any]) -> list[Array]:
+        """The device's own results, from a run that shows every tensor."""
+        graph = self._graph
+        opened = Graph(graph.inputs, graph.nodes, tuple(graph.producers))
+        executable = driver.prepare(opened)
+        values = dict(zip((*graph.inputs, *opened.outputs), (*operands, *executable.run(operands)), strict=True))
+        for node in graph.nodes:
+            alone = Graph.around([node], node.outputs)
+            tolerance = max(self._tolerance, _DYNAMIC_GRID_TOLERANCE * _rounds_its_input(node))
+            results = run_on_reference(alone, [values[tensor] for tensor in alone.inputs])
+            for tensor, wanted in zip(node.outputs, results, strict=True):
+                errors = _errors(tensor, values[tensor], wanted).ravel()
+                if node.op.label in _JUMPS:
+                    errors = np.sort(errors)[: errors.size - int(_JUMPING_SHARE * errors.size)]
+                _require_close(f"the {tensor} of its {node.op.label}", errors, tolerance)
+        return [np.array(values[tensor]) for tensor in graph.outputs]
+
+
+def _rounds_its_input(node: Node) -> bool:
+    return isinstance(node.op, ops.Weighted) and node.op.quantize_input
+
+
+def _is_discontinuous(node: Node) -> bool:
+    return node.op.label in _JUMPS or _rounds_its_input(node) or any(tensor.quantization for tensor in node.outputs)
+
+
+def _require_close(what: str, errors: Array, tolerance: float) -> None:
+    if np.isinf(worst := errors.max(initial=0)):
+        raise MismatchError(f"{what} differs from the CPU's in where it is not finite")
+    if worst > tolerance:
+        raise MismatchError(f"{what} is off by up to {worst:.2%} of the CPU's range")
+
+
+def _errors(tensor: Tensor, got: Array, wanted: Array) -> Array:
+    """As shares of the wanted range. One step of a grid is no error."""
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        raise MismatchError(f"it gave {got.dtype}{list(got.shape)} for {tensor}")
+    with np.errstate(invalid="ignore"):
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        finite = wanted[np.isfinite(wanted)]
+        # Values that are nearly equal still differ by their last bits.
+        span = max(np.ptp(finite), np.abs(finite).max() / 4) if finite.size else 0
+        errors = np.maximum(np.abs(got - wanted) - bool(tensor.quantization), 0) / (span or 1)
+    is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))

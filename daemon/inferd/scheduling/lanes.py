@@ -1,0 +1,25 @@
+"""The process that owns the devices. It has two lanes, so that one request's transfers overlap another's compute."""
+
+from collections.abc import Collection
+
+from inferd.scheduling.pool import WorkerPool
+from inferd.scheduling.worker import Worker
+
+
+class LanePool(WorkerPool):
+    """Its workers are the lanes. They share one copy of each weight, and start and end together."""
+
+    @property
+    def capacity(self) -> int:
+        return 2
+
+    def retire_idle(self, now: float, with_state: Collection[Worker]) -> None:
+        if all(lane.is_idle and not lane.models for lane in self.workers):
+            while self.workers:
+                self.workers.pop().close()
+
+    def _may_grow(self) -> bool:
+        return not self.workers
+
+    def _new_workers(self) -> list[Worker]:
+        return Worker.in_one_process(self._spawner, "device", self.capacity, self._on_room, self._on_death)

@@ -1,0 +1,43 @@
+"""The driver. The front imports this to check the config, so all else is imported only once a device is wanted."""
+
+from collections.abc import Sequence
+
+from inferd.driver import Driver, Executable, Host
+from inferd.graph import Graph
+from inferd_opencl.options import OpenclOptions
+
+_HALF_TOLERANCE = 0.03
+
+
+class OpenclDriver(Driver[OpenclOptions]):
+    feature_level = 4
+    options_type = OpenclOptions
+    uses_device = True
+
+    def __init__(self, options: OpenclOptions, host: Host) -> None:
+        from inferd_opencl.session import Session
+
+        super().__init__(options, host)
+        self._session = Session(options, host)
+
+    @property
+    def build(self) -> str:
+        return self._session.build
+
+    @property
+    def device_name(self) -> str:
+        return self._session.device.name
+
+    @property
+    def device_bytes(self) -> int:
+        return self._session.held_bytes
+
+    @property
+    def tolerance(self) -> float:
+        return _HALF_TOLERANCE if self.options.precision == "float16" else super().tolerance
+
+    def refusals(self, graph: Graph) -> Sequence[str | None]:
+        return self._session.refusals(graph)
+
+    def prepare(self, graph: Graph) -> Executable:
+        return self._session.prepare(graph)

@@ -1,0 +1,70 @@
+// What the layers share: their products, and all that is fused into them between a sum and its store.
+//
+// ACTIVATION names a function of activations.cl. `residual` may be null.
+
+#include "common.cl"
+#include "activations.cl"
+
+#define ENDING \
+    global const float4 *restrict bias, SOURCE residual, TARGET result, int channels, \
+    float8 after_bias, float8 after_activation, float8 after_residual
+#define FINISH(sum, row, slice) \
+    finish(sum, row, slice, bias, residual, result, channels, after_bias, after_activation, after_residual, overflow)
+
+INLINE void finish(float4 value, int row, int slice, global const float4 *bias, global const STORED *residual,
+                   global STORED *result, int channels, float8 after_bias, float8 after_activation,
+                   float8 after_residual, global int *overflow) {
+#ifdef HALF_ARITHMETIC
+    if (!all(isfinite(value))) *overflow = 1;  // before a clamp hides it
+#endif
+    value = settle(value + bias[slice], after_bias);
+#ifdef ACTIVATION
+    value = settle(activate(ACTIVATION, value, after_activation.s5), after_activation);
+#endif
+    if (residual) value = settle(value + LOAD(residual, row * slices_of(channels) + slice), after_residual);
+    store(value, result, row, slice, channels, overflow);
+}
+
+// A block is eight output channels.
+#define FINISH_BLOCK(sum, row, block) \
+    do { \
+        FINISH((sum).lo, row, 2 * (block)); \
+        if (8 * (block) + 4 < channels) FINISH((sum).hi, row, 2 * (block) + 1); \
+    } while (0)
+
+#if defined(HALF_ARITHMETIC)
+typedef half4 factor4;
+typedef half8 factor8;
+#define LOAD_FACTORS(buffer, slice) ((global const half4 *)(buffer))[slice]
+#define LOAD_BLOCK(buffer, index) ((global const half8 *)(buffer))[index]
+#elif defined(HALF_STORAGE)
+typedef float4 factor4;
+typedef float8 factor8;
+#define LOAD_FACTORS LOAD
+#define LOAD_BLOCK(buffer, index) vloada_half8(index, buffer)
+#else
+typedef float4 factor4;
+typedef float8 factor8;
+#define LOAD_FACTORS LOAD
+#define LOAD_BLOCK(buffer, index) ((global const float8 *)(buffer))[index]
+#endif
+
+// The weights from one slice of the input to one block of the output.
+typedef struct { factor8 x, y, z, w; } Tile;
+
+INLINE Tile load_tile(global const STORED *weights, int tile) {
+    const Tile loaded = {
+        LOAD_BLOCK(weights, 4 * tile), LOAD_BLOCK(weights, 4 * tile + 1),
+        LOAD_BLOCK(weights, 4 * tile + 2), LOAD_BLOCK(weights, 4 * tile + 3),
+    };
+    return loaded;
+}
+
+// Only four products are ever summed in half precision, so the error does not grow with the layer's depth.
+INLINE float8 add_products(float8 sum, factor4 input, Tile tile) {
+#ifdef HALF_ARITHMETIC
+    return sum + convert_float8(input.x * tile.x + input.y * tile.y + input.z * tile.z + input.w * tile.w);
+#else
+    return sum + input.x * tile.x + input.y * tile.y + input.z * tile.z + input.w * tile.w;
+#endif
+}

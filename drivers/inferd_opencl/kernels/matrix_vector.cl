@@ -1,0 +1,16 @@
+// A fully connected layer with too few rows to occupy a GPU. A team shares the sum for one block of one row.
+// The weights are those of convolution.cl.
+
+#include "layer.cl"
+#include "team.cl"
+
+kernel void multiply_vector(LAUNCH, SOURCE input, SOURCE weights, int slices, ENDING) {
+    JOIN_TEAM(member, item);
+    const int blocks = (channels + 7) / 8, row = item / blocks, block = item - row * blocks;
+    float8 sum = 0.0f;
+    for (int slice = member; slice < slices; slice += TEAM)
+        sum = add_products(sum, LOAD_FACTORS(input, row * slices + slice), load_tile(weights, block * slices + slice));
+    sum.lo = across_team(SUM, sum.lo, exchange);
+    sum.hi = across_team(SUM, sum.hi, exchange);
+    if (member == 0 && !IS_SPARE_TEAM) FINISH_BLOCK(sum, row, block);
+}

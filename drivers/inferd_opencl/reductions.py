@@ -1,0 +1,77 @@
+"""Operations that combine the elements along axes: reductions, softmax and normalisation."""
+
+import math
+
+import numpy as np
+
+from inferd.graph import Array, Node, ops
+from inferd_opencl.addressing import NO_SPREAD, spread
+from inferd_opencl.elementwise import mapped
+from inferd_opencl.encodings import floats, stage
+from inferd_opencl.lowering import lowering
+from inferd_opencl.movement import picked, reshaped, transposed
+from inferd_opencl.recipe import Recipe, Value
+
+#: In the order of the enum in team.cl.
+_REDUCTIONS = (ops.Reduction.SUM, ops.Reduction.PRODUCT, ops.Reduction.MAX, ops.Reduction.MIN)
+
+
+@lowering(ops.Reduce)
+def reduce(op: ops.Reduce, recipe: Recipe, node: Node) -> None:
+    """One launch for each run of neighbouring axes. The last axis is a run of its own."""
+    value, runs = recipe[node.inputs[0]], list[range]()
+    for axis in sorted(op.axes):
+        is_neighbour = runs and runs[-1].stop == axis < len(value.shape) - 1
+        runs.append(range(runs.pop().start if is_neighbour else axis, axis + 1))
+    for run in runs:
+        value = _reduced(recipe, op.function, value, run, stage(node.output if run is runs[-1] else None))
+    if not runs:
+        value = mapped(recipe, "identity", value, stage(node.output))
+    recipe[node.output] = reshaped(recipe, value, node.output.fixed_shape)
+
+
+def _reduced(recipe: Recipe, function: ops.Reduction, value: Value, run: range, settling: Array) -> Value:
+    result = recipe.blank(tuple(1 if axis in run else size for axis, size in enumerate(value.shape)))
+    count, is_mean = math.prod(value.shape[run.start : run.stop]), function is ops.Reduction.MEAN
+    if run.stop == len(value.shape):
+        places = value.slices, 1, value.width
+    else:
+        places = count, value.strides[run.stop - 1] // 4, 0
+    code, divisor = _REDUCTIONS.index(ops.Reduction.SUM if is_mean else function), floats(count if is_mean else 1)
+    teams = result.rows * result.slices
+    recipe.launch_teams("reduce", teams, value, result, result.width, code, *places, divisor, settling)
+    return result
+
+
+@lowering(ops.Softmax, ops.LogSoftmax)
+def softmax(op: ops.Softmax | ops.LogSoftmax, recipe: Recipe, node: Node) -> None:
+    swap = list(range(node.output.rank))
+    swap[op.axis], swap[-1] = swap[-1], swap[op.axis]
+    value = transposed(recipe, recipe[node.inputs[0]], swap)
+    result = recipe.blank(value.shape)
+    flags = (False, op.zero_empty_rows) if isinstance(op, ops.Softmax) else (True, False)
+    settling = stage(node.output)
+    recipe.launch_teams("softmax", value.rows, value, *NO_SPREAD, result, value.width, floats(1), *flags, settling)
+    recipe[node.output] = transposed(recipe, result, swap)
+
+
+@lowering(ops.LayerNorm)
+def layer_norm(op: ops.LayerNorm, recipe: Recipe, node: Node) -> None:
+    shape = node.output.fixed_shape
+    value, scale, shift = (_flattened(recipe, recipe[operand], shape, op.axis) for operand in node.inputs)
+    result = recipe.blank(value.shape)
+    factors = *spread(recipe, scale, value.shape), *spread(recipe, shift, value.shape)
+    settling = stage(node.output)
+    recipe.launch_teams(
+        "normalize_layer", value.rows, value, *factors, result, value.width, floats(op.epsilon), settling
+    )
+    recipe[node.output] = reshaped(recipe, result, shape)
+
+
+def _flattened(recipe: Recipe, value: Value, shape: tuple[int, ...], axis: int) -> Value:
+    """With the axes from `axis` on as one. It still broadcasts to the shape, once that is flattened too."""
+    own = (1,) * (len(shape) - len(value.shape)) + value.shape
+    value = Value(value.memory, own)
+    if own[axis:] != shape[axis:] and math.prod(own[axis:]) != 1:
+        value = picked(recipe, value, {at: np.zeros(shape[at], int) for at in range(axis, len(shape)) if own[at] == 1})
+    return reshaped(recipe, value, (*own[:axis], math.prod(value.shape[axis:])))

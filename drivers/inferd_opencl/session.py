@@ -1,0 +1,75 @@
+"""One model's use of a device: its queue, its programs and its preparations."""
+
+import hashlib
+import weakref
+from functools import cache, cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from inferd.driver import Host
+from inferd.graph import Graph
+from inferd_opencl.api import cl, reporting
+from inferd_opencl.device import open_device
+from inferd_opencl.execution import Execution
+from inferd_opencl.groups import Size
+from inferd_opencl.library import KernelLibrary
+from inferd_opencl.lowering import refuse
+from inferd_opencl.options import OpenclOptions
+from inferd_opencl.programs import Programs
+from inferd_opencl.recipe import Recipe
+from inferd_opencl.translation import translate
+
+
+class Session:
+    def __init__(self, options: OpenclOptions, host: Host) -> None:
+        self._options, self._host = options, host
+        self.device = open_device(options.device, options.allow_cpu_device)
+        self._library = KernelLibrary(Path(options.kernel_path) if options.kernel_path else None)
+        self._programs = Programs(self.device, self._library, host.cache)
+        self._executions = weakref.WeakSet[Execution]()
+        self._precision = []
+        if options.precision == "float16":
+            self._precision = ["HALF_STORAGE", *["HALF_ARITHMETIC"] * self.device.has_half_arithmetic]
+
+    @property
+    def build(self) -> str:
+        return f"{self.device.identity} | {self._library.digest} | {_own_source()}"
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.size for each in {each for execution in self._executions for each in execution.allocations})
+
+    @cached_property
+    def _queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.device.context)
+
+    def refusals(self, graph: Graph) -> list[str | None]:
+        return [refuse(node) for node in graph.nodes]
+
+    def prepare(self, graph: Graph) -> Execution:
+        translate(graph, recipe := Recipe(self._precision, self._host.packed_weights))
+        with reporting("prepare for the device"):
+            execution = Execution(recipe, self.device, self._queue, self._programs)
+            if self._options.tuning:
+                execution.use_groups(self._tuned_groups(recipe, execution))
+        self._executions.add(execution)
+        return execution
+
+    def _tuned_groups(self, recipe: Recipe, execution: Execution) -> list[Size]:
+        launches = [
+            (each.kernel, each.defines, each.work, [x.tolist() for x in each.arguments if isinstance(x, np.ndarray)])
+            for each in recipe.launches
+        ]
+        if stored := self._host.cache.get(key := f"work groups | {self.build} | {launches}"):
+            return msgspec.json.decode(stored, type=list[Size])
+        groups = execution.tune()
+        self._host.cache.put(key, msgspec.json.encode(groups))
+        return groups
+
+
+@cache
+def _own_source() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

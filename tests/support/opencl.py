@@ -1,0 +1,45 @@
+"""For tests of the OpenCL driver."""
+
+import os
+import subprocess
+import sys
+
+from inferd.driver import DriverCache, Host, OptionsMap
+from inferd.registry import open_driver
+from inferd_opencl.library import PACKAGED
+from support.models import ROOT
+
+_STORE = "    store(value, result, row, slice, channels, overflow);"
+
+
+class MemoryCache(DriverCache):
+    def __init__(self):
+        self.entries = {}
+
+    def get(self, key):
+        return self.entries.get(key)
+
+    def put(self, key, content):
+        self.entries[key] = content
+
+
+def opencl(cache=None, **options):
+    host = Host(cache=cache or DriverCache())
+    return open_driver("opencl", OptionsMap({"opencl": {"allow_cpu_device": True, **options}}), host)
+
+
+def tampered(folder, statement):
+    """A kernel path in which every layer runs this statement on its `value`, just before the store."""
+    source = (PACKAGED / "layer.cl").read_text()
+    assert _STORE in source
+    folder.mkdir(exist_ok=True)
+    (folder / "layer.cl").write_text(source.replace(_STORE, f"    {statement}\n{_STORE}"))
+    return str(folder)
+
+
+def in_own_process(code, *prefix, **environment):
+    """An OpenCL loader reads its settings once. Returns what the code prints."""
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    result = subprocess.run([*prefix, sys.executable, "-c", code], env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
