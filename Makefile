@@ -3,6 +3,7 @@ MUTATIONS ?= 2000
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
+BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/csrc/*)
 
 .PHONY: run test test-models fuzz lint format docs bench bench-opencl bench-load soak clean
 
@@ -50,11 +51,11 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.daemon: pyproject.toml hatch_build.py | $(BIN)/pip
+$(VENV)/.daemon: $(BUILD) | $(BIN)/pip
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.tools: pyproject.toml hatch_build.py | $(BIN)/pip
+$(VENV)/.tools: $(BUILD) | $(BIN)/pip
 	$(PIP) --editable '.[test,lint]'
 	touch $@ $(VENV)/.daemon
 

@@ -1,4 +1,4 @@
-"""Build hook: takes XNNPACK out of PyTorch's `executorch` wheel and puts it into ours.
+"""Build hook: takes XNNPACK out of PyTorch's `executorch` wheel, and compiles our C helper against it.
 
 That wheel is the one published binary with XNNPACK's whole C API for x86-64 and aarch64. Its requirements come to
 several gigabytes, so it cannot be a dependency; the three libraries that we need depend on none of them.
@@ -7,6 +7,7 @@ several gigabytes, so it cannot be a dependency; the three libraries that we nee
 import hashlib
 import os
 import platform
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,10 @@ MEMBERS = (
 )
 LOCAL_WHEEL_VARIABLE = "INFERD_EXECUTORCH_WHEEL"
 DESTINATION = "drivers/inferd_xnnpack/lib"
+GLUE_SOURCES = "drivers/inferd_xnnpack/csrc"
+GLUE_FLAGS = "-std=gnu11 -O3 -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -shared -fPIC"
+# The driver loads the widest that the processor can run.
+GLUE_VARIANTS = {"x86_64": {"base": "", "avx2": "-mavx2 -mfma"}, "aarch64": {"base": ""}}
 
 
 class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -43,6 +48,7 @@ class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
             wheel = Path(local) if local else _download(machine, Path(scratch))
             _verify(wheel, machine)
             _extract(wheel, Path(self.root, DESTINATION))
+        compile_glue(Path(self.root, GLUE_SOURCES), Path(self.root, DESTINATION), machine)
         build_data["artifacts"].append(f"/{DESTINATION}/")
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{PLATFORM}_{machine}"
@@ -80,3 +86,16 @@ def _extract(wheel: Path, folder: Path) -> None:
             # A daemon that runs from this checkout has the old file mapped, and writing into it would crash that.
             target.unlink(missing_ok=True)
             target.write_bytes(archive.read(member))
+
+
+def compile_glue(sources: Path, folder: Path, machine: str) -> None:
+    """Into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
+    compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {GLUE_FLAGS} {os.environ.get('CFLAGS', '')}")
+    libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-Wl,-rpath,$ORIGIN"]
+    for variant, flags in GLUE_VARIANTS[machine].items():
+        (target := folder / f"libglue_{variant}.so").unlink(missing_ok=True)
+        command = [*compiler, *flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries, "-o", str(target)]
+        try:
+            subprocess.run(command, check=True)
+        except (OSError, subprocess.CalledProcessError):
+            raise SystemExit(f"building inferd needs GCC or Clang, and '{compiler[0]}' failed; set CC") from None

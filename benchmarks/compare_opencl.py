@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ from inferd.runtime.compiler import Compiler
 from inferd_opencl.api import cl
 from inferd_opencl.execution import Execution
 from peers import Arrays, Run
-from timing import check_agreement, in_turns, ratio_of
+from timing import check_agreement, in_turns, ratio_of, seconds_per_call
 
 
 def tinygrad(path: Path) -> tuple[str, Run]:
@@ -69,7 +70,7 @@ def main() -> None:
         ours = inferd(path, device)
         for _ in range(3):  # tinygrad replays from its third call on
             check_agreement(ours(inputs), theirs(inputs))
-        times = in_turns({"theirs": theirs, "ours": ours}, inputs, rounds)
+        times = in_turns({"theirs": partial(seconds_per_call, theirs, inputs), "ours": partial(seconds_per_call, ours, inputs)}, rounds)
         medians = " | ".join(f"{statistics.median(each) * 1e3:.1f}" for each in times.values())
         print(f"| {name} | {medians} | {ratio_of(times['ours'], times['theirs'])} | {host_time(ours, inputs)} |")
     print(f"\nOn {device}")

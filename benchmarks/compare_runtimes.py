@@ -1,51 +1,90 @@
-"""Times inferd beside each format's own runtime, in alternating blocks of one run, and checks that they agree.
+"""Times inferd's compute beside other runtimes, and checks that they agree. Each has a process of its own."""
 
-MobileNetV2 and ResNet-18 are exported on first use; give other model files as arguments.
-"""
-
-import argparse
+import os
 import statistics
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 
-from exports import exported
-from peers import PEERS
-from served import serving
-from timing import BLOCK_SECONDS, check_agreement, ratio_of, seconds_per_call
+import numpy as np
+
+from peers import INFERD, RUNTIMES, Arrays, Run, peers_for
+from suite import Entry
+from timing import in_turns, median_ratio, ratio_of, seconds_per_call
+
+THREADS = (1, 2)
+
+_Load = tuple[str, Path, int]
 
 
-def compare(path: Path, threads: int, rounds: int) -> str:
-    """A row of the table."""
-    peer_name, load = PEERS[path.suffix]
-    peer = load(path, threads)
-    compute, over_http, theirs = [], [], []
-    with serving(path, threads) as daemon:
-        inputs = daemon.invented_inputs()
-        check_agreement(daemon.run(inputs), peer(inputs))
-        calls = max(3, round(BLOCK_SECONDS / seconds_per_call(peer, inputs, 3)))
-        for _ in range(rounds):
-            before = daemon.compute_seconds()
-            over_http.append(seconds_per_call(daemon.run, inputs, calls))
-            compute.append((daemon.compute_seconds() - before) / calls)
-            theirs.append(seconds_per_call(peer, inputs, calls))
-    times = " | ".join(f"{statistics.median(values) * 1e3:.2f}" for values in (theirs, compute, over_http))
-    name = path.parent.name if path.stem == "model" else path.name
-    return f"| {name} | {threads} | {peer_name} | {times} | {ratio_of(compute, theirs)} |"
+@cache
+def _loaded(load: _Load) -> Run:
+    runtime, path, threads = load
+    return RUNTIMES[runtime](path, threads)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", type=Path)
-    parser.add_argument("--rounds", type=int, default=21)
-    arguments = parser.parse_args()
-    paths = [exported("mobilenet_v2.pte"), exported("resnet_18.pte"), *arguments.models]
-    print(
-        "| Model | Threads | Peer | Peer, ms | inferd compute, ms | inferd over HTTP, ms | Compute ratio (quartiles) |"
-    )
-    print("|---|--:|---|--:|--:|--:|---|")
-    for path in paths:
-        for threads in (1, 2):
-            print(compare(path, threads, arguments.rounds), flush=True)
+def _answer(load: _Load, inputs: Arrays) -> Arrays:
+    return [*map(np.array, _loaded(load)(inputs))]
 
 
-if __name__ == "__main__":
-    main()
+def _time(load: _Load, inputs: Arrays, calls: int) -> float:
+    return seconds_per_call(_loaded(load), inputs, calls)
+
+
+class _Apart:
+    """A runtime in another process, which it shares with no other's threads and libraries."""
+
+    def __init__(self, process: ProcessPoolExecutor, load: _Load, inputs: Arrays) -> None:
+        self._process, self._load, self._inputs = process, load, inputs
+        self.answer = process.submit(_answer, load, inputs).result()
+
+    def seconds(self, calls: int) -> float:
+        return self._process.submit(_time, self._load, self._inputs, calls).result()
+
+
+def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] | None:
+    """By runtime. None if the model is too small to count."""
+    files = entry.files()
+    with ExitStack() as stack:
+
+        def start(runtime: str, path: Path) -> _Apart:
+            process = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            return _Apart(process, (runtime, path, threads), entry.inputs)
+
+        peers = {}
+        for name, path in ((name, path) for path in files for name in peers_for(path, entry.is_float)):
+            try:
+                peers[name] = start(name, path)
+            except RuntimeError as error:
+                print(f"{name} cannot run {entry.name}: {error!s:.100}", file=sys.stderr)
+        if not peers:
+            return None
+        if threads == 1 and max(min(peer.seconds(5) for _ in range(3)) for peer in peers.values()) < entry.least_seconds:
+            return None
+        ours = start(INFERD, files[0])
+        for peer in peers.values():
+            entry.check(ours.answer, peer.answer)
+        return in_turns({name: runtime.seconds for name, runtime in (peers | {INFERD: ours}).items()}, rounds)
+
+
+def compare_runtimes(entries: Iterable[Entry], rounds: int) -> None:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as in the daemon
+    print("| Model | Threads | Peers, ms | inferd, ms | Over the fastest peer (quartiles) |\n|---|--:|---|--:|---|")
+    ratios: dict[int, dict[str, float]] = {threads: {} for threads in THREADS}
+    for entry in entries:
+        for threads in THREADS:
+            if (times := _measure(entry, threads, rounds)) is None:
+                break
+            ours, medians = times.pop(INFERD), {name: statistics.median(each) for name, each in times.items()}
+            best = times[min(medians, key=medians.__getitem__)]
+            ratios[threads][entry.name] = median_ratio(ours, best)
+            peers = ", ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in medians.items())
+            own = f"{statistics.median(ours) * 1e3:.3g}"
+            print(f"| {entry.name} | {threads} | {peers} | {own} | {ratio_of(ours, best)} |", flush=True)
+    for threads, by_model in ratios.items():
+        worst, mean = max(by_model, key=by_model.__getitem__), statistics.geometric_mean(by_model.values())
+        print(f"\nWith {threads} thread(s): the geometric mean is {mean:.2f}, and the worst {by_model[worst]:.2f} ({worst}).")

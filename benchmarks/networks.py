@@ -1,4 +1,4 @@
-"""Full-size MobileNetV2 and ResNet-18, exported to .pte. Their weights are random, which does not change the time."""
+"""Full-size MobileNetV2, ResNet-18 and ResNet-50. Their weights are random, which does not change the time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -41,8 +41,12 @@ def _mobilenet_v2() -> Any:
     return nn.Sequential(*layers, _conv(channels, 1280, 1), nn.ReLU6(), *_classifier(1280))
 
 
+def _stem() -> list[Any]:
+    return [_conv(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+
+
 def _resnet_18() -> Any:
-    layers, channels = [_conv(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    layers, channels = _stem(), 64
     for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
         stride = outputs // channels
         main = nn.Sequential(_conv(channels, outputs, 3, stride), nn.ReLU(), _conv(outputs, outputs, 3))
@@ -51,16 +55,36 @@ def _resnet_18() -> Any:
     return nn.Sequential(*layers, *_classifier(channels))
 
 
-NETWORKS: dict[str, Callable[[], Any]] = {"mobilenet_v2": _mobilenet_v2, "resnet_18": _resnet_18}
+def _resnet_50() -> Any:
+    layers, channels = _stem(), 64
+    for narrow, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            wide = 4 * narrow
+            main = [_conv(channels, narrow, 1), nn.ReLU(), _conv(narrow, narrow, 3, stride), nn.ReLU()]
+            shortcut = nn.Identity() if channels == wide else _conv(channels, wide, 1, stride)
+            layers += [_Residual(nn.Sequential(*main, _conv(narrow, wide, 1)), shortcut), nn.ReLU()]
+            channels = wide
+    return nn.Sequential(*layers, *_classifier(channels))
+
+
+NETWORKS: dict[str, Callable[[], Any]] = {
+    "mobilenet_v2": _mobilenet_v2,
+    "resnet_18": _resnet_18,
+    "resnet_50": _resnet_50,
+}
 
 
 def export(name: str, path: Path) -> None:
+    """The weights are the same in every format."""
     torch.manual_seed(0)
-    network = NETWORKS[name]()
+    network, example = NETWORKS[name](), (torch.randn(1, 3, 224, 224),)
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):  # without a shift, random layers amplify each rounding
+            nn.init.constant_(module.bias, 1)
     with torch.no_grad():
         network(torch.randn(4, 3, 224, 224))  # sets the batch norms, so that values neither vanish nor blow up
     if path.suffix == ".onnx":
-        torch.onnx.export(network.eval(), (torch.randn(1, 3, 224, 224),), path, dynamo=False)
+        torch.onnx.export(network.eval(), example, path, input_names=["x"], output_names=["y"], dynamo=False)
         return
-    program = torch.export.export(network.eval(), (torch.randn(1, 3, 224, 224),))
-    path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
+    program = to_edge_transform_and_lower(torch.export.export(network.eval(), example), partitioner=[XnnpackPartitioner()])
+    path.write_bytes(program.to_executorch().buffer)

@@ -1,7 +1,8 @@
-"""The makers' runtimes, each as a function from inputs to outputs."""
+"""inferd and the runtimes that a user might pick instead, each as a function from inputs to outputs."""
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,52 @@ def _onnx_runtime(path: Path, threads: int) -> Run:
     return lambda inputs: list(session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-#: By the suffix of the files that each is made for.
-PEERS: dict[str, tuple[str, Callable[[Path, int], Run]]] = {
-    ".pte": ("ExecuTorch", _executorch),
-    ".tflite": ("LiteRT", _litert),
-    ".onnx": ("ONNX Runtime", _onnx_runtime),
+def _openvino(path: Path, threads: int) -> Run:
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    core = openvino.Core()
+
+    @cache
+    def request_for(*shapes: tuple[int, ...]) -> Any:
+        """It is faster with fixed shapes."""
+        model = core.read_model(path)
+        model.reshape(dict(enumerate(map(list, shapes))))
+        return core.compile_model(model, "CPU", settings).create_infer_request()
+
+    return lambda inputs: [
+        *request_for(*(x.shape for x in inputs)).infer([*inputs], share_inputs=True, share_outputs=True).values()
+    ]
+
+
+def _inferd(path: Path, threads: int) -> Run:
+    """The executor that a worker has once the model's lowerings have been measured."""
+    from inferd.config import ModelSettings
+    from inferd.files import ModelFiles
+    from inferd.machine.cpus import read_topology
+    from inferd.runtime.compiler import Compiler
+
+    compiler = Compiler(ModelFiles(path), ModelSettings(options={"xnnpack": {"threads": threads}}))
+    method = compiler.plan(list(compiler.drivers)).description.method(None)
+
+    @cache
+    def tuned(*shapes: tuple[int, ...]) -> Any:
+        return compiler.compile(read_topology(Path("/sys")), {method: [*shapes]}).executor
+
+    return lambda inputs: tuned(*(x.shape for x in inputs)).run(method, inputs)
+
+
+INFERD = "inferd"
+RUNTIMES: dict[str, Callable[[Path, int], Run]] = {
+    INFERD: _inferd,
+    "ONNX Runtime": _onnx_runtime,
+    "OpenVINO": _openvino,
+    "LiteRT": _litert,
+    "ExecuTorch": _executorch,
 }
+
+
+def peers_for(path: Path, is_float: bool) -> list[str]:
+    """Those that are made for its format. OpenVINO takes part in float32."""
+    onnx = ["ONNX Runtime", *["OpenVINO"] * is_float]
+    return {".onnx": onnx, ".tflite": ["LiteRT"], ".pte": ["ExecuTorch"]}[path.suffix]

@@ -2,38 +2,45 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from peers import Arrays, Run
 
-BLOCK_SECONDS = 0.25
+BLOCK_SECONDS = 0.15
 #: Long enough for another side's thread pool to stop spinning.
-PAUSE_SECONDS = 0.1
+PAUSE_SECONDS = 0.05
 #: As a share of the output's range. Two right kernels for a quantised model differ by whole steps.
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.08
 
 
-def check_agreement(ours: Arrays, theirs: Arrays) -> None:
+def check_agreement(ours: Arrays, theirs: Arrays, tolerance: float = FLOAT_TOLERANCE) -> None:
     for got, want in zip(ours, theirs, strict=True):
-        tolerance = FLOAT_TOLERANCE if want.dtype.kind == "f" else QUANTIZED_TOLERANCE
         np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=0, atol=tolerance * np.ptp(want))
 
 
 def seconds_per_call(run: Run, inputs: Arrays, calls: int) -> float:
-    time.sleep(PAUSE_SECONDS)
+    run(inputs)  # wakes its threads, and fills the caches
     start = time.perf_counter()
     for _ in range(calls):
         run(inputs)
     return (time.perf_counter() - start) / calls
 
 
-def in_turns(runs: Mapping[str, Run], inputs: Arrays, rounds: int) -> dict[str, list[float]]:
-    """For each, its seconds in each round."""
-    calls = {name: max(3, round(BLOCK_SECONDS / seconds_per_call(run, inputs, 3))) for name, run in runs.items()}
-    blocks = [[seconds_per_call(runs[name], inputs, calls[name]) for name in runs] for _ in range(rounds)]
-    return dict(zip(runs, map(list, zip(*blocks, strict=True)), strict=True))
+def in_turns(timers: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:
+    """A timer takes a number of calls, and gives the seconds for each. Returns what each gave in each round."""
+    calls = {name: max(3, round(BLOCK_SECONDS / timer(3))) for name, timer in timers.items()}
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            time.sleep(PAUSE_SECONDS)
+            times[name].append(timer(calls[name]))
+    return times
+
+
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 def ratio_of(ours: Sequence[float], theirs: Sequence[float]) -> str:

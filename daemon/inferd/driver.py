@@ -4,18 +4,20 @@ A driver is a subclass of `Driver`, named by an entry point in the group `inferd
 its id. Importing it must be cheap and load no device library, since the front process does so to check the config.
 """
 
+import statistics
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError
+from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError, Node
 from inferd.packed_weights import PackedWeights
 
-__all__ = ["CpuOptions", "Driver", "DriverCache", "DriverError", "DriverOptions", "Executable", "Host", "PackedWeights"]
+__all__ = ["CpuOptions", "Driver", "DriverCache", "DriverError", "DriverOptions", "Executable", "Host", "PackedWeights", "Timing"]
 
 
 class DriverError(InferdError):
@@ -62,6 +64,16 @@ class Host:
     threads: int = 1
     packed_weights: PackedWeights = field(default_factory=PackedWeights)
     cache: DriverCache = field(default_factory=DriverCache)
+    #: Whether `prepare` may take its time to measure. It keeps what it chooses in `packed_weights`.
+    is_tuning: bool = False
+
+
+class Timing(NamedTuple):
+    #: Computed as one.
+    nodes: tuple[Node, ...]
+    seconds: float
+    #: For people, if the driver has several ways to compute them.
+    method: str = ""
 
 
 class Executable(ABC):
@@ -137,6 +149,27 @@ class Driver(ABC, Generic[_Options]):
         Shapes are fixed and shape operands are constant, unless they depend on data. Every input is read, and the
         outputs are distinct and made by nodes. Constants stay valid for as long as a reference to them is held.
         """
+
+    def can_tune(self, graph: Graph) -> bool:
+        """Whether measuring might speed up this step, which may have free dimensions.
+
+        If so, the model serves as it is prepared at first, while it is compiled again with `Host.is_tuning`.
+        """
+        return False
+
+    def profile(self, graph: Graph, inputs: Sequence[Array], runs: int) -> list[Timing]:
+        """The median time of each part of a graph that `prepare` takes. By default, of each node prepared alone."""
+        values, timings = dict(zip(graph.inputs, inputs, strict=True)), []
+        for node in graph.nodes:
+            alone = Graph.around([node], node.outputs)
+            executable, operands, seconds = self.prepare(alone), [values[x] for x in alone.inputs], []
+            for _ in range(runs):
+                start = time.perf_counter()
+                results = executable.run(operands)
+                seconds.append(time.perf_counter() - start)
+            values.update(zip(node.outputs, (result.copy() for result in results), strict=True))
+            timings.append(Timing((node,), statistics.median(seconds)))
+        return timings
 
 
 OptionValue = bool | int | float | str | list[int] | list[str]

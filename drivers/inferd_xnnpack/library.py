@@ -6,6 +6,7 @@ check each through a numeric result.
 
 import enum
 import hashlib
+import mmap
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ import numpy as np
 from inferd.driver import DriverError
 from inferd.graph import Array
 
-_PATH = Path(__file__).with_name("lib") / "libexecutorch_backend_xnnpack.so"
+_PACKAGE = Path(__file__).parent
+LIBRARIES = _PACKAGE / "lib"
 
 _DECLARATIONS = """
 typedef uint32_t u32;
@@ -92,10 +94,15 @@ int xnn_define_static_constant_pad_v2(
 int xnn_define_concatenate(void*, int32_t axis, size_t count, u32* parts, u32 out, u32 flags);
 """
 
+_TYPES = """
+void* void** u32* size_t* size_t[] uintptr_t double[] weights_provider*
+stage[] layer* layer_norm* interleaving* packed_layout* multiplier** multiplier*[]
+"""
+
 MAX_RANK = 6
 NO_ID = 0xFFFFFFFF
-#: XNNPACK may read this far past the end of any array.
-_OVERREAD = 16
+#: XNNPACK and the helper may read this far past the end of any array.
+_OVERREAD = 64
 _ALIGNMENT = 128
 _SMALLEST_PAGE = 4096
 
@@ -128,10 +135,18 @@ def declarations() -> Any:
     import cffi  # not at the top: the front imports this package, and has no use for it
 
     ffi = cffi.FFI()
-    ffi.cdef(_DECLARATIONS)
-    for name in ("void*", "void**", "u32*", "size_t*", "size_t[]", "uintptr_t", "weights_provider*"):
+    ffi.cdef(_DECLARATIONS + (_PACKAGE / "csrc" / "interface.h").read_text())
+    for name in _TYPES.split():
         ffi.typeof(name)  # it is remembered, so that no worker has to run the parser
     return ffi
+
+
+def check(action: str, status: int) -> None:
+    """A lack of memory is no `DriverError`, for which a plan without this driver would be made and cached."""
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError
+    if status:
+        raise DriverError(f"{action} failed: {_STATUSES.get(status, status)}")
 
 
 class Library:
@@ -140,7 +155,7 @@ class Library:
     def __init__(self) -> None:
         ffi = declarations()
         try:
-            self.ffi, self.c = ffi, ffi.dlopen(str(_PATH))
+            self.ffi, self.c = ffi, ffi.dlopen(str(LIBRARIES / "libexecutorch_backend_xnnpack.so"))
         except OSError as error:
             raise DriverError(f"cannot load XNNPACK: {error}") from None
         self.call("initialize", ffi.NULL)
@@ -148,11 +163,8 @@ class Library:
         self.build: str = ffi.unpack(self.c.xnn_experimental_get_build_identifier_data(), size).hex()
 
     def call(self, name: str, *arguments: object) -> None:
-        """A lack of memory is no `DriverError`, for which a plan without this driver would be made and cached."""
-        if (status := getattr(self.c, f"xnn_{name}")(*arguments)) == _OUT_OF_MEMORY:
-            raise MemoryError
-        if status:
-            raise DriverError(f"xnn_{name} failed: {_STATUSES.get(status, status)}")
+        if status := getattr(self.c, f"xnn_{name}")(*arguments):
+            check(f"xnn_{name}", status)
 
     def create(self, name: str, destructor: str, *arguments: object) -> Any:
         """A handle that is destroyed with its last reference."""
@@ -173,7 +185,7 @@ def library() -> Library:
 @cache
 def build_digest() -> str:
     """Of XNNPACK and of this package, which together decide what packed weights look like."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = (path.read_bytes() for path in sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("csrc/*")]))
     return hashlib.sha256(b"".join([library().build.encode(), *sources])).hexdigest()
 
 
@@ -185,10 +197,19 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return block[start : start + size].view(dtype).reshape(shape)
 
 
+def is_readable(array: Array) -> bool:
+    """Whether it is dense, and an overread stays in its last page or in the memory that it is a view of."""
+    end, whole = array.ctypes.data + array.nbytes, array.base
+    has_room = -end % _SMALLEST_PAGE >= _OVERREAD
+    if not has_room and isinstance(whole, mmap.mmap | np.ndarray):
+        memory = np.frombuffer(whole, np.uint8) if isinstance(whole, mmap.mmap) else whole
+        has_room = memory.flags.c_contiguous and memory.ctypes.data + memory.nbytes - end >= _OVERREAD
+    return has_room and array.flags.c_contiguous and array.flags.aligned
+
+
 def readable(array: Array) -> Array:
-    """The array itself if it is dense and an overread stays within its last page; otherwise a padded copy."""
-    room = -(array.ctypes.data + array.nbytes) % _SMALLEST_PAGE
-    if array.flags.c_contiguous and array.flags.aligned and room >= _OVERREAD:
+    """The array itself if it is readable; otherwise a padded copy."""
+    if is_readable(array):
         return array
     copy = allocate(array.shape, array.dtype)
     copy[...] = array

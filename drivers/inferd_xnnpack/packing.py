@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from inferd.driver import PackedWeights
-from inferd.graph import Array, Node
+from inferd.graph import Array, Node, Tensor
 from inferd_xnnpack.library import allocate, library
 
 _NOT_FOUND = 2**64 - 1
@@ -39,6 +39,7 @@ class WeightsCache:
         self._stored = stored
         self._by_key: WeakValueDictionary[Hashable, Layer] = WeakValueDictionary()
         self._by_address: WeakValueDictionary[int, Layer] = WeakValueDictionary()
+        self._for_helper: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._reserved = allocate((0,), np.dtype(np.uint8))
         self._used: list[Array] = []
         ffi = library().ffi
@@ -62,6 +63,15 @@ class WeightsCache:
             layer.bias[...] = values
             self._by_key[key] = self._by_address[layer.bias.ctypes.data] = layer
         return layer
+
+    def packed(self, what: tuple[str | int | Tensor, ...], pack: Callable[[], Array]) -> Array:
+        """Weights for the C helper, as bytes. `what` holds all that they depend on."""
+        if (packed := self._stored.get(key := self._stored.key("helper", *what))) is not None:
+            return packed
+        if (packed := self._for_helper.get(key)) is None:
+            packed = self._for_helper[key] = pack().reshape(-1).view(np.uint8)
+            self._stored.offer(key, packed)
+        return packed
 
     def take_used(self) -> list[Array]:
         """The packed weights handed out since the last call, which the new runtime must keep alive."""

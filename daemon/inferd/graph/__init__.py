@@ -8,6 +8,7 @@ from inferd.graph.graph import Graph, Node
 from inferd.graph.levels import LATEST_FEATURE_LEVEL
 from inferd.graph.quantization import Array, Encoding, Quantization
 from inferd.graph.tensor import Tensor
+from inferd.graph.whole_numbers import whole_ranges
 
 __all__ = [
     "LATEST_FEATURE_LEVEL",
@@ -22,4 +23,5 @@ __all__ = [
     "Quantization",
     "Tensor",
     "ops",
+    "whole_ranges",
 ]

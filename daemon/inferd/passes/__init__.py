@@ -16,6 +16,7 @@ from inferd.passes.duplicates import merge_duplicates
 from inferd.passes.free_sizes import fold_free_sizes
 from inferd.passes.gates import recognize_gates
 from inferd.passes.identities import drop_identities
+from inferd.passes.idle_rounding import drop_idle_rounding
 from inferd.passes.layer_norm import recognize_layer_norm
 from inferd.passes.log_softmax import recognize_log_softmax
 from inferd.passes.padding import fuse_padding
@@ -47,6 +48,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (recognize_attention, _ALL),
     (sink_transposes, _EXTENDED),
     (drop_identities, _EXTENDED),
+    (drop_idle_rounding, _EXTENDED),
     (fuse_padding, _EXTENDED),
     (fuse_channel_affine, _EXTENDED),
     (fuse_activations, _EXTENDED),

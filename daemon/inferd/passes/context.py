@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops
+from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops, whole_ranges
 from inferd.graph.builder import Evaluator
 
 
@@ -23,6 +23,11 @@ class Context:
     def without_negative_zero(self, x: Tensor) -> Tensor:
         """For floats that stand in for integers. It costs an addition, and only in a model that could tell."""
         return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self._reads_signs_of_zero else x
+
+    @cached_property
+    def whole_ranges(self) -> dict[Tensor, ops.Bounds]:
+        """Of the graph before the pass."""
+        return whole_ranges(self.graph)
 
     @cached_property
     def _reads_signs_of_zero(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 
@@ -101,6 +102,8 @@ class Description(msgspec.Struct, frozen=True):
     needs_device: bool = False
     #: The listed drivers that use a device, if the plans were made before those were opened.
     untried_devices: tuple[str, ...] = ()
+    #: Whether a driver can speed it up by measuring, and if so, whether that has been done.
+    tuning: Literal["none", "due", "done"] = "none"
 
     @property
     def has_state(self) -> bool:
@@ -121,6 +124,7 @@ class Description(msgspec.Struct, frozen=True):
             "methods": list(self.methods),
             "passed_over": self.passed_over,
             "device": verdict and verdict.view,
+            "tuning": self.tuning,
             "memory": self.footprint,
             "steps": steps,
         }

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from msgspec.structs import replace
+
 from inferd.config import ModelSettings
 from inferd.driver import CpuOptions, Driver
 from inferd.graph import Graph, Node
@@ -46,7 +48,10 @@ def plan_model(
     needs_device = any(drivers[name].uses_device for name in used)
     # The device's process is granted no cores, so the steps that it leaves to the CPU get one thread.
     limits = _cpu_limits(drivers, set() if needs_device else used)
+    steps = (step for plan in plans.values() for step in plan.all_steps())
     description = Description(model.platform, signatures, dict(passed_over), limits, needs_device=needs_device)
+    if not needs_device and any(step.driver and drivers[step.driver].can_tune(step.graph) for step in steps):
+        description = replace(description, tuning="due")
     return CompiledModel(description, plans, model.initial_state)
 
 

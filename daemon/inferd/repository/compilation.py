@@ -37,13 +37,15 @@ async def compile_in_child(
     *,
     serving: Sources | None = None,
     earlier: Sources | None = None,
+    may_be_tuned: bool = True,
 ) -> ServedModel | None:
     """None if the files are those that are `serving`. With `earlier`, their plan is taken from the cache.
 
     Raises `ModelError` for a refusal, and `ProcessError` for what may pass. Adds the files that it read to `stamps`.
     """
     settings = config.settings_for(key[0])
-    reply, descriptors = await _call(spawner, replace(_job(config, path, settings), serving=serving, earlier=earlier))
+    job = replace(_job(config, path, settings), serving=serving, earlier=earlier, may_be_tuned=may_be_tuned)
+    reply, descriptors = await _call(spawner, job)
     assert isinstance(reply, messages.Compiled | messages.Unchanged | messages.Refused)
     stamps.update({path.parent / file: stamp for file, stamp in reply.stamps.items()})
     if isinstance(reply, messages.Refused):
@@ -63,6 +65,21 @@ async def place_in_child(
         raise ProcessError(reply.reason)
     assert isinstance(reply, messages.Placed)
     return reply.verdict, model.make_twin(reply.description, _only(descriptors)) if reply.description else None
+
+
+async def tune_in_child(spawner: Spawner, config: Config, model: ServedModel, room: int) -> ServedModel:
+    """The same version, from a plan whose weights have at most `room` bytes. Raises as `compile_in_child` does."""
+    order = messages.ForTuning(model.sources, model.last_shapes, room)
+    reply, descriptors = await _call(spawner, replace(_job(config, model.path, model.settings), for_tuning=order))
+    if isinstance(reply, messages.Refused):
+        raise ModelError(reply.reason)
+    assert isinstance(reply, messages.Compiled)
+    place = (model.name, model.version, model.path)
+    tuned = ServedModel(*place, reply.sources, model.settings, reply.description, _only(descriptors), was_cached=False)
+    if reply.sources != model.sources:
+        tuned.close()
+        raise ModelError("its files changed meanwhile")
+    return tuned
 
 
 def _job(config: Config, path: Path, settings: ModelSettings) -> messages.Compile:

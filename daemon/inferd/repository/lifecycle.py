@@ -17,6 +17,7 @@ from inferd.repository.layout import Scan, scan_directory
 from inferd.repository.loader import Loader
 from inferd.repository.placement import Placer
 from inferd.repository.promotion import Promoter
+from inferd.repository.tuning import Tuner
 from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
 from inferd.runtime.spawner import Spawner
@@ -38,9 +39,10 @@ class ModelRepository:
         self.promoter = Promoter(self.catalog, dispatcher, self._tasks)
         self.promoter.on_retired.append(lambda model: self._retry_those_that_lacked_memory())
         last_good = LastGood(config.cache.dir, root)
-        self._placer = Placer(self.catalog, dispatcher, self.promoter, spawner)
+        tuner = Tuner(self.catalog, self.promoter, spawner, self._scanned.set)
+        self._placer = Placer(self.catalog, dispatcher, self.promoter, tuner, spawner)
         self._loader = Loader(
-            self.catalog, self.promoter, self._placer, spawner, self._watcher, last_good, self._changed.set
+            self.catalog, self.promoter, self._placer, tuner, spawner, self._watcher, last_good, self._changed.set
         )
         dispatcher.on_set_aside, dispatcher.on_damaged = self._loader.set_aside, self._loader.repair
         self._reported: set[str] = set()

@@ -5,13 +5,15 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from inferd.files import Sources
 from inferd.graph import InferdError
 from inferd.graph.errors import ModelError
 from inferd.registry import installed_drivers
 from inferd.repository import policy
-from inferd.repository.attempts import Attempt, Look, seconds_unchanged
+from inferd.repository.attempts import Attempt, Look, Stamps, seconds_unchanged
 from inferd.repository.catalog import Catalog, Key
 from inferd.repository.compilation import compile_in_child
 from inferd.repository.last_good import LastGood
@@ -19,6 +21,7 @@ from inferd.repository.mixtures import Mixtures
 from inferd.repository.placement import Placer
 from inferd.repository.policy import Standing
 from inferd.repository.promotion import OverBudgetError, Promoter
+from inferd.repository.tuning import Tuner
 from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
 from inferd.runtime.spawner import Spawner
@@ -37,6 +40,7 @@ class Loader:
         catalog: Catalog,
         promoter: Promoter,
         placer: Placer,
+        tuner: Tuner,
         spawner: Spawner,
         watcher: Watcher,
         last_good: LastGood,
@@ -44,7 +48,7 @@ class Loader:
     ) -> None:
         self._catalog, self._promoter, self._placer, self._spawner = catalog, promoter, placer, spawner
         self._watcher, self._last_good, self._rescan = watcher, last_good, rescan
-        self._mixtures = Mixtures()
+        self._tuner, self._mixtures = tuner, Mixtures()
 
     async def make_round(self) -> bool:
         """At most one load for each model. True if none has any left, but for files whose writer has stalled."""
@@ -58,6 +62,7 @@ class Loader:
                 await self._remember()
         await self._remember()
         if is_done:
+            await self._swap_in_tuned()
             self._placer.resume()
         return is_done
 
@@ -78,6 +83,32 @@ class Loader:
         if attempt := self._catalog.attempts.get((model.name, model.version)):
             attempt.holds = False
         self._rescan()
+
+    async def _swap_in_tuned(self) -> None:
+        if not (ready := self._tuner.take()):
+            return
+        self._placer.hold_back()
+        model, tuned = ready
+        try:
+            await self._promoter.promote(tuned, await self._placer.before_service(tuned))
+        except Exception as error:
+            self._tuner.give_up(model, error)
+        else:
+            tuned.path, tuned.settings, tuned.crashes = model.path, model.settings, model.crashes
+            _logger.info("%s: version %d is tuned", model.name, model.version)
+        self._rescan()
+
+    async def _compile(
+        self, key: Key, path: Path, stamps: Stamps, serving: Sources | None = None, earlier: Sources | None = None
+    ) -> ServedModel | None:
+        """A tuned plan from the cache is passed over if it does not fit, since the plain one may."""
+        config = self._catalog.config
+        ask = partial(compile_in_child, self._spawner, config, key, path, stamps, serving=serving, earlier=earlier)
+        model = await ask()
+        if model and model.description.tuning == "done" and not self._promoter.fits(model):
+            model.close()
+            return await ask(may_be_tuned=False)
+        return model
 
     async def _remember(self) -> None:
         if (record := self._last_good.changed_record(self._catalog.models())) is not None:
@@ -106,7 +137,7 @@ class Loader:
         served, started = self._last_good.earlier[key[0]].pop(key[1]), time.monotonic()
         path = Path(os.fsdecode(served.path))
         try:
-            model = await compile_in_child(self._spawner, self._catalog.config, key, path, {}, earlier=served.sources)
+            model = await self._compile(key, path, {}, earlier=served.sources)
             assert model
             await self._promote(model, started, "as it was before the restart")
         except Exception as error:
@@ -121,7 +152,7 @@ class Loader:
         attempt, model, failure = Attempt(path, (await self._look([path])).stamps), None, None
         try:
             sources = reusable.sources if reusable else None
-            model = await compile_in_child(self._spawner, config, key, path, attempt.stamps, serving=sources)
+            model = await self._compile(key, path, attempt.stamps, serving=sources)
         except Exception as error:
             failure = error
         # Which files lie behind a model is known only now.

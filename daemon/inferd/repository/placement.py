@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import TypeVar
 
 from inferd.graph import InferdError
 from inferd.planning.cache import PlanCache
@@ -11,6 +13,7 @@ from inferd.planning.verdict import Cause, Verdict, remember
 from inferd.repository.catalog import Catalog
 from inferd.repository.compilation import place_in_child
 from inferd.repository.promotion import Promoter
+from inferd.repository.tuning import Tuner
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.served import Phase, ServedModel
@@ -20,15 +23,19 @@ _logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LOOKS = 1
 
 _Outcome = tuple[Verdict, ServedModel | None]
+_Result = TypeVar("_Result")
 
 
 class Placer:
-    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, promoter: Promoter, spawner: Spawner) -> None:
+    """It also gives the tuner its turns, since a device has to beat the CPU at its best."""
+
+    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, promoter: Promoter, tuner: Tuner, spawner: Spawner) -> None:
         self._catalog, self._dispatcher, self._promoter, self._spawner = catalog, dispatcher, promoter, spawner
+        self._tuner = tuner
         #: By the drivers and their options.
         self._unavailable: dict[str, Verdict] = {}
         self._reported: set[str] = set()
-        self._asking: asyncio.Task[_Outcome] | None = None
+        self._asking: asyncio.Task[object] | None = None
         self._is_held_back = True
         self._wake = asyncio.Event()
         self._wrong: list[Verdict] = []
@@ -69,22 +76,28 @@ class Placer:
             while self._wrong:
                 cache = self._catalog.config.cache
                 await asyncio.to_thread(remember, PlanCache(cache.dir, cache.max_size), self._wrong.pop())
-            if not self._is_held_back and (model := next(filter(_is_due, self._catalog.models()), None)):
+            models = [] if self._is_held_back else self._catalog.models()
+            if model := next(filter(self._tuner.is_due, models), None):
+                await self._unless_held_back(self._tuner.tune(model))
+            elif model := next((each for each in models if _is_due(each) and not self._tuner.is_pending(each)), None):
                 await self._place(model)
             else:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), _SECONDS_BETWEEN_LOOKS)
 
-    async def _place(self, model: ServedModel) -> None:
-        asking = self._asking = asyncio.create_task(self._ask(model))
+    async def _unless_held_back(self, work: Coroutine[None, None, _Result]) -> _Result | None:
+        asking = self._asking = asyncio.create_task(work)
         try:
             await asyncio.wait([asking])
         finally:
             asking.cancel()
             self._asking = None
-        if asking.cancelled():
+        return None if asking.cancelled() else asking.result()
+
+    async def _place(self, model: ServedModel) -> None:
+        if not (outcome := await self._unless_held_back(self._ask(model))):
             return
-        verdict, twin = asking.result()
+        verdict, twin = outcome
         if twin and (model.phase is not Phase.OPEN or (shortage := self._promoter.shortage_for(twin))):
             twin.close()
             if model.phase is not Phase.OPEN:
@@ -102,7 +115,7 @@ class Placer:
         """No failure leaves this: the model can do without."""
         if known := self._unavailable.get(self._key(model)):
             return known, None
-        may_measure = model.settings.placement == "ordered" or _has_known_shapes(model)
+        may_measure = model.settings.placement == "ordered" or model.has_known_shapes
         topology = self._dispatcher.cores.topology
         try:
             verdict, twin = await place_in_child(self._spawner, self._catalog.config, model, topology, may_measure)
@@ -133,16 +146,10 @@ class Placer:
         return repr([(name, model.settings.options.get(name)) for name in model.description.untried_devices])
 
 
-def _has_known_shapes(model: ServedModel) -> bool:
-    """Invented sizes say little about which is faster at the real ones."""
-    ports = (port for signature in model.description.methods.values() for port in signature.inputs)
-    return bool(model.last_shapes) or all(None not in port.shape for port in ports)
-
-
 def _is_due(model: ServedModel) -> bool:
     offload = model.offload
     if model.phase is not Phase.OPEN or offload.twin or not offload.verdict:
         return False
     if model.description.has_state and offload.verdict.cause is not Cause.PENDING:  # its sequences are on the CPU now
         return False
-    return time.monotonic() >= offload.retry_at or (offload.verdict.cause is Cause.PENDING and _has_known_shapes(model))
+    return time.monotonic() >= offload.retry_at or (offload.verdict.cause is Cause.PENDING and model.has_known_shapes)

@@ -32,6 +32,11 @@ class Promoter:
     def budget(self) -> int:
         return self._catalog.config.repository.memory_budget or default_memory(self._catalog.config)
 
+    @property
+    def room(self) -> int:
+        """What the loaded models leave of the budget."""
+        return self.budget - sum(map(self.memory_of, self._catalog.models()))
+
     def memory_of(self, model: ServedModel, twin: ServedModel | None = None) -> int:
         """With its second plan. Where the driver list puts it on a device, the two are never loaded together."""
         footprint, twin = model.description.footprint, twin or model.offload.twin
@@ -41,8 +46,15 @@ class Promoter:
 
     def shortage_for(self, twin: ServedModel) -> str | None:
         """Why the second plan of a model that is serving does not fit, if it does not."""
-        need, used = self.memory_of(twin), sum(map(self.memory_of, self._catalog.models()))
-        return None if need + used <= self.budget else f"it needs {format_size(need)} more, and {self._holding(used)}"
+        need, room = self.memory_of(twin), self.room
+        return None if need <= room else f"it needs {format_size(need)} more, and {self._holding(self.budget - room)}"
+
+    def fits(self, model: ServedModel) -> bool:
+        try:
+            self._to_unload_first(model, self.memory_of(model), self._replaced_by(model))
+        except OverBudgetError:
+            return False
+        return True
 
     async def promote(self, model: ServedModel, twin: ServedModel | None) -> None:
         """If it fails, the model is closed and everything serves as before."""

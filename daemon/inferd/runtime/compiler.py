@@ -17,6 +17,7 @@ from inferd.graph import Node
 from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.model import Model
 from inferd.machine.cpus import Topology
+from inferd.machine.memory import format_size
 from inferd.packed_weights import RecordedWeights
 from inferd.passes import optimize
 from inferd.planning.cache import PlanCache, cache_key, digest_of
@@ -27,6 +28,9 @@ from inferd.planning.planner import plan_model
 from inferd.registry import driver_type, evaluate, open_driver
 from inferd.runtime.executor import Executor
 from inferd.runtime.steps import StepError
+from inferd.runtime.trials import Shapes
+
+_TUNED = "tuned"
 
 _Result = TypeVar("_Result")
 
@@ -81,53 +85,79 @@ class Compiler:
         with _blaming_the_model():
             return plan_model(self.model, chosen, self.passed_over, self.settings, off_devices)
 
-    def try_out(self, compiled: CompiledModel, topology: Topology | None = None) -> Tried:
-        """Raises `StepError` if a driver fails, or a device is wrong. With no topology, it has one thread."""
+    def try_out(
+        self, compiled: CompiledModel, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None
+    ) -> Tried:
+        """Raises `StepError` if a driver fails, or a device is wrong. With no topology, it has one thread.
+
+        With `tune_at`, the drivers measure: for each method at those input shapes, or else at invented ones.
+        """
         compiled = replace(compiled, weights=RecordedWeights())
         threads = compiled.description.cpu_limits.most_threads(topology) if topology else 1
+        is_tuning = tune_at is not None and compiled.description.tuning == "due"
         with _blaming_the_model():
-            executor = Executor(compiled, self.settings, threads, self._cache)
-            executor.warm_up()
+            executor = Executor(compiled, self.settings, threads, self._cache, is_tuning=is_tuning)
+            executor.warm_up(tune_at, largest_first=is_tuning)
             executor.pack_the_rest()
+            executor.host.is_tuning = False
             footprint = executor.footprint()
             if compiled.description.needs_device:
                 executor.check_on_noise()
+        tuning = "done" if is_tuning else compiled.description.tuning
         executor.description = structs.replace(
-            compiled.description, footprint=footprint, untried_devices=self._untried_devices
+            compiled.description, footprint=footprint, untried_devices=self._untried_devices, tuning=tuning
         )
         return Tried(replace(compiled, description=executor.description), executor)
 
-    def compile(self, topology: Topology | None = None) -> Tried:
-        return self._with_devices_if_needed(lambda: self.compile_on(list(self.drivers), topology))
+    def compile(self, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None) -> Tried:
+        return self._with_devices_if_needed(lambda: self.compile_on(list(self.drivers), topology, tune_at))
 
-    def compile_on(self, drivers: Sequence[str], topology: Topology | None = None) -> Tried:
+    def compile_on(
+        self, drivers: Sequence[str], topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None
+    ) -> Tried:
         """If a driver fails its trial, the model is planned again without it."""
         while True:
             try:
-                return self.try_out(self.plan([name for name in drivers if name in self.drivers]), topology)
+                return self.try_out(self.plan([name for name in drivers if name in self.drivers]), topology, tune_at)
             except StepError as error:
                 del self.drivers[error.driver]
                 self.passed_over[error.driver] = f"it failed a trial run: {error.cause}"
 
-    def plan_file(self, cache: PlanCache) -> PlanFile:
+    def plan_file(self, cache: PlanCache, may_be_tuned: bool = True) -> PlanFile:
         def found_or_made() -> PlanFile:
             key = self.key(self.files.sources)
-            return find_plan(cache, key, self.files.match) or self.store(
+            return _find_best(cache, key, self.files.match, may_be_tuned) or self.store(
                 cache, key, self.compile_on(list(self.drivers)).model
             )
 
         self.files.model()
         return self._with_devices_if_needed(found_or_made)
 
-    def earlier_plan_file(self, cache: PlanCache, sources: Sources) -> PlanFile:
+    def earlier_plan_file(self, cache: PlanCache, sources: Sources, may_be_tuned: bool = True) -> PlanFile:
         """The one that was made of the files as they once were. It reads none of them."""
 
         def found() -> PlanFile:
-            if plan := find_plan(cache, self.key(sources), sources.__eq__):
+            if plan := _find_best(cache, self.key(sources), sources.__eq__, may_be_tuned):
                 return plan
             raise _NotCachedError("the cache no longer has its plan")
 
         return self._with_devices_if_needed(found)
+
+    def tuned_plan_file(self, cache: PlanCache, sources: Sources, shapes: Mapping[str, Shapes], room: int) -> PlanFile:
+        """One whose weights need more than `room` is not stored, or after a restart it could crowd out another model."""
+        key = digest_of(self.key(sources), _TUNED)
+        if not self.files.match(sources):
+            raise ModelError("its files are no longer those that are served")
+        try:
+            tuned = self.try_out(self.plan(list(self.drivers)), tune_at=shapes).model
+        except StepError as error:
+            raise ModelError(str(error)) from error
+        if (need := tuned.description.footprint.packed_weights) > room:
+            raise ModelError(
+                f"tuned, its weights need {format_size(need)}, "
+                f"and repository.memory_budget leaves {format_size(max(room, 0))} for them"
+            )
+        return self.store(cache, key, tuned)
 
     def store(self, cache: PlanCache, key: str, compiled: CompiledModel) -> PlanFile:
         writer = PlanWriter(compiled, key, sources := self.files.sources)
@@ -169,6 +199,11 @@ def find_plan(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool]) 
             return PlanFile(file, preface, False)
         file.close()
     return None
+
+
+def _find_best(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool], may_be_tuned: bool) -> PlanFile | None:
+    tuned = find_plan(cache, digest_of(key, _TUNED), is_wanted) if may_be_tuned else None
+    return tuned or find_plan(cache, key, is_wanted)
 
 
 @contextmanager

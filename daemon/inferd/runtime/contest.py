@@ -90,7 +90,7 @@ class Contest:
         others = [name for name in compiler.drivers if name not in self._devices]
         if not (plans := self._candidates(others)):
             return verdict.changed(Cause.UNSUITED, "it can run no part of the model that is worth a transfer"), None
-        on_cpu = compiler.compile_on(others, self._topology).executor
+        on_cpu = compiler.compile_on(others, self._topology, self._likely).executor
         confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
         candidates = {name: compiler.try_out(plan) for name, plan in plans.items()}
         method = next(iter(self._likely), None) or on_cpu.description.method(None)

@@ -16,7 +16,7 @@ from inferd.planning.footprint import activation_bytes, weight_bytes
 from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
-from inferd.runtime.steps import PlanRunner, Shared, prepare_unreached
+from inferd.runtime.steps import Observer, PlanRunner, Shared, prepare_unreached
 from inferd.runtime.trials import Shapes, noise, trial_shapes, zeros
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
@@ -29,15 +29,22 @@ class Executor:
     """For one thread at a time. Raises `DriverError` if a driver cannot prepare the model."""
 
     def __init__(
-        self, model: CompiledModel, settings: ModelSettings, max_threads: int = 1, cache: DriverCache | None = None
+        self,
+        model: CompiledModel,
+        settings: ModelSettings,
+        max_threads: int = 1,
+        cache: DriverCache | None = None,
+        *,
+        is_tuning: bool = False,
+        observer: Observer | None = None,
     ) -> None:
         self.description = model.description
-        self.host = Host(max_threads, max_threads, model.weights, cache or DriverCache())
+        self.host = Host(max_threads, max_threads, model.weights, cache or DriverCache(), is_tuning)
         #: By method: the input shapes that its warm-up succeeded with.
         self.warm_shapes: dict[str, Shapes] = {}
         self._model = model
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
-        self._shared = Shared(drivers, settings.max_shapes)
+        self._shared = Shared(drivers, settings.max_shapes, observer)
         self._runners = {name: PlanRunner(plan, self._shared) for name, plan in model.plans.items()}
 
     @property
@@ -83,11 +90,12 @@ class Executor:
                         self.try_out(name, noise(signature.inputs, shapes, 0), is_checked=True)
                         checked += 1
 
-    def warm_up(self, likely: Mapping[str, Shapes] | None = None) -> None:
+    def warm_up(self, likely: Mapping[str, Shapes] | None = None, largest_first: bool = False) -> None:
         """Run each method once on zeros, at the `likely` shapes if it takes them. A valid model may reject them all."""
         for name, signature in self.description.methods.items():
             hints = [likely[name]] if likely and name in likely and len(likely[name]) == len(signature.inputs) else []
-            for shapes in chain(hints, trial_shapes(signature.inputs)):
+            invented = list(trial_shapes(signature.inputs))
+            for shapes in chain(hints, reversed(invented) if largest_first else invented):
                 with suppress(OperandError, MemoryError):
                     self.try_out(name, zeros(signature.inputs, shapes))
                     self.warm_shapes[name] = shapes

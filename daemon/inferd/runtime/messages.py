@@ -52,6 +52,16 @@ class ForDevice(msgspec.Struct, frozen=True, array_like=True):
     may_measure: bool
 
 
+class ForTuning(msgspec.Struct, frozen=True, array_like=True):
+    """Asks for the tuned plan of a model that has been compiled."""
+
+    sources: Sources
+    #: By method.
+    likely_shapes: dict[str, list[tuple[int, ...]]]
+    #: The most bytes that its weights may have.
+    room: int
+
+
 class Compile(Message, frozen=True):
     path: bytes
     settings: ModelSettings
@@ -62,7 +72,9 @@ class Compile(Message, frozen=True):
     serving: Sources | None = None
     #: If given, the plan of these is wanted from the cache, whatever the files are now.
     earlier: Sources | None = None
+    may_be_tuned: bool = True
     for_device: ForDevice | None = None
+    for_tuning: ForTuning | None = None
 
 
 class Compiled(Message, frozen=True):

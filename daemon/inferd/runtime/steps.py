@@ -3,7 +3,7 @@
 import math
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +22,9 @@ from inferd.runtime.trials import trial_shapes
 
 #: The activations of the shapes that one step stays prepared for. Large images of many sizes would fill a board.
 _MOST_PREPARED_BYTES = 128 * 2**20
+
+#: Is shown each run of a step, before it begins: the driver's id and instance, what that was given, and the inputs.
+Observer = Callable[[str, Driver[Any], Graph, Sequence[Array]], None]
 
 
 class StepError(DriverError):
@@ -43,6 +46,7 @@ class Shared:
     drivers: Mapping[str, Driver[Any]]
     #: How many sets of input shapes each step stays prepared for.
     max_shapes: int
+    observer: Observer | None = None
     #: Spent in each driver, since its owner last replaced this.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     last_shapes: dict[Step, Sequence[Shape]] = field(default_factory=dict)
@@ -158,14 +162,17 @@ class _Preparation:
             raise StepError(self._driver, error) from error
         if self._executable:
             shared.prepared.add(step)
-        self._on_device = computed if self._executable and shared.drivers[self._driver].uses_device else None
+        self._is_on_device = bool(self._executable) and shared.drivers[self._driver].uses_device
+        self._graph = computed if self._is_on_device or shared.observer else None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         slots = [*inputs, *self._constants]
         if self._executable:
             operands = [inputs[slot] for slot in self._operand_slots]
-            if self._shared.is_checked and self._on_device:
-                slots += self._run_checked(self._on_device, operands)
+            if self._graph and self._shared.observer:
+                self._shared.observer(self._driver, self._shared.drivers[self._driver], self._graph, operands)
+            if self._graph and self._is_on_device and self._shared.is_checked:
+                slots += self._run_checked(self._graph, operands)
             else:
                 slots += self._run(operands)
         return [slots[slot] for slot in self._output_slots]

@@ -69,6 +69,12 @@ class ServedModel:
         )
 
     @property
+    def has_known_shapes(self) -> bool:
+        """Invented sizes say little about what is faster at the real ones."""
+        ports = (port for signature in self.description.methods.values() for port in signature.inputs)
+        return bool(self.last_shapes) or all(None not in port.shape for port in ports)
+
+    @property
     def is_damaged(self) -> bool:
         """Whether something has written to the plan file since its checksum was checked."""
         return self._plan_stamp() != self._checked

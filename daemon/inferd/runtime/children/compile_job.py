@@ -50,7 +50,12 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
         contest = Contest(compiler, order.topology, order.likely_shapes)
         verdict, plan = contest.plan_file(cache, order.sources, order.may_measure)
         return (Placed(verdict, plan.preface.description), plan.file) if plan else (Placed(verdict, None), None)
-    file, preface, is_new = compiler.earlier_plan_file(cache, job.earlier) if job.earlier else compiler.plan_file(cache)
+    if tuning := job.for_tuning:
+        file, preface, is_new = compiler.tuned_plan_file(cache, tuning.sources, tuning.likely_shapes, tuning.room)
+    elif job.earlier:
+        file, preface, is_new = compiler.earlier_plan_file(cache, job.earlier, job.may_be_tuned)
+    else:
+        file, preface, is_new = compiler.plan_file(cache, job.may_be_tuned)
     return Compiled(preface.description, preface.sources, files.stamps, not is_new), file
 
 

@@ -1,0 +1,34 @@
+"""Runs inferd side by side with the runtimes and the servers that a user might pick instead."""
+
+import argparse
+import os
+from fnmatch import fnmatch
+from pathlib import Path
+
+from compare_runtimes import compare_runtimes
+from suite import of_corpus, standard
+
+SERVERS = "servers"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help=f"names of models, or '{SERVERS}'; all by default")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+
+    def is_wanted(name: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in arguments.patterns)
+
+    shared = Path(os.environ.get("INFERD_SHARED", Path(__file__).parents[2] / "shared"))
+    entries = [*standard(), *(of_corpus(shared) if (shared / "corpus").is_dir() else ())]
+    if entries := [entry for entry in entries if is_wanted(entry.name)]:
+        compare_runtimes(entries, arguments.rounds)
+    if is_wanted(SERVERS):
+        from compare_servers import compare_servers
+
+        compare_servers(arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

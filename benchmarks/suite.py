@@ -1,0 +1,65 @@
+"""The models on which runtimes are compared."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from exports import exported
+from peers import Arrays
+from timing import QUANTIZED_TOLERANCE, check_agreement
+
+_MINILM, _TOKENS = "Xenova/all-MiniLM-L6-v2", 128
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    #: One network in several formats. inferd gets the first, and each peer those that it is made for.
+    files: Callable[[], list[Path]]
+    inputs: Arrays
+    is_float: bool = True
+    #: Raises if our outputs, which come first, are not the peer's.
+    check: Callable[[Arrays, Arrays], None] = check_agreement
+    #: It counts only if it takes a peer so long.
+    least_seconds: float = 0
+
+
+def standard() -> Iterator[Entry]:
+    random, roughly = np.random.default_rng(0), partial(check_agreement, tolerance=QUANTIZED_TOLERANCE)
+    picture = [random.normal(size=(1, 3, 224, 224)).astype(np.float32)]
+    for name in ("mobilenet_v2", "resnet_18", "resnet_50"):
+        yield Entry(name, partial(_exported, f"{name}.onnx", f"{name}.pte"), picture)
+        if name != "resnet_50":
+            yield Entry(f"{name}_int8", partial(_exported, f"{name}_int8.onnx"), picture, False, roughly)
+    tokens = random.integers(1000, 20000, (1, _TOKENS))
+    sentence = [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
+    yield Entry("minilm", partial(_downloaded, "onnx/model.onnx"), sentence)
+    yield Entry("minilm_quantized", partial(_downloaded, "onnx/model_quantized.onnx"), sentence, False, roughly)
+
+
+def of_corpus(shared: Path) -> Iterator[Entry]:
+    """The corpus that the tests use, with its own checker's rules. Models with state or several methods are tiny."""
+    sys.path.append(str(shared / "tools"))
+    import check_corpus
+
+    for file in sorted(shared.glob("corpus/*/about.json")):
+        about, folder = json.loads(file.read_text()), file.parent
+        if about.keys().isdisjoint(("refuse", "stateful", "case_methods")) and not any(folder.glob("*.ptd")):
+            inputs, _ = check_corpus.load_case(folder / "case0.npz")
+            check, is_float = partial(check_corpus.compare, about=about), "int8" not in folder.name
+            yield Entry(folder.name, partial(sorted, [*folder.glob("model.*")]), inputs, is_float, check, 1e-3)
+
+
+def _exported(*names: str) -> list[Path]:
+    return [*map(exported, names)]
+
+
+def _downloaded(file: str) -> list[Path]:
+    from huggingface_hub import hf_hub_download
+
+    return [Path(hf_hub_download(_MINILM, file))]

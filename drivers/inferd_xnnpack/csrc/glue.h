@@ -1,0 +1,50 @@
+// What the helper's files share.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#pragma GCC visibility push(default)
+#include "interface.h"
+
+// From pthreadpool. A null pool is the calling thread.
+typedef void task_function(void *context, size_t thread, size_t index);
+void pthreadpool_parallelize_1d_with_thread(void *pool, task_function *, void *context, size_t count, uint32_t flags);
+size_t pthreadpool_get_threads_count(void *pool);
+#pragma GCC visibility pop
+
+#include "vectors.h"
+
+enum { FLUSH_DENORMALS = 1 };
+
+INLINE void spread(void *pool, task_function *task, void *context, size_t count) {
+    pthreadpool_parallelize_1d_with_thread(pool, task, context, count, FLUSH_DENORMALS);
+}
+
+// Into how many tasks to cut so many items: several a thread, so that a slow core holds up little.
+INLINE size_t task_count(void *pool, size_t items) {
+    size_t threads = pthreadpool_get_threads_count(pool);
+    return least(items, threads > 1 ? 4 * threads : 1);
+}
+
+typedef struct { size_t first, count; } span;
+
+INLINE span share_of(size_t items, size_t tasks, size_t task) {
+    size_t first = items * task / tasks;
+    return (span){first, items * (task + 1) / tasks - first};
+}
+
+// Where a tap of an output lies in the input. In the padding, on either side, it is `size` or more.
+INLINE size_t tap_position(const axis *along, size_t output, size_t tap) {
+    return output * along->stride + tap * along->dilation - along->before;
+}
+
+void finish_pixels(const epilogue *, const float *sums, size_t stride, span pixels);
+void gather_patches(const layer *, span rows, char *left);
+void gather_tiles(const layer *, span rows, char *left);
+// `spare` has room for the sums of one tile.
+void scatter_tiles(const layer *, span rows, const char *sums, float *spare);
+int multiply_floats(multiplier *, const void *weights, const float *left, float *sums, size_t rows, void *pool);
+void multiply_integers(const layer *, const int16_t *left, float *sums, size_t rows, span panels);

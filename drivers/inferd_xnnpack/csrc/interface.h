@@ -1,0 +1,80 @@
+// What Python fills in and calls. CFFI reads this file too, so it has no preprocessor lines.
+// Every array is followed by 64 bytes that can be read. Functions that give an int give XNNPACK's status.
+
+typedef int stage_function(void *context, void *pool);
+typedef struct { stage_function *run; void *context; } stage;
+
+// If `seconds` is given, each stage's time is added to its element.
+int run_stages(const stage *stages, size_t count, void *pool, double *seconds);
+int run_runtime(void *runtime, void *pool);
+
+// Floats, or bytes that stand for `(byte ^ flip) - zero`.
+typedef struct { void *data; bool is_bytes; int32_t flip, zero; } operand;
+
+// How sums become a layer's output: `y = clamp(sum * scale + bias, low, high)`, and then, with a residual,
+// `clamp(y * own_factor + residual * residual_factor, last_low, last_high)`. Bytes get the nearest whole number.
+typedef struct {
+    size_t channels;
+    const float *scale, *bias;
+    float low, high;
+    operand residual;
+    bool rounds_first;
+    float own_factor, residual_factor, last_low, last_high;
+    operand output;
+} epilogue;
+
+typedef struct { size_t size, output_size, kernel, stride, dilation, before; } axis;
+
+// XNNPACK's float matrix product, for weights of one shape. For one thread at a time.
+typedef struct multiplier multiplier;
+typedef struct { size_t size; uint32_t seed, fingerprint; } packed_layout;
+
+int create_multiplier(size_t depth, size_t columns, size_t left_stride, size_t sums_stride, multiplier **out);
+void delete_multiplier(multiplier *);
+// Weights are [columns, depth]. Without `packed`, it only fills in the layout.
+int pack_matrix(size_t depth, size_t columns, const float *weights, void *packed, packed_layout *layout);
+
+// A convolution, NHWC. Strides and sizes count elements, unless they are named as bytes.
+typedef struct {
+    operand input;
+    size_t images, channels;
+    axis y, x;
+    epilogue epilogue;
+    const char *weights;
+    // Each thread has `thread_bytes` of its own, and a shared block follows them.
+    char *scratch;
+    size_t threads, thread_bytes;
+
+    // The rest is for a dense one. A row of its left matrix is a patch of the input, or else a Winograd tile of `tile`
+    // outputs each way, which has one matrix for each of its positions.
+    size_t tile, rows, block_rows;
+    // Whether all threads work on one block of rows at a time, so that each reads only a part of the weights.
+    bool shares_blocks;
+    size_t left_stride, sums_stride;
+    size_t left_bytes, sums_bytes, weights_bytes;  // from one matrix to the next
+    // One for each thread. With none, the left matrix and the weights are 16-bit integers.
+    multiplier **multipliers;
+} layer;
+
+int run_dense(void *layer, void *pool);
+// Weights are floats: [channels / lanes, taps, lanes].
+int run_depthwise(void *layer, void *pool);
+size_t depthwise_scratch_bytes(const layer *);  // for each thread
+
+typedef struct {
+    const float *input, *addend, *scale, *shift;  // the addend is optional
+    float *output;
+    size_t rows, channels;
+    float epsilon;
+} layer_norm;
+
+int run_layer_norm(void *layer_norm, void *pool);
+
+// From [images, 3, pixels] to [images, pixels, 3].
+typedef struct { const void *input; void *output; size_t images, pixels; bool is_bytes; } interleaving;
+
+int run_interleaving(void *interleaving, void *pool);
+
+// Floats in a vector. Integer weights are [columns / (2 * lanes), depth / 2, 2 * lanes, 2].
+size_t vector_lanes(void);
+bool has_avx2(void);

@@ -1,0 +1,123 @@
+"""Finds the layers that the C helper can compute, each with the nodes after it that cost nothing there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from inferd.graph import ElementType, Graph, Node, Tensor, ops, whole_ranges
+from inferd_xnnpack.subgraph import can_store
+
+#: Of an 8-bit integer from its zero point.
+LARGEST_STEP = 255
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    #: A convolution or a fully connected layer, and what follows it.
+    nodes: tuple[Node, ...]
+    #: Whether the input is quantised, or floats that are whole and no larger than such steps.
+    has_whole_input: bool
+    #: For each channel: what the layer's result is multiplied by, and what is then added.
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    #: The last node adds it.
+    residual: Tensor | None = None
+
+    @property
+    def head(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def op(self) -> ops.Conv | ops.FullyConnected:
+        assert isinstance(self.head.op, ops.Conv | ops.FullyConnected)
+        return self.head.op
+
+    @property
+    def input(self) -> Tensor:
+        return self.head.inputs[0]
+
+    @property
+    def weights(self) -> Tensor:
+        return self.head.inputs[1]
+
+    @property
+    def output(self) -> Tensor:
+        return self.nodes[-1].output
+
+    @property
+    def channels(self) -> int:
+        return self.weights.fixed_shape[0]
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph.around(self.nodes, [self.output])
+
+
+def is_operand(x: Tensor) -> bool:
+    """Whether the helper reads and writes such a tensor."""
+    return can_store(x.encoding) and x.dtype is not ElementType.FLOAT16 and not x.is_constant and 0 not in x.shape
+
+
+def is_layer(node: Node) -> bool:
+    is_plain = isinstance(node.op, ops.Conv | ops.FullyConnected) and not node.op.quantize_input
+    return is_plain and is_operand(node.inputs[0]) and is_operand(node.output)
+
+
+class Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._ranges = graph, whole_ranges(graph)
+        self._readers = {tensor: node for node in graph.nodes for tensor in node.inputs}
+        #: The nodes that have been given to a stage, and so can join no other.
+        self.taken: set[Node] = set()
+
+    def layer_at(self, head: Node) -> FusedLayer:
+        x, weights, *bias = head.inputs
+        largest = max(map(abs, self._ranges.get(x, (np.inf,))))
+        layer = FusedLayer((head,), bool(x.quantization) or largest <= LARGEST_STEP)
+        if head.output in self._ranges and weights.quantization and not bias and layer.op.activation == ops.UNBOUNDED:
+            layer = self._with_scaling(layer)
+        node, other = self._next(layer, "add", lambda x: is_operand(x) and x.shape == layer.output.shape)
+        return replace(layer, nodes=(*layer.nodes, node), residual=other) if node else layer
+
+    def _with_scaling(self, layer: FusedLayer) -> FusedLayer:
+        """Of sums of integers, whose scale is known only at run time. Passes have folded any other into the weights."""
+
+        def is_vector(x: Tensor) -> bool:
+            return x.shape == (layer.channels,) or (x.shape == () and x.is_constant)
+
+        steps: list[tuple[str, Callable[[Tensor], bool], str | None]] = [
+            ("add", lambda x: x.is_constant and is_vector(x) and not x.value.any(), None),
+            ("multiply", is_vector, "scale"),
+            ("add", lambda x: x.is_constant and is_vector(x), "shift"),
+        ]
+        for label, fits, role in steps:
+            node, other = self._next(layer, label, fits)
+            if node and _is_plain(node):
+                scale, shift = other if role == "scale" else layer.scale, other if role == "shift" else layer.shift
+                layer = replace(layer, nodes=(*layer.nodes, node), scale=scale, shift=shift)
+        return layer
+
+    def _next(self, layer: FusedLayer, label: str, fits: Callable[[Tensor], bool]) -> tuple[Node | None, Tensor | None]:
+        """The only reader of the layer's output, if it has this label and its other operand fits; and that operand."""
+        node = self._readers.get(layer.output) if self._graph.use_counts[layer.output] == 1 else None
+        if node and node not in self.taken and node.op.label == label and is_operand(node.output):
+            (other,) = (x for x in node.inputs if x is not layer.output)
+            if fits(other):
+                return node, other
+        return None, None
+
+    def norm_at(self, norm: Node) -> tuple[Node, ...]:
+        """With the addition before it, if that is of two like tensors and serves nothing else."""
+        x = norm.inputs[0]
+        add = self._graph.producers.get(x) if self._graph.use_counts[x] == 1 else None
+        is_free = add and add not in self.taken and add.op.label == "add" and _is_plain(add)
+        if add and is_free and all(is_operand(term) and term.shape == x.shape for term in add.inputs):
+            return add, norm
+        return (norm,)
+
+
+def _is_plain(node: Node) -> bool:
+    is_unbounded = isinstance(node.op, ops.Activated) and node.op.activation == ops.UNBOUNDED
+    return is_unbounded and all(x.dtype is ElementType.FLOAT32 for x in node.tensors)

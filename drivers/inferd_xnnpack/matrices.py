@@ -1,0 +1,68 @@
+"""A layer's weights, arranged for a method of the C helper."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from inferd.graph import Array, Tensor
+from inferd_xnnpack.glue import glue
+from inferd_xnnpack.library import allocate, check, library, readable
+from inferd_xnnpack.methods import Method
+from inferd_xnnpack.packing import WeightsCache
+
+#: By tile. With infinity, these are the points of `csrc/winograd.c`.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+
+def matrix_count(method: Method) -> int:
+    return (method.tile + 2) ** 2 if method.tile else 1
+
+
+def packed_for(method: Method, weights: Tensor, cache: WeightsCache) -> Array:
+    """Bytes. Several matrices follow each other, all of one size."""
+    columns, depth = weights.fixed_shape[0], math.prod(weights.fixed_shape[3 if method.tile else 1 :])
+    lanes = glue().vector_lanes()
+    if method is Method.DEPTHWISE:
+        return cache.packed((method, lanes, weights), lambda: _in_panels(_real(weights), lanes, 1))
+    if method is Method.IM2COL_INT16:
+        return cache.packed((method, lanes, weights), lambda: _in_panels(_steps(weights), 2 * lanes, 2))
+    layout, null = library().ffi.new("packed_layout*"), library().ffi.NULL
+    check("packing", glue().pack_matrix(depth, columns, null, null, layout))
+
+    def pack() -> Array:
+        packed = allocate((matrix_count(method), layout.size), np.dtype(np.uint8))
+        matrices = _transformed(_real(weights), method.tile) if method.tile else [_real(weights)]
+        for matrix, target in zip(map(readable, matrices), packed, strict=True):
+            check("packing", glue().pack_matrix(depth, columns, *map(library().pointer, (matrix, target)), layout))
+        return packed
+
+    return cache.packed((method, layout.seed, layout.fingerprint, weights), pack)
+
+
+def _real(weights: Tensor) -> Array:
+    return weights.real_value().astype(np.float32, copy=False)
+
+
+def _steps(weights: Tensor) -> Array:
+    assert weights.quantization
+    rows = weights.value.reshape(len(weights.value), -1).astype(np.int16)
+    return rows - weights.quantization.zero_point.astype(np.int16).reshape(-1, 1)
+
+
+def _in_panels(weights: Array, width: int, run: int) -> Array:
+    """As [columns / width, depth / run, width, run], filled up with zeros."""
+    rows = weights.reshape(len(weights), -1)
+    rows = np.pad(rows, [(0, -len(rows) % width), (0, -rows.shape[1] % run)])
+    return readable(rows.reshape(len(rows) // width, width, -1, run).swapaxes(1, 2).copy())
+
+
+def _transformed(weights: Array, tile: int) -> Iterator[Array]:
+    """One matrix of [output channels, input channels] for each position of a tile, a column at a time."""
+    points = _POINTS[tile]
+    finite = [np.array([1, p, p * p]) / math.prod(p - other for other in points if other != p) for p in points]
+    transform, taps = np.array([*finite, [0, 0, 1]]), np.moveaxis(weights, 0, 2).astype(np.float64)
+    with np.errstate(all="ignore"):
+        for across in transform:
+            column = np.einsum("x,yxoi->yoi", across, taps)
+            yield from (np.einsum("y,yoi->oi", down, column).astype(np.float32) for down in transform)

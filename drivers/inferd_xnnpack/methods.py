@@ -1,0 +1,64 @@
+"""The ways to compute a layer, and which of them a layer allows."""
+
+import enum
+import math
+
+from inferd.graph import ops
+from inferd_xnnpack.fusion import LARGEST_STEP, FusedLayer
+
+#: So many products of two steps fit an int32.
+_DEEPEST_SUM = 2**31 // LARGEST_STEP**2
+#: With fewer rows a product is paced by reading its weights, which no method makes smaller.
+_FEWEST_ROWS = 4
+#: With fewer channels Winograd's transforms cost more than they save.
+_FEWEST_CHANNELS = 4
+
+
+class Method(enum.StrEnum):
+    #: XNNPACK's own operator.
+    DIRECT = "direct"
+    #: Patches as rows of XNNPACK's float matrix product.
+    IM2COL = "im2col"
+    #: Patches as rows of the helper's product of 16-bit integers.
+    IM2COL_INT16 = "im2col-int16"
+    WINOGRAD_2 = "winograd-2x2"
+    WINOGRAD_4 = "winograd-4x4"
+    #: The helper's depthwise convolution.
+    DEPTHWISE = "depthwise"
+
+    @property
+    def tile(self) -> int:
+        """The outputs each way that Winograd's method makes at once, or 0."""
+        return {Method.WINOGRAD_2: 2, Method.WINOGRAD_4: 4}.get(self, 0)
+
+
+def possible_methods(layer: FusedLayer) -> list[Method]:
+    """Other than the direct one. They do not depend on the input's size."""
+    op, shape = layer.op, layer.weights.fixed_shape
+    if isinstance(op, ops.Conv) and op.groups > 1:
+        return [Method.DEPTHWISE] if (shape[0], shape[3]) == (op.groups, 1) else []
+    methods = [Method.IM2COL]
+    grid = layer.weights.quantization
+    has_small_weights = grid and layer.weights.dtype.size == 1 and grid.axis in (None, 0) and not grid.block_size
+    if layer.has_whole_input and has_small_weights and math.prod(shape[1:]) <= _DEEPEST_SUM:
+        methods.append(Method.IM2COL_INT16)
+    is_dense_3x3 = isinstance(op, ops.Conv) and shape[1:3] == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+    # Sums of whole floats must come out whole, and Winograd's would not.
+    if is_dense_3x3 and (layer.input.quantization or not layer.weights.quantization):
+        methods += [Method.WINOGRAD_2, Method.WINOGRAD_4]
+    return methods
+
+
+def enlarges_weights(layer: FusedLayer, method: Method) -> bool:
+    return method is not Method.DIRECT and bool(method.tile or layer.weights.quantization)
+
+
+def is_promising(layer: FusedLayer, method: Method) -> bool:
+    """Whether it is worth measuring. A free size counts as large."""
+    shape = layer.weights.fixed_shape
+    if layer.output.is_fixed and math.prod(layer.output.fixed_shape[:-1]) < _FEWEST_ROWS:
+        return False
+    if method.tile:
+        return min(shape[0], shape[-1]) >= _FEWEST_CHANNELS
+    is_same_product = layer.op.row_rank(shape) == 1 and not layer.weights.quantization and len(layer.nodes) == 1
+    return not is_same_product

@@ -1,0 +1,35 @@
+"""Stores a graph's unsigned values as signed ones, if that is what its layers take.
+
+XNNPACK has weights with a scale for each channel only for signed activations. Many quantisers write unsigned ones, and
+each layer would then convert its input and its output.
+"""
+
+from inferd.graph import ElementType, Graph, Node, Tensor, ops
+from inferd_xnnpack.lowering import stored_as
+from inferd_xnnpack.subgraph import can_store
+from inferd_xnnpack.weights import Arithmetic, arithmetic_of
+
+
+def with_fitting_signs(graph: Graph) -> Graph:
+    """Its inputs and outputs stay as they are."""
+    layers = [(node.op, node) for node in graph.nodes if isinstance(node.op, ops.Weighted)]
+    kinds = {arithmetic_of(op, node) for op, node in layers if _is_unsigned(node.inputs[0])}
+    if Arithmetic.SIGNED not in kinds or Arithmetic.UNSIGNED in kinds:
+        return graph
+    signed = {x: _as_signed(x) for x in graph.use_counts if _is_unsigned(x)}
+    nodes = [Node(ops.Convert(), (x,), (signed[x],)) for x in graph.inputs if x in signed]
+    for node in graph.nodes:
+        kept = 1 if isinstance(node.op, ops.Weighted) else len(node.inputs)
+        inputs = (*(signed.get(x, x) for x in node.inputs[:kept]), *node.inputs[kept:])
+        nodes.append(Node(node.op, inputs, tuple(signed.get(y, y) for y in node.outputs)))
+    nodes += [Node(ops.Convert(), (signed[y],), (y,)) for y in graph.outputs if y in signed]
+    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+
+
+def _is_unsigned(x: Tensor) -> bool:
+    return x.dtype is ElementType.UINT8 and can_store(x.encoding)
+
+
+def _as_signed(x: Tensor) -> Tensor:
+    signed = stored_as(x, ElementType.INT8)
+    return Tensor.constant((x.value ^ 0x80).astype(signed.dtype.numpy), signed.quantization) if x.is_constant else signed
