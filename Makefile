@@ -33,8 +33,8 @@ format: $(VENV)/.tools
 docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code
 	cd tests && ../$(BIN)/python -m support.operator_page > ../docs/operators.md
 
-bench: build/peers/.installed  ## time inferd beside the makers' runtimes
-	build/peers/bin/python benchmarks/compare_runtimes.py $(ARGS)
+bench: build/peers/.installed build/triton/.installed build/mlserver/.installed  ## beside other runtimes and servers
+	build/peers/bin/python benchmarks/compare.py $(ARGS)
 
 bench-opencl: build/peers/.installed  ## time the OpenCL driver beside tinygrad's
 	build/peers/bin/python benchmarks/compare_opencl.py $(ARGS)
@@ -42,7 +42,7 @@ bench-opencl: build/peers/.installed  ## time the OpenCL driver beside tinygrad'
 bench-load: build/peers/.installed  ## time and memory to load 1,000 and 10,000 operators
 	build/peers/bin/python benchmarks/load_scaling.py
 
-soak: $(VENV)/.daemon  ## swaps, kills, overload and memory; ARGS may name scenarios
+soak: $(VENV)/.tools  ## swaps, kills, overload and memory; ARGS may name scenarios
 	cd benchmarks && OPENBLAS_NUM_THREADS=1 ../$(BIN)/python -m soak $(ARGS)
 
 clean:
@@ -65,4 +65,13 @@ build/peers/.installed: benchmarks/peers.txt pyproject.toml
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet --editable . --requirement benchmarks/peers.txt
 	build/peers/bin/pip install --quiet --no-deps executorch==1.6.0
+	build/peers/bin/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+# The servers, each apart, since their requirements clash.
+triton_REQUIREMENTS := nvidia-pytriton
+mlserver_REQUIREMENTS := mlserver uvloop==0.21.0
+build/triton/.installed build/mlserver/.installed: build/%/.installed:
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/pip install --quiet $($*_REQUIREMENTS) onnxruntime==1.32.0
 	touch $@

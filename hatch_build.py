@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,12 @@ MEMBERS = (
 LOCAL_WHEEL_VARIABLE = "INFERD_EXECUTORCH_WHEEL"
 DESTINATION = "drivers/inferd_xnnpack/lib"
 GLUE_SOURCES = "drivers/inferd_xnnpack/csrc"
-GLUE_FLAGS = "-std=gnu11 -O3 -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -shared -fPIC"
+GLUE_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -shared -fPIC"
 # The driver loads the widest that the processor can run.
-GLUE_VARIANTS = {"x86_64": {"base": "", "avx2": "-mavx2 -mfma"}, "aarch64": {"base": ""}}
+GLUE_VARIANTS = {
+    "x86_64": {"base": "", "avx2": "-mavx2 -mfma", "avx512": "-mfma -mavx512bw -mavx512dq -mavx512vl -mavx512vnni"},
+    "aarch64": {"base": "", "dotprod": "-march=armv8.2-a+dotprod"},
+}
 
 
 class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -92,10 +96,14 @@ def compile_glue(sources: Path, folder: Path, machine: str) -> None:
     """Into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
     compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {GLUE_FLAGS} {os.environ.get('CFLAGS', '')}")
     libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-Wl,-rpath,$ORIGIN"]
-    for variant, flags in GLUE_VARIANTS[machine].items():
+
+    def build(variant: str, flags: str) -> None:
         (target := folder / f"libglue_{variant}.so").unlink(missing_ok=True)
         command = [*compiler, *flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries, "-o", str(target)]
         try:
             subprocess.run(command, check=True)
         except (OSError, subprocess.CalledProcessError):
             raise SystemExit(f"building inferd needs GCC or Clang, and '{compiler[0]}' failed; set CC") from None
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(build, GLUE_VARIANTS[machine], GLUE_VARIANTS[machine].values()))

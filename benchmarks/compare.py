@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from compare_runtimes import compare_runtimes
+from compare_servers import compare_servers
 from suite import of_corpus, standard
 
 SERVERS = "servers"
@@ -25,8 +26,6 @@ def main() -> None:
     if entries := [entry for entry in entries if is_wanted(entry.name)]:
         compare_runtimes(entries, arguments.rounds)
     if is_wanted(SERVERS):
-        from compare_servers import compare_servers
-
         compare_servers(arguments.rounds)
 
 

@@ -70,7 +70,10 @@ def main() -> None:
         ours = inferd(path, device)
         for _ in range(3):  # tinygrad replays from its third call on
             check_agreement(ours(inputs), theirs(inputs))
-        times = in_turns({"theirs": partial(seconds_per_call, theirs, inputs), "ours": partial(seconds_per_call, ours, inputs)}, rounds)
+        times = in_turns(
+            {"theirs": partial(seconds_per_call, theirs, inputs), "ours": partial(seconds_per_call, ours, inputs)},
+            rounds,
+        )
         medians = " | ".join(f"{statistics.median(each) * 1e3:.1f}" for each in times.values())
         print(f"| {name} | {medians} | {ratio_of(times['ours'], times['theirs'])} | {host_time(ours, inputs)} |")
     print(f"\nOn {device}")

@@ -56,14 +56,17 @@ def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] 
             return _Apart(process, (runtime, path, threads), entry.inputs)
 
         peers = {}
-        for name, path in ((name, path) for path in files for name in peers_for(path, entry.is_float)):
+        for name, path in ((peer, file) for file in files for peer in peers_for(file, entry.is_float)):
             try:
                 peers[name] = start(name, path)
             except RuntimeError as error:
                 print(f"{name} cannot run {entry.name}: {error!s:.100}", file=sys.stderr)
         if not peers:
             return None
-        if threads == 1 and max(min(peer.seconds(5) for _ in range(3)) for peer in peers.values()) < entry.least_seconds:
+        if (
+            threads == 1
+            and max(min(peer.seconds(5) for _ in range(3)) for peer in peers.values()) < entry.least_seconds
+        ):
             return None
         ours = start(INFERD, files[0])
         for peer in peers.values():
@@ -87,4 +90,4 @@ def compare_runtimes(entries: Iterable[Entry], rounds: int) -> None:
             print(f"| {entry.name} | {threads} | {peers} | {own} | {ratio_of(ours, best)} |", flush=True)
     for threads, by_model in ratios.items():
         worst, mean = max(by_model, key=by_model.__getitem__), statistics.geometric_mean(by_model.values())
-        print(f"\nWith {threads} thread(s): the geometric mean is {mean:.2f}, and the worst {by_model[worst]:.2f} ({worst}).")
+        print(f"\nWith {threads} thread(s): geometric mean {mean:.2f}, worst {by_model[worst]:.2f} ({worst}).")

@@ -86,5 +86,7 @@ def export(name: str, path: Path) -> None:
     if path.suffix == ".onnx":
         torch.onnx.export(network.eval(), example, path, input_names=["x"], output_names=["y"], dynamo=False)
         return
-    program = to_edge_transform_and_lower(torch.export.export(network.eval(), example), partitioner=[XnnpackPartitioner()])
+    program = to_edge_transform_and_lower(
+        torch.export.export(network.eval(), example), partitioner=[XnnpackPartitioner()]
+    )
     path.write_bytes(program.to_executorch().buffer)

@@ -25,6 +25,12 @@ def wait_until(condition: Callable[[], object], seconds: float = 300) -> None:
         time.sleep(0.02)
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 @dataclass(frozen=True)
 class Running:
     pid: int
@@ -89,9 +95,7 @@ def _read(path: Path) -> str:
 @contextmanager
 def running(fill: Callable[[Path], object], *settings: str) -> Iterator[Running]:
     """`fill` puts the first models into the directory."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
         (models := Path(name, "models")).mkdir()
         fill(models)

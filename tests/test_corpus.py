@@ -1,5 +1,6 @@
 """The model corpus, through the daemon and its own checker. It is not part of this repository."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +14,11 @@ from support.models import ROOT, load
 SHARED = Path(os.environ.get("INFERD_SHARED", ROOT.parent / "shared"))
 CHECKER = SHARED / "tools" / "check_corpus.py"
 PATTERNS = ["pte_*", "tflite_mobilenet_v2_uint8", "onnx_ultraface_rfb320"]
+TUNED = [
+    *("onnx_ultraface_rfb320", "onnx_vit_tracker", "onnx_yunet_dynamic", "onnx_yunet_qdq_int8"),
+    *("pte_resnet18_pretrained_int8", "tflite_deeplab_v3_uint8", "tflite_mobilenet_v2_uint8"),
+    *("tflite_movenet_lightning_int8", "tflite_ssd_mobilenet_v1_uint8", "tflite_vww_int8", "tflite_yunet_fp16"),
+]
 
 pytestmark = pytest.mark.skipif(not CHECKER.exists(), reason="the model corpus is not there")
 
@@ -40,6 +46,22 @@ def test_every_model_is_right_and_mostly_on_opencl():
 )
 def test_every_model_is_right_with(setting):
     check("--set", f"defaults.{setting}", count=42)
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_a_tuned_plan_is_right(monkeypatch, name):
+    """The checker's requests may all come before the daemon has tuned a model."""
+    monkeypatch.syspath_prepend(CHECKER.parent)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    import check_corpus
+
+    folder = SHARED / "corpus" / name
+    executor = load(next(folder.glob("model.*")), tune_at={})
+    assert executor.description.tuning == "done"
+    for case in sorted(folder.glob("case*.npz")):
+        inputs, wanted = check_corpus.load_case(case)
+        outputs = executor.run(executor.description.method(None), inputs)
+        check_corpus.compare(outputs, wanted, json.loads((folder / "about.json").read_text()))
 
 
 @pytest.mark.parametrize("cap", [1, 2, 3])

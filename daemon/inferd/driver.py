@@ -17,7 +17,18 @@ import msgspec
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError, Node
 from inferd.packed_weights import PackedWeights
 
-__all__ = ["CpuOptions", "Driver", "DriverCache", "DriverError", "DriverOptions", "Executable", "Host", "PackedWeights", "Timing"]
+__all__ = [
+    "CpuOptions",
+    "Driver",
+    "DriverCache",
+    "DriverError",
+    "DriverOptions",
+    "Executable",
+    "Host",
+    "PackedWeights",
+    "Timing",
+    "Turns",
+]
 
 
 class DriverError(InferdError):
@@ -76,6 +87,19 @@ class Timing(NamedTuple):
     method: str = ""
 
 
+class Turns(NamedTuple):
+    """How a graph is run again and again. The numbers are positions among its inputs and outputs."""
+
+    #: At least 1.
+    number: int
+    #: The inputs that are given with one more axis in front, and change to their next row at each turn.
+    scanned: frozenset[int]
+    #: By input: the output, of the same type and shape, whose value it takes after each turn.
+    fed: Mapping[int, int]
+    #: The outputs that are wanted of every turn.
+    stacked: tuple[int, ...]
+
+
 class Executable(ABC):
     """A prepared graph. It frees what it holds when the last reference to it goes."""
 
@@ -86,6 +110,10 @@ class Executable(ABC):
         Inputs have the graph's types and shapes, any strides, and must not be written to. Outputs stay valid until
         the next run, and may be views of inputs. Raises `OperandError` if the inputs' values are at fault.
         """
+
+    def run_turns(self, inputs: Sequence[Array], turns: Turns) -> Sequence[Array] | None:
+        """The last turn's outputs, and then the stacks. None leaves the loop to the caller."""
+        return None
 
 
 _Options = TypeVar("_Options", bound=DriverOptions)

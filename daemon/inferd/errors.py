@@ -7,6 +7,14 @@ class ConfigError(InferdError):
     """The config, or a command's arguments, cannot be used."""
 
 
+class HttpError(InferdError):
+    """One that only HTTP has a meaning for. The headers are whole lines."""
+
+    def __init__(self, status: int, text: str, headers: bytes = b"") -> None:
+        super().__init__(text)
+        self.status, self.headers = status, headers
+
+
 class BadRequestError(InferdError):
     pass
 

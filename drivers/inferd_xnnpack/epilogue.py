@@ -22,7 +22,7 @@ def operand_of(x: Tensor) -> dict[str, object]:
 def epilogue_of(layer: FusedLayer, method: Method, keep: Callable[[Array], Any]) -> dict[str, object]:
     """Sums count steps of the input, and results count steps of their own grid. A variable scale is bound later."""
     own, grid = layer.head.output, layer.weights.quantization
-    scale = np.float64(scale_of(layer.input)) * (grid.scale if grid and method is Method.IM2COL_INT16 else 1)
+    scale = np.float64(scale_of(layer.input)) * (grid.scale if grid and method.element_bytes < 4 else 1)
     if layer.scale and layer.scale.is_constant:
         scale = scale * layer.scale.value
     bias = next((x.real_value() for x in (*layer.head.inputs[2:], layer.shift) if x), np.zeros(()))

@@ -19,6 +19,8 @@ class FusedLayer:
     nodes: tuple[Node, ...]
     #: Whether the input is quantised, or floats that are whole and no larger than such steps.
     has_whole_input: bool
+    #: Whether it is such floats, and no two of them are further apart.
+    has_narrow_input: bool
     #: For each channel: what the layer's result is multiplied by, and what is then added.
     scale: Tensor | None = None
     shift: Tensor | None = None
@@ -75,11 +77,19 @@ class Fuser:
     def layer_at(self, head: Node) -> FusedLayer:
         x, weights, *bias = head.inputs
         largest = max(map(abs, self._ranges.get(x, (np.inf,))))
-        layer = FusedLayer((head,), bool(x.quantization) or largest <= LARGEST_STEP)
+        layer = FusedLayer((head,), bool(x.quantization) or largest <= LARGEST_STEP, self._is_narrow(x))
         if head.output in self._ranges and weights.quantization and not bias and layer.op.activation == ops.UNBOUNDED:
             layer = self._with_scaling(layer)
         node, other = self._next(layer, "add", lambda x: is_operand(x) and x.shape == layer.output.shape)
         return replace(layer, nodes=(*layer.nodes, node), residual=other) if node else layer
+
+    def _is_narrow(self, x: Tensor) -> bool:
+        if x not in self._ranges:
+            return False
+        (low, high), node = self._ranges[x], self._graph.producers[x]
+        is_shifted = node.op.label in ("add", "subtract") and set(node.inputs[1].shape) <= {1}
+        keeps_distances = is_shifted or isinstance(node.op, ops.Reshape | ops.Transpose | ops.Slice)
+        return high - low <= LARGEST_STEP or (keeps_distances and self._is_narrow(node.inputs[0]))
 
     def _with_scaling(self, layer: FusedLayer) -> FusedLayer:
         """Of sums of integers, whose scale is known only at run time. Passes have folded any other into the weights."""

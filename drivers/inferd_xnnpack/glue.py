@@ -6,8 +6,11 @@ from typing import Any
 from inferd.driver import DriverError
 from inferd_xnnpack.library import LIBRARIES, library
 
+#: The widest first.
+VARIANTS = ("avx512", "avx2", "dotprod", "base")
 
-def _open(variant: str) -> Any:
+
+def open_variant(variant: str) -> Any:
     try:
         return library().ffi.dlopen(str(LIBRARIES / f"libglue_{variant}.so"))
     except OSError as error:
@@ -17,5 +20,5 @@ def _open(variant: str) -> Any:
 @cache
 def glue() -> Any:
     """The build with the widest vectors that this processor has."""
-    base = _open("base")
-    return _open("avx2") if base.has_avx2() else base
+    base = open_variant("base")
+    return open_variant(next(variant for variant in VARIANTS if base.can_run(variant.encode())))

@@ -10,12 +10,13 @@ from inferd_xnnpack.epilogue import epilogue_of, operand_of
 from inferd_xnnpack.fusion import FusedLayer
 from inferd_xnnpack.glue import glue
 from inferd_xnnpack.library import check, library
-from inferd_xnnpack.matrices import matrix_count, packed_for
+from inferd_xnnpack.matrices import matrix_count, packed_for, signed_zero_points
 from inferd_xnnpack.methods import Method
 from inferd_xnnpack.stage import Resources, Stage
 
 _LINE_BYTES = 64
 _FLOAT_BYTES = 4
+_ROW_TERM_BYTES = 8
 
 
 def _padded(count: int, multiple: int) -> int:
@@ -44,7 +45,10 @@ class HelpedLayer(Stage):
         self.context = c = library().ffi.new("layer*", fields | _geometry(layer))
         c.weights, c.threads = library().pointer(weights), resources.pool.size
         if method is Method.DEPTHWISE:
-            self.function, c.thread_bytes = glue().run_depthwise, _padded(glue().depthwise_scratch_bytes(c), _LINE_BYTES)
+            self.function, c.thread_bytes = (
+                glue().run_depthwise,
+                _padded(glue().depthwise_scratch_bytes(c), _LINE_BYTES),
+            )
         else:
             self.function = glue().run_dense
             self._lay_out_matrices(layer, method, weights.nbytes)
@@ -52,18 +56,24 @@ class HelpedLayer(Stage):
 
     def _lay_out_matrices(self, layer: FusedLayer, method: Method, weight_bytes: int) -> None:
         c, lanes, matrices, span = self.context, glue().vector_lanes(), matrix_count(method), method.tile or 1
-        is_integer = method is Method.IM2COL_INT16
+        c.element_bytes, is_integer = method.element_bytes, method.element_bytes < _FLOAT_BYTES
         depth = c.channels * (1 if method.tile else c.y.kernel * c.x.kernel)
         is_in_place = layer.op.row_rank(layer.weights.shape) == 1 and not (is_integer or layer.input.quantization)
         c.tile, c.weights_bytes = method.tile, weight_bytes // matrices
         c.rows = c.images * -(-c.y.output_size // span) * -(-c.x.output_size // span)
         # Whole vectors are written, and a patch's last one may begin at its last element.
-        c.left_stride = depth if is_in_place else _padded(depth if method.tile else depth + 2 * lanes - 1, lanes)
+        vector = lanes * _FLOAT_BYTES // c.element_bytes
+        c.left_stride = depth if is_in_place else _padded(depth if method.tile else depth + vector - 1, lanes)
+        if method is Method.IM2COL_INT8:
+            c.left_stride = _padded(depth + vector - 1 + _ROW_TERM_BYTES, vector)
+            c.has_weight_zeros = bool(signed_zero_points(layer.weights).any())
         c.sums_stride = _padded(layer.channels, lanes)
-        left, sums = c.left_stride * (2 if is_integer else _FLOAT_BYTES), c.sums_stride * _FLOAT_BYTES
+        left, sums = c.left_stride * c.element_bytes, c.sums_stride * _FLOAT_BYTES
         c.block_rows, c.shares_blocks = choose_blocking(c.rows, matrices * (left + sums), weight_bytes, c.threads)
         # An odd number of cache lines, so that the matrices do not compete for the same sets.
-        c.left_bytes, c.sums_bytes = (_padded(c.block_rows * row, 2 * _LINE_BYTES) + _LINE_BYTES for row in (left, sums))
+        c.left_bytes, c.sums_bytes = (
+            _padded(c.block_rows * row, 2 * _LINE_BYTES) + _LINE_BYTES for row in (left, sums)
+        )
         if is_in_place:
             c.left_bytes = 0
         block_bytes = matrices * (c.left_bytes + c.sums_bytes)

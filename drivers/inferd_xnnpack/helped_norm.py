@@ -35,7 +35,9 @@ class HelpedNorm(Stage):
         assert isinstance(norm.op, ops.LayerNorm)
         self.tensors = (*(additions[0].inputs if additions else norm.inputs[:1]), norm.output)
         outer, row = norm.output.fixed_shape[: norm.op.axis], norm.output.fixed_shape[norm.op.axis :]
-        scale, shift = (self._keep(np.full((1,) * len(outer) + row, x.real_value(), np.float32)) for x in norm.inputs[1:])
+        scale, shift = (
+            self._keep(np.full((1,) * len(outer) + row, x.real_value(), np.float32)) for x in norm.inputs[1:]
+        )
         fields = {"rows": math.prod(outer), "channels": math.prod(row), "epsilon": norm.op.epsilon}
         self.context = library().ffi.new("layer_norm*", {"scale": scale, "shift": shift, **fields})
         self.function = glue().run_layer_norm

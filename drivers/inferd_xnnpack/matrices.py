@@ -22,11 +22,13 @@ def matrix_count(method: Method) -> int:
 def packed_for(method: Method, weights: Tensor, cache: WeightsCache) -> Array:
     """Bytes. Several matrices follow each other, all of one size."""
     columns, depth = weights.fixed_shape[0], math.prod(weights.fixed_shape[3 if method.tile else 1 :])
-    lanes = glue().vector_lanes()
+    lanes, panel = glue().vector_lanes(), glue().panel_columns()
     if method is Method.DEPTHWISE:
         return cache.packed((method, lanes, weights), lambda: _in_panels(_real(weights), lanes, 1))
     if method is Method.IM2COL_INT16:
-        return cache.packed((method, lanes, weights), lambda: _in_panels(_steps(weights), 2 * lanes, 2))
+        return cache.packed((method, panel, weights), lambda: _in_panels(_steps(weights), panel, 2))
+    if method is Method.IM2COL_INT8:
+        return cache.packed((method, panel, weights), lambda: _byte_panels(weights, panel))
     layout, null = library().ffi.new("packed_layout*"), library().ffi.NULL
     check("packing", glue().pack_matrix(depth, columns, null, null, layout))
 
@@ -48,6 +50,20 @@ def _steps(weights: Tensor) -> Array:
     assert weights.quantization
     rows = weights.value.reshape(len(weights.value), -1).astype(np.int16)
     return rows - weights.quantization.zero_point.astype(np.int16).reshape(-1, 1)
+
+
+def signed_zero_points(weights: Tensor) -> Array:
+    """For each column, as if the weights were stored signed."""
+    assert weights.quantization
+    zero_points = weights.quantization.zero_point.astype(np.int32).reshape(-1) - 128 - weights.dtype.limits[0]
+    return np.broadcast_to(zero_points, len(weights.value))
+
+
+def _byte_panels(weights: Tensor, width: int) -> Array:
+    steps, zero_points = _steps(weights), signed_zero_points(weights)
+    terms = _in_panels(np.stack([steps.sum(1, np.int32), zero_points], 1), width, 1).view(np.int8)
+    values = _in_panels((steps + zero_points[:, None].astype(np.int16)).astype(np.int8), width, 4)
+    return readable(np.concatenate([terms, values], 1))
 
 
 def _in_panels(weights: Array, width: int, run: int) -> Array:

@@ -5,6 +5,7 @@ import math
 
 from inferd.graph import ops
 from inferd_xnnpack.fusion import LARGEST_STEP, FusedLayer
+from inferd_xnnpack.glue import glue
 
 #: So many products of two steps fit an int32.
 _DEEPEST_SUM = 2**31 // LARGEST_STEP**2
@@ -21,10 +22,17 @@ class Method(enum.StrEnum):
     IM2COL = "im2col"
     #: Patches as rows of the helper's product of 16-bit integers.
     IM2COL_INT16 = "im2col-int16"
+    #: The same with bytes, where the processor has a dot product of those.
+    IM2COL_INT8 = "im2col-int8"
     WINOGRAD_2 = "winograd-2x2"
     WINOGRAD_4 = "winograd-4x4"
     #: The helper's depthwise convolution.
     DEPTHWISE = "depthwise"
+
+    @property
+    def element_bytes(self) -> int:
+        """Of what is multiplied."""
+        return {Method.IM2COL_INT8: 1, Method.IM2COL_INT16: 2}.get(self, 4)
 
     @property
     def tile(self) -> int:
@@ -42,7 +50,13 @@ def possible_methods(layer: FusedLayer) -> list[Method]:
     has_small_weights = grid and layer.weights.dtype.size == 1 and grid.axis in (None, 0) and not grid.block_size
     if layer.has_whole_input and has_small_weights and math.prod(shape[1:]) <= _DEEPEST_SUM:
         methods.append(Method.IM2COL_INT16)
-    is_dense_3x3 = isinstance(op, ops.Conv) and shape[1:3] == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+        if glue().multiplies_bytes() and (
+            layer.input.quantization or (layer.has_narrow_input and op.row_rank(shape) == 1)
+        ):
+            methods.append(Method.IM2COL_INT8)
+    is_dense_3x3 = (
+        isinstance(op, ops.Conv) and shape[1:3] == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+    )
     # Sums of whole floats must come out whole, and Winograd's would not.
     if is_dense_3x3 and (layer.input.quantization or not layer.weights.quantization):
         methods += [Method.WINOGRAD_2, Method.WINOGRAD_4]
@@ -50,7 +64,7 @@ def possible_methods(layer: FusedLayer) -> list[Method]:
 
 
 def enlarges_weights(layer: FusedLayer, method: Method) -> bool:
-    return method is not Method.DIRECT and bool(method.tile or layer.weights.quantization)
+    return method not in (Method.DIRECT, Method.IM2COL_INT8) and bool(method.tile or layer.weights.quantization)
 
 
 def is_promising(layer: FusedLayer, method: Method) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from inferd.driver import Executable, Host
+from inferd.driver import Executable, Host, Turns
 from inferd.graph import Array, Graph, Tensor
 from inferd_xnnpack.arena import Arena, lay_out
 from inferd_xnnpack.glue import glue
@@ -22,13 +22,22 @@ def _bytes_of(x: Tensor | Stage) -> int:
     return x.scratch_bytes if isinstance(x, Stage) else math.prod(x.fixed_shape) * x.dtype.size
 
 
+def _transfer(target: Array, source: Array) -> tuple[Any, ...]:
+    """The one with an axis more moves on by a row at each turn."""
+    size = (target if target.ndim < source.ndim else source).nbytes
+    steps = size * (target.ndim > source.ndim), size * (source.ndim > target.ndim)
+    return library().pointer(target), library().pointer(source), size, *steps
+
+
 class Program(Executable):
     def __init__(self, graph: Graph, stages: Sequence[Stage], arena: Arena, pool: ThreadPool, host: Host) -> None:
         self.stages, self._pool, self._host = stages, pool, host
         # Pages that are never written, such as those of an input that is read in place, take no memory.
         buffers = {x: allocate(x.fixed_shape, x.dtype.numpy) for x in graph.inputs + graph.outputs}
         self._inputs, self._outputs = [(x, buffers[x]) for x in graph.inputs], [buffers[y] for y in graph.outputs]
-        uses = [[x for x in (*stage.tensors, stage) if x not in buffers] for stage in stages]
+        uses: list[list[Tensor | Stage]] = [
+            [*(x for x in stage.tensors if x not in buffers), stage] for stage in stages
+        ]
         offsets, size = lay_out(uses, {x: _bytes_of(x) for used in uses for x in used})
         self._memory = arena.memory(size)
         self._pointers: dict[Tensor | Stage, Any] = {x: library().pointer(buffer) for x, buffer in buffers.items()}
@@ -41,6 +50,22 @@ class Program(Executable):
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         self._run(inputs, self._null)
         return self._outputs
+
+    def run_turns(self, inputs: Sequence[Array], turns: Turns) -> Sequence[Array]:
+        buffers, outputs = [buffer for _, buffer in self._inputs], self._outputs
+        for at, ((tensor, buffer), value) in enumerate(zip(self._inputs, inputs, strict=True)):
+            self._move(tensor, buffer)
+            if at not in turns.scanned:
+                buffer[...] = value
+        rows = {at: np.ascontiguousarray(inputs[at]) for at in turns.scanned}
+        stacks = [np.empty((turns.number, *outputs[at].shape), outputs[at].dtype) for at in turns.stacked]
+        before = [_transfer(buffers[at], each) for at, each in rows.items()]
+        after = [_transfer(stack, outputs[at]) for stack, at in zip(stacks, turns.stacked, strict=True)]
+        after += [_transfer(buffers[at], outputs[source]) for at, source in turns.fed.items()]
+        self._pool.use(self._host.threads)
+        stages, transfers = (self._table, len(self.stages), self._pool.handle), before + after
+        check("a loop", glue().run_turns(*stages, turns.number, transfers, len(before), len(transfers)))
+        return [*outputs, *stacks]
 
     def timed(self, inputs: Sequence[Array]) -> list[float]:
         """The seconds of each stage in one run."""

@@ -32,4 +32,6 @@ def _is_unsigned(x: Tensor) -> bool:
 
 def _as_signed(x: Tensor) -> Tensor:
     signed = stored_as(x, ElementType.INT8)
-    return Tensor.constant((x.value ^ 0x80).astype(signed.dtype.numpy), signed.quantization) if x.is_constant else signed
+    return (
+        Tensor.constant((x.value ^ 0x80).astype(signed.dtype.numpy), signed.quantization) if x.is_constant else signed
+    )

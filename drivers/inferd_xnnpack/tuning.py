@@ -46,12 +46,19 @@ class Chooser:
     """For one graph. A choice holds for every size of input, so that a layer's weights are packed only once."""
 
     def __init__(self, graph: Graph, host: Host, resources: Resources, may_enlarge: bool) -> None:
-        self._graph, self._stored, self._resources, self._may_enlarge = graph, host.packed_weights, resources, may_enlarge
+        self._graph, self._stored, self._resources, self._may_enlarge = (
+            graph,
+            host.packed_weights,
+            resources,
+            may_enlarge,
+        )
         self._is_tuning = host.is_tuning
         self._measured: dict[Hashable, Method] = {}
 
     def __call__(self, layer: FusedLayer) -> Method:
-        key = self._stored.key("method", layer.op, layer.input.encoding, layer.head.output.encoding, *layer.head.inputs[1:])
+        key = self._stored.key(
+            "method", layer.op, layer.input.encoding, layer.head.output.encoding, *layer.head.inputs[1:]
+        )
         if (recorded := self._stored.get(key)) is not None:
             method = Method(recorded.tobytes().decode())
             return method if method in possible_methods(layer) else Method.DIRECT

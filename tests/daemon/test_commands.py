@@ -49,6 +49,24 @@ def test_explain_says_what_runs_where_and_why():
     assert step["reason"] == "not on xnnpack: 8-bit quantisation needs feature level 2, and it is at level 1"
 
 
+def test_a_profile_has_every_operation_once_with_its_work():
+    arguments = ["explain", ROOT / "examples/models/digits.onnx", ROOT / "examples/seven.json", "--profile"]
+    view = json.loads(inferd(*arguments, "--json").stdout)
+    assert sum(len(row["operations"]) for row in view["profile"]) == sum(step["operations"] for step in view["steps"])
+    assert [row["macs"] for row in view["profile"] if row["macs"]] == [64 * 64, 64 * 10]
+    assert all(row["seconds"] > 0 for row in view["profile"])
+    assert re.search(r"reference +arg_max +\[1\] +[\d.]+ +[\d.]+%", inferd(*arguments).stdout)
+
+
+def test_bench_measures_each_driver_or_says_why_not():
+    arguments = ["bench", ROOT / "examples/models/digits.onnx", "--seconds=0.05", "--set=drivers.opencl.device=no such"]
+    opencl, xnnpack, reference = json.loads(inferd(*arguments, "--json").stdout)["drivers"]
+    assert set(opencl) == {"driver", "reason"}
+    assert 0 < xnnpack["share"] < reference["share"] == 1
+    assert 0 < xnnpack["seconds"]["p50"] <= xnnpack["seconds"]["p90"] <= xnnpack["seconds"]["p99"]
+    assert re.search(r"p99 ms(.|\n)*xnnpack(.|\n)*without opencl", inferd(*arguments).stdout)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -102,7 +102,7 @@ def test_concurrent_requests_get_their_own_answers(daemon):
         ("echo_FLOAT", b"", "not valid JSON"),
         ("echo_FLOAT", b'{"inputs": [', "not valid JSON"),
         ("echo_FLOAT", b"\xff\xfe\xfd", "not valid JSON"),
-        ("echo_FLOAT", b"[" * 100_000, "not valid JSON"),
+        ("echo_FLOAT", b"[" * 100_000, "nested more than 64 deep"),
         ("echo_FLOAT", [], "Expected `object`, got `array`"),
         ("echo_FLOAT", {}, "missing inputs ['x']"),
         ("echo_FLOAT", {"inputs": [{"name": "x"}]}, "invalid input 'x': Object missing required field `datatype`"),

@@ -165,6 +165,22 @@ def test_waiting_requests_run_as_one_batch_and_a_bad_one_fails_alone(tmp_path):
         assert sorted(stage.values) == [[10], [11, 12, 13, 14], [15], [15, 66], [20], [21], [66]]
 
 
+def test_quick_requests_travel_together_and_each_gets_its_own_answer_or_error(tmp_path):
+    put(tmp_path / "site/sitecustomize.py", b"from inferd.scheduling import jobs; jobs._BUNDLE_SECONDS = 999")
+    with staged(tmp_path, ["quick", "other"]) as stage:
+        stage.send("quick", 10, 10).result()
+        stage.order(66, "reject")
+        for first, last in ((20, 23), (30, 66)):
+            stage.occupy("other", first)
+            replies = [stage.queue("quick", value, 0) for value in (first + 1, first + 2, last)]
+            rival = stage.queue("other", first + 9, 0, 0)
+            stage.release(first)
+            assert [reply.result().data for reply in replies[:2]] == [[first + 2, 1], [first + 3, 1]]
+            assert (replies[2].result().status, rival.result().status) == (400 if last == 66 else 200, 200)
+        # Were they to go one by one, the other model would have its turn after the first.
+        assert [values[0] for values in stage.values[:6]] == [10, 20, 21, 22, 23, 29]
+
+
 def test_a_request_waits_for_its_batch_to_fill_but_no_longer_than_it_may(tmp_path):
     settings = ("defaults.max_batch=2", "models.patient.batch_delay=999", "models.brief.batch_delay=0.05")
     with staged(tmp_path, ["patient", "brief"], *settings) as stage:

@@ -12,6 +12,7 @@ from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.registry import open_driver
 from inferd_xnnpack.packing import WeightsCache
+from inferd_xnnpack.program import Program
 from support.daemon import eventually
 from support.graphs import build, constant, executor_of, quantized, random_inputs, real, run
 from support.models import assert_close
@@ -113,3 +114,24 @@ def test_python_runs_while_xnnpack_does():
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+@pytest.mark.parametrize("width", [8, None])
+def test_a_scan_is_one_call_whatever_its_length(monkeypatch, width):
+    def loop(builder, a, b, rows, gain):
+        inner, (x, y, row, factor) = builder.nested(), (real(2, width) for _ in range(4))
+        mixed = inner.binary(ops.BinaryFunction.MULTIPLY, inner.binary(ops.BinaryFunction.SUBTRACT, x, row), factor)
+        results = inner.unary(ops.UnaryFunction.TANH, y), inner.binary(ops.BinaryFunction.ADD, mixed, x)
+        body = inner.finish([x, y, row, factor], [*results, mixed, results[0]])
+        return builder.add_node(ops.Scan(carried=2, scanned=1), [a, b, rows, gain], [body])
+
+    executor, runs = (
+        executor_of(graph := build(loop, real(2, width), real(2, width), real(None, 2, width), real(2, width))),
+        [],
+    )
+    monkeypatch.setattr(Program, "run", lambda self, inputs: runs.append(self))
+    for turns in (5, 1, 40):
+        a, b, gain = (constant(2, 8, seed=seed).value for seed in range(3))
+        inputs = [a, b, constant(turns, 2, 8).value[::-1], gain]
+        assert_close(executor.run("forward", inputs), run(graph, inputs), 1e-5)
+    assert not runs

@@ -45,13 +45,13 @@ def with_cpu_device(settings):
     return settings | {"options": options | {"opencl": {"allow_cpu_device": True, **options.get("opencl", {})}}}
 
 
-def load(path, **settings):
+def load(path, tune_at=None, **settings):
     """The executor of a model file, in strict mode. A driver that fails its trial is a failure, not a fallback."""
     compiler = Compiler(ModelFiles(path), ModelSettings(strict_slices=True, **with_cpu_device(settings)))
     if "opencl" in settings.get("drivers", ()):
         compiler.open_devices()
         assert "opencl" in compiler.drivers, compiler.passed_over
-    executor = compiler.compile()[1]
+    executor = compiler.compile(None, tune_at)[1]
     assert not [why for why in executor.description.passed_over.values() if "trial" in why]
     return executor
 

@@ -18,8 +18,8 @@ from inferd_reference import ReferenceDriver
 
 class PuppetOptions(CpuOptions, frozen=True):
     folder: str = ""
-    #: The processor time that each run wastes.
-    seconds: float = 0
+    #: The processor time that each run wastes. Quicker ones would be bundled.
+    seconds: float = 0.001
 
 
 class PuppetDriver(Driver):

@@ -3,59 +3,50 @@
 import asyncio
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from inferd.api.series import Durations
 from inferd.api.service import Service
 from inferd.machine.thermal import Thermals, read_thermals
-from inferd.scheduling.jobs import Inference
-from inferd.scheduling.served import ServedModel
 
 _MODEL = ["model", "version"]
-_BUCKETS = [round(step * 10.0**power, 6) for power in range(-4, 2) for step in (1, 2.5, 5)]
 
 _Samples = Iterable[tuple[Sequence[object], float]]
 
 
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._service, self._thermals = service, Thermals()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self._per_version: list[Counter | Histogram] = []
-        self._requests = self._counter("requests", "Inference requests, by HTTP status.", "status")
-        self._dropped = self._counter("requests_dropped", "Requests that were not run, by cause.", "cause")
-        self._runs = self._counter("runs", "Runs that succeeded; a batch is one.", "threads")
-        self._total = self._histogram("request", "From a request's whole body to its encoded reply.")
-        self._queue = self._histogram("queue", "From a request's whole body to the start of its run.")
-        self._compute = self._histogram("compute", "Spent in a driver for one request.", "driver")
-        service.repository.promoter.on_retired.append(self._forget)
-
-    def count(self, model: ServedModel, status: int, cause: str | None = None) -> None:
-        if model.descriptor >= 0:  # or its series have been forgotten
-            self._requests.labels(model.name, model.version, status).inc()
-            if cause:
-                self._dropped.labels(model.name, model.version, cause).inc()
-
-    def observe(self, model: ServedModel, inference: Inference, seconds: float) -> None:
-        self._total.labels(model.name, model.version).observe(seconds)
-        self._queue.labels(model.name, model.version).observe(inference.queue_seconds)
-        if inference.leads_run:
-            self._runs.labels(model.name, model.version, inference.threads).inc()
-        for driver, spent in inference.compute_seconds.items():
-            self._compute.labels(model.name, model.version, driver).observe(spent)
 
     async def render(self) -> bytes:
         self._thermals = await asyncio.to_thread(read_thermals, self._service.config.scheduler.sysfs)
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_requests()
         yield from self._of_models()
         yield from self._of_devices()
         yield from self._of_daemon()
+
+    def _of_requests(self) -> Iterator[Metric]:
+        series = self._service.series.items()
+        for name, text, label, counts in (
+            ("requests", "Inference requests, by HTTP status.", "status", attrgetter("requests")),
+            ("requests_dropped", "Requests that were not run, by cause.", "cause", attrgetter("dropped")),
+            ("runs", "Runs that succeeded; a batch is one.", "threads", attrgetter("runs")),
+        ):
+            samples = (((*key, value), count) for key, each in series for value, count in counts(each).items())
+            yield _counts(name, text, [*_MODEL, label], samples)
+        totals = ((key, each.total) for key, each in series)
+        yield _histogram("request", "From a request's whole body to its encoded reply.", _MODEL, totals)
+        waits = ((key, each.queue) for key, each in series)
+        yield _histogram("queue", "From a request's whole body to the start of its run.", _MODEL, waits)
+        runs = (((*key, driver), spent) for key, each in series for driver, spent in each.compute.items())
+        yield _histogram("compute", "Spent in a driver for one request.", [*_MODEL, "driver"], runs)
 
     def _of_models(self) -> Iterator[Metric]:
         catalog, dispatcher = self._service.catalog, self._service.dispatcher
@@ -110,23 +101,6 @@ class Metrics(Collector):
         yield _gauge("temperature_celsius", "By thermal zone.", ["zone"], _by_label(thermals.celsius))
         yield _gauge("throttled", "1 while the cores are being slowed, else 0.", ["by"], _by_label(thermals.throttled))
 
-    def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        self._per_version.append(made := Counter(f"inferd_{name}", text, [*_MODEL, *labels], registry=self._registry))
-        return made
-
-    def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
-        made = Histogram(
-            f"inferd_{name}_duration_seconds", text, [*_MODEL, *labels], registry=self._registry, buckets=_BUCKETS
-        )
-        self._per_version.append(made)
-        return made
-
-    def _forget(self, model: ServedModel) -> None:
-        """Or months of new versions would leave months of series."""
-        if model.version not in self._service.catalog.versions(model.name):
-            for metric in self._per_version:
-                metric.remove_by_labels({"model": model.name, "version": str(model.version)})
-
 
 def _by_label(values: Mapping[str, float]) -> _Samples:
     return (([label], value) for label, value in values.items())
@@ -138,6 +112,15 @@ def _gauge(name: str, text: str, labels: list[str], samples: _Samples) -> Metric
 
 def _counts(name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
     return _filled(CounterMetricFamily(f"inferd_{name}", text, labels=labels), samples)
+
+
+def _histogram(
+    name: str, text: str, labels: list[str], samples: Iterable[tuple[Sequence[object], Durations]]
+) -> Metric:
+    family = HistogramMetricFamily(f"inferd_{name}_duration_seconds", text, labels=labels)
+    for values, durations in samples:
+        family.add_metric([*map(str, values)], durations.buckets, durations.seconds)
+    return family
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:

@@ -4,22 +4,18 @@ import asyncio
 import gc
 import logging
 import signal
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from pathlib import Path
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
-
 from inferd import __version__
-from inferd.api.routes import make_application
+from inferd.api.routes import make_handler
 from inferd.api.service import Service
-from inferd.config import Address, Config
-from inferd.errors import ConfigError
+from inferd.config import Config
+from inferd.http.connection import Clients
+from inferd.http.server import HttpServer
 from inferd.machine.memory import trim_heap
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.upkeep import keep_up
@@ -37,21 +33,19 @@ async def serve(root: Path, config: Config, read_config: Callable[[], Config], s
     async with AsyncExitStack() as stack:
         service = Service(root, config, spawner)
         stack.push_async_callback(service.dispatcher.stop)
-        application, requests = make_application(service), _Requests()
-        application.middlewares.insert(0, requests.follow)
-        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-        # A handler is cancelled when its client goes, which takes the request out of its queue.
-        runner = web.AppRunner(
-            application, access_log=None, shutdown_timeout=_SECONDS_TO_FLUSH, handler_cancellation=True
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
+        server = HttpServer(Clients(make_handler(service), config.server.client_timeout, config.server.max_connections))
+        stack.callback(server.close)
+
+        def reload() -> None:
+            service.reload(read_config)
+            limits = service.config.server
+            server.clients.timeout, server.clients.limit = limits.client_timeout, limits.max_connections
 
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_signal_handler(signal.SIGHUP, service.reload, read_config)
+        loop.add_signal_handler(signal.SIGHUP, reload)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        address = await _listen(runner, config.server.listen, stack)
+        address = await server.listen(config.server.listen)
         _logger.info("inferd %s serves %s on %s", __version__, root, address)
         _logger.info("its cores are %s", service.dispatcher.cores.topology)
         gc.collect()
@@ -62,7 +56,7 @@ async def serve(root: Path, config: Config, read_config: Callable[[], Config], s
             chores = [tasks.create_task(service.repository.run())]
             chores.append(tasks.create_task(keep_up(service.dispatcher, lambda: service.config)))
             await stop.wait()
-            await _drain(service, runner, requests)
+            await _drain(service, server)
             for chore in chores:
                 chore.cancel()
 
@@ -75,60 +69,9 @@ def _started_threads() -> ThreadPoolExecutor:
     return threads
 
 
-async def _drain(service: Service, runner: web.AppRunner, requests: "_Requests") -> None:
+async def _drain(service: Service, server: HttpServer) -> None:
     _logger.info("stopping")
     service.is_draining = True
-    for site in runner.sites:
-        await site.stop()
-    await requests.drain(service.config.server.drain_timeout)
+    await server.drain(service.config.server.drain_timeout)
     service.dispatcher.give_up("the daemon had to stop before the request was done (server.drain_timeout)")
-
-
-class _Requests:
-    """Those under way. aiohttp's own shutdown stops reading, so it would cut off a body that is still arriving."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._is_draining = False
-        self._drained = asyncio.Event()
-
-    @web.middleware
-    async def follow(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._count += 1
-        try:
-            response = await handler(request)
-        finally:
-            self._count -= 1
-            if self._is_draining and not self._count:
-                self._drained.set()
-        if self._is_draining:
-            response.force_close()
-        return response
-
-    async def drain(self, seconds: float) -> None:
-        self._is_draining = True
-        if self._count:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._drained.wait(), seconds)
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for each malformed request, with which one client could fill the disk."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
-
-
-async def _listen(runner: web.AppRunner, address: Address, stack: AsyncExitStack) -> Address:
-    """Returns the address with the port that was chosen, if it was 0."""
-    try:
-        if address.port is not None:
-            await web.TCPSite(runner, address.host, address.port).start()
-            return Address(address.host, runner.addresses[0][1])
-        with socket.socket(socket.AF_UNIX) as probe:
-            # The loop replaces whatever socket is at the path, also one that another daemon is answering on.
-            if probe.connect_ex(address.host) == 0:
-                raise ConfigError(f"cannot listen on {address}: another process does")
-        await web.UnixSite(runner, address.host).start()
-    except OSError as error:
-        raise ConfigError(f"cannot listen on {address}: {error.strerror or error}") from None
-    stack.callback(Path(address.host).unlink, missing_ok=True)
-    return address
+    await server.drain(_SECONDS_TO_FLUSH)

@@ -1,11 +1,13 @@
 """The parts of a running daemon that routes and metrics look at, and how a new config reaches them."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from inferd.api.series import Series
 from inferd.config import Config
 from inferd.errors import ConfigError
 from inferd.log import configure_logging
@@ -14,6 +16,7 @@ from inferd.repository import ModelRepository
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.limits import HeldBytes
+from inferd.scheduling.served import ServedModel
 from inferd.scheduling.upkeep import follow_cores
 
 _logger = logging.getLogger(__name__)
@@ -32,6 +35,9 @@ class Service:
             raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
         self.catalog = self.repository.catalog
         self.held = HeldBytes(config.server.max_held_size)
+        #: By name and version.
+        self.series: dict[tuple[str, int], Series] = defaultdict(Series)
+        self.repository.promoter.on_retired.append(self._forget)
         self.is_draining = False
         #: False if the last reload found a bad config.
         self.is_config_current = True
@@ -39,6 +45,11 @@ class Service:
     @property
     def config(self) -> Config:
         return self.catalog.config
+
+    def series_of(self, model: ServedModel) -> Series:
+        """What is added for a version that has been forgotten is lost."""
+        key = model.name, model.version
+        return self.series[key] if model.descriptor >= 0 else self.series.get(key) or Series()
 
     def reload(self, read_config: Callable[[], Config]) -> None:
         """All of the new config applies, or none of it."""
@@ -56,6 +67,11 @@ class Service:
         follow_cores(self.dispatcher, read_topology(config.scheduler.sysfs), config)
         self.is_config_current = True
         _logger.info("the config is reloaded")
+
+    def _forget(self, model: ServedModel) -> None:
+        """Or months of new versions would leave months of series."""
+        if model.version not in self.catalog.versions(model.name):
+            self.series.pop((model.name, model.version), None)
 
     def _with_fixed_keys(self, config: Config) -> Config:
         for table, key in _FIXED_KEYS:

@@ -1,6 +1,5 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `serve` never loads a reader."""
 
-import os
 import signal
 from collections.abc import Callable
 from contextlib import closing
@@ -41,6 +40,7 @@ def _configurable(command: _Command) -> _Command:
     return file(assignments(command))
 
 
+_inputs = click.argument("inputs", nargs=-1, metavar="[[NAME=]FILE]...")
 _method = click.option("--method", metavar="NAME", help="A method or signature other than the default one.")
 
 
@@ -71,8 +71,6 @@ def serve(
     from inferd.runtime.spawner import Spawner
 
     with closing(Spawner(settings.log.level)) as spawner:
-        # aiohttp's client loads every certificate authority on import: 2 MB, for calls that we never make.
-        os.environ["SSL_CERT_FILE"] = os.devnull
         import uvloop
 
         from inferd.api import server
@@ -82,7 +80,7 @@ def serve(
 
 @commands.command()
 @click.argument("model", type=_PATH)
-@click.argument("inputs", nargs=-1, metavar="[[NAME=]FILE]...")
+@_inputs
 @_method
 @click.option("--output", type=_PATH, metavar="FILE.npz", help="Save the outputs, instead of printing them.")
 @_configurable
@@ -101,16 +99,54 @@ def run(
     """
     from inferd.cli import offline, run_once
 
-    run_once.run_once(offline.load(model, method, load_config(config, assignments)), inputs, output)
+    run_once.run_once(offline.ModelFile(model, load_config(config, assignments)).load(method), inputs, output)
 
 
 @commands.command()
 @click.argument("model", type=_PATH)
+@_inputs
 @_method
+@click.option("--profile", is_flag=True, help="Also time each operation.")
 @click.option("--json", "as_json", is_flag=True, help="Print what the plan route gives.")
 @_configurable
-def explain(model: Path, method: str | None, as_json: bool, config: Path | None, assignments: tuple[str, ...]) -> None:
-    """Show a model file's inputs and outputs, which driver runs what, and why."""
+def explain(
+    model: Path,
+    inputs: tuple[str, ...],
+    method: str | None,
+    profile: bool,
+    as_json: bool,
+    config: Path | None,
+    assignments: tuple[str, ...],
+) -> None:
+    """Show a model file's inputs and outputs, which driver runs what, and why.
+
+    Inputs are as for `run`. With none, it measures on invented ones.
+    """
     from inferd.cli import explain, offline
 
-    explain.explain(offline.load(model, method, load_config(config, assignments), may_measure=True), as_json)
+    explain.explain(offline.ModelFile(model, load_config(config, assignments)), method, inputs, profile, as_json)
+
+
+@commands.command()
+@click.argument("model", type=_PATH)
+@_inputs
+@_method
+@click.option("--seconds", type=click.FloatRange(0, 1e6), default=3, metavar="N", help="For each driver; 3 by default.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
+@_configurable
+def bench(
+    model: Path,
+    inputs: tuple[str, ...],
+    method: str | None,
+    seconds: float,
+    as_json: bool,
+    config: Path | None,
+    assignments: tuple[str, ...],
+) -> None:
+    """Measure a model file's latency and throughput on each driver, with no daemon.
+
+    Inputs are as for `run`. With none, it measures on invented ones.
+    """
+    from inferd.cli import bench, offline
+
+    bench.bench(offline.ModelFile(model, load_config(config, assignments)), method, inputs, seconds, as_json)

@@ -1,6 +1,7 @@
 """`inferd explain`."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import click
 import msgspec
@@ -8,20 +9,38 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from inferd.cli.offline import OfflineModel
+from inferd.cli.inputs import given_or_invented
+from inferd.cli.offline import ModelFile, OfflineModel
 from inferd.graph.model import Port
 from inferd.graph.shapes import format_shape
 from inferd.machine.memory import format_size
 from inferd.planning.plan import StepReport
+from inferd.runtime.profiling import OperationTime, profile
 
 
-def explain(model: OfflineModel, as_json: bool) -> None:
-    description, steps = model.executor.description, model.executor.report(model.method)
+def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_profile: bool, as_json: bool) -> None:
+    inputs, shapes = None, {}
+    if arguments or with_profile:
+        plain = file.load(method)
+        inputs = given_or_invented(plain.executor, plain.method, arguments)
+        shapes[plain.method] = [value.shape for value in inputs]
+        del plain
+    model = file.load(method, shapes)
+    times = profile(model.executor, model.method, inputs) if with_profile and inputs is not None else None
+    steps = model.executor.report(model.method, shapes.get(model.method))
     if as_json:
-        view = {"name": model.name, **description.plan_view(model.method, steps, model.verdict)}
-        click.echo(msgspec.json.format(msgspec.json.encode(view)))
+        view = {"name": model.name, **model.executor.description.plan_view(model.method, steps, model.verdict)}
+        click.echo(msgspec.json.format(msgspec.json.encode(view | ({} if times is None else {"profile": times}))))
         return
     console = Console(markup=False, highlight=False, emoji=False)
+    _print_summary(console, model)
+    console.print(_table(steps))
+    if times:
+        console.print(_profile_table(times))
+
+
+def _print_summary(console: Console, model: OfflineModel) -> None:
+    description = model.executor.description
     others = [name for name in description.methods if name != model.method]
     console.print(f"{model.name}: {description.platform}, method {model.method}", style="bold")
     if others:
@@ -39,7 +58,6 @@ def explain(model: OfflineModel, as_json: bool) -> None:
             console.print(f"  {candidate}: {seconds * 1e3:.3g} ms")
     for driver, why in description.passed_over.items():
         console.print(f"without {driver}: {why}")
-    console.print(_table(steps))
 
 
 def _described(port: Port) -> str:
@@ -65,4 +83,18 @@ def _table(steps: list[StepReport]) -> Table:
         for reason, operations in by_reason.items():
             table.add_row(*lead, ", ".join(operations), reason)
             lead = [""] * len(lead)
+    return table
+
+
+def _profile_table(times: Sequence[OperationTime]) -> Table:
+    table, total = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_footer=True), sum(each.seconds for each in times)
+    for title in ("driver", "operation", "result"):
+        table.add_column(title, no_wrap=title != "operation")
+    for title, footer in (("ms", f"{total * 1e3:.3f}"), ("share", ""), ("GMAC/s", "")):
+        table.add_column(title, footer, justify="right", no_wrap=True)
+    for each in times:
+        notes = [f"({each.method})"] * bool(each.method) + [f"({each.calls} calls)"] * (each.calls > 1)
+        what = [each.driver, " ".join([", ".join(each.operations), *notes]), format_shape(each.shape)]
+        rate = f"{each.macs / each.seconds / 1e9:.1f}" if each.macs and each.seconds else ""
+        table.add_row(*what, f"{each.seconds * 1e3:.3f}", f"{each.seconds / (total or 1):.1%}", rate)
     return table

@@ -1,9 +1,13 @@
 """A model file, compiled and loaded in this process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferd.config import Config
+from msgspec.structs import replace
+
+from inferd.config import Config, ModelSettings
+from inferd.driver import DriverError
 from inferd.files import ModelFiles
 from inferd.graph.model import Signature
 from inferd.log import configure_logging
@@ -13,6 +17,7 @@ from inferd.planning.verdict import Verdict
 from inferd.runtime.compiler import Compiler
 from inferd.runtime.contest import Contest
 from inferd.runtime.executor import Executor
+from inferd.runtime.trials import Shapes
 
 
 @dataclass(frozen=True)
@@ -28,21 +33,46 @@ class OfflineModel:
         return self.executor.description.methods[self.method]
 
 
-def load(path: Path, method: str | None, config: Config, *, may_measure: bool = False) -> OfflineModel:
-    """Unless it may measure, it is on a device only if the driver list puts it there."""
-    configure_logging(config.log.level)
-    name, version = _identify(path.absolute(), config)
-    topology, settings = read_topology(config.scheduler.sysfs), config.settings_for(name)
-    compiler = Compiler(ModelFiles(path), settings, cache := PlanCache(config.cache.dir, config.cache.max_size))
-    executor, verdict = compiler.compile(topology).executor, None
-    if executor.description.untried_devices and (may_measure or settings.placement == "ordered"):
-        contest = Contest(compiler, topology)
-        verdict = contest.remembered(cache, compiler.files.sources)
-        if not verdict or verdict.cause.is_in_favour:  # only a daemon can have seen it fail on a real request
-            verdict, winner = contest.decide()
-            executor = winner.executor if winner else executor
-    confine_process(topology.within(executor.description.cpu_limits.cpus)[0])
-    return OfflineModel(name, version, executor, executor.description.method(method), verdict)
+class ModelFile:
+    """With the settings that a daemon would give it."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        configure_logging(config.log.level)
+        self.name, self.version = _identify(path.absolute(), config)
+        self.settings, self._topology = config.settings_for(self.name), read_topology(config.scheduler.sysfs)
+        self._files, self._cache = ModelFiles(path), PlanCache(config.cache.dir, config.cache.max_size)
+
+    def compiler(self, settings: ModelSettings | None = None) -> Compiler:
+        return Compiler(self._files, settings or self.settings, self._cache)
+
+    def load(self, method: str | None, measure_at: Mapping[str, Shapes] | None = None) -> OfflineModel:
+        """Unless it may measure, it is not tuned, and on a device only if the driver list puts it there."""
+        compiler = self.compiler()
+        executor, verdict = compiler.compile(self._topology, measure_at).executor, None
+        if executor.description.untried_devices and (measure_at is not None or self.settings.placement == "ordered"):
+            contest = Contest(compiler, self._topology, measure_at)
+            verdict = contest.remembered(self._cache, compiler.files.sources)
+            if not verdict or verdict.cause.is_in_favour:  # only a daemon can have seen it fail on a real request
+                verdict, winner = contest.decide()
+                executor = winner.executor if winner else executor
+        return OfflineModel(
+            self.name, self.version, self._confined(executor), executor.description.method(method), verdict
+        )
+
+    def on_driver(self, driver: str, shapes: Mapping[str, Shapes]) -> Executor:
+        """Tuned. What the driver cannot run goes to those after it in the list. Raises `DriverError`."""
+        listed = self.settings.drivers
+        compiler = self.compiler(replace(self.settings, drivers=listed[listed.index(driver) :]))
+        compiler.open_devices()
+        if driver not in compiler.passed_over:
+            executor = compiler.compile(self._topology, shapes).executor
+        if driver in compiler.passed_over:
+            raise DriverError(compiler.passed_over[driver])
+        return self._confined(executor)
+
+    def _confined(self, executor: Executor) -> Executor:
+        confine_process(self._topology.within(executor.description.cpu_limits.cpus)[0])
+        return executor
 
 
 def _identify(path: Path, config: Config) -> tuple[str, int]:

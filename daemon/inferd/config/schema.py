@@ -72,6 +72,8 @@ class Server(Section, frozen=True):
     listen: Address = field(default_factory=lambda: Address("127.0.0.1", 8000))
     max_request_size: ByteSize = ByteSize(64 * 2**20)
     max_held_size: ByteSize = ByteSize(256 * 2**20)
+    max_connections: Count = 512
+    client_timeout: Seconds = 30
     drain_timeout: SecondsOrZero = 30
 
 

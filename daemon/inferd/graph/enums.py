@@ -3,6 +3,7 @@
 import enum
 import logging
 from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import ml_dtypes
@@ -63,24 +64,24 @@ class ElementType(enum.StrEnum):
     def of(cls, dtype: np.dtype[Any]) -> "ElementType":
         return ELEMENT_TYPES.decode(dtype)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return ELEMENT_TYPES.encode(self)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes of one element in memory, where a 4-bit element takes a whole one. Strings and undefined have none."""
         return self.numpy.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return "float" in self
 
-    @property
+    @cached_property
     def is_half(self) -> bool:
         return self in (ElementType.FLOAT16, ElementType.BFLOAT16)
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return "int" in self
 

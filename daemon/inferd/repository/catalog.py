@@ -31,6 +31,8 @@ class Catalog:
         self.config, self.scan = config, scan
         #: By name, then version. No inner one is empty.
         self.serving: dict[str, dict[int, ServedModel]] = {}
+        #: Counts the changes of `serving`.
+        self.changes = 0
         self.attempts: dict[Key, Attempt] = {}
         self.delays: dict[Key, Delay] = {}
         #: Serving versions whose files have gone so lately that they may be on their way back, or cannot be seen.
@@ -46,11 +48,13 @@ class Catalog:
 
     def add(self, model: ServedModel) -> None:
         self.serving.setdefault(model.name, {})[model.version] = model
+        self.changes += 1
 
     def remove(self, model: ServedModel) -> bool:
         """False if it was not there."""
         if is_there := self.versions(model.name).get(model.version) is model:
             del self.serving[model.name][model.version]
+            self.changes += 1
             if not self.serving[model.name]:
                 del self.serving[model.name]
         return is_there
@@ -64,6 +68,8 @@ class Catalog:
 
     def find(self, address: str, version: str | None) -> tuple[ServedModel, str]:
         """The model and the method that `NAME` or `NAME:METHOD` stands for."""
+        if version is None and (versions := self.serving.get(address)):
+            return (latest := versions[max(versions)]), latest.description.method(None)
         name, method = self._split(address)
         if model := self.lookup(address, version):
             return model, model.description.method(method)

@@ -29,7 +29,9 @@ _Result = TypeVar("_Result")
 class Placer:
     """It also gives the tuner its turns, since a device has to beat the CPU at its best."""
 
-    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, promoter: Promoter, tuner: Tuner, spawner: Spawner) -> None:
+    def __init__(
+        self, catalog: Catalog, dispatcher: Dispatcher, promoter: Promoter, tuner: Tuner, spawner: Spawner
+    ) -> None:
         self._catalog, self._dispatcher, self._promoter, self._spawner = catalog, dispatcher, promoter, spawner
         self._tuner = tuner
         #: By the drivers and their options.

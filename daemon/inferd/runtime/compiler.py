@@ -144,7 +144,7 @@ class Compiler:
         return self._with_devices_if_needed(found)
 
     def tuned_plan_file(self, cache: PlanCache, sources: Sources, shapes: Mapping[str, Shapes], room: int) -> PlanFile:
-        """One whose weights need more than `room` is not stored, or after a restart it could crowd out another model."""
+        """One whose weights need more than `room` is not stored: after a restart it could crowd out another model."""
         key = digest_of(self.key(sources), _TUNED)
         if not self.files.match(sources):
             raise ModelError("its files are no longer those that are served")

@@ -3,13 +3,11 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from itertools import chain
 
 import msgspec
 
 from inferd.files import Sources
-from inferd.graph import Array, OperandError
+from inferd.graph import Array
 from inferd.machine.cpus import Topology, confine_process
 from inferd.planning.cache import PlanCache, digest_of
 from inferd.planning.mixing import light_work
@@ -18,7 +16,7 @@ from inferd.planning.verdict import CPU, MIXED, Cause, Verdict, remember
 from inferd.runtime.compiler import Compiler, PlanFile, Tried, find_plan
 from inferd.runtime.executor import Executor
 from inferd.runtime.steps import StepError, WrongResultError
-from inferd.runtime.trials import Shapes, noise, trial_shapes
+from inferd.runtime.trials import Shapes
 
 #: Of the CPU's time. A device that saves less is not worth its memory.
 _MARGIN = 0.9
@@ -94,7 +92,7 @@ class Contest:
         confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
         candidates = {name: compiler.try_out(plan) for name, plan in plans.items()}
         method = next(iter(self._likely), None) or on_cpu.description.method(None)
-        if (inputs := self._accepted_inputs(on_cpu, method)) is None:
+        if (inputs := on_cpu.accepted_noise(method, self._likely.get(method))) is None:
             reason = "the model rejects invented input, so only real requests are timed"
             return verdict.changed(Cause.FASTER, reason), next(iter(candidates.values()))
         for candidate in candidates.values():
@@ -113,14 +111,6 @@ class Contest:
         if light := light_work(whole.plans.values(), self._devices):
             plans[MIXED] = self._compiler.plan(order, light)
         return {name: plan for name, plan in plans.items() if plan.description.needs_device}
-
-    def _accepted_inputs(self, executor: Executor, method: str) -> list[Array] | None:
-        ports = executor.description.methods[method].inputs
-        for shapes in chain([self._likely[method]] if method in self._likely else [], reversed([*trial_shapes(ports)])):
-            with suppress(OperandError, MemoryError):
-                executor.try_out(method, inputs := noise(ports, shapes, 0))
-                return inputs
-        return None
 
 
 def _race(executors: Mapping[str, Executor], method: str, inputs: Sequence[Array]) -> dict[str, float]:

@@ -42,7 +42,7 @@ class Executor:
         self.host = Host(max_threads, max_threads, model.weights, cache or DriverCache(), is_tuning)
         #: By method: the input shapes that its warm-up succeeded with.
         self.warm_shapes: dict[str, Shapes] = {}
-        self._model = model
+        self._model, self._settings = model, settings
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
         self._shared = Shared(drivers, settings.max_shapes, observer)
         self._runners = {name: PlanRunner(plan, self._shared) for name, plan in model.plans.items()}
@@ -56,6 +56,10 @@ class Executor:
     def seconds(self) -> Mapping[str, float]:
         """What the last run spent in each driver."""
         return self._shared.seconds
+
+    def observed(self, observer: Observer) -> "Executor":
+        """Another one of the same plans, which shows each step to the observer."""
+        return Executor(self._model, self._settings, self.host.max_threads, self.host.cache, observer=observer)
 
     def run(self, method: str, inputs: Sequence[Array], state: State | None = None) -> list[Array]:
         """Outputs are valid until the next run. `state` is updated in place, and only if the run succeeds.
@@ -89,6 +93,15 @@ class Executor:
                     with suppress(OperandError, MemoryError):
                         self.try_out(name, noise(signature.inputs, shapes, 0), is_checked=True)
                         checked += 1
+
+    def accepted_noise(self, method: str, likely: Shapes | None = None) -> list[Array] | None:
+        """Invented input that the method takes: at the `likely` shapes, or else as large as is tried."""
+        ports = self.description.methods[method].inputs
+        for shapes in chain([] if likely is None else [likely], reversed([*trial_shapes(ports)])):
+            with suppress(OperandError, MemoryError):
+                self.try_out(method, inputs := noise(ports, shapes, 0))
+                return inputs
+        return None
 
     def warm_up(self, likely: Mapping[str, Shapes] | None = None, largest_first: bool = False) -> None:
         """Run each method once on zeros, at the `likely` shapes if it takes them. A valid model may reject them all."""

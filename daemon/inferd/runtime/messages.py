@@ -155,7 +155,9 @@ class Forget(Message, frozen=True):
 class Infer(Message, frozen=True):
     model: int
     method: str
+    #: Those of each run in turn, and so are the outputs.
     inputs: list[Slot]
+    runs: int
     turn: Turn | None
     threads: int
     #: None of them leaves the process where it is.

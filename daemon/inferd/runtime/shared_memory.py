@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from inferd.graph import Array, ElementType
+from inferd.pacing import Pace, in_slices
 from inferd.runtime.messages import Slot
+from inferd.runtime.pieces import Pieces
 
 _ALIGNMENT = 64
 _GRANULE = 2**20
@@ -32,17 +34,19 @@ class TensorBuffer:
         del self._mapping
 
     def write(self, arrays: Sequence[Array]) -> list[Slot]:
-        slots, end = [], 0
-        for array in arrays:
-            slots.append(Slot(ElementType.of(array.dtype), array.shape, end))
-            end += array.nbytes + -array.nbytes % _ALIGNMENT
-        if end > len(self._mapping):
-            os.ftruncate(self.descriptor, end + -end % _GRANULE)
-        elif end <= _KEPT_BYTES < self._used:
-            self._mapping.madvise(mmap.MADV_REMOVE, _KEPT_BYTES)
-        self._used = end
+        slots = self._make_room([(ElementType.of(array.dtype), array.shape) for array in arrays])
         for target, array in zip(self.read(slots), arrays, strict=True):
             target[...] = array
+        return slots
+
+    async def gather(self, tensors: Sequence[Pieces]) -> list[Slot]:
+        """`write`, for the event loop."""
+        slots, pace = self._make_room([(tensor.dtype, tensor.shape) for tensor in tensors]), Pace()
+        for slot, tensor in zip(slots, tensors, strict=True):
+            offset = slot.offset
+            for buffer in in_slices(tensor.buffers):
+                self._mapping[offset : (offset := offset + len(buffer))] = buffer
+                await pace.keep()
         return slots
 
     def read(self, slots: Sequence[Slot]) -> list[Array]:
@@ -50,3 +54,17 @@ class TensorBuffer:
         if slots and slots[-1].offset + math.prod(slots[-1].shape) * slots[-1].dtype.size > len(self._mapping):
             self._mapping = mmap.mmap(self.descriptor, 0)
         return [np.ndarray(slot.shape, slot.dtype.numpy, self._mapping, slot.offset) for slot in slots]
+
+    def _make_room(self, tensors: Sequence[tuple[ElementType, tuple[int, ...]]]) -> list[Slot]:
+        slots, end = [], 0
+        for dtype, shape in tensors:
+            slots.append(Slot(dtype, shape, end))
+            end += math.prod(shape) * dtype.size
+            end += -end % _ALIGNMENT
+        if end > len(self._mapping):
+            os.ftruncate(self.descriptor, end + -end % _GRANULE)
+            self._mapping = mmap.mmap(self.descriptor, 0)
+        elif end <= _KEPT_BYTES < self._used:
+            self._mapping.madvise(mmap.MADV_REMOVE, _KEPT_BYTES)
+        self._used = end
+        return slots

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from inferd.driver import Driver, DriverError
+from inferd.driver import Driver, DriverError, Turns
 from inferd.graph import Array, Graph, OperandError, Tensor, ops
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
@@ -25,6 +25,8 @@ _MOST_PREPARED_BYTES = 128 * 2**20
 
 #: Is shown each run of a step, before it begins: the driver's id and instance, what that was given, and the inputs.
 Observer = Callable[[str, Driver[Any], Graph, Sequence[Array]], None]
+
+_Result = TypeVar("_Result")
 
 
 class StepError(DriverError):
@@ -80,6 +82,21 @@ class PlanRunner:
             values.update(zip(step.outputs, step.run([values[tensor] for tensor in step.inputs]), strict=True))
         return [values[tensor] for tensor in self._plan.outputs]
 
+    def scan_at_once(self, op: ops.Scan, operands: Sequence[Array]) -> Sequence[Array] | None:
+        """For a scan's body, if it is one step and the driver can run all its turns in one call."""
+        plan, step = self._plan, self._steps[0] if len(self._steps) == 1 else None
+        lengths = {len(sequence) for sequence in operands[op.carried : op.first_captured]}
+        if not isinstance(step, _DriverStep) or len(lengths) > 1 or 0 in lengths:
+            return None
+        if not (set(step.inputs) <= set(plan.inputs) and set(plan.outputs) <= set(step.outputs)):
+            return None
+        sources, targets = [*map(plan.inputs.index, step.inputs)], [*map(step.outputs.index, plan.outputs)]
+        scanned = frozenset(at for at, source in enumerate(sources) if op.carried <= source < op.first_captured)
+        fed = {at: targets[source] for at, source in enumerate(sources) if source < op.carried}
+        turns = Turns(lengths.pop(), scanned, fed, tuple(targets[op.carried :]))
+        results = step.run_turns([operands[source] for source in sources], turns)
+        return results and [*(results[target] for target in targets[: op.carried]), *results[len(step.outputs) :]]
+
 
 def prepare_unreached(plan: Plan, shared: Shared) -> None:
     """Has drivers pack the weights of steps that no run has reached: behind a branch, or a selection that was empty."""
@@ -98,11 +115,17 @@ class _ControlStep:
         self.inputs, self.outputs = node.inputs, node.outputs
         assert isinstance(node.op, ops.ControlFlow)
         self._op, self._step, self._shared = node.op, step, shared
-        self._bodies = [partial(self._turn, PlanRunner(body, shared, is_body=True)) for body in step.bodies]
+        self._runners = [PlanRunner(body, shared, is_body=True) for body in step.bodies]
+        self._bodies = [partial(self._turn, runner) for runner in self._runners]
 
     def run(self, operands: Sequence[Array]) -> Sequence[Array]:
-        self._shared.last_turns[self._step] = 0
-        return self._op.run(operands, self._bodies, self.outputs)
+        op, shared = self._op, self._shared
+        is_watched = shared.is_checked or shared.observer
+        if isinstance(op, ops.Scan) and not is_watched and (results := self._runners[0].scan_at_once(op, operands)):
+            shared.last_turns[self._step] = len(operands[op.carried])
+            return results
+        shared.last_turns[self._step] = 0
+        return op.run(operands, self._bodies, self.outputs)
 
     def _turn(self, body: PlanRunner, operands: Sequence[Array]) -> Sequence[Array]:
         self._shared.last_turns[self._step] += 1
@@ -127,6 +150,10 @@ class _DriverStep:
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return (self._only or self._prepared_for(tuple(value.shape for value in inputs))).run(inputs)
+
+    def run_turns(self, inputs: Sequence[Array], turns: Turns) -> list[Array] | None:
+        shapes = tuple(value.shape[at in turns.scanned :] for at, value in enumerate(inputs))
+        return (self._only or self._prepared_for(shapes)).run_turns(inputs, turns)
 
     def _prepared_for(self, shapes: tuple[Shape, ...]) -> "_Preparation":
         if shapes in self._recent:
@@ -156,6 +183,8 @@ class _Preparation:
         slots: dict[Tensor, int] = {x: slot for slot, x in enumerate((*whole.inputs, *constants, *computed.outputs))}
         self._operand_slots = [slots[tensor] for tensor in computed.inputs]
         self._output_slots = [slots[tensor] for tensor in whole.outputs]
+        self._first_result = len(whole.inputs) + len(constants)
+        self._output_shapes = [tensor.shape for tensor in whole.outputs]
         try:
             self._executable = shared.drivers[self._driver].prepare(computed) if computed.nodes else None
         except DriverError as error:
@@ -177,11 +206,30 @@ class _Preparation:
                 slots += self._run(operands)
         return [slots[slot] for slot in self._output_slots]
 
+    def run_turns(self, inputs: Sequence[Array], turns: Turns) -> list[Array] | None:
+        """As `Executable.run_turns`, with the step's own positions."""
+        results = [slot - self._first_result for slot in self._output_slots]
+        keeps_shapes = all(inputs[at].shape == self._output_shapes[output] for at, output in turns.fed.items())
+        if not (self._executable and keeps_shapes and min(results) >= 0):
+            return None
+        read = list(enumerate(self._operand_slots))
+        own = Turns(
+            turns.number,
+            frozenset(at for at, slot in read if slot in turns.scanned),
+            {at: results[turns.fed[slot]] for at, slot in read if slot in turns.fed},
+            tuple(results[output] for output in turns.stacked),
+        )
+        values = self._timed(self._executable.run_turns, [inputs[slot] for slot in self._operand_slots], own)
+        return None if values is None else [*(values[at] for at in results), *values[len(values) - len(own.stacked) :]]
+
     def _run(self, operands: Sequence[Array]) -> Sequence[Array]:
         assert self._executable
+        return self._timed(self._executable.run, operands)
+
+    def _timed(self, call: Callable[..., _Result], *arguments: object) -> _Result:
         start = time.perf_counter()
         try:
-            results = self._executable.run(operands)
+            results = call(*arguments)
         except DriverError as error:
             raise StepError(self._driver, error) from error
         self._shared.seconds[self._driver] += time.perf_counter() - start

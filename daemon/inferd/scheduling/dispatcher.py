@@ -66,7 +66,7 @@ class Dispatcher:
         timers = []
         if job.timeout:
             timers.append(call_at(request.arrived + job.timeout, lambda: self._leave(job, DeadlineError(job.timeout))))
-        if job.batchable and model.settings.batch_delay:
+        if model.settings.batch_delay and job.batchable and not job.is_bundled:
             timers.append(call_at(job.batchable.due, self.on_room))
         self._unanswered.add(job)
         try:
@@ -74,9 +74,11 @@ class Dispatcher:
         except asyncio.CancelledError:
             self._leave(job)
             raise
+        except Exception:
+            job.let_go()
+            raise
         finally:
             self._unanswered.remove(job)
-            job.let_go()
             for timer in timers:
                 timer.cancel()
 
@@ -167,7 +169,10 @@ class Dispatcher:
         else:
             self._check_length(job.model)
             self._queues.push(job)
-        self.on_room()
+        if not (job.is_bundled and self._queues.running(job.model)):
+            self.on_room()
+        elif self._queues.waiting(job.model) == 1:  # others may have arrived with it
+            asyncio.get_running_loop().call_soon(self.on_room)
 
     def _start(self, batch: list[Job], now: float) -> bool:
         """Whether the queues have changed."""
@@ -181,7 +186,7 @@ class Dispatcher:
         if not (seat := self._seating.find(batch)):
             return False
         try:
-            sequence, limit = head.request.sequence if head.sequence else None, model.settings.max_sequences
+            sequence, limit = head.request.wishes.sequence if head.sequence else None, model.settings.max_sequences
             turn = self.sequences[model.name].begin(model.id, sequence, seat.worker, limit) if sequence else None
         except InferdError as error:
             return self._dismiss(head, error)
@@ -218,20 +223,23 @@ class Dispatcher:
         (plan, worker, grant), model, started = seat, batch[0].model, time.monotonic()
         method, inputs = batch[0].request.method, joined_inputs(batch)
         threads, cpus = (len(grant.cores), grant.allowed) if grant else (1, ())
-        request = messages.Infer(model.id, method, worker.inputs.write(inputs), turn, threads, cpus)
+        runs = len(batch) if batch[0].is_bundled else 1
+        request = messages.Infer(model.id, method, await worker.inputs.gather(inputs), runs, turn, threads, cpus)
         reply = await worker.call(request, messages.Inferred, model.settings.hang_timeout)
         if self._pause_if_damaged(model) if plan is model else plan.is_damaged:
             raise ProcessError(_DAMAGED)
-        if (parts := split_outputs(batch, worker.outputs.read(reply.outputs))) is None:
+        if (parts := await split_outputs(batch, worker.outputs.read(reply.outputs))) is None:
             raise BadRequestError("the outputs do not have the batch's rows")
-        model.last_shapes[method] = [slot.shape for slot in request.inputs]
+        model.note_run(
+            method, [value.shape for value in inputs[: len(inputs) // runs]], sum(reply.seconds.values()) / runs
+        )
         shares = {driver: seconds / len(batch) for driver, seconds in reply.seconds.items()}
         for job, outputs in zip(batch, parts, strict=True):
             if not job.outcome.done():
                 waited = started - job.request.arrived
-                job.outcome.set_result(Inference(outputs, waited, shares, threads, job is batch[0]))
+                job.outcome.set_result(Inference(outputs, waited, shares, threads, job.is_bundled or job is batch[0]))
         model.crashes.note_success()
-        if model.offload.twin:
+        if model.offload.twin and runs == 1:
             # As if it had had all its threads, so that a busy CPU does not make the device look fast.
             share = threads / model.description.cpu_limits.most_threads(self.cores.topology)
             self.offloader.follow(

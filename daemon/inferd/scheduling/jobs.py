@@ -1,43 +1,53 @@
 """A request on its way through the scheduler, and how several are joined into one run."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
+import msgspec
 import numpy as np
 
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.graph import Array
+from inferd.pacing import COPY_BYTES, Pace
 from inferd.planning.verdict import RequestKind
+from inferd.runtime.pieces import Pieces
 from inferd.scheduling.queues import Batchable, Ticket
 from inferd.scheduling.sequences import SequenceRequest
 from inferd.scheduling.served import ServedModel
 
+#: Waiting requests that take no longer together go to a worker in one message, which costs more than each of them.
+_BUNDLE_SECONDS, _MOST_BUNDLED = 0.001, 32
 
-@dataclass(frozen=True)
-class Request:
-    method: str
-    inputs: Sequence[Array]
-    #: On the monotonic clock.
-    arrived: float
+
+class Wishes(msgspec.Struct, frozen=True):
     sequence: SequenceRequest | None = None
-    #: For both, 0 stands for the model's own.
+    #: For both, 0 stands for the model's own. The timeout is in seconds.
     priority: int = 0
     timeout: float = 0
 
 
-@dataclass(frozen=True)
-class Inference:
+class Request(msgspec.Struct, frozen=True):
+    method: str
+    inputs: Sequence[Pieces]
+    #: On the monotonic clock.
+    arrived: float
+    wishes: Wishes
+
+
+class Inference(msgspec.Struct, frozen=True):
     outputs: list[Array]
     queue_seconds: float
-    #: By driver; of a batch, this request's share.
+    #: By driver; of a batch or a bundle, this request's share.
     compute_seconds: dict[str, float]
     threads: int
     #: False for all but the first request of a batch.
     leads_run: bool
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Job(Ticket):
     model: ServedModel
     request: Request
@@ -46,16 +56,18 @@ class Job(Ticket):
     #: How long it may wait, or 0.
     timeout: float
     has_been_retried: bool = False
+    #: Whether the others in its batch only travel with it, and each has a run of its own.
+    is_bundled: bool = False
 
     @classmethod
     def of(cls, model: ServedModel, request: Request) -> "Job":
-        settings, sequence = model.settings, request.sequence
+        settings, wishes, sequence = model.settings, request.wishes, request.wishes.sequence
         job = cls(
             model=model,
-            priority=request.priority or settings.priority,
+            priority=wishes.priority or settings.priority,
             request=request,
             outcome=asyncio.get_running_loop().create_future(),
-            timeout=request.timeout or settings.timeout,
+            timeout=wishes.timeout or settings.timeout,
         )
         if sequence and model.description.has_state:
             # With a priority of its own, a request could overtake the one before it.
@@ -63,9 +75,15 @@ class Job(Ticket):
             return job
         if settings.queue == "newest":
             job.stream = (request.method, sequence and sequence.id)
-        if model.batching.get(request.method, "") is None and len(rows := {len(x) for x in request.inputs}) == 1:
+        if model.batching.get(request.method, "") is None and len(rows := {x.shape[0] for x in request.inputs}) == 1:
             kind = (request.method, *(value.shape[1:] for value in request.inputs))
             job.batchable = Batchable(kind, rows.pop(), settings.max_batch, request.arrived + settings.batch_delay)
+        elif (
+            (most := _BUNDLE_SECONDS // model.last_seconds.get(request.method, math.inf)) > 1
+            and not model.offload.twin
+            and model.last_shapes[request.method] == [value.shape for value in request.inputs]
+        ):
+            job.batchable, job.is_bundled = Batchable(request.method, 1, min(int(most), _MOST_BUNDLED), 0), True
         return job
 
     @property
@@ -73,7 +91,7 @@ class Job(Ticket):
         return self.priority < NORMAL_PRIORITY
 
     def let_go(self) -> None:
-        """Once it is answered. Its error's traceback leads back here, and the cycle would keep the request's body."""
+        """Once it has failed. Its error's traceback leads back here, and the cycle would keep the request's body."""
         self.outcome = self.outcome.get_loop().create_future()
         self.outcome.cancel()
 
@@ -82,26 +100,35 @@ class Job(Ticket):
             self.outcome.set_exception(error)
 
 
-def joined_inputs(batch: Sequence[Job]) -> Sequence[Array]:
+def joined_inputs(batch: Sequence[Job]) -> Sequence[Pieces]:
     if len(batch) == 1:
         return batch[0].request.inputs
-    return [np.concatenate(parts) for parts in zip(*(job.request.inputs for job in batch), strict=True)]
+    if batch[0].is_bundled:
+        return [value for job in batch for value in job.request.inputs]
+    return [Pieces.stacked(parts) for parts in zip(*(job.request.inputs for job in batch), strict=True)]
 
 
 def joined_kind(batch: Sequence[Job]) -> RequestKind:
-    """Of `joined_inputs`."""
-    first = batch[0].request
-    if len(batch) == 1:
-        return first.method, tuple(value.shape for value in first.inputs)
-    rows = sum(len(job.request.inputs[0]) for job in batch)
-    return first.method, tuple((rows, *value.shape[1:]) for value in first.inputs)
+    inputs = joined_inputs(batch[:1] if batch[0].is_bundled else batch)
+    return batch[0].request.method, tuple(value.shape for value in inputs)
 
 
-def split_outputs(batch: Sequence[Job], outputs: Sequence[Array]) -> list[list[Array]] | None:
+async def split_outputs(batch: Sequence[Job], outputs: Sequence[Array]) -> list[list[Array]] | None:
     """Copies, for each job. None if the outputs do not have the rows that went in."""
-    if len(batch) == 1:
-        return [[output.copy() for output in outputs]]
-    *starts, total = np.cumsum([0, *(len(job.request.inputs[0]) for job in batch)])
-    if any(output.shape[:1] != (total,) for output in outputs):
+    pace = Pace()
+    if len(batch) == 1 or batch[0].is_bundled:
+        copies = [x.copy() if x.nbytes <= COPY_BYTES else await _copied(x, pace) for x in outputs]
+        each = len(copies) // len(batch)
+        return [copies[number * each : (number + 1) * each] for number in range(len(batch))]
+    bounds = [0, *accumulate(job.request.inputs[0].shape[0] for job in batch)]
+    if any(output.shape[:1] != (bounds[-1],) for output in outputs):
         return None
-    return [[x[start:end].copy() for x in outputs] for start, end in zip(starts, [*starts[1:], total], strict=True)]
+    return [[await _copied(output[start:end], pace) for output in outputs] for start, end in pairwise(bounds)]
+
+
+async def _copied(array: Array, pace: Pace) -> Array:
+    source, copy, step = array.reshape(-1), np.empty(array.size, array.dtype), COPY_BYTES // array.itemsize
+    for start in range(0, array.size, step):
+        copy[start : start + step] = source[start : start + step]
+        await pace.keep()
+    return copy.reshape(array.shape)

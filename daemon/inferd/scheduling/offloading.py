@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from inferd.errors import BadRequestError, ProcessError, WrongAnswerError
-from inferd.graph import Array
 from inferd.planning.verdict import Cause, RequestKind
 from inferd.runtime import messages
 from inferd.runtime.child import ChildEndedError
+from inferd.runtime.pieces import Pieces
 from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.served import Phase, ServedModel
 from inferd.scheduling.trust import CHECKS_BEFORE_USE
@@ -65,7 +65,9 @@ class Offloader:
             self._fall_back(model, error)
             self._leave(model, twin)
 
-    def follow(self, model: ServedModel, kind: RequestKind, inputs: Sequence[Array], cpu_seconds: float | None) -> None:
+    def follow(
+        self, model: ServedModel, kind: RequestKind, inputs: Sequence[Pieces], cpu_seconds: float | None
+    ) -> None:
         """For a run that has succeeded. If a lane is free and a check is due, it gets a copy."""
         twin, trust = model.offload.twin, model.offload.trust
         if not twin:
@@ -78,11 +80,11 @@ class Offloader:
             lane.start(partial(self._check, lane, model, twin, kind, inputs))
 
     async def _check(
-        self, lane: Worker, model: ServedModel, twin: ServedModel, kind: RequestKind, inputs: Sequence[Array]
+        self, lane: Worker, model: ServedModel, twin: ServedModel, kind: RequestKind, inputs: Sequence[Pieces]
     ) -> None:
         offload, trust = model.offload, model.offload.trust
         try:
-            request = messages.Check(twin.id, kind[0], lane.inputs.write(inputs))
+            request = messages.Check(twin.id, kind[0], await lane.inputs.gather(inputs))
             reply = await lane.call(request, messages.Inferred, model.settings.hang_timeout)
         except BadRequestError:  # such as a loop that is too long to be checked
             return

@@ -26,7 +26,7 @@ class Batchable(NamedTuple):
     due: float
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Ticket:
     model: Hashable
     priority: int
@@ -58,7 +58,7 @@ class Queues(Generic[_Ticket]):
         self._may_rescue = True
 
     def __len__(self) -> int:
-        return self._waiting.total()
+        return sum(self._waiting.values())
 
     def __iter__(self) -> Iterator[_Ticket]:
         return iter([ticket for lane in self._lanes.values() for ticket in lane.tickets])
@@ -107,7 +107,7 @@ class Queues(Generic[_Ticket]):
                 return 0, lane.passed_over_at
             return key[1], -1 if now - lane.tickets[0].passed_over_at >= STARVATION_SECONDS else self._running[key[0]]
 
-        for key in sorted(self._lanes, key=rank):
+        for key in sorted(self._lanes, key=rank) if len(self._lanes) > 1 else [*self._lanes]:
             for head in self._heads(lane := self._lanes[key]):
                 if batch := _batch(head, lane.tickets, now):
                     yield batch

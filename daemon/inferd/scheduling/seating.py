@@ -66,7 +66,7 @@ class Seating(NamedTuple):
         return Seat(head.model, worker, grant)
 
     def _own_worker(self, job: Job) -> Worker | None:
-        sequence = job.request.sequence
+        sequence = job.request.wishes.sequence
         return (
             self.sequences[job.model.name].worker_of(job.model.id, sequence.id) if job.sequence and sequence else None
         )

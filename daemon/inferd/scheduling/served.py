@@ -12,6 +12,8 @@ from inferd.planning.plan import Description
 from inferd.scheduling.faults import BackOff, CrashRecord
 from inferd.scheduling.offload import Offload
 
+#: A plan may have no step at all.
+_LEAST_SECONDS = 1e-6
 _ids = itertools.count(1)
 
 
@@ -39,6 +41,8 @@ class ServedModel:
     phase: Phase = Phase.NEW
     #: By method: the input shapes of the last request that succeeded.
     last_shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
+    #: By method: about how long such a request runs.
+    last_seconds: dict[str, float] = field(default_factory=dict)
     #: By method, if batches were asked for: None if it can have them, or else why not.
     batching: dict[str, str | None] = field(default_factory=dict)
     crashes: CrashRecord = field(default_factory=CrashRecord)
@@ -78,6 +82,11 @@ class ServedModel:
     def is_damaged(self) -> bool:
         """Whether something has written to the plan file since its checksum was checked."""
         return self._plan_stamp() != self._checked
+
+    def note_run(self, method: str, shapes: list[tuple[int, ...]], seconds: float) -> None:
+        if self.last_shapes.get(method) == shapes:  # one slow run has most likely been interrupted
+            seconds = min(seconds, 2 * self.last_seconds.get(method, seconds))
+        self.last_shapes[method], self.last_seconds[method] = shapes, max(seconds, _LEAST_SECONDS)
 
     def close(self) -> None:
         self.phase = Phase.CLOSED

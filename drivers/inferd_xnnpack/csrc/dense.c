@@ -10,7 +10,7 @@ typedef struct {
 } block;
 
 static size_t matrix_count(const layer *self) { return self->tile ? (self->tile + 2) * (self->tile + 2) : 1; }
-static size_t panel_count(const layer *self) { return divide_up(self->epilogue.channels, 2 * LANES); }
+static size_t panel_count(const layer *self) { return divide_up(self->epilogue.channels, PANEL_VECTORS * LANES); }
 static char *scratch_of(const layer *self, size_t thread) { return self->scratch + thread * self->thread_bytes; }
 static size_t spare_bytes(const layer *self) { return self->tile * self->tile * self->sums_stride * sizeof(float); }
 
@@ -26,7 +26,7 @@ static void gather(void *context, size_t thread, size_t task) {
     const block *work = context;
     const layer *self = work->layer;
     span part = share_of(work->rows.count, work->tasks, task);
-    char *left = work->left + part.first * self->left_stride * (self->multipliers ? sizeof(float) : sizeof(int16_t));
+    char *left = work->left + part.first * left_row_bytes(self);
     (self->tile ? gather_tiles : gather_patches)(self, (span){work->rows.first + part.first, part.count}, left);
 }
 
@@ -46,7 +46,7 @@ static void multiply(void *context, size_t thread, size_t task) {
     const layer *self = work->layer;
     if (!self->multipliers) {
         span panels = share_of(panel_count(self), work->tasks, task);
-        return multiply_integers(self, (int16_t *)work->left, (float *)work->sums, work->rows.count, panels);
+        return multiply_integers(self, work->left, (float *)work->sums, work->rows.count, panels);
     }
     span matrices = share_of(matrix_count(self), work->tasks, task);
     for (size_t i = 0; i < matrices.count; i++) multiply_matrix(work, thread, matrices.first + i, NULL);
@@ -95,7 +95,6 @@ int run_dense(void *context, void *pool) {
     block whole = {.layer = self};
     size_t blocks = divide_up(self->rows, self->block_rows);
     if (!self->shares_blocks) spread(pool, run_own_block, &whole, blocks);
-    else
-        for (size_t index = 0; index < blocks && !whole.status; index++) whole.status = run_shared_block(self, index, pool);
+    else for (size_t i = 0; i < blocks && !whole.status; i++) whole.status = run_shared_block(self, i, pool);
     return whole.status;
 }

@@ -69,7 +69,8 @@ static void run_band(void *context, size_t thread, size_t task) {
         for (; loaded < top + ring_size; loaded++)
             load_line(self, row / self->y.output_size, loaded, ring + loaded % ring_size * length);
         const float *lines[self->y.kernel];
-        for (size_t ky = 0; ky < self->y.kernel; ky++) lines[ky] = ring + (top + ky * self->y.dilation) % ring_size * length;
+        for (size_t ky = 0; ky < self->y.kernel; ky++)
+            lines[ky] = ring + (top + ky * self->y.dilation) % ring_size * length;
         for (size_t x = 0; x < width; x += MOST_PIXELS) {
             size_t count = least(MOST_PIXELS, width - x);
             sum_any(self, lines, (span){x, count}, sums);

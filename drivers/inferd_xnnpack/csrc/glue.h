@@ -41,10 +41,18 @@ INLINE size_t tap_position(const axis *along, size_t output, size_t tap) {
     return output * along->stride + tap * along->dilation - along->before;
 }
 
+INLINE size_t depth_of(const layer *self) { return self->y.kernel * self->x.kernel * self->channels; }
+INLINE size_t left_row_bytes(const layer *self) { return self->left_stride * self->element_bytes; }
+
+// At the end of a left row of bytes: the byte that stands for 0, and the sum of the row.
+typedef struct { int32_t zero, total; } row_terms;
+
+INLINE row_terms *terms_of(const layer *self, const char *row) { return (row_terms *)(row + left_row_bytes(self)) - 1; }
+
 void finish_pixels(const epilogue *, const float *sums, size_t stride, span pixels);
 void gather_patches(const layer *, span rows, char *left);
 void gather_tiles(const layer *, span rows, char *left);
 // `spare` has room for the sums of one tile.
 void scatter_tiles(const layer *, span rows, const char *sums, float *spare);
 int multiply_floats(multiplier *, const void *weights, const float *left, float *sums, size_t rows, void *pool);
-void multiply_integers(const layer *, const int16_t *left, float *sums, size_t rows, span panels);
+void multiply_integers(const layer *, const char *left, float *sums, size_t rows, span panels);

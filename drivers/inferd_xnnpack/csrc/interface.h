@@ -6,6 +6,10 @@ typedef struct { stage_function *run; void *context; } stage;
 
 // If `seconds` is given, each stage's time is added to its element.
 int run_stages(const stage *stages, size_t count, void *pool, double *seconds);
+// A copy at each turn of a loop. Both ends move on by their steps.
+typedef struct { char *to; const char *from; size_t size, to_step, from_step; } transfer;
+// Of the transfers, the first `before` are made before each turn, and the others after it.
+int run_turns(const stage *stages, size_t count, void *pool, size_t turns, const transfer *, size_t before, size_t all);
 int run_runtime(void *runtime, void *pool);
 
 // Floats, or bytes that stand for `(byte ^ flip) - zero`.
@@ -52,7 +56,10 @@ typedef struct {
     bool shares_blocks;
     size_t left_stride, sums_stride;
     size_t left_bytes, sums_bytes, weights_bytes;  // from one matrix to the next
-    // One for each thread. With none, the left matrix and the weights are 16-bit integers.
+    // Of the left matrix and the weights: 4 for floats, 2 or 1 for integers.
+    size_t element_bytes;
+    bool has_weight_zeros;  // for bytes: whether any has a zero point other than 0
+    // For floats, one for each thread.
     multiplier **multipliers;
 } layer;
 
@@ -75,6 +82,11 @@ typedef struct { const void *input; void *output; size_t images, pixels; bool is
 
 int run_interleaving(void *interleaving, void *pool);
 
-// Floats in a vector. Integer weights are [columns / (2 * lanes), depth / 2, 2 * lanes, 2].
+// Floats in a vector.
 size_t vector_lanes(void);
-bool has_avx2(void);
+// Integer weights are in panels of so many columns: [depth / run, columns, run], where a run takes four bytes. A panel
+// of bytes begins with two int32 for each column: [the sum of its steps from its zero point, that zero point].
+size_t panel_columns(void);
+bool multiplies_bytes(void);
+// Whether this processor can run the build of that name.
+bool can_run(const char *variant);

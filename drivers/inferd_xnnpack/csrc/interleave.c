@@ -19,8 +19,10 @@ static void run_part(void *context, size_t thread, size_t task) {
     const interleaving *self = work->image;
     span part = share_of(self->pixels, work->tasks, task);
     for (size_t image = 0, at = 0; image < self->images; image++, at += 3 * self->pixels)
-        if (self->is_bytes) interleave_bytes((uint8_t *)self->input + at, (uint8_t *)self->output + at, self->pixels, part);
-        else interleave_words((uint32_t *)self->input + at, (uint32_t *)self->output + at, self->pixels, part);
+        if (self->is_bytes)
+            interleave_bytes((uint8_t *)self->input + at, (uint8_t *)self->output + at, self->pixels, part);
+        else
+            interleave_words((uint32_t *)self->input + at, (uint32_t *)self->output + at, self->pixels, part);
 }
 
 int run_interleaving(void *context, void *pool) {

@@ -10,23 +10,43 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(__AVX2__)
-enum { LANES = 8 };
+#if defined(__AVX512VNNI__)
+enum { LANES = 16, PANEL_VECTORS = 4, HAS_QUADS = true };
+#elif defined(__AVX2__)
+enum { LANES = 8, PANEL_VECTORS = 2, HAS_QUADS = false };
+#elif defined(__ARM_FEATURE_DOTPROD)
+enum { LANES = 4, PANEL_VECTORS = 4, HAS_QUADS = true };
 #else
-enum { LANES = 4 };
+enum { LANES = 4, PANEL_VECTORS = 2, HAS_QUADS = false };
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef int16_t few_shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint8_t all_bytes __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef uint8_t bytes __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
 typedef uint8_t few_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
-// `clamp` keeps a NaN. `dot_pairs` multiplies lane by lane, and adds neighbours. `narrow` keeps the lowest bytes.
-#if defined(__AVX2__)
+// `clamp` keeps a NaN. `narrow` keeps the lowest bytes.
+// `add_pairs` and `add_quads` add, to each lane, the products of its two 16-bit integers or of its four bytes.
+#if defined(__AVX512VNNI__)
+INLINE floats clamp(floats x, floats low, floats high) { return _mm512_min_ps(high, _mm512_max_ps(low, x)); }
+INLINE shorts widen(const uint8_t *from) { return (shorts)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)from)); }
+INLINE ints widen_few(const uint8_t *from) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)); }
+INLINE few_bytes narrow(ints x) { return (few_bytes)_mm512_cvtepi32_epi8((__m512i)x); }
+// With the intrinsics, GCC 12 copies every sum from register to register at each step.
+INLINE ints add_pairs(ints sums, ints a, ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+INLINE ints add_quads(ints sums, ints a, ints b) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+#elif defined(__AVX2__)
 INLINE floats clamp(floats x, floats low, floats high) { return _mm256_min_ps(high, _mm256_max_ps(low, x)); }
-INLINE ints dot_pairs(shorts a, shorts b) { return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE ints add_pairs(ints sums, ints a, ints b) { return sums + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE shorts widen(const uint8_t *from) { return (shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)from)); }
 INLINE ints widen_few(const uint8_t *from) { return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from)); }
 INLINE few_bytes narrow(ints x) {
@@ -37,17 +57,39 @@ INLINE few_bytes narrow(ints x) {
 #else
 #if defined(__x86_64__)
 INLINE floats clamp(floats x, floats low, floats high) { return _mm_min_ps(high, _mm_max_ps(low, x)); }
-INLINE ints dot_pairs(shorts a, shorts b) { return (ints)_mm_madd_epi16((__m128i)a, (__m128i)b); }
+INLINE ints add_pairs(ints sums, ints a, ints b) { return sums + (ints)_mm_madd_epi16((__m128i)a, (__m128i)b); }
 #else
 INLINE floats clamp(floats x, floats low, floats high) { return vminq_f32(high, vmaxq_f32(low, x)); }
-INLINE ints dot_pairs(shorts a, shorts b) {
-    return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+INLINE ints add_pairs(ints sums, ints a, ints b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sums + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 #endif
 INLINE shorts widen(const uint8_t *from) { return __builtin_convertvector(*(const bytes *)from, shorts); }
 INLINE ints widen_few(const uint8_t *from) { return __builtin_convertvector(*(const few_bytes *)from, ints); }
 INLINE few_bytes narrow(ints x) { return __builtin_convertvector(x, few_bytes); }
 #endif
+
+// The right bytes of `add_quads` are signed. Its left ones are so much less than unsigned ones.
+#if defined(__ARM_FEATURE_DOTPROD)
+enum { QUAD_BIAS = 128 };
+INLINE ints add_quads(ints sums, ints a, ints b) { return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b); }
+#else
+enum { QUAD_BIAS = 0 };
+#if !defined(__AVX512VNNI__)
+ints add_quads(ints, ints, ints);  // code that lacks `HAS_QUADS` never calls it
+#endif
+#endif
+
+INLINE int32_t total_of_ints(ints x) {
+#if defined(__AVX512VNNI__)
+    return _mm512_reduce_add_epi32((__m512i)x);
+#else
+    int32_t total = 0;
+    UNROLLED (int lane = 0; lane < LANES; lane++) total += x[lane];
+    return total;
+#endif
+}
 
 INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
@@ -64,11 +106,16 @@ INLINE floats load_operand(operand from, size_t at, bool is_bytes) {
     return __builtin_convertvector((widen_few((const uint8_t *)from.data + at) ^ from.flip) - from.zero, floats);
 }
 
-// Copies fewer than 32 bytes, with no call.
+// Copies less than a vector, with no call.
 INLINE void copy_few(void *to, const void *from, size_t size) {
+#if defined(__AVX512VNNI__)
+    __mmask64 mask = (1ull << size) - 1;
+    _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+#else
     size_t done = 0;
     UNROLLED (size_t piece = 16; piece; piece /= 2)
         if (size & piece) memcpy((char *)to + done, (const char *)from + done, piece), done += piece;
+#endif
 }
 
 INLINE void store_some(float *to, floats x, size_t count) {

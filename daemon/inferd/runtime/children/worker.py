@@ -8,10 +8,13 @@ import logging
 import os
 import socket
 import threading
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from inferd.graph import InferdError, OperandError
+import numpy as np
+
+from inferd.graph import Array, InferdError, OperandError
 from inferd.machine.cpus import confine_process
 from inferd.machine.memory import trim_heap
 from inferd.planning.plan_file import MappedPlan
@@ -89,6 +92,8 @@ class _Worker:
         model, turn, state = self._models[request.model], request.turn, None
         self._move_to(request.cpus)
         model.executor.host.threads = request.threads
+        if request.runs > 1:
+            return self._infer_each(model.executor, request)
         if turn:
             state = {} if turn.is_first else dict(model.sequences[turn.sequence])
         outputs = self._outputs.write(model.executor.run(request.method, self._inputs.read(request.inputs), state))
@@ -97,6 +102,15 @@ class _Worker:
             if turn.is_last:
                 del model.sequences[turn.sequence]
         return messages.Inferred(outputs, dict(model.executor.seconds))
+
+    def _infer_each(self, executor: Executor, request: messages.Infer) -> messages.Inferred:
+        inputs, outputs, seconds = self._inputs.read(request.inputs), list[Array](), defaultdict[str, float](float)
+        each = len(inputs) // request.runs
+        for run in range(request.runs):
+            outputs += map(np.array, executor.run(request.method, inputs[run * each : (run + 1) * each]))
+            for driver, spent in executor.seconds.items():
+                seconds[driver] += spent
+        return messages.Inferred(self._outputs.write(outputs), dict(seconds))
 
     def _move_to(self, cpus: tuple[int, ...]) -> None:
         if cpus and cpus != self._cpus:

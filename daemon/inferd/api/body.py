@@ -1,0 +1,38 @@
+"""A request's body, in the chunks that it arrived in."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from inferd.pacing import Bytes, Pace, in_slices
+
+
+class Body:
+    """It is read from the front. Its length is what is left."""
+
+    def __init__(self, chunks: Iterable[Bytes]) -> None:
+        self._chunks = deque(chunks)
+        self._size = sum(map(len, self._chunks))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def take(self, size: int) -> list[Bytes]:
+        """With no copy. There must be so many bytes."""
+        self._size -= size
+        taken = []
+        while size:
+            if len(chunk := self._chunks.popleft()) > size:
+                self._chunks.appendleft(memoryview(chunk)[size:])
+                chunk = memoryview(chunk)[:size]
+            taken.append(chunk)
+            size -= len(chunk)
+        return taken
+
+    async def take_joined(self, size: int) -> bytes | bytearray:
+        if len(chunks := self.take(size)) == 1:
+            return bytes(chunks[0])
+        joined, pace = bytearray(), Pace()
+        for chunk in in_slices(chunks):
+            joined += chunk
+            await pace.keep()
+        return joined

@@ -1,0 +1,97 @@
+"""`inferd bench`."""
+
+import time
+from collections.abc import Sequence
+
+import click
+import msgspec
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from inferd.cli.inputs import given_or_invented
+from inferd.cli.offline import ModelFile
+from inferd.graph import Array, InferdError
+from inferd.graph.shapes import format_shape
+from inferd.runtime.executor import Executor
+
+_LEAST_RUNS = 5
+_PERCENTILES = (50, 90, 99)
+
+
+class Result(msgspec.Struct, omit_defaults=True):
+    driver: str
+    #: Why it was not measured.
+    reason: str | None = None
+    threads: int = 0
+    runs: int = 0
+    runs_per_second: float = 0
+    #: By percentile, as "p50".
+    seconds: dict[str, float] = {}
+    #: Of the time in drivers, the part that was its own. The drivers after it in the list did the rest.
+    share: float = 0
+
+
+def bench(file: ModelFile, method: str | None, arguments: Sequence[str], seconds: float, as_json: bool) -> None:
+    plain = file.compiler().compile().executor
+    method = plain.description.method(method)
+    inputs, results = given_or_invented(plain, method, arguments), []
+    plain.run(method, inputs)  # if the inputs are at fault, that is no driver's failure
+    del plain
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:
+        for driver in file.settings.drivers:
+            try:
+                results.append(_measure(file, driver, method, inputs, seconds, progress))
+            except InferdError as error:
+                results.append(Result(driver, str(error)))
+    shapes = [value.shape for value in inputs]
+    if as_json:
+        view = {"name": file.name, "method": method, "shapes": shapes, "drivers": results}
+        click.echo(msgspec.json.format(msgspec.json.encode(view)))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"{file.name}: {method} on {', '.join(map(format_shape, shapes))}, one run at a time", style="bold")
+    console.print(_table([result for result in results if not result.reason]))
+    for result in results:
+        if result.reason:
+            console.print(f"without {result.driver}: {result.reason}")
+
+
+def _measure(
+    file: ModelFile, driver: str, method: str, inputs: Sequence[Array], seconds: float, progress: Progress
+) -> Result:
+    task = progress.add_task(driver, total=None)
+    executor = file.on_driver(driver, {method: [value.shape for value in inputs]})
+    executor.run(method, inputs)
+    progress.update(task, total=seconds)
+    times, own, start = list[float](), 0.0, time.perf_counter()
+    while len(times) < _LEAST_RUNS or time.perf_counter() - start < seconds:
+        times.append(_seconds_of_run(executor, method, inputs))
+        own += executor.seconds.get(driver, 0) / (sum(executor.seconds.values()) or 1)
+        progress.update(task, advance=times[-1])
+    progress.remove_task(task)
+    if not own:
+        return Result(driver, "it runs no part of the model")
+    percentiles = {f"p{rank}": float(np.percentile(times, rank)) for rank in _PERCENTILES}
+    return Result(
+        driver, None, executor.host.threads, len(times), len(times) / sum(times), percentiles, own / len(times)
+    )
+
+
+def _seconds_of_run(executor: Executor, method: str, inputs: Sequence[Array]) -> float:
+    start = time.perf_counter()
+    executor.run(method, inputs)
+    return time.perf_counter() - start
+
+
+def _table(results: Sequence[Result]) -> Table:
+    table = Table("driver", box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in ("threads", "runs", *(f"p{rank} ms" for rank in _PERCENTILES), "runs/s", "own share"):
+        table.add_column(title, justify="right")
+    for result in results:
+        latencies = (f"{seconds * 1e3:.3f}" for seconds in result.seconds.values())
+        rate, share = f"{result.runs_per_second:,.1f}", f"{result.share:.0%}"
+        table.add_row(result.driver, str(result.threads), str(result.runs), *latencies, rate, share)
+    return table

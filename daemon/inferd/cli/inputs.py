@@ -1,0 +1,68 @@
+"""The inputs that a command is given as files, or else invents."""
+
+import asyncio
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from inferd.api.body import Body
+from inferd.api.inference import InferRequest, decode_request
+from inferd.errors import ConfigError
+from inferd.graph import Array
+from inferd.graph.model import Signature
+from inferd.runtime.executor import Executor
+from inferd.runtime.pieces import Pieces
+
+
+def read_request(signature: Signature, arguments: Sequence[str]) -> InferRequest:
+    """No output is binary, whatever a file asks for."""
+    try:
+        if len(arguments) == 1 and arguments[0].lower().endswith(".json"):
+            request = asyncio.run(decode_request(Body([Path(arguments[0]).read_bytes()]), None, signature))
+            return replace(request, outputs=[(position, False) for position, _ in request.outputs])
+        everything = [(position, False) for position in range(len(signature.outputs))]
+        return InferRequest(None, [*map(Pieces.of, _read_arrays(signature, arguments))], everything)
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: {error.strerror}") from None
+
+
+def given_or_invented(executor: Executor, method: str, arguments: Sequence[str]) -> list[Array]:
+    if arguments:
+        return [tensor.joined() for tensor in read_request(executor.description.methods[method], arguments).inputs]
+    if (inputs := executor.accepted_noise(method)) is None:
+        raise ConfigError("the model rejects invented input, so give it some in files")
+    return inputs
+
+
+def _read_arrays(signature: Signature, arguments: Sequence[str]) -> list[Array]:
+    names = [port.name for port in signature.inputs]
+    named: dict[str, Array] = {}
+    unnamed: list[Array] = []
+    for argument in arguments:
+        name, _, file = argument.partition("=")
+        loaded = _load(Path(file if name in names else argument))
+        if isinstance(loaded, Mapping):
+            named.update(loaded)
+        elif name in names:
+            named[name] = loaded
+        else:
+            unnamed.append(loaded)
+    rest = [name for name in names if name not in named]
+    if len(unnamed) != len(rest) or not named.keys() <= set(names):
+        raise ConfigError(f"the model takes the inputs {names}; got {list(named)} by name and {len(unnamed)} more")
+    named.update(zip(rest, unnamed, strict=True))
+    for port in signature.inputs:
+        port.check(named[port.name])
+    return [named[name] for name in names]
+
+
+def _load(path: Path) -> Array | Mapping[str, Array]:
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise ConfigError(f"{path} is not a .npy or .npz file of numbers") from None

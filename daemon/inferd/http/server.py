@@ -1,0 +1,80 @@
+"""Accepts connections, watches their deadlines, and ends them."""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from inferd.config import Address
+from inferd.errors import ConfigError
+from inferd.http.connection import Clients, Connection
+
+_BACKLOG = 1024
+_SECONDS_BETWEEN_LOOKS = 0.02
+
+
+class HttpServer:
+    def __init__(self, clients: Clients) -> None:
+        self.clients = clients
+        self._listeners: list[asyncio.Server] = []
+        self._files: list[Path] = []
+        self._sweep: asyncio.TimerHandle | None = None
+
+    async def listen(self, address: Address) -> Address:
+        """Returns the address with the port that was chosen, if it was 0. Raises `ConfigError`."""
+        loop = asyncio.get_running_loop()
+        try:
+            if address.port is not None:
+                listener = await loop.create_server(self._accept, address.host, address.port, backlog=_BACKLOG)
+                address = Address(address.host, listener.sockets[0].getsockname()[1])
+            else:
+                _check_unused(address)
+                listener = await loop.create_unix_server(self._accept, address.host, backlog=_BACKLOG)
+                self._files.append(Path(address.host))
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {address}: {error.strerror or error}") from None
+        self._listeners.append(listener)
+        return address
+
+    async def drain(self, seconds: float) -> None:
+        """Stops listening. Returns once no request is under way, or after so long."""
+        self.clients.is_draining, deadline = True, time.monotonic() + seconds
+        self._stop_listening()
+        while time.monotonic() < deadline and not all(each.is_idle for each in self.clients.connections):  # noqa: ASYNC110
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def close(self) -> None:
+        self._stop_listening()
+        for connection in list(self.clients.connections):
+            connection.abort()
+
+    def _stop_listening(self) -> None:
+        while self._listeners:
+            self._listeners.pop().close()
+        while self._files:
+            with suppress(OSError):
+                self._files.pop().unlink()
+
+    def _accept(self) -> Connection:
+        if not self._sweep:
+            self._sweep_later()
+        return Connection(self.clients)
+
+    def _sweep_later(self) -> None:
+        """One timer for all, and none while there is no client."""
+        self._sweep = asyncio.get_running_loop().call_later(min(self.clients.timeout / 4, 1), self._time_out_the_late)
+
+    def _time_out_the_late(self) -> None:
+        self._sweep, now = None, time.monotonic()
+        if self.clients.connections:
+            self._sweep_later()
+        for connection in [each for each in self.clients.connections if each.deadline < now]:
+            connection.time_out()
+
+
+def _check_unused(address: Address) -> None:
+    """The loop replaces whatever socket is at the path, also one that another daemon is answering on."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(address.host) == 0:
+            raise ConfigError(f"cannot listen on {address}: another process does")

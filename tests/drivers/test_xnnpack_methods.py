@@ -1,0 +1,199 @@
+"""Every method of the C helper, in every build that this processor can run, against the reference driver."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inferd.driver import Host
+from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.graph.ops import BinaryFunction, UnaryFunction
+from inferd_xnnpack import glue
+from inferd_xnnpack.arena import lay_out
+from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
+from inferd_xnnpack.fusion import Fuser, is_layer
+from inferd_xnnpack.library import allocate
+from inferd_xnnpack.methods import Method, possible_methods
+from inferd_xnnpack.tuning import Chooser
+from support.graphs import build, constant, quantized, random_inputs, real, run
+from support.models import assert_close
+
+INT8, UINT8 = ElementType.INT8, ElementType.UINT8
+CHANNELS = st.sampled_from([1, 3, 4, 7, 16, 17, 33, 50, 70])
+
+
+@pytest.fixture(scope="module", autouse=True, params=glue.VARIANTS)
+def variant(request):
+    if not glue.open_variant("base").can_run(request.param.encode()):
+        pytest.skip("this processor cannot run that build")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(glue, "VARIANTS", (request.param,))
+        glue.glue.cache_clear()
+        yield
+    glue.glue.cache_clear()
+
+
+def prepared(graph, method=Method.DIRECT, threads=1):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Chooser, "__call__", lambda self, layer: method)
+        return XnnpackDriver(XnnpackOptions(), Host(threads, threads)).prepare(graph)
+
+
+def methods_of(graph):
+    return possible_methods(Fuser(graph).layer_at(next(filter(is_layer, graph.nodes))))
+
+
+def check_every_method(graph, threads, inputs=None, tolerance=1e-5):
+    inputs = inputs or random_inputs(graph)
+    (wanted,) = run(graph, inputs)
+    for method in methods_of(graph):
+        program = prepared(graph, method, threads)
+        assert method in [stage.method for stage in program.stages]
+        for _ in range(2):  # the second finds the first one's values in its scratch memory
+            (got,) = program.run(inputs)
+        if wanted.dtype.kind == "f":
+            assert_close([got], [wanted], tolerance)
+        else:  # a sum that lies half way between two steps may go to either
+            distances = abs(got.astype(int) - wanted)
+            assert distances.max() <= 1, method
+            assert np.count_nonzero(distances) <= 1 + wanted.size // 100, method
+
+
+@st.composite
+def layers(draw):
+    """A layer's graph: any geometry and encoding, perhaps with a bias, an activation and a residual."""
+    kind, random = (
+        draw(st.sampled_from(["3x3", "any", "depthwise", "rows"])),
+        np.random.default_rng(draw(st.integers(0, 9))),
+    )
+    pair = lambda low, high: draw(st.tuples(st.integers(low, high), st.integers(low, high)))  # noqa: E731
+    taken, made, activation = draw(CHANNELS), draw(CHANNELS), draw(st.sampled_from([ops.UNBOUNDED, (0, 6), (-1, 1)]))
+    if kind == "rows":
+        op, shape, weights_shape = ops.FullyConnected(activation=activation), (*pair(1, 15), taken), (made, taken)
+    else:
+        kernel = (3, 3) if kind == "3x3" or draw(st.booleans()) else pair(1, 5)
+        steps = [(1, 1), (1, 1)] if kind == "3x3" else [pair(1, 3), pair(1, 2)]
+        window = ops.Window(*steps, (pair(0, 3), pair(0, 3)))
+        sizes = [
+            max(size, window.extent(axis, kernel[axis]) - sum(window.padding[axis]))
+            for axis, size in enumerate(pair(1, 21))
+        ]
+        taken, made, groups = (taken + 1,) * 3 if kind == "depthwise" else (taken, made, 1)
+        op = ops.Conv(window=window, groups=groups, activation=activation)
+        shape, weights_shape = (draw(st.integers(1, 2)), *sizes, taken), (made, *kernel, taken // groups)
+    spread = np.prod(weights_shape[1:]) ** -0.5
+    if (dtype := draw(st.sampled_from([None, INT8, UINT8]))) is None:
+        x, encoding = real(*shape), None
+        weights = Tensor.constant(random.normal(0, spread, weights_shape).astype(np.float32))
+    else:
+        low, high = dtype.limits
+        x = quantized(*shape, scale=0.0213, zero_point=draw(st.integers(low, high)), dtype=dtype)
+        encoding = Encoding(dtype, Quantization.of(0.0517, low + 120))
+        scales = random.uniform(0.5, 1, made) * spread / 70
+        grid = (
+            Quantization.of(scales, axis=0)
+            if dtype is INT8
+            else Quantization.of(scales[0], draw(st.integers(100, 150)))
+        )
+        weights = Tensor.constant(random.integers(low, high, weights_shape, dtype.numpy, endpoint=True), grid)
+    bias, has_residual = [constant(made)] * draw(st.booleans()), draw(st.booleans())
+    graph = build(lambda builder, x: builder.add(op, x, weights, *bias, encoding=encoding), x)
+    if not has_residual:
+        return graph
+    add, last = (
+        ops.Binary(BinaryFunction.ADD, activation=(-2, 5)),
+        encoding and Encoding(dtype, Quantization.of(0.0731, 9)),
+    )
+    return build(
+        lambda builder, x, other: builder.add(
+            add, other, builder.add(op, x, weights, *bias, encoding=encoding), encoding=last
+        ),
+        x,
+        graph.outputs[0].with_shape(graph.outputs[0].shape),
+    )
+
+
+@settings(max_examples=150)
+@given(layers(), st.integers(1, 3))
+def test_any_layer(graph, threads):
+    check_every_method(graph, threads)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("size", "taken", "made"), [(70, 16, 24), (9, 200, 130)], ids=["own blocks", "shared blocks"])
+def test_a_layer_of_several_blocks(size, taken, made, threads):
+    weights = constant(made, 3, 3, taken)
+    check_every_method(
+        build(lambda builder, x: builder.add(ops.Conv(), x, weights), real(1, size, size, taken)), threads
+    )
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [(INT8, 0), (INT8, -9), (UINT8, 255)])
+@pytest.mark.parametrize("shift", [0, 117, 255])
+def test_sums_of_whole_floats_are_exact(dtype, zero_point, shift):
+    """As a reader spells dynamic quantisation: bytes less a zero point that is known only at run time."""
+    stored = np.random.default_rng(0).integers(*dtype.limits, (37, 131), dtype.numpy, endpoint=True)
+    weights = Tensor.constant(stored, Quantization.of(1, zero_point))
+
+    def layer(builder, x, zero):
+        steps, zero = (builder.add(ops.Clamp((0, 255)), builder.unary(UnaryFunction.ROUND, each)) for each in (x, zero))
+        return builder.add(ops.FullyConnected(), builder.binary(BinaryFunction.SUBTRACT, steps, zero), weights)
+
+    graph = build(layer, real(9, 131), real())
+    x = constant(9, 131).value * np.arange(9, dtype=np.float32)[:, None] * 20 + 128
+    assert (Method.IM2COL_INT8 in methods_of(graph)) == glue.glue().multiplies_bytes()
+    check_every_method(graph, 2, [x, np.array(shift, np.float32)], tolerance=0)
+
+
+def test_whole_floats_that_may_lie_far_apart_never_become_bytes():
+    def layer(builder, x):
+        steps = builder.add(ops.Clamp((-1, 255)), builder.unary(UnaryFunction.ROUND, x))
+        return builder.add(ops.FullyConnected(), steps, Tensor.constant(np.ones((4, 8), np.int8), Quantization.of(1)))
+
+    assert methods_of(build(layer, real(9, 8))) == [Method.IM2COL, Method.IM2COL_INT16]
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 9), CHANNELS.filter(lambda size: size > 1), st.booleans(), st.integers(1, 3))
+def test_layer_norm(rows, channels, has_addend, threads):
+    def layer(builder, x, other):
+        x = builder.binary(BinaryFunction.ADD if has_addend else BinaryFunction.MULTIPLY, x, other)
+        return builder.add(ops.LayerNorm(1, 1e-5), x, constant(channels), constant(channels, seed=1))
+
+    graph = build(layer, real(rows, channels), real(rows, channels))
+    program, inputs = prepared(graph, threads=threads), random_inputs(graph)
+    assert len(program.stages[-1].nodes) == 1 + has_addend
+    assert_close(program.run(inputs), run(graph, inputs), 1e-5)
+
+
+@pytest.mark.parametrize("x", [real(2, 3, 7, 11), quantized(2, 3, 31, 5)])
+def test_interleaving(x):
+    graph = build(lambda builder, x: builder.transpose(x, (0, 2, 3, 1)), x)
+    (value,) = random_inputs(graph)
+    np.testing.assert_array_equal(prepared(graph, threads=2).run([value])[0], value.transpose(0, 2, 3, 1))
+
+
+def test_a_large_input_may_move_be_strided_or_be_the_last_output():
+    weights = constant(16, 3, 3, 16)
+    graph = build(
+        lambda builder, x: builder.add(ops.Conv(window=ops.Window(fit=ops.Fit.SAME)), x, weights), real(1, 40, 40, 16)
+    )
+    for method in (Method.DIRECT, Method.WINOGRAD_4):
+        program, values = prepared(graph, method), [allocate((1, 40, 40, 16), np.dtype(np.float32)) for _ in range(2)]
+        for seed, value in enumerate(values):
+            value[...] = random_inputs(graph, seed)[0]
+        for value in (*values, values[0][:, ::-1], None, values[1]):
+            value = output if value is None else value  # noqa: F821
+            wanted = run(graph, [value])
+            (output,) = program.run([value])
+            assert_close([output], wanted, 1e-5)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sets(st.integers(0, 9)), max_size=12), st.lists(st.integers(1, 999), min_size=10, max_size=10))
+def test_values_that_are_alive_together_never_share_memory(uses, sizes):
+    offsets, total = lay_out(uses, dict(enumerate(sizes)))
+    for position in range(len(uses)):
+        alive = set().union(*uses[: position + 1]) & set().union(*uses[position:])
+        ends = [end for key in sorted(alive, key=offsets.get) for end in (offsets[key], offsets[key] + sizes[key])]
+        assert [*ends, total] == sorted([*ends, total])
