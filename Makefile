@@ -4,6 +4,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/csrc/*)
+# Or each of the many processes that tests start would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-models fuzz lint format docs bench bench-opencl bench-load soak clean
 

@@ -45,6 +45,7 @@ class Dispatcher:
         self.offloader = Offloader(self.lanes, self._on_device_left)
         self._seating = Seating(self.cores, self.pool, self.lanes, self.offloader, self._queues, self.sequences)
         self._progress = asyncio.Event()
+        self._is_gathering = False
         self.lowest_priority_served = math.inf
         self.retries = 0
         #: Called with a model that has been closed because it keeps killing workers, and with the reason.
@@ -139,6 +140,7 @@ class Dispatcher:
             await pool.stop()
 
     def on_room(self) -> None:
+        self._is_gathering = False
         while self._queues and not self._seating.is_full:
             now = time.monotonic()
             if not any(self._start(batch, now) for batch in self._queues.candidates(now)):
@@ -171,7 +173,8 @@ class Dispatcher:
             self._queues.push(job)
         if not (job.is_bundled and self._queues.running(job.model)):
             self.on_room()
-        elif self._queues.waiting(job.model) == 1:  # others may have arrived with it
+        elif not self._is_gathering:  # others may have arrived with it
+            self._is_gathering = True
             asyncio.get_running_loop().call_soon(self.on_room)
 
     def _start(self, batch: list[Job], now: float) -> bool:

@@ -1,7 +1,6 @@
 """When requests are turned away: too many bytes held, or too much heat. Pure logic."""
 
 import math
-from collections import Counter
 
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import DroppedError
@@ -17,21 +16,22 @@ class HeldBytes:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.total = limit, 0
-        self._by_model = Counter[str]()
+        self._by_model = dict[str, int]()
 
     def check(self, model: str, is_urgent: bool, more: int, own: int = 0) -> None:
         """`own` is what the asking request holds already. The only one there is may have any size."""
-        is_favoured = is_urgent or self._by_model[model] == own
-        if self.total > own and self.total + more > self.limit * (1 if is_favoured else _COMMON_SHARE):
+        if self.total + more <= self.limit * _COMMON_SHARE:
+            return
+        is_favoured = is_urgent or self._by_model.get(model, 0) == own
+        if self.total > own and not (is_favoured and self.total + more <= self.limit):
             raise DroppedError(
                 "held_size", f"requests hold {self.total} bytes already, of {self.limit} (server.max_held_size)"
             )
 
     def add(self, model: str, change: int) -> None:
         self.total += change
-        self._by_model[model] += change
-        if not self._by_model[model]:
-            del self._by_model[model]
+        if held := self._by_model.pop(model, 0) + change:
+            self._by_model[model] = held
 
 
 def lowest_priority_served(celsius: float | None, limit: float | None, before: float) -> float:

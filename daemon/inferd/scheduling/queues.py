@@ -64,21 +64,20 @@ class Queues(Generic[_Ticket]):
         return iter([ticket for lane in self._lanes.values() for ticket in lane.tickets])
 
     def waiting(self, model: Hashable) -> int:
-        return self._waiting[model]
+        return self._waiting.get(model, 0)
 
     def running(self, model: Hashable) -> int:
-        return self._running[model]
+        return self._running.get(model, 0)
 
     def push(self, ticket: _Ticket, *, at_front: bool = False) -> None:
         lane = self._lanes.get(key := (ticket.model, ticket.priority)) or self._lanes.setdefault(key, _Lane())
         (lane.tickets.appendleft if at_front else lane.tickets.append)(ticket)
         lane.has_sequences |= ticket.sequence is not None
-        self._waiting[ticket.model] += 1
+        self._waiting[ticket.model] = self.waiting(ticket.model) + 1
 
     def supersede(self, ticket: _Ticket) -> _Ticket | None:
         """Puts it in the place of the one of its stream that is waiting, and returns that. With none, does nothing."""
-        lane = self._lanes.get((ticket.model, ticket.priority))
-        if lane and ticket.stream is not None:
+        if ticket.stream is not None and (lane := self._lanes.get((ticket.model, ticket.priority))):
             for position, older in enumerate(lane.tickets):
                 if older.stream == ticket.stream:
                     lane.tickets[position], ticket.passed_over_at = ticket, older.passed_over_at
@@ -161,6 +160,5 @@ def _batch(head: _Ticket, tickets: deque[_Ticket], now: float) -> list[_Ticket]:
 
 def _count_down(counter: Counter[Hashable], key: Hashable) -> None:
     """A model that has gone must not stay as a key."""
-    counter[key] -= 1
-    if not counter[key]:
-        del counter[key]
+    if left := counter.pop(key) - 1:
+        counter[key] = left
