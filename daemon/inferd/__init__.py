@@ -1,8 +1,23 @@
 """An inference daemon for Linux edge boards.
 
-The public Python surface is what `inferd.graph` and `inferd.driver` list in `__all__`: what a driver needs.
-Every other module is private and may change in any release.
+The public Python surface is what this module, `inferd.graph` and `inferd.driver` list in `__all__`. The last two are
+for drivers. Every other module is private and may change in any release.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from inferd.embedded import Model, TensorInfo
+    from inferd.graph import InferdError
+else:
+
+    def __getattr__(name: str) -> object:
+        """On first use, since the daemon's front must not load the readers."""
+        if name not in __all__:
+            raise AttributeError(f"module 'inferd' has no attribute {name!r}")
+        return getattr(import_module("inferd.graph" if name == "InferdError" else "inferd.embedded"), name)
+
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["InferdError", "Model", "TensorInfo", "__version__"]

@@ -19,6 +19,10 @@ class BadRequestError(InferdError):
     pass
 
 
+class SetupError(BadRequestError):
+    """The request needs something about the model that neither its files nor the config give rightly."""
+
+
 class NotFoundError(InferdError):
     pass
 

@@ -2,12 +2,62 @@
 
 import logging
 import os
+from typing import Annotated, Literal
+
+import msgspec
 
 from inferd.graph.enums import LOG_LEVELS, LogLevel
 
 
-def configure_logging(level: LogLevel) -> None:
+class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """As Triton's clients read and change them."""
+
+    log_file: str
+    log_info: bool
+    log_warning: bool
+    log_error: bool
+    log_verbose_level: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    log_format: Literal["default", "ISO8601"]
+
+    @classmethod
+    def of(cls, level: LogLevel) -> "LogSettings":
+        least = LOG_LEVELS.encode(level)
+        return cls(
+            "",
+            least <= logging.INFO,
+            least <= logging.WARNING,
+            least <= logging.ERROR,
+            int(least <= logging.DEBUG),
+            "default",
+        )
+
+    @property
+    def shown(self) -> dict[LogLevel, bool]:
+        flags = self.log_verbose_level > 0, self.log_info, self.log_warning, self.log_error, True
+        return dict(zip(LogLevel, flags, strict=True))
+
+    @property
+    def level(self) -> LogLevel:
+        return next(level for level, is_shown in self.shown.items() if is_shown)
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        return printable(super().formatMessage(record))
+
+
+def printable(text: str) -> str:
+    """A name from a file or a client can then neither forge a line nor steer a terminal."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def configure_logging(level: LogLevel, settings: LogSettings | None = None) -> None:
+    settings, handler = settings or LogSettings.of(level), logging.StreamHandler()
     # The journal adds the time itself.
     time = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
-    logging.basicConfig(format=f"{time}%(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", force=True)
+    style = "%Y-%m-%dT%H:%M:%S%z" if settings.log_format == "ISO8601" else "%Y-%m-%d %H:%M:%S"
+    handler.setFormatter(_OneLine(f"{time}%(levelname)s %(message)s", style))
+    hidden = {LOG_LEVELS.encode(each) for each, is_shown in settings.shown.items() if not is_shown}
+    handler.addFilter(lambda record: record.levelno not in hidden)
+    logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("inferd").setLevel(LOG_LEVELS.encode(level))

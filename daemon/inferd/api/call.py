@@ -1,15 +1,18 @@
 """One request to a model, from its body to its reply, whatever route it came by."""
 
-import asyncio
 from collections.abc import Sequence
 from time import monotonic
 from types import TracebackType
 
 from inferd.api.failures import status_of
 from inferd.api.intake import Hold
+from inferd.api.model_views import max_batch_size
+from inferd.api.replies import best_classes
 from inferd.api.service import Service
 from inferd.config.schema import NORMAL_PRIORITY
-from inferd.errors import DroppedError, WithdrawnError
+from inferd.errors import WithdrawnError
+from inferd.graph import Array
+from inferd.graph.model import Port
 from inferd.http.request import Request
 from inferd.http.response import Response
 from inferd.pacing import Bytes
@@ -23,24 +26,42 @@ _CLIENT_GONE = 499
 class Call:
     """It follows the model through updates. As a context, it counts the request's outcome."""
 
-    __slots__ = ("_address", "_arrived", "_changes", "_inference", "_service", "hold", "method", "model", "signature")
+    __slots__ = (
+        "_address",
+        "_arrived",
+        "_changes",
+        "_inference",
+        "_rows",
+        "_service",
+        "hold",
+        "method",
+        "model",
+        "signature",
+    )
 
-    def __init__(self, service: Service, request: Request, name: str, version: str | None) -> None:
-        self._service, self._address = service, (name, version)
+    def __init__(
+        self, service: Service, request: Request, name: str, version: str | None, hold: Hold | None = None
+    ) -> None:
+        """With a `hold`, the body has been read already."""
+        self._service, self._address, self._arrived = service, (name, version), monotonic()
         self._find()
-        self.hold = Hold(request, service.held, self.model.name, self.model.settings.priority < NORMAL_PRIORITY)
+        self.hold = hold or Hold(request, service.held, self.model.name, self.model.settings.priority < NORMAL_PRIORITY)
 
     def __enter__(self) -> "Call":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        series = self._service.series_of(self.model)
+        series, now = self._service.series_of(self.model), monotonic()
         if error is None:
-            series.add_success(self._inference, monotonic() - self._arrived)
-        elif isinstance(error, asyncio.CancelledError):
-            series.add_failure(_CLIENT_GONE)
-        elif isinstance(error, Exception):
-            series.add_failure(status_of(error), error.cause if isinstance(error, DroppedError) else None)
+            series.add_success(self._inference, self._rows, now, now - self._arrived)
+        else:
+            series.add_failure(
+                status_of(error) if isinstance(error, Exception) else _CLIENT_GONE, error, now - self._arrived
+            )
+
+    @property
+    def max_batch_size(self) -> int:
+        return max_batch_size(self._service.catalog, self.model, self.method)
 
     async def read(self) -> list[Bytes]:
         service = self._service
@@ -60,10 +81,14 @@ class Call:
             try:
                 request = jobs.Request(self.method, inputs, self._arrived, wishes)
                 self._inference = await service.dispatcher.infer(self.model, request)
+                self._rows = inputs[0].shape[0] if self.max_batch_size else 1
                 return self._inference
             except WithdrawnError:
                 self._find()
         return None
+
+    def classify(self, port: Port, array: Array, count: int) -> tuple[tuple[int, ...], list[str]]:
+        return best_classes(port, array, count, bool(self.max_batch_size), self._service.catalog.labels(self.model))
 
     def reply(self, response: Response) -> Response:
         self.hold.count(sum(map(len, response.parts)))

@@ -1,4 +1,4 @@
-"""The bodies of an inference's request and reply, with Triton's binary tensors and sequences."""
+"""The body of an inference request, with Triton's extensions."""
 
 import math
 import re
@@ -9,14 +9,12 @@ import msgspec
 from msgspec import Meta, field
 
 from inferd.api.body import Body
-from inferd.api.json_tensors import from_text, from_values, to_text
+from inferd.api.json_tensors import from_text, from_values
 from inferd.api.json_text import lift_data, parse_leniently
+from inferd.api.regions import Regions, Window
 from inferd.api.tensors import DATATYPES, from_bytes
 from inferd.errors import BadRequestError
-from inferd.graph import Array
 from inferd.graph.model import Port, Signature
-from inferd.graph.tensor import to_bytes
-from inferd.pacing import Bytes, Pace
 from inferd.runtime.pieces import Pieces
 from inferd.scheduling.jobs import Wishes
 from inferd.scheduling.sequences import SequenceRequest
@@ -28,26 +26,27 @@ _LONGEST_TIMEOUT = 10**15
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class _TensorParameters(msgspec.Struct):
+class TensorParameters(msgspec.Struct):
     binary_data_size: Annotated[int, Meta(ge=0)] | None = None
     binary_data: bool | None = None
-    # Extensions that we lack. To ignore them would be to answer another question.
-    classification: Any = None
-    shared_memory_region: Any = None
+    classification: Annotated[int, Meta(ge=0)] = 0
+    shared_memory_region: str | None = None
+    shared_memory_byte_size: Annotated[int, Meta(ge=0)] | None = None
+    shared_memory_offset: Annotated[int, Meta(ge=0)] = 0
 
 
-class _Named(msgspec.Struct, kw_only=True):
+class NamedTensor(msgspec.Struct, kw_only=True):
     name: str
-    parameters: _TensorParameters | None = None
+    parameters: TensorParameters | None = None
 
 
-class _Input(_Named):
+class InputTensor(NamedTensor):
     datatype: str
     shape: tuple[int, ...]
     data: Any = None
 
 
-class _Parameters(msgspec.Struct):
+class RequestParameters(msgspec.Struct):
     binary_data_output: bool = False
     sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=256)] = 0
     sequence_start: bool | None = None
@@ -57,62 +56,78 @@ class _Parameters(msgspec.Struct):
     timeout: Annotated[int, Meta(ge=0)] = 0
 
 
-class _Body(msgspec.Struct):
-    inputs: list[_Input] = field(default_factory=list)
-    outputs: list[_Named] | None = None
+class RequestBody(msgspec.Struct):
+    inputs: list[InputTensor] = field(default_factory=list)
+    outputs: list[NamedTensor] | None = None
     id: str | None = None
-    parameters: _Parameters | None = None
+    parameters: RequestParameters | None = None
+
+
+class Output(msgspec.Struct, frozen=True):
+    #: In the model's order.
+    position: int
+    is_binary: bool = False
+    #: If not 0, so many of its best classes are wanted in its place.
+    classes: int = 0
+    window: Window | None = None
 
 
 class InferRequest(msgspec.Struct, frozen=True):
     id: str | None
     #: In the model's order.
     inputs: list[Pieces]
-    #: The position of each wanted output in the model's order, and whether it goes out as bytes.
-    outputs: list[tuple[int, bool]]
+    outputs: list[Output]
     wishes: Wishes = Wishes()
     #: What its inputs hold beside the body.
     decoded_bytes: int = 0
 
 
-_NO_PARAMETERS, _NO_WISHES = _Parameters(), Wishes()
-_decode_plainly = msgspec.json.Decoder(_Body).decode
+_NO_PARAMETERS, _NO_WISHES = RequestParameters(), Wishes()
+_decode_plainly = msgspec.json.Decoder(RequestBody).decode
 
 
 def _checked_length(header: str, body_size: int) -> int:
     if not (header.isdecimal() and len(header) < 20 and (length := int(header)) <= body_size):
         raise BadRequestError(f"{JSON_LENGTH}: expected at most the body's {body_size} bytes, got {header!r:.40}")
-    if not length:
-        raise BadRequestError(f"{JSON_LENGTH} is 0: a body of raw bytes with no JSON is not supported")
     return length
 
 
-async def decode_request(content: Body, json_length: str | None, signature: Signature) -> InferRequest:
+async def decode_request(
+    content: Body, json_length: str | None, signature: Signature, regions: Regions
+) -> InferRequest:
     """Raises `BadRequestError`, or `OperandError` for a shape that the model does not take."""
     split = len(content) if json_length is None else _checked_length(json_length, len(content))
+    if json_length and not split:
+        return _raw(content, signature)
     text, lifted = lift_data(await content.take_joined(split))
     try:
         body = _decode_plainly(text)
     except (msgspec.DecodeError, ValueError):
         body = _typed(parse_leniently(text))
-    for tensor in body.inputs + body.outputs if body.outputs else body.inputs:
-        for key in ("classification", "shared_memory_region") if tensor.parameters else ():
-            if getattr(tensor.parameters, key):
-                raise BadRequestError(f"tensor '{tensor.name}': the parameter '{key}' is not supported")
     parameters, binary_bytes = body.parameters or _NO_PARAMETERS, len(content)
-    inputs = await _inputs(body.inputs, lifted, content, signature.inputs)
+    inputs = await _inputs(body.inputs, lifted, content, signature.inputs, regions)
     return InferRequest(
         body.id,
         inputs,
-        _outputs(body.outputs, parameters.binary_data_output, signature.outputs),
+        _outputs(body.outputs, parameters.binary_data_output, signature.outputs, regions),
         _wishes(parameters) if body.parameters else _NO_WISHES,
-        sum([tensor.nbytes for tensor in inputs]) - binary_bytes if lifted else 0,
+        sum([tensor.nbytes for tensor in inputs]) - binary_bytes if lifted or regions.is_in_use else 0,
     )
 
 
-def _typed(document: Any) -> _Body:
+def _raw(content: Body, signature: Signature) -> InferRequest:
+    """The body is the bytes of the only input."""
+    if len(signature.inputs) != 1 or (port := signature.inputs[0]).shape.count(None) > 1:
+        raise BadRequestError(f"{JSON_LENGTH} is 0, which needs a model with one input and at most one free dimension")
+    free = len(content) // (port.dtype.size * math.prod(size for size in port.shape if size is not None) or 1)
+    port.check_shape(shape := tuple(free if size is None else size for size in port.shape))
+    tensor = from_bytes(port.name, content.take(len(content)), port.dtype, shape)
+    return InferRequest(None, [tensor], [Output(position, True) for position in range(len(signature.outputs))])
+
+
+def _typed(document: Any) -> RequestBody:
     try:
-        body = msgspec.convert(document, _Body)
+        body = msgspec.convert(document, RequestBody)
     except UnicodeEncodeError:
         raise BadRequestError("invalid request: a key is not valid Unicode") from None
     except msgspec.ValidationError as error:
@@ -128,7 +143,7 @@ def _typed(document: Any) -> _Body:
     return body
 
 
-def _positions(tensors: Sequence[_Named], ports: Sequence[Port], role: str) -> list[int]:
+def _positions(tensors: Sequence[NamedTensor], ports: Sequence[Port], role: str) -> list[int]:
     if len(tensors) == len(ports) == 1 and tensors[0].name == ports[0].name:
         return [0]
     known = {port.name: position for position, port in enumerate(ports)}
@@ -143,7 +158,11 @@ def _positions(tensors: Sequence[_Named], ports: Sequence[Port], role: str) -> l
 
 
 async def _inputs(
-    tensors: Sequence[_Input], lifted: Mapping[str, memoryview], binary: Body, ports: Sequence[Port]
+    tensors: Sequence[InputTensor],
+    lifted: Mapping[str, memoryview],
+    binary: Body,
+    ports: Sequence[Port],
+    regions: Regions,
 ) -> list[Pieces]:
     arrays: dict[int, Pieces] = {}
     for tensor, position in zip(tensors, _positions(tensors, ports, "input"), strict=True):
@@ -153,9 +172,15 @@ async def _inputs(
         port.check_shape(tensor.shape)
         if tensor.shape != port.shape and math.prod(filter(None, tensor.shape)) > _MOST_ELEMENTS:
             raise BadRequestError(f"input '{port.name}': the shape {list(tensor.shape)} is too large")
-        if (size is None) == (tensor.data is None):
-            raise BadRequestError(f"input '{port.name}': expected either 'data' or the parameter 'binary_data_size'")
-        if isinstance(tensor.data, str) and tensor.data in lifted:
+        window = tensor.parameters and _window(tensor.parameters, regions)
+        if (size is not None) + (tensor.data is not None) + bool(window) != 1:
+            raise BadRequestError(
+                f"input '{port.name}': expected either 'data' or the parameter 'binary_data_size', or shared memory"
+            )
+        if window:
+            buffers = await window.read(math.prod(tensor.shape) * port.dtype.size)
+            arrays[position] = from_bytes(port.name, buffers, port.dtype, tensor.shape)
+        elif isinstance(tensor.data, str) and tensor.data in lifted:
             arrays[position] = await from_text(port, lifted[tensor.data], tensor.shape)
         elif size is None:
             arrays[position] = from_values(port, tensor.data, tensor.shape)
@@ -171,20 +196,33 @@ async def _inputs(
     return [arrays[position] for position in range(len(ports))]
 
 
-def _outputs(tensors: Sequence[_Named] | None, as_bytes: bool, ports: Sequence[Port]) -> list[tuple[int, bool]]:
+def _outputs(
+    tensors: Sequence[NamedTensor] | None, as_bytes: bool, ports: Sequence[Port], regions: Regions
+) -> list[Output]:
     if not tensors:
-        return [(position, as_bytes) for position in range(len(ports))]
-    own = [tensor.parameters.binary_data if tensor.parameters else None for tensor in tensors]
-    return list(
-        zip(_positions(tensors, ports, "output"), [as_bytes if flag is None else flag for flag in own], strict=True)
-    )
+        return [Output(position, as_bytes) for position in range(len(ports))]
+    outputs = []
+    for tensor, position in zip(tensors, _positions(tensors, ports, "output"), strict=True):
+        own = tensor.parameters or TensorParameters()
+        if (window := _window(own, regions)) and own.classification:
+            raise BadRequestError(f"output '{tensor.name}': classification cannot go to shared memory")
+        outputs.append(
+            Output(position, as_bytes if own.binary_data is None else own.binary_data, own.classification, window)
+        )
+    return outputs
 
 
-def _wishes(parameters: _Parameters) -> Wishes:
+def _window(parameters: TensorParameters, regions: Regions) -> Window | None:
+    if not (name := parameters.shared_memory_region):
+        return None
+    return regions.window(name, parameters.shared_memory_offset, parameters.shared_memory_byte_size)
+
+
+def _wishes(parameters: RequestParameters) -> Wishes:
     return Wishes(_sequence(parameters), parameters.priority, min(parameters.timeout, _LONGEST_TIMEOUT) / 1e6)
 
 
-def _sequence(parameters: _Parameters) -> SequenceRequest | None:
+def _sequence(parameters: RequestParameters) -> SequenceRequest | None:
     if isinstance(parameters.sequence_id, int) and parameters.sequence_id >= 2**64:
         raise BadRequestError("sequence_id must fit 64 bits")
     if parameters.sequence_id:
@@ -192,34 +230,3 @@ def _sequence(parameters: _Parameters) -> SequenceRequest | None:
     if parameters.sequence_start or parameters.sequence_end:
         raise BadRequestError("sequence_start and sequence_end need a sequence_id that is not 0 or empty")
     return None
-
-
-async def encode_reply(
-    request: InferRequest, model: str, version: int, ports: Sequence[Port], outputs: Sequence[Array]
-) -> tuple[list[Bytes], int | None]:
-    """The parts of the body and, if binary tensors follow its JSON, the length of that."""
-    echo = {} if request.id is None else {"id": request.id}
-    text: list[Bytes] = [_opened({"model_name": model, "model_version": str(version), **echo}), b',"outputs":[']
-    binary, pace = [], Pace()
-    for number, (position, as_bytes) in enumerate(request.outputs):
-        port, array = ports[position], outputs[position]
-        text += [
-            b"," * bool(number),
-            _opened({"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": array.shape}),
-        ]
-        if as_bytes:
-            text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
-            binary.append(to_bytes(array))
-            continue
-        text.append(b',"data":[')
-        for part in to_text(array):
-            text.append(part)
-            await pace.keep()
-        text.append(b"]}")
-    text.append(b"]}")
-    return [*text, *binary], sum(map(len, text)) if binary else None
-
-
-def _opened(members: Mapping[str, object]) -> bytes:
-    """An object without its closing brace."""
-    return msgspec.json.encode(members)[:-1]

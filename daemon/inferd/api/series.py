@@ -1,12 +1,16 @@
 """What is counted of each version's requests. prometheus_client's own types take locks and lookups for each."""
 
+import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from inferd.errors import DroppedError
+from inferd.log import printable
 from inferd.scheduling.jobs import Inference
 
+_RECENT, _LONGEST_ERROR = 256, 500
 _BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 2) for step in (1, 2.5, 5)]
 
 
@@ -43,8 +47,18 @@ class Series:
     #: By driver.
     compute: dict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
 
-    def add_success(self, inference: Inference, seconds: float) -> None:
+    #: Of the requests that succeeded, if the model takes batches; else as many as those.
+    rows: int = 0
+    failed_seconds: float = 0
+    #: Of the latest that succeeded: when each ended, on the monotonic clock, and how long it took.
+    recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    #: With its time since the epoch.
+    last_error: tuple[float, str] | None = None
+
+    def add_success(self, inference: Inference, rows: int, now: float, seconds: float) -> None:
         self.requests[200] += 1
+        self.rows += rows
+        self.recent.append((now, seconds))
         self.total.add(seconds)
         self.queue.add(inference.queue_seconds)
         if inference.leads_run:
@@ -52,7 +66,10 @@ class Series:
         for driver, spent in inference.compute_seconds.items():
             self.compute[driver].add(spent)
 
-    def add_failure(self, status: int, cause: str | None = None) -> None:
+    def add_failure(self, status: int, error: BaseException, seconds: float) -> None:
         self.requests[status] += 1
-        if cause:
-            self.dropped[cause] += 1
+        self.failed_seconds += seconds
+        if isinstance(error, Exception):
+            self.last_error = time.time(), printable(str(error)[:_LONGEST_ERROR])
+        if isinstance(error, DroppedError):
+            self.dropped[error.cause] += 1

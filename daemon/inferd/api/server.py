@@ -45,7 +45,7 @@ async def serve(root: Path, config: Config, read_config: Callable[[], Config], s
         loop.add_signal_handler(signal.SIGHUP, reload)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        address = await server.listen(config.server.listen)
+        address = await server.listen(config.server.listen, service.gate.tls)
         _logger.info("inferd %s serves %s on %s", __version__, root, address)
         _logger.info("its cores are %s", service.dispatcher.cores.topology)
         gc.collect()

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from inferd.api.access import Gate
+from inferd.api.regions import Regions
 from inferd.api.series import Series
 from inferd.config import Config
 from inferd.errors import ConfigError
-from inferd.log import configure_logging
+from inferd.log import LogSettings, configure_logging
 from inferd.machine.cpus import read_topology
 from inferd.repository import ModelRepository
 from inferd.runtime.spawner import Spawner
@@ -27,7 +29,7 @@ _FIXED_KEYS = (("server", "listen"), ("repository", "path"), ("cache", "dir"))
 
 class Service:
     def __init__(self, root: Path, config: Config, spawner: Spawner) -> None:
-        self._spawner = spawner
+        self._spawner, self.gate = spawner, Gate(config.server)
         self.dispatcher = Dispatcher(spawner, config, read_topology(config.scheduler.sysfs))
         try:
             self.repository = ModelRepository(root, config, spawner, self.dispatcher)
@@ -35,9 +37,11 @@ class Service:
             raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
         self.catalog = self.repository.catalog
         self.held = HeldBytes(config.server.max_held_size)
+        self.regions = Regions(config.server)
         #: By name and version.
         self.series: dict[tuple[str, int], Series] = defaultdict(Series)
         self.repository.promoter.on_retired.append(self._forget)
+        self.log_settings = LogSettings.of(config.log.level)
         self.is_draining = False
         #: False if the last reload found a bad config.
         self.is_config_current = True
@@ -45,6 +49,10 @@ class Service:
     @property
     def config(self) -> Config:
         return self.catalog.config
+
+    @property
+    def is_ready(self) -> bool:
+        return self.repository.is_ready and not self.is_draining
 
     def series_of(self, model: ServedModel) -> Series:
         """What is added for a version that has been forgotten is lost."""
@@ -55,18 +63,24 @@ class Service:
         """All of the new config applies, or none of it."""
         try:
             config = self._with_fixed_keys(read_config())
+            self.gate = Gate(config.server, self.gate)
         except ConfigError as error:
             _logger.error("the config is not reloaded, and the old one stays in force: %s", error)
             self.is_config_current = False
             return
-        configure_logging(config.log.level)
-        self._spawner.log_level = config.log.level
+        self.set_logging(LogSettings.of(config.log.level))
+        self.regions.follow(config.server)
         self.held.limit = config.server.max_held_size
         self.dispatcher.pool.config = self.dispatcher.lanes.config = config
         self.repository.reconfigure(config)
         follow_cores(self.dispatcher, read_topology(config.scheduler.sysfs), config)
         self.is_config_current = True
         _logger.info("the config is reloaded")
+
+    def set_logging(self, settings: LogSettings) -> None:
+        """Processes that are running keep their level."""
+        self.log_settings, self._spawner.log_level = settings, settings.level
+        configure_logging(settings.level, settings)
 
     def _forget(self, model: ServedModel) -> None:
         """Or months of new versions would leave months of series."""

@@ -12,10 +12,10 @@ from rich.progress import Progress
 from rich.table import Table
 
 from inferd.cli.inputs import given_or_invented
-from inferd.cli.offline import ModelFile
 from inferd.graph import Array, InferdError
 from inferd.graph.shapes import format_shape
 from inferd.runtime.executor import Executor
+from inferd.runtime.model_file import ModelFile
 
 _LEAST_RUNS = 5
 _PERCENTILES = (50, 90, 99)

@@ -82,7 +82,9 @@ def serve(
 @click.argument("model", type=_PATH)
 @_inputs
 @_method
-@click.option("--output", type=_PATH, metavar="FILE.npz", help="Save the outputs, instead of printing them.")
+@click.option(
+    "--output", type=_PATH, metavar="FILE", help="Save the picture with its boxes drawn, or the outputs as .npz."
+)
 @_configurable
 def run(
     model: Path,
@@ -94,12 +96,13 @@ def run(
 ) -> None:
     """Run a model file once, with no daemon, and print the reply that a daemon would give.
 
-    Inputs are .npy files, in the model's order or each with its NAME; or one .npz file; or one .json file with the
-    body of an inference request.
+    The input is one JPEG, PNG or WebP picture. Or the inputs are .npy files, in the model's order or each with its
+    NAME; or one .npz file; or one .json file with the body of an inference request.
     """
     from inferd.cli import offline, run_once
 
-    run_once.run_once(offline.ModelFile(model, load_config(config, assignments)).load(method), inputs, output)
+    settings = load_config(config, assignments)
+    run_once.run_once(offline.open_model(model, settings), settings, method, inputs, output)
 
 
 @commands.command()
@@ -120,11 +123,11 @@ def explain(
 ) -> None:
     """Show a model file's inputs and outputs, which driver runs what, and why.
 
-    Inputs are as for `run`. With none, it measures on invented ones.
+    Inputs are tensors, as for `run`. With none, it measures on invented ones.
     """
     from inferd.cli import explain, offline
 
-    explain.explain(offline.ModelFile(model, load_config(config, assignments)), method, inputs, profile, as_json)
+    explain.explain(offline.open_model(model, load_config(config, assignments)), method, inputs, profile, as_json)
 
 
 @commands.command()
@@ -145,8 +148,22 @@ def bench(
 ) -> None:
     """Measure a model file's latency and throughput on each driver, with no daemon.
 
-    Inputs are as for `run`. With none, it measures on invented ones.
+    Inputs are tensors, as for `run`. With none, it measures on invented ones.
     """
     from inferd.cli import bench, offline
 
-    bench.bench(offline.ModelFile(model, load_config(config, assignments)), method, inputs, seconds, as_json)
+    bench.bench(offline.open_model(model, load_config(config, assignments)), method, inputs, seconds, as_json)
+
+
+@commands.command()
+@click.argument("address", required=False, metavar="[HOST:PORT|unix:PATH]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
+@_configurable
+def status(address: str | None, as_json: bool, config: Path | None, assignments: tuple[str, ...]) -> None:
+    """Show a running daemon's models, with their placement, rate, latency and last error.
+
+    Its address, token and certificate are taken from the config.
+    """
+    from inferd.cli.status import show_status
+
+    show_status(load_config(config, assignments, {"server": {"listen": address}} if address else None).server, as_json)

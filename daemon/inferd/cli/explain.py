@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 
 from inferd.cli.inputs import given_or_invented
-from inferd.cli.offline import ModelFile, OfflineModel
 from inferd.graph.model import Port
 from inferd.graph.shapes import format_shape
 from inferd.machine.memory import format_size
 from inferd.planning.plan import StepReport
+from inferd.runtime.model_file import ModelFile, OfflineModel
 from inferd.runtime.profiling import OperationTime, profile
 
 

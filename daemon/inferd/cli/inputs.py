@@ -9,7 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferd.api.body import Body
-from inferd.api.inference import InferRequest, decode_request
+from inferd.api.inference import InferRequest, Output, decode_request
+from inferd.api.regions import Regions
+from inferd.config.schema import Server
 from inferd.errors import ConfigError
 from inferd.graph import Array
 from inferd.graph.model import Signature
@@ -21,9 +23,11 @@ def read_request(signature: Signature, arguments: Sequence[str]) -> InferRequest
     """No output is binary, whatever a file asks for."""
     try:
         if len(arguments) == 1 and arguments[0].lower().endswith(".json"):
-            request = asyncio.run(decode_request(Body([Path(arguments[0]).read_bytes()]), None, signature))
-            return replace(request, outputs=[(position, False) for position, _ in request.outputs])
-        everything = [(position, False) for position in range(len(signature.outputs))]
+            request = asyncio.run(
+                decode_request(Body([Path(arguments[0]).read_bytes()]), None, signature, Regions(Server()))
+            )
+            return replace(request, outputs=[replace(each, is_binary=False) for each in request.outputs])
+        everything = [Output(position) for position in range(len(signature.outputs))]
         return InferRequest(None, [*map(Pieces.of, _read_arrays(signature, arguments))], everything)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None

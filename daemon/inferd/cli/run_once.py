@@ -2,31 +2,68 @@
 
 import asyncio
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import click
+import msgspec
 import numpy as np
 
-from inferd.api.inference import encode_reply
+from inferd.api.replies import best_classes, encode_reply
 from inferd.cli.inputs import read_request
-from inferd.cli.offline import OfflineModel
+from inferd.cli.offline import labels_for
+from inferd.config import Config
 from inferd.errors import ConfigError
 from inferd.graph import Array
+from inferd.runtime.model_file import ModelFile
+from inferd.vision.decoders import Wanted, predictions, report
+from inferd.vision.drawing import draw
+from inferd.vision.pictures import to_input, upright
+from inferd.vision.recipe import make_recipe
+
+_TENSOR_SUFFIXES = (".json", ".npy", ".npz")
 
 
-def run_once(model: OfflineModel, arguments: Sequence[str], output: Path | None) -> None:
-    ports = model.signature.outputs
-    request = read_request(model.signature, arguments)
-    outputs = model.executor.run(model.method, [tensor.joined() for tensor in request.inputs])
-    if output is None:
-        parts, _ = asyncio.run(encode_reply(request, model.name, model.version, ports, outputs))
-        click.echo(b"".join(parts))
+def run_once(
+    file: ModelFile, config: Config, method: str | None, arguments: Sequence[str], output: Path | None
+) -> None:
+    if len(arguments) == 1 and not arguments[0].lower().endswith(_TENSOR_SUFFIXES):
+        _on_picture(file, config, method, Path(arguments[0]), output)
         return
+    model = file.load(method)
+    ports, request = model.signature.outputs, read_request(model.signature, arguments)
+    outputs = model.executor.run(model.method, [tensor.joined() for tensor in request.inputs])
+    if output:
+        with _naming(output):
+            _save(output, {ports[each.position].name: outputs[each.position] for each in request.outputs})
+        return
+    classify = partial(best_classes, has_batch=False, files=labels_for(file, config))
+    parts, _ = asyncio.run(encode_reply(request, model.name, model.version, ports, outputs, classify))
+    click.echo(b"".join(parts))
+
+
+def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Path, output: Path | None) -> None:
+    with _naming(picture):
+        content = picture.read_bytes()
+    model = file.load(method)
+    recipe = make_recipe(model.name, model.signature, file.settings.image, labels_for(file, config))
+    tensor, framing = to_input(content, recipe.intake, config.server.max_image_pixels)
+    found = predictions(recipe, model.executor.run(model.method, [tensor]), framing, Wanted())
+    if output:
+        draw(drawn := upright(content, config.server.max_image_pixels), found)
+        with _naming(output):
+            drawn.save(output)
+    click.echo(msgspec.json.encode(report(model.name, model.version, found, framing)))
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        _save(output, {ports[position].name: outputs[position] for position, _ in request.outputs})
-    except OSError as error:
-        raise ConfigError(f"{output}: {error.strerror}") from None
+        yield
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:

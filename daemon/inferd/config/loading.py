@@ -32,6 +32,9 @@ _PATH_KEYS = {
     ("cache", "dir"): "",
     ("scheduler", "sysfs"): "",
     ("server", "listen"): "unix:",
+    ("server", "token_file"): "",
+    ("server", "tls_certificate"): "",
+    ("server", "tls_key"): "",
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ from msgspec import Meta, field
 
 from inferd.driver import OptionsMap
 from inferd.graph.enums import LogLevel, OptimizationLevel
+from inferd.graph.model import BoxUnits, Decoder, Resize
 
 DEFAULT_DRIVERS = ("opencl", "xnnpack", "reference")
 #: 1 is the highest. Those above this one are urgent, and those below it are the first to be shed.
@@ -17,6 +19,8 @@ NORMAL_PRIORITY = 5
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Side = Annotated[int, Meta(ge=1, le=2**13)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=10**9)]
 
 
@@ -70,6 +74,13 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 class Server(Section, frozen=True):
     listen: Address = field(default_factory=lambda: Address("127.0.0.1", 8000))
+    token_file: Path | None = None
+    allow_anonymous: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+    shared_memory: bool = False
+    max_image_pixels: Count = 50_000_000
     max_request_size: ByteSize = ByteSize(64 * 2**20)
     max_held_size: ByteSize = ByteSize(256 * 2**20)
     max_connections: Count = 512
@@ -107,6 +118,32 @@ class Log(Section, frozen=True):
     level: LogLevel = LogLevel.INFO
 
 
+class DeepStack(Section, frozen=True):
+    model: str | None = None
+    labels: tuple[str, ...] = ()
+    min_confidence: Share = 0.4
+    max_predictions: Count = 20
+
+
+class ImageSettings(Section, frozen=True):
+    """None leaves a key to the model's file."""
+
+    #: Width and height.
+    size: tuple[Side, Side] | None = None
+    layout: Literal["nchw", "nhwc"] | None = None
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    resize: Resize | None = None
+    mean: float | tuple[float, ...] | None = None
+    std: float | tuple[float, ...] | None = None
+    decoder: Decoder | None = None
+    output: str | tuple[str, ...] | None = None
+    box_units: BoxUnits | None = None
+    softmax: bool = False
+    top: Count | None = None
+    min_confidence: Share | None = None
+    max_overlap: Share = 0.45
+
+
 class Latest(Section, frozen=True):
     latest: Count
 
@@ -140,6 +177,9 @@ class Defaults(Section, frozen=True):
 class ModelSettings(Defaults, frozen=True):
     """All that applies to one model."""
 
+    #: The names of its classes, or a file of them.
+    labels: str | tuple[str, ...] | None = None
+    image: ImageSettings = ImageSettings()
     #: By driver id.
     options: dict[str, dict[str, Any]] = {}
 
@@ -159,10 +199,18 @@ class Config(Section, frozen=True):
     scheduler: Scheduler = field(default_factory=Scheduler)
     cache: Cache = field(default_factory=Cache)
     log: Log = field(default_factory=Log)
+    deepstack: DeepStack = field(default_factory=DeepStack)
     drivers: dict[str, dict[str, Any]] = {}
     defaults: Defaults = field(default_factory=Defaults)
     #: Only the keys that each table sets.
     models: dict[str, dict[str, Any]] = {}
+
+    def with_tables(self, tables: Mapping[str, Mapping[str, Any]]) -> "Config":
+        """With further keys for models, which rank below those of their own tables."""
+        names = tables.keys() | self.models.keys()
+        return msgspec.structs.replace(
+            self, models={name: {**tables.get(name, {}), **self.models.get(name, {})} for name in names}
+        )
 
     def settings_for(self, model: str) -> ModelSettings:
         """Key by key, the model's table overrides `[defaults]`, and its options override `[drivers]`."""

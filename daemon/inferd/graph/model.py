@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
+import numpy as np
 
 from inferd.graph.enums import ElementType
 from inferd.graph.errors import ModelError, OperandError
@@ -11,6 +13,10 @@ from inferd.graph.graph import Graph
 from inferd.graph.quantization import Array
 from inferd.graph.shapes import Shape, compatible, format_shape
 from inferd.graph.tensor import Tensor
+
+Decoder = Literal["classes", "ssd", "yolo-v5", "yolo-v8", "yolo-end2end"]
+Resize = Literal["stretch", "letterbox", "crop"]
+BoxUnits = Literal["pixels", "relative"]
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -29,10 +35,20 @@ class Port(msgspec.Struct, frozen=True):
     #: If the file says: the model wants `(x - mean) / std`, before any quantisation. One number, or one a channel.
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    #: Of a tensor that is quantised as a whole.
+    scale: float = 1
+    zero_point: int = 0
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Port":
+        if (grid := tensor.quantization) and grid.axis is None:
+            return cls(name, tensor.dtype, tensor.shape, scale=float(grid.scale), zero_point=int(grid.zero_point))
         return cls(name, tensor.dtype, tensor.shape)
+
+    def real(self, value: Array) -> Array:
+        """In float32."""
+        value = value.astype(np.float32, copy=False)
+        return (value - self.zero_point) * np.float32(self.scale) if self.scale != 1 or self.zero_point else value
 
     @property
     def published_shape(self) -> list[int]:
@@ -62,11 +78,25 @@ class Port(msgspec.Struct, frozen=True):
             )
 
 
+class Vision(msgspec.Struct, frozen=True):
+    """What a file says of the pictures that it takes, and of what it finds in them."""
+
+    decoder: Decoder | None = None
+    #: Those that the decoder reads. For "ssd": boxes, classes, scores and count.
+    outputs: tuple[int, ...] = ()
+    classes: int | None = None
+    box_units: BoxUnits | None = None
+    resize: Resize | None = None
+    #: Width and height, for an input that leaves them free.
+    size: tuple[int, int] | None = None
+
+
 class Signature(msgspec.Struct, frozen=True):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     #: Names of the state that the method reads and writes. Methods that name the same state share it.
     state: tuple[str, ...] = ()
+    vision: Vision = Vision()
 
     def __post_init__(self) -> None:
         for ports in (self.inputs, self.outputs):

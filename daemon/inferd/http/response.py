@@ -24,8 +24,8 @@ def json_response(value: object, status: int = 200, headers: bytes = b"") -> Res
     return Response([msgspec.json.encode(value)], JSON + headers, status)
 
 
-def error_response(status: int, text: str, headers: bytes = b"") -> Response:
-    return json_response({"error": text.encode(errors="replace").decode()}, status, headers)
+def error_response(status: int, text: str, headers: bytes = b"", **more: object) -> Response:
+    return json_response({**more, "error": text.encode(errors="replace").decode()}, status, headers)
 
 
 def head_of(response: Response, length: int, connection: bytes) -> bytes:

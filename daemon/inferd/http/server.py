@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+import ssl
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from inferd.config import Address
 from inferd.errors import ConfigError
@@ -21,16 +23,21 @@ class HttpServer:
         self._files: list[Path] = []
         self._sweep: asyncio.TimerHandle | None = None
 
-    async def listen(self, address: Address) -> Address:
+    async def listen(self, address: Address, tls: ssl.SSLContext | None) -> Address:
         """Returns the address with the port that was chosen, if it was 0. Raises `ConfigError`."""
         loop = asyncio.get_running_loop()
+        options: dict[str, Any] = {
+            "backlog": _BACKLOG,
+            "ssl": tls,
+            "ssl_handshake_timeout": tls and self.clients.timeout,
+        }
         try:
             if address.port is not None:
-                listener = await loop.create_server(self._accept, address.host, address.port, backlog=_BACKLOG)
+                listener = await loop.create_server(self._accept, address.host, address.port, **options)
                 address = Address(address.host, listener.sockets[0].getsockname()[1])
             else:
                 _check_unused(address)
-                listener = await loop.create_unix_server(self._accept, address.host, backlog=_BACKLOG)
+                listener = await loop.create_unix_server(self._accept, address.host, **options)
                 self._files.append(Path(address.host))
         except OSError as error:
             raise ConfigError(f"cannot listen on {address}: {error.strerror or error}") from None

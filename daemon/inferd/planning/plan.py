@@ -98,6 +98,8 @@ class Description(msgspec.Struct, frozen=True):
     passed_over: dict[str, str]
     cpu_limits: CpuLimits = CpuLimits()
     footprint: Footprint = Footprint()
+    #: Those that have steps, in the order of the list.
+    drivers: tuple[str, ...] = ()
     #: Whether some step is a device's. The plans then run only in the device's process.
     needs_device: bool = False
     #: The listed drivers that use a device, if the plans were made before those were opened.

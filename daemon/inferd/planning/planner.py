@@ -49,7 +49,14 @@ def plan_model(
     # The device's process is granted no cores, so the steps that it leaves to the CPU get one thread.
     limits = _cpu_limits(drivers, set() if needs_device else used)
     steps = (step for plan in plans.values() for step in plan.all_steps())
-    description = Description(model.platform, signatures, dict(passed_over), limits, needs_device=needs_device)
+    description = Description(
+        model.platform,
+        signatures,
+        dict(passed_over),
+        limits,
+        drivers=tuple(filter(used.__contains__, drivers)),
+        needs_device=needs_device,
+    )
     if not needs_device and any(step.driver and drivers[step.driver].can_tune(step.graph) for step in steps):
         description = replace(description, tuning="due")
     return CompiledModel(description, plans, model.initial_state)

@@ -2,5 +2,6 @@
 
 from inferd.repository.catalog import Catalog, IndexEntry
 from inferd.repository.lifecycle import ModelRepository
+from inferd.repository.triton_config import TritonConfig
 
-__all__ = ["Catalog", "IndexEntry", "ModelRepository"]
+__all__ = ["Catalog", "IndexEntry", "ModelRepository", "TritonConfig"]

@@ -9,10 +9,12 @@ import msgspec
 from inferd.config import Config
 from inferd.config.schema import VersionPolicy
 from inferd.errors import NotFoundError, UnavailableError
+from inferd.labels import OutputLabels
 from inferd.repository import policy
 from inferd.repository.attempts import Attempt, Delay
 from inferd.repository.layout import Scan
 from inferd.repository.policy import Standing
+from inferd.repository.side_files import SideFiles
 from inferd.scheduling.served import ServedModel
 
 #: A model's name, and a version.
@@ -28,7 +30,10 @@ class IndexEntry(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 class Catalog:
     def __init__(self, config: Config, scan: Scan) -> None:
-        self.config, self.scan = config, scan
+        #: The config has the keys that the side files add.
+        self.config, self.scan, self.side_files = config, scan, SideFiles()
+        #: The models that a client has had unloaded.
+        self.unloaded: set[str] = set()
         #: By name, then version. No inner one is empty.
         self.serving: dict[str, dict[int, ServedModel]] = {}
         #: Counts the changes of `serving`.
@@ -45,6 +50,9 @@ class Catalog:
 
     def versions(self, name: str) -> dict[int, ServedModel]:
         return self.serving.get(name, {})
+
+    def labels(self, model: ServedModel) -> OutputLabels:
+        return self.side_files.labels.get((model.name, model.version), {})
 
     def add(self, model: ServedModel) -> None:
         self.serving.setdefault(model.name, {})[model.version] = model
@@ -73,32 +81,55 @@ class Catalog:
         name, method = self._split(address)
         if model := self.lookup(address, version):
             return model, model.description.method(method)
-        entries = [entry for entry in self._entries_of(name) if version in (None, entry.version)]
+        entries = [entry for entry in self.entries_of(name) if version in (None, entry.version)]
         if not entries:
             raise NotFoundError(f"unknown model '{address}'" + (f", version {version}" if version else ""))
         if any(entry.state == "LOADING" for entry in entries):
             raise UnavailableError(f"model '{name}' is still loading")
-        is_passed_over = version and not self.refusal(name, int(version))
+        is_passed_over = name in self.unloaded or (version and not self.refusal(name, int(version)))
         raise (NotFoundError if is_passed_over else UnavailableError)(
             f"model '{name}' is unavailable: {entries[0].reason}"
         )
 
     def index(self) -> list[IndexEntry]:
         names = self.scan.models.keys() | self.scan.skipped.keys() | self.serving.keys()
-        return [entry for name in sorted(names) for entry in self._entries_of(name)]
+        return [entry for name in sorted(names) for entry in self.entries_of(name)]
 
     def policy(self, name: str) -> VersionPolicy:
-        return self.config.settings_for(name).versions
+        return () if name in self.unloaded else self.config.settings_for(name).versions
 
     def refusal(self, name: str, version: int) -> str | None:
         if (found := self.scan.models.get(name, {}).get(version)) is None:
             return None
         attempt = self.attempts.get((name, version))
-        return found.conflict or (attempt.refusal if attempt and attempt.holds else None)
+        return (
+            found.conflict
+            or self.side_files.faults.get(name)
+            or (attempt.refusal if attempt and attempt.holds else None)
+        )
 
     def standings(self, name: str) -> dict[int, Standing]:
         lingering = {version: Standing.LOADED for version in self.versions(name) if (name, version) in self.lingering}
         return {version: self._standing(name, version) for version in self.scan.models.get(name, ())} | lingering
+
+    def is_loading(self, name: str) -> bool:
+        """Whether a version that the policy wants has files that are still to be tried."""
+        found = {
+            version: Standing.UNTRIED if standing is Standing.ARRIVING else standing
+            for version, standing in self.standings(name).items()
+        }
+        return any(
+            found[version] is Standing.UNTRIED
+            for version in policy.wanted(self.policy(name), found, self.versions(name))
+        )
+
+    def why_not_loaded(self, name: str) -> str | None:
+        """None if each version that the policy would choose is served as its files are now."""
+        entries, first_choice = list(self.entries_of(name)), policy.chosen(self.policy(name), self.standings(name))
+        for entry in [entry for entry in entries if entry.version and int(entry.version) in first_choice] or entries:
+            if entry.state != "READY" or entry.reason:
+                return entry.reason or "it is still loading"
+        return None
 
     def _standing(self, name: str, version: int) -> Standing:
         attempt, delay = self.attempts.get((name, version)), self.delays.get((name, version))
@@ -114,7 +145,7 @@ class Catalog:
         name, _, method = address.rpartition(":")
         return name, method
 
-    def _entries_of(self, name: str) -> Iterator[IndexEntry]:
+    def entries_of(self, name: str) -> Iterator[IndexEntry]:
         """From the highest version down."""
         found, serving, rule = self.standings(name), self.versions(name), self.policy(name)
         if not (found or serving) and name in self.scan.skipped:
@@ -130,6 +161,8 @@ class Catalog:
                 reason = news and f"still serving the files as they were; the new ones: {news}"
             elif version in wanted | awaited:
                 state, reason = "LOADING", waits
+            elif name in self.unloaded:
+                state, reason = "UNAVAILABLE", "unloaded"
             elif isinstance(rule, tuple):
                 state, reason = "UNAVAILABLE", refusal or f"it is not among the configured versions, {list(rule)}"
             else:

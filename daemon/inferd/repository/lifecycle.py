@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from inferd.config import Config
+from inferd.errors import BadRequestError, NotFoundError
 from inferd.files import real_path
 from inferd.repository.attempts import Attempt, Look
 from inferd.repository.catalog import Catalog, Key
@@ -17,6 +18,8 @@ from inferd.repository.layout import Scan, scan_directory
 from inferd.repository.loader import Loader
 from inferd.repository.placement import Placer
 from inferd.repository.promotion import Promoter
+from inferd.repository.side_files import SideFileReader, SideFiles
+from inferd.repository.triton_config import TritonConfig
 from inferd.repository.tuning import Tuner
 from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
@@ -33,7 +36,13 @@ class ModelRepository:
     def __init__(self, root: Path, config: Config, spawner: Spawner, dispatcher: Dispatcher) -> None:
         """Scans the directory, so that the index is complete from the start. Raises `OSError` if it cannot."""
         self._root = root
-        self.catalog = Catalog(config, scan_directory(root))
+        self._config, self._side_files = config, SideFileReader(root)
+        #: By model name: what a client has given in the place of its `config.pbtxt`.
+        self._overrides: dict[str, TritonConfig] = {}
+        self._scans_begun = self._scans_ended = 0
+        self.catalog = Catalog(config, scan := scan_directory(root))
+        self.catalog.side_files = self._side_files.read(scan, config, (), {})
+        self.catalog.config = self._merged_config()
         self._changed, self._scanned = asyncio.Event(), asyncio.Event()
         self._tasks, self._watcher = asyncio.TaskGroup(), Watcher(self._changed.set)
         self.promoter = Promoter(self.catalog, dispatcher, self._tasks)
@@ -60,10 +69,52 @@ class ModelRepository:
 
     def reconfigure(self, config: Config) -> None:
         """Versions that were refused or set aside are tried again, and so are those that would now load otherwise."""
-        self.catalog.config = config
+        self._config = config
         self._placer.reconsider()
         for earlier in self.catalog.attempts.values():
             earlier.holds &= not earlier.refusal
+        self._adopt(self._merged_config())
+
+    async def load(self, name: str, override: TritonConfig | None) -> None:
+        """Returns once it is served as its files are now. Raises `NotFoundError`, or `BadRequestError` if it is not."""
+        catalog, deadline = self.catalog, time.monotonic() + self._config.repository.compile_timeout
+        self._overrides.pop(name, None)
+        if override:
+            self._overrides[name] = override
+        await self._rescan(deadline)
+        catalog.unloaded.discard(name)
+        for key, attempt in catalog.attempts.items():
+            attempt.holds &= key[0] != name or not attempt.refusal
+        self._scanned.set()
+        while time.monotonic() < deadline and catalog.is_loading(name):  # noqa: ASYNC110
+            await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
+        if not any(catalog.entries_of(name)):
+            self._overrides.pop(name, None)
+            raise NotFoundError(f"unknown model '{name}'")
+        if why_not := catalog.why_not_loaded(name):
+            raise BadRequestError(f"model '{name}' is not loaded: {why_not}")
+
+    def unload(self, name: str) -> None:
+        """Until it is loaded by name, leaves the directory, or the daemon restarts. Its requests are finished."""
+        if name in self.catalog.scan.models or name in self.catalog.serving:
+            self.catalog.unloaded.add(name)
+            self._overrides.pop(name, None)
+            self.promoter.retire_surplus(name)
+            self._changed.set()
+
+    async def _rescan(self, deadline: float) -> None:
+        earlier = self._scans_begun
+        self._changed.set()
+        while time.monotonic() < deadline and self._scans_ended <= earlier:  # noqa: ASYNC110
+            await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
+
+    def _merged_config(self) -> Config:
+        return self._config.with_tables(
+            {name: each.settings for name, each in self.catalog.side_files.triton.items() if each.settings}
+        )
+
+    def _adopt(self, config: Config) -> None:
+        self.catalog.config = config
         for model in self.catalog.models():
             settings = config.settings_for(model.name)
             model.settings = settings.loaded_as(model.settings)
@@ -81,8 +132,12 @@ class ModelRepository:
         while True:
             self._changed.clear()
             attempts, pause = dict(self.catalog.attempts), self.catalog.config.repository.rescan_interval
+            self._scans_begun, unclosed = self._scans_begun + 1, self._watcher.unclosed()
             try:
-                scan, looks = await asyncio.to_thread(_survey, self._root, attempts, self._watcher.unclosed())
+                scan, looks = await asyncio.to_thread(_survey, self._root, attempts, unclosed)
+                side_files = await asyncio.to_thread(
+                    self._side_files.read, scan, self._config, unclosed, {**self._overrides}
+                )
             except OSError as error:
                 # Perhaps a mount that will return, so what is loaded keeps serving.
                 self._report([f"cannot read {self._root}: {error.strerror}"])
@@ -90,11 +145,21 @@ class ModelRepository:
                 self._scanned.set()
             else:
                 self._watcher.watch(scan.folders)
+                self._take_side_files(side_files)
                 self._apply(scan, looks, attempts)
                 pause = min(pause, self._seconds_until_due())
+            self._scans_ended = self._scans_begun
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), pause)
             await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
+
+    def _take_side_files(self, found: SideFiles) -> None:
+        catalog = self.catalog
+        for model in catalog.models():  # a version that outlives its files keeps its labels
+            found.labels.setdefault((model.name, model.version), catalog.labels(model))
+        catalog.side_files = found
+        if (config := self._merged_config()).models != catalog.config.models:
+            self._adopt(config)
 
     def _apply(self, scan: Scan, looks: dict[Key, Look], attempts_then: dict[Key, Attempt]) -> None:
         catalog, now, delays = self.catalog, time.monotonic(), {}
@@ -114,7 +179,8 @@ class ModelRepository:
             self.promoter.retire_surplus(name)
         known = scan.models.keys() | catalog.serving.keys()
         catalog.loads = Counter({key: count for key, count in catalog.loads.items() if key[0] in known})
-        self._report(scan.problems() + _unused_tables(catalog.config, scan))
+        catalog.unloaded &= known
+        self._report(scan.problems() + catalog.side_files.problems() + _unused_tables(self._config, scan))
         self._scanned.set()
 
     def _follow_missing(self, now: float) -> None:

@@ -26,7 +26,14 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 30, 2
 class Contest:
     """It opens the compiler's devices. `likely` has, by method, the input shapes of real requests."""
 
-    def __init__(self, compiler: Compiler, topology: Topology, likely: Mapping[str, Shapes] | None = None) -> None:
+    def __init__(
+        self,
+        compiler: Compiler,
+        topology: Topology,
+        likely: Mapping[str, Shapes] | None = None,
+        owns_process: bool = True,
+    ) -> None:
+        self._owns_process = owns_process
         self._compiler, self._topology, self._likely = compiler, topology, likely or {}
         listed = compiler.open_devices()
         self._devices = [name for name in listed if name in compiler.drivers]
@@ -89,7 +96,8 @@ class Contest:
         if not (plans := self._candidates(others)):
             return verdict.changed(Cause.UNSUITED, "it can run no part of the model that is worth a transfer"), None
         on_cpu = compiler.compile_on(others, self._topology, self._likely).executor
-        confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
+        if self._owns_process:
+            confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
         candidates = {name: compiler.try_out(plan) for name, plan in plans.items()}
         method = next(iter(self._likely), None) or on_cpu.description.method(None)
         if (inputs := on_cpu.accepted_noise(method, self._likely.get(method))) is None:

@@ -6,6 +6,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from inferd.files import ModelFiles
+from inferd.formats import ultralytics
 from inferd.formats.onnx.choices import single_tensor
 from inferd.formats.onnx.lowering import Lowering
 from inferd.formats.onnx.tensors import read_input
@@ -16,7 +17,8 @@ from inferd.graph.model import Method, Model, Port, Signature
 
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
-    lowering = Lowering(_parse(files.model()), files)
+    lowering = Lowering(parsed := _parse(files.model()), files)
+    metadata = {entry.key: entry.value for entry in parsed.metadata_props}
     refuse_all(lowering.missing())
     main, builder = lowering.main, GraphBuilder(evaluate)
     inputs = [*map(read_input, main.declared_inputs)]
@@ -24,7 +26,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     results = zip(main.outputs, lowering.outputs(builder, inputs), main.output_ranks, strict=True)
     named = {name: single_tensor(builder, value, rank, f"the output '{name}'") for name, value, rank in results}
     outputs = list(named.values())
-    signature = Signature(input_ports, _ports(list(named), outputs))
+    signature = ultralytics.described(Signature(input_ports, _ports(list(named), outputs)), metadata, is_tflite=False)
     return Model("onnx", {"forward": Method(signature, builder.finish(inputs, outputs))})
 
 

@@ -1,0 +1,132 @@
+"""Who gets in."""
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+import ssl
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from inferd.config.schema import Address, Server
+from inferd.errors import ConfigError, HttpError
+from inferd.http.head import Head
+
+_CHALLENGE = b"WWW-Authenticate: Bearer\r\n"
+
+
+class Gate:
+    def __init__(self, settings: Server, earlier: "Gate | None" = None) -> None:
+        """Reads the token and the certificate. Raises `ConfigError`, and `earlier` then stays as it is."""
+        self._token = settings.token_file and _digest(read_token(settings.token_file))
+        self._hosts = {name.lower().rstrip(".") for name in settings.allowed_hosts}
+        self._is_unix = settings.listen.port is None
+        if not (self._token or settings.allow_anonymous or _is_local(settings.listen)):
+            raise ConfigError(
+                f"others can reach {settings.listen}: "
+                "set server.token_file, or server.allow_anonymous = true to let anyone in"
+            )
+        self.tls = _tls_context(settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        if earlier and bool(earlier.tls) != bool(self.tls):
+            raise ConfigError("turning TLS on or off needs a restart")
+        if earlier and earlier.tls:  # the listener has that one
+            self.tls = _tls_context(settings, earlier.tls)
+        self.check = lru_cache(64)(self._check)
+
+    @property
+    def wants_token(self) -> bool:
+        return bool(self._token)
+
+    def has_token(self, head: Head) -> bool:
+        scheme, _, token = head.headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and self._is_token(token.strip().encode("latin-1"))
+
+    def check_key(self, key: bytes) -> None:
+        """For a token that comes in a form. Raises `HttpError`."""
+        if not self._is_token(key.strip()):
+            raise HttpError(401, "api_key must be the token from server.token_file", _CHALLENGE)
+
+    def _check(self, head: Head) -> None:
+        """Raises `HttpError`. No web page can have the token, so that admits any Host and Origin."""
+        if self._token:
+            if not self.has_token(head):
+                raise HttpError(
+                    401, "send the token from server.token_file as 'Authorization: Bearer TOKEN'", _CHALLENGE
+                )
+            return
+        host, origin = head.headers.get("host", "").lower(), head.headers.get("origin")
+        remedy = "add it to server.allowed_hosts, or set server.token_file and send the token"
+        # A page whose own name has been pointed at this machine would count as of the same origin.
+        if host and not (
+            self._is_unix
+            or "*" in self._hosts
+            or (name := _name_in(f"//{host}")) in self._hosts
+            or _is_beyond_dns(name)
+        ):
+            raise HttpError(403, f"the Host {host!r:.100} is not known here: {remedy}")
+        if (
+            origin is not None
+            and origin.lower().partition("://")[2] != (host or None)
+            and _name_in(origin) not in self._hosts - {"*"}
+        ):
+            raise HttpError(403, f"a web page from the Origin {origin!r:.100} may not use this daemon: {remedy}")
+
+    def _is_token(self, given: bytes) -> bool:
+        return bool(self._token) and hmac.compare_digest(_digest(given), self._token or b"")
+
+
+def read_token(file: Path) -> bytes:
+    """Raises `ConfigError`."""
+    try:
+        token = file.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
+    except OSError as error:
+        raise ConfigError(f"cannot read server.token_file, {file}: {error.strerror}") from None
+    if not (token and token.isascii() and token.decode().isprintable()):
+        raise ConfigError(f"server.token_file, {file}, must hold one line of ASCII text, saved as UTF-8")
+    return token
+
+
+def _digest(token: bytes) -> bytes:
+    """So that not even its length shows in the time of a comparison."""
+    return hashlib.sha256(token).digest()
+
+
+def _name_in(url: str) -> str:
+    with suppress(ValueError):
+        return (urlsplit(url).hostname or "").rstrip(".")
+    return ""
+
+
+def _is_beyond_dns(name: str) -> bool:
+    with suppress(ValueError):
+        return name == "localhost" or name.endswith(".localhost") or bool(ipaddress.ip_address(name))
+    return False
+
+
+def _is_local(address: Address) -> bool:
+    if address.port is None:
+        return True
+    try:
+        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {address}: {error}") from None
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+def _tls_context(settings: Server, context: ssl.SSLContext) -> ssl.SSLContext | None:
+    if not settings.tls_certificate:
+        if settings.tls_key:
+            raise ConfigError("server.tls_key needs server.tls_certificate")
+        return None
+    try:
+        context.load_cert_chain(settings.tls_certificate, settings.tls_key, password="")
+    except OSError as error:
+        why = (
+            "they are not a PEM certificate and its key, with no password"
+            if isinstance(error, ssl.SSLError)
+            else error.strerror
+        )
+        raise ConfigError(f"cannot use server.tls_certificate and server.tls_key: {why}") from None
+    return context

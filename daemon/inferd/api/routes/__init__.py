@@ -1,0 +1,50 @@
+"""Takes each request through the gate to its route, and turns what goes wrong into a reply."""
+
+from inferd.api.failures import reported, status_of
+from inferd.api.routes.control import ControlRoutes
+from inferd.api.routes.deepstack import DeepStackRoutes
+from inferd.api.routes.models import ModelRoutes
+from inferd.api.routes.overview import OverviewRoutes
+from inferd.api.routes.pictures import PictureRoutes
+from inferd.api.service import Service
+from inferd.errors import HttpError
+from inferd.http.connection import Handler
+from inferd.http.request import Request
+from inferd.http.response import Response, error_response
+from inferd.http.router import Router
+
+#: They tell nothing about the models, so they need no token.
+_OPEN_PATHS = ("/", "/openapi.json", "/v2/health/live", "/v2/health/ready")
+#: These may have the token in their form, and check it themselves.
+_DEEPSTACK = "/v1/vision/"
+
+
+def make_router(service: Service) -> Router:
+    router, pictures = Router(), PictureRoutes(service)
+    for routes in (
+        ModelRoutes(service),
+        ControlRoutes(service),
+        pictures,
+        DeepStackRoutes(service, pictures),
+        OverviewRoutes(service),
+    ):
+        routes.add_to(router)
+    return router
+
+
+def make_handler(service: Service) -> Handler:
+    router = make_router(service)
+
+    async def handle(request: Request) -> Response:
+        head, gate = request.head, service.gate
+        try:
+            if not (gate.wants_token and (head.path in _OPEN_PATHS or head.path.startswith(_DEEPSTACK))):
+                gate.check(head)
+            route, arguments = router.find(head.method, head.path)
+            return await route(request, **arguments)
+        except Exception as error:
+            headers = error.headers if isinstance(error, HttpError) else b""
+            more = {"success": False} if head.path.startswith(_DEEPSTACK) else {}
+            return error_response(status_of(error), reported(error, head.path), headers, **more)
+
+    return handle

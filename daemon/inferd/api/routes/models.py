@@ -1,0 +1,75 @@
+"""The Open Inference Protocol's routes for one model."""
+
+from contextlib import suppress
+
+from inferd.api import model_views
+from inferd.api.body import Body
+from inferd.api.call import Call
+from inferd.api.inference import JSON_LENGTH, decode_request
+from inferd.api.replies import encode_reply
+from inferd.api.service import Service
+from inferd.errors import WithdrawnError
+from inferd.http.request import Request
+from inferd.http.response import Response, json_response
+from inferd.http.router import Router
+
+_BINARY = b"Content-Type: application/octet-stream\r\n" + JSON_LENGTH.encode() + b": %d\r\n"
+
+
+class ModelRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service, self._catalog = service, service.catalog
+
+    def add_to(self, router: Router) -> None:
+        router.add("GET", "/v2/models/stats", self._statistics)
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            router.add("POST", f"{model}/infer", self._infer)
+            router.add("GET", model, self._metadata)
+            router.add("GET", f"{model}/ready", self._ready)
+            router.add("GET", f"{model}/config", self._configuration)
+            router.add("GET", f"{model}/stats", self._statistics)
+            router.add("GET", f"{model}/plan", self._plan)
+
+    async def _infer(self, request: Request, name: str, version: str | None = None) -> Response:
+        json_length = request.head.headers.get("inference-header-content-length")
+        with Call(self._service, request, name, version) as call:
+            content, inference = await call.read(), None
+            while not inference:
+                asked = await decode_request(Body(content), json_length, call.signature, self._service.regions)
+                if asked.decoded_bytes:
+                    call.hold.grow(asked.decoded_bytes)
+                inference = await call.infer(asked.inputs, asked.wishes)
+            parts, head = await encode_reply(
+                asked, name, call.model.version, call.signature.outputs, inference.outputs, call.classify
+            )
+            return call.reply(Response(parts) if head is None else Response(parts, _BINARY % head))
+
+    async def _ready(self, request: Request, name: str, version: str | None = None) -> Response:
+        self._catalog.find(name, version)
+        return json_response({"name": name, "ready": True})
+
+    async def _metadata(self, request: Request, name: str, version: str | None = None) -> Response:
+        return json_response(model_views.metadata(self._catalog, name, *self._catalog.find(name, version)))
+
+    async def _configuration(self, request: Request, name: str, version: str | None = None) -> Response:
+        return json_response(model_views.configuration(self._catalog, name, *self._catalog.find(name, version)))
+
+    async def _statistics(self, request: Request, name: str | None = None, version: str | None = None) -> Response:
+        """The methods of a model are counted together."""
+        models = self._catalog.models()
+        if name is not None:
+            named, _ = self._catalog.find(name, version)
+            models = [named] if version else [*self._catalog.versions(named.name).values()]
+        views = [
+            model_views.statistics(name or each.name, each.version, self._service.series_of(each)) for each in models
+        ]
+        return json_response({"model_stats": views})
+
+    async def _plan(self, request: Request, name: str, version: str | None = None) -> Response:
+        while True:
+            model, method = self._catalog.find(name, version)
+            with suppress(WithdrawnError):
+                plan, verdict = model.preferred, model.offload.shown
+                steps = await self._service.dispatcher.pool_of(plan).explain(plan, method)
+                view = plan.description.plan_view(method, steps, verdict)
+                return json_response({"name": model.name, "version": str(model.version), **view})

@@ -1,0 +1,96 @@
+"""`inferd status`."""
+
+import http.client
+import socket
+import ssl
+import time
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from inferd.api.access import read_token
+from inferd.api.status import ModelStatus, Status
+from inferd.config.schema import Server
+from inferd.errors import UnavailableError
+from inferd.log import printable
+
+_SECONDS = 10
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_COLOURS = {"READY": "green", "LOADING": "yellow", "UNAVAILABLE": "red"}
+
+
+def show_status(server: Server, as_json: bool) -> None:
+    text = _fetch(server)
+    try:
+        status = msgspec.json.decode(text, type=Status)
+    except msgspec.DecodeError:
+        raise UnavailableError(f"what answers on {server.listen} is not inferd") from None
+    if as_json:
+        click.echo(msgspec.json.format(text))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(
+        f"inferd {status.version} on {server.listen} is {'ready' if status.ready else 'not ready'}", style="bold"
+    )
+    console.print(_table(status.models) if status.models else "its directory has no model")
+    for row in status.models:
+        subject = f"{row.name}, version {row.version}" if row.version else row.name
+        if row.reason:
+            console.print(printable(f"{subject}: {row.reason}"))
+        if error := row.last_error:
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(error.time))
+            console.print(printable(f"{subject}: last error at {when}: {error.text}"))
+
+
+def _table(rows: list[ModelStatus]) -> Table:
+    table = Table("model", "ver.", "state", "drivers", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.columns[0].overflow, table.columns[2].no_wrap = "fold", True
+    for title in ("requests", "failed", "per s", "p50 ms", "p99 ms"):
+        table.add_column(title, justify="right")
+    for row in rows:
+        latencies = [f"{seconds * 1e3:.1f}" if seconds else "" for seconds in (row.p50_seconds, row.p99_seconds)]
+        figures = (
+            [f"{row.requests:,}", f"{row.failures:,}", f"{row.requests_per_second:.1f}", *latencies]
+            if row.state == "READY"
+            else []
+        )
+        table.add_row(
+            printable(row.name), row.version, Text(row.state, _COLOURS[row.state]), ", ".join(row.drivers), *figures
+        )
+    return table
+
+
+def _fetch(server: Server) -> bytes:
+    address = server.listen
+    host = "localhost" if address.port is None else _ANY_ADDRESS.get(address.host, address.host)
+    headers = {"Authorization": b"Bearer " + read_token(server.token_file)} if server.token_file else {}
+    connection = http.client.HTTPConnection(host, address.port, timeout=_SECONDS)
+    try:
+        if address.port is None:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(_SECONDS)
+            connection.sock.connect(address.host)
+        else:
+            connection.connect()
+        if server.tls_certificate:
+            connection.sock = _trusting(server).wrap_socket(connection.sock)
+        connection.request("GET", "/v1/status", headers=headers)
+        text = (reply := connection.getresponse()).read()
+    except (OSError, http.client.HTTPException) as error:
+        raise UnavailableError(f"no daemon answers on {address}: {getattr(error, 'strerror', None) or error}") from None
+    finally:
+        connection.close()
+    if reply.status != 200:
+        raise UnavailableError(printable(f"{address} answers {reply.status}: {text.decode(errors='replace'):.300}"))
+    return text
+
+
+def _trusting(server: Server) -> ssl.SSLContext:
+    """The daemon's own certificate, under whatever name."""
+    context = ssl.create_default_context(cafile=server.tls_certificate)
+    context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context

@@ -1,0 +1,1 @@
+"""A picture in, labels or boxes out. Only `pictures` and `drawing` load Pillow."""
