@@ -7,14 +7,15 @@ from pathlib import Path
 
 from compare_runtimes import compare_runtimes
 from compare_servers import compare_servers
+from picture_cost import time_pictures
 from suite import of_corpus, standard
 
-SERVERS = "servers"
+SERVERS, PICTURES = "servers", "pictures"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help=f"names of models, or '{SERVERS}'; all by default")
+    parser.add_argument("patterns", nargs="*", default=["*"], help=f"names of models, {SERVERS} or {PICTURES}")
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
 
@@ -27,6 +28,8 @@ def main() -> None:
         compare_runtimes(entries, arguments.rounds)
     if is_wanted(SERVERS):
         compare_servers(arguments.rounds)
+    if is_wanted(PICTURES):
+        time_pictures(shared / "corpus", arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.daemon import INFERD
-from support.models import ROOT, load
+from support.models import SHARED, load
 
-SHARED = Path(os.environ.get("INFERD_SHARED", ROOT.parent / "shared"))
 CHECKER = SHARED / "tools" / "check_corpus.py"
 PATTERNS = ["pte_*", "tflite_mobilenet_v2_uint8", "onnx_ultraface_rfb320"]
 TUNED = [

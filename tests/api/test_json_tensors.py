@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 
 from inferd.api import json_tensors, json_text
 from inferd.api.body import Body
-from inferd.api.inference import decode_request, encode_reply
+from inferd.api.inference import decode_request
+from inferd.api.regions import Regions
+from inferd.api.replies import encode_reply
+from inferd.config.schema import Server
 from inferd.errors import BadRequestError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
@@ -31,7 +34,7 @@ def signature(shape, datatype="FP32"):
 
 def decoded(data, shape, datatype="FP32", rest=""):
     body = Body([request(data, shape, datatype, rest)])
-    return asyncio.run(decode_request(body, None, signature(shape, datatype))).inputs[0].joined()
+    return asyncio.run(decode_request(body, None, signature(shape, datatype), Regions(Server()))).inputs[0].joined()
 
 
 def outcome(*arguments, is_sliced):
@@ -101,10 +104,10 @@ def test_a_large_tensor_is_decoded_copied_and_encoded_between_other_work():
 
     async def through():
         asked = await turns_during(
-            decode_request(Body([request(json.dumps(values.tolist()), values.shape)]), None, ports)
+            decode_request(Body([request(json.dumps(values.tolist()), values.shape)]), None, ports, Regions(Server()))
         )
         slots = await turns_during((buffer := TensorBuffer()).gather(asked.inputs * 30))
-        parts, _ = await turns_during(encode_reply(asked, "m", 1, ports.outputs, buffer.read(slots)[-1:]))
+        parts, _ = await turns_during(encode_reply(asked, "m", 1, ports.outputs, buffer.read(slots)[-1:], None))
         buffer.close()
         return json.loads(b"".join(parts))["outputs"][0]["data"]
 

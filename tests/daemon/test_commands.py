@@ -77,7 +77,8 @@ def test_bench_measures_each_driver_or_says_why_not():
         (["explain", "missing.pte"], "missing.pte does not exist"),
         (["run", model_file("pte_conv")], "the model takes the inputs ['input_0']"),
         (["run", model_file("pte_conv"), "missing.npy"], "missing.npy: No such file"),
-        (["run", model_file("pte_conv"), model_file("pte_conv")], "is not a .npy or .npz file"),
+        (["run", model_file("pte_conv"), model_file("pte_conv")], "takes no picture"),
+        (["bench", model_file("pte_conv"), model_file("pte_conv")], "is not a .npy or .npz file"),
     ],
 )
 def test_errors_are_one_line(tmp_path, arguments, message):

@@ -20,7 +20,7 @@ needs_two_cores = pytest.mark.skipif(len(CPUS) < 2, reason="it needs two cores")
 
 def begin_request(daemon, model, body, length=None):
     client = socket.create_connection(("127.0.0.1", daemon.port))
-    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(body)}\r\n\r\n"
     client.sendall(head.encode() + body)
     return client
 

@@ -63,6 +63,11 @@ class Reply:
         return self.json["outputs"][0]["data"]
 
     @property
+    def predictions(self):
+        assert self.status == 200, self.body
+        return self.json["predictions"]
+
+    @property
     def error(self):
         assert self.headers["Content-Type"] == "application/json"
         return self.status, self.json["error"]
@@ -83,7 +88,7 @@ class Daemon:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         try:
             data = json.dumps(body) if isinstance(body, dict | list) else body
-            connection.request(method, quote(path), data, headers or {})
+            connection.request(method, quote(path, "/?=&%"), data, headers or {})
             reply = connection.getresponse()
             return Reply(reply.status, reply.headers, reply.read())
         finally:
@@ -94,6 +99,9 @@ class Daemon:
 
     def infer(self, model, body, headers=None):
         return self.request("POST", f"/v2/models/{model}/infer", body, headers)
+
+    def predict(self, model, picture, query=""):
+        return self.request("POST", f"/v1/models/{model}/predict{query}", picture)
 
     def index(self):
         return self.request("POST", "/v2/repository/index").json
@@ -173,7 +181,7 @@ def serving(models, scratch, *settings, wait=True, command=INFERD, unprivileged=
     try:
         eventually(lambda: " serves " in daemon.log or process.poll() is not None)
         assert process.poll() is None, daemon.log
-        daemon.port = int(re.search(r"on 127.0.0.1:(\d+)", daemon.log)[1])
+        daemon.port = int(re.search(r" on [\d.]+:(\d+)", daemon.log)[1])
         if wait:
             eventually(lambda: daemon.get("/v2/health/ready").status == 200)
         yield daemon

@@ -1,5 +1,6 @@
 """Model files for tests: the recorded fixtures, and small ONNX models made on the spot."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from inferd.files import ModelFiles
 from inferd.runtime.compiler import Compiler
 
 ROOT = Path(__file__).parents[2]
+SHARED = Path(os.environ.get("INFERD_SHARED", ROOT.parent / "shared"))
 FIXTURES = ROOT / "tests" / "fixtures" / "models"
 RUNNABLE = sorted(folder.name for folder in FIXTURES.iterdir() if folder.name != "pte_refused")
 

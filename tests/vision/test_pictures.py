@@ -1,0 +1,150 @@
+"""From a picture's file to a model's input."""
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
+
+from inferd.config.schema import ImageSettings
+from inferd.errors import BadRequestError, HttpError, SetupError
+from inferd.graph import ElementType
+from inferd.graph.model import Port, Signature
+from inferd.vision.pictures import to_input
+from inferd.vision.recipe import make_recipe
+from support.vision import picture, saved
+
+SCORES = Port("y", ElementType.FLOAT32, (1, 3))
+COLOUR = (200, 100, 50)
+
+
+def intake(shape=(1, 24, 32, 3), dtype="uint8", port=None, **settings):
+    signature = Signature((Port("x", ElementType(dtype), shape, **port or {}),), (SCORES,))
+    return make_recipe("my model", signature, ImageSettings(**settings), {}).intake
+
+
+def pixels(content, *arguments, **settings):
+    return to_input(content, intake(*arguments, **settings), 10**7)[0][0]
+
+
+def plain(colour=COLOUR, mode="RGB", size=(64, 48)):
+    return Image.new(mode, size, colour)
+
+
+@pytest.mark.parametrize(
+    ("content", "want"),
+    [
+        (saved(plain()), COLOUR),
+        (saved(plain(), "WEBP", lossless=True), COLOUR),
+        (saved(plain(), "JPEG", progressive=True), COLOUR),
+        (saved(plain().convert("CMYK"), "JPEG"), COLOUR),
+        (saved(plain().quantize()), COLOUR),
+        (saved(plain(77, "L"), "JPEG"), (77,) * 3),
+        (saved(plain(1, "1")), (255,) * 3),
+        (saved(plain(77 * 257, "I;16")), (77,) * 3),
+        (saved(plain((0, 0, 0, 128), "RGBA")), (127,) * 3),
+        (saved(plain((0, 0), "LA")), (255,) * 3),
+        (saved(plain().quantize(), transparency=0), (255,) * 3),
+    ],
+    ids=["png", "webp", "progressive", "cmyk", "palette", "grey", "bits", "deep", "alpha", "grey alpha", "key"],
+)
+def test_every_kind_of_picture_gives_its_colour(content, want):
+    np.testing.assert_allclose(pixels(content), np.broadcast_to(want, (24, 32, 3)), atol=1, rtol=0)
+
+
+@pytest.mark.parametrize("resize", ["stretch", "letterbox", "crop"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_picture_is_turned_as_a_viewer_turns_it(tmp_path, orientation, kind, resize):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    picture((320, 160), (90, 10, 150, 70)).save(file := tmp_path / "picture", kind, exif=exif, quality=95)
+    with Image.open(file) as stored:
+        upright = saved(ImageOps.exif_transpose(stored))
+    (got, framing), (want, wanted_framing) = (
+        to_input(content, intake(resize=resize), 10**7) for content in (file.read_bytes(), upright)
+    )
+    assert framing == wanted_framing
+    assert np.abs(got.astype(int) - want).mean() < 1.5
+
+
+def test_the_three_ways_to_fit():
+    stripes = Image.fromarray(np.uint8([0, 250, 250, 0]).repeat(40)[None].repeat(40, 0))
+    stretched, boxed, cropped = (
+        pixels(saved(stripes), (1, 16, 16, 1), resize=each)[..., 0] for each in ("stretch", "letterbox", "crop")
+    )
+    assert stretched[[0, 15]][:, [0, 8, 15]].tolist() == [[0, 250, 0]] * 2
+    assert boxed[:, 8].tolist() == [114] * 6 + [250] * 4 + [114] * 6
+    assert np.unique(cropped).tolist() == [250]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "port", "settings", "want"),
+    [
+        ("float32", {"mean": (100,), "std": (50,)}, {}, [2, 0, -1]),
+        ("float16", {"mean": (100,), "std": (50,)}, {"std": (1, 2, 4)}, [100, 0, -12.5]),
+        ("float32", {}, {"mean": (50, 0, 0), "std": 1, "channel_order": "bgr"}, [0, 100, 200]),
+        ("uint8", {"mean": (127.5,), "std": (127.5,)}, {}, COLOUR),
+        ("int8", {"scale": 1 / 255, "zero_point": -128}, {"mean": 0, "std": 255}, [72, -28, -78]),
+        ("int8", {}, {"mean": 0, "std": 1}, [127, 100, 50]),
+    ],
+)
+def test_normalisation(dtype, port, settings, want):
+    got = pixels(saved(plain()), (1, 3, 4, 5), dtype, port, **settings)
+    assert (got.dtype, got.shape) == (dtype, (3, 4, 5))
+    np.testing.assert_allclose(got[:, 2, 2], want, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "key"),
+    [
+        (((1, 8, 8, 3), "float32"), {}, "mean and std"),
+        (((1, 8, 8, 3), "float32"), {"mean": 0}, "std"),
+        (((1, 8, 8, 3), "float32"), {"mean": 0, "std": 0}, "std"),
+        (((1, 8, 8, 3), "float32"), {"mean": (1, 2), "std": 1}, "mean"),
+        (((1, 3, 8, 3),), {}, "layout"),
+        (((1, 3, None, None),), {}, "size"),
+        (((1, 3, 8, 8),), {"size": (9, 9)}, "layout and size"),
+        ((), {"decoder": "yolo-v8"}, "box_units"),
+        ((), {"decoder": "ssd"}, "output"),
+    ],
+)
+def test_what_cannot_be_known_is_asked_for_by_its_key(arguments, settings, key):
+    with pytest.raises(SetupError, match=rf'models\."my model"\.image\.{key} '):
+        intake(*arguments, **settings)
+
+
+def test_a_large_jpeg_is_decoded_at_a_fraction_of_its_size(monkeypatch):
+    sizes, load = set(), JpegImagePlugin.JpegImageFile.load
+    monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load", lambda self: sizes.add(self.size) or load(self))
+    pixels(saved(plain(size=(1920, 1080)), "JPEG"), (1, 224, 224, 3))
+    assert sizes == {(480, 270)}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"image": 1}', "expected a JPEG, PNG or WebP picture, got 12 bytes"),
+        (saved(plain(), "GIF"), "that begin b'GIF8"),
+        (saved(picture(), "JPEG")[:2000], "the JPEG picture is damaged"),
+        (saved(picture())[:500], "the PNG picture is damaged"),
+    ],
+    ids=["json", "gif", "cut jpeg", "cut png"],
+)
+def test_what_is_no_picture_is_refused(content, message):
+    with pytest.raises(BadRequestError, match=message):
+        pixels(content)
+
+
+def test_too_many_pixels_are_refused_from_the_header_alone():
+    with pytest.raises(HttpError, match=r"4000 by 3000, .*server\.max_image_pixels"):
+        pixels(saved(plain(0, "1", (4000, 3000)))[:100])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_damage_is_an_answer_or_a_refusal(kind):
+    content, random, refused = saved(picture((60, 40), (9, 9, 30, 30)), kind), np.random.default_rng(0), 0
+    for place in random.choice(len(content), 100, replace=False):
+        (damaged := bytearray(content))[place] ^= int(random.integers(1, 256))
+        try:
+            assert pixels(bytes(damaged)).shape == (24, 32, 3)
+        except (BadRequestError, HttpError):
+            refused += 1
+    assert refused
