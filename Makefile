@@ -7,17 +7,32 @@ BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/csrc/*)
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-models fuzz lint format docs bench bench-opencl bench-load soak clean
+.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-opencl bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
+
+wheel: | $(BIN)/pip  ## into dist; MACHINE=aarch64 builds for that processor
+	INFERD_MACHINE=$(MACHINE) $(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: $(VENV)/.tools  ## the tests; those on the model corpus are skipped without it
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-models: $(VENV)/.tools  ## public models, which it downloads, against their makers' runtimes
 	$(PIP) --editable '.[models]'
-	$(BIN)/pytest -m downloads tests/test_public_models.py $(ARGS)
+	$(BIN)/pytest -m on_demand tests/test_public_models.py $(ARGS)
+
+test-arm: $(VENV)/.tools  ## the driver tests and corpus models on the aarch64 wheel, under qemu-user
+	$(BIN)/pytest -m on_demand tests/test_arm.py $(ARGS)
+
+test-install: $(VENV)/.tools  ## a git URL, and the wheel on each of python3.11 to python3.13, which must be there
+	$(BIN)/pytest -m '' -rP tests/test_install.py $(ARGS)
+
+test-boot: $(VENV)/.tools  ## the manual's commands in a Debian machine, under qemu-system; needs root
+	$(BIN)/pytest -m on_demand tests/test_boot.py $(ARGS)
+
+test-driver: $(VENV)/.tools  ## the common cases on the installed driver DRIVER
+	cd tests && ../$(BIN)/python -m support.conformance $(DRIVER)
 
 fuzz: $(VENV)/.tools  ## a long search for a damaged file that is mishandled
 	INFERD_MUTATIONS=$(MUTATIONS) $(BIN)/pytest --numprocesses auto --timeout 0 tests/formats tests/passes -k "damage or random_graphs" $(ARGS)
@@ -32,7 +47,8 @@ format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
-docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code
+docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code, and docs/config.md
+	cd tests && ../$(BIN)/python -m support.config_page > ../docs/config.md
 	cd tests && ../$(BIN)/python -m support.operator_page > ../docs/operators.md
 
 bench: build/peers/.installed build/triton/.installed build/mlserver/.installed  ## beside other runtimes and servers

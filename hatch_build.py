@@ -19,7 +19,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 EXECUTORCH_VERSION = "1.6.0"
-PLATFORM = "manylinux_2_28"
+PLATFORM, OLDEST_GLIBC = "manylinux_2_28", (2, 28)
 # Of the cp311 wheels. The libraries do not link to Python, so they serve every version of it.
 WHEEL_SHA256 = {
     "x86_64": "b63361e9d0b4702f4ff9a4e01471595f3913aa40e05160ae164ad7594dccc72f",
@@ -32,7 +32,11 @@ MEMBERS = (
     f"executorch-{EXECUTORCH_VERSION}.dist-info/licenses/LICENSE",
 )
 LOCAL_WHEEL_VARIABLE = "INFERD_EXECUTORCH_WHEEL"
-DESTINATION = "drivers/inferd_xnnpack/lib"
+# To build for another processor.
+MACHINE_VARIABLE = "INFERD_MACHINE"
+LIBRARIES = "inferd_xnnpack/lib"
+# What `inferd install-service` writes.
+SHIPPED = ("config", "systemd")
 GLUE_SOURCES = "drivers/inferd_xnnpack/csrc"
 GLUE_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -shared -fPIC"
 # The driver loads the widest that the processor can run.
@@ -44,18 +48,38 @@ GLUE_VARIANTS = {
 
 class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        machine = platform.machine()
-        if sys.platform != "linux" or machine not in WHEEL_SHA256:
-            raise SystemExit(f"inferd needs Linux on x86_64 or aarch64, and this is {sys.platform} on {machine}")
-        with tempfile.TemporaryDirectory() as scratch:
-            local = os.environ.get(LOCAL_WHEEL_VARIABLE)
-            wheel = Path(local) if local else _download(machine, Path(scratch))
-            _verify(wheel, machine)
-            _extract(wheel, Path(self.root, DESTINATION))
-        compile_glue(Path(self.root, GLUE_SOURCES), Path(self.root, DESTINATION), machine)
-        build_data["artifacts"].append(f"/{DESTINATION}/")
+        root, is_editable = Path(self.root), version == "editable"
+        machine = target_machine(is_editable)
+        self._scratch = tempfile.TemporaryDirectory()
+        # A wheel's libraries stay out of the checkout, which may be running on another processor's.
+        libraries = root / "drivers" / LIBRARIES if is_editable else Path(self._scratch.name, "lib")
+        local = os.environ.get(LOCAL_WHEEL_VARIABLE)
+        wheel = Path(local) if local else _download(machine, Path(self._scratch.name))
+        _verify(wheel, machine)
+        _extract(wheel, libraries)
+        compile_glue(root / GLUE_SOURCES, libraries, machine)
+        if not is_editable:
+            shipped = {str(root / folder): f"inferd/shipped/{folder}" for folder in SHIPPED}
+            build_data["force_include"] |= {str(libraries): LIBRARIES, **shipped}
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{PLATFORM}_{machine}"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()
+
+
+def target_machine(is_editable: bool) -> str:
+    machine = (not is_editable and os.environ.get(MACHINE_VARIABLE)) or platform.machine()
+    libc, release = platform.libc_ver()
+    if sys.platform != "linux" or machine not in WHEEL_SHA256:
+        found = f"{sys.platform} on {machine}"
+    elif sys.maxsize < 2**32:  # as on a 32-bit Raspberry Pi OS, whose kernel says aarch64
+        found = "a 32-bit system"
+    elif libc != "glibc" or tuple(map(int, release.split(".")[:2])) < OLDEST_GLIBC:
+        found = f"a system with {f'glibc {release}' if libc == 'glibc' else 'another C library'}"
+    else:
+        return machine
+    raise SystemExit(f"inferd needs 64-bit Linux on x86_64 or aarch64, with glibc 2.28 or later, and this is {found}")
 
 
 def _download(machine: str, folder: Path) -> Path:
@@ -94,7 +118,8 @@ def _extract(wheel: Path, folder: Path) -> None:
 
 def compile_glue(sources: Path, folder: Path, machine: str) -> None:
     """Into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
-    compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {GLUE_FLAGS} {os.environ.get('CFLAGS', '')}")
+    default = "cc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
+    compiler = shlex.split(f"{os.environ.get('CC', default)} {GLUE_FLAGS} {os.environ.get('CFLAGS', '')}")
     libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-Wl,-rpath,$ORIGIN"]
 
     def build(variant: str, flags: str) -> None:

@@ -42,7 +42,12 @@ def time_pictures(corpus: Path, rounds: int) -> None:
     frame = _frame(corpus / "images" / "astronaut.jpg")
     print(f"\n| Model | A JPEG of {len(frame) // 1000} kB, ms | The model, ms | The rest, ms (quartiles) |")
     print("|---|--:|--:|---|")
-    with running(lambda models: [(models / name).symlink_to(corpus.resolve() / name) for name in _MODELS]) as daemon:
+
+    def link_models(folder: Path) -> None:
+        for name in _MODELS:
+            (folder / name).symlink_to(corpus.resolve() / name)
+
+    with running(link_models) as daemon:
         wait_until(lambda: all(daemon.get(f"/v2/models/{name}/plan")["tuning"] != "due" for name in _MODELS))
         for model in _MODELS:
             wholes, own = zip(*(_round(daemon, model, frame) for _ in range(rounds)), strict=True)

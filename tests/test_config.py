@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from inferd.config import Config, load_config
-from inferd.config.loading import _dotted_keys
+from inferd.config.loading import dotted_keys
 from inferd.errors import ConfigError
 from support.models import ROOT
 
@@ -116,7 +116,7 @@ def test_the_example_shows_every_key_with_its_default(tmp_path):
     table = tomllib.loads(text)
     shown = {f"{section}.{key}" for section, keys in table.items() for key in keys}
     shown |= {f"drivers.{driver}.{key}" for driver, keys in table["drivers"].items() for key in keys}
-    assert set(_dotted_keys()) <= shown
+    assert set(dotted_keys()) <= shown
 
     def view(config):
         tables = msgspec.to_builtins(config, enc_hook=str)

@@ -1,17 +1,13 @@
 """The model corpus, through the daemon and its own checker. It is not part of this repository."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from support.daemon import INFERD
+from support.corpus import CHECKER, check, needs_corpus
 from support.models import SHARED, load
 
-CHECKER = SHARED / "tools" / "check_corpus.py"
 PATTERNS = ["pte_*", "tflite_mobilenet_v2_uint8", "onnx_ultraface_rfb320"]
 TUNED = [
     *("onnx_ultraface_rfb320", "onnx_vit_tracker", "onnx_yunet_dynamic", "onnx_yunet_qdq_int8"),
@@ -19,16 +15,7 @@ TUNED = [
     *("tflite_movenet_lightning_int8", "tflite_ssd_mobilenet_v1_uint8", "tflite_vww_int8", "tflite_yunet_fp16"),
 ]
 
-pytestmark = pytest.mark.skipif(not CHECKER.exists(), reason="the model corpus is not there")
-
-
-def check(*arguments, count):
-    environment = os.environ | {"INFERD": INFERD, "PYTHONDONTWRITEBYTECODE": "1"}
-    result = subprocess.run(
-        [sys.executable, CHECKER, *arguments], capture_output=True, text=True, env=environment, check=False
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("ok  ") >= count
+pytestmark = needs_corpus
 
 
 def test_every_model_is_right_and_mostly_on_xnnpack():

@@ -4,7 +4,10 @@ import re
 
 import pytest
 
+from inferd.config.loading import dotted_keys
+from inferd.config.schema import ImageSettings
 from inferd.graph import limits
+from support import config_page
 from support.models import ROOT
 from support.operator_page import page
 
@@ -27,7 +30,38 @@ def test_the_limits_are_stated():
     ]
 
 
+def test_the_config_page_is_current_and_has_every_key_of_the_schema():
+    assert (text := (DOCS / "config.md").read_text()) == config_page.page(), "run `make docs`"
+    shown = {
+        f"{table}.{key}"
+        for table, rows in re.findall(r"(?s)## \[(.*?)\]\n(.*?)(?=\n## |$)", text)
+        for key in re.findall(r"(?:\n\| |<br>)`(\w+) = ", rows)
+    }
+    known = {
+        *dotted_keys(),
+        "models.NAME.labels",
+        *(f"models.NAME.image.{key}" for key in ImageSettings.__struct_fields__),
+    }
+    assert shown - known == {"models.NAME.priority", "models.NAME.queue", "models.NAME.options.xnnpack.threads"}
+    assert known <= shown
+
+
+def anchors(path):
+    return {
+        "",
+        *(
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+            for title in re.findall(r"(?m)^#+ (.*)", path.read_text())
+        ),
+    }
+
+
 @pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http:|https:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        assert (target := path.parent / name if name else path).exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    assert {*re.findall(r"\(docs/(.*?)\)", (ROOT / "README.md").read_text())} == {path.name for path in DOCS.iterdir()}

@@ -1,6 +1,8 @@
 """The package, built and installed as users do it. These tests download its dependencies."""
 
+import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -10,54 +12,94 @@ import pytest
 
 from support.daemon import serving
 from support.models import ROOT
+from support.packaging import build_wheel, call, copy_source
 
+pytestmark = pytest.mark.timeout(900)
 
-def call(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+OWN_PYTHON = f"python3.{sys.version_info.minor}"
+PYTHONS = [
+    pytest.param(name, marks=() if name == OWN_PYTHON else pytest.mark.on_demand)
+    for name in sorted({OWN_PYTHON, "python3.11", "python3.12", "python3.13"})
+]
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A repository with the files that the package is made of, and none that a build left."""
-    folder = tmp_path_factory.mktemp("source")
-    for name in ("daemon", "drivers"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("lib", "__pycache__"))
-    for name in (".gitignore", "README.md", "THIRD_PARTY.md", "hatch_build.py", "pyproject.toml"):
-        shutil.copy(ROOT / name, folder)
+    folder = copy_source(tmp_path_factory.mktemp("source"))
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "test"]):
         call(*git, *arguments)
     return folder
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_serves_a_model(source, tmp_path, origin):
-    requirement = f"git+{source.as_uri()}"
-    if origin == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # by way of the source distribution
-        (requirement,) = tmp_path.glob("inferd-*-py3-none-manylinux_2_28_*.whl")
-        assert {"inferd_xnnpack/lib/LICENSE", "inferd/py.typed"} <= set(zipfile.ZipFile(requirement).namelist())
-    call(sys.executable, "-m", "venv", tmp_path / "venv")
-    call(tmp_path / "venv/bin/pip", "install", "--no-compile", requirement)
-    assert "torch" not in call(tmp_path / "venv/bin/pip", "list")
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    return build_wheel(source, tmp_path_factory.mktemp("wheel"), platform.machine())
 
-    models = shutil.copytree(ROOT / "examples" / "models", tmp_path / "models")
-    with serving(models, tmp_path, command=tmp_path / "venv/bin/inferd") as daemon:
-        assert daemon.infer("digits", (ROOT / "examples" / "seven.json").read_bytes()).json["outputs"][0]["data"] == [7]
+
+def check_serving(folder):
+    assert "torch" not in call(folder / "venv/bin/pip", "list")
+    models = shutil.copytree(ROOT / "examples" / "models", folder / "models")
+    with serving(models, folder, command=folder / "venv/bin/inferd") as daemon:
+        assert daemon.infer("digits", (ROOT / "examples" / "seven.json").read_bytes()).data == [7]
         assert daemon.get("/v2/models/digits/plan").json["steps"][0]["driver"] == "xnnpack"
+        assert b"<script>" in daemon.get("/").body
+    call(folder / "venv/bin/inferd", "install-service", "--board=pi5", "--root", folder / "image")
+    assert f"ExecStart={folder}/venv/bin/python" in (folder / "image/etc/systemd/system/inferd.service").read_text()
 
 
-def test_a_local_wheel_with_another_hash_stops_the_build(source, tmp_path):
-    (tmp_path / "other.whl").write_bytes(b"something else")
-    result = subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source],
-        env=os.environ | {"INFERD_EXECUTORCH_WHEEL": str(tmp_path / "other.whl")},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+def megabytes(folder):
+    return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+def test_the_wheel_has_its_licences_and_its_units(wheel):
+    wanted = {"inferd_xnnpack/lib/LICENSE", "inferd/py.typed", "inferd/shipped/systemd/inferd.socket"}
+    assert wanted <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.parametrize("python", PYTHONS)
+def test_the_wheel_installs_with_no_compiler_in_200_megabytes(wheel, tmp_path, python):
+    call(sys.executable if python == OWN_PYTHON else python, "-m", "venv", tmp_path / "venv")
+    empty = megabytes(tmp_path / "venv")
+    call(tmp_path / "venv/bin/pip", "install", "--only-binary=:all:", wheel, environment={"PATH": ""})
+    print(f"{python}: {(size := megabytes(tmp_path / 'venv') - empty):.0f} MB")
+    assert size <= 200
+    check_serving(tmp_path)
+
+
+@pytest.mark.on_demand
+def test_a_git_url_installs(source, tmp_path):
+    call(sys.executable, "-m", "venv", tmp_path / "venv")
+    call(tmp_path / "venv/bin/pip", "install", "--no-compile", f"git+{source.as_uri()}")
+    check_serving(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"INFERD_EXECUTORCH_WHEEL": __file__}, "test_install.py is not the cp311"),
+        ({"INFERD_MACHINE": "armv7l"}, "with glibc 2.28 or later, and this is linux on armv7l"),
+    ],
+)
+def test_a_build_that_cannot_work_says_why(source, tmp_path, variables, message):
+    command = [sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", tmp_path, source]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert result.returncode
-    assert "other.whl is not the cp311" in result.stdout + result.stderr
+    assert message in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "found"),
+    [
+        ("sys.platform", "darwin", "darwin on"),
+        ("sys.maxsize", 2**31 - 1, "a 32-bit system"),
+        ("platform.libc_ver", lambda: ("", ""), "a system with another C library"),
+        ("platform.libc_ver", lambda: ("glibc", "2.9"), "a system with glibc 2.9"),
+    ],
+)
+def test_an_unsupported_platform_is_named(monkeypatch, name, value, found):
+    specification = importlib.util.spec_from_file_location("hatch_build", ROOT / "hatch_build.py")
+    specification.loader.exec_module(hook := importlib.util.module_from_spec(specification))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"and this is {found}"):  # noqa: PT012
+        patch.setattr(name, value)
+        hook.target_machine(is_editable=False)

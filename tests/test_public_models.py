@@ -11,7 +11,7 @@ from support.daemon import serving
 from support.models import assert_close
 from support.public_models import MODELS, makers_runtime
 
-pytestmark = [pytest.mark.downloads, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.on_demand, pytest.mark.timeout(900)]
 
 
 def infer(client, inputs):

@@ -7,7 +7,7 @@ its id. Importing it must be cheap and load no device library, since the front p
 import statistics
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, TypeVar
@@ -24,6 +24,7 @@ __all__ = [
     "DriverError",
     "DriverOptions",
     "Executable",
+    "Finding",
     "Host",
     "PackedWeights",
     "Timing",
@@ -77,6 +78,16 @@ class Host:
     cache: DriverCache = field(default_factory=DriverCache)
     #: Whether `prepare` may take its time to measure. It keeps what it chooses in `packed_weights`.
     is_tuning: bool = False
+
+
+class Finding(NamedTuple):
+    """A line of `inferd doctor`."""
+
+    text: str
+    #: What the user can do, if something is amiss.
+    fix: str = ""
+    #: Whether it makes the command fail. A device that is merely absent does not.
+    is_fault: bool = False
 
 
 class Timing(NamedTuple):
@@ -141,6 +152,14 @@ class Driver(ABC, Generic[_Options]):
     @classmethod
     def preload(cls) -> None:
         """Make what workers can share, in the process that they are forked from. Start no thread, open no device."""
+
+    @classmethod
+    def diagnose(cls, options: _Options) -> Iterable[Finding]:
+        """For `inferd doctor`, which calls it in a process apart. By default, whether an instance can be made."""
+        try:
+            return [Finding(f"build {cls(options, Host()).build}")]
+        except DriverError as error:
+            return [Finding(str(error), "until that is put right, models are planned without it")]
 
     @property
     @abstractmethod

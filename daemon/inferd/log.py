@@ -2,11 +2,20 @@
 
 import logging
 import os
+import syslog
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
 
 from inferd.graph.enums import LOG_LEVELS, LogLevel
+
+_PRIORITIES = {
+    logging.CRITICAL: syslog.LOG_CRIT,
+    logging.ERROR: syslog.LOG_ERR,
+    logging.WARNING: syslog.LOG_WARNING,
+    logging.INFO: syslog.LOG_INFO,
+}
 
 
 class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,6 +55,14 @@ class _OneLine(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
+class _ForJournal(_OneLine):
+    """The journal adds the time itself, and reads each line's level from its start."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = next((value for least, value in _PRIORITIES.items() if record.levelno >= least), syslog.LOG_DEBUG)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
+
+
 def printable(text: str) -> str:
     """A name from a file or a client can then neither forge a line nor steer a terminal."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
@@ -53,11 +70,19 @@ def printable(text: str) -> str:
 
 def configure_logging(level: LogLevel, settings: LogSettings | None = None) -> None:
     settings, handler = settings or LogSettings.of(level), logging.StreamHandler()
-    # The journal adds the time itself.
-    time = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     style = "%Y-%m-%dT%H:%M:%S%z" if settings.log_format == "ISO8601" else "%Y-%m-%d %H:%M:%S"
-    handler.setFormatter(_OneLine(f"{time}%(levelname)s %(message)s", style))
+    handler.setFormatter(
+        _ForJournal() if _goes_to_journal() else _OneLine("%(asctime)s %(levelname)s %(message)s", style)
+    )
     hidden = {LOG_LEVELS.encode(each) for each, is_shown in settings.shown.items() if not is_shown}
     handler.addFilter(lambda record: record.levelno not in hidden)
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("inferd").setLevel(LOG_LEVELS.encode(level))
+
+
+def _goes_to_journal() -> bool:
+    """The variable alone is not enough, since a shell that runs under systemd passes it on."""
+    with suppress(OSError):
+        status = os.fstat(2)
+        return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+    return False

@@ -73,32 +73,44 @@ def _opened(handle: cl.Device) -> Device:
     return Device(handle)
 
 
-def _listed() -> list[cl.Device]:
-    platforms, devices = [], []
+def platforms() -> list[cl.Platform]:
     with suppress(cl.Error):
-        platforms = cl.get_platforms()
-    if not platforms:
-        raise DriverError("there is no OpenCL on this machine")
-    for platform in platforms:
+        return list(cl.get_platforms())
+    return []
+
+
+def devices_of(found: list[cl.Platform]) -> list[cl.Device]:
+    devices = []
+    for platform in found:
         with suppress(cl.Error):
             devices += [device for device in platform.get_devices() if device.available]
-    if not devices:
-        names = ", ".join(platform.name for platform in platforms)
+    return devices
+
+
+def full_name(device: cl.Device) -> str:
+    return f"{device.platform.name}: {device.name.strip()}"
+
+
+def _listed() -> list[cl.Device]:
+    if not (found := platforms()):
+        raise DriverError("there is no OpenCL on this machine")
+    if not (devices := devices_of(found)):
+        names = ", ".join(platform.name for platform in found)
         raise DriverError(f"OpenCL ({names}) shows no device; this user may lack access to the GPU's device node")
     return devices
 
 
 def _choose(devices: list[cl.Device], wanted: str, allow_cpu: bool) -> cl.Device:
-    names = {device: f"{device.platform.name}: {device.name.strip()}" for device in devices}
+    names = {device: full_name(device) for device in devices}
     matching = [device for device in devices if wanted.casefold() in names[device].casefold()]
     if not matching:
         raise DriverError(f"no OpenCL device matches '{wanted}'; there are: {'; '.join(names.values())}")
-    best = min(matching, key=lambda device: (_is_cpu(device), not device.type & cl.device_type.GPU))
-    if _is_cpu(best) and not allow_cpu:
+    best = min(matching, key=lambda device: (is_cpu(device), not device.type & cl.device_type.GPU))
+    if is_cpu(best) and not allow_cpu:
         raise DriverError(f"the only OpenCL device is the CPU ({names[best]}), and allow_cpu_device is not set")
     return best
 
 
-def _is_cpu(device: cl.Device) -> bool:
+def is_cpu(device: cl.Device) -> bool:
     """Mesa's software renderer may call itself a GPU."""
     return bool(device.type & cl.device_type.CPU) or "llvmpipe" in device.name

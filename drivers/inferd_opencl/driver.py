@@ -1,8 +1,8 @@
 """The driver. The front imports this to check the config, so all else is imported only once a device is wanted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from inferd.driver import Driver, Executable, Host
+from inferd.driver import Driver, Executable, Finding, Host
 from inferd.graph import Graph
 from inferd_opencl.options import OpenclOptions
 
@@ -19,6 +19,12 @@ class OpenclDriver(Driver[OpenclOptions]):
 
         super().__init__(options, host)
         self._session = Session(options, host)
+
+    @classmethod
+    def diagnose(cls, options: OpenclOptions) -> Iterable[Finding]:
+        from inferd_opencl.diagnosis import diagnose
+
+        return diagnose(options)
 
     @property
     def build(self) -> str:

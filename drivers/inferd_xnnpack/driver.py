@@ -1,13 +1,14 @@
 """The driver."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from inferd.driver import CpuOptions, Driver, Executable, Host, Timing
+from inferd.driver import CpuOptions, Driver, Executable, Finding, Host, Timing
 from inferd.graph import Array, Graph
 from inferd_xnnpack import attention, elementwise, layers, lowering, movement  # noqa: F401 (they fill the table)
 from inferd_xnnpack.arena import Arena
+from inferd_xnnpack.glue import widest_variant
 from inferd_xnnpack.library import build_digest, declarations, library
 from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.program import Program
@@ -41,6 +42,10 @@ class XnnpackDriver(Driver[XnnpackOptions]):
     @classmethod
     def preload(cls) -> None:
         declarations()
+
+    @classmethod
+    def diagnose(cls, options: XnnpackOptions) -> Iterable[Finding]:
+        return [Finding(f"XNNPACK build {library().build[:16]}, with the {widest_variant()} build of the C helper")]
 
     @property
     def build(self) -> str:

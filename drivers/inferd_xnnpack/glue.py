@@ -17,8 +17,12 @@ def open_variant(variant: str) -> Any:
         raise DriverError(f"cannot load the C helper: {error}") from None
 
 
+def widest_variant() -> str:
+    """Of those that this processor can run."""
+    base = open_variant("base")
+    return next(variant for variant in VARIANTS if base.can_run(variant.encode()))
+
+
 @cache
 def glue() -> Any:
-    """The build with the widest vectors that this processor has."""
-    base = open_variant("base")
-    return open_variant(next(variant for variant in VARIANTS if base.can_run(variant.encode())))
+    return open_variant(widest_variant())

@@ -14,15 +14,11 @@ def inferd(*arguments, cwd=None):
     return subprocess.run([INFERD, *arguments], capture_output=True, text=True, check=False, cwd=cwd, timeout=120)
 
 
-def test_the_readme_shows_a_real_request_and_its_answer(daemon, tmp_path):
-    readme = (ROOT / "README.md").read_text()
-    request, answer = re.search(r"(?s)/v2/models/digits/infer -d '(.*?)'.*?```json\n(.*?)```", readme).groups()
-    assert daemon.infer("digits", request).json == json.loads(answer)
-    (tmp_path / "request.json").write_text(request)
-    offline = inferd("run", ROOT / "examples/models/digits.onnx", tmp_path / "request.json")
-    assert json.loads(offline.stdout) == json.loads(answer)
-    result = inferd("run", ROOT / "examples/models/digits.onnx", ROOT / "examples/seven.json")
-    assert json.loads(result.stdout)["outputs"][0] == {"name": "digit", "datatype": "INT64", "shape": [1], "data": [7]}
+def test_the_readme_shows_a_real_request_and_its_answer(daemon):
+    pattern = r"(?s)/v2/models/digits/infer -d @(\S+).*?```json\n(.*?)```"
+    request, answer = re.search(pattern, (ROOT / "README.md").read_text()).groups()
+    assert daemon.infer("digits", (ROOT / request).read_bytes()).json == json.loads(answer)
+    assert json.loads(inferd("run", ROOT / "examples/models/digits.onnx", ROOT / request).stdout) == json.loads(answer)
 
 
 @pytest.mark.parametrize("inputs", [["a.npy", "b.npy"], ["input_1=b.npy", "a.npy"], ["both.npz"]])

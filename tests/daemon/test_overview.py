@@ -73,7 +73,9 @@ def test_every_route_answers_as_the_document_says(daemon):
         jsonschema.validate(value, content["application/json"]["schema"] | {"components": document["components"]})
 
     try:
-        for path, method, operation in sorted(operations, key=lambda each: ("unreg" in each[0], "/register" not in each[0])):
+        for path, method, operation in sorted(
+            operations, key=lambda each: ("unreg" in each[0], "/register" not in each[0])
+        ):
             body = bodies.get(path.rpartition("/")[2]) if method == "post" else None
             if isinstance(body, dict):
                 check(body, operation["requestBody"]["content"])

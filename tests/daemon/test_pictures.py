@@ -144,7 +144,9 @@ def test_what_frigate_has_no_room_or_name_for_is_left_out(models, tmp_path, sett
 def test_run_gives_the_daemon_s_answer_and_draws_it(daemon, tmp_path):
     put(tmp_path / "photo.png", PHOTO)
     arguments = [daemon.models / "stretch.onnx", tmp_path / "photo.png", "--output", tmp_path / "drawn.png"]
-    result = CliRunner().invoke(commands, ["run", *map(str, arguments), f"--set=models.stretch.image={BY_CONFIG % 'stretch'}"])
+    result = CliRunner().invoke(
+        commands, ["run", *map(str, arguments), f"--set=models.stretch.image={BY_CONFIG % 'stretch'}"]
+    )
     assert json.loads(result.stdout) == daemon.predict("stretch", PHOTO).json
     with Image.open(tmp_path / "drawn.png") as drawn:
         rows, columns = np.nonzero((np.asarray(drawn) != np.asarray(picture())).any(2))

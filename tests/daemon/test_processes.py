@@ -59,7 +59,8 @@ def test_a_load_that_fails_for_want_of_descriptors_is_tried_again(models, tmp_pa
 def test_a_request_that_is_still_arriving_at_sigterm_is_answered(live):
     body = json.dumps({"inputs": STEP}).encode()
     with socket.create_connection(("127.0.0.1", live.port)) as client:
-        head = "POST /v2/models/state/infer HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+        head = "POST /v2/models/state/infer HTTP/1.1\r\nHost: localhost\r\n"
+        head += "Expect: 100-continue\r\nContent-Length: %d\r\n\r\n"
         client.sendall(head.encode() % len(body))
         assert b"100 Continue" in client.recv(100)
         live.process.terminate()

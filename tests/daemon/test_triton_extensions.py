@@ -225,7 +225,10 @@ def test_the_asyncio_client(daemon, compression):
 @pytest.mark.parametrize("binary", [True, False])
 def test_kserve_s_client(daemon, binary):
     async def ask():
-        client, address = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2")), f"http://127.0.0.1:{daemon.port}"
+        client, address = (
+            kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2")),
+            f"http://127.0.0.1:{daemon.port}",
+        )
         assert await client.is_server_live(address)
         assert await client.is_server_ready(address)
         assert await client.is_model_ready(address, "adder")

@@ -18,6 +18,8 @@ from urllib.parse import quote
 from running import Running
 
 INFERD = str(Path(sys.executable).with_name("inferd"))
+#: Root reads any file, unless it gives that up.
+WITHOUT_PRIVILEGES = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") * (os.geteuid() == 0)
 
 
 def eventually(condition, seconds=60):
@@ -167,8 +169,8 @@ def serving(models, scratch, *settings, wait=True, command=INFERD, unprivileged=
         scratch / "cache",
         *(s if s[0] == "-" else f"--set={s}" for s in settings),
     ]
-    if unprivileged and os.geteuid() == 0:  # root reads any file, unless it gives that up
-        prefix = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", *prefix]
+    if unprivileged:
+        prefix = [*WITHOUT_PRIVILEGES, *prefix]
     with (scratch / "log").open("w") as log:
         process = subprocess.Popen(
             [*prefix, command, "serve", models, *arguments],

@@ -10,11 +10,12 @@ import numpy as np
 from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
-from inferd.registry import REFERENCE, installed_drivers, open_driver
+from inferd.registry import open_driver
 from support.graphs import build, constant, integers, quantized, random_inputs, real, run
 from support.models import assert_close, with_cpu_device
 
-DRIVERS = tuple(sorted(installed_drivers().keys() - {REFERENCE}))
+#: Ours. `conformance.py` is for any other.
+DRIVERS = ("opencl", "xnnpack")
 OPTIONS = OptionsMap(with_cpu_device({})["options"])
 HALF, INT8, UINT8 = ElementType.FLOAT16, ElementType.INT8, ElementType.UINT8
 
@@ -30,13 +31,18 @@ class Case:
     def __str__(self):
         return f"{self.op.label}{list(self.operands)}{self.encoding or ''}".replace(" ", "")
 
-    def check(self, driver):
+    def graph(self):
         inputs = dict.fromkeys(operand for operand in self.operands if not operand.is_constant)
-        graph = build(lambda builder, *_: builder.add(self.op, *self.operands, encoding=self.encoding), *inputs)
+        return build(lambda builder, *_: builder.add(self.op, *self.operands, encoding=self.encoding), *inputs)
+
+    def check(self, driver):
+        graph = self.graph()
         (refusal,) = open_driver(driver, OPTIONS).refusals(graph)
         assert bool(refusal) == (driver in self.refused_by), refusal
-        if refusal:
-            return
+        if not refusal:
+            self.compare(driver, graph)
+
+    def compare(self, driver, graph):
         values = random_inputs(graph)
         if getattr(self.op, "function", None) in ("log", "sqrt", "rsqrt"):
             values = [np.abs(value) for value in values]

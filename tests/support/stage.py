@@ -57,7 +57,7 @@ def staged(scratch, names, *settings, **options):
     put(scratch / "site/puppet-1.dist-info/METADATA", b"Name: puppet\nVersion: 1\n")
     put(scratch / "site/puppet-1.dist-info/entry_points.txt", b"[inferd.drivers]\npuppet = support.puppet:PuppetDriver")
     own = ('defaults.drivers=["puppet"]', f"drivers.puppet.folder={scratch}/puppet", "scheduler.workers=1")
-    environment = {"PYTHONPATH": f"{scratch}/site:{ROOT}/tests"}
+    environment = options.pop("environment", {}) | {"PYTHONPATH": f"{scratch}/site:{ROOT}/tests"}
     with (
         ThreadPoolExecutor(32) as clients,
         serving(scratch / "models", scratch, *own, *settings, environment=environment, **options) as daemon,

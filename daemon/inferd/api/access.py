@@ -3,14 +3,15 @@
 import hashlib
 import hmac
 import ipaddress
-import socket
 import ssl
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from inferd.config.schema import Address, Server
+from inferd.config import Address
+from inferd.config.schema import Server
 from inferd.errors import ConfigError, HttpError
 from inferd.http.head import Head
 
@@ -18,16 +19,21 @@ _CHALLENGE = b"WWW-Authenticate: Bearer\r\n"
 
 
 class Gate:
-    def __init__(self, settings: Server, earlier: "Gate | None" = None) -> None:
-        """Reads the token and the certificate. Raises `ConfigError`, and `earlier` then stays as it is."""
+    def __init__(self, settings: Server, passed: Sequence[Address] = (), earlier: "Gate | None" = None) -> None:
+        """Reads the token and the certificate. Raises `ConfigError`, and `earlier` then stays as it is.
+
+        The addresses of passed sockets count, if there are any, and not `settings.listen`.
+        """
         self._token = settings.token_file and _digest(read_token(settings.token_file))
         self._hosts = {name.lower().rstrip(".") for name in settings.allowed_hosts}
-        self._is_unix = settings.listen.port is None
-        if not (self._token or settings.allow_anonymous or _is_local(settings.listen)):
-            raise ConfigError(
-                f"others can reach {settings.listen}: "
-                "set server.token_file, or server.allow_anonymous = true to let anyone in"
-            )
+        addresses = passed or [settings.listen]
+        self._is_unix = all(address.port is None for address in addresses)
+        for address in addresses:
+            if not (self._token or settings.allow_anonymous or address.is_local()):
+                raise ConfigError(
+                    f"others can reach {address}: "
+                    "set server.token_file, or server.allow_anonymous = true to let anyone in"
+                )
         self.tls = _tls_context(settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         if earlier and bool(earlier.tls) != bool(self.tls):
             raise ConfigError("turning TLS on or off needs a restart")
@@ -103,16 +109,6 @@ def _is_beyond_dns(name: str) -> bool:
     with suppress(ValueError):
         return name == "localhost" or name.endswith(".localhost") or bool(ipaddress.ip_address(name))
     return False
-
-
-def _is_local(address: Address) -> bool:
-    if address.port is None:
-        return True
-    try:
-        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"cannot listen on {address}: {error}") from None
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
 def _tls_context(settings: Server, context: ssl.SSLContext) -> ssl.SSLContext | None:

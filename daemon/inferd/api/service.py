@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from inferd.api.access import Gate
 from inferd.api.regions import Regions
 from inferd.api.series import Series
-from inferd.config import Config
+from inferd.config import Address, Config
 from inferd.errors import ConfigError
 from inferd.log import LogSettings, configure_logging
 from inferd.machine.cpus import read_topology
@@ -28,13 +28,13 @@ _FIXED_KEYS = (("server", "listen"), ("repository", "path"), ("cache", "dir"))
 
 
 class Service:
-    def __init__(self, root: Path, config: Config, spawner: Spawner) -> None:
-        self._spawner, self.gate = spawner, Gate(config.server)
+    def __init__(self, root: Path, config: Config, spawner: Spawner, passed_addresses: Sequence[Address]) -> None:
+        #: Of the sockets that systemd has opened, which take the place of `server.listen`.
+        self.passed_addresses = passed_addresses
+        self._spawner, self.gate = spawner, Gate(config.server, passed_addresses)
+        self._check_address(config)
         self.dispatcher = Dispatcher(spawner, config, read_topology(config.scheduler.sysfs))
-        try:
-            self.repository = ModelRepository(root, config, spawner, self.dispatcher)
-        except OSError as error:
-            raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
+        self.repository = ModelRepository(root, config, spawner, self.dispatcher)
         self.catalog = self.repository.catalog
         self.held = HeldBytes(config.server.max_held_size)
         self.regions = Regions(config.server)
@@ -62,8 +62,9 @@ class Service:
     def reload(self, read_config: Callable[[], Config]) -> None:
         """All of the new config applies, or none of it."""
         try:
-            config = self._with_fixed_keys(read_config())
-            self.gate = Gate(config.server, self.gate)
+            self._check_address(config := read_config())
+            config = self._with_fixed_keys(config)
+            self.gate = Gate(config.server, self.passed_addresses, self.gate)
         except ConfigError as error:
             _logger.error("the config is not reloaded, and the old one stays in force: %s", error)
             self.is_config_current = False
@@ -86,6 +87,13 @@ class Service:
         """Or months of new versions would leave months of series."""
         if model.version not in self.catalog.versions(model.name):
             self.series.pop((model.name, model.version), None)
+
+    def _check_address(self, config: Config) -> None:
+        wanted = config.server.listen
+        if self.passed_addresses and {*map(str, wanted.resolved())}.isdisjoint(map(str, self.passed_addresses)):
+            _logger.warning(
+                "server.listen is %s, but the socket unit decides: run `inferd install-service` to change that", wanted
+            )
 
     def _with_fixed_keys(self, config: Config) -> Config:
         for table, key in _FIXED_KEYS:

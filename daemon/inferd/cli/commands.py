@@ -10,9 +10,11 @@ import click
 
 from inferd import __version__
 from inferd.config import Config, load_config
+from inferd.config.loading import read_sources
 from inferd.errors import ConfigError
 from inferd.graph import InferdError
 from inferd.log import configure_logging
+from inferd.systemd import Manager
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _PATH = click.Path(path_type=Path, readable=False)  # what cannot be read gets our own error, or none
@@ -63,7 +65,7 @@ def serve(
         return load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    settings = read_config()
+    manager, settings = Manager(), read_config()
     if settings.repository.path is None:
         raise ConfigError("no model directory: give DIR, or set repository.path")
     configure_logging(settings.log.level)
@@ -75,7 +77,7 @@ def serve(
 
         from inferd.api import server
 
-        uvloop.run(server.serve(settings.repository.path.absolute(), settings, read_config, spawner))
+        uvloop.run(server.serve(settings.repository.path.absolute(), settings, read_config, spawner, manager))
 
 
 @commands.command()
@@ -167,3 +169,53 @@ def status(address: str | None, as_json: bool, config: Path | None, assignments:
     from inferd.cli.status import show_status
 
     show_status(load_config(config, assignments, {"server": {"listen": address}} if address else None).server, as_json)
+
+
+@commands.command()
+@click.argument("directory", type=_PATH, required=False, metavar="[DIR]")
+@_configurable
+def doctor(directory: Path | None, config: Path | None, assignments: tuple[str, ...]) -> None:
+    """Check this machine's cores, memory, drivers and permissions, and name the fix for what is amiss.
+
+    It fails only for what would keep a model from being served.
+    """
+    from inferd.cli.doctor import doctor
+
+    if not doctor(load_config(config, assignments, {"repository": {"path": str(directory)}} if directory else None)):
+        raise SystemExit(1)
+
+
+@commands.command("check-config")
+@click.argument("file", type=_PATH, required=False)
+@click.option("--quiet", is_flag=True, help="Print only what is wrong.")
+@_configurable
+def check_config(file: Path | None, quiet: bool, config: Path | None, assignments: tuple[str, ...]) -> None:
+    """Check a config, and print the settings in force for each model, with where each comes from.
+
+    FILE is the same as --config, and by default the service's.
+    """
+    from inferd.cli.check_config import check_config
+    from inferd.cli.service_files import CONFIG
+
+    if file and config:
+        raise click.UsageError("give FILE or --config, and not both")
+    check_config(read_sources(file or config or CONFIG, assignments), quiet)
+
+
+@commands.command("install-service")
+@click.option("--board", type=click.Choice(["pi5", "rk3588", "x86"]), help="Start from that board's config.")
+@click.option("--root", type=_PATH, default="/", metavar="DIR", help="Write below DIR, as into an image.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+@click.option("--uninstall", is_flag=True, help="Stop the service, and remove what is as it was written.")
+def install_service(board: str | None, root: Path, dry_run: bool, uninstall: bool) -> None:
+    """Write the systemd units, the config and the model directory, for this interpreter.
+
+    It can be repeated, and never overwrites a file that was edited.
+    """
+    from inferd.cli.install_service import Installer
+
+    installer = Installer(root.absolute(), dry_run)
+    if uninstall:
+        installer.uninstall()
+    else:
+        installer.install(board)

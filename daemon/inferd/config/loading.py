@@ -1,5 +1,6 @@
 """Reads the file and the overrides, and says exactly which key is wrong."""
 
+import copy
 import difflib
 import enum
 import os
@@ -7,13 +8,13 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import msgspec
 
+from inferd.config.address import Address
 from inferd.config.schema import (
     DEFAULT_DRIVERS,
-    Address,
     ByteSize,
     Config,
     ModelSettings,
@@ -38,11 +39,26 @@ _PATH_KEYS = {
 }
 
 
+class Source(NamedTuple):
+    #: For people.
+    name: str
+    table: _Table
+
+
 def load_config(file: Path | None = None, assignments: Iterable[str] = (), flags: _Table | None = None) -> Config:
-    """Later sources win: the file, then each `KEY=VALUE`, then the tables that flags give."""
-    table = _read_file(file) if file else {}
-    for override in (*map(_parse_assignment, assignments), flags or {}):
-        _merge(table, override)
+    return config_from([*read_sources(file, assignments), Source("a flag", flags or {})])
+
+
+def read_sources(file: Path | None, assignments: Iterable[str]) -> list[Source]:
+    overrides = [Source("--set", _parse_assignment(each)) for each in assignments]
+    return [read_file(file), *overrides] if file else overrides
+
+
+def config_from(sources: Iterable[Source]) -> Config:
+    """Later sources win."""
+    table: _Table = {}
+    for source in sources:
+        _merge(table, copy.deepcopy(source.table))
     _check_table(table, Config, "")
     config = msgspec.convert(table, Config, dec_hook=_decode)
     _check_options(config.drivers, "drivers")
@@ -55,20 +71,26 @@ def load_config(file: Path | None = None, assignments: Iterable[str] = (), flags
     return config
 
 
-def _read_file(file: Path) -> _Table:
+def read_file(file: Path, folder: Path | None = None) -> Source:
+    """Its relative paths count from `folder`, which by default is its own."""
     try:
-        table = tomllib.loads(file.read_text("utf-8-sig"))
+        return parse_file(file.read_text("utf-8-sig"), file, folder)
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse_file(text: str, file: Path, folder: Path | None = None) -> Source:
+    try:
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}") from None
-    for (section, key), prefix in _PATH_KEYS.items():  # they are relative to the file, wherever the daemon starts
+    for (section, key), prefix in _PATH_KEYS.items():
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
         if isinstance(value, str) and value.startswith(prefix):
-            table[section][key] = f"{prefix}{file.parent / expand_home(value.removeprefix(prefix))}"
-    return table
+            table[section][key] = f"{prefix}{(folder or file.parent) / expand_home(value.removeprefix(prefix))}"
+    return Source(file.name, table)
 
 
 def _parse_assignment(assignment: str) -> _Table:
@@ -148,11 +170,11 @@ def _nearest(word: str, known: Collection[str], prefix: str = "") -> str:
 
 def _suggest_key(key: str, fields: Collection[str], prefix: str) -> str:
     """The key may be spelled right, and be in the wrong table."""
-    elsewhere = next((known for known in _dotted_keys() if known.endswith(f".{key}")), None)
+    elsewhere = next((known for known in dotted_keys() if known.endswith(f".{key}")), None)
     return f"did you mean '{elsewhere}'?" if elsewhere else _nearest(key, fields, prefix)
 
 
-def _dotted_keys() -> Iterator[str]:
+def dotted_keys() -> Iterator[str]:
     for section in msgspec.structs.fields(Config):
         if _is_section(section.type):
             yield from (f"{section.name}.{key}" for key in section.type.__struct_fields__)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, field
 
+from inferd.config.address import Address
 from inferd.driver import OptionsMap
 from inferd.graph.enums import LogLevel, OptimizationLevel
 from inferd.graph.model import BoxUnits, Decoder, Resize
@@ -35,27 +36,6 @@ class ByteSize(int):
             if 1 <= size < 2**62:
                 return cls(size)
         raise ValueError('Expected a size such as 4096, "64 MiB" or "2 GB"')
-
-
-class Address:
-    """`HOST:PORT`, or `unix:PATH`, which has no port."""
-
-    def __init__(self, host: str, port: int | None) -> None:
-        self.host, self.port = host, port
-
-    def __str__(self) -> str:
-        if self.port is None:
-            return f"unix:{self.host}"
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @classmethod
-    def parse(cls, value: object) -> "Address":
-        if match := re.fullmatch(r"unix:(.+)", str(value)):
-            return cls(match[1], None)
-        match = re.fullmatch(r"(?:\[(.+)\]|([^:/]+)):([0-9]{1,5})", str(value))
-        if not match or int(match[3]) > 65535:
-            raise ValueError("Expected HOST:PORT or unix:PATH")
-        return cls(match[1] or match[2], int(match[3]))
 
 
 def expand_home(path: str) -> Path:
@@ -85,6 +65,7 @@ class Server(Section, frozen=True):
     max_held_size: ByteSize = ByteSize(256 * 2**20)
     max_connections: Count = 512
     client_timeout: Seconds = 30
+    drain_delay: SecondsOrZero = 0
     drain_timeout: SecondsOrZero = 30
 
 

@@ -62,6 +62,11 @@ class Connection(asyncio.BufferedProtocol):
     def is_idle(self) -> bool:
         return not (self._request or self._ahead or self._transport.get_write_buffer_size())
 
+    @property
+    def idle_since(self) -> float:
+        """If it is idle. For one that has had its last reply, that is long ago."""
+        return -math.inf if self._is_deaf else self.deadline - _IDLE_SECONDS
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, others = cast(asyncio.Transport, transport), self._clients.connections
         if len(others) >= self._clients.limit:

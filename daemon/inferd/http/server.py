@@ -13,7 +13,7 @@ from inferd.errors import ConfigError
 from inferd.http.connection import Clients, Connection
 
 _BACKLOG = 1024
-_SECONDS_BETWEEN_LOOKS = 0.02
+_SECONDS_BETWEEN_LOOKS, _SECONDS_OF_QUIET = 0.02, 1
 
 
 class HttpServer:
@@ -22,15 +22,11 @@ class HttpServer:
         self._listeners: list[asyncio.Server] = []
         self._files: list[Path] = []
         self._sweep: asyncio.TimerHandle | None = None
+        self._has_handshakes, self._last_accept = False, 0.0
 
     async def listen(self, address: Address, tls: ssl.SSLContext | None) -> Address:
         """Returns the address with the port that was chosen, if it was 0. Raises `ConfigError`."""
-        loop = asyncio.get_running_loop()
-        options: dict[str, Any] = {
-            "backlog": _BACKLOG,
-            "ssl": tls,
-            "ssl_handshake_timeout": tls and self.clients.timeout,
-        }
+        loop, options = asyncio.get_running_loop(), self._options(tls)
         try:
             if address.port is not None:
                 listener = await loop.create_server(self._accept, address.host, address.port, **options)
@@ -44,17 +40,36 @@ class HttpServer:
         self._listeners.append(listener)
         return address
 
+    async def adopt(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        """A socket that another process has opened, and keeps for the daemon after this one."""
+        # This call takes a Unix socket too, and unlike the one for those, it never removes the file.
+        server = await asyncio.get_running_loop().create_server(self._accept, sock=listener, **self._options(tls))
+        self._listeners.append(server)
+
     async def drain(self, seconds: float) -> None:
-        """Stops listening. Returns once no request is under way, or after so long."""
+        """Stops listening. Returns once no request is under way or to be expected, or after so long."""
         self.clients.is_draining, deadline = True, time.monotonic() + seconds
         self._stop_listening()
-        while time.monotonic() < deadline and not all(each.is_idle for each in self.clients.connections):  # noqa: ASYNC110
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+        while time.monotonic() < deadline:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)  # also for the connections that have just been accepted
+            if self._is_quiet():
+                return
 
     def close(self) -> None:
         self._stop_listening()
         for connection in list(self.clients.connections):
             connection.abort()
+
+    def _options(self, tls: ssl.SSLContext | None) -> dict[str, Any]:
+        self._has_handshakes = bool(tls)
+        return {"backlog": _BACKLOG, "ssl": tls, "ssl_handshake_timeout": tls and self.clients.timeout}
+
+    def _is_quiet(self) -> bool:
+        """To close on a client that has just connected or been answered could cross with its next request."""
+        lately = time.monotonic() - _SECONDS_OF_QUIET
+        if self._has_handshakes and self._last_accept > lately:  # such a connection is not counted yet
+            return False
+        return all(each.is_idle and each.idle_since < lately for each in self.clients.connections)
 
     def _stop_listening(self) -> None:
         while self._listeners:
@@ -64,6 +79,7 @@ class HttpServer:
                 self._files.pop().unlink()
 
     def _accept(self) -> Connection:
+        self._last_accept = time.monotonic()
         if not self._sweep:
             self._sweep_later()
         return Connection(self.clients)

@@ -4,10 +4,11 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from inferd.machine.kernel_files import as_limit, own_cgroups, read_number, read_text
 
@@ -47,6 +48,23 @@ def read_topology(sysfs: Path, allowed: Iterable[int] | None = None) -> Topology
     types = sorted(by_part.values(), key=lambda cores: max(_speed(sysfs, cpu) for cpu in cores), reverse=True)
     # Rounded down: a thread past the quota would have all of them stopped for the rest of each period.
     return Topology(tuple(map(tuple, types)), max(1, int(min(len(cpus), _quota(sysfs)))))
+
+
+class ClockDomain(NamedTuple):
+    cpus: tuple[int, ...]
+    megahertz: int
+    governor: str
+    #: Whether the governor never raises the clock.
+    is_held_down: bool
+
+
+def clock_domains(sysfs: Path) -> Iterator[ClockDomain]:
+    for folder in sorted(sysfs.glob("devices/system/cpu/cpufreq/policy*"), key=lambda path: (len(path.name), path)):
+        governor = read_text(folder / "scaling_governor")
+        # Intel's and AMD's own drivers give that name to a governor that does follow the load.
+        is_held_down = governor == "powersave" and "pstate" not in read_text(folder / "scaling_driver")
+        cpus = tuple(sorted(_cpu_list(read_text(folder / "related_cpus"))))
+        yield ClockDomain(cpus, (read_number(folder / "cpuinfo_max_freq") or 0) // 1000, governor, is_held_down)
 
 
 def processor_identity() -> list[str]:

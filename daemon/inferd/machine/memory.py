@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from pathlib import Path
 
 from inferd.machine.kernel_files import as_limit, own_cgroups, read_text
@@ -16,8 +17,20 @@ def memory_limit(sysfs: Path) -> int:
     return int(min([installed, *(as_limit(read_text(file)) for file in files)]))
 
 
+def default_budget(sysfs: Path) -> int:
+    """For the models together, and for a compiler."""
+    return memory_limit(sysfs) * 3 // 4
+
+
+def available_memory() -> int:
+    """What the kernel could give without swapping."""
+    found = re.search(r"MemAvailable:\s*(\d+)", read_text(Path("/proc/meminfo")))
+    return int(found[1]) * 2**10 if found else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def format_size(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+    unit, bits = ("GiB", 30) if size >= 2**30 else ("MiB", 20) if size >= 2**20 else ("KiB", 10)
+    return f"{size / 2**bits:.1f} {unit}"
 
 
 def trim_heap() -> None:

@@ -10,7 +10,7 @@ from inferd.errors import ProcessError
 from inferd.files import Sources
 from inferd.graph.errors import ModelError
 from inferd.machine.cpus import Topology
-from inferd.machine.memory import memory_limit
+from inferd.machine.memory import default_budget
 from inferd.planning.verdict import Verdict
 from inferd.repository.attempts import Stamps
 from inferd.repository.catalog import Key
@@ -22,10 +22,6 @@ from inferd.scheduling.served import ServedModel
 
 #: The compiler ends itself at its time limit. This is for one that has been stopped, or is stuck in the kernel.
 _GRACE_SECONDS = 30
-
-
-def default_memory(config: Config) -> int:
-    return memory_limit(config.scheduler.sysfs) * 3 // 4
 
 
 async def compile_in_child(
@@ -83,7 +79,8 @@ async def tune_in_child(spawner: Spawner, config: Config, model: ServedModel, ro
 
 
 def _job(config: Config, path: Path, settings: ModelSettings) -> messages.Compile:
-    seconds, memory = config.repository.compile_timeout, config.repository.compile_memory or default_memory(config)
+    seconds = config.repository.compile_timeout
+    memory = config.repository.compile_memory or default_budget(config.scheduler.sysfs)
     return messages.Compile(bytes(path), settings, messages.CacheFolder.of(config), seconds, int(memory))
 
 

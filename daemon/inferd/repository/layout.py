@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+from inferd.errors import ConfigError
 from inferd.files import is_model_file, real_path
 
 # `/v2/models/stats` is a route of the protocol.
@@ -45,6 +46,14 @@ class Scan:
 def scan_directory(root: Path) -> Scan:
     """Raises `OSError` if the directory itself cannot be read."""
     return _Scanner(root).run()
+
+
+def first_scan(root: Path) -> Scan:
+    """Raises `ConfigError` instead."""
+    try:
+        return scan_directory(root)
+    except OSError as error:
+        raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
 
 
 class _Scanner:

@@ -14,7 +14,7 @@ from inferd.files import real_path
 from inferd.repository.attempts import Attempt, Look
 from inferd.repository.catalog import Catalog, Key
 from inferd.repository.last_good import LastGood
-from inferd.repository.layout import Scan, scan_directory
+from inferd.repository.layout import Scan, first_scan, scan_directory
 from inferd.repository.loader import Loader
 from inferd.repository.placement import Placer
 from inferd.repository.promotion import Promoter
@@ -34,13 +34,13 @@ _SECONDS_BETWEEN_SCANS = 0.05
 
 class ModelRepository:
     def __init__(self, root: Path, config: Config, spawner: Spawner, dispatcher: Dispatcher) -> None:
-        """Scans the directory, so that the index is complete from the start. Raises `OSError` if it cannot."""
+        """Scans the directory, so that the index is complete from the start. Raises `ConfigError` if it cannot."""
         self._root = root
         self._config, self._side_files = config, SideFileReader(root)
         #: By model name: what a client has given in the place of its `config.pbtxt`.
         self._overrides: dict[str, TritonConfig] = {}
         self._scans_begun = self._scans_ended = 0
-        self.catalog = Catalog(config, scan := scan_directory(root))
+        self.catalog = Catalog(config, scan := first_scan(root))
         self.catalog.side_files = self._side_files.read(scan, config, (), {})
         self.catalog.config = self._merged_config()
         self._changed, self._scanned = asyncio.Event(), asyncio.Event()
@@ -57,8 +57,17 @@ class ModelRepository:
         self._reported: set[str] = set()
         self._missing_since: dict[Key, float] = {}
         self._gone: set[Key] = set()
-        #: Whether each model that was there at the start has been loaded or refused.
-        self.is_ready = False
+        self._ready = asyncio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether each model that was there at the start has been loaded or refused."""
+        return self._ready.is_set()
+
+    async def wait_until_ready(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._ready.wait(), seconds)
+        return self.is_ready
 
     async def run(self) -> None:
         async with self._tasks:
@@ -126,7 +135,8 @@ class ModelRepository:
         while True:
             await self._scanned.wait()
             self._scanned.clear()
-            self.is_ready |= await self._loader.make_round()
+            if await self._loader.make_round():
+                self._ready.set()
 
     async def _keep_scanning(self) -> None:
         while True:

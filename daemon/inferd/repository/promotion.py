@@ -5,10 +5,9 @@ import logging
 from collections.abc import Callable
 
 from inferd.graph.errors import ModelError
-from inferd.machine.memory import format_size
+from inferd.machine.memory import default_budget, format_size
 from inferd.repository import policy
 from inferd.repository.catalog import Catalog
-from inferd.repository.compilation import default_memory
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.served import Phase, ServedModel
 
@@ -30,7 +29,8 @@ class Promoter:
 
     @property
     def budget(self) -> int:
-        return self._catalog.config.repository.memory_budget or default_memory(self._catalog.config)
+        config = self._catalog.config
+        return config.repository.memory_budget or default_budget(config.scheduler.sysfs)
 
     @property
     def room(self) -> int:

@@ -15,6 +15,8 @@ from inferd.planning.plan import Description, StepReport
 from inferd.planning.verdict import Verdict
 
 SequenceId = int | str
+#: The spawner sends it back.
+PING = b"ping"
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):

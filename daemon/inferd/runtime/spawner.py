@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from inferd.graph.enums import LogLevel
 from inferd.runtime.child import Child, ChildEndedError
+from inferd.runtime.messages import PING
 
 _MODULE = "inferd.runtime.children"
 # The spawner must have no threads, and cores are XNNPACK's to share out.
@@ -32,6 +33,7 @@ class Spawner:
     def __init__(self, log_level: LogLevel) -> None:
         #: For the children that start from now on.
         self.log_level = log_level
+        self._is_new = True
         self._start(by_fork=len(list(Path("/proc/self/task").iterdir())) == 1)
 
     def spawn(self, role: str, on_death: Callable[[ChildEndedError], None] = lambda error: None) -> Child:
@@ -49,6 +51,16 @@ class Spawner:
                 socket.send_fds(self._socket, [f"{role} {self.log_level}".encode()], far)
             ours.pop_all()
         return Child(role, near[0], near[1], on_death)
+
+    def has_answered(self) -> bool:
+        """Asks whether it is alive, and tells whether it has answered since the last call. A dead one is no fault."""
+        has_answered, self._is_new = self._is_new, False
+        with suppress(OSError):
+            while self._socket.recv(len(PING)):
+                has_answered = True
+        with suppress(OSError):
+            self._socket.send(PING)
+        return has_answered or self._has_ended()
 
     def close(self) -> None:
         """Returns once every child has ended."""
@@ -73,7 +85,7 @@ class Spawner:
                 command, as_input = [sys.executable, "-P", "-m", _MODULE], (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)
                 self._pid = os.posix_spawn(sys.executable, command, os.environ | _ENVIRONMENT, file_actions=[as_input])
         ours.setblocking(False)
-        self._socket = ours
+        self._socket, self._is_new = ours, True
 
     def _has_ended(self) -> bool:
         try:

@@ -1,7 +1,7 @@
 // How tensors are stored. Every program includes this.
 //
-// A tensor is rows of its last axis. A row is padded with zeros to whole slices of four channels; each kernel keeps that
-// padding zero, so that products need no mask. Elements are real values, also those of quantised and bool tensors.
+// A tensor is rows of its last axis. A row is padded with zeros to whole slices of four channels; each kernel keeps
+// that padding zero, so that products need no mask. Elements are real values, also those of quantised and bool tensors.
 
 #ifdef HALF_ARITHMETIC
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
@@ -52,7 +52,9 @@ INLINE float4 bounded(float4 value, float low, float high) {
     return select(select(value, (float4)high, value > high), (float4)low, value < low);
 }
 
-INLINE float4 nearest_steps(float4 value, float scale) { return select(rint(value / scale), (float4)0.0f, isnan(value)); }
+INLINE float4 nearest_steps(float4 value, float scale) {
+    return select(rint(value / scale), (float4)0.0f, isnan(value));
+}
 
 // A stage is: the bounds of an activation; a grid's scale, or 0, and its first and last step; two parameters.
 INLINE float4 settle(float4 value, float8 stage) {

@@ -28,7 +28,8 @@ kernel void rewrap(LAUNCH, SOURCE input, int input_width, TARGET result, int wid
     POSITION_OR_RETURN(slice, row);
     const int4 index = row * width + four_from(slice * 4, width);
     const int4 at = index + index / input_width * (4 * slices_of(input_width) - input_width);
-    const float4 value = (float4)(LOAD_ONE(input, at.x), LOAD_ONE(input, at.y), LOAD_ONE(input, at.z), LOAD_ONE(input, at.w));
+    const float4 value =
+        (float4)(LOAD_ONE(input, at.x), LOAD_ONE(input, at.y), LOAD_ONE(input, at.z), LOAD_ONE(input, at.w));
     store(value, result, row, slice, width, overflow);
 }
 
@@ -45,7 +46,8 @@ kernel void place(LAUNCH, SOURCE part, int part_width, int part_run, TARGET resu
         return;
     }
     for (int lane = max(-channel, 0); lane < 4; lane++) {
-        if (channel + lane < part_width) WRITE_ONE(LOAD_ONE(part, 4 * source + channel + lane), result, 4 * target + lane);
+        if (channel + lane < part_width)
+            WRITE_ONE(LOAD_ONE(part, 4 * source + channel + lane), result, 4 * target + lane);
         else if (owns_padding) WRITE_ONE(0.0f, result, 4 * target + lane);
     }
 }

@@ -12,7 +12,8 @@ kernel void reduce(LAUNCH, SOURCE input, TARGET result, int width, int reduction
     float4 value = neutral(reduction);
     for (int index = member; index < count; index += TEAM) {
         const float4 next = LOAD(input, first + index * step);
-        value = combine(reduction, value, lanes ? select((float4)neutral(reduction), next, is_channel(index, lanes)) : next);
+        value = combine(
+            reduction, value, lanes ? select((float4)neutral(reduction), next, is_channel(index, lanes)) : next);
     }
     value = across_team(reduction, value, exchange);
     if (lanes) value = across_lanes(reduction, value);

@@ -13,7 +13,8 @@ kernel void resize(LAUNCH, SOURCE input, TARGET result, int channels, int2 input
     const float2 position = (float2)(columns[pixel - line * output_size.x], lines[line - image * output_size.y]);
     const int2 before = convert_int2(position), after = min(before + 1, input_size - 1);
     const float2 share = position - convert_float2(before);
-#define PIXEL(column, from_line) LOAD(input, ((image * input_size.y + from_line) * input_size.x + column) * work.x + slice)
+#define PIXEL(column, from_line) \
+    LOAD(input, ((image * input_size.y + from_line) * input_size.x + column) * work.x + slice)
     const float4 left = between(PIXEL(before.x, before.y), PIXEL(before.x, after.y), share.y);
     const float4 right = between(PIXEL(after.x, before.y), PIXEL(after.x, after.y), share.y);
     store(settle(between(left, right, share.x), stage), result, pixel, slice, channels, overflow);

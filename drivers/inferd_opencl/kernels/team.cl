@@ -1,4 +1,5 @@
-// Sixteen work items that share one row. All must make the same calls, so those past the last row repeat it and store nothing.
+// Sixteen work items that share one row. All must make the same calls, so those past the last row repeat it and
+// store nothing.
 
 #define TEAM 16
 #define MOST_TEAMS 4

@@ -32,7 +32,7 @@ typedef uint8_t few_bytes __attribute__((vector_size(LANES), aligned(1), may_ali
 // `add_pairs` and `add_quads` add, to each lane, the products of its two 16-bit integers or of its four bytes.
 #if defined(__AVX512VNNI__)
 INLINE floats clamp(floats x, floats low, floats high) { return _mm512_min_ps(high, _mm512_max_ps(low, x)); }
-INLINE shorts widen(const uint8_t *from) { return (shorts)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)from)); }
+INLINE shorts widen(const uint8_t *at) { return (shorts)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)at)); }
 INLINE ints widen_few(const uint8_t *from) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)); }
 INLINE few_bytes narrow(ints x) { return (few_bytes)_mm512_cvtepi32_epi8((__m512i)x); }
 // With the intrinsics, GCC 12 copies every sum from register to register at each step.

@@ -25,8 +25,11 @@ from inferd.registry import driver_type, installed_drivers
 from inferd.runtime.channel import Channel
 from inferd.runtime.children.compile_job import run_compile_job
 from inferd.runtime.children.worker import run_worker
+from inferd.runtime.messages import PING
 
 _ROLES: dict[str, Callable[[Channel], None]] = {"compiler": run_compile_job, "worker": run_worker, "device": run_worker}
+#: When memory runs out, the kernel kills in this order, and the front last.
+_OOM_SCORES = {"compiler": 1000, "device": 750, "worker": 500}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -60,7 +63,12 @@ class _Spawner:
 
     def _spawn(self) -> bool:
         """False once the front has gone."""
-        order, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
+        try:
+            order, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
+            if order == PING:
+                return bool(self._front.send(PING))
+        except ConnectionError:
+            return False
         if not order:
             return False
         sockets, parent = [socket.socket(fileno=descriptor) for descriptor in descriptors], os.getpid()
@@ -107,6 +115,8 @@ def _be(channel: Channel, role: str, log_level: str) -> NoReturn:
     code = 0
     try:
         _name_process(role)
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text(str(_OOM_SCORES[role]))
         configure_logging(LogLevel(log_level))
         with suppress(EOFError, ConnectionError):  # the front has gone
             _ROLES[role](channel)

@@ -4,7 +4,6 @@ import logging
 import os
 import resource
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -66,5 +65,3 @@ def _limit(job: Compile) -> None:
     resource.setrlimit(
         resource.RLIMIT_DATA, (job.memory if hard == resource.RLIM_INFINITY else min(job.memory, hard), hard)
     )
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")

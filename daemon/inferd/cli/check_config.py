@@ -1,0 +1,64 @@
+"""`inferd check-config`."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from inferd.api.access import Gate
+from inferd.config import Config
+from inferd.config.loading import Source, config_from
+from inferd.config.origins import Setting, daemon_settings, model_settings
+from inferd.log import printable
+from inferd.repository.layout import Scan, first_scan
+from inferd.repository.side_files import SideFileReader
+
+_REMARK_COLUMN = 48
+
+
+def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
+    """Raises `ConfigError` for whatever would stop a daemon, but for an address that is taken. Prints TOML."""
+    config = config_from(sources)
+    Gate(config.server)
+    root = config.repository.path
+    scan = first_scan(root) if root else Scan()
+    side_files = SideFileReader(root or Path()).read(scan, config, (), {})
+    for warning in (*scan.problems(), *side_files.problems(), *_oddities(config, scan)):
+        click.echo(printable(f"Warning: {warning}"), err=True)
+    if is_quiet:
+        return
+    tables = {name: each.settings for name, each in side_files.triton.items()}
+    config, sources = config.with_tables(tables), [Source("config.pbtxt", {"models": tables}), *sources]
+    _show(daemon_settings(config, sources))
+    for name in sorted(scan.models.keys() | config.models.keys()):
+        click.echo(f"\n[models.{_dotted([name])}]")
+        _show(model_settings(config, name, sources))
+
+
+def _oddities(config: Config, scan: Scan) -> Iterable[str]:
+    if not config.repository.path:
+        return ["repository.path is not set, so `inferd serve` needs DIR"]
+    names = sorted(config.models.keys() - scan.models.keys())
+    return [f"[models.{_dotted([name])}] is for no model in {config.repository.path}" for name in names]
+
+
+def _show(settings: Iterable[Setting]) -> None:
+    for key, value, origin in settings:
+        if value is None:
+            click.echo(f"# {_dotted(key)} is not set")
+        else:
+            line = f"{_dotted(key)} = {_toml(value)}"
+            click.echo(f"{line:{_REMARK_COLUMN - 2}}  # {printable(origin or 'default')}")
+
+
+def _dotted(key: Sequence[str]) -> str:
+    return ".".join(part if re.fullmatch(r"[A-Za-z0-9_-]+", part) else _toml(part) for part in key)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key} = {_toml(inner)}' for key, inner in value.items())}}}"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)

@@ -1,0 +1,142 @@
+"""`inferd install-service`, and its undoing."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from inferd.api.access import Gate
+from inferd.cli import sandbox
+from inferd.cli.service_files import CONFIG, SERVICE, SOCKET, UNITS, USERS, config_text, is_unedited, system_files
+from inferd.config.loading import Source, config_from, parse_file, read_file
+from inferd.errors import ConfigError
+
+_UNIT_NAMES = (SOCKET.name, SERVICE.name)
+
+
+@dataclass(frozen=True)
+class Installer:
+    """Paths are those that the service will see; `root` goes in front of them only where a file is touched."""
+
+    root: Path
+    is_dry: bool
+
+    def install(self, board: str | None) -> None:
+        """Checks everything before it writes anything. Raises `ConfigError`."""
+        present = self._content(CONFIG)
+        is_kept = present is not None and not (board and is_unedited(present))
+        text = config_text(board)
+        source = read_file(self._actual(CONFIG), CONFIG.parent) if is_kept else parse_file(text, CONFIG)
+        config = config_from([Source("the unit", {"cache": {"dir": str(sandbox.CACHE)}}), source])
+        if not config.repository.path:
+            raise ConfigError(f"{self._actual(CONFIG)} must set repository.path")
+        if self._is_live:
+            Gate(config.server)
+        files = system_files(config.server.listen)
+        has_moved = self._content(SOCKET) not in (None, files[SOCKET].encode())
+
+        os.umask(0o022)  # or the service's user could not read what is made
+        if is_kept:
+            self._say(f"keep {self._actual(CONFIG)}" + ", which was edited" * bool(board))
+        else:
+            self._write(CONFIG, text)
+        self._make_folder(config.repository.path)
+        for path, content in files.items():
+            self._write(path, content)
+        if self._is_live:
+            self._run("systemd-sysusers", str(USERS))
+            self._run("systemctl", "daemon-reload")
+        for obstacle in filter(None, (*sandbox.obstacles(config, self.root), sandbox.cache_obstacle(config.cache.dir))):
+            click.echo(f"Warning: {obstacle}.", err=True)
+        click.echo(f"\n{self._next_step(has_moved)}")
+
+    def uninstall(self) -> None:
+        """Models, edited files, the cache and the user stay."""
+        if self._is_live and (names := [name for name in _UNIT_NAMES if (UNITS / name).exists()]):
+            self._run("systemctl", "stop", *names)
+        for link in sorted(self._actual(UNITS).glob("*.wants/*")):
+            if link.name in _UNIT_NAMES:
+                self._remove(link)
+        for path in (SERVICE, SOCKET, USERS, CONFIG):
+            if (content := self._content(path)) is None:
+                continue
+            if is_unedited(content):
+                self._remove(self._actual(path))
+            else:
+                self._say(f"keep {self._actual(path)}, which was edited")
+        if not self.is_dry:
+            with suppress(OSError):
+                self._actual(CONFIG.parent).rmdir()
+        if self._is_live:
+            self._run("systemctl", "daemon-reload")
+        click.echo(f"\nThe models, the user {sandbox.USER} and {self._actual(sandbox.CACHE)} are left as they are.")
+
+    @property
+    def _is_live(self) -> bool:
+        """Whether the files are those of a running systemd."""
+        return self.root == Path("/") and Path("/run/systemd/system").is_dir()
+
+    def _next_step(self, has_moved: bool) -> str:
+        if not self._is_live:
+            return "On that system, run: systemd-sysusers && systemctl enable --now inferd"
+        if has_moved:
+            return "To listen on the new address, run: systemctl restart inferd.socket inferd"
+        return "To start it, run: systemctl enable --now inferd\nAfter an upgrade, run: systemctl restart inferd"
+
+    def _actual(self, path: Path) -> Path:
+        return self.root / path.relative_to("/")
+
+    def _content(self, path: Path) -> bytes | None:
+        with _reporting("read", actual := self._actual(path)), suppress(FileNotFoundError):
+            return actual.read_bytes()
+        return None
+
+    def _write(self, path: Path, text: str) -> None:
+        actual, present = self._actual(path), self._content(path)
+        if present == text.encode():
+            self._say(f"keep {actual}")
+        elif present is not None and not is_unedited(present):
+            self._say(f"keep {actual}, which was edited; to have it written again, delete it")
+        elif self._say(f"write {actual}"):
+            with _reporting("write", actual):
+                actual.parent.mkdir(parents=True, exist_ok=True)
+                with (unfinished := actual.with_name(f".{actual.name}.part")).open("wb") as file:
+                    file.write(text.encode())
+                    file.flush()
+                    os.fsync(file.fileno())
+                unfinished.replace(actual)
+
+    def _make_folder(self, path: Path) -> None:
+        with _reporting("make", actual := self._actual(path)):
+            if not actual.is_dir() and self._say(f"make {actual}"):
+                actual.mkdir(parents=True)
+
+    def _remove(self, actual: Path) -> None:
+        if self._say(f"remove {actual}"):
+            with _reporting("remove", actual):
+                actual.unlink()
+
+    def _run(self, *command: str) -> None:
+        if self._say(f"run {shlex.join(command)}"):
+            with _reporting("run", command[0]):
+                if subprocess.run(command, check=False).returncode:
+                    raise ConfigError(f"`{shlex.join(command)}` failed")
+
+    def _say(self, action: str) -> bool:
+        """Returns whether to do it."""
+        click.echo(f"would {action}" if self.is_dry else action)
+        return not self.is_dry
+
+
+@contextmanager
+def _reporting(verb: str, subject: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "; run it as root" if isinstance(error, PermissionError) else ""
+        raise ConfigError(f"cannot {verb} {subject}: {error.strerror}{remedy}") from None

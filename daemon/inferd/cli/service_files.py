@@ -1,0 +1,62 @@
+"""The files that make inferd a systemd service, as they are for this interpreter."""
+
+import hashlib
+import re
+import sys
+from pathlib import Path
+
+from inferd.config import Address
+from inferd.errors import ConfigError
+
+CONFIG = Path("/etc/inferd/inferd.toml")
+UNITS = Path("/etc/systemd/system")
+SERVICE, SOCKET, USERS = UNITS / "inferd.service", UNITS / "inferd.socket", Path("/etc/sysusers.d/inferd.conf")
+
+_PACKAGE = Path(__file__).parents[1]
+#: A wheel has a copy of the checkout's folders.
+_SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+_SHIPPED_INTERPRETER = "/opt/inferd/bin/python"
+_SEAL = "# Written by `inferd install-service`, which leaves it alone once it is edited. Checksum: {}\n"
+
+
+def config_text(board: str | None) -> str:
+    text = (_SHIPPED / "config" / f"{board or 'inferd'}.toml").read_text()
+    return _sealed(re.sub(r'(?m)^#(?=(path|dir) = "/var/)', "", text))
+
+
+def system_files(listen: Address) -> dict[Path, str]:
+    service, socket, users = (
+        (_SHIPPED / "systemd" / f"inferd.{kind}").read_text() for kind in ("service", "socket", "sysusers")
+    )
+    streams = "".join(f"ListenStream={_stream(address)}\n" for address in listen.resolved())
+    return {
+        SERVICE: _sealed(service.replace(_SHIPPED_INTERPRETER, _command(sys.executable))),
+        SOCKET: _sealed(re.sub(r"(?m)^ListenStream=.*\n", lambda _: streams, socket)),
+        USERS: _sealed(users),
+    }
+
+
+def is_unedited(content: bytes) -> bool:
+    return _sealed(content.partition(b"\n")[2].decode(errors="replace")).encode() == content
+
+
+def _sealed(text: str) -> str:
+    return _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16]) + text
+
+
+def _stream(address: Address) -> str:
+    if address.port == 0:
+        raise ConfigError("a service needs a fixed port, and server.listen has the port 0")
+    return str(address) if address.port else _literal(address.host)
+
+
+def _command(path: str) -> str:
+    if re.search(r"""["'\\$]""", path):
+        raise ConfigError(f"systemd cannot run {path}, whose path has a quote, a backslash or a dollar sign")
+    return f'"{_literal(path)}"' if " " in path else _literal(path)
+
+
+def _literal(path: str) -> str:
+    if not path.isprintable():
+        raise ConfigError(f"a unit cannot name the path {path!r}")
+    return path.replace("%", "%%")

@@ -1,0 +1,79 @@
+"""The aarch64 wheel under emulation: a Cortex-A53 has plain NEON, and an A76 also dot products and half floats."""
+
+import platform
+import re
+import shutil
+import zipfile
+
+import pytest
+
+from support import arm as emulation
+from support.corpus import check, needs_corpus
+from support.models import ROOT
+from support.packaging import call
+
+pytestmark = [
+    pytest.mark.skipif(
+        platform.machine() == "aarch64" or not all(map(shutil.which, emulation.TOOLS)),
+        reason="it is for other processors, with qemu-user-static and gcc-aarch64-linux-gnu",
+    ),
+    pytest.mark.timeout(3600),
+]
+on_each_processor = pytest.mark.parametrize("processor", emulation.PROCESSORS)
+
+FLOAT = ("pte_mobilenet_v2", "pte_fp16", "pte_encoder_dynamic", "tflite_resnet8_fp32", "onnx_ultraface_rfb320")
+INT8 = (
+    "pte_mobilenet_v3_int8",
+    "pte_encoder_dq8",
+    "tflite_vww_int8",
+    "tflite_mobilenet_v2_uint8",
+    "onnx_yunet_qdq_int8",
+)
+INT4 = ("pte_encoder_8da4w", "pte_v16_encoder_dq4")
+
+
+@pytest.fixture(scope="module")
+def arm(tmp_path_factory):
+    return emulation.install(tmp_path_factory.mktemp("arm"))
+
+
+def passed(arm, processor, *arguments, share=1):
+    """How many of those tests of ours pass there. It fails if any does."""
+    options = ("-q", "-p", "no:cacheprovider", "--timeout=0", f"--share={share}")
+    report = call(arm.program(processor), "-m", "pytest", *options, *arguments, cwd=ROOT)
+    return int(re.search(r"(\d+) passed", report)[1])
+
+
+def test_the_wheel_needs_no_newer_glibc_than_its_name_says(arm, tmp_path):
+    zipfile.ZipFile(arm.wheel).extractall(tmp_path)
+    libraries = sorted(tmp_path.glob("inferd_xnnpack/lib/*.so"))
+    assert [path.stem for path in libraries if "glue" in path.name] == ["libglue_base", "libglue_dotprod"]
+    symbols = call("aarch64-linux-gnu-objdump", "--dynamic-syms", *libraries)
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", symbols))) <= 28
+
+
+@pytest.mark.parametrize(("processor", "variant"), [("cortex-a53", "base"), ("cortex-a76", "dotprod")])
+def test_the_helper_is_chosen_for_the_processor(arm, processor, variant):
+    code = "import platform, inferd_xnnpack.glue as glue; print(platform.machine(), glue.widest_variant())"
+    assert call(arm.program(processor), "-c", code).split() == ["aarch64", variant]
+
+
+@on_each_processor
+def test_a_sample_of_the_driver_tests(arm, processor):
+    files = ("tests/drivers/test_cases.py::test_case", "tests/drivers/test_xnnpack_methods.py")
+    assert passed(arm, processor, *files, "-k", "not opencl and not any_layer and not blocks", share=3) > 150
+
+
+@pytest.mark.on_demand
+@on_each_processor
+def test_all_driver_tests(arm, processor):
+    files = [f"tests/drivers/test_{name}.py" for name in ("cases", "reference", "xnnpack", "xnnpack_methods")]
+    assert passed(arm, processor, *files, "-k", "not opencl") > 700
+
+
+@needs_corpus
+@pytest.mark.on_demand
+@on_each_processor
+def test_the_daemon_gives_right_answers(arm, processor):
+    models = (*FLOAT, *INT8, *INT4)
+    check(*models, "--mostly-on", "xnnpack", count=len(models), command=arm.program(processor, "inferd"))
