@@ -31,7 +31,8 @@ def test_the_limits_are_stated():
 
 
 def test_the_config_page_is_current_and_has_every_key_of_the_schema():
-    assert (text := (DOCS / "config.md").read_text()) == config_page.page(), "run `make docs`"
+    text = (DOCS / "config.md").read_text()
+    assert text == config_page.page(), "run `make docs`"
     shown = {
         f"{table}.{key}"
         for table, rows in re.findall(r"(?s)## \[(.*?)\]\n(.*?)(?=\n## |$)", text)

@@ -18,7 +18,8 @@ inferd serve models --config inferd.toml --set drivers.xnnpack.threads=2 --set '
   TOML value; a bare word is a string.
 - Key by key, `[models.NAME]` overrides the model's `config.pbtxt`, which overrides `[defaults]`.
   `[models.NAME.options.ID]` overrides `[drivers.ID]`. `inferd check-config` shows the result.
-- An unknown key or a wrong value stops start-up, with the nearest right one. SIGHUP [reloads](scheduling.md#signals) it.
+- An unknown key or a wrong value stops start-up, with the nearest right one.
+- SIGHUP [reloads](scheduling.md#signals) the file.
 - Relative paths count from the file. Times are in seconds. A size is a number of bytes, or text such as `"64 MiB"`.
 - Each value below is the default, unless the text says otherwise.
 """
