@@ -119,7 +119,7 @@ def test_concurrent_requests_get_their_own_answers(daemon):
         ("echo_FLOAT", body(shape=[3]), "input 'x': shape [3] has 3 elements, got 1"),
         ("echo_FLOAT", body([[1], [2]]), "input 'x': expected FP32 values, got a nested value"),
         ("echo_FLOAT", body(parameters={"\ud800": 1}), "a key is not valid Unicode"),
-        ("pte_aten_sizes", (bytes(4), {LENGTH: "0"}), "needs a model with one input"),
+        ("pte_aten_attention", (bytes(4), {LENGTH: "0"}), "needs a model with one input"),
         ("echo_FLOAT", (b"{}", {"Content-Encoding": "lz4"}), "expected one of identity, gzip, deflate, got 'lz4'"),
         ("echo_FLOAT", body(["1"]), "input 'x': expected FP32 values, got \"1\""),
         ("echo_FLOAT", body([None]), "expected FP32 values, got null"),

@@ -156,7 +156,8 @@ class Daemon:
 
     def children(self, role=""):
         """The ids of the daemon's own other processes."""
-        return [pid for pid in self.kernel_view.processes(role) if pid != self.process.pid]
+        found = [pid for pid in self.kernel_view.processes(role) if pid != self.process.pid]
+        return found[:1] if role == "spawner" else found  # its forks have its name for a moment
 
 
 @contextmanager
@@ -195,3 +196,4 @@ def serving(models, scratch, *settings, wait=True, command=INFERD, unprivileged=
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         print(daemon.log)
+    assert process.returncode is not None, "it did not stop"

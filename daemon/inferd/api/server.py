@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from inferd import __version__
@@ -20,6 +20,7 @@ from inferd.http.connection import Clients
 from inferd.http.server import HttpServer
 from inferd.machine.memory import trim_heap
 from inferd.runtime.spawner import Spawner
+from inferd.scheduling.timers import is_set_within
 from inferd.scheduling.upkeep import keep_up
 from inferd.systemd import Manager
 
@@ -91,8 +92,7 @@ async def _drain(service: Service, server: HttpServer, supervision: Supervision,
     settings = service.config.server
     service.is_draining = server.clients.is_draining = True
     supervision.stopping(settings.drain_delay + settings.drain_timeout)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(stop_again.wait(), settings.drain_delay)
+    await is_set_within(stop_again, settings.drain_delay)
     await server.drain(settings.drain_timeout)
     service.dispatcher.give_up("the daemon had to stop before the request was done (server.drain_timeout)")
     await server.drain(_SECONDS_TO_FLUSH)

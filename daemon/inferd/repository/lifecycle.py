@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from inferd.config import Config
@@ -25,6 +24,7 @@ from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
+from inferd.scheduling.timers import is_set_within
 
 _logger = logging.getLogger(__name__)
 
@@ -65,9 +65,7 @@ class ModelRepository:
         return self._ready.is_set()
 
     async def wait_until_ready(self, seconds: float) -> bool:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._ready.wait(), seconds)
-        return self.is_ready
+        return await is_set_within(self._ready, seconds)
 
     async def run(self) -> None:
         async with self._tasks:
@@ -159,8 +157,7 @@ class ModelRepository:
                 self._apply(scan, looks, attempts)
                 pause = min(pause, self._seconds_until_due())
             self._scans_ended = self._scans_begun
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), pause)
+            await is_set_within(self._changed, pause)
             await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
 
     def _take_side_files(self, found: SideFiles) -> None:

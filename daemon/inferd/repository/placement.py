@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import TypeVar
 
 from inferd.graph import InferdError
@@ -17,6 +16,7 @@ from inferd.repository.tuning import Tuner
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.served import Phase, ServedModel
+from inferd.scheduling.timers import is_set_within
 
 _logger = logging.getLogger(__name__)
 
@@ -84,8 +84,7 @@ class Placer:
             elif model := next((each for each in models if _is_due(each) and not self._tuner.is_pending(each)), None):
                 await self._place(model)
             else:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), _SECONDS_BETWEEN_LOOKS)
+                await is_set_within(self._wake, _SECONDS_BETWEEN_LOOKS)
 
     async def _unless_held_back(self, work: Coroutine[None, None, _Result]) -> _Result | None:
         asking = self._asking = asyncio.create_task(work)
