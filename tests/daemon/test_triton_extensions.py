@@ -13,6 +13,7 @@ import tritonclient.http as triton
 import tritonclient.http.aio
 from tritonclient.utils import InferenceServerException, shared_memory
 
+from inferd.repository.triton_config import TritonConfig
 from support.daemon import eventually, put, serving
 from support.models import adder
 from support.vision import colour_classifier
@@ -64,6 +65,11 @@ def region(client):
     yield handle, key
     client.unregister_system_shared_memory()
     shared_memory.destroy_shared_memory_region(handle)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_comment_in_the_config_ends_with_its_line(line_end):
+    assert TritonConfig.from_text(CONFIG.replace("\r\n", line_end).encode()).max_batch_size == 4
 
 
 def tensor(x):

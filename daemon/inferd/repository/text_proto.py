@@ -14,7 +14,7 @@ Message = dict[str, list[Any]]
 
 def parse_text_proto(text: str) -> Message:
     """Raises `ValueError`, which names the line."""
-    return _Parser(text).message("", 0)
+    return _Parser(re.sub(r"\r\n?", "\n", text)).message("", 0)
 
 
 class _Parser:
