@@ -38,8 +38,7 @@ async def encode_reply(
         text.append(_opened({"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": array.shape}))
         if wanted.window:
             await wanted.window.write(to_bytes(array))
-            place = {"shared_memory_region": wanted.window.name, "shared_memory_byte_size": array.nbytes}
-            text.append(b',"parameters":%b}' % msgspec.json.encode(place))
+            text.append(b"}")  # Triton's C++ client takes an output that has parameters for a binary one
         elif wanted.is_binary:
             text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
             binary.append(to_bytes(array))
