@@ -1,7 +1,6 @@
 """A Debian 12 machine under qemu-system, with no network. Making its image needs root and debootstrap."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -78,7 +77,7 @@ def _make_image(folder):
 def booted(folder):
     root = _make_image(folder)
     options = {
-        "-accel": "kvm" if os.access("/dev/kvm", os.W_OK) else "tcg",
+        "-accel": "tcg",  # some virtual machines have a /dev/kvm under which no guest boots
         "-cpu": "max",
         "-smp": "2",
         "-m": "3G",
