@@ -65,6 +65,27 @@ def test_a_picture_is_turned_as_a_viewer_turns_it(tmp_path, orientation, kind, r
     assert np.abs(got.astype(int) - want).mean() < 1.5
 
 
+@pytest.mark.parametrize(
+    ("side", "resize", "decoded"),
+    [
+        (224, "stretch", (480, 270)),
+        (300, "stretch", (480, 270)),
+        (320, "stretch", (960, 540)),
+        (300, "crop", (960, 540)),
+        (480, "letterbox", (480, 270)),
+        (481, "letterbox", (960, 540)),
+        (2000, "stretch", (1920, 1080)),
+    ],
+)
+def test_a_jpeg_is_decoded_as_small_as_the_model_allows(monkeypatch, side, resize, decoded):
+    content, sizes, resized = saved(plain(size=(1920, 1080)), "JPEG"), [], Image.Image.resize
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda x, *more, **named: sizes.append(x.size) or resized(x, *more, **named)
+    )
+    np.testing.assert_allclose(pixels(content, (1, side, side, 3), resize=resize)[side // 2, 0], COLOUR, atol=1)
+    assert sizes == [decoded]
+
+
 def test_the_three_ways_to_fit():
     stripes = Image.fromarray(np.uint8([0, 250, 250, 0]).repeat(40)[None].repeat(40, 0))
     stretched, boxed, cropped = (

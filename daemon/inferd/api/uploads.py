@@ -18,9 +18,13 @@ class Upload:
     fields: dict[str, bytes] = field(default_factory=dict)
 
 
+def is_form(content_type: str) -> bool:
+    return content_type.lower().startswith("multipart/form-data")
+
+
 def read_upload(content_type: str, chunks: Sequence[Bytes]) -> Upload:
     """It may take long. In a form the picture is the field `image`, or else the first file."""
-    if not content_type.lower().startswith("multipart/form-data"):
+    if not is_form(content_type):
         return Upload(b"".join(chunks))
     from python_multipart import MultipartParser  # it costs memory, and many daemons never get a form
     from python_multipart.multipart import parse_options_header

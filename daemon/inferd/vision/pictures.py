@@ -30,6 +30,8 @@ _TURNS = {
 _LETTERBOX_GREY = 114
 #: Each scan of a progressive JPEG costs a pass over the whole picture, and takes only a few bytes. Encoders write 10.
 _MOST_SCANS = 100
+#: Of one side of a stretched JPEG, where that spares decoding four times the pixels.
+_MOST_ENLARGEMENT = 9 / 8
 
 Image.MAX_IMAGE_PIXELS = None  # the limit is ours
 warnings.filterwarnings("ignore", module="PIL")  # of damaged EXIF, with which a client could fill the log
@@ -55,7 +57,7 @@ def to_input(content: bytes, intake: Intake, most_pixels: int) -> tuple[Array, F
     if is_sideways:
         needed, stored_size = needed[::-1], shown[::-1]
     mode = "RGB" if intake.channels == 3 else "L"
-    drafted = picture.draft(mode, needed)  # a JPEG is then decoded at a half, a quarter or an eighth of its size
+    drafted = picture.draft(mode, _least_decoded(picture.size, needed))  # a JPEG may shrink by 2, 4 or 8
     _, _, across, down = drafted[1] if drafted else (0, 0, *picture.size)
     kept = (intake.width / max(right - left, intake.width), intake.height / max(bottom - top, intake.height))
     margins = [
@@ -77,6 +79,13 @@ def upright(content: bytes, most_pixels: int) -> Image.Image:
     return whole if turn is None else whole.transpose(turn)
 
 
+def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[int, int]:
+    """As many pixels as are needed, in the stored proportions."""
+    across, down = stored[0] / needed[0], stored[1] / needed[1]
+    reduction = min(math.sqrt(across * down), min(across, down) * _MOST_ENLARGEMENT)
+    return max(1, int(stored[0] / reduction)), max(1, int(stored[1] / reduction))
+
+
 def _opened(content: bytes, most_pixels: int) -> tuple[Image.Image, Image.Transpose | None]:
     """Not yet decoded, unless it is a PNG, whose EXIF may follow its pixels."""
     try:
@@ -92,6 +101,7 @@ def _opened(content: bytes, most_pixels: int) -> tuple[Image.Image, Image.Transp
         raise BadRequestError(f"the JPEG has more than {_MOST_SCANS} scans")
     if picture.format == "PNG":
         _load(picture)
+    picture.decodermaxblock += len(content)  # libjpeg is slower near the end of each block
     try:
         return picture, _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a viewer would show it as it is stored, too

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from inferd.api.call import Call
 from inferd.api.service import Service
-from inferd.api.uploads import Upload, number_in, read_upload
+from inferd.api.uploads import Upload, is_form, number_in, read_upload
 from inferd.errors import BadRequestError
 from inferd.graph import Array
 from inferd.http.request import Request
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from inferd.vision.pictures import Framing
 
 _MOST_PREDICTIONS = 10_000
+#: Handing less to a thread takes longer.
+_QUICKLY_COPIED_BYTES = 2**20
 
 _Result = TypeVar("_Result")
 
@@ -43,7 +45,10 @@ class PictureRoutes:
         router.add("POST", "/v1/models/{name}/versions/{version}/predict", self._predict)
 
     async def upload(self, request: Request, chunks: Sequence[Bytes]) -> Upload:
-        return await self._off_the_loop(read_upload, request.head.headers.get("content-type", ""), chunks)
+        content_type = request.head.headers.get("content-type", "")
+        if not is_form(content_type) and sum(map(len, chunks)) <= _QUICKLY_COPIED_BYTES:
+            return read_upload(content_type, chunks)
+        return await self._off_the_loop(read_upload, content_type, chunks)
 
     def recipe(self, call: Call) -> Recipe:
         model = call.model
