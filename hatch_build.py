@@ -39,10 +39,12 @@ LIBRARIES = "inferd_xnnpack/lib"
 SHIPPED = ("config", "systemd")
 GLUE_SOURCES = "drivers/inferd_xnnpack/csrc"
 GLUE_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -shared -fPIC"
+AVX512 = "-mfma -mavx512bw -mavx512dq -mavx512vl"
 # The driver loads the widest that the processor can run.
 GLUE_VARIANTS = {
-    "x86_64": {"base": "", "avx2": "-mavx2 -mfma", "avx512": "-mfma -mavx512bw -mavx512dq -mavx512vl -mavx512vnni"},
-    "aarch64": {"base": "", "dotprod": "-march=armv8.2-a+dotprod"},
+    "x86_64": {"base": "", "avx2": "-mavx2 -mfma", "avx512": AVX512, "vnni": f"{AVX512} -mavx512vnni"},
+    # GCC's early scheduling would move loads up until the sums of a matrix product no longer fit the registers.
+    "aarch64": {"base": "", "dotprod": "-march=armv8.2-a+dotprod -fno-schedule-insns"},
 }
 
 

@@ -7,7 +7,7 @@ from inferd.driver import DriverError
 from inferd_xnnpack.library import LIBRARIES, library
 
 #: The widest first.
-VARIANTS = ("avx512", "avx2", "dotprod", "base")
+VARIANTS = ("vnni", "avx512", "avx2", "dotprod", "base")
 
 
 def open_variant(variant: str) -> Any:

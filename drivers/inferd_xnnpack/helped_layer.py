@@ -9,7 +9,7 @@ from inferd_xnnpack.blocking import choose_blocking
 from inferd_xnnpack.epilogue import epilogue_of, operand_of
 from inferd_xnnpack.fusion import FusedLayer
 from inferd_xnnpack.glue import glue
-from inferd_xnnpack.library import check, library
+from inferd_xnnpack.library import library
 from inferd_xnnpack.matrices import matrix_count, packed_for, signed_zero_points
 from inferd_xnnpack.methods import Method
 from inferd_xnnpack.stage import Resources, Stage
@@ -79,10 +79,6 @@ class HelpedLayer(Stage):
         block_bytes = matrices * (c.left_bytes + c.sums_bytes)
         c.thread_bytes = _padded(method.tile**2 * sums, _LINE_BYTES) + (0 if c.shares_blocks else block_bytes)
         self.scratch_bytes = block_bytes if c.shares_blocks else 0
-        if not is_integer:
-            multipliers = [_multiplier(depth, layer.channels, c.left_stride, c.sums_stride) for _ in range(c.threads)]
-            c.multipliers = array = library().ffi.new("multiplier*[]", multipliers)
-            self._retained += [multipliers, array]
 
     def bind(self, pointers: Mapping[Tensor | Stage, Any]) -> None:
         c = self.context
@@ -91,9 +87,3 @@ class HelpedLayer(Stage):
             c.epilogue.residual.data = pointers[self._residual]
         if self._scale and not self._scale.is_constant:
             c.epilogue.scale = pointers[self._scale]
-
-
-def _multiplier(*shape: int) -> Any:
-    handle = library().ffi.new("multiplier**")
-    check("creating a matrix product", glue().create_multiplier(*shape, handle))
-    return library().ffi.gc(handle[0], glue().delete_multiplier)

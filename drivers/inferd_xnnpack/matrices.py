@@ -7,7 +7,7 @@ import numpy as np
 
 from inferd.graph import Array, Tensor
 from inferd_xnnpack.glue import glue
-from inferd_xnnpack.library import allocate, check, library, readable
+from inferd_xnnpack.library import allocate, readable
 from inferd_xnnpack.methods import Method
 from inferd_xnnpack.packing import WeightsCache
 
@@ -21,7 +21,6 @@ def matrix_count(method: Method) -> int:
 
 def packed_for(method: Method, weights: Tensor, cache: WeightsCache) -> Array:
     """Bytes. Several matrices follow each other, all of one size."""
-    columns, depth = weights.fixed_shape[0], math.prod(weights.fixed_shape[3 if method.tile else 1 :])
     lanes, panel = glue().vector_lanes(), glue().panel_columns()
     if method is Method.DEPTHWISE:
         return cache.packed((method, lanes, weights), lambda: _in_panels(_real(weights), lanes, 1))
@@ -29,17 +28,7 @@ def packed_for(method: Method, weights: Tensor, cache: WeightsCache) -> Array:
         return cache.packed((method, panel, weights), lambda: _in_panels(_steps(weights), panel, 2))
     if method is Method.IM2COL_INT8:
         return cache.packed((method, panel, weights), lambda: _byte_panels(weights, panel))
-    layout, null = library().ffi.new("packed_layout*"), library().ffi.NULL
-    check("packing", glue().pack_matrix(depth, columns, null, null, layout))
-
-    def pack() -> Array:
-        packed = allocate((matrix_count(method), layout.size), np.dtype(np.uint8))
-        matrices = _transformed(_real(weights), method.tile) if method.tile else [_real(weights)]
-        for matrix, target in zip(map(readable, matrices), packed, strict=True):
-            check("packing", glue().pack_matrix(depth, columns, *map(library().pointer, (matrix, target)), layout))
-        return packed
-
-    return cache.packed((method, layout.seed, layout.fingerprint, weights), pack)
+    return cache.packed((method, panel, weights), lambda: _float_panels(_real(weights), panel, method))
 
 
 def _real(weights: Tensor) -> Array:
@@ -64,6 +53,15 @@ def _byte_panels(weights: Tensor, width: int) -> Array:
     terms = _in_panels(np.stack([steps.sum(1, np.int32), zero_points], 1), width, 1).view(np.int8)
     values = _in_panels((steps + zero_points[:, None].astype(np.int16)).astype(np.int8), width, 4)
     return readable(np.concatenate([terms, values], 1))
+
+
+def _float_panels(weights: Array, width: int, method: Method) -> Array:
+    if not method.tile:
+        return _in_panels(weights, width, 1)
+    packed = allocate((matrix_count(method), -(-len(weights) // width), weights.shape[-1], width, 1), weights.dtype)
+    for target, matrix in zip(packed, _transformed(weights, method.tile), strict=True):
+        target[...] = _in_panels(matrix, width, 1)
+    return packed
 
 
 def _in_panels(weights: Array, width: int, run: int) -> Array:

@@ -18,9 +18,9 @@ _FEWEST_CHANNELS = 4
 class Method(enum.StrEnum):
     #: XNNPACK's own operator.
     DIRECT = "direct"
-    #: Patches as rows of XNNPACK's float matrix product.
+    #: Patches as rows of the helper's float matrix product.
     IM2COL = "im2col"
-    #: Patches as rows of the helper's product of 16-bit integers.
+    #: The same with 16-bit integers.
     IM2COL_INT16 = "im2col-int16"
     #: The same with bytes, where the processor has a dot product of those.
     IM2COL_INT8 = "im2col-int8"
@@ -72,7 +72,4 @@ def is_promising(layer: FusedLayer, method: Method) -> bool:
     shape = layer.weights.fixed_shape
     if layer.output.is_fixed and math.prod(layer.output.fixed_shape[:-1]) < _FEWEST_ROWS:
         return False
-    if method.tile:
-        return min(shape[0], shape[-1]) >= _FEWEST_CHANNELS
-    is_same_product = layer.op.row_rank(shape) == 1 and not layer.weights.quantization and len(layer.nodes) == 1
-    return not is_same_product
+    return not method.tile or min(shape[0], shape[-1]) >= _FEWEST_CHANNELS

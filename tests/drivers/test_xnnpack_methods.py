@@ -128,6 +128,15 @@ def test_a_layer_of_several_blocks(size, taken, made, threads):
     )
 
 
+@pytest.mark.parametrize("rows", range(1, 15))
+def test_a_deep_product_of_any_height(rows):
+    """It is summed in several pieces."""
+    stored = np.random.default_rng(0).integers(0, 255, (70, 3101), np.uint8, endpoint=True)
+    weights, result = Tensor.constant(stored, Quantization.of(2e-4, 131)), Encoding(INT8, Quantization.of(0.05, 3))
+    x = quantized(rows, 3101, scale=0.0213, zero_point=-7, dtype=INT8)
+    check_every_method(build(lambda builder, x: builder.add(ops.FullyConnected(), x, weights, encoding=result), x), 2)
+
+
 @pytest.mark.parametrize(("dtype", "zero_point"), [(INT8, 0), (INT8, -9), (UINT8, 255)])
 @pytest.mark.parametrize("shift", [0, 117, 255])
 def test_sums_of_whole_floats_are_exact(dtype, zero_point, shift):

@@ -6,7 +6,6 @@ typedef struct {
     span rows;
     char *left, *sums;
     size_t tasks;
-    _Atomic int status;
 } block;
 
 static size_t matrix_count(const layer *self) { return self->tile ? (self->tile + 2) * (self->tile + 2) : 1; }
@@ -15,7 +14,7 @@ static char *scratch_of(const layer *self, size_t thread) { return self->scratch
 static size_t spare_bytes(const layer *self) { return self->tile * self->tile * self->sums_stride * sizeof(float); }
 
 static block block_at(const layer *self, span rows, char *memory) {
-    return (block){self, rows, memory, memory + matrix_count(self) * self->left_bytes, 1, 0};
+    return (block){self, rows, memory, memory + matrix_count(self) * self->left_bytes, 1};
 }
 
 // A pointwise layer of floats has its left matrix in the input as it is.
@@ -30,26 +29,21 @@ static void gather(void *context, size_t thread, size_t task) {
     (self->tile ? gather_tiles : gather_patches)(self, (span){work->rows.first + part.first, part.count}, left);
 }
 
-static void multiply_matrix(block *work, size_t thread, size_t matrix, void *pool) {
-    const layer *self = work->layer;
-    const float *left = reads_in_place(self) ? (float *)self->input.data + work->rows.first * self->left_stride
-                                             : (float *)(work->left + matrix * self->left_bytes);
-    const char *weights = self->weights + matrix * self->weights_bytes;
-    float *sums = (float *)(work->sums + matrix * self->sums_bytes);
-    int status = multiply_floats(self->multipliers[thread], weights, left, sums, work->rows.count, pool);
-    if (status) work->status = status;
-}
-
-// A task has some of the matrices, or some columns of the only one.
+// A task has some of the panels of all the matrices.
 static void multiply(void *context, size_t thread, size_t task) {
-    block *work = context;
+    (void)thread;
+    const block *work = context;
     const layer *self = work->layer;
-    if (!self->multipliers) {
-        span panels = share_of(panel_count(self), work->tasks, task);
-        return multiply_integers(self, work->left, (float *)work->sums, work->rows.count, panels);
+    const char *left = work->left;
+    if (reads_in_place(self)) left = (const char *)self->input.data + work->rows.first * left_row_bytes(self);
+    const size_t count = panel_count(self);
+    span own = share_of(matrix_count(self) * count, work->tasks, task);
+    for (size_t at = own.first, end = at + own.count; at < end; at += count - at % count) {
+        size_t matrix = at / count;
+        multiply_panels(self, self->weights + matrix * self->weights_bytes, left + matrix * self->left_bytes,
+                        (float *)(work->sums + matrix * self->sums_bytes), work->rows.count,
+                        (span){at % count, least(count - at % count, end - at)});
     }
-    span matrices = share_of(matrix_count(self), work->tasks, task);
-    for (size_t i = 0; i < matrices.count; i++) multiply_matrix(work, thread, matrices.first + i, NULL);
 }
 
 static void scatter(void *context, size_t thread, size_t task) {
@@ -67,13 +61,11 @@ static span rows_of_block(const layer *self, size_t index) {
 }
 
 static void run_own_block(void *context, size_t thread, size_t index) {
-    block *whole = context;
-    const layer *self = whole->layer;
+    const layer *self = context;
     block work = block_at(self, rows_of_block(self, index), scratch_of(self, thread) + spare_bytes(self));
     if (!reads_in_place(self)) gather(&work, thread, 0);
     multiply(&work, thread, 0);
     scatter(&work, thread, 0);
-    if (work.status) whole->status = work.status;
 }
 
 static void spread_step(void *pool, task_function *step, block *work, size_t items) {
@@ -81,20 +73,17 @@ static void spread_step(void *pool, task_function *step, block *work, size_t ite
     spread(pool, step, work, work->tasks);
 }
 
-static int run_shared_block(const layer *self, size_t index, void *pool) {
+static void run_shared_block(const layer *self, size_t index, void *pool) {
     block work = block_at(self, rows_of_block(self, index), scratch_of(self, self->threads));
     if (!reads_in_place(self)) spread_step(pool, gather, &work, work.rows.count);
-    if (self->multipliers && !self->tile) multiply_matrix(&work, 0, 0, pool);
-    else spread_step(pool, multiply, &work, self->tile ? matrix_count(self) : panel_count(self));
+    spread_step(pool, multiply, &work, matrix_count(self) * panel_count(self));
     spread_step(pool, scatter, &work, work.rows.count);
-    return work.status;
 }
 
 int run_dense(void *context, void *pool) {
     const layer *self = context;
-    block whole = {.layer = self};
     size_t blocks = divide_up(self->rows, self->block_rows);
-    if (!self->shares_blocks) spread(pool, run_own_block, &whole, blocks);
-    else for (size_t i = 0; i < blocks && !whole.status; i++) whole.status = run_shared_block(self, i, pool);
-    return whole.status;
+    if (!self->shares_blocks) spread(pool, run_own_block, context, blocks);
+    else for (size_t i = 0; i < blocks; i++) run_shared_block(self, i, pool);
+    return 0;
 }

@@ -54,5 +54,4 @@ void gather_patches(const layer *, span rows, char *left);
 void gather_tiles(const layer *, span rows, char *left);
 // `spare` has room for the sums of one tile.
 void scatter_tiles(const layer *, span rows, const char *sums, float *spare);
-int multiply_floats(multiplier *, const void *weights, const float *left, float *sums, size_t rows, void *pool);
-void multiply_integers(const layer *, const char *left, float *sums, size_t rows, span panels);
+void multiply_panels(const layer *, const char *weights, const char *left, float *sums, size_t rows, span panels);

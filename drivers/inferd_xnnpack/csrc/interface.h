@@ -29,15 +29,6 @@ typedef struct {
 
 typedef struct { size_t size, output_size, kernel, stride, dilation, before; } axis;
 
-// XNNPACK's float matrix product, for weights of one shape. For one thread at a time.
-typedef struct multiplier multiplier;
-typedef struct { size_t size; uint32_t seed, fingerprint; } packed_layout;
-
-int create_multiplier(size_t depth, size_t columns, size_t left_stride, size_t sums_stride, multiplier **out);
-void delete_multiplier(multiplier *);
-// Weights are [columns, depth]. Without `packed`, it only fills in the layout.
-int pack_matrix(size_t depth, size_t columns, const float *weights, void *packed, packed_layout *layout);
-
 // A convolution, NHWC. Strides and sizes count elements, unless they are named as bytes.
 typedef struct {
     operand input;
@@ -59,8 +50,6 @@ typedef struct {
     // Of the left matrix and the weights: 4 for floats, 2 or 1 for integers.
     size_t element_bytes;
     bool has_weight_zeros;  // for bytes: whether any has a zero point other than 0
-    // For floats, one for each thread.
-    multiplier **multipliers;
 } layer;
 
 int run_dense(void *layer, void *pool);
@@ -84,7 +73,7 @@ int run_interleaving(void *interleaving, void *pool);
 
 // Floats in a vector.
 size_t vector_lanes(void);
-// Integer weights are in panels of so many columns: [depth / run, columns, run], where a run takes four bytes. A panel
+// Dense weights are in panels of so many columns: [depth / run, columns, run], where a run takes four bytes. A panel
 // of bytes begins with two int32 for each column: [the sum of its steps from its zero point, that zero point].
 size_t panel_columns(void);
 bool multiplies_bytes(void);

@@ -51,7 +51,8 @@ bool can_run(const char *variant) {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
     if (!strcmp(variant, "avx2")) return HAS("avx2") && HAS("fma");
-    if (!strcmp(variant, "avx512")) return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+    if (!strcmp(variant, "avx512")) return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    if (!strcmp(variant, "vnni")) return can_run("avx512") && HAS("avx512vnni");
 #else
     if (!strcmp(variant, "dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif

@@ -12,6 +12,8 @@
 
 #if defined(__AVX512VNNI__)
 enum { LANES = 16, PANEL_VECTORS = 4, HAS_QUADS = true };
+#elif defined(__AVX512BW__)
+enum { LANES = 16, PANEL_VECTORS = 4, HAS_QUADS = false };
 #elif defined(__AVX2__)
 enum { LANES = 8, PANEL_VECTORS = 2, HAS_QUADS = false };
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -30,11 +32,12 @@ typedef uint8_t few_bytes __attribute__((vector_size(LANES), aligned(1), may_ali
 
 // `clamp` keeps a NaN. `narrow` keeps the lowest bytes.
 // `add_pairs` and `add_quads` add, to each lane, the products of its two 16-bit integers or of its four bytes.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 INLINE floats clamp(floats x, floats low, floats high) { return _mm512_min_ps(high, _mm512_max_ps(low, x)); }
 INLINE shorts widen(const uint8_t *at) { return (shorts)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)at)); }
 INLINE ints widen_few(const uint8_t *from) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)); }
 INLINE few_bytes narrow(ints x) { return (few_bytes)_mm512_cvtepi32_epi8((__m512i)x); }
+#if defined(__AVX512VNNI__)
 // With the intrinsics, GCC 12 copies every sum from register to register at each step.
 INLINE ints add_pairs(ints sums, ints a, ints b) {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
@@ -44,6 +47,9 @@ INLINE ints add_quads(ints sums, ints a, ints b) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 }
+#else
+INLINE ints add_pairs(ints sums, ints a, ints b) { return sums + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#endif
 #elif defined(__AVX2__)
 INLINE floats clamp(floats x, floats low, floats high) { return _mm256_min_ps(high, _mm256_max_ps(low, x)); }
 INLINE ints add_pairs(ints sums, ints a, ints b) { return sums + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
@@ -71,18 +77,24 @@ INLINE few_bytes narrow(ints x) { return __builtin_convertvector(x, few_bytes); 
 #endif
 
 // The right bytes of `add_quads` are signed. Its left ones are so much less than unsigned ones.
+// `add_one_quad` has the same left bytes for all lanes.
 #if defined(__ARM_FEATURE_DOTPROD)
 enum { QUAD_BIAS = 128 };
 INLINE ints add_quads(ints sums, ints a, ints b) { return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b); }
+INLINE ints add_one_quad(ints sums, int32_t a, ints b) {
+    __asm__("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+}
 #else
 enum { QUAD_BIAS = 0 };
 #if !defined(__AVX512VNNI__)
 ints add_quads(ints, ints, ints);  // code that lacks `HAS_QUADS` never calls it
 #endif
+INLINE ints add_one_quad(ints sums, int32_t a, ints b) { return add_quads(sums, a - (ints){0}, b); }
 #endif
 
 INLINE int32_t total_of_ints(ints x) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
     return _mm512_reduce_add_epi32((__m512i)x);
 #else
     int32_t total = 0;
@@ -108,7 +120,7 @@ INLINE floats load_operand(operand from, size_t at, bool is_bytes) {
 
 // Copies less than a vector, with no call.
 INLINE void copy_few(void *to, const void *from, size_t size) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
     __mmask64 mask = (1ull << size) - 1;
     _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
 #else
