@@ -52,9 +52,31 @@ class FusedLayer:
     def channels(self) -> int:
         return self.weights.fixed_shape[0]
 
+    @property
+    def is_depthwise(self) -> bool:
+        shape = self.weights.fixed_shape
+        return isinstance(self.op, ops.Conv) and self.op.groups > 1 and (shape[0], shape[3]) == (self.op.groups, 1)
+
     @cached_property
     def graph(self) -> Graph:
         return Graph.around(self.nodes, [self.output])
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A depthwise convolution of floats, with the dense one before it, the pointwise one after it, or both."""
+
+    before: FusedLayer | None
+    depthwise: FusedLayer
+    after: FusedLayer | None
+
+    @property
+    def layers(self) -> list[FusedLayer]:
+        return [layer for layer in (self.before, self.depthwise, self.after) if layer]
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph.around([node for layer in self.layers for node in layer.nodes], [self.layers[-1].output])
 
 
 def is_operand(x: Tensor) -> bool:
@@ -82,6 +104,23 @@ class Fuser:
             layer = self._with_scaling(layer)
         node, other = self._next(layer, "add", lambda x: is_operand(x) and x.shape == layer.output.shape)
         return replace(layer, nodes=(*layer.nodes, node), residual=other) if node else layer
+
+    def chain_at(self, head: Node) -> Chain | None:
+        """The longest that begins with this layer."""
+        first = self.layer_at(head)
+        before, middle = (first, self._only_reader(first)) if _is_dense(first) else (None, first)
+        if not (middle and middle.is_depthwise and _is_of_floats(first)):
+            return None
+        after = self._only_reader(middle)
+        is_pointwise = after and _is_dense(after) and after.op.row_rank(after.weights.shape) == 1
+        return Chain(before, middle, after if is_pointwise else None) if before or is_pointwise else None
+
+    def _only_reader(self, layer: FusedLayer) -> FusedLayer | None:
+        """If that is a layer of floats, and this one has no residual."""
+        node = self._readers.get(layer.output) if self._graph.use_counts[layer.output] == 1 else None
+        if node and not layer.residual and is_layer(node) and _is_of_floats(reader := self.layer_at(node)):
+            return reader
+        return None
 
     def _is_narrow(self, x: Tensor) -> bool:
         if x not in self._ranges:
@@ -126,6 +165,14 @@ class Fuser:
         if add and is_free and all(is_operand(term) and term.shape == x.shape for term in add.inputs):
             return add, norm
         return (norm,)
+
+
+def _is_dense(layer: FusedLayer) -> bool:
+    return isinstance(layer.op, ops.Conv) and layer.op.groups == 1
+
+
+def _is_of_floats(layer: FusedLayer) -> bool:
+    return all(x.dtype is ElementType.FLOAT32 for node in layer.nodes for x in node.tensors)
 
 
 def _is_plain(node: Node) -> bool:

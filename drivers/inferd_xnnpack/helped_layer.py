@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inferd.graph import Tensor, ops
-from inferd_xnnpack.blocking import choose_blocking
+from inferd_xnnpack.blocking import blocking_of_line, choose_blocking
 from inferd_xnnpack.epilogue import epilogue_of, operand_of
 from inferd_xnnpack.fusion import FusedLayer
 from inferd_xnnpack.glue import glue
@@ -36,7 +36,7 @@ def _geometry(layer: FusedLayer) -> dict[str, object]:
 
 
 class HelpedLayer(Stage):
-    def __init__(self, layer: FusedLayer, method: Method, resources: Resources) -> None:
+    def __init__(self, layer: FusedLayer, method: Method, resources: Resources, by_lines: bool = False) -> None:
         super().__init__()
         self.nodes, self.tensors, self.method = layer.nodes, (*layer.graph.inputs, layer.output), method
         self._input, self._output, self._residual, self._scale = layer.input, layer.output, layer.residual, layer.scale
@@ -51,10 +51,10 @@ class HelpedLayer(Stage):
             )
         else:
             self.function = glue().run_dense
-            self._lay_out_matrices(layer, method, weights.nbytes)
+            self._lay_out_matrices(layer, method, weights.nbytes, by_lines)
         self.scratch_bytes += c.threads * c.thread_bytes
 
-    def _lay_out_matrices(self, layer: FusedLayer, method: Method, weight_bytes: int) -> None:
+    def _lay_out_matrices(self, layer: FusedLayer, method: Method, weight_bytes: int, by_lines: bool) -> None:
         c, lanes, matrices, span = self.context, glue().vector_lanes(), matrix_count(method), method.tile or 1
         c.element_bytes, is_integer = method.element_bytes, method.element_bytes < _FLOAT_BYTES
         depth = c.channels * (1 if method.tile else c.y.kernel * c.x.kernel)
@@ -69,7 +69,10 @@ class HelpedLayer(Stage):
             c.has_weight_zeros = bool(signed_zero_points(layer.weights).any())
         c.sums_stride = _padded(layer.channels, lanes)
         left, sums = c.left_stride * c.element_bytes, c.sums_stride * _FLOAT_BYTES
-        c.block_rows, c.shares_blocks = choose_blocking(c.rows, matrices * (left + sums), weight_bytes, c.threads)
+        if by_lines:
+            c.block_rows, c.shares_blocks = blocking_of_line(c.x.output_size, left + sums)
+        else:
+            c.block_rows, c.shares_blocks = choose_blocking(c.rows, matrices * (left + sums), weight_bytes, c.threads)
         # An odd number of cache lines, so that the matrices do not compete for the same sets.
         c.left_bytes, c.sums_bytes = (
             _padded(c.block_rows * row, 2 * _LINE_BYTES) + _LINE_BYTES for row in (left, sums)

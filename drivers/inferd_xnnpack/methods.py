@@ -44,7 +44,7 @@ def possible_methods(layer: FusedLayer) -> list[Method]:
     """Other than the direct one. They do not depend on the input's size."""
     op, shape = layer.op, layer.weights.fixed_shape
     if isinstance(op, ops.Conv) and op.groups > 1:
-        return [Method.DEPTHWISE] if (shape[0], shape[3]) == (op.groups, 1) else []
+        return [Method.DEPTHWISE] if layer.is_depthwise else []
     methods = [Method.IM2COL]
     grid = layer.weights.quantization
     has_small_weights = grid and layer.weights.dtype.size == 1 and grid.axis in (None, 0) and not grid.block_size

@@ -1,10 +1,12 @@
 """Cuts a graph into stages: those of the C helper, and XNNPACK's segments between them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 from inferd.graph import Graph, Node
-from inferd_xnnpack.fusion import FusedLayer, Fuser, is_layer
+from inferd_xnnpack.fusion import Chain, FusedLayer, Fuser, is_layer
+from inferd_xnnpack.helped_chain import HelpedChain
 from inferd_xnnpack.helped_layer import HelpedLayer
 from inferd_xnnpack.helped_norm import HelpedNorm, is_norm
 from inferd_xnnpack.helped_transpose import HelpedTranspose, is_interleaving
@@ -12,15 +14,24 @@ from inferd_xnnpack.methods import Method
 from inferd_xnnpack.segment import Segment
 from inferd_xnnpack.stage import Resources, Stage
 
-Choose = Callable[[FusedLayer], Method]
+
+class Choices(Protocol):
+    def method(self, layer: FusedLayer) -> Method: ...
+
+    def joins(self, chain: Chain) -> bool:
+        """Whether its layers are to be one stage."""
 
 
-def stages_of(graph: Graph, choose: Choose, resources: Resources, longest_segment: int | None = None) -> list[Stage]:
+def stages_of(graph: Graph, choose: Choices, resources: Resources, longest_segment: int | None = None) -> list[Stage]:
     fuser = Fuser(graph)
     helped: dict[Node, Stage] = {}  # by its last node, where all of its operands are ready
     for node in graph.nodes:
         stage: Stage
-        if is_layer(node) and (method := choose(layer := fuser.layer_at(node))) is not Method.DIRECT:
+        if node in fuser.taken:
+            continue
+        if is_layer(node) and (chain := fuser.chain_at(node)) and choose.joins(chain):
+            stage = HelpedChain(chain, resources)
+        elif is_layer(node) and (method := choose.method(layer := fuser.layer_at(node))) is not Method.DIRECT:
             stage = HelpedLayer(layer, method, resources)
         elif is_norm(node):
             stage = HelpedNorm(fuser.norm_at(node))

@@ -1,24 +1,27 @@
-"""Chooses each layer's method by measuring, and keeps the choice with the packed weights."""
+"""Chooses each layer's method, and which chains to join, by measuring. The choices stay with the packed weights."""
 
+import itertools
 import math
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
 from inferd.driver import Host, PackedWeights
 from inferd.graph import Array, Graph, Tensor
 from inferd_xnnpack.arena import Arena
-from inferd_xnnpack.fusion import FusedLayer, Fuser, is_layer
+from inferd_xnnpack.fusion import Chain, FusedLayer, Fuser, is_layer
+from inferd_xnnpack.helped_chain import HelpedChain
 from inferd_xnnpack.helped_layer import HelpedLayer
 from inferd_xnnpack.library import allocate
 from inferd_xnnpack.methods import Method, enlarges_weights, is_promising, possible_methods
 from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.program import Program
 from inferd_xnnpack.segment import Segment
-from inferd_xnnpack.stage import Resources
+from inferd_xnnpack.stage import Resources, Stage
 from inferd_xnnpack.threads import thread_pool
 
 #: A graph with fewer multiply-adds in its layers is answered in less time than HTTP takes.
@@ -29,6 +32,10 @@ _COST_OF_DOUBLING = 1.04
 _SMALL_WEIGHT_BYTES = 2**17
 #: Between two runs of a layer, the rest of the model pushes its weights out of the caches. So much stands in for that.
 _LEAST_SWEEP, _MOST_SWEEP = 2**21, 2**26
+_JOINED, _APART = "joined", "apart"
+
+_Way = TypeVar("_Way", bound=str)
+_MakeStage = Callable[[Resources], Stage]
 
 
 def methods_to_try(layer: FusedLayer, may_enlarge: bool) -> list[Method]:
@@ -46,47 +53,54 @@ class Chooser:
     """For one graph. A choice holds for every size of input, so that a layer's weights are packed only once."""
 
     def __init__(self, graph: Graph, host: Host, resources: Resources, may_enlarge: bool) -> None:
-        self._graph, self._stored, self._resources, self._may_enlarge = (
-            graph,
-            host.packed_weights,
-            resources,
-            may_enlarge,
-        )
-        self._is_tuning = host.is_tuning
+        self._graph, self._resources, self._may_enlarge = graph, resources, may_enlarge
+        self._stored, self._is_tuning = host.packed_weights, host.is_tuning
         self._measured: dict[Hashable, Method] = {}
 
-    def __call__(self, layer: FusedLayer) -> Method:
-        key = self._stored.key(
-            "method", layer.op, layer.input.encoding, layer.head.output.encoding, *layer.head.inputs[1:]
-        )
-        if (recorded := self._stored.get(key)) is not None:
-            method = Method(recorded.tobytes().decode())
-            return method if method in possible_methods(layer) else Method.DIRECT
-        if not self._is_tuning:
-            return Method.DIRECT
-        method = self.fastest(layer)
-        self._stored.offer(key, np.frombuffer(method.encode(), np.uint8))
-        return method
+    def method(self, layer: FusedLayer) -> Method:
+        method = Method(self._decided(self._key("method", layer), lambda: self._fastest(layer)) or Method.DIRECT)
+        return method if method in possible_methods(layer) else Method.DIRECT
 
-    def fastest(self, layer: FusedLayer) -> Method:
+    def joins(self, chain: Chain) -> bool:
+        return self._decided(self._key("chain", *chain.layers), lambda: self._joined_or_apart(chain)) == _JOINED
+
+    def _key(self, what: str, *layers: FusedLayer) -> str:
+        facts = ((x.op, x.input.encoding, x.head.output.encoding, *x.head.inputs[1:]) for x in layers)
+        return self._stored.key(what, *itertools.chain(*facts))
+
+    def _decided(self, key: str, decide: Callable[[], str]) -> str | None:
+        """None until the model is tuned."""
+        if (recorded := self._stored.get(key)) is not None:
+            return recorded.tobytes().decode()
+        if not self._is_tuning:
+            return None
+        self._stored.offer(key, np.frombuffer((decision := decide()).encode(), np.uint8))
+        return decision
+
+    def _fastest(self, layer: FusedLayer) -> Method:
         if not (methods := methods_to_try(layer, self._may_enlarge)):
             return Method.DIRECT
         tensors = tuple((x.dtype, x.shape) for node in layer.nodes for x in node.tensors)
         if (kind := (layer.op, tensors, *methods)) not in self._measured:
-            self._measured[kind] = self._measure(layer, [Method.DIRECT, *methods])
+            ways = {method: [partial(_stage_of, layer, method)] for method in (Method.DIRECT, *methods)}
+            self._measured[kind] = self._measure(layer.graph, ways)
         return self._measured[kind]
 
-    def _measure(self, layer: FusedLayer, methods: list[Method]) -> Method:
+    def _joined_or_apart(self, chain: Chain) -> str:
+        apart = [partial(_stage_of, layer, self._fastest(layer)) for layer in chain.layers]
+        return self._measure(chain.graph, {_APART: apart, _JOINED: [partial(HelpedChain, chain)]})
+
+    def _measure(self, graph: Graph, ways: Mapping[_Way, Sequence[_MakeStage]]) -> _Way:
         """On one thread and by its own clock, since the daemon may be serving meanwhile."""
-        trials = {method: _Trial(layer, method, self._stored, self._resources) for method in methods}
-        inputs = [*map(_invented, layer.graph.inputs)]
-        seconds = dict.fromkeys(methods, math.inf)
+        trials = {way: _Trial(graph, stages, self._stored, self._resources) for way, stages in ways.items()}
+        inputs = [*map(_invented, graph.inputs)]
+        seconds = dict.fromkeys(ways, math.inf)
         for turn in range(_ROUNDS):
-            for method, trial in trials.items():
-                if turn < 3 or seconds[method] < 1.5 * min(seconds.values()):
+            for way, trial in trials.items():
+                if turn < 3 or seconds[way] < 1.5 * min(seconds.values()):
                     self._sweep[::64].max()
-                    seconds[method] = min(seconds[method], trial.seconds(inputs))
-        return min(methods, key=lambda method: seconds[method] * trials[method].cost_of_weights)
+                    seconds[way] = min(seconds[way], trial.seconds(inputs))
+        return min(ways, key=lambda way: seconds[way] * trials[way].cost_of_weights)
 
     @cached_property
     def _sweep(self) -> Array:
@@ -106,10 +120,9 @@ class _Unkept(PackedWeights):
 
 
 class _Trial:
-    def __init__(self, layer: FusedLayer, method: Method, stored: PackedWeights, resources: Resources) -> None:
+    def __init__(self, graph: Graph, stages: Sequence[_MakeStage], stored: PackedWeights, resources: Resources) -> None:
         alone = replace(resources, weights=WeightsCache(unkept := _Unkept(stored)), pool=thread_pool(1))
-        stage = Segment(layer.graph, alone) if method is Method.DIRECT else HelpedLayer(layer, method, alone)
-        self._program = Program(layer.graph, [stage], Arena(), alone.pool, Host())
+        self._program = Program(graph, [make(alone) for make in stages], Arena(), alone.pool, Host())
         self.cost_of_weights: float = _COST_OF_DOUBLING ** math.log2(max(unkept.size, _SMALL_WEIGHT_BYTES))
 
     def seconds(self, inputs: Iterable[Array]) -> float:
@@ -117,6 +130,10 @@ class _Trial:
         start = time.thread_time()
         self._program.run(fresh)
         return time.thread_time() - start
+
+
+def _stage_of(layer: FusedLayer, method: Method, resources: Resources) -> Stage:
+    return Segment(layer.graph, resources) if method is Method.DIRECT else HelpedLayer(layer, method, resources)
 
 
 def _invented(x: Tensor) -> Array:

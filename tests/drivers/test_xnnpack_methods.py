@@ -33,9 +33,10 @@ def variant(request):
     glue.glue.cache_clear()
 
 
-def prepared(graph, method=Method.DIRECT, threads=1):
+def prepared(graph, method=Method.DIRECT, threads=1, joins=False):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chooser, "__call__", lambda self, layer: method)
+        patch.setattr(Chooser, "method", lambda self, layer: method)
+        patch.setattr(Chooser, "joins", lambda self, chain: joins)
         return XnnpackDriver(XnnpackOptions(), Host(threads, threads)).prepare(graph)
 
 
@@ -126,6 +127,50 @@ def test_a_layer_of_several_blocks(size, taken, made, threads):
     check_every_method(
         build(lambda builder, x: builder.add(ops.Conv(), x, weights), real(1, size, size, taken)), threads
     )
+
+
+@st.composite
+def chains(draw):
+    """A depthwise convolution of any geometry, with a layer before it, after it, or both."""
+    pair = lambda low, high: draw(st.tuples(st.integers(low, high), st.integers(low, high)))  # noqa: E731
+    taken, wide, made = draw(CHANNELS), draw(CHANNELS) + 1, draw(CHANNELS)
+    has_before, has_after = draw(st.sampled_from([(True, True), (True, False), (False, True)]))
+    shape = draw(st.integers(1, 2)), draw(st.integers(1, 9)), draw(st.integers(1, 70)), taken if has_before else wide
+    first, middle = (ops.Window(pair(1, 2), pair(1, 2), fit=ops.Fit.SAME) for _ in range(2))
+    first, first_kernel = (first, pair(1, 3)) if draw(st.booleans()) else (ops.Window(), (1, 1))
+    kernel, has_residual = (3, 3) if draw(st.booleans()) else pair(1, 5), has_after and draw(st.booleans())
+
+    def chain(builder, x, *residual):
+        if has_before:
+            x = builder.add(ops.Conv(window=first, activation=(0, 6)), x, constant(wide, *first_kernel, taken))
+        x = builder.add(ops.Conv(window=middle, groups=wide), x, constant(wide, *kernel, 1), constant(wide))
+        if has_after:
+            x = builder.add(ops.Conv(), x, constant(made, 1, 1, wide), constant(made))
+        return builder.binary(BinaryFunction.ADD, x, *residual) if residual else x
+
+    graph = build(chain, real(*shape))
+    return build(chain, real(*shape), real(*graph.outputs[0].shape)) if has_residual else graph
+
+
+@settings(max_examples=60)
+@given(chains(), st.integers(1, 3))
+def test_any_chain(graph, threads):
+    program = prepared(graph, threads=threads, joins=True)
+    assert [stage.method for stage in program.stages] == ["by-lines"]
+    for inputs in (random_inputs(graph, seed) for seed in range(2)):
+        assert_close(program.run(inputs), run(graph, inputs), 1e-5)
+
+
+def test_a_chain_ends_at_a_value_that_is_read_twice():
+    def layers(builder, x):
+        wide = builder.add(ops.Conv(), x, constant(8, 1, 1, 4))
+        y = builder.add(ops.Conv(window=ops.Window(fit=ops.Fit.SAME), groups=8), wide, constant(8, 3, 3, 1))
+        return builder.binary(BinaryFunction.ADD, wide, builder.add(ops.Conv(), y, constant(8, 1, 1, 8)))
+
+    graph = build(layers, real(1, 9, 9, 4))
+    program, inputs = prepared(graph, joins=True), random_inputs(graph)
+    assert [len(stage.nodes) for stage in program.stages] == [1, 3]
+    assert_close(program.run(inputs), run(graph, inputs), 1e-5)
 
 
 @pytest.mark.parametrize("rows", range(1, 15))

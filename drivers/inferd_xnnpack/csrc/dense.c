@@ -41,7 +41,7 @@ static void multiply(void *context, size_t thread, size_t task) {
     for (size_t at = own.first, end = at + own.count; at < end; at += count - at % count) {
         size_t matrix = at / count;
         multiply_panels(self, self->weights + matrix * self->weights_bytes, left + matrix * self->left_bytes,
-                        (float *)(work->sums + matrix * self->sums_bytes), work->rows.count,
+                        (float *)(work->sums + matrix * self->sums_bytes), work->rows,
                         (span){at % count, least(count - at % count, end - at)});
     }
 }
@@ -60,12 +60,18 @@ static span rows_of_block(const layer *self, size_t index) {
     return (span){first, least(self->block_rows, self->rows - first)};
 }
 
-static void run_own_block(void *context, size_t thread, size_t index) {
-    const layer *self = context;
-    block work = block_at(self, rows_of_block(self, index), scratch_of(self, thread) + spare_bytes(self));
-    if (!reads_in_place(self)) gather(&work, thread, 0);
-    multiply(&work, thread, 0);
-    scatter(&work, thread, 0);
+void run_dense_rows(const layer *self, size_t thread, span rows) {
+    for (size_t first = rows.first, end = first + rows.count; first < end; first += self->block_rows) {
+        span part = {first, least(self->block_rows, end - first)};
+        block work = block_at(self, part, scratch_of(self, thread) + spare_bytes(self));
+        if (!reads_in_place(self)) gather(&work, thread, 0);
+        multiply(&work, thread, 0);
+        if (!product_finishes(self)) scatter(&work, thread, 0);
+    }
+}
+
+static void run_own_block(void *self, size_t thread, size_t index) {
+    run_dense_rows(self, thread, rows_of_block(self, index));
 }
 
 static void spread_step(void *pool, task_function *step, block *work, size_t items) {
@@ -77,7 +83,7 @@ static void run_shared_block(const layer *self, size_t index, void *pool) {
     block work = block_at(self, rows_of_block(self, index), scratch_of(self, self->threads));
     if (!reads_in_place(self)) spread_step(pool, gather, &work, work.rows.count);
     spread_step(pool, multiply, &work, matrix_count(self) * panel_count(self));
-    spread_step(pool, scatter, &work, work.rows.count);
+    if (!product_finishes(self)) spread_step(pool, scatter, &work, work.rows.count);
 }
 
 int run_dense(void *context, void *pool) {

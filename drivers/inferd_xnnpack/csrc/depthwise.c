@@ -1,6 +1,7 @@
 // A depthwise convolution, in floats whatever its input's type.
 //
-// A thread's scratch is a ring of input lines, padded and converted once each, and then the sums of a few pixels.
+// A thread's scratch is a ring of input lines, padded and converted once each, then the sums of a few pixels, and
+// then a line of the output.
 #include "glue.h"
 
 enum { GROUP = 4, MOST_PIXELS = 4 * GROUP };
@@ -12,48 +13,90 @@ INLINE size_t padded_channels(const layer *self) { return divide_up(self->channe
 
 // With room for a last group of outputs that is not full, and for a vector that spills.
 INLINE size_t line_length(const layer *self) {
-    return ((self->x.output_size + GROUP) * self->x.stride + extent(&self->x)) * self->channels + LANES;
+    size_t read = (self->x.output_size + GROUP) * self->x.stride + extent(&self->x);
+    size_t all = self->x.before + self->x.size;
+    return (read > all ? read : all) * self->channels + LANES;
+}
+
+// Where a whole tensor would begin, if this pixel of it is to lie at `place`.
+INLINE void *origin(float *place, size_t pixel, size_t channels) {
+    return (void *)((uintptr_t)place - pixel * channels * sizeof(float));
+}
+
+static void make_line(layer maker, size_t thread, span pixels, float *to) {
+    maker.epilogue.output.data = origin(to, pixels.first, maker.epilogue.channels);
+    run_dense_rows(&maker, thread, pixels);
+}
+
+static void pass_on_line(layer taker, size_t thread, span pixels, float *from) {
+    taker.input.data = origin(from, pixels.first, taker.channels);
+    run_dense_rows(&taker, thread, pixels);
 }
 
 // `y` counts from the top of the padding.
-static void load_line(const layer *self, size_t image, size_t y, float *to) {
+static void load_line(const layer *self, size_t thread, size_t image, size_t y, float *to) {
     const operand input = self->input;
-    size_t length = line_length(self) - LANES, before = least(self->x.before * self->channels, length), count = 0;
+    size_t length = line_length(self) - LANES, before = self->x.before * self->channels, count = 0;
     memset(to, 0, before * sizeof(float));
     if ((y -= self->y.before) < self->y.size) {
-        size_t width = self->x.size * self->channels, start = (image * self->y.size + y) * width;
-        count = least(width, length - before);
-        if (!input.is_bytes) memcpy(to + before, (float *)input.data + start, count * sizeof(float));
+        size_t first = (image * self->y.size + y) * self->x.size, start = first * self->channels;
+        count = self->x.size * self->channels;
+        if (self->before) make_line(*self->before, thread, (span){first, self->x.size}, to + before);
+        else if (!input.is_bytes) memcpy(to + before, (float *)input.data + start, count * sizeof(float));
         else for (size_t i = 0; i < count; i += LANES) store(to + before + i, load_operand(input, start + i, true));
     }
     memset(to + before + count, 0, (length - before - count) * sizeof(float));
 }
 
-// With a kernel and a stride that are constants, neighbouring outputs share their loads.
-INLINE void sum_pixels(const layer *self, const float **lines, span pixels, float *sums, size_t height, size_t width,
-                       size_t stride, size_t dilation) {
-    const size_t channels = self->channels, padded = padded_channels(self);
-    const float *weights = (const float *)self->weights;
-    for (size_t channel = 0; channel < channels; channel += LANES, weights += height * width * LANES)
-        for (size_t x = 0; x < pixels.count; x += GROUP) {
+// Some pixels of a line of the output, which begins at pixel `start` of the whole.
+typedef struct { const layer *layer; const epilogue *epilogue; const float **lines; size_t start; span pixels; } strip;
+
+// A small kernel is a dense 3 by 3 with a constant stride: its weights stay in registers, and neighbouring outputs
+// share their loads. Without `sums`, it takes whole groups and applies the epilogue itself.
+INLINE void sum_pixels(strip at, float *sums, bool is_small, size_t stride) {
+    const size_t height = is_small ? 3 : at.layer->y.kernel, width = is_small ? 3 : at.layer->x.kernel;
+    const size_t dilation = is_small ? 1 : at.layer->x.dilation;
+    const size_t channels = at.layer->channels, padded = padded_channels(at.layer);
+    const floats *weights = (const floats *)at.layer->weights;
+    const epilogue last = as_plain(*at.epilogue);
+    for (size_t channel = 0; channel < channels; channel += LANES, weights += height * width) {
+        floats near[9];
+        if (is_small) UNROLLED (size_t tap = 0; tap < 9; tap++) near[tap] = weights[tap];
+        for (size_t x = 0; x < at.pixels.count; x += GROUP) {
             floats totals[GROUP] = {0};
             for (size_t ky = 0; ky < height; ky++) {
-                const float *from = lines[ky] + (pixels.first + x) * stride * channels + channel;
+                const float *from = at.lines[ky] + (at.pixels.first + x) * stride * channels + channel;
                 for (size_t kx = 0; kx < width; kx++)
                     UNROLLED (size_t i = 0; i < GROUP; i++)
                         totals[i] += load(from + (i * stride + kx * dilation) * channels) *
-                                     load(weights + (ky * width + kx) * LANES);
+                                     (is_small ? near[ky * 3 + kx] : weights[ky * width + kx]);
             }
-            UNROLLED (size_t i = 0; i < GROUP; i++) store(sums + (x + i) * padded + channel, totals[i]);
+            const size_t to = (at.start + at.pixels.first + x) * channels + channel;
+            UNROLLED (size_t i = 0; i < GROUP; i++)
+                if (sums) store(sums + (x + i) * padded + channel, totals[i]);
+                else finish_vector(&last, totals[i], channel, to + i * channels, LANES, false, false);
         }
+    }
 }
 
-static void sum_any(const layer *self, const float **lines, span pixels, float *sums) {
-    const axis *x = &self->x;
-    bool is_common = self->y.kernel == 3 && x->kernel == 3 && x->dilation == 1;
-    if (is_common && x->stride == 1) sum_pixels(self, lines, pixels, sums, 3, 3, 1, 1);
-    else if (is_common && x->stride == 2) sum_pixels(self, lines, pixels, sums, 3, 3, 2, 1);
-    else sum_pixels(self, lines, pixels, sums, self->y.kernel, x->kernel, x->stride, x->dilation);
+INLINE void sum_any(strip at, float *sums) {
+    const axis *y = &at.layer->y, *x = &at.layer->x;
+    bool is_common = y->kernel == 3 && x->kernel == 3 && x->dilation == 1;
+    if (is_common && x->stride == 1) sum_pixels(at, sums, true, 1);
+    else if (is_common && x->stride == 2) sum_pixels(at, sums, true, 2);
+    else sum_pixels(at, sums, false, x->stride);
+}
+
+__attribute__((nonnull, noinline)) static void run_strip(strip at, float *sums) {
+    if (is_plain(at.epilogue) && !at.epilogue->residual.data && at.pixels.count >= GROUP) {
+        const size_t rest = at.pixels.count % GROUP;
+        at.pixels.count -= rest;
+        sum_any(at, NULL);
+        at.pixels = (span){at.pixels.first + at.pixels.count, rest};
+        if (!rest) return;
+    }
+    sum_any(at, sums);
+    finish_pixels(at.epilogue, sums, padded_channels(at.layer), (span){at.start + at.pixels.first, at.pixels.count});
 }
 
 static void run_band(void *context, size_t thread, size_t task) {
@@ -61,21 +104,22 @@ static void run_band(void *context, size_t thread, size_t task) {
     const layer *self = work->layer;
     const size_t ring_size = extent(&self->y), length = line_length(self), width = self->x.output_size;
     float *ring = (float *)(self->scratch + thread * self->thread_bytes), *sums = ring + ring_size * length;
+    float *made = sums + MOST_PIXELS * padded_channels(self);
+    epilogue last = self->epilogue;
     span band = share_of(self->images * self->y.output_size, work->tasks, task);
     size_t loaded = 0;  // the first line that the ring lacks
     for (size_t row = band.first; row < band.first + band.count; row++) {
         size_t y = row % self->y.output_size, top = y * self->y.stride;
         if (!y || loaded < top) loaded = top;
         for (; loaded < top + ring_size; loaded++)
-            load_line(self, row / self->y.output_size, loaded, ring + loaded % ring_size * length);
+            load_line(self, thread, row / self->y.output_size, loaded, ring + loaded % ring_size * length);
         const float *lines[self->y.kernel];
         for (size_t ky = 0; ky < self->y.kernel; ky++)
             lines[ky] = ring + (top + ky * self->y.dilation) % ring_size * length;
-        for (size_t x = 0; x < width; x += MOST_PIXELS) {
-            size_t count = least(MOST_PIXELS, width - x);
-            sum_any(self, lines, (span){x, count}, sums);
-            finish_pixels(&self->epilogue, sums, padded_channels(self), (span){row * width + x, count});
-        }
+        if (self->after) last.output.data = origin(made, row * width, self->channels);
+        for (size_t x = 0; x < width; x += MOST_PIXELS)
+            run_strip((strip){self, &last, lines, row * width, {x, least(MOST_PIXELS, width - x)}}, sums);
+        if (self->after) pass_on_line(*self->after, thread, (span){row * width, width}, made);
     }
 }
 
@@ -88,5 +132,6 @@ int run_depthwise(void *context, void *pool) {
 }
 
 size_t depthwise_scratch_bytes(const layer *self) {
-    return (extent(&self->y) * line_length(self) + MOST_PIXELS * padded_channels(self)) * sizeof(float);
+    size_t pixels = MOST_PIXELS + self->x.output_size;
+    return (extent(&self->y) * line_length(self) + pixels * padded_channels(self)) * sizeof(float);
 }

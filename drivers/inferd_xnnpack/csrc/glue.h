@@ -49,9 +49,17 @@ typedef struct { int32_t zero, total; } row_terms;
 
 INLINE row_terms *terms_of(const layer *self, const char *row) { return (row_terms *)(row + left_row_bytes(self)) - 1; }
 
-void finish_pixels(const epilogue *, const float *sums, size_t stride, span pixels);
+#include "epilogue.h"
+
+// Whether the product writes the output, so that no sums are left to scatter.
+INLINE bool product_finishes(const layer *self) {
+    return self->element_bytes == sizeof(float) && !self->tile && is_plain(&self->epilogue);
+}
+
+// On the calling thread, for a layer that shares no blocks.
+void run_dense_rows(const layer *, size_t thread, span rows);
 void gather_patches(const layer *, span rows, char *left);
 void gather_tiles(const layer *, span rows, char *left);
 // `spare` has room for the sums of one tile.
 void scatter_tiles(const layer *, span rows, const char *sums, float *spare);
-void multiply_panels(const layer *, const char *weights, const char *left, float *sums, size_t rows, span panels);
+void multiply_panels(const layer *, const char *weights, const char *left, float *sums, span rows, span panels);

@@ -30,7 +30,7 @@ typedef struct {
 typedef struct { size_t size, output_size, kernel, stride, dilation, before; } axis;
 
 // A convolution, NHWC. Strides and sizes count elements, unless they are named as bytes.
-typedef struct {
+typedef struct layer {
     operand input;
     size_t images, channels;
     axis y, x;
@@ -39,6 +39,10 @@ typedef struct {
     // Each thread has `thread_bytes` of its own, and a shared block follows them.
     char *scratch;
     size_t threads, thread_bytes;
+
+    // For a depthwise one of floats, and optional: the dense layer that makes each line of its input when that is
+    // needed, and the pointwise one that takes each line of its output. Those tensors are never stored whole.
+    const struct layer *before, *after;
 
     // The rest is for a dense one. A row of its left matrix is a patch of the input, or else a Winograd tile of `tile`
     // outputs each way, which has one matrix for each of its positions.

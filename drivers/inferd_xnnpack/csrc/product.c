@@ -17,7 +17,8 @@ typedef struct {
     const ints *weights;
     size_t words;
     float *sums;  // those of integers become floats with the last piece
-    bool is_first, is_last;
+    bool is_first, is_last, finishes;
+    size_t pixel, channel;  // of the first sum
     const char *ahead;  // it is fetched, and moves on by its step at each word
     size_t ahead_step;
 } tile;
@@ -48,7 +49,13 @@ INLINE void multiply_floats(tile at, int rows, int vectors) {
     if (at.is_first) EACH_SUM totals[row][vector] = splat(0);
     else EACH_SUM totals[row][vector] = load(SUM);
     EACH_WORD EACH_SUM totals[row][vector] += *(const float *)(at.left + row * stride) * (floats)at.weights[vector];
-    EACH_SUM store(SUM, totals[row][vector]);
+    const epilogue last = as_plain(at.layer->epilogue);
+#define FINISH(has_residual) \
+    finish_vector(&last, totals[row][vector], at.channel + vector * LANES, \
+                  (at.pixel + row) * last.channels + at.channel + vector * LANES, LANES, has_residual, false)
+    if (!at.finishes) EACH_SUM store(SUM, totals[row][vector]);
+    else if (last.residual.data) EACH_SUM FINISH(true);
+    else EACH_SUM FINISH(false);
 }
 
 INLINE void multiply_integers(tile at, int rows, int vectors, kind of) {
@@ -67,7 +74,7 @@ INLINE void multiply_rows(tile at, size_t rows, int vectors, kind of) {
     for (; rows >= height && (condition); rows -= height) { \
         of == FLOATS ? multiply_floats(at, height, vectors) : multiply_integers(at, height, vectors, of); \
         at.left += height * left_row_bytes(at.layer), at.sums += height * at.layer->sums_stride; \
-        at.ahead += at.words * at.ahead_step; \
+        at.ahead += at.words * at.ahead_step, at.pixel += height; \
     }
     TILES_OF(TILE_ROWS, rows != 7 && rows != 8)  // those are quicker as two middling tiles
     TILES_OF(4, true)
@@ -82,22 +89,27 @@ INLINE void multiply_piece(tile at, size_t rows, size_t vectors, kind of) {
     else multiply_rows(at, rows, 1, of);
 }
 
-void multiply_panels(const layer *self, const char *weights, const char *left, float *sums, size_t rows, span panels) {
+void multiply_panels(const layer *self, const char *weights, const char *left, float *sums, span rows, span panels) {
     const bool of_bytes = HAS_QUADS && self->element_bytes == 1;
     const size_t words = divide_up((self->tile ? self->channels : depth_of(self)) * self->element_bytes, 4);
     const size_t most = divide_up(words, divide_up(words, PIECE_WORDS)), terms = of_bytes ? 2 : 0;
     // The tiles of a piece share the fetching of the next one.
-    const size_t step = least(LINE_BYTES, divide_up(4 * PANEL, divide_up(rows, TILE_ROWS)));
+    const size_t step = least(LINE_BYTES, divide_up(4 * PANEL, divide_up(rows.count, TILE_ROWS)));
     for (size_t panel = panels.first; panel < panels.first + panels.count; panel++) {
         const ints *piece = (const ints *)weights + (panel * (terms + words) + terms) * PANEL_VECTORS;
         const size_t vectors = divide_up(self->epilogue.channels - panel * PANEL, LANES);
         for (size_t done = 0, count; done < words; done += count, piece += count * PANEL_VECTORS) {
             count = least(most, words - done);
-            tile at = {self, left + 4 * done, piece, count, sums + panel * PANEL, !done, done + count == words,
-                       (const char *)(piece + count * PANEL_VECTORS), step};
-            if (of_bytes) multiply_piece(at, rows, vectors, QUADS);
-            else if (self->element_bytes == 2) multiply_piece(at, rows, vectors, PAIRS);
-            else multiply_piece(at, rows, vectors, FLOATS);
+            const bool is_last = done + count == words;
+            tile at = {
+                .layer = self, .left = left + 4 * done, .weights = piece, .words = count, .sums = sums + panel * PANEL,
+                .is_first = !done, .is_last = is_last, .finishes = is_last && product_finishes(self),
+                .pixel = rows.first, .channel = panel * PANEL,
+                .ahead = (const char *)(piece + count * PANEL_VECTORS), .ahead_step = step,
+            };
+            if (of_bytes) multiply_piece(at, rows.count, vectors, QUADS);
+            else if (self->element_bytes == 2) multiply_piece(at, rows.count, vectors, PAIRS);
+            else multiply_piece(at, rows.count, vectors, FLOATS);
         }
     }
 }
