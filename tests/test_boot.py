@@ -9,7 +9,7 @@ from support.daemon import eventually
 from support.guest import booted
 from support.models import ROOT
 
-pytestmark = [pytest.mark.on_demand, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.on_demand, pytest.mark.timeout(7200)]
 
 CONFIG = "/etc/inferd/inferd.toml"
 ASK = "curl --silent --fail-with-body localhost:8000/v2/models/digits/infer -d @examples/seven.json"
@@ -68,9 +68,9 @@ def test_only_its_cache_is_writable_and_it_has_no_privilege(guest):
     status = guest.run(f"sudo cat /proc/{pid}/status")
     assert re.search(r"(?s)Uid:\s+[1-9].*CapBnd:\s+0+\n.*NoNewPrivs:\s+1.*Seccomp:\s+2", status)
     guest.run("sudo chmod 777 /var/lib/inferd/models")
-    folders = ("/var/cache/inferd", "/var/lib/inferd/models", "/dev/shm", "/run/lock", "/etc/inferd", "/opt/inferd")
     inside = f"sudo nsenter --target {pid} --mount setpriv --reuid inferd"
-    assert [each for each in folders if not guest.attempt(f"{inside} touch {each}/.probe")[0]] == ["/var/cache/inferd"]
+    search = "find / '(' -path /proc -o -path /sys ')' -prune -o -type d -writable -print -prune 2>/dev/null || true"
+    assert sorted(guest.run(f"{inside} {search}").split()) == ["/tmp", "/var/cache/inferd", "/var/tmp"]  # its own tmp
     assert guest.run("systemd-analyze verify inferd.service inferd.socket") == ""
 
 
@@ -99,9 +99,9 @@ def test_restarts_refuse_no_request(guest):
 
 def test_a_worker_that_is_killed_for_memory_does_not_stop_the_unit(guest):
     front = unit(guest, "MainPID")
-    worker = guest.run("pgrep --newest inferd-worker")
-    guest.run("echo f | sudo tee /proc/sysrq-trigger")  # the kernel chooses its victim as ever
-    eventually(lambda: f"Killed process {worker} " in guest.run("sudo dmesg | tail -n 5"))
+    assert digit(guest) == [7]
+    kill_one = "echo f | sudo tee /proc/sysrq-trigger; sleep 5; sudo dmesg | grep 'Killed process' || true"
+    eventually(lambda: "(inferd-worker)" in guest.run(kill_one))  # the kernel chooses, and takes a compiler first
     assert (digit(guest), unit(guest, "MainPID"), unit(guest, "ActiveState")) == ([7], front, "active")
 
 

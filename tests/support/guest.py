@@ -64,6 +64,7 @@ def _make_image(folder):
     call("cp", "--archive", "--link", _base_system(), root := folder / "root")
     _download_wheels(root / "opt/wheels")
     put(root / "etc/pip.conf", b"[global]\nno-index = true\nfind-links = /opt/wheels\n")
+    put(root / "etc/profile.d/quick.sh", b"export CFLAGS=-Og\n")  # an emulated compiler takes long to optimise
     put(root / "etc/sudoers.d/pi", b"Defaults !fqdn\npi ALL=(ALL) NOPASSWD: ALL\n")
     put(root / "etc/systemd/system/agent.service", _AGENT_UNIT)
     shutil.copy(Path(__file__).with_name("guest_agent.py"), root / "opt")
