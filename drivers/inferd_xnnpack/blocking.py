@@ -9,7 +9,7 @@ _LINE_BLOCK_BYTES = _OWN_BYTES // 2
 #: Each block reads all the weights. Past this size those come from afar, and a block needs enough rows to pay for that.
 _NEAR_WEIGHT_BYTES = 256 * 2**10
 _ROWS_FOR_FAR_WEIGHTS = 48
-#: The matrix kernels take 4, 6 or 12 rows at a time.
+#: Two tiles of the matrix product.
 _ROW_MULTIPLE = 12
 _BLOCKS_PER_THREAD = 2
 
