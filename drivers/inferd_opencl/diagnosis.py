@@ -46,7 +46,7 @@ def diagnose(options: OpenclOptions, dev: Path = Path("/dev")) -> Iterator[Findi
         yield Finding("there is no ICD, which is the vendor's part of OpenCL", remedy)
     elif not devices:
         if not (closed or broken):
-            yield Finding("an ICD is installed, and it shows no device", remedy)
+            yield _unwritable_home() or Finding("an ICD is installed, and it shows no device", remedy)
     elif all(map(device.is_cpu, devices)) and not options.allow_cpu_device:
         fix = "see above" if closed or broken else remedy
         yield Finding("the only device is the CPU, where XNNPACK is faster, so it is not used", fix)
@@ -55,6 +55,15 @@ def diagnose(options: OpenclOptions, dev: Path = Path("/dev")) -> Iterator[Findi
             yield Finding(f"models are tried on {device.open_device(options.device, options.allow_cpu_device).name}")
         except DriverError as error:
             yield Finding(str(error), "correct drivers.opencl.device, or else update the GPU's libraries")
+
+
+def _unwritable_home() -> Finding | None:
+    """PoCL shows no device if it cannot make its cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path(os.environ.get("HOME", "/"), ".cache")).absolute()
+    if os.access(next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK)), os.W_OK):
+        return None
+    text = f"OpenCL shows no device, perhaps since this user cannot write to {cache}"
+    return Finding(text, "set HOME to a directory that it can write to; the service makes its own at its first start")
 
 
 def _closed_node(node: Path) -> Finding:

@@ -76,7 +76,7 @@ def test_a_loader_that_is_missing_or_crashes(tmp_path, code, status, pattern):
     assert (found, bool(re.search(pattern, text)), "cache" in text) == (status, True, True)
 
 
-def diagnosis(tmp_path, hides_platforms, options=""):
+def diagnosis(tmp_path, hides_platforms, options="", **environment):
     """With a made-up /dev. PyOpenCL's loader has a folder of its own for ICDs, so an empty one is not enough."""
     code = f"""
 from pathlib import Path
@@ -85,7 +85,7 @@ if {hides_platforms}:
     device.platforms = list
 print(*diagnosis.diagnose(options.OpenclOptions({options}), Path("{tmp_path}/dev")), sep="\\n")"""
     vendors = {"OCL_ICD_VENDORS": str(tmp_path / "vendors")} if hides_platforms else {}
-    return in_own_process(code, *WITHOUT_PRIVILEGES, **vendors)
+    return in_own_process(code, *WITHOUT_PRIVILEGES, **vendors, **environment)
 
 
 def test_each_cause_of_no_gpu_is_told_apart_and_has_its_fix(tmp_path):
@@ -101,7 +101,9 @@ def test_each_cause_of_no_gpu_is_told_apart_and_has_its_fix(tmp_path):
     assert "libmali-is-not-here.so" in text
 
     put(tmp_path / "vendors/mali.icd", b"libm.so.6\n")
-    assert "shows no device" in diagnosis(tmp_path, True)
+    assert "it shows no device" in diagnosis(tmp_path, True, XDG_CACHE_HOME=str(tmp_path / "new"))
+    (home := tmp_path / "home").mkdir(0o500)
+    assert f"cannot write to {home}/.cache" in diagnosis(tmp_path, True, HOME=str(home), XDG_CACHE_HOME="")
 
     (tmp_path / "dev/mali0").chmod(0)
     assert causes(text := diagnosis(tmp_path, True)) == {NO_ACCESS}
