@@ -16,7 +16,7 @@ wheel: | $(BIN)/pip  ## into dist; MACHINE=aarch64 builds for that processor
 	INFERD_MACHINE=$(MACHINE) $(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: $(VENV)/.tools  ## the tests; those on the model corpus are skipped without it
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-models: $(VENV)/.tools  ## public models, which it downloads, against their makers' runtimes
 	$(PIP) --editable '.[models]'

@@ -5,6 +5,9 @@ from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+#: They begin first, so that no core is left to finish one of them alone.
+LONG_FILES = ("test_arm.py", "test_corpus.py", "test_install.py")
+
 pytest.register_assert_rewrite("support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,4 +20,4 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = items[:: config.getoption("share")]
+    items[:] = sorted(items[:: config.getoption("share")], key=lambda item: item.path.name not in LONG_FILES)

@@ -18,6 +18,10 @@ TUNED = [
 pytestmark = needs_corpus
 
 
+def on_demand(*values):
+    return [pytest.param(value, marks=pytest.mark.on_demand) for value in values]
+
+
 def test_every_model_is_right_and_mostly_on_xnnpack():
     check("--mostly-on", "xnnpack", count=42)
 
@@ -28,7 +32,7 @@ def test_every_model_is_right_and_mostly_on_opencl():
 
 
 @pytest.mark.parametrize(
-    "setting", ['drivers=["reference"]', "optimization=none", "optimization=basic", "optimization=extended"]
+    "setting", ['drivers=["reference"]', "optimization=none", *on_demand("optimization=basic", "optimization=extended")]
 )
 def test_every_model_is_right_with(setting):
     check("--set", f"defaults.{setting}", count=42)
@@ -50,7 +54,7 @@ def test_a_tuned_plan_is_right(monkeypatch, name):
         check_corpus.compare(outputs, wanted, json.loads((folder / "about.json").read_text()))
 
 
-@pytest.mark.parametrize("cap", [1, 2, 3])
+@pytest.mark.parametrize("cap", [1, *on_demand(2, 3)])
 def test_a_capped_driver_gives_the_same_answers(cap):
     check(*PATTERNS, "--set", f"drivers.xnnpack.feature_level={cap}", "--set", "defaults.strict_slices=true", count=27)
 
