@@ -108,19 +108,21 @@ class Fuser:
     def chain_at(self, head: Node) -> Chain | None:
         """The longest that begins with this layer."""
         first = self.layer_at(head)
-        before, middle = (first, self._only_reader(first)) if _is_dense(first) else (None, first)
-        if not (middle and middle.is_depthwise and _is_of_floats(first)):
+        before, middle = (first, self._layer_after(first)) if _is_dense(first) else (None, first)
+        if not (middle and middle.is_depthwise and _is_of_floats(*first.nodes)):
             return None
-        after = self._only_reader(middle)
+        after = self._layer_after(middle)
         is_pointwise = after and _is_dense(after) and after.op.row_rank(after.weights.shape) == 1
         return Chain(before, middle, after if is_pointwise else None) if before or is_pointwise else None
 
-    def _only_reader(self, layer: FusedLayer) -> FusedLayer | None:
-        """If that is a layer of floats, and this one has no residual."""
-        node = self._readers.get(layer.output) if self._graph.use_counts[layer.output] == 1 else None
-        if node and not layer.residual and is_layer(node) and _is_of_floats(reader := self.layer_at(node)):
-            return reader
-        return None
+    def _only_reader(self, layer: FusedLayer) -> Node | None:
+        return self._readers.get(layer.output) if self._graph.use_counts[layer.output] == 1 else None
+
+    def _layer_after(self, layer: FusedLayer) -> FusedLayer | None:
+        """Its only reader, if that is a layer of floats and this one has no residual."""
+        node = self._only_reader(layer)
+        reader = self.layer_at(node) if node and not layer.residual and is_layer(node) else None
+        return reader if reader and _is_of_floats(*reader.nodes) else None
 
     def _is_narrow(self, x: Tensor) -> bool:
         if x not in self._ranges:
@@ -150,7 +152,7 @@ class Fuser:
 
     def _next(self, layer: FusedLayer, label: str, fits: Callable[[Tensor], bool]) -> tuple[Node | None, Tensor | None]:
         """The only reader of the layer's output, if it has this label and its other operand fits; and that operand."""
-        node = self._readers.get(layer.output) if self._graph.use_counts[layer.output] == 1 else None
+        node = self._only_reader(layer)
         if node and node not in self.taken and node.op.label == label and is_operand(node.output):
             (other,) = (x for x in node.inputs if x is not layer.output)
             if fits(other):
@@ -171,10 +173,10 @@ def _is_dense(layer: FusedLayer) -> bool:
     return isinstance(layer.op, ops.Conv) and layer.op.groups == 1
 
 
-def _is_of_floats(layer: FusedLayer) -> bool:
-    return all(x.dtype is ElementType.FLOAT32 for node in layer.nodes for x in node.tensors)
+def _is_of_floats(*nodes: Node) -> bool:
+    return all(x.dtype is ElementType.FLOAT32 for node in nodes for x in node.tensors)
 
 
 def _is_plain(node: Node) -> bool:
     is_unbounded = isinstance(node.op, ops.Activated) and node.op.activation == ops.UNBOUNDED
-    return is_unbounded and all(x.dtype is ElementType.FLOAT32 for x in node.tensors)
+    return is_unbounded and _is_of_floats(node)
