@@ -214,7 +214,10 @@ def test_exhausted_device_memory_moves_the_model_and_fails_nothing(models, tmp_p
         for rows, driver in ((2, "opencl"), (1100, "xnnpack")):
             assert daemon.infer("m", request_of(*[3] * rows, shape=[rows, 1])).data == [6] * rows
             assert drivers(daemon) == [driver]
+        # Now that it is on the CPU it is tuned, which is no reason to trust the device again.
+        daemon.logged("m: version 1 is tuned")
         assert "the device's memory is exhausted" in verdict(daemon, "failed")["reason"]
+        assert (drivers(daemon), daemon.metric("fallbacks_total", cause="failed")) == (["xnnpack"], 1)
 
 
 def test_a_killed_device_process_is_replaced_and_an_update_stays_on_the_device(model, tmp_path):

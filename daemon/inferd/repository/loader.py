@@ -90,11 +90,11 @@ class Loader:
         self._placer.hold_back()
         model, tuned = ready
         try:
-            await self._promoter.promote(tuned, await self._placer.before_service(tuned))
+            await self._promoter.promote(tuned, None)
         except Exception as error:
             self._tuner.give_up(model, error)
         else:
-            tuned.path, tuned.settings, tuned.crashes = model.path, model.settings, model.crashes
+            tuned.carry_on_from(model)
             _logger.info("%s: version %d is tuned", model.name, model.version)
         self._rescan()
 

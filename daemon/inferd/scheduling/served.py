@@ -72,6 +72,12 @@ class ServedModel:
             self, description=description, descriptor=descriptor, phase=Phase.NEW, back_off=BackOff(), offload=Offload()
         )
 
+    def carry_on_from(self, earlier: "ServedModel") -> None:
+        """For a new plan of the same version, which keeps its record of crashes and its standing with the devices."""
+        assert not earlier.offload.twin
+        self.path, self.settings, self.crashes = earlier.path, earlier.settings, earlier.crashes
+        self.offload = replace(earlier.offload)
+
     @property
     def has_known_shapes(self) -> bool:
         """Invented sizes say little about what is faster at the real ones."""
