@@ -15,7 +15,7 @@ run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 wheel: | $(BIN)/pip  ## into dist; MACHINE=aarch64 builds for that processor
 	INFERD_MACHINE=$(MACHINE) $(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
-test: $(VENV)/.tools  ## the tests; those on the model corpus are skipped without it
+test: $(VENV)/.tools $(VENV)/.opencl  ## the tests; those on the model corpus are skipped without it
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-models: $(VENV)/.tools  ## public models, which it downloads, against their makers' runtimes
@@ -31,10 +31,10 @@ test-install: $(VENV)/.tools  ## a git URL, and the wheel on each of python3.11 
 test-boot: $(VENV)/.tools  ## the manual's commands in a Debian machine, under qemu-system; needs root
 	$(BIN)/pytest -m on_demand tests/test_boot.py $(ARGS)
 
-test-driver: $(VENV)/.tools  ## the common cases on the installed driver DRIVER
+test-driver: $(VENV)/.tools $(VENV)/.opencl  ## the common cases on the installed driver DRIVER
 	cd tests && ../$(BIN)/python -m support.conformance $(DRIVER)
 
-fuzz: $(VENV)/.tools  ## a long search for a damaged file that is mishandled
+fuzz: $(VENV)/.tools $(VENV)/.opencl  ## a long search for a damaged file that is mishandled
 	INFERD_MUTATIONS=$(MUTATIONS) $(BIN)/pytest --numprocesses auto --timeout 0 tests/formats tests/passes -k "damage or random_graphs" $(ARGS)
 
 lint: $(VENV)/.tools  ## style, types and import layers
@@ -76,6 +76,20 @@ $(VENV)/.daemon: $(BUILD) | $(BIN)/pip
 $(VENV)/.tools: $(BUILD) | $(BIN)/pip
 	$(PIP) --editable '.[test,lint]'
 	touch $@ $(VENV)/.daemon
+
+# An OpenCL runtime that only this environment sees: pyopencl's loader also reads the .icd files in its own .libs.
+# The PoCL of the package index is second choice, since it builds no kernel on a processor newer than its LLVM.
+$(VENV)/.opencl: | $(VENV)/.tools
+ifeq ($(shell uname -m),x86_64)
+	if command -v micromamba > /dev/null; then \
+	    micromamba create --quiet --yes --prefix $(abspath $(VENV))/pocl --channel conda-forge pocl-cpu=7.1 && \
+	    install -D -m 644 $(VENV)/pocl/etc/OpenCL/vendors/pocl.icd \
+	        "$$(echo $(VENV)/lib/python3*/site-packages)/pyopencl/.libs/pocl.icd"; \
+	else \
+	    $(PIP) 'pyopencl[pocl]'; \
+	fi
+endif
+	touch $@
 
 # The makers' runtimes and exporters, apart from the product's environment. The executorch wheel asks for a CUDA
 # toolchain that neither its runtime nor its exporter needs, so its real requirements are listed in peers.txt.
