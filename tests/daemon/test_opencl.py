@@ -211,7 +211,7 @@ def test_exhausted_device_memory_moves_the_model_and_fails_nothing(models, tmp_p
     with serving(
         models, tmp_path, *ORDERED, "drivers.opencl.device=Portable", environment={"POCL_MEMORY_LIMIT": "1"}
     ) as daemon:
-        for rows, driver in ((2, "opencl"), (1100, "xnnpack")):
+        for rows, driver in ((2, "opencl"), (4100, "xnnpack")):  # just over that GiB
             assert daemon.infer("m", request_of(*[3] * rows, shape=[rows, 1])).data == [6] * rows
             assert drivers(daemon) == [driver]
         # Now that it is on the CPU it is tuned, which is no reason to trust the device again.
