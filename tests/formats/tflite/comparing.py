@@ -19,7 +19,7 @@ class Case:
     delegated: bool = False
     #: The signatures to call, in turn and on one state.
     calls: tuple = (None, None)
-    #: From the inputs to the outputs, for an operator that LiteRT does not have.
+    #: From the inputs to the outputs, for what LiteRT cannot run.
     formula: object = None
     #: Whether that driver must take every convolution and matrix product.
     products_on_xnnpack: bool = True
