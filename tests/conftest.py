@@ -1,9 +1,13 @@
+import gc
 import os
 
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Or PoCL compiles each kernel again for each work-group size.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 #: They begin first, so that no core is left to finish one of them alone.
 LONG_FILES = ("test_arm.py", "test_corpus.py", "test_install.py")
@@ -21,3 +25,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = sorted(items[:: config.getoption("share")], key=lambda item: item.path.name not in LONG_FILES)
+
+
+def pytest_collection_finish():
+    threadpool_limits(1, "blas")  # its threads spin on the cores that other tests need
+    gc.freeze()  # or each full collection would walk thousands of cases

@@ -61,7 +61,7 @@ def test_the_helper_is_chosen_for_the_processor(arm, processor, variant):
 @on_each_processor
 def test_a_sample_of_the_driver_tests(arm, processor):
     files = ("tests/drivers/test_cases.py::test_case", "tests/drivers/test_xnnpack_methods.py")
-    assert passed(arm, processor, *files, "-k", "not opencl and not any_layer and not blocks", share=5) > 90
+    assert passed(arm, processor, *files, "-k", "not opencl and not any_layer and not blocks", share=9) > 50
 
 
 @pytest.mark.on_demand

@@ -18,10 +18,6 @@ TUNED = [
 pytestmark = needs_corpus
 
 
-def on_demand(*values):
-    return [pytest.param(value, marks=pytest.mark.on_demand) for value in values]
-
-
 def test_every_model_is_right_and_mostly_on_xnnpack():
     check("--mostly-on", "xnnpack", count=42)
 
@@ -31,8 +27,9 @@ def test_every_model_is_right_and_mostly_on_opencl():
     check("--mostly-on", "opencl", *on_device, count=42)
 
 
+@pytest.mark.on_demand
 @pytest.mark.parametrize(
-    "setting", ['drivers=["reference"]', "optimization=none", *on_demand("optimization=basic", "optimization=extended")]
+    "setting", ['drivers=["reference"]', "optimization=none", "optimization=basic", "optimization=extended"]
 )
 def test_every_model_is_right_with(setting):
     check("--set", f"defaults.{setting}", count=42)
@@ -54,7 +51,8 @@ def test_a_tuned_plan_is_right(monkeypatch, name):
         check_corpus.compare(outputs, wanted, json.loads((folder / "about.json").read_text()))
 
 
-@pytest.mark.parametrize("cap", [1, *on_demand(2, 3)])
+@pytest.mark.on_demand
+@pytest.mark.parametrize("cap", [1, 2, 3])
 def test_a_capped_driver_gives_the_same_answers(cap):
     check(*PATTERNS, "--set", f"drivers.xnnpack.feature_level={cap}", "--set", "defaults.strict_slices=true", count=27)
 

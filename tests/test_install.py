@@ -34,7 +34,8 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
-    return build_wheel(source, tmp_path_factory.mktemp("wheel"), platform.machine())
+    """The other tests run the optimised helper, which takes far longer to compile."""
+    return build_wheel(source, tmp_path_factory.mktemp("wheel"), platform.machine(), CFLAGS="-Og")
 
 
 def check_serving(folder):

@@ -1,5 +1,6 @@
 """The aarch64 wheel, installed for Debian's aarch64 Python, which runs under qemu-user."""
 
+import compileall
 import shutil
 import sys
 from dataclasses import dataclass
@@ -30,11 +31,12 @@ def install(folder):
     wheel = build_wheel(copy_source(folder / "source"), folder, "aarch64")
     root = debian_packages(folder, "arm64", "python3", "libstdc++6")
     python = (root / "usr/bin/python3").resolve()
+    compileall.compile_dir(root / "usr/lib" / python.name, quiet=2)  # far quicker here than under emulation
     call(
         *(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder / "site", "--only-binary=:all:"),
         *("--python-version", python.name.removeprefix("python")),
         *(f"--platform={platform}_aarch64" for platform in _PLATFORMS),
-        *(wheel, "hypothesis", "pytest", "pytest-timeout"),
+        *(wheel, "hypothesis", "pytest", "pytest-timeout", "threadpoolctl"),
     )
     for processor in PROCESSORS:
         _write_programs(folder, processor, root, python)

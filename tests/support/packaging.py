@@ -24,9 +24,9 @@ def copy_source(folder):
     return folder
 
 
-def build_wheel(source, folder, machine):
+def build_wheel(source, folder, machine, **environment):
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]  # by way of the sdist
-    call(*command, environment={"INFERD_MACHINE": machine})
+    call(*command, environment={"INFERD_MACHINE": machine, **environment})
     (wheel,) = folder.glob(f"inferd-*-py3-none-manylinux_2_28_{machine}.whl")
     return wheel
 
