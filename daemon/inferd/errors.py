@@ -54,3 +54,8 @@ class ProcessError(InferdError):
 
 class WrongAnswerError(ProcessError):
     """A device's result for a copy of a request was not the CPU's."""
+
+
+def reason_of(error: Exception) -> str:
+    """For a log or a status. An error that nobody expected is given with its type."""
+    return str(error) if isinstance(error, InferdError | OSError) else repr(error)

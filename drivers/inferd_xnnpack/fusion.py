@@ -105,9 +105,8 @@ class Fuser:
         node, other = self._next(layer, "add", lambda x: is_operand(x) and x.shape == layer.output.shape)
         return replace(layer, nodes=(*layer.nodes, node), residual=other) if node else layer
 
-    def chain_at(self, head: Node) -> Chain | None:
+    def chain_from(self, first: FusedLayer) -> Chain | None:
         """The longest that begins with this layer."""
-        first = self.layer_at(head)
         before, middle = (first, self._layer_after(first)) if _is_dense(first) else (None, first)
         if not (middle and middle.is_depthwise and _is_of_floats(*first.nodes)):
             return None

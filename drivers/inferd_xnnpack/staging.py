@@ -29,9 +29,10 @@ def stages_of(graph: Graph, choose: Choices, resources: Resources, longest_segme
         stage: Stage
         if node in fuser.taken:
             continue
-        if is_layer(node) and (chain := fuser.chain_at(node)) and choose.joins(chain):
+        layer = fuser.layer_at(node) if is_layer(node) else None
+        if layer and (chain := fuser.chain_from(layer)) and choose.joins(chain):
             stage = HelpedChain(chain, resources)
-        elif is_layer(node) and (method := choose.method(layer := fuser.layer_at(node))) is not Method.DIRECT:
+        elif layer and (method := choose.method(layer)) is not Method.DIRECT:
             stage = HelpedLayer(layer, method, resources)
         elif is_norm(node):
             stage = HelpedNorm(fuser.norm_at(node))

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from inferd.errors import reason_of
 from inferd.files import Sources
-from inferd.graph import InferdError
 from inferd.graph.errors import ModelError
 from inferd.registry import installed_drivers
 from inferd.repository import policy
@@ -204,7 +204,7 @@ class Loader:
                 _logger.warning("%s: requests for %s are not batched: %s", model.name, method, why_not)
 
     def _refuse(self, key: Key, attempt: Attempt, last: Attempt, error: Exception, started: float) -> None:
-        attempt.refusal = str(error) if isinstance(error, InferdError | OSError) else repr(error)
+        attempt.refusal = reason_of(error)
         attempt.lacks_memory = isinstance(error, OverBudgetError)
         if not isinstance(error, ModelError):
             attempt.refusal += "; it will be tried again"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Coroutine
 from typing import TypeVar
 
-from inferd.graph import InferdError
+from inferd.errors import reason_of
 from inferd.planning.cache import PlanCache
 from inferd.planning.verdict import Cause, Verdict, remember
 from inferd.repository.catalog import Catalog
@@ -121,8 +121,7 @@ class Placer:
         try:
             verdict, twin = await place_in_child(self._spawner, self._catalog.config, model, topology, may_measure)
         except Exception as error:
-            reason = str(error) if isinstance(error, InferdError | OSError) else repr(error)
-            return Verdict(model.description.untried_devices, Cause.FAILED, reason), None
+            return Verdict(model.description.untried_devices, Cause.FAILED, reason_of(error)), None
         if verdict.cause is Cause.UNAVAILABLE:
             self._unavailable[self._key(model)] = verdict
         return verdict, twin

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from weakref import WeakSet
 
-from inferd.graph import InferdError
+from inferd.errors import reason_of
 from inferd.repository.catalog import Catalog
 from inferd.repository.compilation import tune_in_child
 from inferd.repository.promotion import Promoter
@@ -52,5 +52,4 @@ class Tuner:
 
     @staticmethod
     def give_up(model: ServedModel, error: Exception) -> None:
-        reason = str(error) if isinstance(error, InferdError | OSError) else repr(error)
-        _logger.warning("%s: version %d serves without tuning: %s", model.name, model.version, reason)
+        _logger.warning("%s: version %d serves without tuning: %s", model.name, model.version, reason_of(error))
