@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _MOST_PREDICTIONS = 10_000
 #: Handing less to a thread takes longer.
-_QUICKLY_COPIED_BYTES = 2**20
+_QUICKLY_COPIED_BYTES, _QUICKLY_DECODED_ELEMENTS = 2**20, 2**11
 
 _Result = TypeVar("_Result")
 
@@ -69,6 +69,8 @@ class PictureRoutes:
             tensor, framing = await self._off_the_loop(_to_input, upload.picture, recipe.intake, most_pixels)
             inference = await call.infer([Pieces.of(tensor)], wishes)
         recipe = self.recipe(call)  # with the labels of the version that has answered
+        if sum(output.size for output in inference.outputs) <= _QUICKLY_DECODED_ELEMENTS:
+            return predictions(recipe, inference.outputs, framing, wanted), framing
         return await self._off_the_loop(predictions, recipe, inference.outputs, framing, wanted), framing
 
     async def _predict(self, request: Request, name: str, version: str | None = None) -> Response:
