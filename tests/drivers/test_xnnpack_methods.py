@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 from inferd.driver import Host
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction
+from inferd.packed_weights import RecordedWeights, StoredWeights
 from inferd_xnnpack import glue
 from inferd_xnnpack.arena import lay_out
 from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
 from inferd_xnnpack.fusion import Fuser, is_layer
 from inferd_xnnpack.library import allocate
 from inferd_xnnpack.methods import Method, possible_methods
-from inferd_xnnpack.tuning import Chooser
+from inferd_xnnpack.tuning import Chooser, _Trial
 from support.graphs import build, constant, quantized, random_inputs, real, run
 from support.models import assert_close
 
@@ -159,6 +160,23 @@ def test_any_chain(graph, threads):
     assert [stage.method for stage in program.stages] == ["by-lines"]
     for inputs in (random_inputs(graph, seed) for seed in range(2)):
         assert_close(program.run(inputs), run(graph, inputs), 1e-5)
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_tuning_joins_a_chain_if_that_is_faster_and_a_worker_follows_it(monkeypatch, is_faster):
+    def layers(builder, x):
+        wide = builder.add(ops.Conv(), x, constant(32, 1, 1, 16))
+        return builder.add(ops.Conv(window=ops.Window(fit=ops.Fit.SAME), groups=32), wide, constant(32, 3, 3, 1))
+
+    def is_joined(program):
+        return program.stages[0].method == "by-lines"
+
+    monkeypatch.setattr(_Trial, "seconds", lambda trial, inputs: 1 if is_joined(trial._program) == is_faster else 2)
+    graph, recorded = build(layers, real(1, 64, 64, 16)), RecordedWeights()
+    XnnpackDriver(XnnpackOptions(), Host(packed_weights=recorded, is_tuning=True)).prepare(graph)
+    program = XnnpackDriver(XnnpackOptions(), Host(packed_weights=StoredWeights(recorded.arrays))).prepare(graph)
+    assert is_joined(program) == is_faster
+    assert_close(program.run(inputs := random_inputs(graph)), run(graph, inputs), 1e-5)
 
 
 def test_a_chain_ends_at_a_value_that_is_read_twice():
