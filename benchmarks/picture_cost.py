@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from running import Running, running, wait_until
+from running import Running, running
 
 _MODELS = ("tflite_mobilenet_v2_uint8", "tflite_ssd_mobilenet_v1_uint8")
 _REQUESTS = 10
@@ -48,7 +48,8 @@ def time_pictures(corpus: Path, rounds: int) -> None:
             (folder / name).symlink_to(corpus.resolve() / name)
 
     with running(link_models) as daemon:
-        wait_until(lambda: all(daemon.get(f"/v2/models/{name}/plan")["tuning"] != "due" for name in _MODELS))
+        for model in _MODELS:
+            daemon.wait_until_settled(model)
         for model in _MODELS:
             wholes, own = zip(*(_round(daemon, model, frame) for _ in range(rounds)), strict=True)
             low, rest, high = statistics.quantiles(np.subtract(wholes, own), n=4)

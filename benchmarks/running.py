@@ -48,6 +48,16 @@ class Running:
             return bool(self.get(path))
         return False
 
+    def wait_until_settled(self, model: str) -> None:
+        """Until it is tuned and the devices are tried. The compilers for that take memory and time of their own."""
+
+        def is_settled() -> bool:
+            plan = self.get(f"/v2/models/{model}/plan")
+            is_pending = plan["tuning"] == "due" or (plan["device"] and plan["device"]["cause"] == "pending")
+            return not (is_pending or self.processes("compiler"))
+
+        wait_until(is_settled)
+
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples that have these labels."""
         with urlopen(f"http://127.0.0.1:{self.port}/metrics") as reply:

@@ -70,6 +70,7 @@ def dropped_frames(seconds: float = 20) -> list[Figure]:
         running(lambda folder: model.save(folder / "camera.onnx"), *settings) as daemon,
         ProcessPoolExecutor(1, get_context("spawn")) as other_process,
     ):
+        daemon.wait_until_settled("camera")
         before = daemon.pss()
         flooding = other_process.submit(flood, daemon.port, "camera", model.example(), 50, seconds)
         while not flooding.done():

@@ -29,6 +29,7 @@ def idle_and_steady(seconds: float = 130) -> list[Figure]:
         return size - before[0] + len(files ^ before[1])
 
     with running(lambda folder: TINY.save(folder / "tiny.onnx")) as daemon:
+        daemon.wait_until_settled("tiny")
         wait_until(lambda: len(daemon.processes()) == 3)
         time.sleep(1)
         os.sync()  # a write to a page that is dirty already would not be counted
@@ -57,6 +58,7 @@ def _internet_sockets(daemon: Running) -> set[str]:
 
 def memory() -> list[Figure]:
     with running(lambda folder: TINY.save(folder / "tiny.onnx"), f"scheduler.workers={_WORKERS}") as daemon:
+        daemon.wait_until_settled("tiny")
         wait_until(lambda: len(daemon.processes()) == 3)
         idle = _memory_alone(daemon)
         _spread(daemon, "tiny", TINY.example(), lambda: len(daemon.processes("worker")) >= _WORKERS)
@@ -64,6 +66,7 @@ def memory() -> list[Figure]:
 
         save_large(daemon.models / "large.onnx")
         wait_until(lambda: daemon.answers("/v2/models/large/ready"))
+        daemon.wait_until_settled("large")
         _spread(daemon, "large", np.ones(LARGE_SHAPE, np.float32), lambda: _holders(daemon) >= _WORKERS)
         more_workers = len(daemon.processes("worker")) - workers
         each_worker = (with_workers - idle) / (workers - 1)
@@ -86,8 +89,9 @@ def _spread(daemon: Running, model: str, x: Floats, is_spread: Callable[[], bool
 
 
 def _holders(daemon: Running) -> int:
-    largest = max((daemon.folder / "cache").glob("*.plan"), key=lambda path: path.stat().st_size)
-    return sum(largest.name in Path(f"/proc/{pid}/maps").read_text() for pid in daemon.processes("worker"))
+    large = [path.name for path in (daemon.folder / "cache").glob("*.plan") if path.stat().st_size > 2**20]
+    maps = (Path(f"/proc/{pid}/maps").read_text() for pid in daemon.processes("worker"))
+    return sum(any(name in text for name in large) for text in maps)
 
 
 def _memory_alone(daemon: Running) -> float:
