@@ -126,8 +126,14 @@ def test_a_version_that_kills_the_worker_which_loads_it_is_refused_once_and_trie
         assert stage.send("m", 10).result().data == [11]
         stage.order(0, "crash")
         put(daemon.models / "m/2/model.onnx", adder(2))
-        eventually(lambda: daemon.metric("worker_deaths_total") >= 4)
-        assert stage.send("m", 10).result().data == [11]
+
+        def deaths_while_serving():
+            """A quiet worker would be given the load, and the order also crashes the old version's warm-up."""
+            deaths = daemon.metric("worker_deaths_total")
+            assert stage.send("m", 10).result().data == [11]
+            return deaths
+
+        eventually(lambda: deaths_while_serving() >= 4)
         stage.release(0)
         eventually(lambda: daemon.states("m")[2] == "READY")
         assert daemon.log.count("version 2 is refused: the worker process was killed by SIGSEGV") == 1
