@@ -84,10 +84,12 @@ def test_a_dead_spawner_takes_its_children_with_it_and_is_replaced(live):
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_no_process_or_shared_memory_outlives_the_front(live, number, code):
-    children, workers = live.children(), live.children("worker")  # a compiler may end at any moment
-    mapped = {line.split(maxsplit=5)[-1] for pid in workers for line in maps(pid).splitlines() if " rw-s " in line}
+    for name in ("m", "state"):
+        live.kernel_view.wait_until_settled(name)  # or a compiler could end while its maps are read
+    children = live.children()
+    mapped = {line.split(maxsplit=5)[-1] for pid in children for line in maps(pid).splitlines() if " rw-s " in line}
     assert mapped == {"/memfd:inferd-tensors (deleted)"}  # with no name, it goes with its last process
-    os.kill(workers[0], signal.SIGSTOP)
+    os.kill(live.children("worker")[0], signal.SIGSTOP)
     if number == signal.SIGKILL:
         os.kill(live.children("spawner")[0], signal.SIGSTOP)
     live.process.send_signal(number)
