@@ -15,6 +15,8 @@ from inferd.graph.limits import MAX_FILE_BYTES
 
 MODEL_SUFFIXES = (".pte", ".tflite", ".onnx")
 CHECKSUM_SUFFIX = ".sha256"
+#: What Ultralytics writes beside a `.pte`, which has no room for class names.
+METADATA_FILE = "metadata.yaml"
 
 #: The SHA-256 of each file that a model is made of, by name. None for one that was looked for and is missing.
 Sources = dict[str, str | None]
