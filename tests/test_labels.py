@@ -1,11 +1,16 @@
+import msgspec
 import pytest
 
 from inferd.errors import SetupError
 from inferd.labels import Labels
 
 
-def fitted(text, classes=3, **options):
-    return Labels.parse("labels.txt", text if isinstance(text, bytes) else text.encode()).fitted(classes, **options)
+def fitted(text, classes=3):
+    return Labels.parse("labels.txt", text if isinstance(text, bytes) else text.encode()).fitted(classes)
+
+
+def for_ssd(text, classes, first_class):
+    return Labels.parse("labels.txt", text.encode()).fitted_to_ssd(classes, first_class)
 
 
 @pytest.mark.parametrize(
@@ -29,21 +34,95 @@ def test_gaps_keep_the_others_in_their_places():
     assert fitted("0 cat\n2 dog") == fitted("cat\n\ndog") == fitted("0 cat\n2 dog", None) == ("cat", "", "dog")
 
 
-def test_a_label_may_be_or_begin_with_a_number():
-    assert fitted("0\n1\n2") == ("0", "1", "2")
-    assert fitted("30 km/h\n50 km/h\nstop") == ("30 km/h", "50 km/h", "stop")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("0", "1", "2"),
+        ("30 km/h", "50 km/h", "stop"),
+        ("30 km/h", "50 km/h", "70 km/h"),
+        ("0 mm", "1 mm", "2 mm"),
+        ("1 star", "2 stars", "3 stars"),
+        ("1 cent", "1 euro", "2 euro"),
+        ("4:3", "16:9", "1:1"),
+        ("0,5 l", "1,0 l", "1,5 l"),
+    ],
+)
+def test_a_number_that_cannot_be_an_index_is_part_of_the_name(names):
+    assert fitted("\n".join(names)) == names
 
 
-def test_a_background_is_dropped_only_where_the_count_asks_for_it():
-    assert fitted("???\ncat\ndog", 2, may_have_background=True) == ("cat", "dog")
-    assert fitted("???\ncat\ndog", 3, may_have_background=True) == ("???", "cat", "dog")
+def test_quantities_are_names_also_where_the_classes_are_not_known():
+    assert fitted("30 km/h\n50 km/h", None) == ("30 km/h", "50 km/h")
+    assert fitted("2: car\n3: bus", None) == ("", "", "car", "bus")
+
+
+def test_a_list_from_the_config_is_never_numbered():
+    assert Labels("config", ("1 cat", "0 dog"), may_be_numbered=False).fitted(2) == ("1 cat", "0 dog")
+
+
+@pytest.mark.parametrize(
+    ("content", "want"),
+    [
+        (b"1 cat\r\n0 dog\r\n2 eel\r\n", ("1 cat", "0 dog", "2 eel")),
+        (b"\ncat\n", ("", "cat", "")),
+        (b"cat\n\ndog\n\n", ("cat", "", "dog")),
+        (b"", ("", "", "")),
+    ],
+)
+def test_each_line_of_triton_s_file_names_its_class(content, want):
+    assert Labels.parse_triton("labels.txt", content).fitted(3) == want
+
+
+def test_triton_s_file_may_not_be_longer_than_the_classes():
+    with pytest.raises(SetupError, match="has 3 lines, and the model has 2 classes"):
+        Labels.parse_triton("labels.txt", b"background\ncat\ndog").fitted(2)
+
+
+def test_labels_are_a_value_that_can_be_stored():
+    labels = Labels.parse_triton("labels.txt", b"cat\n\ndog")
+    assert {msgspec.json.decode(msgspec.json.encode(labels), type=Labels)} == {labels}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\ndog",
+        "???\ncat\ndog",
+        "Background\ncat\ndog",
+        "0 cat\n1 dog",
+        "1 cat\n2 dog",
+        "0 background\n1 cat\n2 dog",
+    ],
+)
+def test_an_ssd_s_labels_name_the_same_classes_however_they_count(text):
+    assert for_ssd(text, 2, first_class=0) == ("cat", "dog")
+    assert for_ssd(text, None, first_class=1) == ("", "cat", "dog")
+
+
+def test_a_background_stays_where_the_model_has_it():
+    assert for_ssd("???\ncat\ndog", 3, first_class=0) == ("???", "cat", "dog")
+
+
+@pytest.mark.parametrize("line", ["{number}  {name}", "{name}"])
+def test_coco_s_91_names_fit_its_90_classes(line):
+    names = ("person", *(f"thing{number}" for number in range(88)), "toothbrush", "hair brush")
+    text = "\n".join(line.format(number=number, name=name) for number, name in enumerate(names))
+    assert for_ssd(text, 90, first_class=0) == names[:90]
+
+
+def test_one_name_too_many_for_an_ssd_may_be_at_either_end():
+    with pytest.raises(SetupError, match="has 3 labels, and the model has 2 classes"):
+        for_ssd("nothing\ncat\ndog", 2, first_class=0)
 
 
 @pytest.mark.parametrize(
     ("text", "classes", "message"),
     [
         ("cat\ndog", 3, "has 2 labels, and the model has 3 classes"),
-        ("1 cat\n2 dog\n3 eel", 3, "the number 3, and the model's 3 classes count from 0"),
+        ("1: cat\n2: dog\n3: eel", 3, "the number 3, and the model's 3 classes count from 0"),
+        ("1 cat\n3 eel", 3, "the number 3, and the model's 3 classes count from 0"),
+        ("30 km/h\n50 km/h", 100, "has 2 labels, and the model has 100 classes"),
+        ("20 zone\n50 limit", None, "'20 zone' may be a class or a part of its name"),
         ("0 cat\n0 dog", 3, "one number to two labels"),
         ("cat\n\ndog", None, "blank lines among its labels"),
         ("cat\nbéret".encode("cp1252"), 2, "save it as UTF-8"),

@@ -2,29 +2,38 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inferd.errors import SetupError
 
-#: Stand for a class that is not used.
+#: These names stand for a class that is not used.
 PLACEHOLDERS = ("???", "n/a")
-_BACKGROUNDS = (*PLACEHOLDERS, "background", "__background__")
-_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:;,=]\s*|\.?\s+)(\S.*)")
-_MOST_CLASSES = 2**20
+#: These names stand for the class that an SSD is trained with and never reports.
+_BACKGROUNDS = (*PLACEHOLDERS, "", "background", "__background__", "_background_", "bg", "unlabeled")
+#: A mark between a number and a name says that the number is an index. A space leaves it open, as in `30 km/h`.
+_NUMBERED_LINE = re.compile(r"(?P<number>[0-9]{1,9})(?:(?P<mark>\s*[:;,=]\s*|\t\s*)|\.?\s+)(?P<name>\S.*)")
+_MAX_CLASSES = 2**20
+#: COCO's paper lists 91 classes. The last is in no picture, so models have 90.
+_COCO_CLASSES = 90
 
 
 @dataclass(frozen=True)
 class Labels:
-    #: Where they come from, for errors.
+    """The lines of a label file or list. Which class each names is settled once the model's classes are known."""
+
+    #: Errors call the labels by this name.
     source: str
-    #: With the blank ones.
+    #: Blank lines are kept, since they may stand for classes that have no name.
     lines: tuple[str, ...] = ()
-    #: Why the file cannot be used.
+    #: This says why the file cannot be used, if it cannot.
     problem: str | None = None
     may_be_numbered: bool = True
+    #: By Triton's rule line i names class i, even if it is blank, and classes past the last line have no name.
+    is_positional: bool = False
 
     @classmethod
     def parse(cls, source: str, content: bytes) -> "Labels":
+        """Never raises: a file that is not text gives labels with a `problem`."""
         try:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
@@ -33,30 +42,98 @@ class Labels:
             return cls(source, problem="it is not UTF-8 text; save it as UTF-8")
         return cls(source, tuple(line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip())))
 
-    def fitted(self, classes: int | None, may_have_background: bool = False) -> tuple[str, ...]:
-        """By class, with an empty one for each that has no name. Raises `SetupError` rather than shift any."""
-        filled = [line for line in self.lines if line]
-        if self.problem or not filled:
-            raise SetupError(f"{self.source}: {self.problem or 'it has no label'}")
-        if self.may_be_numbered and all(matches := [*map(_NUMBERED.fullmatch, filled)]):
-            return self._numbered([(int(match[1]), match[2]) for match in matches if match], classes)
-        if classes is None and "" in self.lines[self.lines.index(filled[0]) :]:
+    @classmethod
+    def parse_triton(cls, source: str, content: bytes) -> "Labels":
+        """Reads the file that a `label_filename` in Triton's `config.pbtxt` names."""
+        return replace(cls.parse(source, content), may_be_numbered=False, is_positional=True)
+
+    def check(self) -> None:
+        """Raises `SetupError` if these can be no model's labels."""
+        if self.problem:
+            raise SetupError(f"{self.source}: {self.problem}")
+        if not self.is_positional and not any(self.lines):
+            raise SetupError(f"{self.source}: it has no label")
+
+    def fitted(self, classes: int | None) -> tuple[str, ...]:
+        """Gives a name for each class, which is empty if it has none. Raises `SetupError` rather than shift any."""
+        self.check()
+        if numbered := self._numbered(classes, limit=classes):
+            return _by_index(numbered, classes)
+        return self._in_order(classes)
+
+    def fitted_to_ssd(self, classes: int | None, first_class: int) -> tuple[str, ...]:
+        """Like `fitted`, for a detector that reports its first class as `first_class` and never its background.
+
+        Lists for such models come with and without the background, and numbered from 0 or from 1.
+        """
+        self.check()
+        unreported = ("",) * first_class
+        if numbered := self._numbered(classes, limit=classes and classes + 1):
+            has_background = numbered.get(0, "").lower() in _BACKGROUNDS
+            if has_background and (first_class == 1 or max(numbered) == classes):
+                return unreported + _by_index(numbered, classes and classes + 1)[1:]
+            return unreported + _by_index(numbered, classes)
+
+        filled = self._filled()
+        for lines in (self.lines,) if self.is_positional else (filled, self.lines):
+            has_background = lines[0].lower() in _BACKGROUNDS
+            has_one_more = len(lines) - 1 == classes
+            if has_background and (has_one_more or (classes is None and first_class == 1)):
+                return unreported + replace(self, lines=lines[1:])._in_order(classes)
+            if has_one_more and classes == _COCO_CLASSES and lines[0].lower() == "person":
+                return unreported + lines[:classes]
+        return unreported + self._in_order(classes)
+
+    def _filled(self) -> tuple[str, ...]:
+        return tuple(line for line in self.lines if line)
+
+    def _in_order(self, classes: int | None) -> tuple[str, ...]:
+        if self.is_positional:
+            if classes is not None and len(self.lines) > classes:
+                raise SetupError(f"{self.source} has {len(self.lines)} lines, and the model has {classes} classes")
+            return self.lines + ("",) * ((classes or 0) - len(self.lines))
+
+        filled = self._filled()
+        if classes is None and filled and "" in self.lines[self.lines.index(filled[0]) :]:
             raise SetupError(f"{self.source} has blank lines among its labels: remove them, or write ??? for a gap")
-        has_background = may_have_background and filled[0].lower() in _BACKGROUNDS
-        for labels in (filled, self.lines, *[filled[1:]] * has_background):
-            if classes in (None, len(labels)):
-                return tuple(labels)
+        for lines in (filled, self.lines):
+            if classes in (None, len(lines)):
+                return lines
         raise SetupError(f"{self.source} has {len(filled)} labels, and the model has {classes} classes")
 
-    def _numbered(self, entries: list[tuple[int, str]], classes: int | None) -> tuple[str, ...]:
-        by_number = dict(entries)
-        if len(by_number) < len(entries):
-            raise SetupError(f"{self.source} gives one number to two labels")
-        if (last := max(by_number)) >= (classes or _MOST_CLASSES):
+    def _numbered(self, classes: int | None, limit: int | None) -> dict[int, str] | None:
+        """Gives the names by index if every line begins with an index under `limit`, or None if the lines are names."""
+        filled = self._filled()
+        matches = [match for line in filled if (match := _NUMBERED_LINE.fullmatch(line))]
+        if not self.may_be_numbered or len(matches) < len(filled):
+            return None
+        names = {int(match["number"]): match["name"] for match in matches}
+        is_marked = all(match["mark"] and not match["name"][0].isdigit() for match in matches)
+        is_one_unit = len(matches) > 1 and len({match["name"] for match in matches}) == 1
+        if is_one_unit and not is_marked:
+            return None
+
+        if len(names) < len(matches):
+            fault = "gives one number to two labels"
+        elif max(names) >= (limit or _MAX_CLASSES):
             counted = f"the model's {classes} classes count" if classes else "classes count"
-            raise SetupError(f"{self.source} has a label with the number {last}, and {counted} from 0")
-        return tuple(by_number.get(number, "") for number in range(classes or last + 1))
+            fault = f"has a label with the number {max(names)}, and {counted} from 0"
+        elif classes is None and min(names) > 1 and not is_marked:
+            raise SetupError(
+                f"{self.source}: the number in {filled[0]!r} may be a class or a part of its name; "
+                "put a colon after each that is a class, or else list the names in the model's key 'labels'"
+            )
+        else:
+            return names
+
+        if not is_marked and classes in (None, len(filled), len(self.lines)):
+            return None
+        raise SetupError(f"{self.source} {fault}")
 
 
-#: By output, and under None for any.
+def _by_index(names: Mapping[int, str], classes: int | None) -> tuple[str, ...]:
+    return tuple(names.get(index, "") for index in range(classes or max(names) + 1))
+
+
+#: The labels of each output by its name. Those under None are for any output.
 OutputLabels = Mapping[str | None, Labels]

@@ -8,7 +8,7 @@ from inferd.config.schema import ImageSettings
 from inferd.errors import SetupError
 from inferd.graph import ElementType
 from inferd.graph.model import BoxUnits, Decoder, Port, Resize, Signature
-from inferd.labels import OutputLabels
+from inferd.labels import Labels, OutputLabels
 
 #: As TensorFlow's object detection exports call them.
 _SSD_OUTPUTS = ("detection_boxes", "detection_classes", "detection_scores", "num_detections")
@@ -69,6 +69,31 @@ def finds_boxes(signature: Signature, settings: ImageSettings) -> bool:
     )
 
 
+def detector_label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
+    told = signature.vision
+    decoder = settings.decoder or told.decoder or "ssd"
+    is_as_told = decoder == told.decoder and not settings.output
+    try:
+        outputs = told.outputs if is_as_told else _Maker("", signature, settings)._outputs(decoder)
+    except SetupError:
+        return None
+    port = signature.outputs[outputs[decoder == "ssd"]]
+    try:
+        if own := labels.get(port.name) or labels.get(None):
+            _fitted(own, decoder, told.classes if is_as_told else _classes_of(port, decoder))
+    except SetupError as error:
+        return str(error)
+    return None
+
+
+def vector_length(port: Port) -> int | None:
+    return _classes_of(port, "classes")
+
+
+def _fitted(labels: Labels, decoder: Decoder, classes: int | None) -> tuple[str, ...]:
+    return labels.fitted_to_ssd(classes, 0) if decoder == "ssd" else labels.fitted(classes)
+
+
 def _plain_decoder(signature: Signature, settings: ImageSettings) -> Decoder | None:
     """One that the outputs' names or shapes leave no doubt about."""
     if _ssd_outputs(signature):
@@ -113,7 +138,7 @@ class _Maker:
         if not (units := settings.box_units or units) and decoder != "classes":
             raise self._unknown("the units of its boxes", "box_units", '"pixels", or "relative" for 0 to 1')
         own = labels.get(port.name) or labels.get(None)
-        names = own.fitted(classes, may_have_background=decoder == "ssd") if own else port.labels
+        names = _fitted(own, decoder, classes) if own else port.labels
         resize = settings.resize or told.resize or ("letterbox" if decoder.startswith("yolo") else "stretch")
         return Recipe(self._intake(resize), decoder, outputs, classes, units, names, settings)
 
