@@ -141,10 +141,10 @@ def test_a_version_that_kills_the_worker_which_loads_it_is_refused_once_and_trie
 
 def test_a_sequence_is_never_tried_again_or_silently_reset(stateful, tmp_path):
     with staged(tmp_path, []) as stage:
-        daemon, first = stage.daemon, step(stage.daemon).json
+        daemon, first = stage.daemon, step(stage.daemon, sequence_start=True).json
         assert step(daemon).json != first
         stage.order(66, "crash once")
-        assert step(daemon, 2, 66).status == 500
+        assert step(daemon, 2, 66, sequence_start=True).status == 500
         status, error = step(daemon).error
         assert (status, "sequence 1 is gone: the worker process was killed by SIGSEGV" in error) == (400, True)
         assert step(daemon, sequence_start=True).json == first
@@ -154,11 +154,21 @@ def test_a_sequence_is_never_tried_again_or_silently_reset(stateful, tmp_path):
         assert step(daemon).status == 400
 
 
+def test_a_restart_resets_no_sequence_silently(stateful, tmp_path):
+    with serving(stateful, tmp_path) as daemon:
+        first = step(daemon, sequence_start=True).data
+        assert step(daemon).data != first
+    with serving(stateful, tmp_path) as daemon:
+        status, error = step(daemon).error
+        assert (status, "must set sequence_start" in error) == (400, True)
+        assert step(daemon, sequence_start=True).data == first
+
+
 def test_sequences_are_dealt_out_to_the_workers_and_keep_their_state(stateful, tmp_path):
     with staged(tmp_path, [], "scheduler.workers=3") as stage:
 
         def run(sequence, turns=range(1, 20)):
-            return [step(stage.daemon, sequence, 10 + turn).data for turn in turns]
+            return [step(stage.daemon, sequence, 10 + turn, sequence_start=not turn).data for turn in turns]
 
         firsts = [run(sequence, [0]) for sequence in range(1, 7)]
         assert len({each["pid"] for each in stage.runs}) == 3
@@ -170,12 +180,13 @@ def test_sequences_are_bounded_and_expire_with_no_request_to_prompt_it(stateful,
     config = tmp_path / "inferd.toml"
     config.touch()
     with serving(stateful, tmp_path, "defaults.max_sequences=2", f"--config={config}") as daemon:
-        assert [step(daemon, sequence).status for sequence in (1, 2, 3, 1)] == [200, 200, 503, 200]
+        statuses = [step(daemon, sequence, sequence_start=True).status for sequence in (1, 2, 3, 1)]
+        assert statuses == [200, 200, 503, 200]
         config.write_text("defaults.sequence_timeout = 0.1")
         daemon.process.send_signal(signal.SIGHUP)
         eventually(lambda: daemon.metric("sequences") == 0)
         assert "it was idle for more than 0.1 s" in step(daemon, 1).error[1]
-        assert step(daemon, 3).status == 200
+        assert step(daemon, 3, sequence_start=True).status == 200
 
 
 def test_sigterm_drains_also_through_the_death_of_a_worker(tmp_path):

@@ -12,12 +12,12 @@ from inferd.api.body import Body
 from inferd.api.json_tensors import from_text, from_values
 from inferd.api.json_text import lift_data, parse_leniently
 from inferd.api.regions import Regions, Window
+from inferd.api.sequences import MAX_ID_LENGTH, sequence_request
 from inferd.api.tensors import DATATYPES, from_bytes
 from inferd.errors import BadRequestError
 from inferd.graph.model import Port, Signature
 from inferd.runtime.pieces import Pieces
 from inferd.scheduling.jobs import Wishes
-from inferd.scheduling.sequences import SequenceRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -48,7 +48,7 @@ class InputTensor(NamedTensor):
 
 class RequestParameters(msgspec.Struct):
     binary_data_output: bool = False
-    sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=256)] = 0
+    sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=MAX_ID_LENGTH)] = 0
     sequence_start: bool | None = None
     sequence_end: bool = False
     priority: Annotated[int, Meta(ge=0)] = 0
@@ -219,14 +219,5 @@ def _window(parameters: TensorParameters, regions: Regions) -> Window | None:
 
 
 def _wishes(parameters: RequestParameters) -> Wishes:
-    return Wishes(_sequence(parameters), parameters.priority, min(parameters.timeout, _LONGEST_TIMEOUT) / 1e6)
-
-
-def _sequence(parameters: RequestParameters) -> SequenceRequest | None:
-    if isinstance(parameters.sequence_id, int) and parameters.sequence_id >= 2**64:
-        raise BadRequestError("sequence_id must fit 64 bits")
-    if parameters.sequence_id:
-        return SequenceRequest(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
-    if parameters.sequence_start or parameters.sequence_end:
-        raise BadRequestError("sequence_start and sequence_end need a sequence_id that is not 0 or empty")
-    return None
+    sequence = sequence_request(parameters.sequence_id, bool(parameters.sequence_start), parameters.sequence_end)
+    return Wishes(sequence, parameters.priority, min(parameters.timeout, _LONGEST_TIMEOUT) / 1e6)

@@ -162,7 +162,13 @@ _OPERATIONS: list[tuple[str, str, str, _Schema, _Schema | None]] = [
 ]
 #: By the last part of a path: its other parameters, each with its place.
 _OPTIONS = {
-    "predict": [("query", "top", _WHOLE), ("query", "min_confidence", _NUMBER), ("query", "sequence_id", _TEXT)],
+    "predict": [
+        ("query", "top", _WHOLE),
+        ("query", "min_confidence", _NUMBER),
+        ("query", "sequence_id", _TEXT),
+        ("query", "sequence_start", _FLAG),
+        ("query", "sequence_end", _FLAG),
+    ],
     "infer": [("header", JSON_LENGTH, _WHOLE)],
 }
 

@@ -15,9 +15,10 @@ _Worker = TypeVar("_Worker")
 
 @dataclass(frozen=True)
 class SequenceRequest:
+    """A request's place in a sequence, as its client states it."""
+
     id: SequenceId
-    #: None if the client did not say. The sequence then starts if it is new.
-    start: bool | None = None
+    start: bool = False
     end: bool = False
 
 
@@ -33,14 +34,16 @@ class OpenSequence(Generic[_Worker]):
 
 
 class Sequences(Generic[_Worker]):
-    """Those of one model name, across its versions. One whose state is gone gets an error, never a silent reset."""
+    """The sequences of one model name, across its versions.
+
+    Only `start` opens one. So state that is gone, also with a restart, gives an error and never a silent reset.
+    """
 
     def __init__(self) -> None:
         self._open: dict[tuple[int, SequenceId], OpenSequence[_Worker]] = {}
         self._models: set[int] = set()
-        #: With the cause.
+        #: The latest losses are remembered so that an error can name their cause.
         self._lost: OrderedDict[SequenceId, str] = OrderedDict()
-        self._has_forgotten_losses = False
 
     def __len__(self) -> int:
         return len(self._open)
@@ -56,7 +59,7 @@ class Sequences(Generic[_Worker]):
         """The worker must be the sequence's own, if it has one. `finish` must follow, before its next request."""
         if (found := self._open.get((model, request.id))) is None:
             if not request.start:
-                self._check_is_new(request)
+                raise self._not_open(request.id)
             if len(self._open) >= limit and not request.end:
                 raise DroppedError(
                     "sequences", f"{limit} sequences are open already (max_sequences); end one with sequence_end"
@@ -64,7 +67,7 @@ class Sequences(Generic[_Worker]):
             found = self._open[model, request.id] = OpenSequence(request.id, model, worker)
             self._models.add(model)
         found.idle_since = None
-        return Turn(request.id, bool(request.start) or not found.has_state, request.end)
+        return Turn(request.id, request.start, request.end)
 
     def finish(self, model: int, turn: Turn, succeeded: bool, now: float) -> list[OpenSequence[_Worker]]:
         """A request that failed changes nothing. Returns the older state of that sequence on other versions."""
@@ -93,15 +96,16 @@ class Sequences(Generic[_Worker]):
                 self._lost[each.id] = cause
         while len(self._lost) > _LOSSES_REMEMBERED:
             self._lost.popitem(last=False)
-            self._has_forgotten_losses = True
         self._models = {model for model, _ in self._open}
         return lost
 
-    def _check_is_new(self, request: SequenceRequest) -> None:
-        is_elsewhere = any((model, request.id) in self._open for model in self._models)
-        if cause := "it belongs to another version of the model" if is_elsewhere else self._lost.get(request.id):
-            raise BadRequestError(
-                f"the state of sequence {request.id!r} is gone: {cause}; send sequence_start to begin again"
+    def _not_open(self, sequence: SequenceId) -> BadRequestError:
+        is_elsewhere = any((model, sequence) in self._open for model in self._models)
+        if cause := "it belongs to another version of the model" if is_elsewhere else self._lost.get(sequence):
+            return BadRequestError(
+                f"the state of sequence {sequence!r} is gone: {cause}; send sequence_start to begin again"
             )
-        if request.start is False or self._has_forgotten_losses:
-            raise BadRequestError(f"sequence {request.id!r} is not open; its first request must set sequence_start")
+        return BadRequestError(
+            f"sequence {sequence!r} is not open: it has not begun, it has ended, or the daemon has restarted; "
+            "its first request must set sequence_start"
+        )

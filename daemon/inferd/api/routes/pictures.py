@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 from inferd.api.call import Call
+from inferd.api.sequences import sequence_in_query
 from inferd.api.service import Service
 from inferd.api.uploads import Upload, is_form, number_in, read_upload
 from inferd.errors import BadRequestError
@@ -17,7 +18,6 @@ from inferd.http.router import Router
 from inferd.pacing import Bytes
 from inferd.runtime.pieces import Pieces
 from inferd.scheduling.jobs import Wishes
-from inferd.scheduling.sequences import SequenceRequest
 from inferd.scheduling.served import ServedModel
 from inferd.vision.decoders import Prediction, Wanted, predictions, report
 from inferd.vision.recipe import Intake, Recipe, make_recipe
@@ -80,10 +80,7 @@ class PictureRoutes:
             values: dict[str, str | bytes] = {**upload.fields, **request.head.query}
             top = number_in(values, "top", 1, _MOST_PREDICTIONS)
             wanted = Wanted(int(top) if top else None, number_in(values, "min_confidence", 0, 1))
-            stream = request.head.query.get("sequence_id")
-            found, framing = await self.find(
-                call, upload, wanted, Wishes(SequenceRequest(stream, None, False) if stream else None)
-            )
+            found, framing = await self.find(call, upload, wanted, Wishes(sequence_in_query(request.head.query)))
             return call.reply(json_response(report(name, call.model.version, found, framing)))
 
     async def _off_the_loop(self, work: Callable[..., _Result], *arguments: object) -> _Result:
