@@ -7,7 +7,7 @@ from inferd.graph.enums import ElementType
 from inferd.graph.graph import Node
 from inferd.graph.tensor import Tensor
 
-LATEST_FEATURE_LEVEL = 4
+LATEST_FEATURE_LEVEL = 5
 
 _STATIC_8_BIT = (ElementType.INT8, ElementType.UINT8, ElementType.INT32)  # int32 is their bias
 

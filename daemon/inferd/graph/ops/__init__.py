@@ -38,6 +38,7 @@ from inferd.graph.ops.movement import Broadcast, Check, Concat, Pad, PadMode, Ra
 from inferd.graph.ops.numeric import Determinant, Distribution, Fourier, Random
 from inferd.graph.ops.reductions import ArgReduce, Cumulative, Reduce, Reduction
 from inferd.graph.ops.searching import DenseRank, NonMaxSuppression, NonZero, TopK
+from inferd.graph.ops.trees import TreeEnsemble
 from inferd.graph.ops.window import NO_PADDING, Fit, Padding, Pair, Window
 
 #: Every operation that a node can hold.
@@ -50,6 +51,7 @@ OPERATIONS: tuple[type[Operation], ...] = (
     *(Gather, GatherElements, GatherNd, ScatterNd),
     *(NonZero, TopK, DenseRank, NonMaxSuppression),
     *(Fourier, Determinant, Random),
+    TreeEnsemble,
     *(If, While, Scan),
 )
 
@@ -117,6 +119,7 @@ __all__ = [
     "Softmax",
     "TopK",
     "Transpose",
+    "TreeEnsemble",
     "Unary",
     "UnaryFunction",
     "Weighted",
