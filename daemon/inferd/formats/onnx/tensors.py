@@ -40,6 +40,8 @@ def read_input(value: onnx.ValueInfoProto) -> Tensor:
     if declared_rank(value) is None:
         raise UnsupportedError(f"input '{value.name}' of unknown rank")
     declared = value.type.tensor_type
+    if declared.elem_type == onnx.TensorProto.STRING:
+        raise UnsupportedError(f"strings as the input '{value.name}'")
     # Some exporters write a free dimension as -1.
     sizes = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in declared.shape.dim]
     checked_sizes(size or 0 for size in sizes)
