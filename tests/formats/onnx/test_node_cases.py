@@ -19,7 +19,7 @@ from support.models import assert_close, load
 from support.node_cases import CASES, as_array
 
 #: How many cases must give the recorded answer.
-FLOOR = 1975
+FLOOR = 1979
 
 
 def assert_types_and_shapes(got, want):

@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from inferd.files import ModelFiles
 from inferd.formats import ultralytics
 from inferd.formats.onnx.choices import single_tensor
+from inferd.formats.onnx.class_labels import extract_class_labels
 from inferd.formats.onnx.lowering import Lowering
 from inferd.formats.onnx.tensors import read_input
 from inferd.graph import ElementType, GraphBuilder, Tensor
@@ -17,7 +18,9 @@ from inferd.graph.model import Method, Model, Port, Signature
 
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
-    lowering = Lowering(parsed := _parse(files.model()), files)
+    parsed = _parse(files.model())
+    class_labels = extract_class_labels(parsed.graph)
+    lowering = Lowering(parsed, files)
     metadata = {entry.key: entry.value for entry in parsed.metadata_props}
     refuse_all(lowering.missing())
     main, builder = lowering.main, GraphBuilder(evaluate)
@@ -26,7 +29,8 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     results = zip(main.outputs, lowering.outputs(builder, inputs), main.output_ranks, strict=True)
     named = {name: single_tensor(builder, value, rank, f"the output '{name}'") for name, value, rank in results}
     outputs = list(named.values())
-    signature = ultralytics.described(Signature(input_ports, _ports(list(named), outputs)), metadata, is_tflite=False)
+    output_ports = tuple(map(class_labels.attach, _ports(list(named), outputs)))
+    signature = ultralytics.described(Signature(input_ports, output_ports), metadata, is_tflite=False)
     return Model("onnx", {"forward": Method(signature, builder.finish(inputs, outputs))})
 
 
