@@ -43,6 +43,17 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is too hot, or short of power"}
+      # A weak supply dips under load and recovers within seconds, so the rule above would miss it.
+      - alert: InferdUnderVoltage
+        expr: max_over_time(inferd_throttled{by="under_voltage"}[30m]) == 1
+        labels: {severity: warning}
+        annotations: {summary: "The supply voltage of {{ $labels.instance }} has dipped; it needs a stronger power supply"}
+      # A Raspberry Pi's firmware slows the cores from 80 degrees on, and current kernels do not report that.
+      - alert: InferdPiTooHot
+        expr: inferd_temperature_celsius >= 80 and on (instance) inferd_throttled{by="under_voltage"}
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} is so hot that its firmware slows the cores"}
       - alert: InferdConfigNotReloaded
         expr: inferd_config_current == 0
         for: 5m

@@ -6,7 +6,7 @@ from inferd.machine import kernel_files
 from inferd.machine.cpus import Topology, read_topology
 from inferd.machine.memory import memory_limit
 from inferd.machine.thermal import Thermals, read_thermals
-from support.sysfs import A55, A76, cooling, core, write, zone
+from support.sysfs import A55, A76, cooling, core, voltage_alarm, write, zone
 
 
 @pytest.fixture
@@ -62,3 +62,15 @@ def test_temperatures_and_throttling(tmp_path):
     assert read_thermals(tmp_path) == Thermals({"soc": 61.5, "gpu": -3}, {"kernel": False})
     write(tmp_path, cooling(1, "cpufreq-cpu4", 2) | {"devices/platform/soc/soc:firmware/get_throttled": "50001"})
     assert read_thermals(tmp_path).throttled == {"kernel": True, "firmware": False, "under_voltage": True}
+
+
+def test_a_pi_s_under_voltage_comes_from_its_own_sensor(tmp_path):
+    write(tmp_path, voltage_alarm(0, "ina226", True))
+    assert read_thermals(tmp_path).throttled == {}
+    write(tmp_path, voltage_alarm(3, "rpi_volt", False))
+    assert read_thermals(tmp_path).throttled == {"under_voltage": False}
+    write(tmp_path, voltage_alarm(3, "rpi_volt", True))
+    assert read_thermals(tmp_path).throttled == {"under_voltage": True}
+    # A dip that is over shows only in the sensor.
+    write(tmp_path, {"devices/platform/soc/soc:firmware/get_throttled": "50000"})
+    assert read_thermals(tmp_path).throttled == {"firmware": False, "under_voltage": True}

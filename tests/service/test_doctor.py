@@ -31,6 +31,7 @@ def test_it_reports_the_machine(tmp_path):
     put(tmp_path / "cache/some.plan", bytes(2**20))
     cpus, policy = sorted(os.sched_getaffinity(0)), "devices/system/cpu/cpufreq/policy4"
     files = sysfs.core(cpus[-1], sysfs.A76, 1024) | sysfs.zone(0, "soc", 71.2) | sysfs.cooling(0, "cpufreq-cpu4", 1)
+    files |= sysfs.voltage_alarm(1, "rpi_volt", True)
     files |= {
         f"{policy}/related_cpus": "4 5",
         f"{policy}/cpuinfo_max_freq": 2400000,
@@ -44,6 +45,7 @@ def test_it_reports_the_machine(tmp_path):
         rf"cores +ok +\[{cpus[-1]}\]",
         r"cluster \[4, 5\]: up to 2400 MHz, governor powersave\n +Fix: .*lowest clock",
         r"soc 71 °C\n +note +the cores are being slowed \(kernel\)\n +Fix: improve the cooling",
+        r"note +the cores are being slowed \(under_voltage\)\n +Fix: use a stronger power supply",
         r"memory +ok +[\d.]+ [MG]iB",
         r"xnnpack +ok +XNNPACK build [0-9a-f]{16}, with the \w+ build",
         r"models +ok .*models has 1",

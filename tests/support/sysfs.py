@@ -25,6 +25,11 @@ def zone(number, kind, celsius):
     return {f"{folder}/type": kind, f"{folder}/temp": round(celsius * 1000)}
 
 
+def voltage_alarm(number, name, is_raised):
+    folder = f"class/hwmon/hwmon{number}"
+    return {f"{folder}/name": name, f"{folder}/in0_lcrit_alarm": int(is_raised)}
+
+
 def cooling(number, kind, state):
     folder = f"class/thermal/cooling_device{number}"
     return {f"{folder}/type": kind, f"{folder}/cur_state": state}

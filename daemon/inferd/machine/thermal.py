@@ -7,8 +7,9 @@ from inferd.machine.kernel_files import read_number, read_text
 
 #: Cooling devices that work by slowing the cores, as opposed to fans.
 _SLOWING = ("cpufreq", "thermal-cpufreq", "idle-", "thermal-idle", "Processor", "intel_powerclamp")
-#: The bits in which a Raspberry Pi's firmware tells of the present. It throttles without the kernel's knowledge.
-_UNDER_VOLTAGE, _SLOWED = 0b0001, 0b1110
+#: In these bits of `get_throttled`, a Raspberry Pi's firmware tells of the present.
+_UNDER_VOLTAGE = 0b0001
+_SLOWED = 0b1110
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,22 @@ def read_thermals(sysfs: Path) -> Thermals:
     devices = sysfs.glob("class/thermal/cooling_device*")
     if states := [read_number(each / "cur_state") for each in devices if read_text(each / "type").startswith(_SLOWING)]:
         found.throttled["kernel"] = any((state or 0) > 0 for state in states)
+    found.throttled.update(_read_pi_firmware(sysfs))
+    return found
+
+
+def _read_pi_firmware(sysfs: Path) -> dict[str, bool]:
+    """A Raspberry Pi's firmware slows the cores without the kernel's knowledge.
+
+    The sensor `rpi_volt` tells whether the voltage has dipped in the last two seconds. Only `get_throttled`, which
+    current kernels lack, also tells of slowing for heat.
+    """
+    causes = {}
     for file in sysfs.glob("devices/platform/soc*/*firmware/get_throttled"):
         if (bits := read_number(file, 16)) is not None:
-            found.throttled.update(firmware=bool(bits & _SLOWED), under_voltage=bool(bits & _UNDER_VOLTAGE))
-    return found
+            causes["firmware"] = bool(bits & _SLOWED)
+            causes["under_voltage"] = bool(bits & _UNDER_VOLTAGE)
+    for sensor in sysfs.glob("class/hwmon/hwmon*"):
+        if read_text(sensor / "name") == "rpi_volt" and (alarm := read_number(sensor / "in0_lcrit_alarm")) is not None:
+            causes["under_voltage"] = bool(alarm) or causes.get("under_voltage", False)
+    return causes
