@@ -71,7 +71,8 @@ def test_only_its_cache_is_writable_and_it_has_no_privilege(guest):
     inside = f"sudo nsenter --target {pid} --mount setpriv --reuid inferd"
     search = "find / '(' -path /proc -o -path /sys ')' -prune -o -type d -writable -print -prune 2>/dev/null || true"
     assert sorted(guest.run(f"{inside} {search}").split()) == ["/tmp", "/var/cache/inferd", "/var/tmp"]  # its own tmp
-    assert guest.run("systemd-analyze verify inferd.service inferd.socket") == ""
+    assert guest.run("systemd-analyze verify inferd.service inferd.socket inferd-nvidia.service") == ""
+    assert guest.run("systemctl --failed --no-legend 'inferd*' 'modprobe@*'") == ""
 
 
 def test_a_gpu_node_can_be_opened_and_another_device_cannot(guest):

@@ -18,6 +18,8 @@ _NODES = {
     "galcore": "Vivante's libraries",
     "kfd": "ROCm's OpenCL",
     "nvidiactl": "NVIDIA's OpenCL",
+    "nvidia[0-9]*": "NVIDIA's OpenCL",
+    "nvidia-uvm": "NVIDIA's OpenCL",
     "dri/renderD*": "intel-opencl-icd, or mesa-opencl-icd with RUSTICL_ENABLE set to the GPU's driver",
 }
 
@@ -37,6 +39,9 @@ def diagnose(options: OpenclOptions, dev: Path = Path("/dev")) -> Iterator[Findi
         half = ", half arithmetic" * ("cl_khr_fp16" in each.extensions)
         yield Finding(f"{device.full_name(each)}: {each.version.strip()}, {each.global_mem_size >> 20} MiB{half}")
     yield from map(_closed_node, closed)
+    if (dev / "nvidiactl").exists() and not (dev / "nvidia-uvm").exists():
+        fix = "install nvidia-modprobe, then restart the service, or run `sudo nvidia-modprobe -u -c 0`"
+        yield Finding(f"NVIDIA's OpenCL needs {dev / 'nvidia-uvm'}, which does not exist", fix)
     yield from (broken := list(_broken_icds()))
     wanted = next(iter(nodes.values()), None)
     remedy = f"install {wanted}, and see that an .icd file in {_vendors()} names its library"

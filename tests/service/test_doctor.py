@@ -117,3 +117,10 @@ def test_a_cpu_device_is_told_from_a_gpu(tmp_path):
     assert "no OpenCL device matches" in diagnosis(tmp_path, False, "allow_cpu_device=True, device='nonesuch'")
     plain = diagnosis(tmp_path, False)
     assert causes(plain) == {CPU_ONLY} or plain == allowed  # the second, on a machine with a GPU
+
+
+def test_nvidia_s_missing_node_is_named(tmp_path):
+    put(tmp_path / "dev/nvidiactl")
+    assert "dev/nvidia-uvm, which does not exist" in diagnosis(tmp_path, True)
+    put(tmp_path / "dev/nvidia-uvm")
+    assert "nvidia-uvm" not in diagnosis(tmp_path, True)

@@ -1,6 +1,7 @@
 """`inferd install-service`, below a root of its own."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,8 @@ CONFIG, SERVICE, SOCKET = (
     "etc/inferd/inferd.toml",
     *(f"etc/systemd/system/inferd.{kind}" for kind in ("service", "socket")),
 )
-FILES = {CONFIG, SERVICE, SOCKET, "etc/sysusers.d/inferd.conf"}
+NVIDIA = "etc/systemd/system/inferd-nvidia.service"
+FILES = {CONFIG, SERVICE, SOCKET, NVIDIA, "etc/sysusers.d/inferd.conf"}
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
 
@@ -125,6 +127,24 @@ def test_an_interpreter_that_the_sandbox_hides_is_named(tmp_path, monkeypatch):
     assert obstacles("/usr/bin/python3") == ""
 
 
+def test_nvidia_s_nodes_are_made_before_the_daemon_starts(tmp_path):
+    """The unit's commands run against a made-up /proc with two GPUs, and a helper that prints its arguments."""
+    install(tmp_path)
+    for key in ("Wants", "After"):
+        names = " ".join(re.findall(rf"(?m)^{key}=(.*)", (tmp_path / SERVICE).read_text())).split()
+        assert {"modprobe@nvidia_uvm.service", Path(NVIDIA).name} <= set(names)
+    for bus, minor in (("0000:01:00.0", 2), ("0000:02:00.0", 0)):
+        put(tmp_path / f"proc/driver/nvidia/gpus/{bus}/information", b"IRQ: \t 9\nDevice Minor: \t %d\n" % minor)
+    put(tmp_path / "bin/nvidia-modprobe", b'#!/bin/sh\necho "$@"')
+    (tmp_path / "bin/nvidia-modprobe").chmod(0o755)
+    text = (tmp_path / NVIDIA).read_text().replace("$$", "$").replace("/proc/", f"{tmp_path}/proc/")
+    calls = [
+        subprocess.check_output(shlex.split(command), env={"PATH": f"{tmp_path}/bin:/usr/bin:/bin"}, text=True)
+        for command in re.findall(r"(?m)^ExecStart=-(.*)", text)
+    ]
+    assert calls == ["-c 255\n", "-c 2 -c 0\n", "-u -c 0\n"]
+
+
 def analyze(*arguments):
     result = subprocess.run(["systemd-analyze", *arguments], capture_output=True, text=True, check=False)
     return result.returncode, result.stdout + result.stderr
@@ -133,7 +153,7 @@ def analyze(*arguments):
 @needs_systemd
 def test_systemd_finds_the_units_sound_and_well_guarded(tmp_path):
     install(tmp_path)
-    assert analyze("verify", tmp_path / SERVICE, tmp_path / SOCKET) == (0, "")
+    assert analyze("verify", tmp_path / SERVICE, tmp_path / SOCKET, tmp_path / NVIDIA) == (0, "")
     _, report = analyze("security", "--offline=true", ROOT / "systemd/inferd.service")
     assert float(re.search(r"exposure level for inferd.service: ([\d.]+)", report)[1]) <= 2.5
 

@@ -12,7 +12,17 @@ import click
 
 from inferd.api.access import Gate
 from inferd.cli import sandbox
-from inferd.cli.service_files import CONFIG, SERVICE, SOCKET, UNITS, USERS, config_text, is_unedited, system_files
+from inferd.cli.service_files import (
+    CONFIG,
+    NVIDIA_SERVICE,
+    SERVICE,
+    SOCKET,
+    UNITS,
+    USERS,
+    config_text,
+    is_unedited,
+    system_files,
+)
 from inferd.config.loading import Source, config_from, parse_file, read_file
 from inferd.errors import ConfigError
 
@@ -62,7 +72,7 @@ class Installer:
         for link in sorted(self._actual(UNITS).glob("*.wants/*")):
             if link.name in _UNIT_NAMES:
                 self._remove(link)
-        for path in (SERVICE, SOCKET, USERS, CONFIG):
+        for path in (SERVICE, SOCKET, NVIDIA_SERVICE, USERS, CONFIG):
             if (content := self._content(path)) is None:
                 continue
             if is_unedited(content):

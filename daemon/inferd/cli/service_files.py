@@ -10,7 +10,10 @@ from inferd.errors import ConfigError
 
 CONFIG = Path("/etc/inferd/inferd.toml")
 UNITS = Path("/etc/systemd/system")
-SERVICE, SOCKET, USERS = UNITS / "inferd.service", UNITS / "inferd.socket", Path("/etc/sysusers.d/inferd.conf")
+SERVICE = UNITS / "inferd.service"
+SOCKET = UNITS / "inferd.socket"
+NVIDIA_SERVICE = UNITS / "inferd-nvidia.service"
+USERS = Path("/etc/sysusers.d/inferd.conf")
 
 _PACKAGE = Path(__file__).parents[1]
 #: A wheel has a copy of the checkout's folders.
@@ -25,14 +28,15 @@ def config_text(board: str | None) -> str:
 
 
 def system_files(listen: Address) -> dict[Path, str]:
-    service, socket, users = (
-        (_SHIPPED / "systemd" / f"inferd.{kind}").read_text() for kind in ("service", "socket", "sysusers")
-    )
+    def shipped(name: str) -> str:
+        return (_SHIPPED / "systemd" / name).read_text()
+
     streams = "".join(f"ListenStream={_stream(address)}\n" for address in listen.resolved())
     return {
-        SERVICE: _sealed(service.replace(_SHIPPED_INTERPRETER, _command(sys.executable))),
-        SOCKET: _sealed(re.sub(r"(?m)^ListenStream=.*\n", lambda _: streams, socket)),
-        USERS: _sealed(users),
+        SERVICE: _sealed(shipped(SERVICE.name).replace(_SHIPPED_INTERPRETER, _command(sys.executable))),
+        SOCKET: _sealed(re.sub(r"(?m)^ListenStream=.*\n", lambda _: streams, shipped(SOCKET.name))),
+        NVIDIA_SERVICE: _sealed(shipped(NVIDIA_SERVICE.name)),
+        USERS: _sealed(shipped("inferd.sysusers")),
     }
 
 
