@@ -47,6 +47,11 @@ class Labels:
         """Reads the file that a `label_filename` in Triton's `config.pbtxt` names."""
         return replace(cls.parse(source, content), may_be_numbered=False, is_positional=True)
 
+    @property
+    def may_leave_classes_out(self) -> bool:
+        """A plain list must name every class, since a line that it lacks may have shifted the rest."""
+        return self.is_positional or (self.may_be_numbered and all(map(_NUMBERED_LINE.fullmatch, self._filled())))
+
     def check(self) -> None:
         """Raises `SetupError` if these can be no model's labels."""
         if self.problem:

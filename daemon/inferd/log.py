@@ -1,6 +1,7 @@
 """Logging, to standard error, alike in every process."""
 
 import logging
+import math
 import os
 import syslog
 from contextlib import suppress
@@ -16,6 +17,7 @@ _PRIORITIES = {
     logging.WARNING: syslog.LOG_WARNING,
     logging.INFO: syslog.LOG_INFO,
 }
+_MAX_THROTTLED_CHARACTERS = 600
 
 
 class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -61,6 +63,32 @@ class _ForJournal(_OneLine):
     def format(self, record: logging.LogRecord) -> str:
         priority = next((value for least, value in _PRIORITIES.items() if record.levelno >= least), syslog.LOG_DEBUG)
         return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
+
+
+class ThrottledLog:
+    """Warns of what clients can cause at any rate. In each period it logs only a few texts, and each of them once."""
+
+    def __init__(self, logger: logging.Logger, max_lines: int = 5, period: float = 60) -> None:
+        self._logger = logger
+        self._max_lines = max_lines
+        self._period = period
+        self._period_end = -math.inf
+        self._logged: set[str] = set()
+        self._left_out = 0
+
+    def warning(self, text: str, now: float) -> None:
+        """`now` is the time in seconds on a monotonic clock."""
+        if now >= self._period_end:
+            self._period_end = now + self._period
+            self._logged.clear()
+        text = text[:_MAX_THROTTLED_CHARACTERS]
+        if text in self._logged or len(self._logged) == self._max_lines:
+            self._left_out += 1
+            return
+        self._logged.add(text)
+        count = f" ({self._left_out} more since the last such line were not logged)" if self._left_out else ""
+        self._left_out = 0
+        self._logger.warning("%s%s", text, count)
 
 
 def printable(text: str) -> str:

@@ -42,7 +42,7 @@ def daemon(tmp_path_factory):
         put(scratch / "models" / name, content)
     settings = [f"models.{resize}.image={BY_CONFIG % resize}" for resize in ("stretch", "crop")]
     settings += [f"models.crop.labels={json.dumps([*NAMES.values()])}", "server.max_image_pixels=3000000"]
-    with serving(scratch / "models", scratch, *settings, 'models."Côte d\'Azur".image={mean=0, std=1}') as running:
+    with serving(scratch / "models", scratch, *settings, 'models."Côte d\'Azur".image={mean=0, std=100}') as running:
         yield running
 
 
@@ -70,11 +70,11 @@ def test_boxes_are_in_the_upright_picture(daemon):
 def test_labels_come_best_first_and_follow_their_file(daemon):
     def labels(query=""):
         found = daemon.predict("Côte d'Azur", saved(Image.new("RGB", (9, 9), (10, 30, 20))), query).predictions
-        return [(each["label"], each["index"], each["confidence"]) for each in found]
+        return [(each["label"], each["index"], round(each["confidence"], 6)) for each in found]
 
-    assert labels() == [("green", 1, 30), ("blue", 2, 20), ("red", 0, 10)]
+    assert labels() == [("green", 1, 0.3), ("blue", 2, 0.2), ("red", 0, 0.1)]
     put(daemon.models / "Côte d'Azur/labels.txt", b"rouge\nvert\nbleu")
-    eventually(lambda: labels("?top=1") == [("vert", 1, 30)])
+    eventually(lambda: labels("?top=1") == [("vert", 1, 0.3)])
 
 
 def test_a_form_and_its_options(daemon):
@@ -108,6 +108,20 @@ def test_a_form_that_is_cut_off_is_refused(daemon):
         "success": False,
         "error": "cannot read the form: its last boundary is missing",
     }
+
+
+def test_deepstack_s_refusals_are_logged_but_not_each_time(models, tmp_path):
+    put(models / "yolo.onnx", onnx_detector())
+    with serving(models, tmp_path) as daemon:
+        for _ in range(3):
+            daemon.request("POST", "/v1/vision/detection", b"api_key=sesame")
+        for number in range(20):
+            daemon.request("POST", f"/v1/vision/custom/m{number}", *form({"image": PHOTO}))
+        lines = [line for line in daemon.log.splitlines() if "WARNING /v1/vision/" in line]
+    assert "/v1/vision/detection answered 400: expected a picture" in lines[0]
+    assert "/v1/vision/custom/m0 answered 404" in lines[1]
+    assert len(lines) == 5
+    assert "sesa" not in daemon.log
 
 
 def test_among_several_detectors_one_must_be_named(daemon):
@@ -151,6 +165,13 @@ def test_run_gives_the_daemon_s_answer_and_draws_it(daemon, tmp_path):
     with Image.open(tmp_path / "drawn.png") as drawn:
         rows, columns = np.nonzero((np.asarray(drawn) != np.asarray(picture())).any(2))
     np.testing.assert_allclose([columns.min(), rows.min(), columns.max(), rows.max()], BOX, atol=4)
+
+
+def test_run_takes_a_phone_s_mpo(daemon, tmp_path):
+    put(tmp_path / "photo.mpo", saved(picture(), "MPO", save_all=True, append_images=[Image.new("RGB", (64, 36))]))
+    arguments = [daemon.models / "onnx_v8.onnx", tmp_path / "photo.mpo", "--output", tmp_path / "drawn.jpg"]
+    result = CliRunner().invoke(commands, ["run", *map(str, arguments)])
+    assert_finds(json.loads(result.stdout)["predictions"])
 
 
 @pytest.mark.skipif(not (SHARED / "corpus").exists(), reason="the model corpus is not there")

@@ -5,11 +5,16 @@ import json
 import zipfile
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 from PIL import Image, ImageDraw
 
 from formats.tflite.network import Net, Spec
-from support.models import onnx_model
+from inferd.config.schema import ImageSettings
+from inferd.labels import Labels
+from inferd.vision.pictures import to_input
+from inferd.vision.predictions import Wanted, predictions
+from inferd.vision.recipe import make_recipe
+from support.models import load, onnx_model
 
 WIDTH, HEIGHT = 160, 128
 NAMES = {0: "béret", 1: "<b>brick</b>"}
@@ -115,7 +120,38 @@ def tflite_detector(layout):
     return file.getvalue()
 
 
-def colour_classifier():
-    """Its three scores are the means of its input's channels. It says nothing about itself."""
+def fixed_model(outputs, metadata=None, shape=(1, 3, 64, 64), element=TensorProto.FLOAT, is_free=False):
+    """It gives the same outputs for every picture. With `is_free`, their shapes show only in a run."""
+    nodes = [
+        helper.make_node("Cast", ["images"], ["real"], to=TensorProto.FLOAT),
+        helper.make_node("ReduceMax", ["real"], ["most"], keepdims=0),
+        helper.make_node("Mul", ["most", "zero"], ["nothing"]),
+        helper.make_node("Cast", ["nothing"], ["no_size"], to=TensorProto.INT64),
+    ]
+    constants = {"zero": np.float32(0)}
+    for name, value in outputs.items():
+        constants |= {f"{name} value": np.float32(value), f"{name} shape": np.int64(np.shape(value))}
+        nodes.append(helper.make_node("Add", [f"{name} value", "nothing"], [f"{name} fixed" if is_free else name]))
+        if is_free:
+            nodes.append(helper.make_node("Add", [f"{name} shape", "no_size"], [f"{name} sizes"]))
+            nodes.append(helper.make_node("Reshape", [f"{name} fixed", f"{name} sizes"], [name]))
+    model = onnx_model(nodes, {"images": (element, list(shape))}, list(outputs), constants)
+    helper.set_model_props(model, {key: str(value) for key, value in (metadata or {}).items()})
+    return model.SerializeToString()
+
+
+def predicted(file, content=None, labels=None, min_confidence=None, **settings):
+    """What a model file finds in a picture, by way of the compiler and with no daemon."""
+    executor = load(file, drivers=("reference",))
+    labels = {None: Labels.parse("labels.txt", labels.encode())} if labels else {}
+    recipe = make_recipe("m", executor.description.methods["forward"], ImageSettings(**settings), labels)
+    tensor, framing = to_input(content or saved(Image.new("RGB", (64, 64))), recipe.intake, 10**7)
+    return predictions(recipe, executor.run("forward", [tensor]), framing, Wanted(None, min_confidence))
+
+
+def colour_classifier(metadata=None, width=8):
+    """Its three scores are the means of its input's channels."""
     nodes = [helper.make_node("ReduceMean", ["x"], ["y"], axes=[2, 3], keepdims=0)]
-    return onnx_model(nodes, {"x": ["n", 3, 8, 8]}, ["y"]).SerializeToString()
+    model = onnx_model(nodes, {"x": ["n", 3, 8, width]}, ["y"])
+    helper.set_model_props(model, {key: str(value) for key, value in (metadata or {}).items()})
+    return model.SerializeToString()

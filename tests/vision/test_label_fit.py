@@ -8,7 +8,7 @@ from inferd.graph.model import Port, Signature, Vision
 from inferd.labels import Labels
 from inferd.vision.label_fit import label_misfit
 
-PICTURE = Port("x", ElementType.FLOAT32, (1, 3, 64, 64))
+PICTURE = Port("x", ElementType.FLOAT32, (None, 3, 64, 64))
 FEATURES = Port("x", ElementType.FLOAT32, (None, 4))
 PETS = Labels.parse("labels.txt", b"cat\ndog")
 THREE_CLASSES = "labels.txt has 2 labels, and the model has 3 classes"
@@ -46,7 +46,13 @@ def test_a_detector_even_if_its_normalisation_is_not_known(classes, want):
     head = (scores(1, 4 + classes, 84),)
     by_file = Signature((PICTURE,), head, vision=Vision("yolo-v8", (0,), classes))
     assert label_misfit(by_file, ImageSettings(), {None: PETS}) == want
-    assert label_misfit(Signature((PICTURE,), head), ImageSettings(decoder="yolo-v8"), {None: PETS}) == want
+    by_config = label_misfit(Signature((PICTURE,), head), ImageSettings(decoder="yolo-v8"), {None: PETS})
+    assert (by_config and by_config.partition(";")[0]) == want
+
+
+def test_a_list_of_boxes_tells_nothing_of_the_classes():
+    signature = Signature((PICTURE,), (scores(None, 7),), vision=Vision(suppresses_boxes=True))
+    assert label_misfit(signature, ImageSettings(), {None: PETS}) is None
 
 
 def test_an_unreadable_file_fits_nothing_and_no_file_fits_all():

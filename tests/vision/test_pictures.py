@@ -1,5 +1,7 @@
 """From a picture's file to a model's input."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
@@ -14,6 +16,7 @@ from support.vision import picture, saved
 
 SCORES = Port("y", ElementType.FLOAT32, (1, 3))
 COLOUR = (200, 100, 50)
+KINDS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF"]
 
 
 def intake(shape=(1, 24, 32, 3), dtype="uint8", port=None, **settings):
@@ -50,12 +53,34 @@ def test_every_kind_of_picture_gives_its_colour(content, want):
     np.testing.assert_allclose(pixels(content), np.broadcast_to(want, (24, 32, 3)), atol=1, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("stored", "kind", "options", "want"),
+    [
+        (plain(), "BMP", {}, COLOUR),
+        (plain(), "GIF", {"save_all": True, "append_images": [plain("blue")]}, COLOUR),
+        (plain(), "MPO", {"save_all": True, "append_images": [plain("blue")]}, COLOUR),
+        (plain(), "AVIF", {"quality": 100}, COLOUR),
+        (plain(), "TIFF", {"save_all": True, "append_images": [plain("blue")]}, COLOUR),
+        (plain(), "TIFF", {"compression": "tiff_lzw"}, COLOUR),
+        (plain(), "TIFF", {"compression": "jpeg"}, COLOUR),
+        (plain().convert("CMYK"), "TIFF", {}, COLOUR),
+        (plain(77 * 257, "I;16"), "TIFF", {}, (77,) * 3),
+        (plain(77 * 257, "I;16B"), "TIFF", {}, (77,) * 3),
+    ],
+    ids=lambda value: value.mode if isinstance(value, Image.Image) else str(value)[:20],
+)
+def test_other_formats_give_their_first_picture(stored, kind, options, want):
+    got = pixels(saved(stored, kind, **options))
+    np.testing.assert_allclose(got, np.broadcast_to(want, (24, 32, 3)), atol=1, rtol=0)
+
+
 @pytest.mark.parametrize("resize", ["stretch", "letterbox", "crop"])
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_picture_is_turned_as_a_viewer_turns_it(tmp_path, orientation, kind, resize):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
-    picture((320, 160), (90, 10, 150, 70)).save(file := tmp_path / "picture", kind, exif=exif, quality=95)
+    options = {"TIFF": {}, "AVIF": {"speed": 10}}.get(kind, {"quality": 95})
+    picture((320, 160), (90, 10, 150, 70)).save(file := tmp_path / "picture", kind, exif=exif, **options)
     with Image.open(file) as stored:
         upright = saved(ImageOps.exif_transpose(stored))
     (got, framing), (want, wanted_framing) = (
@@ -123,8 +148,6 @@ def test_normalisation(dtype, port, settings, want):
         (((1, 3, 8, 3),), {}, "layout"),
         (((1, 3, None, None),), {}, "size"),
         (((1, 3, 8, 8),), {"size": (9, 9)}, "layout and size"),
-        ((), {"decoder": "yolo-v8"}, "box_units"),
-        ((), {"decoder": "ssd"}, "output"),
     ],
 )
 def test_what_cannot_be_known_is_asked_for_by_its_key(arguments, settings, key):
@@ -142,30 +165,95 @@ def test_a_large_jpeg_is_decoded_at_a_fraction_of_its_size(monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"image": 1}', "expected a JPEG, PNG or WebP picture, got 12 bytes"),
-        (saved(plain(), "GIF"), "that begin b'GIF8"),
+        (b'{"image": 1}', "expected a JPEG, PNG, .* picture, got 12 bytes"),
+        (saved(plain(), "PPM"), "that begin b'P6"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "the picture is HEIC"),
+        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic", "the picture is HEIC"),
+        (saved(plain(0.5, "F"), "TIFF"), "32-bit samples"),
+        (saved(plain(), "TIFF", tiffinfo={ExifTags.Base.NewSubfileType: 1}), "a camera's raw file"),
         (saved(picture(), "JPEG")[:2000], "the JPEG picture is damaged"),
         (saved(picture())[:500], "the PNG picture is damaged"),
     ],
-    ids=["json", "gif", "cut jpeg", "cut png"],
+    ids=["json", "ppm", "heic", "heif", "float tiff", "raw", "cut jpeg", "cut png"],
 )
 def test_what_is_no_picture_is_refused(content, message):
     with pytest.raises(BadRequestError, match=message):
         pixels(content)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_too_many_pixels_are_refused_from_the_header_alone():
     with pytest.raises(HttpError, match=r"4000 by 3000, .*server\.max_image_pixels"):
         pixels(saved(plain(0, "1", (4000, 3000)))[:100])
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-def test_damage_is_an_answer_or_a_refusal(kind):
-    content, random, refused = saved(picture((60, 40), (9, 9, 30, 30)), kind), np.random.default_rng(0), 0
-    for place in random.choice(len(content), 100, replace=False):
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("limit", [64 * 48 - 1, 100])
+def test_every_format_has_the_same_limit(kind, limit):
+    with pytest.raises(HttpError, match=r"server\.max_image_pixels"):
+        to_input(saved(plain(), kind), intake(), limit)
+
+
+def test_a_small_tiff_cannot_have_huge_tiles():
+    content = saved(plain(), "TIFF", tiffinfo={65000: 2**15, 65001: 2**15})
+    for private, tag in (
+        (65000, ExifTags.Base.TileWidth),
+        (65001, ExifTags.Base.TileLength),
+    ):  # Pillow writes no tiles.
+        content = content.replace(private.to_bytes(2, "little"), tag.to_bytes(2, "little"), 1)
+    with pytest.raises(HttpError, match="a tile of the picture is 32768 by 32768"):
+        pixels(content)
+
+
+def photo():
+    return Image.fromarray(np.random.default_rng(0).normal(COLOUR, 30, (48, 64, 3)).clip(0, 255).astype(np.uint8))
+
+
+JPEG_OPTIONS = [
+    {},
+    {"optimize": True, "subsampling": 0},
+    {"restart_marker_rows": 1},
+    {"progressive": True},
+    {"progressive": True, "restart_marker_rows": 1},
+]
+
+
+@pytest.mark.parametrize("options", JPEG_OPTIONS, ids=str)
+@pytest.mark.parametrize("missing", [1, 2])
+def test_a_jpeg_needs_no_end_marker(options, missing):
+    content = saved(photo(), "JPEG", **options)
+    np.testing.assert_array_equal(pixels(content[:-missing]), pixels(content))
+
+
+@pytest.mark.parametrize("options", JPEG_OPTIONS, ids=str)
+def test_a_jpeg_that_lacks_more_is_refused(options):
+    content = saved(photo(), "JPEG", **options)
+    markers = [match.start() for match in re.finditer(b"\xff[\xc4\xd0-\xd7\xda]", content)]
+    for length in [*markers, *range(600, len(content) - 20, 37)]:
+        with pytest.raises(BadRequestError):
+            pixels(content[:length], (1, 6, 8, 3))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_half_a_file_is_refused(kind):
+    content = saved(photo(), kind)
+    with pytest.raises(BadRequestError):
+        pixels(content[: len(content) // 2])
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
+@pytest.mark.parametrize(
+    ("kind", "options"), [*((kind, {}) for kind in KINDS), ("TIFF", {"compression": "tiff_lzw"})], ids=str
+)
+def test_damage_is_an_answer_or_a_refusal_and_never_logged(capfd, kind, options):
+    content = saved(picture((20, 12), (3, 3, 9, 9)), kind, **options)
+    random, refused = np.random.default_rng(0), 0
+    for place in random.choice(len(content), 100):
         (damaged := bytearray(content))[place] ^= int(random.integers(1, 256))
         try:
             assert pixels(bytes(damaged)).shape == (24, 32, 3)
         except (BadRequestError, HttpError):
             refused += 1
     assert refused
+    assert not capfd.readouterr().err

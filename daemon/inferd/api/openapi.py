@@ -14,7 +14,7 @@ from inferd.api.tensors import DATATYPES
 from inferd.log import LogSettings
 from inferd.planning.plan import Footprint, StepReport
 from inferd.repository import IndexEntry
-from inferd.vision.decoders import Prediction
+from inferd.vision.predictions import Prediction
 
 _Schema = dict[str, Any]
 

@@ -98,7 +98,7 @@ def run(
 ) -> None:
     """Run a model file once, with no daemon, and print the reply that a daemon would give.
 
-    The input is one JPEG, PNG or WebP picture. Or the inputs are .npy files, in the model's order or each with its
+    The input is one picture, such as a JPEG. Or the inputs are .npy files, in the model's order or each with its
     NAME; or one .npz file; or one .json file with the body of an inference request.
     """
     from inferd.cli import offline, run_once

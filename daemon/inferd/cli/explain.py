@@ -48,6 +48,8 @@ def _print_summary(console: Console, model: OfflineModel) -> None:
     for role, ports in (("input", model.signature.inputs), ("output", model.signature.outputs)):
         for port in ports:
             console.print(f"{role:6} {port.name}: {_described(port)}")
+    if vision := model.signature.vision.decoder or model.signature.vision.problem:
+        console.print(f"decoder: {vision}")
     weights, activations, on_device = map(format_size, msgspec.structs.astuple(description.footprint))
     console.print(f"memory: {weights} of packed weights, and about {activations} of activations in each worker")
     if description.needs_device:
@@ -69,6 +71,10 @@ def _described(port: Port) -> str:
         text += f", normalised by mean {mean} and std {std}"
     if port.labels:
         text += f", {len(port.labels)} labels from {port.labels[0]!r} to {port.labels[-1]!r}"
+    if port.calibration:
+        text += ", with calibrated scores"
+    if port.score_threshold is not None:
+        text += f", with a threshold of {port.score_threshold:g}"
     return text
 
 

@@ -18,9 +18,9 @@ from inferd.config import Config
 from inferd.errors import ConfigError
 from inferd.graph import Array
 from inferd.runtime.model_file import ModelFile
-from inferd.vision.decoders import Wanted, predictions, report
 from inferd.vision.drawing import draw
 from inferd.vision.pictures import to_input, upright
+from inferd.vision.predictions import Wanted, predictions, report
 from inferd.vision.recipe import make_recipe
 
 _TENSOR_SUFFIXES = (".json", ".npy", ".npz")

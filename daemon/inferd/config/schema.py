@@ -12,7 +12,7 @@ from msgspec import Meta, field
 from inferd.config.address import Address
 from inferd.driver import OptionsMap
 from inferd.graph.enums import LogLevel, OptimizationLevel
-from inferd.graph.model import BoxUnits, Decoder, Resize
+from inferd.graph.model import BoxUnits, DecoderName, Resize
 
 DEFAULT_DRIVERS = ("opencl", "xnnpack", "reference")
 #: 1 is the highest. Those above this one are urgent, and those below it are the first to be shed.
@@ -116,10 +116,13 @@ class ImageSettings(Section, frozen=True):
     resize: Resize | None = None
     mean: float | tuple[float, ...] | None = None
     std: float | tuple[float, ...] | None = None
-    decoder: Decoder | None = None
+    decoder: DecoderName | None = None
     output: str | tuple[str, ...] | None = None
     box_units: BoxUnits | None = None
-    softmax: bool = False
+    #: How many each box has, and how many values each of them has.
+    keypoints: tuple[Count, Count] | None = None
+    first_class: Literal[0, 1] | None = None
+    softmax: bool | None = None
     top: Count | None = None
     min_confidence: Share | None = None
     max_overlap: Share = 0.45

@@ -1,66 +1,226 @@
 """What the metadata of an Ultralytics export, YOLOv5's too, says about its pictures and its results."""
 
 import ast
+import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from inferd.graph.model import Decoder, Port, Signature, Vision
+from inferd.graph import Graph, ops
+from inferd.graph.model import DecoderName, Port, Signature, Vision, mask_coefficients
 
-_MOST_CHARACTERS = 2**22
-#: The other tasks give no upright boxes.
-_TASKS_WITH_BOXES = ("detect", "segment", "pose")
+_MAX_CHARACTERS = 2**22
+_TASKS_WITH_UPRIGHT_BOXES = ("detect", "segment", "pose")
+#: YOLOv5's classifiers are trained with ImageNet's statistics, which are scaled here to pixels from 0 to 255.
+_IMAGENET_MEAN = (123.675, 116.28, 103.53)
+_IMAGENET_STD = (58.395, 57.12, 57.375)
+_USUAL_MASK_COEFFICIENTS = 32
+#: A head that picks its best boxes gives so many, unless it was told otherwise.
+_USUAL_BOX_LIMIT = 300
+_FINISHED_BOX_VALUES = 6
 
 
-def described(signature: Signature, metadata: Mapping[str, Any], is_tflite: bool) -> Signature:
-    """As it is, unless the metadata is theirs. Values may be Python's text for them."""
-    names = _names(_value(metadata.get("names")))
-    if not (names and "stride" in metadata and len(signature.inputs) == 1):
+@dataclass(frozen=True)
+class Export:
+    """The fields that tell the family. `description` is not among them, since it holds the names of users' files."""
+
+    names: tuple[str, ...]
+    stride: int | None
+    #: YOLOv5's own exporter writes none, and neither did YOLOv8's first.
+    task: str | None
+    #: The class name of the last layer. Only recent exporters write it.
+    head: str | None
+    #: Width and height.
+    size: tuple[int, int] | None
+    #: None means that the exporter does not say whether the boxes are finished.
+    is_end2end: bool | None
+    keypoint_values: int | None
+
+    @classmethod
+    def parse(cls, metadata: Mapping[str, Any]) -> "Export | None":
+        """Gives None unless the metadata is theirs. A value may be Python's text for it, or YAML's."""
+        names = _names(_value(metadata.get("names")))
+        if not names or "stride" not in metadata:
+            return None
+        arguments = _value(metadata.get("args"))
+        has_nms = isinstance(arguments, dict) and _is_true(arguments.get("nms"))
+        is_end2end = _is_true(metadata["end2end"]) if "end2end" in metadata else None
+        size = _pair(metadata.get("imgsz"))
+        keypoints = _pair(metadata.get("kpt_shape"))
+        return cls(
+            names=names,
+            stride=_count(metadata["stride"]),
+            task=_text(metadata.get("task")),
+            head=_text(metadata.get("head")),
+            size=size and (size[1], size[0]),
+            is_end2end=has_nms or is_end2end,
+            keypoint_values=math.prod(keypoints) if keypoints else None,
+        )
+
+
+def described(signature: Signature, graph: Graph, metadata: Mapping[str, Any], is_tflite: bool = False) -> Signature:
+    """Adds what the metadata says, if it is theirs. The decoder is checked against the shapes where it is used."""
+    export = Export.parse(metadata)
+    if not export or len(signature.inputs) != 1 or len(signature.inputs[0].shape) != 4 or not signature.outputs:
         return signature
-    task, (picture,) = metadata.get("task"), signature.inputs
-    size = _value(metadata.get("imgsz"))
-    is_size = isinstance(size, list | tuple) and len(size) == 2 and all(type(each) is int for each in size)
-    vision = Vision(resize="crop" if task == "classify" else "letterbox", size=(size[1], size[0]) if is_size else None)
+    (picture,) = signature.inputs
+    ranks = [len(port.shape) for port in signature.outputs]
+    is_classifier = export.task == "classify" or (export.task is None and ranks == [2])
+    position = ranks.index(3) if 3 in ranks and not is_classifier else 0
+    vision = replace(signature.vision, outputs=(position,), classes=len(export.names), size=export.size)
+
+    picture = replace(picture, mean=(0.0,), std=(255.0,))
+    if not is_classifier:
+        vision = _detector(vision, signature, graph, export, is_tflite)
+    elif export.task is None:
+        vision = replace(vision, decoder="classes", resize="crop", gives_logits=True)
+        picture = replace(picture, mean=_IMAGENET_MEAN, std=_IMAGENET_STD)
+    else:
+        is_square = export.size is None or export.size[0] == export.size[1]
+        vision = replace(vision, decoder="classes", resize="crop" if is_square else "stretch")
+
     outputs = list(signature.outputs)
-    for position, port in enumerate(outputs):
-        if not vision.decoder and (decoder := _decoder(port, len(names), metadata)):
-            # Of TFLite's two converters, the newer keeps channels first, and leaves finished boxes in pixels.
-            are_relative = is_tflite and (decoder != "yolo-end2end" or picture.shape[-1] in (1, 3))
-            units = "relative" if are_relative else "pixels"
-            vision = replace(vision, decoder=decoder, outputs=(position,), classes=len(names), box_units=units)
-            outputs[position] = replace(port, labels=names)
-    inputs = (replace(picture, mean=(0.0,), std=(255.0,)),)
-    return replace(signature, inputs=inputs, outputs=tuple(outputs), vision=vision)
+    if vision.decoder:
+        outputs[position] = replace(outputs[position], labels=export.names)
+    return replace(signature, inputs=(picture,), outputs=tuple(outputs), vision=vision)
 
 
-def _decoder(port: Port, classes: int, metadata: Mapping[str, Any]) -> Decoder | None:
-    task, arguments = metadata.get("task"), _value(metadata.get("args"))
-    if len(port.shape) == 2 and port.shape[1] == classes and task in ("classify", None):
-        return "classes"
-    is_detr = "detr" in f"{metadata.get('head')} {metadata.get('description')}".lower()
-    if len(port.shape) != 3 or is_detr or task not in (*_TASKS_WITH_BOXES, None):
+def fits_exactly(signature: Signature) -> bool:
+    """Tells whether a described signature has the very shapes that its metadata implies."""
+    vision = signature.vision
+    if not vision.decoder or not vision.classes:
+        return False
+    if vision.size and _picture_size(signature.inputs[0]) != vision.size:
+        return False
+    shape = signature.outputs[vision.outputs[0]].shape
+    if vision.decoder == "classes":
+        return shape[1:] == (vision.classes,)
+    if vision.extra_values is None:
+        return len(shape) == 3
+    return len(shape) == 3 and _width(vision.decoder, vision.classes, vision.extra_values) in shape[1:]
+
+
+def _detector(vision: Vision, signature: Signature, graph: Graph, export: Export, is_tflite: bool) -> Vision:
+    (picture,) = signature.inputs
+    table = signature.outputs[vision.outputs[0]]
+    if export.task not in (*_TASKS_WITH_UPRIGHT_BOXES, None):
+        return replace(vision, resize="letterbox", problem=f"no decoder reads Ultralytics' task {export.task!r:.40}")
+
+    extra_values = _extra_values(signature, table, export)
+    picks_boxes = _picks_boxes(table, graph, _picture_size(picture) or export.size, export.stride)
+    decoder = _family(table, export, extra_values, picks_boxes)
+    if decoder is None:
+        return replace(vision, resize="stretch", problem="it has RT-DETR's head, which no decoder reads")
+
+    # Of TFLite's two converters, the newer keeps channels first, and leaves finished boxes in pixels.
+    are_relative = is_tflite and (decoder != "yolo-end2end" or picture.shape[-1] in (1, 3))
+    return replace(
+        vision,
+        decoder=decoder,
+        extra_values=extra_values,
+        box_units="relative" if are_relative else "pixels",
+        resize="letterbox",
+    )
+
+
+def _family(table: Port, export: Export, extra_values: int | None, picks_boxes: bool) -> DecoderName | None:
+    """Gives None for RT-DETR, whose table has the shape of a YOLO's and means something else."""
+    if export.head == "RTDETRDecoder":
         return None
-    if _value(metadata.get("end2end")) or (isinstance(arguments, dict) and arguments.get("nms")):
+    if export.is_end2end:
         return "yolo-end2end"
-    _, rows, columns = port.shape
-    if task is None:  # YOLOv5's own exporter, or one of YOLOv8's first
-        return "yolo-v5" if columns == 5 + classes else "yolo-v8" if rows == 4 + classes else None
-    return "yolo-end2end" if columns == 6 else "yolo-v8"
+    if len(table.shape) != 3:
+        return "yolo-v8" if export.task else "yolo-v5"
+
+    _, rows, columns = table.shape
+    classes = len(export.names)
+    v5_width = _width("yolo-v5", classes, extra_values or 0)
+    v8_width = _width("yolo-v8", classes, extra_values or 0)
+    if export.task is None:
+        is_v8 = columns != v5_width and v8_width in (rows, columns)
+        return "yolo-v8" if is_v8 else "yolo-v5"
+    if rows == v8_width or not picks_boxes:
+        return "yolo-v8"
+    # Older exporters mark neither YOLOv10 nor RT-DETR.
+    if columns == _FINISHED_BOX_VALUES and export.is_end2end is None:
+        return "yolo-end2end"
+    return None if export.head is None and columns == v8_width else "yolo-v8"
+
+
+def _extra_values(signature: Signature, table: Port, export: Export) -> int | None:
+    if export.task == "pose":
+        return export.keypoint_values
+    if export.task == "segment":
+        return mask_coefficients(signature)
+    if export.task is None:
+        # A YOLOv5 segmenter shows in its shapes alone, and its prototypes may have been cut off.
+        coefficients = mask_coefficients(signature) or _USUAL_MASK_COEFFICIENTS
+        has_masks = _width("yolo-v5", len(export.names), coefficients) in table.shape[1:]
+        is_plain = _width("yolo-v5", len(export.names), 0) in table.shape[1:]
+        if mask_coefficients(signature) or (has_masks and not is_plain):
+            return coefficients
+    return 0
+
+
+def _picks_boxes(table: Port, graph: Graph, size: tuple[int, int] | None, stride: int | None) -> bool:
+    """Tells whether the table's rows are the best boxes, as opposed to one for each anchor."""
+    if graph.uses(ops.TopK):
+        return True
+    rows = table.shape[1] if len(table.shape) == 3 else None
+    if rows is None or rows > _USUAL_BOX_LIMIT:
+        return False
+    strides = [each for each in (8, 16, 32, 64) if each <= (stride or 0)]
+    return size is None or rows != sum(math.ceil(size[0] / each) * math.ceil(size[1] / each) for each in strides)
+
+
+def _width(decoder: DecoderName, classes: int, extra_values: int) -> int:
+    """Gives the number of values for each anchor or box."""
+    if decoder == "yolo-end2end":
+        return _FINISHED_BOX_VALUES + extra_values
+    return (5 if decoder == "yolo-v5" else 4) + classes + extra_values
+
+
+def _picture_size(picture: Port) -> tuple[int, int] | None:
+    height, width = picture.shape[1:3] if picture.shape[3] in (1, 3) else picture.shape[2:]
+    return (width, height) if width and height else None
 
 
 def _value(text: Any) -> Any:
-    if isinstance(text, str) and len(text) <= _MOST_CHARACTERS:
+    if isinstance(text, str) and len(text) <= _MAX_CHARACTERS:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(text)
     return text
+
+
+def _text(value: Any) -> str | None:
+    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+
+
+def _is_true(value: Any) -> bool:
+    return value is True or (isinstance(value, str) and value.lower() in ("true", "yes", "1"))
+
+
+def _count(text: Any) -> int | None:
+    value = _value(text)
+    return value if type(value) is int and 0 < value < 2**31 else None
+
+
+def _pair(text: Any) -> tuple[int, int] | None:
+    value = _value(text)
+    if isinstance(value, list | tuple) and len(value) == 2:
+        first, second = map(_count, value)
+        if first and second:
+            return first, second
+    return None
 
 
 def _names(names: Any) -> tuple[str, ...]:
     if isinstance(names, dict):
         by_number = {str(number): name for number, name in names.items()}
         names = [by_number.get(str(number)) for number in range(len(names))]
-    if not isinstance(names, list) or None in names:
+    if not isinstance(names, list) or not all(isinstance(name, str | int | float) for name in names):
         return ()
     return tuple(str(name).encode(errors="replace").decode() for name in names)

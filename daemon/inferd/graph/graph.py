@@ -73,6 +73,10 @@ class Graph:
             counts[tensor] = counts.get(tensor, 0) + 1
         return counts
 
+    def uses(self, kind: type[Operation]) -> bool:
+        """Tells whether a node has this operation, also in a branch or a loop."""
+        return any(isinstance(node.op, kind) or any(body.uses(kind) for body in node.bodies) for node in self.nodes)
+
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, ...]:
     """The nodes that the outputs depend on, in their order."""

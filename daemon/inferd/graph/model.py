@@ -14,9 +14,29 @@ from inferd.graph.quantization import Array
 from inferd.graph.shapes import Shape, compatible, format_shape
 from inferd.graph.tensor import Tensor
 
-Decoder = Literal["classes", "ssd", "yolo-v5", "yolo-v8", "yolo-end2end"]
+DecoderName = Literal["classes", "ssd", "yolo-v5", "yolo-v8", "yolo-end2end"]
 Resize = Literal["stretch", "letterbox", "crop"]
 BoxUnits = Literal["pixels", "relative"]
+
+
+class Sigmoid(msgspec.Struct, frozen=True, array_like=True):
+    """Calibrates one class's score x to `scale / (1 + exp(-(slope * g(x) + offset)))`."""
+
+    scale: float
+    slope: float
+    offset: float
+    #: A lower score is not calibrated, and becomes the default score.
+    min_score: float | None = None
+
+
+class ScoreCalibration(msgspec.Struct, frozen=True):
+    """Makes the scores of different classes comparable, as TFLite's metadata defines it."""
+
+    #: There is one for each class, or None for a class that gets the default score. A damaged table is empty.
+    sigmoids: tuple[Sigmoid | None, ...]
+    #: This is the function g of `Sigmoid`.
+    transformation: Literal["identity", "log", "inverse_logistic"] = "identity"
+    default_score: float = 0
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -38,6 +58,9 @@ class Port(msgspec.Struct, frozen=True):
     #: Of a tensor that is quantised as a whole.
     scale: float = 1
     zero_point: int = 0
+    #: The file may say how the scores in this output are calibrated, and under which of them a result is left out.
+    calibration: ScoreCalibration | None = None
+    score_threshold: float | None = None
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Port":
@@ -81,17 +104,26 @@ class Port(msgspec.Struct, frozen=True):
 class Vision(msgspec.Struct, frozen=True):
     """What a file says of the pictures that it takes, and of what it finds in them."""
 
-    decoder: Decoder | None = None
-    #: Those that the decoder reads. For "ssd": boxes, classes, scores and count.
+    decoder: DecoderName | None = None
+    #: The positions of the outputs that are described. For "ssd" they are boxes, classes, scores and count.
     outputs: tuple[int, ...] = ()
     classes: int | None = None
     box_units: BoxUnits | None = None
     resize: Resize | None = None
     #: Width and height, for an input that leaves them free.
     size: tuple[int, int] | None = None
+    #: So many mask coefficients or keypoint values follow the scores of a box. None means that the file does not say.
+    extra_values: int | None = 0
+    gives_logits: bool = False
+    #: The graph has a non-maximum suppression, so a free number of rows is one of boxes, and not a batch.
+    suppresses_boxes: bool = False
+    #: This says why the model's metadata gives no decoder, if it has some.
+    problem: str | None = None
 
 
 class Signature(msgspec.Struct, frozen=True):
+    """How one method looks from outside."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     #: Names of the state that the method reads and writes. Methods that name the same state share it.
@@ -104,6 +136,15 @@ class Signature(msgspec.Struct, frozen=True):
                 raise ModelError(f"two tensors have one name, among {[port.name for port in ports]}")
 
 
+def mask_coefficients(signature: Signature) -> int | None:
+    """Counts the prototypes of a segmenter that gives those and a table of boxes. Each box has a weight for each."""
+    shapes = sorted((port.shape for port in signature.outputs), key=len)
+    if [len(shape) for shape in shapes] != [3, 4]:
+        return None
+    has_channels_last = signature.inputs[0].shape[-1] in (1, 3)
+    return shapes[1][3 if has_channels_last else 1]
+
+
 @dataclass(frozen=True)
 class Method:
     """The graph's inputs are the signature's, then its state; its outputs are the signature's, then the new state."""
@@ -114,6 +155,8 @@ class Method:
 
 @dataclass(frozen=True)
 class Model:
+    """What a reader makes of a file."""
+
     #: The file's format, as metadata reports it.
     platform: str
     methods: Mapping[str, Method]

@@ -1,1 +1,1 @@
-"""A picture in, labels or boxes out. Only `pictures` and `drawing` load Pillow."""
+"""A picture in, labels or boxes out. Only `pictures`, `picture_files`, `jpeg` and `drawing` load Pillow."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from inferd.vision.decoders import Prediction
+from inferd.vision.predictions import Prediction
 
 #: Neighbouring classes get hues that lie far apart.
 _GOLDEN_ANGLE = 137

@@ -4,7 +4,9 @@ from inferd.config.schema import ImageSettings
 from inferd.errors import SetupError
 from inferd.graph.model import Port, Signature
 from inferd.labels import Labels, OutputLabels
-from inferd.vision.recipe import detector_label_misfit, finds_boxes, takes_pictures, vector_length
+from inferd.vision.decoders.classes import vector_length
+from inferd.vision.head import holds_class_scores, make_head
+from inferd.vision.recipe import finds_boxes, takes_pictures
 
 
 def label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
@@ -15,7 +17,7 @@ def label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLa
     except SetupError as error:
         return str(error)
     if takes_pictures(signature) and finds_boxes(signature, settings):
-        return detector_label_misfit(signature, settings, labels)
+        return _detector_misfit(signature, settings, labels)
 
     for output, each in labels.items():
         if output is None:
@@ -23,21 +25,35 @@ def label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLa
             ports = [port for port in ports if port.name == settings.output] or ports
         else:
             ports = [port for port in signature.outputs if port.name == output]
-        if misfit := _classifier_misfit(each, ports):
+        if misfit := _classifier_misfit(each, ports, signature):
             return misfit
     return None
 
 
-def _classifier_misfit(labels: Labels, ports: list[Port]) -> str | None:
+def _detector_misfit(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
+    try:
+        head = make_head("NAME", signature, settings, labels)
+    except SetupError:
+        return None
+    if head.labels not in labels.values():  # The names are those in the model's own file, or there are none.
+        return None
+    try:
+        head.names(head.count_classes())
+    except SetupError as error:
+        return str(error)
+    return None
+
+
+def _classifier_misfit(labels: Labels, ports: list[Port], signature: Signature) -> str | None:
     """Labels that are meant for any of several outputs need to fit only one."""
     misfit = None
     for port in ports:
         if _is_class_index(port):
             continue
-        if (classes := vector_length(port)) is None:
+        if not holds_class_scores(port, signature):
             return None
         try:
-            labels.fitted(classes)
+            labels.fitted(vector_length(port.shape))
         except SetupError as error:
             misfit = misfit or str(error)
         else:

@@ -1,54 +1,25 @@
 """From a picture's file to a model's input. Pillow and NumPy do the work without the GIL."""
 
-import io
 import math
-import warnings
-from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import Image
 
-from inferd.errors import BadRequestError, HttpError
 from inferd.graph import Array
-from inferd.vision.recipe import Intake
+from inferd.vision.boxes import Framing
+from inferd.vision.intake import Intake
+from inferd.vision.picture_files import decoded, open_picture
 
-_FORMATS = [
-    kind.format for kind in (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile, WebPImagePlugin.WebPImageFile)
-]
 _TURN = Image.Transpose
-#: By EXIF orientation. From 5 on, width and height change places.
-_TURNS = {
-    2: _TURN.FLIP_LEFT_RIGHT,
-    3: _TURN.ROTATE_180,
-    4: _TURN.FLIP_TOP_BOTTOM,
-    5: _TURN.TRANSPOSE,
-    6: _TURN.ROTATE_270,
-    7: _TURN.TRANSVERSE,
-    8: _TURN.ROTATE_90,
-}
 #: What YOLO is trained with.
 _LETTERBOX_GREY = 114
-#: Each scan of a progressive JPEG costs a pass over the whole picture, and takes only a few bytes. Encoders write 10.
-_MOST_SCANS = 100
 #: Of one side of a stretched JPEG, where that spares decoding four times the pixels.
 _MOST_ENLARGEMENT = 9 / 8
-
-Image.MAX_IMAGE_PIXELS = None  # the limit is ours
-warnings.filterwarnings("ignore", module="PIL")  # of damaged EXIF, with which a client could fill the log
-
-
-class Framing(NamedTuple):
-    """Where the upright picture lies in the model's input."""
-
-    width: int
-    height: int
-    #: In the input's pixels: left, top, right and bottom. A cropped picture reaches past the input.
-    place: tuple[float, float, float, float]
 
 
 def to_input(content: bytes, intake: Intake, most_pixels: int) -> tuple[Array, Framing]:
     """Raises `BadRequestError`, or `HttpError` for too many pixels."""
-    picture, turn = _opened(content, most_pixels)
+    picture, turn = open_picture(content, most_pixels)
     is_sideways = turn in (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
     width, height = picture.size[::-1] if is_sideways else picture.size
     left, top, right, bottom = place = _place(width, height, intake)
@@ -64,7 +35,7 @@ def to_input(content: bytes, intake: Intake, most_pixels: int) -> tuple[Array, F
         size * (1 - share) / 2 for size, share in zip((across, down), kept[::-1] if is_sideways else kept, strict=True)
     ]
     box = (margins[0], margins[1], across - margins[0], down - margins[1])
-    small = _loaded(picture, mode).resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
+    small = decoded(picture, mode).resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
     small = small if turn is None else small.transpose(turn)
     if shown != (intake.width, intake.height):
         canvas = Image.new(mode, (intake.width, intake.height), (_LETTERBOX_GREY,) * intake.channels)
@@ -74,8 +45,8 @@ def to_input(content: bytes, intake: Intake, most_pixels: int) -> tuple[Array, F
 
 
 def upright(content: bytes, most_pixels: int) -> Image.Image:
-    picture, turn = _opened(content, most_pixels)
-    whole = _loaded(picture, "RGB")
+    picture, turn = open_picture(content, most_pixels)
+    whole = decoded(picture, "RGB")
     return whole if turn is None else whole.transpose(turn)
 
 
@@ -84,47 +55,6 @@ def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[in
     across, down = stored[0] / needed[0], stored[1] / needed[1]
     reduction = min(math.sqrt(across * down), min(across, down) * _MOST_ENLARGEMENT)
     return max(1, int(stored[0] / reduction)), max(1, int(stored[1] / reduction))
-
-
-def _opened(content: bytes, most_pixels: int) -> tuple[Image.Image, Image.Transpose | None]:
-    """Not yet decoded, unless it is a PNG, whose EXIF may follow its pixels."""
-    try:
-        picture = Image.open(io.BytesIO(content), formats=_FORMATS)
-    except Exception:
-        raise BadRequestError(
-            f"expected a JPEG, PNG or WebP picture, got {len(content)} bytes that begin {content[:12]!r}"
-        ) from None
-    if picture.width * picture.height > most_pixels:
-        size = f"{picture.width} by {picture.height}"
-        raise HttpError(413, f"the picture is {size}, which is over {most_pixels} pixels (server.max_image_pixels)")
-    if picture.info.get("progressive") and content.count(b"\xff\xda") > _MOST_SCANS:
-        raise BadRequestError(f"the JPEG has more than {_MOST_SCANS} scans")
-    if picture.format == "PNG":
-        _load(picture)
-    picture.decodermaxblock += len(content)  # libjpeg is slower near the end of each block
-    try:
-        return picture, _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # a viewer would show it as it is stored, too
-        return picture, None
-
-
-def _load(picture: Image.Image) -> None:
-    try:
-        picture.load()
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise BadRequestError(f"the {picture.format} picture is damaged: {error}") from None
-
-
-def _loaded(picture: Image.Image, mode: str) -> Image.Image:
-    """What is transparent is shown on white."""
-    _load(picture)
-    if picture.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture if picture.mode == mode else picture.convert(mode)
 
 
 def _place(width: int, height: int, intake: Intake) -> tuple[float, float, float, float]:

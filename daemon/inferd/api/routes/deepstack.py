@@ -1,11 +1,15 @@
 """DeepStack's object detection, as Frigate and Home Assistant call it."""
 
+import logging
 import time
+from collections.abc import Awaitable, Callable
+from functools import wraps
 from urllib.parse import parse_qsl
 
 import msgspec
 
 from inferd.api.call import Call
+from inferd.api.failures import status_of
 from inferd.api.intake import Hold
 from inferd.api.json_text import MOST_BYTES
 from inferd.api.routes.pictures import PictureRoutes
@@ -15,19 +19,40 @@ from inferd.errors import NotFoundError, SetupError, UnavailableError
 from inferd.http.request import Request
 from inferd.http.response import Response, json_response
 from inferd.http.router import Router
+from inferd.log import ThrottledLog
 from inferd.scheduling.jobs import Wishes
-from inferd.vision.decoders import Wanted
+from inferd.vision.predictions import Wanted
 from inferd.vision.recipe import finds_boxes
+
+_logger = logging.getLogger(__name__)
+
+_Route = Callable[..., Awaitable[Response]]
 
 
 class DeepStackRoutes:
+    """Their clients show no error and just detect nothing, so each refusal is also offered to the log."""
+
     def __init__(self, service: Service, pictures: PictureRoutes) -> None:
-        self._service, self._pictures = service, pictures
+        self._service = service
+        self._pictures = pictures
+        self._refusals = ThrottledLog(_logger)
 
     def add_to(self, router: Router) -> None:
-        router.add("POST", "/v1/vision/detection", self._detect)
-        router.add("POST", "/v1/vision/custom/list", self._list)
-        router.add("POST", "/v1/vision/custom/{name}", self._detect)
+        router.add("POST", "/v1/vision/detection", self._logged(self._detect))
+        router.add("POST", "/v1/vision/custom/list", self._logged(self._list))
+        router.add("POST", "/v1/vision/custom/{name}", self._logged(self._detect))
+
+    def _logged(self, route: _Route) -> _Route:
+        @wraps(route)
+        async def logged(request: Request, **arguments: str) -> Response:
+            try:
+                return await route(request, **arguments)
+            except Exception as error:
+                if (status := status_of(error)) != 500:  # Those are logged for every route.
+                    self._refusals.warning(f"{request.head.path} answered {status}: {error}", time.monotonic())
+                raise
+
+        return logged
 
     async def _list(self, request: Request) -> Response:
         await self._admitted(request)
@@ -44,9 +69,11 @@ class DeepStackRoutes:
                 raise SetupError(
                     f"model '{call.model.name}' has no labels: give it a labels.txt, or set its key 'labels'"
                 )
-            least = number_in(upload.fields, "min_confidence", 0, 1)
+            threshold = number_in(upload.fields, "min_confidence", 0, 1)
+            if threshold is None:
+                threshold = max(settings.min_confidence, recipe.stated_threshold or 0)
             allowed = {label.lower() for label in settings.labels}
-            wanted = Wanted(settings.max_predictions, settings.min_confidence if least is None else least, allowed)
+            wanted = Wanted(settings.max_predictions, threshold, allowed)
             found, _ = await self._pictures.find(call, upload, wanted, Wishes())
             boxes = [
                 {key: value for key, value in msgspec.structs.asdict(each).items() if key != "index"} for each in found
@@ -62,6 +89,8 @@ class DeepStackRoutes:
             # A request with no file has its fields encoded as a URL's are.
             plain = dict(parse_qsl((upload.picture or b"")[:MOST_BYTES].decode("latin-1"))) if not upload.fields else {}
             service.gate.check_key(upload.fields.get("api_key") or plain.get("api_key", "").encode())
+        if upload.picture and upload.picture.startswith(b"api_key="):
+            upload.picture = None  # An error quotes the start of what is no picture, and a token must not be logged.
         return upload, hold
 
     def _detectors(self) -> list[str]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from inferd.api.call import Call
@@ -19,11 +19,10 @@ from inferd.pacing import Bytes
 from inferd.runtime.pieces import Pieces
 from inferd.scheduling.jobs import Wishes
 from inferd.scheduling.served import ServedModel
-from inferd.vision.decoders import Prediction, Wanted, predictions, report
-from inferd.vision.recipe import Intake, Recipe, make_recipe
-
-if TYPE_CHECKING:
-    from inferd.vision.pictures import Framing
+from inferd.vision.boxes import Framing
+from inferd.vision.intake import Intake
+from inferd.vision.predictions import Prediction, Wanted, predictions, report
+from inferd.vision.recipe import Recipe, make_recipe
 
 _MOST_PREDICTIONS = 10_000
 #: Handing less to a thread takes longer.
@@ -59,7 +58,7 @@ class PictureRoutes:
 
     async def find(
         self, call: Call, upload: Upload, wanted: Wanted, wishes: Wishes
-    ) -> tuple[list[Prediction], "Framing"]:
+    ) -> tuple[list[Prediction], Framing]:
         if not upload.picture:
             raise BadRequestError("expected a picture: as the body, or in a form as the file 'image'")
         inference, most_pixels = None, self._service.config.server.max_image_pixels
@@ -87,7 +86,7 @@ class PictureRoutes:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
 
-def _to_input(content: bytes, intake: Intake, most_pixels: int) -> tuple[Array, "Framing"]:
+def _to_input(content: bytes, intake: Intake, most_pixels: int) -> tuple[Array, Framing]:
     from inferd.vision.pictures import to_input  # Pillow costs memory, and many daemons never get a picture
 
     return to_input(content, intake, most_pixels)

@@ -11,10 +11,10 @@ from inferd.formats.onnx.choices import single_tensor
 from inferd.formats.onnx.class_labels import extract_class_labels
 from inferd.formats.onnx.lowering import Lowering
 from inferd.formats.onnx.tensors import read_input
-from inferd.graph import ElementType, GraphBuilder, Tensor
+from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
-from inferd.graph.model import Method, Model, Port, Signature
+from inferd.graph.model import Method, Model, Port, Signature, Vision
 
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
@@ -30,8 +30,10 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     named = {name: single_tensor(builder, value, rank, f"the output '{name}'") for name, value, rank in results}
     outputs = list(named.values())
     output_ports = tuple(map(class_labels.attach, _ports(list(named), outputs)))
-    signature = ultralytics.described(Signature(input_ports, output_ports), metadata, is_tflite=False)
-    return Model("onnx", {"forward": Method(signature, builder.finish(inputs, outputs))})
+    graph = builder.finish(inputs, outputs)
+    vision = Vision(suppresses_boxes=graph.uses(ops.NonMaxSuppression))
+    signature = Signature(input_ports, output_ports, vision=vision)
+    return Model("onnx", {"forward": Method(ultralytics.described(signature, graph, metadata), graph)})
 
 
 def _ports(names: Sequence[str], tensors: Sequence[Tensor]) -> tuple[Port, ...]:

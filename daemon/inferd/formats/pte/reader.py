@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from inferd.files import ModelFiles
-from inferd.formats.pte import aten
+from inferd.formats.pte import aten, metadata
 from inferd.formats.pte.blocks import structure
 from inferd.formats.pte.container import Container
 from inferd.formats.pte.memory import Memory
@@ -37,6 +37,8 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
         program.name: _trace(program, delegates[program], container, GraphBuilder(evaluate), initial_state)
         for program in programs
     }
+    if "forward" in methods:
+        methods["forward"] = metadata.described(methods["forward"], files)
     return Model("executorch", methods, initial_state)
 
 

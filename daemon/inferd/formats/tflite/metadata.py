@@ -1,10 +1,12 @@
-"""The labels and the normalisation that a file may describe. A model runs without them, so damage only drops them."""
+"""What a file may say of its labels, its normalisation and its scores. No damage to that refuses the model."""
 
 import ast
 import io
 import json
+import math
 import zipfile
 from contextlib import suppress
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -12,11 +14,13 @@ from inferd.formats import ultralytics
 from inferd.formats.flatbuffer import Table, item
 from inferd.formats.tflite.program import Program, Subgraph
 from inferd.graph.errors import ModelError
-from inferd.graph.model import Port, Signature, Vision
+from inferd.graph.model import Method, Port, ScoreCalibration, Sigmoid, Signature
 
-_NORMALIZATION = 1
-#: The kinds of associated file that name the positions along a tensor's last axis, or its values.
-_AXIS_LABELS, _VALUE_LABELS = 2, 3
+#: These are the kinds of process unit.
+_NORMALIZATION, _CALIBRATION, _THRESHOLDING = 1, 2, 3
+#: These kinds of associated file name the positions along a tensor's last axis, name its values, or calibrate it.
+_AXIS_LABELS, _VALUE_LABELS, _CALIBRATION_TABLE = 2, 3, 4
+_TRANSFORMATIONS: tuple[Literal["identity", "log", "inverse_logistic"], ...] = ("identity", "log", "inverse_logistic")
 _MAX_LABEL_BYTES = 4 * 2**20
 _DETECTION = "TFLite_Detection_PostProcess (custom)"
 #: Today's, YOLOv8's first, and YOLOv5's.
@@ -24,6 +28,8 @@ _ULTRALYTICS_FILES = ("metadata.json", "temp_meta.txt", "meta.txt")
 
 
 class Metadata:
+    """The `TFLITE_METADATA` of a program, and the files in the archive that follows it."""
+
     def __init__(self, program: Program) -> None:
         self._content, self._program = program.content, program
         self._subgraphs: list[Table] = []
@@ -34,9 +40,10 @@ class Metadata:
                     self._subgraphs = Table.root(program.buffer(entry.integer(1)), [b"M001"], "metadata").tables(3)
                     break
 
-    def described(self, signature: Signature, subgraph: int) -> Signature:
-        signature = ultralytics.described(self._as_in_schema(signature, subgraph), self._from_ultralytics(), True)
-        return signature if signature.vision.decoder else _with_detections(signature, self._program.subgraphs[subgraph])
+    def described(self, method: Method, subgraph: int) -> Signature:
+        signature = self._as_in_schema(method.signature, subgraph)
+        signature = ultralytics.described(signature, method.graph, self._from_ultralytics(), is_tflite=True)
+        return _with_detections(signature, self._program.subgraphs[subgraph])
 
     def _from_ultralytics(self) -> dict[str, object]:
         for name in _ULTRALYTICS_FILES:
@@ -61,9 +68,14 @@ class Metadata:
 
     def _port(self, port: Port, table: Table) -> Port:
         for unit in table.tables(4):
-            if unit.integer(0, "B") == _NORMALIZATION:
-                mean, std = (tuple(unit.required(1, "options").array(slot, "f").tolist()) for slot in (0, 1))
+            kind, options = unit.union(0, "a process unit's options")
+            if kind == _NORMALIZATION:
+                mean, std = (tuple(options.array(slot, "f").tolist()) for slot in (0, 1))
                 port = replace(port, mean=mean, std=std)
+            elif kind == _CALIBRATION:
+                port = replace(port, calibration=self._calibration(options, table.tables(6)))
+            elif kind == _THRESHOLDING and math.isfinite(threshold := options.real(0)):
+                port = replace(port, score_threshold=threshold)
         # The first file is in the default language.
         for file in table.tables(6):
             if (kind := file.integer(2, "b")) in (_AXIS_LABELS, _VALUE_LABELS):
@@ -72,6 +84,17 @@ class Metadata:
                 )
                 return replace(port, labels=labels, labels_name_values=bool(labels) and kind == _VALUE_LABELS)
         return port
+
+    def _calibration(self, options: Table, files: list[Table]) -> ScoreCalibration:
+        """A damaged table gives an empty calibration, so that raw scores never pass for calibrated ones."""
+        name = next((file.string(0) for file in files if file.integer(2, "b") == _CALIBRATION_TABLE), "")
+        content = self._file(name)
+        with suppress(ValueError, ModelError):
+            transformation = item(_TRANSFORMATIONS, options.integer(0, "b"), "score transformation")
+            if content and math.isfinite(default_score := options.real(1)):
+                sigmoids = tuple(map(_sigmoid, content.decode("utf-8-sig").split("\n")))
+                return ScoreCalibration(sigmoids, transformation, default_score)
+        return ScoreCalibration(())
 
     def _file(self, name: str) -> bytes:
         """From the zip archive that follows the model. Empty if it cannot be had."""
@@ -90,6 +113,16 @@ class Metadata:
             return b""
 
 
+def _sigmoid(line: str) -> Sigmoid | None:
+    """Raises `ValueError` unless the line is blank, or has a scale, a slope, an offset and perhaps a least score."""
+    if not line.strip():
+        return None
+    numbers = [float(text) for text in line.split(",")]
+    if len(numbers) not in (3, 4) or numbers[0] < 0 or not all(map(math.isfinite, numbers)):
+        raise ValueError(line)
+    return Sigmoid(*numbers)
+
+
 def _with_detections(signature: Signature, subgraph: Subgraph) -> Signature:
     """Converters put the four outputs of the post-processing in any order, under any names."""
     for operator in subgraph.operators:
@@ -98,9 +131,8 @@ def _with_detections(signature: Signature, subgraph: Subgraph) -> Signature:
             and len(operator.outputs) == 4
             and set(operator.outputs) <= set(subgraph.outputs)
         ):
-            outputs, classes = (
-                tuple(map(subgraph.outputs.index, operator.outputs)),
-                operator.custom_options.integer("num_classes"),
-            )
-            return replace(signature, vision=Vision("ssd", outputs, classes, "relative"))
+            outputs = tuple(map(subgraph.outputs.index, operator.outputs))
+            classes = operator.custom_options.integer("num_classes")
+            vision = replace(signature.vision, decoder="ssd", outputs=outputs, classes=classes, box_units="relative")
+            return replace(signature, vision=vision)
     return signature

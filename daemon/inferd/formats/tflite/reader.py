@@ -38,7 +38,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
             break
     metadata = Metadata(program)
     for name, method in methods.items():
-        methods[name] = Method(metadata.described(method.signature, entries[name]), method.graph)
+        methods[name] = Method(metadata.described(method, entries[name]), method.graph)
     state = {name for method in methods.values() for name in method.signature.state}
     return Model("tflite", methods, {name: context.variables.initial[name].value for name in sorted(state)})
 

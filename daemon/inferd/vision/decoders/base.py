@@ -1,0 +1,66 @@
+"""What every decoder is given, and what it must tell."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from inferd.graph import Array
+from inferd.graph.model import BoxUnits, DecoderName, Resize
+from inferd.graph.shapes import Shape
+
+
+class MisfitError(Exception):
+    """The outputs are not of a decoder's kind. The text says what was expected of them."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is known of a head apart from its shapes."""
+
+    #: The number of classes, if the model's file states it.
+    classes: int | None = None
+    #: The number of labels, which can tell the axis of the classes. They are checked against the classes later.
+    label_count: int | None = None
+    #: So many mask coefficients or keypoint values follow the scores of a box. None means that any number may.
+    extra_values: int | None = 0
+    #: The number by which the model reports its first class.
+    first_class: int = 0
+
+
+class Boxes(NamedTuple):
+    """What a detector found, with one entry for each box."""
+
+    #: Left, top, right and bottom, in the model's units.
+    corners: Array
+    classes: Array
+    scores: Array
+
+
+class Decoder(ABC):
+    """Reads one kind of head. It has no state."""
+
+    name: ClassVar[DecoderName]
+    #: What it reads, in the order in which the config lists the outputs.
+    roles: ClassVar[tuple[str, ...]] = ("scores",)
+    #: Among those outputs, these are the positions of the one that has labels and of the one that has scores.
+    labelled_output: ClassVar[int] = 0
+    scored_output: ClassVar[int] = 0
+    #: Its family is trained on pictures that were resized so.
+    resize: ClassVar[Resize] = "stretch"
+
+    @abstractmethod
+    def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
+        """Gives None if the number cannot be known. Raises `MisfitError` if no values of the free sizes would fit."""
+
+
+class Detector(Decoder):
+    """Reads a head that gives boxes."""
+
+    #: None means that its exporters differ, so the file or the config must say.
+    box_units: ClassVar[BoxUnits | None] = None
+    needs_suppression: ClassVar[bool] = False
+
+    @abstractmethod
+    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
+        """Takes real values whose shapes fit. It may leave out boxes whose scores lie from 0 to under the threshold."""

@@ -1,0 +1,31 @@
+"""A classifier's head: one score for each class."""
+
+import math
+from collections.abc import Sequence
+
+from inferd.graph.shapes import Shape
+from inferd.vision.decoders.base import Decoder, Layout, MisfitError
+
+
+class Classes(Decoder):
+    """Reads a vector, which may have any number of axes of size 1 around it."""
+
+    name = "classes"
+
+    def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
+        (shape,) = shapes
+        if sum(size not in (1, None) for size in shape) > 1:
+            raise MisfitError("one score for each class")
+        classes = vector_length(shape)
+        if classes and layout.classes not in (None, classes):
+            raise MisfitError(f"one score for each of the {layout.classes} classes that the model's file names")
+        return classes or layout.classes
+
+
+def vector_length(shape: Shape) -> int | None:
+    """Gives None unless the shape is that of one vector of a fixed length, or of a free number of them."""
+    sizes = shape[1:] if len(shape) > 1 and shape[0] in (1, None) else shape
+    fixed = [size for size in sizes if size is not None]
+    if not fixed or len(fixed) < len(sizes) or sum(size != 1 for size in fixed) > 1:
+        return None
+    return math.prod(fixed)

@@ -1,0 +1,15 @@
+"""Errors that name the config key which would put them right."""
+
+import re
+
+from inferd.errors import SetupError
+
+
+def image_key(model: str, key: str) -> str:
+    """Spells a key of the model's `image` table as it is written in TOML."""
+    table = model if re.fullmatch(r"[A-Za-z0-9_-]+", model) else f'"{model}"'
+    return f"models.{table}.image.{key}"
+
+
+def not_known(model: str, what: str, key: str, form: str) -> SetupError:
+    return SetupError(f"model '{model}' does not say {what}: set {image_key(model, key)} to {form}")
