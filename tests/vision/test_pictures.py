@@ -206,6 +206,11 @@ def test_a_small_tiff_cannot_have_huge_tiles():
         pixels(content)
 
 
+def test_a_tiff_in_lab_can_be_made_grey():
+    content = saved(plain((77,) * 3).convert("LAB"), "TIFF")
+    np.testing.assert_allclose(pixels(content, (1, 4, 4, 1)), np.full((4, 4, 1), 77), atol=1)
+
+
 def photo():
     return Image.fromarray(np.random.default_rng(0).normal(COLOUR, 30, (48, 64, 3)).clip(0, 255).astype(np.uint8))
 

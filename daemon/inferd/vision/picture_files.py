@@ -85,6 +85,8 @@ def decoded(picture: Image.Image, mode: str) -> Image.Image:
         is_tiff = isinstance(picture, TiffImagePlugin.TiffImageFile)
         bits = picture.getexif().get(ExifTags.Base.BitsPerSample) if is_tiff else 16
         picture = Image.fromarray((np.asarray(picture) >> (4 if bits == 12 else 8)).astype(np.uint8))
+    if picture.mode == "LAB":  # Pillow has no direct way from this to grey.
+        picture = picture.convert("RGB")
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture if picture.mode == mode else picture.convert(mode)
