@@ -29,7 +29,7 @@ def recognize_gates(context: Context, node: Node, operands: Sequence[Tensor]) ->
         gate_scale, gate = match.unscaled(gate)
         # The value may be a product in its own right, so its last factor is tried as part of it, and as not.
         for scale, x in ((1.0, value), _less_one_factor(match, value)):
-            if x.shape == result.shape and (function := _function(match, x, gate, outer * gate_scale * scale)):
+            if x.shape == result.shape and (function := _function(match, x, gate, outer * gate_scale * scale, result)):
                 return context.builder.unary(function, x)
     return result
 
@@ -39,14 +39,15 @@ def _less_one_factor(match: Matcher, value: Tensor) -> tuple[float, Tensor]:
     return next(factors, match.unscaled(value))
 
 
-def _function(match: Matcher, x: Tensor, gate: Tensor, scale: float) -> UnaryFunction | None:
+def _function(match: Matcher, x: Tensor, gate: Tensor, scale: float, result: Tensor) -> UnaryFunction | None:
     for one, curve in match.either_way(gate, "add"):
         if number(one) == 1 and (inner := match.node(curve, *_GELUS)):
             argument, function = _GELUS[inner.op.label]
-            if is_near([scale, *(match.polynomial(inner.inputs[0], x) or ())], [0.5, *argument], x):
+            terms = [scale, *(match.polynomial(inner.inputs[0], x) or ())]
+            if is_near(terms, [0.5, *argument], match.has_half_constants(result, x)):
                 return function
     if (clamp := match.node(gate, "clamp")) and isinstance(clamp.op, ops.Clamp):
         terms = [scale * term for term in (*clamp.op.bounds, *(match.polynomial(clamp.inputs[0], x) or ()))]
-        if is_near(terms, [0, 1, 1 / 2, 1 / 6], x):
+        if is_near(terms, [0, 1, 1 / 2, 1 / 6], match.has_half_constants(result, x)):
             return UnaryFunction.HARD_SWISH
     return None

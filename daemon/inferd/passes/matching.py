@@ -23,10 +23,10 @@ def is_plain(node: Node) -> bool:
     return not (has_activation or any(tensor.quantization for tensor in node.tensors))
 
 
-def is_near(got: object, want: object, like: Tensor) -> bool:
-    """Whether constants are the wanted ones, as far as a file of that type can hold them."""
+def is_near(got: object, want: object, in_half_precision: bool) -> bool:
+    """Whether constants are the wanted ones, as far as a file of that precision can hold them."""
     first, second = np.asarray(got), np.asarray(want)
-    return first.shape == second.shape and np.allclose(first, second, 1e-3 if like.dtype.is_half else 1e-6, 0)
+    return first.shape == second.shape and np.allclose(first, second, 1e-3 if in_half_precision else 1e-6, 0)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,17 @@ class Matcher:
         """The operands of a commutative operation, in both orders."""
         if operands := self.operands(tensor, label):
             yield from ((operands[0], operands[1]), (operands[1], operands[0]))
+
+    def has_half_constants(self, tensor: Tensor, x: Tensor, depth: int = 2 * _DEPTH) -> bool:
+        """Whether a formula of `x` was written in half precision, even if it is now computed in float32."""
+        if tensor.dtype.is_half or tensor is x:
+            return True
+        if (value := number(tensor)) is not None:
+            with np.errstate(over="ignore"):
+                return float(np.float16(value)) == value
+        if not (depth and (node := self.builder.producer(tensor))):
+            return False
+        return all(self.has_half_constants(operand, x, depth - 1) for operand in node.inputs)
 
     def unscaled(self, tensor: Tensor) -> tuple[float, Tensor]:
         """A number and a tensor of the same shape whose product this is."""
