@@ -1,10 +1,13 @@
 """Small ONNX models, from one node or from ONNX's text syntax, and how we do on them beside ONNX Runtime."""
 
+from itertools import product
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, parser
 
+from inferd.graph.enums import OptimizationLevel
 from inferd.registry import installed_drivers
 from support.models import assert_close, load, onnx_model
 
@@ -70,6 +73,21 @@ def assert_same(got, want):
             assert_close([ours], [theirs], 2e-3 if theirs.dtype == np.float16 else 1e-5)
         else:
             np.testing.assert_array_equal(ours, theirs)
+
+
+def each_executor(folder, model):
+    """On every driver, at every optimisation level."""
+    path = saved(folder, model)
+    for drivers, level in product(EACH_DRIVER, OptimizationLevel):
+        yield load(path, drivers=drivers, optimization=level, placement="ordered")
+
+
+def assert_answers(folder, model, requests, answers=None):
+    """On every driver and at every level. Without `answers`, they are ONNX Runtime's."""
+    answers = answers or [*map(onnx_runtime(model), requests)]
+    for executor in each_executor(folder, model):
+        for inputs, want in zip(requests, answers, strict=True):
+            assert_same(executor.run("forward", inputs), want)
 
 
 def assert_like_onnx_runtime(folder, model, *requests):

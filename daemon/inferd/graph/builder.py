@@ -46,7 +46,7 @@ class GraphBuilder:
         """A builder for the body of a branch or loop. Its nodes count towards this one's limit."""
         if self._depth == MAX_NESTING:
             raise ModelError(f"branches and loops are nested deeper than the limit of {MAX_NESTING}")
-        inner = GraphBuilder(self._evaluate, self._fold_limit)
+        inner = type(self)(self._evaluate, self._fold_limit)
         inner._depth, inner._added = self._depth + 1, self._added
         return inner
 
@@ -127,11 +127,15 @@ class GraphBuilder:
             return x
         return self.add(ops.Reinterpret(), x, encoding=encoding)
 
+    def scalar(self, value: float, dtype: ElementType) -> Tensor:
+        """A number that arithmetic of that type is to read."""
+        return scalar(value, dtype)
+
     def unary(self, function: ops.UnaryFunction, x: Tensor) -> Tensor:
         return self.add(ops.Unary(function), x)
 
     def binary(self, function: ops.BinaryFunction, left: Tensor, right: Tensor | float) -> Tensor:
-        right = right if isinstance(right, Tensor) else scalar(right, left.real_type)
+        right = right if isinstance(right, Tensor) else self.scalar(right, left.real_type)
         return self.add(ops.Binary(function), left, right)
 
     def size(self, x: Tensor, axis: int) -> Size:

@@ -87,7 +87,7 @@ class Expr:
             return term.tensor if isinstance(term, Expr) else term
         if not (self.tensor.real_type.is_float or float(term).is_integer()):
             raise OperandError(f"{term} does not fit {self.tensor.dtype}")
-        return scalar(term, self.tensor.real_type)
+        return self.builder.scalar(term, self.tensor.real_type)
 
     def _reflected(self, function: BinaryFunction, other: Term) -> "Expr":
         return Expr(self.builder, self._operand(other)).combine(function, self)

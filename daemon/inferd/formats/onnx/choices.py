@@ -136,12 +136,20 @@ class _Branch:
         bodies = []
         for side, (inner, outcome) in enumerate(zip(self._inner, outcomes, strict=True)):
             results = [pair[side] or _stand_in(inner, pair[1 - side]) for pair in pairs]
+            if self._is_fork:  # the model has no branch here at which float16 would be rounded
+                results = [_unrounded(inner, result) for result in results]
             verdict = Expr(inner, self._condition)
             if isinstance(outcome, InferdError):
                 message = f"the request takes a branch that cannot run: {outcome}"
                 verdict = verdict.checked(verdict if side else ~verdict, message)
             bodies.append(inner.finish(None, [*results, verdict.tensor] if can_fail else results))
-        return add_if(self._builder, self._condition, bodies)
+        outputs = add_if(self._builder, self._condition, bodies)
+        declared = [tensor for first, second in pairs if (tensor := first or second)]
+        return [self._builder.convert(x, like.encoding) for x, like in zip(outputs, declared, strict=False)]
+
+
+def _unrounded(builder: GraphBuilder, x: Tensor) -> Tensor:
+    return builder.convert(x, ElementType.FLOAT32) if x.dtype is ElementType.FLOAT16 else x
 
 
 def _is_few_numbers(x: Tensor) -> bool:

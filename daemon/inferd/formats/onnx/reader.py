@@ -9,9 +9,10 @@ from inferd.files import ModelFiles
 from inferd.formats import ultralytics
 from inferd.formats.onnx.choices import single_tensor
 from inferd.formats.onnx.class_labels import extract_class_labels
+from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.lowering import Lowering
 from inferd.formats.onnx.tensors import read_input
-from inferd.graph import ElementType, GraphBuilder, Tensor, ops
+from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
 from inferd.graph.model import Method, Model, Port, Signature, Vision
@@ -23,7 +24,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     lowering = Lowering(parsed, files)
     metadata = {entry.key: entry.value for entry in parsed.metadata_props}
     refuse_all(lowering.missing())
-    main, builder = lowering.main, GraphBuilder(evaluate)
+    main, builder = lowering.main, Float16Builder(evaluate)
     inputs = [*map(read_input, main.declared_inputs)]
     input_ports = _ports(main.inputs, inputs)
     results = zip(main.outputs, lowering.outputs(builder, inputs), main.output_ranks, strict=True)

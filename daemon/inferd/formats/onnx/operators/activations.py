@@ -10,6 +10,7 @@ from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import scalar
@@ -64,12 +65,23 @@ def _finite_range(dtype: ElementType) -> tuple[float, float]:
 @operator("Clip")
 def _clip(call: Call) -> Expr:
     """A bound that is left out is the type's last finite number. Where the bounds cross, the upper one wins."""
-    x, dtype = call.expr(0), call.input(0).real_type
+    result = _clipped(call, call.expr(0))
+    if call.input(0).dtype is ElementType.FLOAT16:
+        # Between two float16 operations, that is the last number of float32.
+        unrounded = _clipped(call, call.expr(0).to(ElementType.FLOAT32))
+        Float16Builder.of(call.builder).set_unrounded(result.tensor, unrounded.tensor)
+    return result
+
+
+def _clipped(call: Call, x: Expr) -> Expr:
+    builder, dtype = call.builder, x.tensor.real_type
     limits = _finite_range(dtype)
     if call.opset < 11:
         low, high = (scalar(call.real(name, limit), dtype) for name, limit in zip(("min", "max"), limits, strict=True))
     else:
-        low, high = (call.builder.reshape(call.optional(at + 1) or scalar(limits[at], dtype), []) for at in (0, 1))
+        low, high = (builder.reshape(call.optional(at + 1) or scalar(limits[at], dtype), []) for at in (0, 1))
+        if dtype is not call.input(0).real_type:
+            low, high = builder.convert(low, dtype), builder.convert(high, dtype)
     if dtype.is_float and low.is_constant and high.is_constant:
         bounds = float(low.real_value()), float(high.real_value())
         if bounds[0] <= bounds[1]:

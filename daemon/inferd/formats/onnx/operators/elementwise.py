@@ -6,6 +6,7 @@ from functools import partial, reduce
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.lists import elementwise
 from inferd.formats.onnx.table import operator
 from inferd.formats.onnx.tensors import element_type
@@ -109,28 +110,30 @@ def _is_nan(call: Call) -> Expr:
 
 @operator("IsInf")
 def _is_inf(call: Call) -> Expr:
-    x, negative, positive = call.expr(0), call.flag("detect_negative", True), call.flag("detect_positive", True)
+    """Models ask this to find out whether float16 has overflowed, so it reads the rounded value."""
+    x = Expr(call.builder, Float16Builder.of(call.builder).rounded(call.input(0)))
+    negative, positive = call.flag("detect_negative", True), call.flag("detect_positive", True)
     if negative and positive:
         return abs(x).equal(math.inf)
     return x.equal(-math.inf if negative else math.inf) if negative or positive else x > math.inf
 
 
-def _cast_to(dtype: ElementType, call: Call) -> Expr:
+def _cast_to(dtype: ElementType, call: Call) -> Tensor:
     # These concern only 8-bit floats, which are refused as types.
     call.flag("saturate", True)
     call.text("round_mode", "up")
     if dtype in (ElementType.INT4, ElementType.UINT4) and call.input(0).real_type.is_float:
         raise UnsupportedError(f"real numbers to {dtype}")  # runtimes disagree on how it rounds
-    return call.expr(0).to(dtype)
+    return Float16Builder.of(call.builder).cast(call.input(0), dtype)
 
 
 @operator("Cast")
-def _cast(call: Call) -> Expr:
+def _cast(call: Call) -> Tensor:
     return _cast_to(element_type(call.integer("to")), call)
 
 
 @operator("CastLike")
-def _cast_like(call: Call) -> Expr:
+def _cast_like(call: Call) -> Tensor:
     return _cast_to(call.input(1).real_type, call)
 
 

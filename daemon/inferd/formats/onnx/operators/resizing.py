@@ -10,6 +10,7 @@ from inferd.formats.composites.arranging import elements
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.sampling import LINEAR, Outside, cubic, grid_sample
 from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.resize_methods import CROP, POSITIONS, ROUNDINGS, Axis, Method, resized
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
@@ -60,8 +61,9 @@ def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], given: Tensor) -> list
     targets = [Expr(call.builder, size) for size in sizes]
     scales = [target.to(_FLOAT) / source.to(_FLOAT) for source, target in zip(sources, targets, strict=True)]
     # Exporters copy a free batch size from the input's shape. Knowing that saves resizing along it.
+    measured = Float16Builder.of(call.builder).unrounded(x)
     for at, index in enumerate(axes):
-        if _copied_size(call.builder, given, at) == (x, index):
+        if _copied_size(call.builder, given, at) == (measured, index):
             targets[at], scales[at] = sources[at], Expr(call.builder, scalar(1, _FLOAT))
     policies = {"stretch": None, "not_larger": Expr.minimum, "not_smaller": Expr.maximum}
     if (pick := call.one_of("keep_aspect_ratio_policy", "stretch", policies)) and scales:
