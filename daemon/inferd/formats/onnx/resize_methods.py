@@ -1,7 +1,7 @@
 """The ways in which ONNX resizes: as `ops.Resize` where that is the same, and else one axis at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
@@ -15,13 +15,15 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
-_FLOAT = ElementType.FLOAT32
+_FLOAT, _DOUBLE = ElementType.FLOAT32, ElementType.FLOAT64
+#: The relative error of a scale or a region that is given in float32, and of a few operations in float64.
+_FLOAT_ERROR, _DOUBLE_ERROR = 2.0**-24, 2.0**-49
 CROP = "tf_crop_and_resize"
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One axis of a resize. Its arithmetic is ONNX Runtime's, in float32: the last bit can decide a pixel."""
+    """One axis of a resize. Positions along it are computed in the type of its scale."""
 
     index: int
     source: Expr
@@ -33,6 +35,14 @@ class Axis:
     is_floor: bool = False
     #: The start and the end of the region that is resized, as shares of the axis.
     region: tuple[Expr, Expr] | None = None
+
+    def real(self, size: Expr) -> Expr:
+        return size.to(self.scale.tensor.dtype)
+
+    def in_float64(self) -> "Axis":
+        scale = self.target.to(_DOUBLE) / self.source.to(_DOUBLE) if self.is_ratio else self.scale.to(_DOUBLE)
+        region = self.region and (self.region[0].to(_DOUBLE), self.region[1].to(_DOUBLE))
+        return replace(self, scale=scale, region=region)
 
     @property
     def known_scale(self) -> float | None:
@@ -57,15 +67,15 @@ def _half_pixel(at: Expr, axis: Axis) -> Expr:
 
 
 def _symmetric(at: Expr, axis: Axis) -> Expr:
-    source = axis.source.to(_FLOAT)
-    return source / 2 * (1 - axis.target.to(_FLOAT) / (axis.scale * source)) + (at + 0.5) / axis.scale - 0.5
+    source = axis.real(axis.source)
+    return source / 2 * (1 - axis.real(axis.target) / (axis.scale * source)) + (at + 0.5) / axis.scale - 0.5
 
 
 def _cropped(at: Expr, axis: Axis) -> Expr:
     if not axis.region:
         raise UnsupportedError(f"{CROP} and no roi")
-    (start, end), last = axis.region, (axis.source - 1).to(_FLOAT)
-    spread = start * last + at * (end - start) * last / (axis.target - 1).to(_FLOAT)
+    (start, end), last = axis.region, axis.real(axis.source - 1)
+    spread = start * last + at * (end - start) * last / axis.real(axis.target - 1)
     return spread.where(axis.target > 1, 0.5 * (start + end) * last)
 
 
@@ -76,7 +86,7 @@ POSITIONS: Mapping[str, Callable[[Expr, Axis], Expr]] = {
     "pytorch_half_pixel": lambda at, axis: _half_pixel(at, axis).where(axis.target > 1, 0),
     "tf_half_pixel_for_nn": lambda at, axis: (at + 0.5) / axis.scale,
     "asymmetric": lambda at, axis: at / axis.scale,
-    "align_corners": lambda at, axis: at * (axis.source - 1).to(_FLOAT) / (axis.target - 1).maximum(1).to(_FLOAT),
+    "align_corners": lambda at, axis: at * axis.real(axis.source - 1) / axis.real((axis.target - 1).maximum(1)),
     CROP: _cropped,
 }
 ROUNDINGS: Mapping[str, Callable[[Expr], Expr]] = {
@@ -133,7 +143,7 @@ def resized(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Meth
     if not method.kernel:
         return reduce(along, axes, x)
     require(x.dtype is not ElementType.BOOL, "it cannot interpolate bool")
-    wide = _FLOAT if x.dtype.size < 4 else x.dtype if x.dtype.is_float else ElementType.FLOAT64
+    wide = _FLOAT if x.dtype.size < 4 else x.dtype if x.dtype.is_float else _DOUBLE
     result = Expr(builder, reduce(along, axes, builder.convert(x, wide)))
     if x.dtype.is_integer:
         low, high = map(float, x.dtype.limits)
@@ -182,8 +192,28 @@ def _resize_images(builder: GraphBuilder, x: Tensor, height: Axis | None, width:
     return builder.add(ops.Resize(ops.Interpolation.LINEAR, _SAMPLINGS[method.positions], scales), x, size)
 
 
+def _with_exact_ties(positions: Expr, axis: Axis, method: Method) -> Expr:
+    """Puts a position on a pixel, or halfway between two, if only a rounding error keeps it from there.
+
+    Sizes give exact positions. A scale or a region in float32 stands for any number that rounds to it, such as 0.3.
+    """
+    follows_from_sizes = method.positions == "align_corners" or (axis.is_ratio and method.positions != CROP)
+    # The error grows with the distance over which the scale or the region acts.
+    if axis.region:
+        distance = axis.real(axis.source) * abs(axis.region[0]).maximum(abs(axis.region[1]))
+    elif method.positions == "half_pixel_symmetric":
+        distance = axis.real(axis.source)
+    else:
+        distance = abs(positions) + 1
+    error = distance * (_DOUBLE_ERROR if follows_from_sizes else _FLOAT_ERROR)
+    ties = (positions * 2).apply(UnaryFunction.ROUND) / 2
+    return ties.where(abs(positions - ties) <= error, positions)
+
+
 def _along(builder: GraphBuilder, method: Method, x: Tensor, axis: Axis) -> Tensor:
-    indices = iota(builder, axis.target.size).to(_FLOAT)
+    if not method.kernel:
+        axis = axis.in_float64()
+    indices = axis.real(iota(builder, axis.target.size))
     positions = POSITIONS[method.positions](indices, axis)
     if method.positions != CROP:
         positions = positions.where(axis.scale.not_equal(1), indices)
@@ -192,11 +222,12 @@ def _along(builder: GraphBuilder, method: Method, x: Tensor, axis: Axis) -> Tens
         samples = interpolate(builder, x, axis.index, positions, method.kernel, stretch, method.exclude_outside)
         result = Expr(builder, samples)
     else:
+        positions = _with_exact_ties(positions, axis, method)
         pixels = ROUNDINGS[method.rounding or "floor"](positions)
         if not method.rounding:
             pixels = pixels.where(axis.scale >= 1, ROUNDINGS["ceil"](positions))
         result = Expr(builder, x).take(axis.index, nearest_valid(pixels, axis.source.size))
     if method.positions == CROP:
-        is_inside = (positions >= 0) & (positions <= (axis.source - 1).to(_FLOAT))
+        is_inside = (positions >= 0) & (positions <= axis.real(axis.source - 1))
         result = result.where(is_inside.unsqueeze(*range(1, x.rank - axis.index)), method.extrapolation)
     return result.tensor
