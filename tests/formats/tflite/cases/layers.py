@@ -222,6 +222,9 @@ for corners, centres in np.ndindex(2, 2):
     sampling = {"alignCorners": corners, "halfPixelCenters": centres}
     case("RESIZE_NEAREST_NEIGHBOR", real(1, 3, 4, 2), [9, 8], **sampling)
     case("RESIZE_NEAREST_NEIGHBOR", real(1, 14, 5, 1), fed([23, 1]), **sampling)
+    # The last bit of a position decides a pixel in these.
+    case("RESIZE_NEAREST_NEIGHBOR", real(1, 2, 3, 1), [82, 123], **sampling)
+    case("RESIZE_NEAREST_NEIGHBOR", real(1, 2, 3, 1), [83, 165], **sampling)
 case("RESIZE_NEAREST_NEIGHBOR", tensor("uint8", 1, 2, 2, 3), [4, 4])
 case("RESIZE_BILINEAR", real(1, 5, 4, 2), fed([7, 11]), halfPixelCenters=True)
 case("RESIZE_BILINEAR", real(1, 5, 4, 2), [1, 9], alignCorners=True)

@@ -1,5 +1,7 @@
 """Changing the size of images."""
 
+import numpy as np
+
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.tflite.call import Call
@@ -7,7 +9,7 @@ from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.ops import Interpolation, Sampling, UnaryFunction
-from inferd.graph.shapes import require
+from inferd.graph.shapes import Dim, require
 
 
 def _resize(call: Call, interpolation: Interpolation, sampling: Sampling) -> Tensor:
@@ -30,10 +32,7 @@ def _resize_nearest(call: Call) -> Tensor | Expr:
     x, targets = call.copied(0), call.sizes(1)
     require(x.rank == 4 and len(targets) == 2, "it needs an input of rank 4, and two sizes")
     corners, centres = bool(call.options["align_corners"]), bool(call.options["half_pixel_centers"])
-    repeats = all(
-        isinstance(target, int) and source and target % source == 0
-        for source, target in zip(x.shape[1:3], targets, strict=True)
-    )
+    repeats = all(map(_repeats, x.shape[1:3], targets))
     if not corners and (repeats or not centres) and (x.real_type.is_float or x.dtype.size == 1):
         # With centres, only a repetition is the same as this.
         return _resize(call, Interpolation.FLOOR, Sampling.ASYMMETRIC)
@@ -44,11 +43,20 @@ def _resize_nearest(call: Call) -> Tensor | Expr:
     return result
 
 
+def _repeats(source: Dim, target: Size) -> bool:
+    """Whether `ops.Resize` repeats each pixel equally. A step that is rounded down would start each pixel late."""
+    if not (isinstance(target, int) and source and target and target % source == 0):
+        return False
+    return float(np.float32(source / target)) * target >= source
+
+
 def _nearest(source: Expr, target: Size, corners: bool, centres: bool) -> Expr:
     """In float32, step by step as LiteRT does it: the last bit can decide which pixel is taken."""
     count, real = Expr(source.builder, target), ElementType.FLOAT32
     count = count.checked((count > 0) & (source > 0), "an image must not be empty")
     inset = (count > 1).to(ElementType.INT64) * int(corners)
     scale = (source - inset).to(real) / (count - inset).to(real)
-    positions = (iota(source.builder, target).to(real) + 0.5 * centres) * scale + 0.5 * corners
-    return positions.apply(UnaryFunction.FLOOR).to(ElementType.INT64).minimum(source - 1)
+    positions = (iota(source.builder, target).to(real) + 0.5 * centres) * scale
+    # The half is added in float64, since in float32 the sum would round a position just below a tie up to it.
+    pixels = (positions.to(ElementType.FLOAT64) + 0.5 * corners).apply(UnaryFunction.FLOOR)
+    return pixels.to(ElementType.INT64).minimum(source - 1)
