@@ -8,7 +8,7 @@ from onnx import helper
 
 from inferd.registry import REFERENCE, installed_drivers
 from support.models import assert_close, load, onnx_model
-from support.onnx_graphs import onnx_runtime
+from support.onnx_graphs import assert_answers, onnx_runtime
 
 RANDOM = np.random.default_rng(0)
 MICROSOFT = "com.microsoft"
@@ -117,6 +117,12 @@ def check(case, folder, want=None):
     want = want or onnx_runtime(case.model())(case.inputs.values())
     rest = case.inputs, want, folder, case.tolerance, case.accelerated
     return compare(case.model(), *rest), compare(case.model(with_free_dimensions=True), *rest, DRIVERS - {REFERENCE})
+
+
+def check_at_every_level(case, folder):
+    """On every driver, with fixed and with free dimensions, against ONNX Runtime."""
+    for with_free_dimensions in (False, True):
+        assert_answers(folder, case.model(with_free_dimensions), [[*case.inputs.values()]])
 
 
 def each(*cases):

@@ -6,7 +6,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from inferd.formats.composites.arranging import dilate, iota, move_axis, pad_axis
+from inferd.formats.composites.arranging import dilate, iota, move_axis, pad_axis, reverse
 from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import TO_THE_END, Size
@@ -22,6 +22,7 @@ class Geometry:
     before: Sequence[int]
     after: Sequence[int]
     fit: ops.Fit = ops.Fit.FLOOR
+    may_overhang: bool = False
 
     def check(self, x: Tensor, *others: Sequence[object]) -> None:
         lengths = {len(values) for values in (self.strides, self.dilations, self.before, self.after, *others)}
@@ -29,20 +30,24 @@ class Geometry:
         require(min(*self.strides, *self.dilations) > 0, "strides and dilations must be positive")
 
     def __getitem__(self, axes: slice) -> "Geometry":
-        return Geometry(self.strides[axes], self.dilations[axes], self.before[axes], self.after[axes], self.fit)
+        return Geometry(
+            self.strides[axes], self.dilations[axes], self.before[axes], self.after[axes], self.fit, self.may_overhang
+        )
 
     @property
     def window(self) -> ops.Window:
         """Of one or two axes."""
         (top, left), (bottom, right) = _pair(self.before, 0), _pair(self.after, 0)
-        return ops.Window(_pair(self.strides, 1), _pair(self.dilations, 1), ((top, bottom), (left, right)), self.fit)
+        padding = (top, bottom), (left, right)
+        return ops.Window(_pair(self.strides, 1), _pair(self.dilations, 1), padding, self.fit, self.may_overhang)
 
-    def padding(self, builder: GraphBuilder, axis: int, size: Size, kernel: int) -> tuple[Size, Size]:
-        """Explicit, or as SAME chooses it. What `Fit.CEIL` adds is not in it."""
+    def padding(self, builder: GraphBuilder, axis: int, size: Size, kernel: Size) -> tuple[Size, Size]:
+        """Explicit, or as SAME chooses it. What a last window overhangs is not in it."""
         if self.fit in (ops.Fit.FLOOR, ops.Fit.CEIL):
             return self.before[axis], self.after[axis]
         stride, length = self.strides[axis], Expr(builder, size)
-        total = ((length - 1) // stride * stride + (kernel - 1) * self.dilations[axis] + 1 - length).maximum(0)
+        reach = (Expr(builder, kernel) - 1) * self.dilations[axis]
+        total = ((length - 1) // stride * stride + reach + 1 - length).maximum(0)
         less, more = (total // 2).size, (total - total // 2).size
         return (less, more) if self.fit is ops.Fit.SAME else (more, less)
 
@@ -82,7 +87,10 @@ def convolve(
 ) -> Tensor:
     """Weights are [output channels, *kernel, input channels / groups]. With `output_padding`, it is transposed."""
     geometry.check(x, weights.shape[2:], *([] if output_padding is None else [output_padding]))
-    require(weights.is_fixed, "the weights must have a fixed shape")
+    if not weights.is_fixed:
+        if output_padding is not None:
+            x, weights, geometry = _as_forward(builder, x, weights, geometry, output_padding)
+        return _product_of_patches(builder, x, weights, bias, geometry, groups)
     if x.rank > 4:
         return _sum_over_depth(builder, x, weights, bias, geometry, groups, output_padding)
     op: ops.Operation = ops.Conv(geometry.window, groups)
@@ -90,6 +98,56 @@ def convolve(
         op = ops.ConvTranspose(geometry.window, groups, _pair(output_padding, 0))
     image, kernel = (builder.unsqueeze(operand, [1] * (x.rank == 3)) for operand in (x, weights))
     return builder.squeeze(builder.add(op, image, kernel, *filter(None, [bias])), [1] * (x.rank == 3))
+
+
+def _as_forward(
+    builder: GraphBuilder, x: Tensor, weights: Tensor, geometry: Geometry, output_padding: Sequence[int]
+) -> tuple[Tensor, Tensor, Geometry]:
+    """The input, weights and geometry of the plain convolution that equals a transposed one."""
+    space = range(x.rank - 2)
+    for axis in space:
+        reach = (Expr(builder, builder.size(weights, axis + 1)) - 1) * geometry.dilations[axis]
+        before = reach - geometry.before[axis]
+        after = reach - geometry.after[axis] + output_padding[axis]
+        x = pad_axis(builder, dilate(builder, x, axis + 1, geometry.strides[axis]), axis + 1, before.size, after.size)
+    flipped = reverse(builder, weights, [axis + 1 for axis in space])
+    return x, flipped, Geometry([1] * len(space), geometry.dilations, [0] * len(space), [0] * len(space))
+
+
+def _product_of_patches(
+    builder: GraphBuilder, x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Geometry, groups: int
+) -> Tensor:
+    """A convolution as im2col and a matrix product for each group, which needs no size to be known at load."""
+    batch, *sizes, input_channels = builder.sizes(x)
+    channels, *kernel, group_channels = builder.sizes(weights)
+    require(groups > 0, "there are no groups")
+    fits = (Expr(builder, group_channels) * groups).equal(input_channels) & (Expr(builder, channels) % groups).equal(0)
+    if bias:
+        require(bias.rank == 1, "the bias must be a list")
+        fits &= Expr(builder, channels).equal(builder.size(bias, 0))
+    per_group = (Expr(builder, channels) // groups).checked(fits, "the channels of the operands do not fit").size
+
+    # Each spatial axis becomes two: the windows, and the steps within one.
+    patches, windows = x, []
+    for axis, (size, length) in enumerate(zip(sizes, kernel, strict=True)):
+        before, after = geometry.padding(builder, axis, size, length)
+        slack = Expr(builder, size) + before + after - (Expr(builder, length) - 1) * geometry.dilations[axis] - 1
+        slack = slack.checked((slack >= 0) & (Expr(builder, length) > 0), "the kernel does not fit the input")
+        windows.append((slack // geometry.strides[axis] + 1).size)
+        starts = iota(builder, windows[-1], 0, 2) * geometry.strides[axis]
+        steps = iota(builder, length, 1, 2) * geometry.dilations[axis]
+        padded = pad_axis(builder, patches, 2 * axis + 1, before, after)
+        patches = Expr(builder, padded).take(2 * axis + 1, starts + steps).tensor
+
+    last = patches.rank - 1
+    by_window = Expr(builder, patches).transpose([0, *range(1, last, 2), *range(2, last, 2), last])
+    rows, taps = builder.product([batch, *windows]), builder.product(kernel)
+    depth = builder.product([taps, group_channels])
+    left = by_window.reshape([rows, taps, groups, group_channels]).transpose((2, 0, 1, 3))
+    right = Expr(builder, weights).to(x.real_type).reshape([groups, per_group, depth]).transpose((0, 2, 1))
+    product = left.reshape([groups, rows, depth]).add(ops.Matmul(), right)
+    result = product.transpose((1, 0, 2)).reshape([batch, *windows, channels])
+    return (result + Expr(builder, bias).to(x.real_type) if bias else result).tensor
 
 
 def _sum_over_depth(

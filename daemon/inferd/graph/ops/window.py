@@ -27,6 +27,9 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
     dilations: Pair = (1, 1)
     padding: Padding = NO_PADDING
     fit: Fit = Fit.FLOOR
+    #: Whether the kernel may be wider than the padded input. If it overhangs by less than a stride, there is one
+    #: window. If by less than two strides, there is none, and the output is empty.
+    may_overhang: bool = False
 
     def check(self, kernel: Sequence[int]) -> None:
         require(min(*self.strides, *self.dilations, *kernel) > 0, "strides, dilations and kernel must be positive")
@@ -48,6 +51,8 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
         if size is None:
             return None
         slack = size + sum(self._pads(axis, size, kernel)) - self.extent(axis, kernel)
+        if self.may_overhang and size > 0 and -2 * self.strides[axis] < slack < 0:
+            return 0
         fits = slack >= 0 and (size > 0 or self.fit is Fit.FLOOR)  # explicit padding may be all that there is
         require(fits, f"a size of {size} is too small for a window of {self.extent(axis, kernel)}")
         return slack // self.strides[axis] + 1
@@ -55,7 +60,8 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
     def _pads(self, axis: int, size: int, kernel: int) -> Pair:
         (before, after), stride, extent = self.padding[axis], self.strides[axis], self.extent(axis, kernel)
         if self.fit is Fit.FLOOR:
-            return before, after
+            overhang = extent - (before + size + after)
+            return before, after + (overhang if self.may_overhang and 0 < overhang < stride else 0)
         if self.fit is Fit.CEIL:
             last_start = -(-(size + before + after - extent) // stride) * stride
             if last_start >= size + before:

@@ -21,7 +21,7 @@ from inferd.formats.onnx.table import operator
 from inferd.graph import GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
-from inferd.graph.shapes import require
+from inferd.graph.shapes import compatible, require
 
 #: Far above any real stride, dilation, padding or kernel.
 MAX_WINDOW = 2**24
@@ -43,13 +43,12 @@ def read_geometry(call: Call, axes: int, ceil: bool = False) -> Geometry:
     return Geometry(strides, dilations, pads[:axes], pads[axes:], fit)
 
 
-def _kernel(call: Call, x: Tensor, weights: Tensor) -> tuple[int, ...]:
+def _kernel(call: Call, x: Tensor, weights: Tensor) -> list[Size]:
+    """The weights decide it. Where their size is free, `kernel_shape` is only that of the exporter's example."""
     require(x.rank == weights.rank > 2, f"{x} and {weights} are no image and its weights")
-    if not weights.is_fixed:
-        raise UnsupportedError("weights that have a free dimension")
-    kernel = weights.fixed_shape[2:]
-    require(tuple(call.integers("kernel_shape", ())) in ((), kernel), "kernel_shape is not the weights'")
-    return kernel
+    declared = tuple(call.integers("kernel_shape", ()))
+    require(not declared or compatible(declared, weights.shape[2:]), "kernel_shape is not the weights'")
+    return call.builder.sizes(weights)[2:]
 
 
 def convolution(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
@@ -88,7 +87,7 @@ def conv_transpose(call: Call) -> Tensor:
 
 
 def _crops(
-    call: Call, sizes: Sequence[Size], kernel: Sequence[int], geometry: Geometry, extra: Sequence[int]
+    call: Call, sizes: Sequence[Size], kernel: Sequence[Size], geometry: Geometry, extra: Sequence[int]
 ) -> tuple[Sequence[Size], Sequence[Size]]:
     """What a transposed convolution takes off each end. Negative amounts, only ever at the far end, add to it."""
     wanted = call.integers("output_shape", ())
@@ -97,8 +96,8 @@ def _crops(
     require(len(wanted) in (0, len(kernel), len(kernel) + 2), "output_shape does not fit the input")
     before, after = [], []
     for axis, stride in enumerate(geometry.strides):
-        overhang = (kernel[axis] - 1) * geometry.dilations[axis] + 1 + extra[axis] - stride
-        total = Expr(call.builder, max(overhang, 0))
+        overhang = (Expr(call.builder, kernel[axis]) - 1) * geometry.dilations[axis] + 1 + extra[axis] - stride
+        total = overhang.maximum(0)
         if wanted:
             total = Expr(call.builder, sizes[axis]) * stride + overhang - wanted[axis - len(kernel)]
         first = (total.maximum(0) + int(geometry.fit is not ops.Fit.SAME)) // 2
@@ -181,6 +180,6 @@ def deformable_conv(call: Call) -> Tensor:
         samples *= per_window(4, [area, 1])
     columns = samples.to(x.dtype).reshape([batch, fields, steps, area, field_channels]).transpose((0, 3, 2, 1, 4))
     row = builder.reshape(to_channels_last(builder, weights), [builder.size(weights, 0), 1, steps, -1])
-    op = ops.Conv(groups=call.integer("group", 1))
-    result = columns.reshape([batch, area, steps, channels]).add(op, row, *filter(None, [call.optional(3)]))
-    return to_channels_first(builder, result.reshape([batch, *windows, builder.size(weights, 0)]).tensor)
+    image, unpadded = columns.reshape([batch, area, steps, channels]).tensor, Geometry([1, 1], [1, 1], [0, 0], [0, 0])
+    result = convolve(builder, image, row, call.optional(3), unpadded, call.integer("group", 1))
+    return to_channels_first(builder, builder.reshape(result, [batch, *windows, builder.size(weights, 0)]))

@@ -1,5 +1,6 @@
 """Pools over windows and over whole images."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,27 +12,35 @@ from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.grids import as_real, as_stored
 from inferd.formats.onnx.operators.convolutions import MAX_WINDOW, read_geometry
 from inferd.formats.onnx.table import Results, operator
-from inferd.graph import GraphBuilder, Tensor, ops
+from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
 
 def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
-    kernel, geometry = (
-        call.integers("kernel_shape"),
-        read_geometry(call, x.rank - 2, call.flag("ceil_mode")),
-    )
+    """For an input whose channels are last."""
+    kernel = call.integers("kernel_shape")
+    geometry = read_geometry(call, x.rank - 2, call.flag("ceil_mode"))
     geometry.check(x, kernel)
     require(all(0 < size <= MAX_WINDOW for size in kernel), "kernel_shape is out of range")
-    return kernel, geometry
+    if geometry.fit in (ops.Fit.SAME, ops.Fit.SAME_LOWER):
+        return kernel, geometry
+    # ONNX Runtime takes a window that is wider than the padded input.
+    sides = zip(x.shape[1:-1], geometry.before, geometry.after, kernel, geometry.dilations, strict=True)
+    may_overhang = any(
+        size is None or before + size + after <= (length - 1) * dilation
+        for size, before, after, length, dilation in sides
+    )
+    return kernel, replace(geometry, may_overhang=may_overhang)
 
 
 @operator("MaxPool")
 def max_pool(call: Call) -> Results:
-    builder, (kernel, geometry) = call.builder, _read_window(call, call.input(0))
-    by_columns, real = call.flag("storage_order"), as_real(builder, call.input(0))
+    builder, by_columns = call.builder, call.flag("storage_order")
+    real = as_real(builder, call.input(0))
     x = to_channels_last(builder, real)
+    kernel, geometry = _read_window(call, x)
     pooled = pool(builder, ops.MaxPool, x, kernel, geometry)
     result = as_stored(builder, to_channels_first(builder, pooled), real)
     if not call.wants(1):
@@ -55,14 +64,32 @@ def _mean_with_zeros(builder: GraphBuilder, x: Tensor, kernel: Sequence[int], ge
     return pool(builder, ops.AveragePool, x, kernel, geometry, count_padding=True)
 
 
+def _taps(builder: GraphBuilder, x: Tensor, means: Tensor, kernel: Sequence[int], geometry: Geometry) -> Expr:
+    """What `_mean_with_zeros` divided each sum by: the kernel's taps, less those that lie past the padding."""
+    if geometry.fit is not ops.Fit.CEIL and not geometry.may_overhang:
+        return Expr(builder, builder.product(kernel))
+    taps = Expr(builder, 1)
+    for axis, length in enumerate(kernel):
+        padded = Expr(builder, builder.size(x, axis + 1)) + geometry.before[axis] + geometry.after[axis]
+        starts = iota(builder, builder.size(means, axis + 1), axis + 1, x.rank) * geometry.strides[axis]
+        taps *= ((padded - starts - 1) // geometry.dilations[axis] + 1).minimum(length)
+    return taps
+
+
 def average_channels_last(call: Call, x: Tensor) -> Tensor:
+    builder = call.builder
     kernel, geometry = _read_window(call, x)
-    if call.flag("count_include_pad"):
-        if geometry.fit is ops.Fit.CEIL and max(geometry.dilations) > 1:
-            # ONNX's own test of this counts what lies past the padding, and ONNX Runtime does not.
-            raise UnsupportedError("count_include_pad, ceil_mode and dilations together")
-        return _mean_with_zeros(call.builder, x, kernel, geometry)
-    return pool(call.builder, ops.AveragePool, x, kernel, geometry)
+    if not call.flag("count_include_pad"):
+        return pool(builder, ops.AveragePool, x, kernel, geometry)
+    if geometry.fit is ops.Fit.CEIL and max(geometry.dilations) > 1:
+        # ONNX's own test of this counts what lies past the padding, and ONNX Runtime does not.
+        raise UnsupportedError("count_include_pad, ceil_mode and dilations together")
+    means = _mean_with_zeros(builder, x, kernel, geometry)
+    if call.opset < 19 and geometry.may_overhang and geometry.fit is ops.Fit.FLOOR and max(geometry.strides) > 1:
+        # Until opset 19, ONNX Runtime counts what overhangs as padding too.
+        shares = _taps(builder, x, means, kernel, geometry).to(ElementType.FLOAT32) / math.prod(kernel)
+        return (Expr(builder, means) * shares.to(means.real_type)).tensor
+    return means
 
 
 @operator("AveragePool")
@@ -82,19 +109,23 @@ def _root(total: Expr, p: int) -> Expr:
 
 @operator("LpPool")
 def lp_pool(call: Call) -> Tensor:
-    builder, x = call.builder, call.input(0)
-    (kernel, geometry), (powers, p) = _read_window(call, x), _powers(call, to_channels_last(builder, x))
-    if geometry.fit is ops.Fit.CEIL:  # the same windows, but all of full size
-        settings = zip(geometry.after, geometry.strides, geometry.dilations, kernel, strict=True)
-        after = [min(amount + stride - 1, (size - 1) * dilation) for amount, stride, dilation, size in settings]
-        geometry = replace(geometry, after=after, fit=ops.Fit.FLOOR)
-    total = Expr(builder, _mean_with_zeros(builder, powers.tensor, kernel, geometry)) * builder.product(kernel)
+    builder = call.builder
+    x = to_channels_last(builder, call.input(0))
+    kernel, geometry = _read_window(call, x)
+    powers, p = _powers(call, x)
+    means = _mean_with_zeros(builder, powers.tensor, kernel, geometry)
+    total = Expr(builder, means) * _taps(builder, x, means, kernel, geometry).to(means.dtype)
     return to_channels_first(builder, _root(total, p).to(x.dtype).tensor)
 
 
 def _over_space(x: Expr, reduction: Reduction) -> Expr:
     require(x.tensor.rank >= 2, "the input has no channel axis")
-    return x.reduce(reduction, range(2, x.tensor.rank), keep_dims=True)
+    result = x.reduce(reduction, range(2, x.tensor.rank), keep_dims=True)
+    # A pool before this one may have left nothing. The check is on a size, where it cuts no step in two.
+    builder, sizes = x.builder, x.builder.sizes(result.tensor)
+    has_pixels = Expr(builder, builder.product(builder.sizes(x.tensor)[2:])) > 0
+    last = Expr(builder, sizes[-1]).checked(has_pixels, "the image is empty")
+    return result.reshape([*sizes[:-1], last.size]).reshape(sizes)
 
 
 @operator("GlobalAveragePool")
@@ -116,7 +147,7 @@ def global_lp_pool(call: Call) -> Expr:
 @operator("MaxUnpool")
 def max_unpool(call: Call) -> Expr:
     builder, x = call.builder, call.input(0)
-    (kernel, geometry), sizes = _read_window(call, x), builder.sizes(x)
+    (kernel, geometry), sizes = _read_window(call, to_channels_last(builder, x)), builder.sizes(x)
     if shape := call.optional(2):
         sizes = elements(builder, builder.reshape(shape, [x.rank]))
     else:
