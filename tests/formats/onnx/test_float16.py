@@ -1,5 +1,6 @@
 """Float16 models whose values pass 65504 on the way, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -8,7 +9,7 @@ from inferd.config import ModelSettings
 from inferd.files import ModelFiles
 from inferd.runtime.compiler import Compiler
 from support.models import assert_close, load
-from support.onnx_graphs import assert_answers, each_executor, ints, noise, onnx_runtime, parsed, saved
+from support.onnx_graphs import assert_answers, each_executor, ints, noise, one_node, onnx_runtime, parsed, saved
 
 HALF = np.float16
 #: The square of its outlier is ten times the largest float16.
@@ -145,6 +146,34 @@ def test_a_tied_embedding_table_stays_in_float16(source, tmp_path):
     )
     assert large_constants(tmp_path, model) == {"float16"}
     assert_answers(tmp_path, model, [[ints(7, 0, 2999)]])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize(
+    ("kind", "opset", "shapes", "rest"),
+    [
+        ("Attention", 23, [(1, 2, 3, 8)] * 3, []),
+        ("CenterCropPad", 18, [(5, 4)], [ints(3, 6)]),
+        ("NegativeLogLikelihoodLoss", 13, [(3, 5)], [ints(4, 0, 2)]),
+        ("SoftmaxCrossEntropyLoss", 13, [(3, 5)], [ints(4, 0, 2)]),
+    ],
+)
+def test_functions_in_other_types(kind, opset, shapes, rest, dtype, tmp_path):
+    operands = [noise(*shape, dtype=dtype) for shape in shapes]
+    model, inputs = one_node(kind, *operands, *rest, opset=opset, given=len(shapes))
+    assert_answers(tmp_path, model, [inputs])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize("opset", [9, 13, 18])
+def test_mean_variance_normalization_in_other_types(opset, dtype, tmp_path):
+    """Its old functions add a float32 number to any type, and ONNX Runtime's kernel is for float32 alone."""
+    x = (noise(2, 3, 4, 4) * 30 + 300).astype(dtype)
+    (want,) = onnx_runtime(one_node("MeanVarianceNormalization", x.astype(np.float32), opset=opset)[0])(
+        [x.astype(np.float32)]
+    )
+    for executor in each_executor(tmp_path, one_node("MeanVarianceNormalization", x, opset=opset)[0]):
+        assert_close(executor.run("forward", [x]), [want.astype(dtype)], max(ml_dtypes.finfo(dtype).eps, 1e-5))
 
 
 @pytest.mark.parametrize(

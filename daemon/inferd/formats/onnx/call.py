@@ -82,7 +82,7 @@ class Call:
         return value.items
 
     def wants(self, position: int) -> bool:
-        """Whether the node names that output."""
+        """Whether anything reads that output."""
         return position < len(self._outputs) and bool(self._outputs[position])
 
     def has(self, name: str) -> bool:

@@ -16,6 +16,7 @@ from inferd.formats.onnx.call import Call, Subgraph
 from inferd.formats.onnx.choices import fork
 from inferd.formats.onnx.functions import Function, expandable, expansion
 from inferd.formats.onnx.operators import OPERATORS
+from inferd.formats.onnx.operators.retired import EXPERIMENTAL
 from inferd.formats.onnx.syntax import Attribute, Block, Statement, qualified_name, versions_of
 from inferd.formats.onnx.values import Choice, Value, given
 from inferd.graph import GraphBuilder
@@ -73,6 +74,8 @@ class _Scope:
 
 def _has_changed(name: str, version: int) -> bool:
     """Between that opset and the oldest one whose meanings we know."""
+    if name in EXPERIMENTAL:
+        return False
     return not onnx.defs.has(name, version) or onnx.defs.get_schema(name, _OLDEST_OPSET).since_version > version
 
 

@@ -42,12 +42,13 @@ class Attribute:
 
 
 class Statement:
-    """A node. An empty name is an input or output that is left out."""
+    """A node. An empty name is an input that is left out, or an output that is left out or that nothing reads."""
 
     def __init__(self, proto: onnx.NodeProto, files: ModelFiles) -> None:
         self.domain, self.op_type = canonical_domain(proto.domain), str(proto.op_type)
         self.name, self.overload = qualified_name(self.domain, self.op_type), str(proto.overload)
-        self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
+        self.inputs: tuple[str, ...] = tuple(proto.input)
+        self.outputs: tuple[str, ...] = tuple(proto.output)
         self.attributes = {str(attribute.name): Attribute(attribute, files) for attribute in proto.attribute}
         if len(self.attributes) < len(proto.attribute):
             raise ModelError(f"corrupt file: a {self.name} has one attribute twice")
@@ -80,6 +81,9 @@ class Block:
         self.statements = _in_order(statements)
         read = [*(name for statement in statements for name in statement.reads), *self.outputs]
         self.free_names: list[str] = [name for name in dict.fromkeys(read) if name not in own]
+        unread = own.difference(read)
+        for statement in statements:
+            statement.outputs = tuple("" if name in unread else name for name in statement.outputs)
 
     @cached_property
     def constants(self) -> dict[str, Tensor]:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from inferd.formats.composites.arranging import iota, pad_axis, split, stack
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
@@ -43,8 +45,8 @@ def _unpadded_keys(mask: Expr, batch: Size, keys: Size) -> Expr:
 
 def _attend(
     call: Call, heads: Sequence[Expr], past: Sequence[Expr], mask: Tensor | None, bias: Tensor | None
-) -> tuple[Expr, Expr, Expr]:
-    """From query, key and value, and perhaps the past of the last two: the result, and their present."""
+) -> tuple[Expr, Expr, Expr, Expr]:
+    """From query, key and value, and perhaps the past of the last two: the result, their present, and the scores."""
     builder, (query, key, value) = call.builder, heads
     terms, masked_value = [Expr(builder, bias)] if bias else [], call.real("mask_filter_value", -10000.0)
     if past:
@@ -58,7 +60,8 @@ def _attend(
         is_past = iota(builder, size_of(key, 2)) <= rows + (size_of(past[0], 2) if past else 0)
         # In ONNX Runtime the last query sees every key, also where there are more keys than queries.
         terms.append(penalty(is_past | (rows + 1).equal(size_of(query, 2)), -math.inf, query))
-    return mixed_values(masked(scaled_scores(call, query, key), terms), value), key, value
+    scores = masked(scaled_scores(call, query, key), terms)
+    return mixed_values(scores, value), key, value, scores
 
 
 def _thirds(call: Call, x: Expr, widths: Sequence[Size]) -> list[Expr]:
@@ -72,7 +75,7 @@ def _self_attention(call: Call, merged: Expr, mask: Tensor | None, past: Tensor 
     )
     require(len(widths) == 3 and not (past and past.rank != 5), "qkv_hidden_sizes or the past has the wrong shape")
     heads = [as_heads(part, head_count(call, "num_heads")) for part in _thirds(call, merged, widths)]
-    result, *present = _attend(
+    result, *present, _ = _attend(
         call, heads, [Expr(call.builder, past).take(0, row) for row in (0, 1)] if past else [], mask, bias
     )
     return result, stack(call.builder, [part.tensor for part in present], 0) if call.wants(1) else None
@@ -105,4 +108,6 @@ def multi_head_attention(call: Call) -> Results:
         parts = [x + term if x.tensor.rank == 3 else x for x, term in zip(parts, terms, strict=True)]
     heads = [x if at and x.tensor.rank == 4 else as_heads(x, count) for at, x in enumerate(parts)]
     past = [call.expr(position) for position in (6, 7)] if call.optional(6) else []
-    return _attend(call, heads, past, call.optional(4), call.optional(5))
+    *results, scores = _attend(call, heads, past, call.optional(4), call.optional(5))
+    # Where a key lies in the future, ONNX Runtime shows the lowest finite score.
+    return *results, scores.maximum(float(np.finfo(np.float32).min)) if call.wants(3) else None

@@ -24,6 +24,8 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
+_BEFORE_SOFTMAX, _AFTER_SOFTMAX = 1, 2
+
 
 def _features(x: Expr, start: Size, stop: Size) -> Expr:
     return Expr(x.builder, x.builder.slice(x.tensor, 3, start, stop))
@@ -103,7 +105,7 @@ def _grouped_heads(call: Call, count: int, groups: int) -> list[Expr]:
 def group_query_attention(call: Call) -> Results:
     builder, count, groups = call.builder, head_count(call, "num_heads"), head_count(call, "kv_num_heads")
     require(count % groups == 0, "num_heads must be a multiple of kv_num_heads")
-    refuse_if_set(call, "sliding_window_cache", "qk_output")
+    refuse_if_set(call, "sliding_window_cache")
     if call.integer("smooth_softmax", 0) > 0 or {call.text(f"{x}_quant_type", "NONE") for x in "kv"} != {"NONE"}:
         raise UnsupportedError("smooth_softmax, or a quantised cache")
     query, key, value = _grouped_heads(call, count, groups)
@@ -141,4 +143,15 @@ def group_query_attention(call: Call) -> Results:
         terms.append(
             Expr(builder, pad_axis(builder, bias, -1, 0, (Expr(builder, length) - builder.size(bias, -1)).size))
         )
-    return mixed_values(masked(scores, terms), value), *present
+    scores = masked(scores, terms)
+    return mixed_values(scores, value), *present, _shown_scores(call, scores, is_allowed, total.size)
+
+
+def _shown_scores(call: Call, scores: Expr, is_allowed: Expr, keys: Size) -> Tensor | None:
+    """The scores before the softmax or after it, as `qk_output` says. They are 0 where a key is masked."""
+    stage = call.integer("qk_output", 0)
+    require(stage in (0, _BEFORE_SOFTMAX, _AFTER_SOFTMAX), "qk_output must be 0, 1 or 2")
+    if not (stage and call.wants(3)):
+        return None
+    shown = scores.where(is_allowed, 0) if stage == _BEFORE_SOFTMAX else scores.add(ops.Softmax(3))
+    return call.builder.slice(shown.tensor, 3, 0, keys)

@@ -9,7 +9,7 @@ from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.grids import Grid
 from inferd.formats.onnx.operators.convolutions import conv
 from inferd.formats.onnx.operators.named_activations import named_activation
-from inferd.formats.onnx.operators.normalizations import layer_norm, rms_norm
+from inferd.formats.onnx.operators.normalizations import layer_norm, layer_statistics, rms_norm
 from inferd.formats.onnx.operators.products import gemm, matrix_product, scaled, swapped
 from inferd.formats.onnx.table import Results, operator
 from inferd.graph import ElementType, Tensor, ops
@@ -73,13 +73,19 @@ def fused_conv(call: Call) -> Expr:
 @operator("com.microsoft.SkipLayerNormalization")
 def skip_layer_norm(call: Call) -> Results:
     total = _biased(call, 4) + call.input(1)
-    return layer_norm(total, -1, call.real("epsilon", _EPSILON), call.input(2), call.optional(3)), None, None, total
+    epsilon = call.real("epsilon", _EPSILON)
+    result = layer_norm(total, -1, epsilon, call.input(2), call.optional(3))
+    statistics = layer_statistics(total, -1, epsilon) if call.wants(1) or call.wants(2) else (None, None)
+    return result, *statistics, total
 
 
 @operator("com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_rms_norm(call: Call) -> Results:
     total = _biased(call, 3) + call.input(1)
-    return rms_norm(total, -1, call.real("epsilon", _EPSILON), call.input(2))[0], None, None, total
+    result, factor = rms_norm(total, -1, call.real("epsilon", _EPSILON), call.input(2))
+    # Nothing is subtracted, so the mean counts as zero.
+    mean = full(call.builder, call.builder.sizes(factor.tensor), 0, ElementType.FLOAT32) if call.wants(1) else None
+    return result, mean, factor, total
 
 
 @operator("com.microsoft.EmbedLayerNormalization")

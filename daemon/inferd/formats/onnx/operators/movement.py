@@ -50,9 +50,14 @@ def _split(call: Call) -> list[Tensor]:
 
 @operator("Slice")
 def _slice(call: Call) -> Tensor:
-    builder, x = call.builder, call.input(0)
     starts, stops = listed(call, "starts", 1, 10), listed(call, "ends", 2, 10)
     axes, steps = listed(call, "axes", 3, 10, range(len(starts))), listed(call, "steps", 4, 10, [1] * len(starts))
+    return sliced(call.builder, call.input(0), starts, stops, axes, steps)
+
+
+def sliced(
+    builder: GraphBuilder, x: Tensor, starts: list[Size], stops: list[Size], axes: list[Size], steps: list[Size]
+) -> Tensor:
     require(len(starts) == len(stops) == len(axes) == len(steps), "its lists differ in length")
     if (known_axes := all_known(axes)) is None:
         known_axes = [*range(x.rank)]

@@ -14,6 +14,8 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import compatible, positive_axis, require
 
+_MVN_EPSILON = 1e-9
+
 
 def _epsilon(call: Call) -> float:
     return call.real("epsilon", 1e-5)
@@ -44,8 +46,9 @@ def batch_normalization(call: Call) -> Results:
         parameters = [builder.reshape(parameter, [-1]) for parameter in parameters]
     _one_for_each_channel(x, *parameters)
     scale, shift, *statistics = parameters
-    running = []
-    if call.flag("training_mode"):
+    running, saved = [], []
+    # Before opset 14, a node trains if it has the outputs of training, even if nothing reads them.
+    if call.flag("training_mode") or (call.opset < 14 and call.output_count > 1):
         values, axes = Expr(builder, widened(builder, x)), [0, *range(2, x.rank)]
         mean = values.reduce(Reduction.MEAN, axes, keep_dims=True)
         variance = (values - mean).apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes)
@@ -55,8 +58,10 @@ def batch_normalization(call: Call) -> Results:
             for old, new in zip(statistics, current, strict=True)
         ]
         statistics = [new.tensor for new in current]
+        # As in ONNX Runtime and cuDNN, the saved variance is the inverse of the deviation.
+        saved = [current[0].to(x.dtype), (variance + _epsilon(call)).apply(UnaryFunction.RSQRT).to(x.dtype)]
     result = batch_norm(builder, x, scale, shift, statistics[0], statistics[1], _epsilon(call))
-    return result if result.rank == len(sizes) else builder.reshape(result, sizes), *running
+    return result if result.rank == len(sizes) else builder.reshape(result, sizes), *running, *saved
 
 
 @operator("InstanceNormalization")
@@ -92,6 +97,13 @@ def _inverse_root_mean_square(x: Expr, axis: int, epsilon: float) -> Expr:
     return (x.apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes, True) + epsilon).apply(UnaryFunction.RSQRT)
 
 
+def layer_statistics(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
+    """The mean and the inverse of the deviation, in float32."""
+    values = x.to(ElementType.FLOAT32)
+    mean = values.reduce(Reduction.MEAN, range(positive_axis(axis, x.tensor.rank), x.tensor.rank), keep_dims=True)
+    return mean, _inverse_root_mean_square(values - mean, axis, epsilon)
+
+
 def rms_norm(x: Expr, axis: int, epsilon: float, scale: Tensor) -> tuple[Expr, Expr]:
     """The result, of the scale's type, and the factor that normalised it."""
     wide = Expr(x.builder, widened(x.builder, x.tensor))
@@ -108,15 +120,28 @@ def layer_normalization(call: Call) -> Results:
     result = layer_norm(x, axis, epsilon, call.input(1), call.optional(2))
     if not (call.wants(1) or call.wants(2)):
         return result
-    values = x.to(ElementType.FLOAT32)
-    mean = values.reduce(Reduction.MEAN, range(positive_axis(axis, x.tensor.rank), x.tensor.rank), keep_dims=True)
-    return result, mean, _inverse_root_mean_square(values - mean, axis, epsilon)
+    return result, *layer_statistics(x, axis, epsilon)
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(call: Call) -> Results:
     _check_stash_type(call)
     return rms_norm(call.expr(0), call.integer("axis", -1), _epsilon(call), call.input(1))
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(call: Call) -> Expr:
+    """The function in its schema subtracts two large squares, which loses the variance of data far from zero."""
+    x = Expr(call.builder, widened(call.builder, call.input(0)))
+    if call.opset < 9:
+        axes = [0, 1, 2, 3] if call.flag("across_channels") else [0, 2, 3]
+    else:
+        axes = call.integers("axes", (0, 2, 3)) or [*range(x.tensor.rank)]
+    result = x - x.reduce(Reduction.MEAN, axes, keep_dims=True)
+    if call.opset >= 9 or call.flag("normalize_variance", True):
+        variance = result.apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes, keep_dims=True)
+        result /= variance.apply(UnaryFunction.SQRT) + _MVN_EPSILON
+    return result.to(call.input(0).dtype)
 
 
 @operator("LpNormalization")

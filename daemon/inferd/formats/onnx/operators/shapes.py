@@ -19,7 +19,7 @@ from inferd.graph.shapes import element_count, positive_axis, require
 _MAX_FREE_AXES_TO_SQUEEZE = 4
 
 
-@operator("Identity")
+@operator("Identity", "MemcpyFromHost", "MemcpyToHost")
 def _identity(call: Call) -> Value:
     return call.value(0)
 
