@@ -14,8 +14,6 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import compatible, positive_axis, require
 
-_MVN_EPSILON = 1e-9
-
 
 def _epsilon(call: Call) -> float:
     return call.real("epsilon", 1e-5)
@@ -131,7 +129,7 @@ def rms_normalization(call: Call) -> Results:
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(call: Call) -> Expr:
-    """The function in its schema subtracts two large squares, which loses the variance of data far from zero."""
+    """Its older functions are invalid in float16, and lose the variance of data that lies far from zero."""
     x = Expr(call.builder, widened(call.builder, call.input(0)))
     if call.opset < 9:
         axes = [0, 1, 2, 3] if call.flag("across_channels") else [0, 2, 3]
@@ -140,7 +138,7 @@ def mean_variance_normalization(call: Call) -> Expr:
     result = x - x.reduce(Reduction.MEAN, axes, keep_dims=True)
     if call.opset >= 9 or call.flag("normalize_variance", True):
         variance = result.apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes, keep_dims=True)
-        result /= variance.apply(UnaryFunction.SQRT) + _MVN_EPSILON
+        result /= variance.apply(UnaryFunction.SQRT) + call.real("epsilon", 1e-9)
     return result.to(call.input(0).dtype)
 
 
