@@ -1,4 +1,4 @@
-"""ONNX's own node cases, unmodified: each gives the recorded answer, or is refused by name.
+"""ONNX's own node cases, unmodified: each gives the recorded answer, or is in `refused_node_cases.txt`.
 
 Three recorded answers are not what their graphs compute. Those cases have another judge, and do not count as passed.
 
@@ -15,11 +15,10 @@ import numpy as np
 import pytest
 
 from inferd.graph.errors import UnsupportedError
-from support.models import assert_close, load
+from support.models import ROOT, assert_close, load
 from support.node_cases import CASES, as_array
 
-#: How many cases must give the recorded answer.
-FLOOR = 1979
+REFUSED = frozenset(Path(__file__).with_name("refused_node_cases.txt").read_text().split())
 
 
 def assert_types_and_shapes(got, want):
@@ -108,10 +107,12 @@ def outcome(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_is_right_or_refused(name):
-    outcome(name)
+    assert (outcome(name) == "refused") == (name in REFUSED)
 
 
-def test_enough_pass():
+def test_the_manual_has_the_counts():
     counts = Counter(map(outcome, CASES))
     print(f"of {len(CASES)} cases: {dict(counts)}")
-    assert counts["passed"] >= FLOOR
+    assert counts["refused"] == len(REFUSED)
+    rows = re.findall(r"^\| ([\d,]+) \|", (ROOT / "docs" / "onnx.md").read_text(), re.MULTILINE)
+    assert rows == [f"{counts[kind]:,}" for kind in ("passed", "refused", "disputed")]
