@@ -1,6 +1,7 @@
 """Chooses the arithmetic of a convolution or a fully connected layer, and defines its operands to match."""
 
 import enum
+import math
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +15,8 @@ _BLOCK_MULTIPLE = 32
 _LARGEST_RESCALE = 256
 #: XNNPACK's 4-bit weights are unsigned, around this.
 _NIBBLE_ZERO = 8
+#: The furthest that an 8-bit integer can be from its zero point.
+LARGEST_STEP = 255
 
 
 class Arithmetic(enum.Enum):
@@ -32,7 +35,10 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic:
     x, weights, output = *node.inputs[:2], node.output
     if op.quantize_input:
         lacks_half = isinstance(op, ops.ConvTranspose) and x.dtype is ElementType.FLOAT16
-        return Arithmetic.DYNAMIC if _has_dynamic_kernel(op, weights) and not lacks_half else Arithmetic.FLOAT
+        has_kernel = _has_dynamic_kernel(op, weights) and not lacks_half
+        return (
+            Arithmetic.DYNAMIC if has_kernel and _sums_fit(weights, ElementType.INT32.limits[1]) else Arithmetic.FLOAT
+        )
     if not (x.quantization and weights.quantization and output.quantization):
         return Arithmetic.FLOAT
     products = np.float64(scale_of(x)) * weights.quantization.scale
@@ -42,16 +48,41 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic:
         return Arithmetic.FLOAT
     is_one_grid = weights.quantization.is_per_tensor and weights.dtype in (ElementType.INT8, ElementType.UINT8)
     if is_one_grid and (x.dtype is weights.dtype is ElementType.UINT8 or not _is_symmetric(weights)):
-        return Arithmetic.UNSIGNED if _bias_fits(node) else Arithmetic.FLOAT
-    return Arithmetic.SIGNED if _is_symmetric(weights) and _bias_fits(node) else Arithmetic.FLOAT
+        return Arithmetic.UNSIGNED if _accumulator_suffices(node) else Arithmetic.FLOAT
+    return Arithmetic.SIGNED if _is_symmetric(weights) and _accumulator_suffices(node) else Arithmetic.FLOAT
 
 
-def _bias_fits(node: Node) -> bool:
-    """Whether the integer accumulator holds the bias to a fraction of the output's step."""
-    if len(node.inputs) < 3:
+def _accumulator_suffices(node: Node) -> bool:
+    """Whether an int32 holds the bias to a fraction of the output's step, and no input can then make it wrap."""
+    x, weights = node.inputs[:2]
+    scales, step = _accumulator_scales(x, weights), scale_of(node.output)
+    if not np.all(np.isfinite(real := _real_bias(node))):
+        return False
+    bias = integer_bias(node).astype(np.float64)
+    if np.any(np.abs(bias * scales - real) > step / 8):
+        return False
+    # With a large scale, Arm's kernels shift the accumulator left before they multiply it, by up to this factor.
+    growth = np.maximum(4 * scales / step, 1)
+    return _sums_fit(weights, ElementType.INT32.limits[1] / growth - np.abs(bias))
+
+
+def _sums_fit(weights: Tensor, room: Array | float) -> bool:
+    """Whether each channel's sum of products with 8-bit inputs stays within its room.
+
+    The shape nearly always settles that, and then a worker need not read the weights.
+    """
+    if np.all(math.prod(weights.fixed_shape[1:]) * LARGEST_STEP**2 <= room):
         return True
-    stored = _bias(node, Arithmetic.SIGNED, ElementType.FLOAT32) * _accumulator_scales(*node.inputs[:2])
-    return bool(np.all(np.abs(stored - node.inputs[2].real_value()) <= scale_of(node.output) / 8))
+    return bool(np.all(np.abs(steps_of(weights)).sum(1, np.int64) * LARGEST_STEP <= room))
+
+
+def steps_of(weights: Tensor) -> Array:
+    """Small integer weights less their zero points, as int16, with one row for each output channel."""
+    assert weights.quantization
+    rows = weights.value.reshape(len(weights.value), -1).astype(np.int16)
+    # All blocks of a row have the same zero point.
+    zero_points = np.atleast_1d(weights.quantization.zero_point).astype(np.int16)
+    return rows - zero_points.reshape(len(zero_points), -1)[:, :1]
 
 
 def _is_symmetric(weights: Tensor) -> bool:
@@ -158,10 +189,17 @@ def _accumulator_scales(x: Tensor, weights: Tensor) -> Array:
 
 
 def _bias(node: Node, arithmetic: Arithmetic, floats: ElementType) -> Array:
-    x, weights, *given = node.inputs
-    real = given[0].real_value() if given else np.zeros(weights.fixed_shape[0])
-    if arithmetic is Arithmetic.FLOAT:
-        return real.astype(floats.numpy)
-    if arithmetic is Arithmetic.DYNAMIC:
-        return real.astype(np.float32)
-    return np.rint(real / _accumulator_scales(x, weights)).clip(*ElementType.INT32.limits).astype(np.int32)
+    if arithmetic in ACTIVATION_TYPES:
+        return integer_bias(node)
+    return _real_bias(node).astype(floats.numpy if arithmetic is Arithmetic.FLOAT else np.float32)
+
+
+def _real_bias(node: Node) -> Array:
+    _, weights, *given = node.inputs
+    return given[0].real_value() if given else np.zeros(weights.fixed_shape[0])
+
+
+def integer_bias(node: Node) -> Array:
+    """The value at which each channel's int32 accumulator starts."""
+    steps = np.rint(_real_bias(node) / _accumulator_scales(*node.inputs[:2]))
+    return steps.clip(*ElementType.INT32.limits).astype(np.int32)
