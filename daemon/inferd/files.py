@@ -4,24 +4,23 @@ import errno
 import hashlib
 import os
 import stat
-import sys
-from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from inferd.checksums import stated_digests
 from inferd.graph.errors import ModelError
 from inferd.graph.limits import MAX_FILE_BYTES
+from inferd.sparse import BLOCK, find_gaps
 
 MODEL_SUFFIXES = (".pte", ".tflite", ".onnx")
 CHECKSUM_SUFFIX = ".sha256"
+#: Triton also takes a folder of this name for a model, with the graph in it under the same name.
+ONNX_MODEL = "model.onnx"
 #: What Ultralytics writes beside a `.pte`, which has no room for class names.
 METADATA_FILE = "metadata.yaml"
 
 #: The SHA-256 of each file that a model is made of, by name. None for one that was looked for and is missing.
 Sources = dict[str, str | None]
-
-_BLOCK = 4096
 
 
 class ReadError(ModelError):
@@ -34,6 +33,15 @@ class Status(NamedTuple):
     modified_ns: int
     changed_ns: int
 
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Status":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @property
+    def of_content(self) -> tuple[int, int, int]:
+        """Without the time that `chmod` and `chown` change."""
+        return self.inode, self.size, self.modified_ns
+
 
 #: Differs after any write, replacement or change of permissions. None for a file that is not there.
 Stamp = Status | None
@@ -43,44 +51,53 @@ def is_model_file(path: PurePath) -> bool:
     return path.suffix.lower() in MODEL_SUFFIXES
 
 
+def version_folder(model: Path) -> Path:
+    """The folder that has the model, which may itself be a folder."""
+    return model.parent.parent if model.name == model.parent.name == ONNX_MODEL else model.parent
+
+
 def stamp(path: Path) -> Stamp:
     try:
-        status = path.stat()
-    except OSError:
+        return Status.of(path.stat())
+    except (OSError, ValueError):  # No file can have a name with a null, or one that cannot be encoded.
         return None
-    return Status(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def real_path(path: Path) -> Path:
     """Unlike `Path.resolve`, it raises nothing: not for a loop of links, nor for one that is being replaced."""
     try:
         return Path(os.path.realpath(path))
-    except OSError:
+    except (OSError, ValueError):
         return path.absolute()
 
 
-def _first_hole(path: Path) -> int:
-    """The offset of the first block that was never written, or one at or past the end if there is none."""
-    with suppress(OSError), path.open("rb") as file:
-        # Preallocated blocks count as data for as long as their zeros are in the page cache.
-        with suppress(OSError):
-            os.fdatasync(file)
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return os.lseek(file.fileno(), 0, os.SEEK_HOLE)
-    return sys.maxsize
+def checksum_files(model: PurePath) -> list[str]:
+    """The names of a model's own checksum files, which may list its other files too."""
+    return [model.name + CHECKSUM_SUFFIX, model.stem + CHECKSUM_SUFFIX]
+
+
+def incomplete_copy(name: str, offset: int) -> ModelError:
+    return ModelError(
+        f"{name} has bytes that were never written, from offset {offset}: its copy is incomplete. "
+        f"If those zeros are meant, put its checksum into {name}{CHECKSUM_SUFFIX}"
+    )
 
 
 class ModelFiles:
     """Reads a model and the files beside it, and records what it looked at.
 
     Files are copied into memory and never mapped, since `cp` over a mapped file is a SIGBUS. One is refused if it
-    does not match its `.sha256`; or, if it has none, if it was given its size and not all of its content.
+    does not match its `.sha256`; or, if it has none, if it has space that was reserved and never written.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         #: By name in the model's folder, as each was just before it was read. Checksum files are among them.
         self.stamps: dict[str, Stamp] = {}
+        #: By name: the checksum files that vouch for a file.
+        self.checksums: dict[str, list[str]] = {}
+        #: By name: the holes of the files that no checksum vouches for. Only the format can tell what they mean.
+        self.holes: dict[str, list[range]] = {}
         self._contents: dict[str, bytes | None] = {}
         self._digests: Sources = {}
 
@@ -117,19 +134,21 @@ class ModelFiles:
     def _check(self, name: str, content: bytes) -> None:
         if stated := self._stated_digests(name):
             actual = self._digests[name] = hashlib.sha256(content).hexdigest()
-            for digest, file in stated.items():
+            for file, digest in stated:
                 if digest != actual:
                     raise ModelError(f"{name} has the SHA-256 {actual}, and {file} asks for {digest}")
-        elif bytes(_BLOCK) in content and (offset := _first_hole(self.path.parent / name)) < len(content):
-            raise ModelError(
-                f"{name} has bytes that were never written, from offset {offset}: its copy is incomplete. "
-                f"If it is only stored sparsely, put its checksum into {name}{CHECKSUM_SUFFIX}"
-            )
+            self.checksums[name] = [file for file, _ in stated]
+        elif bytes(BLOCK) in content:
+            holes, reserved = find_gaps(self.path.parent / name)
+            if reserved:
+                raise incomplete_copy(name, reserved[0].start)
+            if holes:
+                self.holes[name] = holes
 
-    def _stated_digests(self, name: str) -> dict[str, str]:
-        """Each with the file that states it: its own, or one of the model's, which may list several files."""
-        own, stated = name + CHECKSUM_SUFFIX, dict[str, str]()
-        for file in dict.fromkeys([own, self.path.name + CHECKSUM_SUFFIX, self.path.stem + CHECKSUM_SUFFIX]):
+    def _stated_digests(self, name: str) -> list[tuple[str, str]]:
+        """Each after the file that states it: its own, or one of the model's, which may list several files."""
+        own, stated = name + CHECKSUM_SUFFIX, list[tuple[str, str]]()
+        for file in dict.fromkeys([own, *checksum_files(self.path)]):
             if (content := self._read(file)) is None:
                 continue
             digests, all_digests = stated_digests(content, name)
@@ -137,7 +156,7 @@ class ModelFiles:
                 digests = all_digests  # an only one may name the file as it was called elsewhere
                 if len(digests) != 1:
                     raise ModelError(f"{file} holds no SHA-256 for {name}")
-            stated |= dict.fromkeys(digests, file)
+            stated += [(file, digest) for digest in digests]
         return stated
 
     def _read(self, name: str) -> bytes | None:

@@ -136,13 +136,11 @@ def test_a_preallocated_file_that_is_filled_out_of_order(live, reserve):
         file.write(NEW)
 
 
-def test_zeros_that_were_written_are_no_hole_and_a_checksum_vouches_for_a_sparse_file(models, tmp_path):
-    put(models / "dense.onnx", content := mean_adder(0).SerializeToString())
-    subprocess.run(["cp", "--sparse=always", models / "dense.onnx", models / "sparse.onnx"], check=True)
-    with serving(models, tmp_path, ONLY_INOTIFY) as daemon:
-        assert (daemon.amount("dense"), daemon.amount("sparse")) == (0, None)
-        put(models / "sparse.onnx.sha256", sha256(content).encode())
-        eventually(lambda: daemon.amount("sparse") == 0)
+def test_a_whole_file_that_is_stored_sparsely(models, tmp_path):
+    put(tmp_path / "dense.onnx", mean_adder(0).SerializeToString())
+    subprocess.run(["cp", "--sparse=always", tmp_path / "dense.onnx", models / "m.onnx"], check=True)
+    with serving(models, tmp_path) as daemon:
+        assert daemon.amount("m") == 0
 
 
 @pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")

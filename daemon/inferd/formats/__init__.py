@@ -3,8 +3,9 @@
 from importlib import import_module
 
 from inferd.files import MODEL_SUFFIXES, ModelFiles, is_model_file
+from inferd.formats.holes import check_holes
 from inferd.graph.builder import Evaluator
-from inferd.graph.errors import ModelError, OperandError
+from inferd.graph.errors import ModelError, OperandError, UnsupportedError
 from inferd.graph.model import Model
 from inferd.graph.validation import validate
 
@@ -19,6 +20,12 @@ def read_model(files: ModelFiles, evaluate: Evaluator) -> Model:
         model: Model = reader.read(files, evaluate)
     except OperandError as error:
         raise ModelError(f"invalid model: {error}") from error
+    except ModelError as error:
+        if isinstance(error, UnsupportedError) or not files.holes:
+            raise
+        name, holes = next(iter(files.holes.items()))
+        raise ModelError(f"{error}; {name} has bytes that were never written, from offset {holes[0].start}") from error
+    check_holes(files)
     for method in model.methods.values():
         validate(method.graph)
     return model

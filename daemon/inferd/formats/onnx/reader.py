@@ -19,7 +19,7 @@ from inferd.graph.model import Method, Model, Port, Signature, Vision
 
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
-    parsed = _parse(files.model())
+    parsed = parse(files.model())
     class_labels = extract_class_labels(parsed.graph)
     lowering = Lowering(parsed, files)
     metadata = {entry.key: entry.value for entry in parsed.metadata_props}
@@ -46,7 +46,7 @@ def _ports(names: Sequence[str], tensors: Sequence[Tensor]) -> tuple[Port, ...]:
     return ports
 
 
-def _parse(content: bytes) -> onnx.ModelProto:
+def parse(content: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(content)
     except (DecodeError, UnicodeDecodeError):

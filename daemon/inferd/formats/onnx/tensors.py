@@ -54,7 +54,8 @@ def read_constant(proto: onnx.TensorProto, files: ModelFiles) -> Tensor:
         raise UnsupportedError(f"tensor '{proto.name}' in segments")
     try:
         if proto.data_location == onnx.TensorProto.EXTERNAL:
-            return Tensor.constant(_from_bytes(_external_bytes(proto, files), dtype, shape))
+            *_, data = external_bytes(proto, files)
+            return Tensor.constant(_from_bytes(data, dtype, shape))
         if proto.HasField("raw_data"):
             return Tensor.constant(_from_bytes(memoryview(proto.raw_data), dtype, shape))
         if dtype in (ElementType.INT4, ElementType.UINT4):
@@ -79,15 +80,17 @@ def read_sparse(proto: onnx.SparseTensorProto, files: ModelFiles) -> Tensor:
     return Tensor.constant(dense.reshape(shape))
 
 
-def _external_bytes(proto: onnx.TensorProto, files: ModelFiles) -> memoryview:
+def external_bytes(proto: onnx.TensorProto, files: ModelFiles) -> tuple[str, int, memoryview]:
+    """The file that has the tensor, its offset there, and its bytes."""
     fields = {entry.key: entry.value for entry in proto.external_data}
     location, offset = str(fields.get("location", "")), int(fields.get("offset", 0))
     if (content := files.beside(location)) is None:
         raise ModelError(f"tensor '{proto.name}' is in {location}, which does not exist")
     length = int(fields.get("length", max(len(content) - offset, 0)))
     data = region(memoryview(content), offset, length, location)
-    # Without a length, other tensors may follow this one in the file.
-    return data if "length" in fields else data[: _stored_size(element_type(proto.data_type), tuple(proto.dims))]
+    if "length" not in fields:  # Other tensors may follow this one in the file.
+        data = data[: _stored_size(element_type(proto.data_type), tuple(proto.dims))]
+    return location, offset, data
 
 
 def _stored_size(dtype: ElementType, shape: tuple[int, ...]) -> int:

@@ -1,0 +1,51 @@
+"""Where the weights of an ONNX model lie in its files."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+import numpy as np
+import onnx
+
+from inferd.files import ModelFiles
+from inferd.formats.onnx.reader import parse
+from inferd.formats.onnx.tensors import external_bytes
+from inferd.formats.storage import MAX_SETTING_BYTES, Span
+
+_NOT_TRAINED = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+#: Protobuf's parser gives no offsets, so a tensor is found by so many of its first bytes.
+_SOUGHT_BYTES = 256
+
+
+def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
+    content, position = files.model(), 0
+    spans = defaultdict[str, list[Span]](list)
+    for tensor in _tensors(parse(content).graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            location, offset, data = external_bytes(tensor, files)
+            spans[str(PurePath(location))].append(Span.of(offset, len(data), tensor.dims))
+            continue
+        stored = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
+        if len(stored) > MAX_SETTING_BYTES and (start := content.find(stored[:_SOUGHT_BYTES], position)) >= 0:
+            position = start + len(stored)
+            if tensor.data_type not in _NOT_TRAINED:
+                spans[files.path.name].append(Span.of(start, len(stored), tensor.dims))
+    return spans
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """In the order in which protobuf writes them."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.TENSOR:
+                yield attribute.t
+            elif attribute.type == onnx.AttributeProto.FLOATS:
+                yield _as_stored(attribute.floats)
+            elif attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _tensors(attribute.g)
+    yield from graph.initializer
+
+
+def _as_stored(floats: Sequence[float]) -> onnx.TensorProto:
+    """Linear models and trees keep their weights in lists, which are stored with a tag before each number."""
+    return onnx.TensorProto(raw_data=onnx.AttributeProto(floats=floats).SerializeToString())

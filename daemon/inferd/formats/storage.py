@@ -1,0 +1,71 @@
+"""Where a model's weights lie in its files. That tells a whole copy from one that only parses."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from inferd.files import ModelFiles
+from inferd.graph.errors import ModelError
+
+#: A constant of at most this size is a shape, an axis or an epsilon, which training leaves as it is.
+MAX_SETTING_BYTES = 16
+
+#: So many bytes of a file's last weights count towards its tail.
+_TAIL_BYTES = 16
+_CHUNK = 2**16
+
+
+class Span(NamedTuple):
+    """The bytes of one stored tensor."""
+
+    start: int
+    stop: int
+    #: A vector is one row.
+    row_bytes: int
+
+    @classmethod
+    def of(cls, start: int, size: int, shape: Sequence[int]) -> "Span":
+        sizes = [each for each in shape if each > 1]
+        return cls(start, start + size, max(size // math.prod(sizes[:-1]), 1))
+
+    @property
+    def is_vector(self) -> bool:
+        return self.row_bytes == self.stop - self.start
+
+
+def weight_spans(files: ModelFiles) -> dict[str, list[Span]] | None:
+    """By file name. None for a `.pte`, whose delegates keep their weights in blobs, and for a damaged file."""
+    if (suffix := files.path.suffix.lower()) not in (".onnx", ".tflite"):
+        return None
+    try:
+        spans: dict[str, list[Span]] = import_module(f"{__package__}{suffix}.storage").weight_spans(files)
+    except (ModelError, ValueError):
+        return None
+    return spans
+
+
+def tail_digest(files: ModelFiles, name: str) -> str | None:
+    """A digest of the file from its last weights on, which an overwrite that was cut off leaves as they were.
+
+    None if the file has no weights.
+    """
+    content = files.beside(name) or b""
+    if name == files.path.name and (spans := weight_spans(files)) is not None:
+        weights = [range(span.start, span.stop) for span in spans.get(name, ())]
+    else:
+        weights = [range(len(content))]
+    # Zeros say nothing: they are padding, or they are zeros in every version.
+    for each in sorted(weights, key=lambda each: each.stop, reverse=True):
+        if end := _end_without_zeros(content, each):
+            return hashlib.sha256(memoryview(content)[max(end - _TAIL_BYTES, each.start) :]).hexdigest()
+    return None
+
+
+def _end_without_zeros(content: bytes, part: range) -> int | None:
+    for stop in range(part.stop, part.start, -_CHUNK):
+        start = max(stop - _CHUNK, part.start)
+        if length := len(content[start:stop].rstrip(b"\0")):
+            return start + length
+    return None

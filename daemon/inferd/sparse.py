@@ -1,0 +1,62 @@
+"""The parts of a file that were never written, as the file system knows them."""
+
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+BLOCK = 4096
+
+_FS_IOC_FIEMAP = 0xC020660B
+#: Its fields are the start, the length, flags, and the numbers of extents that were found and that there is room for.
+_FIEMAP = struct.Struct("=QQIII4x")
+#: Its fields are the offset in the file, the offset on the disk, the length, and flags.
+_EXTENT = struct.Struct("=QQQ16xI12x")
+_EXTENT_UNWRITTEN = 0x800
+_STAT_BLOCK = 512
+
+
+class Gaps(NamedTuple):
+    """Both kinds of gap read as zeros."""
+
+    #: These have no disk space. A sparse copy leaves them for zeros, and `truncate` for what is still to come.
+    holes: list[range]
+    #: These have disk space that was reserved with `fallocate`, which no whole copy leaves unwritten.
+    reserved: list[range]
+
+
+def find_gaps(path: Path) -> Gaps:
+    """A file system that does not tell has none."""
+    gaps = Gaps([], [])
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        # Reserved blocks count as data for as long as their zeros are in the page cache.
+        with suppress(OSError):
+            os.fdatasync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for gap in _unwritten(file):
+            (gaps.reserved if _is_reserved(file, gap) else gaps.holes).append(gap)
+    return gaps
+
+
+def _unwritten(file: BinaryIO) -> Iterator[range]:
+    size, offset = os.fstat(file.fileno()).st_size, 0
+    while offset < size and (start := file.seek(offset, os.SEEK_HOLE)) < size:
+        try:
+            offset = file.seek(start, os.SEEK_DATA)
+        except OSError:  # No data follows.
+            offset = size
+        yield range(start, offset)
+
+
+def _is_reserved(file: BinaryIO, gap: range) -> bool:
+    request = bytearray(_FIEMAP.pack(gap.start, len(gap), 0, 0, 1) + bytes(_EXTENT.size))
+    try:
+        fcntl.ioctl(file, _FS_IOC_FIEMAP, request)
+    except OSError:  # tmpfs and network file systems give only the sum of a file's blocks.
+        status = os.fstat(file.fileno())
+        return status.st_blocks * _STAT_BLOCK >= status.st_size
+    *_, flags = _EXTENT.unpack_from(request, _FIEMAP.size)
+    return bool(flags & _EXTENT_UNWRITTEN)
