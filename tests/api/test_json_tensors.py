@@ -18,6 +18,8 @@ from inferd.config.schema import Server
 from inferd.errors import BadRequestError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
+from inferd.modelfiles.interface import Interface
+from inferd.modelfiles.triton_config import TritonConfig
 from inferd.runtime.shared_memory import TensorBuffer
 
 TYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16", "INT8": "int8", "UINT64": "uint64", "BOOL": "bool"}
@@ -27,14 +29,14 @@ def request(data, shape, datatype="FP32", rest=""):
     return f'{{"inputs":[{{"data" : {data},"name":"x","datatype":"{datatype}","shape":{list(shape)}}}]{rest}}}'.encode()
 
 
-def signature(shape, datatype="FP32"):
+def interface(shape, datatype="FP32"):
     port = Port("x", ElementType(TYPES[datatype]), (None,) * len(shape))
-    return Signature((port,), (port,))
+    return Interface.of(Signature((port,), (port,)), TritonConfig())
 
 
 def decoded(data, shape, datatype="FP32", rest=""):
     body = Body([request(data, shape, datatype, rest)])
-    return asyncio.run(decode_request(body, None, signature(shape, datatype), Regions(Server()))).inputs[0].joined()
+    return asyncio.run(decode_request(body, None, interface(shape, datatype), Regions(Server()))).inputs[0].joined()
 
 
 def outcome(*arguments, is_sliced):
@@ -92,7 +94,7 @@ def test_only_tensors_may_be_long():
 
 def test_a_large_tensor_is_decoded_copied_and_encoded_between_other_work():
     values = np.random.default_rng(0).normal(size=(500, 1000)).astype(np.float32)
-    values[7, 7], values[400, 9], ports = np.nan, -np.inf, signature(values.shape)
+    values[7, 7], values[400, 9], ports = np.nan, -np.inf, interface(values.shape)
 
     async def turns_during(work):
         task, turns = asyncio.create_task(work), 0
@@ -107,7 +109,9 @@ def test_a_large_tensor_is_decoded_copied_and_encoded_between_other_work():
             decode_request(Body([request(json.dumps(values.tolist()), values.shape)]), None, ports, Regions(Server()))
         )
         slots = await turns_during((buffer := TensorBuffer()).gather(asked.inputs * 30))
-        parts, _ = await turns_during(encode_reply(asked, "m", 1, ports.outputs, buffer.read(slots)[-1:], None))
+        parts, _ = await turns_during(
+            encode_reply(asked, "m", 1, ports.signature.outputs, buffer.read(slots)[-1:], None)
+        )
         buffer.close()
         return json.loads(b"".join(parts))["outputs"][0]["data"]
 

@@ -19,7 +19,7 @@ def test_what_a_scan_finds_skips_and_ignores(models):
     for name in names.split():
         put(models / name)
     put(models / os.fsdecode(b"\xff.onnx"))
-    scan = scan_directory(models)
+    scan = scan_directory(models, lambda name: None)
     found = {
         (name, version): each.conflict or str(each.path.relative_to(models))
         for name, versions in scan.models.items()

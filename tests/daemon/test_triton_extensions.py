@@ -13,7 +13,6 @@ import tritonclient.http as triton
 import tritonclient.http.aio
 from tritonclient.utils import InferenceServerException, shared_memory
 
-from inferd.repository.triton_config import TritonConfig
 from support.daemon import eventually, put, serving
 from support.models import adder
 from support.vision import colour_classifier
@@ -67,11 +66,6 @@ def region(client):
     shared_memory.destroy_shared_memory_region(handle)
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_a_comment_in_the_config_ends_with_its_line(line_end):
-    assert TritonConfig.from_text(CONFIG.replace("\r\n", line_end).encode()).max_batch_size == 4
-
-
 def tensor(x):
     return [triton.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)]
 
@@ -91,7 +85,7 @@ def test_a_triton_repository_serves_as_it_is(daemon, client):
     assert not {"dynamic_batching", "sequence_batching"} & client.get_model_config("adder").keys()
     put(daemon.models / "later.onnx", adder(1))
     daemon.entry("later", "READY")
-    assert daemon.log.count("are ignored: dynamic_batching.preferred_batch_size, input.format, instance_group\n") == 1
+    assert daemon.log.count("are ignored: dynamic_batching.preferred_batch_size, instance_group\n") == 1
 
 
 @pytest.mark.parametrize("binary", [True, False])

@@ -1,4 +1,4 @@
-"""Which versions serve, and when the files of one are taken to belong together."""
+"""Which versions serve."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,6 @@ import pytest
 
 from inferd.config.schema import Latest
 from inferd.files import real_path
-from inferd.repository.mixtures import Mixtures
 from inferd.repository.policy import Standing, surplus, to_restore, wanted
 
 UNTRIED, ARRIVING, LOADED, REFUSED = Standing
@@ -44,17 +43,6 @@ def test_what_is_wanted_and_what_can_go(policy, found, serving, goal, can_go):
 )
 def test_what_is_restored_of_version_2(found, restored):
     assert to_restore("latest", found, set(), {2}) == restored
-
-
-def test_files_wait_for_the_rest_unless_they_are_the_rest():
-    def wait(old, new, age, now):
-        sources = ({"graph": digests[0], "weights": digests[1], "missing": None} for digests in (old, new))
-        return mixtures.seconds_to_wait("m", *sources, age, now)
-
-    mixtures = Mixtures()
-    assert [wait("aa", "aa", 1, 0), wait("aa", "bb", 1, 0), wait("aa", "ba", 1, 0)] == [0, 0, 4]
-    assert [wait("aa", "ba", 5, 10), wait("ba", "bb", 1, 20), wait("bb", "cb", 1, 30)] == [0, 0, 4]
-    assert [wait("bb", "cb", 5, 40), wait("cb", "cc", 1, 9999)] == [0, 4]
 
 
 def test_a_link_that_vanishes_while_it_is_followed(tmp_path, monkeypatch):

@@ -34,6 +34,8 @@ class Call:
         "_rows",
         "_service",
         "hold",
+        "interface",
+        "labels",
         "method",
         "model",
         "signature",
@@ -61,7 +63,7 @@ class Call:
 
     @property
     def max_batch_size(self) -> int:
-        return max_batch_size(self._service.catalog, self.model, self.method)
+        return max_batch_size(self.model, self.method, self.interface)
 
     async def read(self) -> list[Bytes]:
         service = self._service
@@ -74,10 +76,10 @@ class Call:
 
     async def infer(self, inputs: Sequence[Pieces], wishes: jobs.Wishes) -> jobs.Inference | None:
         """None if a version with another signature has taken over, for which the inputs must be made anew."""
-        service, signature = self._service, self.signature
+        service, interface, signature = self._service, self.interface, self.signature
         if self._changes != service.catalog.changes:
             self._find()
-        while self.signature is signature or self.signature == signature:
+        while self.interface is interface or (self.interface, self.signature) == (interface, signature):
             try:
                 request = jobs.Request(self.method, inputs, self._arrived, wishes)
                 self._inference = await service.dispatcher.infer(self.model, request)
@@ -88,7 +90,7 @@ class Call:
         return None
 
     def classify(self, port: Port, array: Array, count: int) -> tuple[tuple[int, ...], list[str]]:
-        return best_classes(port, array, count, bool(self.max_batch_size), self._service.catalog.labels(self.model))
+        return best_classes(port, array, count, bool(self.max_batch_size), self.labels)
 
     def reply(self, response: Response) -> Response:
         self.hold.count(sum(map(len, response.parts)))
@@ -98,3 +100,4 @@ class Call:
         catalog = self._service.catalog
         (self.model, self.method), self._changes = catalog.find(*self._address), catalog.changes
         self.signature = self.model.description.methods[self.method]
+        self.interface, self.labels = self.model.interfaces[self.method], self.model.side_files.labels

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from inferd.api.body import Body
 from inferd.api.json_tensors import from_text, from_values
@@ -15,7 +16,8 @@ from inferd.api.regions import Regions, Window
 from inferd.api.sequences import MAX_ID_LENGTH, sequence_request
 from inferd.api.tensors import DATATYPES, from_bytes
 from inferd.errors import BadRequestError
-from inferd.graph.model import Port, Signature
+from inferd.graph.model import Port
+from inferd.modelfiles.interface import Interface
 from inferd.runtime.pieces import Pieces
 from inferd.scheduling.jobs import Wishes
 
@@ -74,7 +76,7 @@ class Output(msgspec.Struct, frozen=True):
 
 class InferRequest(msgspec.Struct, frozen=True):
     id: str | None
-    #: In the model's order.
+    #: In the model's order, and with the shapes that it takes.
     inputs: list[Pieces]
     outputs: list[Output]
     wishes: Wishes = Wishes()
@@ -93,12 +95,13 @@ def _checked_length(header: str, body_size: int) -> int:
 
 
 async def decode_request(
-    content: Body, json_length: str | None, signature: Signature, regions: Regions
+    content: Body, json_length: str | None, interface: Interface, regions: Regions
 ) -> InferRequest:
     """Raises `BadRequestError`, or `OperandError` for a shape that the model does not take."""
+    signature = interface.signature
     split = len(content) if json_length is None else _checked_length(json_length, len(content))
     if json_length and not split:
-        return _raw(content, signature)
+        return _raw(content, interface)
     text, lifted = lift_data(await content.take_joined(split))
     try:
         body = _decode_plainly(text)
@@ -108,21 +111,30 @@ async def decode_request(
     inputs = await _inputs(body.inputs, lifted, content, signature.inputs, regions)
     return InferRequest(
         body.id,
-        inputs,
-        _outputs(body.outputs, parameters.binary_data_output, signature.outputs, regions),
+        for_model(inputs, interface),
+        _outputs(body.outputs, parameters.binary_data_output, interface, regions),
         _wishes(parameters) if body.parameters else _NO_WISHES,
         sum([tensor.nbytes for tensor in inputs]) - binary_bytes if lifted or regions.is_in_use else 0,
     )
 
 
-def _raw(content: Body, signature: Signature) -> InferRequest:
+def for_model(inputs: list[Pieces], interface: Interface) -> list[Pieces]:
+    """Gives a client's inputs the shapes that the model takes."""
+    for position, reshape in interface.input_reshapes.items():
+        inputs[position] = replace(inputs[position], shape=reshape.apply(inputs[position].shape))
+    return inputs
+
+
+def _raw(content: Body, interface: Interface) -> InferRequest:
     """The body is the bytes of the only input."""
+    signature = interface.signature
     if len(signature.inputs) != 1 or (port := signature.inputs[0]).shape.count(None) > 1:
         raise BadRequestError(f"{JSON_LENGTH} is 0, which needs a model with one input and at most one free dimension")
     free = len(content) // (port.dtype.size * math.prod(size for size in port.shape if size is not None) or 1)
     port.check_shape(shape := tuple(free if size is None else size for size in port.shape))
     tensor = from_bytes(port.name, content.take(len(content)), port.dtype, shape)
-    return InferRequest(None, [tensor], [Output(position, True) for position in range(len(signature.outputs))])
+    outputs = [Output(position, True) for position in interface.default_outputs]
+    return InferRequest(None, for_model([tensor], interface), outputs)
 
 
 def _typed(document: Any) -> RequestBody:
@@ -197,12 +209,12 @@ async def _inputs(
 
 
 def _outputs(
-    tensors: Sequence[NamedTensor] | None, as_bytes: bool, ports: Sequence[Port], regions: Regions
+    tensors: Sequence[NamedTensor] | None, as_bytes: bool, interface: Interface, regions: Regions
 ) -> list[Output]:
     if not tensors:
-        return [Output(position, as_bytes) for position in range(len(ports))]
+        return [Output(position, as_bytes) for position in interface.default_outputs]
     outputs = []
-    for tensor, position in zip(tensors, _positions(tensors, ports, "output"), strict=True):
+    for tensor, position in zip(tensors, _positions(tensors, interface.signature.outputs, "output"), strict=True):
         own = tensor.parameters or TensorParameters()
         if (window := _window(own, regions)) and own.classification:
             raise BadRequestError(f"output '{tensor.name}': classification cannot go to shared memory")

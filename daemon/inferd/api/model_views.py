@@ -6,6 +6,8 @@ from inferd.api.series import Series
 from inferd.api.tensors import DATATYPES
 from inferd.config.schema import Latest, VersionPolicy
 from inferd.graph.model import Port
+from inferd.graph.shapes import Shape
+from inferd.modelfiles.interface import Interface, has_free_first_axes, published
 from inferd.repository import Catalog
 from inferd.scheduling.served import ServedModel
 
@@ -14,41 +16,28 @@ def metadata(catalog: Catalog, name: str, model: ServedModel, method: str) -> di
     def described(port: Port) -> dict[str, object]:
         return {"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": port.published_shape}
 
-    signature = model.description.methods[method]
+    interface = model.interfaces[method]
     return {
         "name": name,
         "versions": [str(version) for version in sorted(catalog.versions(model.name))],
         "platform": model.description.platform,
-        "inputs": [*map(described, signature.inputs)],
-        "outputs": [*map(described, signature.outputs)],
+        "inputs": [*map(described, interface.signature.inputs)],
+        "outputs": [described(interface.signature.outputs[position]) for position in interface.default_outputs],
     }
 
 
-def max_batch_size(catalog: Catalog, model: ServedModel, method: str) -> int:
-    """0 unless the first axis of every tensor is free, and has been declared a batch."""
-    if model.batching.get(method, "") is None:
-        size = model.settings.max_batch
-    elif not (size := triton.max_batch_size if (triton := catalog.side_files.triton.get(model.name)) else 0):
-        return 0
-    signature = model.description.methods[method]
-    return (
-        size
-        if signature.inputs and all(port.shape[:1] == (None,) for port in signature.inputs + signature.outputs)
-        else 0
-    )
+def max_batch_size(model: ServedModel, method: str, interface: Interface) -> int:
+    """0 unless the first axis of every tensor is a batch."""
+    if model.batching.get(method, "") is None and has_free_first_axes(interface.signature):
+        return model.settings.max_batch
+    return interface.max_batch_size
 
 
-def configuration(catalog: Catalog, name: str, model: ServedModel, method: str) -> dict[str, object]:
+def configuration(name: str, model: ServedModel, method: str) -> dict[str, object]:
     """perf_analyzer takes the mere presence of a kind of batching for its use."""
-    signature, settings, rows = (
-        model.description.methods[method],
-        model.settings,
-        max_batch_size(catalog, model, method),
-    )
-
-    def described(port: Port) -> dict[str, object]:
-        dims = port.published_shape[bool(rows) :]
-        return {"name": port.name, "data_type": f"TYPE_{DATATYPES.encode(port.dtype)}", "dims": dims}
+    interface, settings = model.interfaces[method], model.settings
+    signature, triton = interface.signature, interface.config
+    rows = max_batch_size(model, method, interface)
 
     view = {
         "name": name,
@@ -56,13 +45,40 @@ def configuration(catalog: Catalog, name: str, model: ServedModel, method: str) 
         "backend": "inferd",
         "version_policy": _version_policy(settings.versions),
         "max_batch_size": rows,
-        "input": [*map(described, signature.inputs)],
-        "output": [*map(described, signature.outputs)],
+        "input": [_input_view(interface, position, rows) for position in range(len(signature.inputs))],
+        "output": [_output_view(interface, position, rows) for position in interface.default_outputs],
+        "default_model_filename": triton.model_filename or "",
+        "parameters": {key: {"string_value": value} for key, value in triton.parameters.items()},
     }
     if signature.state:
         view["sequence_batching"] = {"max_sequence_idle_microseconds": round(settings.sequence_timeout * 1e6)}
     elif model.batching.get(method, "") is None:
         view["dynamic_batching"] = {"max_queue_delay_microseconds": round(settings.batch_delay * 1e6)}
+    return view
+
+
+def _input_view(interface: Interface, position: int, rows: int) -> dict[str, object]:
+    port, reshape = interface.signature.inputs[position], interface.input_reshapes.get(position)
+    layout = next((entry.format for entry in interface.config.inputs if entry.name == port.name), None)
+    return _port_view(port, reshape.target if reshape else None, rows) | {"format": layout or "FORMAT_NONE"}
+
+
+def _output_view(interface: Interface, position: int, rows: int) -> dict[str, object]:
+    port, reshape = interface.signature.outputs[position], interface.output_reshapes.get(position)
+    file = next((entry.label_filename for entry in interface.config.outputs if entry.name == port.name), None)
+    return _port_view(port, reshape.source if reshape else None, rows) | {"label_filename": file or ""}
+
+
+def _port_view(port: Port, model_shape: Shape | None, rows: int) -> dict[str, object]:
+    """With a batch, the shapes leave it out."""
+    first = 1 if rows else 0
+    view: dict[str, object] = {
+        "name": port.name,
+        "data_type": f"TYPE_{DATATYPES.encode(port.dtype)}",
+        "dims": port.published_shape[first:],
+    }
+    if model_shape is not None:
+        view["reshape"] = {"shape": published(model_shape)[first:]}
     return view
 
 

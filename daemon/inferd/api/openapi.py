@@ -50,7 +50,9 @@ def _picture(**fields: _Schema) -> _Schema:
 _ANY, _EMPTY = {"type": "object"}, _json(_object())
 _DATATYPE = {"enum": [*map(DATATYPES.encode, DATATYPES), "BYTES"]}
 _PORT = _object(name=_TEXT, datatype=_DATATYPE, shape=_list(_WHOLE))
-_CONFIG_PORT = _object(name=_TEXT, data_type=_TEXT, dims=_list(_WHOLE))
+_CONFIG_PORT = _object(
+    name=_TEXT, data_type=_TEXT, dims=_list(_WHOLE), reshape_=_ANY, format_=_TEXT, label_filename_=_TEXT
+)
 _OUTPUT = _object(name=_TEXT, datatype=_DATATYPE, shape=_list(_WHOLE), data_={"type": "array"}, parameters_=_ANY)
 _REPLY = _object(model_name=_TEXT, model_version=_TEXT, id_=_TEXT, outputs=_list(_OUTPUT))
 _METADATA = _object(name=_TEXT, versions=_list(_TEXT), platform=_TEXT, inputs=_list(_PORT), outputs=_list(_PORT))
@@ -62,6 +64,8 @@ _CONFIG = _object(
     max_batch_size=_WHOLE,
     input=_list(_CONFIG_PORT),
     output=_list(_CONFIG_PORT),
+    default_model_filename=_TEXT,
+    parameters=_ANY,
     sequence_batching_=_ANY,
     dynamic_batching_=_ANY,
 )

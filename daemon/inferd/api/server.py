@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 from inferd import __version__
@@ -19,6 +20,7 @@ from inferd.config import Address, Config
 from inferd.http.connection import Clients
 from inferd.http.server import HttpServer
 from inferd.machine.memory import trim_heap
+from inferd.restarting import keep_running
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.timers import is_set_within
 from inferd.scheduling.upkeep import keep_up
@@ -61,8 +63,12 @@ async def serve(
         trim_heap()
         async with asyncio.TaskGroup() as tasks:
             # They go on during the drain, in which a worker may still have to be replaced.
-            chores = [tasks.create_task(service.repository.run()), tasks.create_task(supervision.run())]
-            chores.append(tasks.create_task(keep_up(service.dispatcher, lambda: service.config)))
+            upkeep = partial(keep_up, service.dispatcher, lambda: service.config)
+            chores = [
+                tasks.create_task(service.repository.run()),
+                tasks.create_task(keep_running("reporting to systemd", supervision.run)),
+                tasks.create_task(keep_running("the scheduler's upkeep", upkeep)),
+            ]
             adoption = tasks.create_task(_adopt(manager.sockets, service, server))
             await stop.wait()
             adoption.cancel()

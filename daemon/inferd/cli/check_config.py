@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import click
 
@@ -12,8 +11,8 @@ from inferd.config import Config
 from inferd.config.loading import Source, config_from
 from inferd.config.origins import Setting, daemon_settings, model_settings
 from inferd.log import printable
-from inferd.repository.layout import Scan, first_scan
-from inferd.repository.side_files import SideFileReader
+from inferd.repository.layout import Scan
+from inferd.repository.side_files import DirectoryReader, Listing
 
 _REMARK_COLUMN = 48
 
@@ -23,13 +22,13 @@ def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
     config = config_from(sources)
     Gate(config.server)
     root = config.repository.path
-    scan = first_scan(root) if root else Scan()
-    side_files = SideFileReader(root or Path()).read(scan, config, (), {})
-    for warning in (*scan.problems(), *side_files.problems(), *_oddities(config, scan)):
+    listing = DirectoryReader(root).read_first(config) if root else Listing(Scan())
+    scan = listing.scan
+    for warning in (*listing.problems(), *_oddities(config, scan)):
         click.echo(printable(f"Warning: {warning}"), err=True)
     if is_quiet:
         return
-    tables = {name: each.settings for name, each in side_files.triton.items()}
+    tables = {name: each.settings for name, each in listing.triton.items()}
     config, sources = config.with_tables(tables), [Source("config.pbtxt", {"models": tables}), *sources]
     _show(daemon_settings(config, sources))
     for name in sorted(scan.models.keys() | config.models.keys()):

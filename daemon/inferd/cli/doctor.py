@@ -26,7 +26,7 @@ from inferd.machine.cpus import clock_domains, read_topology
 from inferd.machine.memory import available_memory, default_budget, format_size, memory_limit
 from inferd.machine.thermal import read_thermals
 from inferd.registry import driver_type, installed_drivers
-from inferd.repository.layout import first_scan
+from inferd.repository.side_files import DirectoryReader
 
 _SECONDS_FOR_A_DRIVER = 60
 _THROTTLING_FIXES = {"under_voltage": "use a stronger power supply"}
@@ -139,7 +139,7 @@ def _models(root: Path | None) -> Iterator[Finding]:
         yield Finding("no directory is set", "give DIR, or --config with repository.path")
         return
     try:
-        scan = first_scan(root)
+        scan = DirectoryReader(root).read_first(Config()).scan
     except ConfigError as error:
         yield Finding(str(error), "make it, and let this user read it", is_fault=True)
         return

@@ -9,33 +9,37 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferd.api.body import Body
-from inferd.api.inference import InferRequest, Output, decode_request
+from inferd.api.inference import InferRequest, Output, decode_request, for_model
 from inferd.api.regions import Regions
 from inferd.config.schema import Server
 from inferd.errors import ConfigError
 from inferd.graph import Array
 from inferd.graph.model import Signature
+from inferd.modelfiles.interface import Interface
+from inferd.modelfiles.triton_config import TritonConfig
 from inferd.runtime.executor import Executor
 from inferd.runtime.pieces import Pieces
 
 
-def read_request(signature: Signature, arguments: Sequence[str]) -> InferRequest:
+def read_request(interface: Interface, arguments: Sequence[str]) -> InferRequest:
     """No output is binary, whatever a file asks for."""
     try:
         if len(arguments) == 1 and arguments[0].lower().endswith(".json"):
             request = asyncio.run(
-                decode_request(Body([Path(arguments[0]).read_bytes()]), None, signature, Regions(Server()))
+                decode_request(Body([Path(arguments[0]).read_bytes()]), None, interface, Regions(Server()))
             )
             return replace(request, outputs=[replace(each, is_binary=False) for each in request.outputs])
-        everything = [Output(position) for position in range(len(signature.outputs))]
-        return InferRequest(None, [*map(Pieces.of, _read_arrays(signature, arguments))], everything)
+        everything = [Output(position) for position in interface.default_outputs]
+        inputs = [*map(Pieces.of, _read_arrays(interface.signature, arguments))]
+        return InferRequest(None, for_model(inputs, interface), everything)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None
 
 
 def given_or_invented(executor: Executor, method: str, arguments: Sequence[str]) -> list[Array]:
     if arguments:
-        return [tensor.joined() for tensor in read_request(executor.description.methods[method], arguments).inputs]
+        interface = Interface.of(executor.description.methods[method], TritonConfig())
+        return [tensor.joined() for tensor in read_request(interface, arguments).inputs]
     if (inputs := executor.accepted_noise(method)) is None:
         raise ConfigError("the model rejects invented input, so give it some in files")
     return inputs

@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from inferd.config import Config
-from inferd.files import is_model_file
-from inferd.labels import OutputLabels
+from inferd.files import is_model_file, version_folder
 from inferd.log import configure_logging
-from inferd.repository.side_files import SideFileReader
-from inferd.runtime.model_file import ModelFile
+from inferd.modelfiles.interface import Interface
+from inferd.modelfiles.side_files import SideFiles
+from inferd.modelfiles.triton_config import TritonConfig
+from inferd.repository.layout import Found
+from inferd.repository.side_files import DirectoryReader
+from inferd.runtime.model_file import ModelFile, OfflineModel
 
 
 def open_model(path: Path, config: Config) -> ModelFile:
@@ -15,13 +18,18 @@ def open_model(path: Path, config: Config) -> ModelFile:
     return ModelFile(path, config, owns_process=True)
 
 
-def labels_for(file: ModelFile, config: Config) -> OutputLabels:
+def side_files_for(file: ModelFile, config: Config) -> SideFiles:
     """As a daemon would find them. A folder's only model may also be served as that folder."""
-    path, folder = file.path, file.path.parent
+    path, folder = file.path, version_folder(file.path)
     home = folder.parent if folder.name == str(file.version) and folder.parent.name == file.name else folder
     is_bare = home.name != file.name or (path.stem == file.name and path.with_suffix(".labels.txt").exists())
-    reader = SideFileReader(folder if is_bare else home.parent)
-    labels = reader.labels_of(file.name, path, config, None if is_bare else reader.triton_of(file.name)[0])
-    if is_bare and not labels and sum(map(is_model_file, folder.iterdir())) == 1:
-        return SideFileReader(folder.parent).labels_of(folder.name, path, Config(), None)
-    return labels
+    found = Found(path, folder)
+    side_files = DirectoryReader(folder if is_bare else home.parent).side_files_of(file.name, found, config).content
+    if is_bare and not side_files.labels and sum(map(is_model_file, folder.iterdir())) == 1:
+        return DirectoryReader(folder.parent).side_files_of(folder.name, found, Config()).content
+    return side_files
+
+
+def interface_for(model: OfflineModel, side_files: SideFiles) -> Interface:
+    is_default = model.method == model.executor.description.method(None)
+    return Interface.of(model.signature, side_files.triton if is_default else TritonConfig())

@@ -13,7 +13,7 @@ import numpy as np
 
 from inferd.api.replies import best_classes, encode_reply
 from inferd.cli.inputs import read_request
-from inferd.cli.offline import labels_for
+from inferd.cli.offline import interface_for, side_files_for
 from inferd.config import Config
 from inferd.errors import ConfigError
 from inferd.graph import Array
@@ -33,13 +33,16 @@ def run_once(
         _on_picture(file, config, method, Path(arguments[0]), output)
         return
     model = file.load(method)
-    ports, request = model.signature.outputs, read_request(model.signature, arguments)
-    outputs = model.executor.run(model.method, [tensor.joined() for tensor in request.inputs])
+    side_files = side_files_for(file, config)
+    interface = interface_for(model, side_files)
+    ports, request = interface.signature.outputs, read_request(interface, arguments)
+    inputs = [tensor.joined() for tensor in request.inputs]
+    outputs = interface.outputs_for_client(model.executor.run(model.method, inputs))
     if output:
         with _naming(output):
             _save(output, {ports[each.position].name: outputs[each.position] for each in request.outputs})
         return
-    classify = partial(best_classes, has_batch=False, files=labels_for(file, config))
+    classify = partial(best_classes, has_batch=bool(interface.max_batch_size), files=side_files.labels)
     parts, _ = asyncio.run(encode_reply(request, model.name, model.version, ports, outputs, classify))
     click.echo(b"".join(parts))
 
@@ -48,7 +51,7 @@ def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Pa
     with _naming(picture):
         content = picture.read_bytes()
     model = file.load(method)
-    recipe = make_recipe(model.name, model.signature, file.settings.image, labels_for(file, config))
+    recipe = make_recipe(model.name, model.signature, file.settings.image, side_files_for(file, config).labels)
     tensor, framing = to_input(content, recipe.intake, config.server.max_image_pixels)
     found = predictions(recipe, model.executor.run(model.method, [tensor]), framing, Wanted())
     if output:

@@ -2,6 +2,5 @@
 
 from inferd.repository.catalog import Catalog, IndexEntry
 from inferd.repository.lifecycle import ModelRepository
-from inferd.repository.triton_config import TritonConfig
 
-__all__ = ["Catalog", "IndexEntry", "ModelRepository", "TritonConfig"]
+__all__ = ["Catalog", "IndexEntry", "ModelRepository"]

@@ -5,13 +5,17 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from inferd.files import Stamp, stamp
+from inferd.modelfiles.side_files import SideFiles
 from inferd.repository.writers import Writers
 
 Stamps = dict[Path, Stamp]
 
-_SETTLE_SECONDS = 0.25
+#: A file is read only once it has stayed as it is for so long.
+SETTLE_SECONDS = 0.25
+
 _LONGEST_PAUSE = 24 * 3600
 
 
@@ -45,23 +49,48 @@ class Look:
             return cls(stamps, None)
         if written := next(filter(writers.__contains__, stamps), None):
             return cls(stamps, Delay(f"{written.name} is still open for writing", 1, is_brief=False))
-        wait = _SETTLE_SECONDS - seconds_unchanged(stamps)
+        wait = SETTLE_SECONDS - seconds_unchanged(stamps)
         return cls(stamps, Delay("its files have only just changed", wait) if wait > 0 else None)
+
+
+@dataclass
+class Reading:
+    """What a compiler has seen of a version's files. It is filled in also if the compiler refuses them."""
+
+    path: Path
+    #: For every file that was looked at, missing ones too.
+    stamps: Stamps = field(default_factory=dict)
+    #: By name: the checksum files that vouch for a file, and the digest of its tail if it has new bytes.
+    checksums: dict[str, list[str]] = field(default_factory=dict)
+    tails: dict[str, str | None] = field(default_factory=dict)
+
+
+class Circumstances(NamedTuple):
+    """What an objection to a version's side files depends on, apart from its files."""
+
+    #: The version that it would take over from, which may be itself.
+    predecessor: int | None
+    has_newer_pending: bool
 
 
 @dataclass(eq=False)
 class Attempt:
+    """The last try to load a version."""
+
     path: Path
     #: Of every file that the load looked at, missing ones too.
     stamps: Stamps = field(default_factory=dict)
+    side_files: SideFiles = field(default_factory=SideFiles)
     #: False once the version is to be tried again.
     holds: bool = True
     refusal: str | None = None
     lacks_memory: bool = False
+    #: If its files were objected to, it is tried again when these change.
+    circumstances: Circumstances | None = None
     #: For a failure that may not be the files': the wait before the next try, and when that ends.
     pause: float = 0
     retry_at: float = math.inf
-    #: Until then, files that stay as they are wait for the others of their model.
+    #: Until then, a model waits for its side files, or they for it.
     not_before: float = 0
 
     def retry_later(self, now: float, least: float) -> None:
@@ -74,5 +103,5 @@ class Attempt:
         if self.holds:
             return None
         if not look.delay and look.stamps == self.stamps and now < self.not_before:
-            return Delay("only some of its files have been replaced", self.not_before - now)
+            return Delay("its other files may still follow", self.not_before - now)
         return look.delay

@@ -14,11 +14,9 @@ from inferd.repository import policy
 from inferd.repository.attempts import Attempt, Delay
 from inferd.repository.layout import Scan
 from inferd.repository.policy import Standing
-from inferd.repository.side_files import SideFiles
+from inferd.repository.side_files import Listing
+from inferd.repository.snapshots import Key
 from inferd.scheduling.served import ServedModel
-
-#: A model's name, and a version.
-Key = tuple[str, int]
 
 
 class IndexEntry(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -29,9 +27,12 @@ class IndexEntry(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class Catalog:
-    def __init__(self, config: Config, scan: Scan) -> None:
-        #: The config has the keys that the side files add.
-        self.config, self.scan, self.side_files = config, scan, SideFiles()
+    def __init__(self, config: Config, listing: Listing) -> None:
+        #: It has the keys that each `config.pbtxt` adds.
+        self.config = config
+        self.listing = listing
+        #: The models into whose folder a model's file is being written.
+        self.receiving: set[str] = set()
         #: The models that a client has had unloaded.
         self.unloaded: set[str] = set()
         #: By name, then version. No inner one is empty.
@@ -45,6 +46,13 @@ class Catalog:
         #: By name and outcome.
         self.loads = Counter[tuple[str, str]]()
 
+    @property
+    def scan(self) -> Scan:
+        return self.listing.scan
+
+    def serving_keys(self) -> set[Key]:
+        return {(name, version) for name, versions in self.serving.items() for version in versions}
+
     def models(self) -> list[ServedModel]:
         return [model for versions in self.serving.values() for model in versions.values()]
 
@@ -52,7 +60,7 @@ class Catalog:
         return self.serving.get(name, {})
 
     def labels(self, model: ServedModel) -> OutputLabels:
-        return self.side_files.labels.get((model.name, model.version), {})
+        return model.side_files.labels
 
     def add(self, model: ServedModel) -> None:
         self.serving.setdefault(model.name, {})[model.version] = model
@@ -104,13 +112,22 @@ class Catalog:
         attempt = self.attempts.get((name, version))
         return (
             found.conflict
-            or self.side_files.faults.get(name)
+            or self.listing.side_files[name, version].fault
             or (attempt.refusal if attempt and attempt.holds else None)
         )
 
     def standings(self, name: str) -> dict[int, Standing]:
         lingering = {version: Standing.LOADED for version in self.versions(name) if (name, version) in self.lingering}
         return {version: self._standing(name, version) for version in self.scan.models.get(name, ())} | lingering
+
+    def has_newer_pending(self, name: str, version: int) -> bool:
+        """Whether a higher version that the policy would serve is on its way, or has been refused."""
+        rule, serving = self.policy(name), self.versions(name)
+        return name in self.receiving or any(
+            standing in (Standing.ARRIVING, Standing.REFUSED) or other not in serving
+            for other, standing in self.standings(name).items()
+            if other > version and policy.chosen(rule, [other])
+        )
 
     def is_loading(self, name: str) -> bool:
         """Whether a version that the policy wants has files that are still to be tried."""

@@ -12,8 +12,8 @@ from inferd.graph.errors import ModelError
 from inferd.machine.cpus import Topology
 from inferd.machine.memory import default_budget
 from inferd.planning.verdict import Verdict
-from inferd.repository.attempts import Stamps
-from inferd.repository.catalog import Key
+from inferd.repository.attempts import Reading
+from inferd.repository.snapshots import Key
 from inferd.runtime import messages
 from inferd.runtime.channel import Delivery
 from inferd.runtime.child import ChildEndedError
@@ -28,26 +28,29 @@ async def compile_in_child(
     spawner: Spawner,
     config: Config,
     key: Key,
-    path: Path,
-    stamps: Stamps,
+    reading: Reading,
     *,
     serving: Sources | None = None,
     earlier: Sources | None = None,
+    known_digests: frozenset[str] | None = None,
     may_be_tuned: bool = True,
 ) -> ServedModel | None:
     """None if the files are those that are `serving`. With `earlier`, their plan is taken from the cache.
 
-    Raises `ModelError` for a refusal, and `ProcessError` for what may pass. Adds the files that it read to `stamps`.
+    Raises `ModelError` for a refusal, and `ProcessError` for what may pass. Fills in `reading`.
     """
-    settings = config.settings_for(key[0])
-    job = replace(_job(config, path, settings), serving=serving, earlier=earlier, may_be_tuned=may_be_tuned)
+    path, settings = reading.path, config.settings_for(key[0])
+    job = _job(config, path, settings)
+    job = replace(job, serving=serving, earlier=earlier, known_digests=known_digests, may_be_tuned=may_be_tuned)
     reply, descriptors = await _call(spawner, job)
     assert isinstance(reply, messages.Compiled | messages.Unchanged | messages.Refused)
-    stamps.update({path.parent / file: stamp for file, stamp in reply.stamps.items()})
+    reading.stamps.update({path.parent / file: stamp for file, stamp in reply.stamps.items()})
     if isinstance(reply, messages.Refused):
         raise (ProcessError if reply.may_pass else ModelError)(reply.reason)
+    reading.checksums = reply.checksums
     if isinstance(reply, messages.Unchanged):
         return None
+    reading.tails = reply.tails
     return ServedModel(*key, path, reply.sources, settings, reply.description, _only(descriptors), reply.was_cached)
 
 

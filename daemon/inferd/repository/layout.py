@@ -3,13 +3,13 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
-from inferd.errors import ConfigError
-from inferd.files import is_model_file, real_path
+from inferd.files import ONNX_MODEL, is_model_file, real_path
 
 # `/v2/models/stats` is a route of the protocol.
 _RESERVED_NAME = "stats"
@@ -21,7 +21,9 @@ class Found:
     """One version of a model."""
 
     path: Path
-    #: Why it cannot be loaded: other files claim to be the same version.
+    #: The folder that stands for the version. For a bare file, it is the model directory.
+    folder: Path
+    #: Why it cannot be loaded: other files claim to be the same version, or the one that is named is missing.
     conflict: str | None = None
 
 
@@ -34,6 +36,13 @@ class Scan:
     unreadable: set[str] = field(default_factory=set)
     #: Those in which a change matters.
     folders: list[Path] = field(default_factory=list)
+    #: Those below the model directory.
+    version_folders: set[Path] = field(default_factory=set)
+    #: Every model file that has been seen, served or not.
+    files: set[Path] = field(default_factory=set)
+
+    def skip(self, name: str, text: str) -> None:
+        self.skipped[_printable(name)].append(_printable(text))
 
     def has(self, name: str, version: int, path: Path) -> bool:
         return version in self.models.get(name, ()) and self.models[name][version].path == path
@@ -43,65 +52,88 @@ class Scan:
         return [*filter(None, conflicts), *(text for texts in self.skipped.values() for text in texts)]
 
 
-def scan_directory(root: Path) -> Scan:
-    """Raises `OSError` if the directory itself cannot be read."""
-    return _Scanner(root).run()
+def scan_directory(root: Path, model_filename: Callable[[str], str | None]) -> Scan:
+    """Raises `OSError` if the directory itself cannot be read.
 
-
-def first_scan(root: Path) -> Scan:
-    """Raises `ConfigError` instead."""
-    try:
-        return scan_directory(root)
-    except OSError as error:
-        raise ConfigError(f"cannot read the model directory {root}: {error.strerror}") from None
+    `model_filename` is asked once about each model's folder, for the file that its configuration names.
+    """
+    return _Scanner(root, model_filename).run()
 
 
 class _Scanner:
-    def __init__(self, root: Path) -> None:
-        self._root, self._scan = root, Scan()
-        self._claims: dict[tuple[str, int], list[Path]] = defaultdict(list)
+    def __init__(self, root: Path, model_filename: Callable[[str], str | None]) -> None:
+        self._root, self._model_filename = root, model_filename
+        self._scan = Scan()
+        self._claims: dict[tuple[str, int], list[Found]] = defaultdict(list)
 
     def run(self) -> Scan:
         files, folders = self._list(self._root)
         for file in files:
-            self._claim(file.stem, 1, [file])
+            self._claim(file.stem, 1, [Found(file, self._root)])
         for folder in folders:
             self._model_folder(folder)
-        for (name, version), paths in sorted(self._claims.items()):
-            names = " and ".join(map(self._show, paths))
-            conflict = f"{names} claim to be the same version: keep one" if len(paths) > 1 else None
-            self._scan.models.setdefault(name, {})[version] = Found(paths[0], conflict)
+        for (name, version), (found, *others) in sorted(self._claims.items()):
+            if others:
+                names = " and ".join(self._show(each.path) for each in (found, *others))
+                found = replace(found, conflict=f"{names} claim to be the same version: keep one")
+            self._scan.models.setdefault(name, {})[version] = found
         # A link changes when it is pointed elsewhere, and when its target does. It may lead through others.
-        links = [path for path in (*chain(*self._claims.values()), *self._scan.folders) if os.path.islink(path)]  # noqa: PTH114
-        self._scan.folders += [folder for link in links for folder in _folders_behind(link)]
+        paths = [*(found.path for found in chain(*self._claims.values())), *self._scan.folders]
+        self._scan.folders += [folder for link in filter(os.path.islink, paths) for folder in _folders_behind(link)]
         return self._scan
 
     def _model_folder(self, folder: Path) -> None:
-        files, versions = self._try_list(folder.name, folder)
-        self._claim(folder.name, 1, files)
-        for version in versions:
-            files, deeper = self._try_list(folder.name, version)
-            if re.fullmatch("[1-9][0-9]{0,17}", version.name):
-                self._claim(folder.name, int(version.name), files)
+        name, named = folder.name, self._model_filename(folder.name)
+        files, subfolders = self._try_list(name, folder)
+        if not named or files or os.path.lexists(folder / named):
+            self._version_folder(name, 1, folder, files, named)
+        for subfolder in subfolders:
+            if subfolder.name == (named or ONNX_MODEL):
+                continue
+            files, deeper = self._try_list(name, subfolder)
+            if re.fullmatch("[1-9][0-9]{0,17}", subfolder.name):
+                is_claimed = self._version_folder(name, int(subfolder.name), subfolder, files, named)
             else:
-                self._skip(folder.name, files, "its folder's name is not a version number, such as 1")
-            for inner in deeper if not files else ():
-                self._skip(folder.name, self._try_list(folder.name, inner)[0], "it lies too deep")
+                self._skip(name, files, "its folder's name is not a version number, such as 1")
+                is_claimed = bool(files)
+            for inner in deeper if not is_claimed else ():
+                self._skip(name, self._try_list(name, inner)[0], "it lies too deep")
 
-    def _claim(self, name: str, version: int, files: list[Path]) -> None:
-        """Of several files in a folder, the one called `model` is meant."""
-        chosen = [file for file in files if file.stem.lower() == "model"] or files
+    def _version_folder(self, name: str, version: int, folder: Path, files: list[Path], named: str | None) -> bool:
+        """Of several files, the one that is named is meant, or else the one called `model`. False if it has none."""
+        path = folder / (named or ONNX_MODEL)
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises without permission)
+        if is_folder:
+            self._try_list(name, path)
+            path /= ONNX_MODEL
+        is_there = bool(named or is_folder) and os.path.lexists(path)
+        if named:
+            missing = None if is_there else f"config.pbtxt names {self._show(path)}, which does not exist"
+            self._scan.folders.append(path.parent)
+            chosen = [Found(path, folder, missing)]
+        else:
+            called_model = [file for file in files if file.stem.lower() == "model"] + [path] * is_there
+            chosen = [Found(file, folder) for file in called_model or files]
+        if self._claim(name, version, chosen):
+            others = [file for file in files if all(file != found.path for found in chosen)]
+            self._skip(name, others, f"{chosen[0].path.relative_to(folder)} is served instead")
+        return bool(chosen)
+
+    def _claim(self, name: str, version: int, chosen: list[Found]) -> bool:
+        files = [found.path for found in chosen]
         if name == _RESERVED_NAME:
             self._skip(name, files, f"a model cannot be called '{name}'")
-        elif any(_printable(text) != text for text in (name, *(file.name for file in chosen))):
+        elif any(_printable(text) != text for text in (name, *(file.name for file in files))):
             self._skip(name, files, "its name is not UTF-8")
         elif chosen:
             self._claims[name, version] += chosen
-            self._skip(name, [file for file in files if file not in chosen], f"{chosen[0].name} is served instead")
+            self._scan.files.update(files)
+            return True
+        return False
 
     def _skip(self, name: str, files: list[Path], why: str) -> None:
         for file in files:
-            self._scan.skipped[_printable(name)].append(f"{self._show(file)} is skipped: {why}")
+            self._scan.skip(name, f"{self._show(file)} is skipped: {why}")
 
     def _try_list(self, name: str, folder: Path) -> tuple[list[Path], list[Path]]:
         try:
@@ -110,7 +142,7 @@ class _Scanner:
             pass  # removed since its parent was listed
         except OSError as error:
             self._scan.unreadable.add(name)
-            self._scan.skipped[_printable(name)].append(f"cannot read {self._show(folder)}: {error.strerror}")
+            self._scan.skip(name, f"cannot read {self._show(folder)}: {error.strerror}")
         return [], []
 
     def _list(self, folder: Path) -> tuple[list[Path], list[Path]]:
@@ -118,7 +150,11 @@ class _Scanner:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
         folders = [entry for entry in entries if os.path.isdir(entry)]  # noqa: PTH112 (Path's raises without permission)
         self._scan.folders.append(folder)
-        return [entry for entry in entries if is_model_file(entry) and entry not in folders], folders
+        files = [entry for entry in entries if is_model_file(entry) and entry not in folders]
+        self._scan.files.update(files)
+        if folder != self._root:
+            self._scan.version_folders.add(folder)
+        return files, folders
 
     def _show(self, path: Path) -> str:
         return _printable(str(path.relative_to(self._root)))

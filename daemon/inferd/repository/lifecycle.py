@@ -6,22 +6,26 @@ import math
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from inferd.config import Config
 from inferd.errors import BadRequestError, NotFoundError
 from inferd.files import real_path
+from inferd.graph import InferdError
+from inferd.modelfiles.triton_config import TritonConfig
 from inferd.repository.attempts import Attempt, Look
-from inferd.repository.catalog import Catalog, Key
-from inferd.repository.last_good import LastGood
-from inferd.repository.layout import Scan, first_scan, scan_directory
+from inferd.repository.catalog import Catalog
+from inferd.repository.layout import Scan
 from inferd.repository.loader import Loader
 from inferd.repository.placement import Placer
 from inferd.repository.promotion import Promoter
-from inferd.repository.side_files import SideFileReader, SideFiles
-from inferd.repository.triton_config import TritonConfig
+from inferd.repository.side_files import DirectoryReader, Listing
+from inferd.repository.snapshots import Key, Snapshots
 from inferd.repository.tuning import Tuner
+from inferd.repository.update_guard import UpdateGuard
 from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
+from inferd.restarting import keep_running
 from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.timers import is_set_within
@@ -32,26 +36,41 @@ _logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SCANS = 0.05
 
 
+class _Survey(NamedTuple):
+    listing: Listing
+    looks: dict[Key, Look]
+    #: The models into whose folder a model's file is being written.
+    receiving: set[str]
+
+
 class ModelRepository:
     def __init__(self, root: Path, config: Config, spawner: Spawner, dispatcher: Dispatcher) -> None:
         """Scans the directory, so that the index is complete from the start. Raises `ConfigError` if it cannot."""
         self._root = root
-        self._config, self._side_files = config, SideFileReader(root)
+        self._config, self._reader = config, DirectoryReader(root)
         #: By model name: what a client has given in the place of its `config.pbtxt`.
         self._overrides: dict[str, TritonConfig] = {}
         self._scans_begun = self._scans_ended = 0
-        self.catalog = Catalog(config, scan := first_scan(root))
-        self.catalog.side_files = self._side_files.read(scan, config, (), {})
+        self.catalog = Catalog(config, self._reader.read_first(config))
         self.catalog.config = self._merged_config()
         self._changed, self._scanned = asyncio.Event(), asyncio.Event()
         self._tasks, self._watcher = asyncio.TaskGroup(), Watcher(self._changed.set)
         self.promoter = Promoter(self.catalog, dispatcher, self._tasks)
         self.promoter.on_retired.append(lambda model: self._retry_those_that_lacked_memory())
-        last_good = LastGood(config.cache.dir, root)
+        snapshots = Snapshots(config.cache.dir, root)
+        self._guard = UpdateGuard(self.catalog, snapshots, self._watcher)
         tuner = Tuner(self.catalog, self.promoter, spawner, self._scanned.set)
         self._placer = Placer(self.catalog, dispatcher, self.promoter, tuner, spawner)
         self._loader = Loader(
-            self.catalog, self.promoter, self._placer, tuner, spawner, self._watcher, last_good, self._changed.set
+            self.catalog,
+            self.promoter,
+            self._placer,
+            tuner,
+            spawner,
+            self._watcher,
+            snapshots,
+            self._guard,
+            self._changed.set,
         )
         dispatcher.on_set_aside, dispatcher.on_damaged = self._loader.set_aside, self._loader.repair
         self._reported: set[str] = set()
@@ -70,9 +89,9 @@ class ModelRepository:
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self._watcher.run())
-            self._tasks.create_task(self._keep_scanning())
-            self._tasks.create_task(self._keep_loading())
-            self._tasks.create_task(self._placer.run())
+            self._tasks.create_task(keep_running("scanning the model directory", self._keep_scanning))
+            self._tasks.create_task(keep_running("loading models", self._keep_loading))
+            self._tasks.create_task(keep_running("tuning and placing models", self._placer.run))
 
     def reconfigure(self, config: Config) -> None:
         """Versions that were refused or set aside are tried again, and so are those that would now load otherwise."""
@@ -83,23 +102,41 @@ class ModelRepository:
         self._adopt(self._merged_config())
 
     async def load(self, name: str, override: TritonConfig | None) -> None:
-        """Returns once it is served as its files are now. Raises `NotFoundError`, or `BadRequestError` if it is not."""
+        """Returns once it is served as its files are now, which it confirms as meant.
+
+        Raises `NotFoundError`, or `BadRequestError` if it is not served. The configuration is then as it was before.
+        """
+        before = self._overrides.get(name)
+        self._set_override(name, override)
+        try:
+            await self._load(name)
+        except InferdError:
+            self._set_override(name, before)
+            raise
+
+    async def _load(self, name: str) -> None:
         catalog, deadline = self.catalog, time.monotonic() + self._config.repository.compile_timeout
-        self._overrides.pop(name, None)
-        if override:
-            self._overrides[name] = override
+        asked_at = time.monotonic()
         await self._rescan(deadline)
+        self._guard.confirm(name, asked_at)
         catalog.unloaded.discard(name)
         for key, attempt in catalog.attempts.items():
-            attempt.holds &= key[0] != name or not attempt.refusal
-        self._scanned.set()
+            if key[0] == name:
+                attempt.holds &= not attempt.refusal
+                attempt.not_before = 0
+        await self._rescan(deadline)
         while time.monotonic() < deadline and catalog.is_loading(name):  # noqa: ASYNC110
             await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
         if not any(catalog.entries_of(name)):
-            self._overrides.pop(name, None)
             raise NotFoundError(f"unknown model '{name}'")
         if why_not := catalog.why_not_loaded(name):
             raise BadRequestError(f"model '{name}' is not loaded: {why_not}")
+
+    def _set_override(self, name: str, override: TritonConfig | None) -> None:
+        self._overrides.pop(name, None)
+        if override:
+            self._overrides[name] = override
+        self._changed.set()
 
     def unload(self, name: str) -> None:
         """Until it is loaded by name, leaves the directory, or the daemon restarts. Its requests are finished."""
@@ -117,7 +154,7 @@ class ModelRepository:
 
     def _merged_config(self) -> Config:
         return self._config.with_tables(
-            {name: each.settings for name, each in self.catalog.side_files.triton.items() if each.settings}
+            {name: each.settings for name, each in self.catalog.listing.triton.items() if each.settings}
         )
 
     def _adopt(self, config: Config) -> None:
@@ -142,35 +179,43 @@ class ModelRepository:
             attempts, pause = dict(self.catalog.attempts), self.catalog.config.repository.rescan_interval
             self._scans_begun, unclosed = self._scans_begun + 1, self._watcher.unclosed()
             try:
-                scan, looks = await asyncio.to_thread(_survey, self._root, attempts, unclosed)
-                side_files = await asyncio.to_thread(
-                    self._side_files.read, scan, self._config, unclosed, {**self._overrides}
-                )
+                survey = await asyncio.to_thread(self._survey, self._config, {**self._overrides}, attempts, unclosed)
             except OSError as error:
                 # Perhaps a mount that will return, so what is loaded keeps serving.
                 self._report([f"cannot read {self._root}: {error.strerror}"])
                 self._watcher.watch([self._root.parent, self._root])
                 self._scanned.set()
             else:
-                self._watcher.watch(scan.folders)
-                self._take_side_files(side_files)
-                self._apply(scan, looks, attempts)
+                self._watcher.watch(survey.listing.scan.folders)
+                self._apply(survey, attempts)
                 pause = min(pause, self._seconds_until_due())
             self._scans_ended = self._scans_begun
             await is_set_within(self._changed, pause)
             await asyncio.sleep(_SECONDS_BETWEEN_SCANS)
 
-    def _take_side_files(self, found: SideFiles) -> None:
-        catalog = self.catalog
-        for model in catalog.models():  # a version that outlives its files keeps its labels
-            found.labels.setdefault((model.name, model.version), catalog.labels(model))
-        catalog.side_files = found
+    def _survey(
+        self, config: Config, overrides: dict[str, TritonConfig], attempts: dict[Key, Attempt], unclosed: list[Path]
+    ) -> _Survey:
+        """Reads the disk, in a thread."""
+        writers, looks = Writers(unclosed), {}
+        listing = self._reader.read(config, writers, overrides)
+        scan = listing.scan
+        for (name, version), side_files in listing.side_files.items():
+            path = scan.models[name][version].path
+            attempt = attempts.get((name, version))
+            known = attempt.stamps if attempt and attempt.path == path else {}
+            files = dict.fromkeys([path, *known, *side_files.stamps])
+            looks[name, version] = Look.take(files, writers, known if attempt and attempt.holds else None)
+        # External weights may lie in a folder of their own, or behind a link.
+        scan.folders += {real_path(path).parent for look in looks.values() for path in look.stamps}
+        return _Survey(listing, looks, {name for name in scan.models if writers.has_model_under(self._root / name)})
+
+    def _apply(self, survey: _Survey, attempts_then: dict[Key, Attempt]) -> None:
+        catalog, now, delays = self.catalog, time.monotonic(), {}
+        listing, looks, catalog.receiving = survey
+        catalog.listing, scan = listing, listing.scan
         if (config := self._merged_config()).models != catalog.config.models:
             self._adopt(config)
-
-    def _apply(self, scan: Scan, looks: dict[Key, Look], attempts_then: dict[Key, Attempt]) -> None:
-        catalog, now, delays = self.catalog, time.monotonic(), {}
-        catalog.scan = scan
         catalog.attempts = {key: attempt for key, attempt in catalog.attempts.items() if scan.has(*key, attempt.path)}
         for key, look in looks.items():
             if (attempt := catalog.attempts.get(key)) is None:
@@ -180,6 +225,10 @@ class ModelRepository:
                     attempt.review(look, now) if attempt is attempts_then.get(key) else catalog.delays.get(key)
                 )
         catalog.delays = {key: delay for key, delay in delays.items() if delay}
+        for key, attempt in catalog.attempts.items():
+            attempt.holds &= attempt.side_files == listing.side_files[key].content
+        for key, attempt in catalog.attempts.items():
+            attempt.holds &= not attempt.circumstances or attempt.circumstances == self._guard.circumstances(key)
 
         self._follow_missing(now)
         for name in list(catalog.serving):
@@ -187,14 +236,16 @@ class ModelRepository:
         known = scan.models.keys() | catalog.serving.keys()
         catalog.loads = Counter({key: count for key, count in catalog.loads.items() if key[0] in known})
         catalog.unloaded &= known
-        self._report(scan.problems() + catalog.side_files.problems() + _unused_tables(self._config, scan))
+        self._report(listing.problems() + _unused_tables(self._config, scan))
         self._scanned.set()
 
     def _follow_missing(self, now: float) -> None:
         """Another file that has come to stand for the version, such as a spare one in its folder, has to wait too."""
         catalog, scan = self.catalog, self.catalog.scan
         paths = {(model.name, model.version): model.path for model in catalog.models()}
-        missing = {key for key, path in paths.items() if not scan.has(*key, path)}
+        missing = {
+            key for key, path in paths.items() if path not in scan.files or key not in catalog.listing.side_files
+        }
         self._missing_since = {
             key: self._missing_since.get(key, now) for key in missing if key[0] not in scan.unreadable
         }
@@ -223,19 +274,6 @@ class ModelRepository:
             if problem not in self._reported:
                 _logger.warning("%s", problem)
         self._reported = set(problems)
-
-
-def _survey(root: Path, attempts: dict[Key, Attempt], unclosed: list[Path]) -> tuple[Scan, dict[Key, Look]]:
-    scan, writers, looks = scan_directory(root), Writers(unclosed), {}
-    for name, versions in scan.models.items():
-        for version, found in versions.items():
-            if (attempt := attempts.get((name, version))) and attempt.path == found.path:
-                looks[name, version] = Look.take(attempt.stamps, writers, attempt.stamps if attempt.holds else None)
-            else:
-                looks[name, version] = Look.take([found.path], writers)
-    # External weights may lie in a folder of their own, or behind a link.
-    scan.folders += {real_path(path).parent for look in looks.values() for path in look.stamps}
-    return scan, looks
 
 
 def _unused_tables(config: Config, scan: Scan) -> list[str]:

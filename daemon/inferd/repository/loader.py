@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,15 +13,17 @@ from inferd.files import Sources
 from inferd.graph.errors import ModelError
 from inferd.registry import installed_drivers
 from inferd.repository import policy
-from inferd.repository.attempts import Attempt, Look, Stamps, seconds_unchanged
-from inferd.repository.catalog import Catalog, Key
+from inferd.repository.attempts import Attempt, Delay, Look, Reading
+from inferd.repository.catalog import Catalog
 from inferd.repository.compilation import compile_in_child
-from inferd.repository.last_good import LastGood
-from inferd.repository.mixtures import Mixtures
 from inferd.repository.placement import Placer
 from inferd.repository.policy import Standing
 from inferd.repository.promotion import OverBudgetError, Promoter
+from inferd.repository.side_files import FoundSideFiles
+from inferd.repository.snapshots import Key, Snapshot, Snapshots
 from inferd.repository.tuning import Tuner
+from inferd.repository.update_guard import HeldBackError, UpdateGuard
+from inferd.repository.updates import SECONDS_FOR_SIDE_FILES
 from inferd.repository.watcher import Watcher
 from inferd.repository.writers import Writers
 from inferd.runtime.spawner import Spawner
@@ -43,17 +45,17 @@ class Loader:
         tuner: Tuner,
         spawner: Spawner,
         watcher: Watcher,
-        last_good: LastGood,
+        snapshots: Snapshots,
+        guard: UpdateGuard,
         rescan: Callable[[], None],
     ) -> None:
         self._catalog, self._promoter, self._placer, self._spawner = catalog, promoter, placer, spawner
-        self._watcher, self._last_good, self._rescan = watcher, last_good, rescan
-        self._tuner, self._mixtures = tuner, Mixtures()
+        self._watcher, self._tuner, self._rescan = watcher, tuner, rescan
+        self._snapshots, self._guard = snapshots, guard
 
     async def make_round(self) -> bool:
         """At most one load for each model. True if none has any left, but for files whose writer has stalled."""
-        for name in self._last_good.earlier.keys() - self._catalog.scan.models.keys():
-            del self._last_good.earlier[name]
+        await self._guard.tidy()
         is_done = True
         for name in list(self._catalog.scan.models | self._catalog.serving):
             if await self._advance(name):
@@ -90,6 +92,7 @@ class Loader:
         self._placer.hold_back()
         model, tuned = ready
         try:
+            tuned.set_side_files(model.side_files)
             await self._promoter.promote(tuned, None)
         except Exception as error:
             self._tuner.give_up(model, error)
@@ -99,11 +102,18 @@ class Loader:
         self._rescan()
 
     async def _compile(
-        self, key: Key, path: Path, stamps: Stamps, serving: Sources | None = None, earlier: Sources | None = None
+        self, key: Key, reading: Reading, serving: Sources | None = None, earlier: Sources | None = None
     ) -> ServedModel | None:
         """A tuned plan from the cache is passed over if it does not fit, since the plain one may."""
-        config = self._catalog.config
-        ask = partial(compile_in_child, self._spawner, config, key, path, stamps, serving=serving, earlier=earlier)
+        snapshot = self._snapshots.get(key)
+        known = frozenset(file.digest for file in snapshot.files.values()) if snapshot else frozenset[str]()
+        ask = partial(
+            compile_in_child,
+            *(self._spawner, self._catalog.config, key, reading),
+            serving=serving,
+            earlier=earlier,
+            known_digests=None if earlier else known,
+        )
         model = await ask()
         if model and model.description.tuning == "done" and not self._promoter.fits(model):
             model.close()
@@ -111,12 +121,12 @@ class Loader:
         return model
 
     async def _remember(self) -> None:
-        if (record := self._last_good.changed_record(self._catalog.models())) is not None:
-            await asyncio.to_thread(self._last_good.save, record)
+        if (record := self._snapshots.changed_record(self._catalog.serving_keys())) is not None:
+            await asyncio.to_thread(self._snapshots.save, record)
 
     async def _advance(self, name: str) -> bool:
         """False if the model has nothing left to load."""
-        catalog, earlier = self._catalog, self._last_good.earlier.get(name, {})
+        catalog, earlier = self._catalog, self._snapshots.restorable(name)
         rule, found, serving = catalog.policy(name), catalog.standings(name), catalog.versions(name)
         if version := max(policy.to_restore(rule, found, serving, earlier), default=None):
             self._placer.hold_back()
@@ -126,73 +136,117 @@ class Loader:
         untried = [version for version in sorted(wanted, reverse=True) if found[version] is Standing.UNTRIED]
         if version := next((version for version in untried if (name, version) not in catalog.delays), None):
             self._placer.hold_back()
-            await self._try((name, version), catalog.scan.models[name][version].path)
+            await self._try((name, version))
         elif not untried:
-            earlier.clear()
+            self._snapshots.give_up_restoring(name, earlier)
             for damaged in [model for model in serving.values() if model.phase is Phase.PAUSED]:
                 self._promoter.retire(damaged)
         return bool(untried)
 
     async def _restore(self, key: Key) -> None:
-        served, started = self._last_good.earlier[key[0]].pop(key[1]), time.monotonic()
-        path = Path(os.fsdecode(served.path))
+        snapshot, started = self._snapshots.get(key), time.monotonic()
         try:
-            model = await self._compile(key, path, {}, earlier=served.sources)
+            assert snapshot
+            model = await self._compile(key, Reading(snapshot.model_path), earlier=snapshot.sources)
             assert model
-            await self._promote(model, started, "as it was before the restart")
+            await self._promote(model, snapshot, started, "as it was before the restart")
         except Exception as error:
             _logger.warning("%s: version %d cannot be served as it was before the restart: %s", *key, error)
+        self._snapshots.give_up_restoring(key[0], [key[1]])
         self._rescan()
 
-    async def _try(self, key: Key, path: Path) -> None:
-        """No failure leaves this, since one model must not end the daemon."""
+    async def _try(self, key: Key) -> None:
+        """No failure leaves this, since one model must not keep the others from loading."""
         catalog, config, started = self._catalog, self._catalog.config, time.monotonic()
-        last, old = catalog.attempts.get(key) or Attempt(path), catalog.versions(key[0]).get(key[1])
-        reusable = old if old and old.phase is Phase.OPEN and old.settings == config.settings_for(key[0]) else None
-        attempt, model, failure = Attempt(path, (await self._look([path])).stamps), None, None
+        path, side = catalog.scan.models[key[0]][key[1]].path, catalog.listing.side_files[key]
+        last = catalog.attempts.get(key) or Attempt(path)
+        attempt = Attempt(path, dict(side.stamps), side.content)
         try:
-            sources = reusable.sources if reusable else None
-            model = await self._compile(key, path, attempt.stamps, serving=sources)
+            is_done = await self._load(key, attempt, last, side, started)
         except Exception as error:
-            failure = error
-        # Which files lie behind a model is known only now.
-        look = await self._look(list(attempt.stamps))
-        is_premature = bool(look.delay) or look.stamps != attempt.stamps or self._may_be_mixed(attempt, model)
-        attempt.pause = last.pause if last.stamps == attempt.stamps else 0
-        if is_premature:
-            if model:
-                model.close()
-        elif model:
-            try:
-                await self._promote(model, started, "from the cache" if model.was_cached else "compiled")
-            except Exception as error:
-                self._refuse(key, attempt, last, error, started)
-        elif failure:
-            self._refuse(key, attempt, last, failure, started)
-        elif reusable:  # the same bytes, though perhaps in another place
-            reusable.path, is_premature = path, reusable.phase is not Phase.OPEN
-        attempt.holds = not is_premature and config is catalog.config
+            self._refuse(key, attempt, last, error, started)
+            is_done = True
+        attempt.holds = is_done and config is catalog.config
         catalog.attempts[key] = attempt
-        if delay := attempt.review(look, time.monotonic()):
-            catalog.delays[key] = delay
+        if not is_done:
+            # The next scan tells how long the files have to wait.
+            catalog.delays[key] = Delay("its files have only just changed", 0)
         self._rescan()
 
-    def _may_be_mixed(self, attempt: Attempt, model: ServedModel | None) -> bool:
-        if not model:
-            return False
-        serving, earlier = self._catalog.versions(model.name), self._last_good.earlier.get(model.name, {})
-        if not (old := serving.get(model.version) or earlier.get(model.version)):
-            return False
-        now, age = time.monotonic(), seconds_unchanged(attempt.stamps)
-        attempt.not_before = now + self._mixtures.seconds_to_wait(model.name, old.sources, model.sources, age, now)
-        return attempt.not_before > now
+    async def _load(self, key: Key, attempt: Attempt, last: Attempt, side: FoundSideFiles, started: float) -> bool:
+        """False if it came too early. Raises what the files are refused for."""
+        old = self._catalog.versions(key[0]).get(key[1])
+        is_reusable = old and old.phase is Phase.OPEN and old.settings == self._catalog.config.settings_for(key[0])
+        await self._guard.before_reading(key, attempt.path)
+        attempt.stamps |= (await self._look([attempt.path])).stamps
+        reading = Reading(attempt.path, attempt.stamps)
+        try:
+            compiled = await self._compile(key, reading, serving=old.sources if old and is_reusable else None)
+        except Exception:
+            if not await self._has_settled(attempt, side):
+                return False
+            await self._guard.after_failure(key, reading)
+            raise
+        with ExitStack() as unused:
+            if compiled:
+                unused.callback(compiled.close)
+            model = compiled or old
+            assert model
+            if not await self._has_settled(attempt, side):
+                return False
+            circumstances = self._guard.circumstances(key)
+            decision = await self._guard.judge(key, model, reading, side)
+            if decision.may_be_early and self._is_waiting(attempt, last):
+                return False
+            if decision.snapshot and compiled:
+                unused.pop_all()
+                how = "from the cache" if compiled.was_cached else "compiled"
+                await self._promote(compiled, decision.snapshot, started, how)
+            elif decision.snapshot:
+                if model.phase is not Phase.OPEN:
+                    return False
+                self._renew(model, decision.snapshot)
+        if decision.objection:
+            attempt.circumstances = circumstances
+            raise decision.objection
+        return True
+
+    async def _has_settled(self, attempt: Attempt, side: FoundSideFiles) -> bool:
+        """Whether every file is closed, and still as it was read. Which files a model has is known only now."""
+        look = await self._look(list(attempt.stamps))
+        return not look.delay and look.stamps == attempt.stamps and side.stamps.items() <= look.stamps.items()
+
+    @staticmethod
+    def _is_waiting(attempt: Attempt, last: Attempt) -> bool:
+        """The wait for further files starts anew with each one that comes."""
+        now = time.monotonic()
+        has_begun = last.not_before and last.stamps == attempt.stamps
+        attempt.not_before = last.not_before if has_begun else now + SECONDS_FOR_SIDE_FILES
+        return now < attempt.not_before
+
+    def _renew(self, model: ServedModel, snapshot: Snapshot) -> None:
+        """Its files have the same bytes, though perhaps another place or other side files."""
+        model.path = snapshot.model_path
+        if model.side_files != snapshot.side_files:
+            self._set_side_files(model, snapshot)
+            self._catalog.changes += 1
+            _logger.info("%s: version %d has taken its new side files", model.name, model.version)
+        self._snapshots.put((model.name, model.version), snapshot)
+
+    @staticmethod
+    def _set_side_files(model: ServedModel, snapshot: Snapshot) -> None:
+        model.set_side_files(snapshot.side_files)
+        for contradiction in model.interfaces[model.description.method(None)].contradictions:
+            _logger.warning("%s: version %d: %s", model.name, model.version, contradiction)
 
     async def _look(self, files: list[Path]) -> Look:
         unclosed = self._watcher.unclosed()
         return await asyncio.to_thread(lambda: Look.take(files, Writers(unclosed)))
 
-    async def _promote(self, model: ServedModel, started: float, how: str) -> None:
+    async def _promote(self, model: ServedModel, snapshot: Snapshot, started: float, how: str) -> None:
+        self._set_side_files(model, snapshot)
         await self._promoter.promote(model, await self._placer.before_service(model))
+        self._snapshots.put((model.name, model.version), snapshot)
         model.settings = self._catalog.config.settings_for(model.name).loaded_as(model.settings)
         self._catalog.loads[model.name, "ready"] += 1
         _logger.info("%s: version %d is ready (%s, %.2f s)", model.name, model.version, how, time.monotonic() - started)
@@ -205,11 +259,16 @@ class Loader:
 
     def _refuse(self, key: Key, attempt: Attempt, last: Attempt, error: Exception, started: float) -> None:
         attempt.refusal = reason_of(error)
+        attempt.pause = last.pause if last.stamps == attempt.stamps else 0
         attempt.lacks_memory = isinstance(error, OverBudgetError)
         if not isinstance(error, ModelError):
             attempt.refusal += "; it will be tried again"
             attempt.retry_later(now := time.monotonic(), max(1, (now - started) * _PAUSE_PER_SECOND_SPENT))
         is_same = last.refusal == attempt.refusal or (last.lacks_memory and attempt.lacks_memory)
-        if not (is_same and last.stamps == attempt.stamps):
+        if is_same and last.stamps == attempt.stamps:
+            return
+        if isinstance(error, HeldBackError):
+            _logger.warning("%s: the new files of version %d are held back: %s", *key, attempt.refusal)
+        else:
             _logger.error("%s: version %d is refused: %s", *key, attempt.refusal)
             self._catalog.loads[key[0], "refused"] += 1

@@ -95,9 +95,12 @@ class Promoter:
         """No request finds it from now on. One that has been retired already is left alone."""
 
         async def drain() -> None:
-            await self._dispatcher.retire(model)
-            for listener in self.on_retired:
-                listener(model)
+            try:
+                await self._dispatcher.retire(model)
+                for listener in self.on_retired:
+                    listener(model)
+            except Exception:  # It would otherwise end the daemon, with the task group.
+                _logger.exception("%s: version %d could not be unloaded", model.name, model.version)
 
         if self._catalog.remove(model):
             self._draining.add(task := self._tasks.create_task(drain()))

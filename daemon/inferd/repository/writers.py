@@ -7,13 +7,11 @@ import signal
 from collections.abc import Iterable
 from pathlib import Path
 
-from inferd.files import real_path, stamp
-from inferd.machine.kernel_files import read_text
+from inferd.files import MODEL_SUFFIXES, real_path, stamp
+from inferd.machine.mounts import is_on_network
 
 #: What rsync writes, and then renames.
 _TEMPORARY_NAME = re.compile(r"\.(.+)\.\w{6}")
-#: These refuse a lease for reasons of their own, with the error that otherwise means a writer.
-_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3")
 
 
 class Writers:
@@ -29,8 +27,13 @@ class Writers:
                 if match := _TEMPORARY_NAME.fullmatch(path.name):
                     self._written.add(real_path(path.with_name(match[1])))
 
-    def __contains__(self, path: Path) -> bool:
-        return real_path(path) in self._written or bool(_has_writer(path))
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, Path) and (real_path(path) in self._written or bool(_has_writer(path)))
+
+    def has_model_under(self, folder: Path) -> bool:
+        """Whether a model's file is being written there, perhaps under a name such as `model.onnx.part`."""
+        models = [path for path in self._written if any(suffix in path.name.lower() for suffix in MODEL_SUFFIXES)]
+        return any(path.is_relative_to(real_path(folder)) for path in models)
 
 
 def _has_writer(path: Path) -> bool | None:
@@ -46,14 +49,10 @@ def _has_writer(path: Path) -> bool | None:
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
-        return None if _file_system(os.fstat(descriptor).st_dev) in _NETWORK_FILE_SYSTEMS else True
+        # A network file system refuses a lease for reasons of its own, with the same error.
+        return None if is_on_network(os.fstat(descriptor).st_dev) else True
     except OSError:
         return None
     finally:
         os.close(descriptor)
     return False
-
-
-def _file_system(device: int) -> str | None:
-    mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+)"
-    return found[1] if (found := re.search(mount, read_text(Path("/proc/self/mountinfo")))) else None

@@ -74,6 +74,8 @@ class Compile(Message, frozen=True):
     serving: Sources | None = None
     #: If given, the plan of these is wanted from the cache, whatever the files are now.
     earlier: Sources | None = None
+    #: If given, the reply has the tails of the files whose digests are not among these.
+    known_digests: frozenset[str] | None = None
     may_be_tuned: bool = True
     for_device: ForDevice | None = None
     for_tuning: ForTuning | None = None
@@ -86,6 +88,9 @@ class Compiled(Message, frozen=True):
     sources: Sources
     stamps: dict[str, Stamp]
     was_cached: bool
+    #: Both are by the name of a file.
+    checksums: dict[str, list[str]]
+    tails: dict[str, str | None]
 
 
 class Placed(Message, frozen=True):
@@ -99,6 +104,7 @@ class Unchanged(Message, frozen=True):
     """The files are those that are being served."""
 
     stamps: dict[str, Stamp]
+    checksums: dict[str, list[str]]
 
 
 class Refused(Message, frozen=True):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from inferd.config import Config, ModelSettings
 from inferd.driver import DriverError
-from inferd.files import ModelFiles
+from inferd.files import ModelFiles, version_folder
 from inferd.graph.model import Signature
 from inferd.machine.cpus import confine_process, read_topology
 from inferd.planning.cache import PlanCache
@@ -81,7 +81,7 @@ def _identify(path: Path, config: Config) -> tuple[str, int]:
 
     That depends on which folder above it is served, so a reading that the config has a table for comes first.
     """
-    folder = path.parent
+    folder = version_folder(path)
     in_folder = [(folder.parent.name, int(folder.name))] if folder.name.isdecimal() else []
     in_folder.append((folder.name, 1))
     readings = in_folder if path.stem.lower() == "model" else [(path.stem, 1), *in_folder]

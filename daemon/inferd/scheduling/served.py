@@ -8,6 +8,9 @@ from pathlib import Path
 
 from inferd.config import ModelSettings
 from inferd.files import Sources
+from inferd.modelfiles.interface import Interface
+from inferd.modelfiles.side_files import SideFiles
+from inferd.modelfiles.triton_config import TritonConfig
 from inferd.planning.plan import Description
 from inferd.scheduling.faults import BackOff, CrashRecord
 from inferd.scheduling.offload import Offload
@@ -37,6 +40,10 @@ class ServedModel:
     #: Of the plan file.
     descriptor: int
     was_cached: bool
+    #: The loader replaces them as a whole, with `set_side_files`.
+    side_files: SideFiles = field(default_factory=SideFiles)
+    #: By method.
+    interfaces: dict[str, Interface] = field(default_factory=dict)
     id: int = field(default_factory=lambda: next(_ids))
     phase: Phase = Phase.NEW
     #: By method: the input shapes of the last request that succeeded.
@@ -65,6 +72,15 @@ class ServedModel:
         """The plan that answers a lone request."""
         shown = self.offload.shown
         return self.offload.twin if self.offload.twin and shown and shown.cause.is_in_favour else self
+
+    def set_side_files(self, side_files: SideFiles) -> None:
+        """`config.pbtxt` describes the default method. Raises `ModelError` if it rules the model out."""
+        default = self.description.method(None)
+        self.interfaces = {
+            method: Interface.of(signature, side_files.triton if method == default else TritonConfig())
+            for method, signature in self.description.methods.items()
+        }
+        self.side_files = side_files
 
     def make_twin(self, description: Description, descriptor: int) -> "ServedModel":
         """It has the same id, and shares what is learned about shapes and batches."""

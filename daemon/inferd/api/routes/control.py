@@ -13,7 +13,7 @@ from inferd.http.request import Request
 from inferd.http.response import Response, json_response
 from inferd.http.router import Router
 from inferd.log import LogSettings
-from inferd.repository import TritonConfig
+from inferd.modelfiles.triton_config import TritonConfig
 
 _Body = TypeVar("_Body")
 

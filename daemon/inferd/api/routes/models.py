@@ -35,13 +35,12 @@ class ModelRoutes:
         with Call(self._service, request, name, version) as call:
             content, inference = await call.read(), None
             while not inference:
-                asked = await decode_request(Body(content), json_length, call.signature, self._service.regions)
+                asked = await decode_request(Body(content), json_length, call.interface, self._service.regions)
                 if asked.decoded_bytes:
                     call.hold.grow(asked.decoded_bytes)
                 inference = await call.infer(asked.inputs, asked.wishes)
-            parts, head = await encode_reply(
-                asked, name, call.model.version, call.signature.outputs, inference.outputs, call.classify
-            )
+            ports, outputs = call.interface.signature.outputs, call.interface.outputs_for_client(inference.outputs)
+            parts, head = await encode_reply(asked, name, call.model.version, ports, outputs, call.classify)
             return call.reply(Response(parts) if head is None else Response(parts, _BINARY % head))
 
     async def _ready(self, request: Request, name: str, version: str | None = None) -> Response:
@@ -52,7 +51,7 @@ class ModelRoutes:
         return json_response(model_views.metadata(self._catalog, name, *self._catalog.find(name, version)))
 
     async def _configuration(self, request: Request, name: str, version: str | None = None) -> Response:
-        return json_response(model_views.configuration(self._catalog, name, *self._catalog.find(name, version)))
+        return json_response(model_views.configuration(name, *self._catalog.find(name, version)))
 
     async def _statistics(self, request: Request, name: str | None = None, version: str | None = None) -> Response:
         """The methods of a model are counted together."""

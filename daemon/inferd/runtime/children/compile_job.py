@@ -22,7 +22,7 @@ def run_compile_job(channel: Channel) -> None:
     files, may_pass = ModelFiles(Path(os.fsdecode(job.path))), False
     try:
         if job.serving and files.match(job.serving):
-            channel.send(Unchanged(files.stamps))
+            channel.send(Unchanged(files.stamps, files.checksums))
         else:
             reply, plan = _compile(job, files)
             channel.send(reply, [plan.fileno()] if plan else [])
@@ -41,6 +41,7 @@ def run_compile_job(channel: Channel) -> None:
 
 def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, BinaryIO | None]:
     # Not at the top: the spawner would hold the readers, and every worker with it.
+    from inferd.formats.storage import tail_digest
     from inferd.runtime.compiler import Compiler
     from inferd.runtime.contest import Contest
 
@@ -55,7 +56,12 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
         file, preface, is_new = compiler.earlier_plan_file(cache, job.earlier, job.may_be_tuned)
     else:
         file, preface, is_new = compiler.plan_file(cache, job.may_be_tuned)
-    return Compiled(preface.description, preface.sources, files.stamps, not is_new), file
+    del compiler  # Finding a tail parses the file again, so the graph makes room first.
+    tails = {}
+    if job.known_digests is not None:
+        new = [name for name, digest in preface.sources.items() if digest and digest not in job.known_digests]
+        tails = {name: tail_digest(files, name) for name in new}
+    return Compiled(preface.description, preface.sources, files.stamps, not is_new, files.checksums, tails), file
 
 
 def _limit(job: Compile) -> None:

@@ -1,0 +1,99 @@
+"""How each of a version's files came to be as it is: written whole, written over, or only touched."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferd.files import Status, real_path, stamp
+from inferd.repository.canary import Canary
+from inferd.repository.watcher import Activity
+
+#: A file's times are equal just after it was made, as they are after `touch`.
+_SECONDS_TO_CREATE = 0.1
+#: An event is noted up to this long after it happened.
+_EVENT_LATENCY = 0.05
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is known of a file beyond its status. Where nothing is known, the answer is no."""
+
+    #: Its content was written into a file that had been emptied or removed first, as `cp` does.
+    was_truncated: bool = False
+    #: It has its source's time, which `rsync -t` and `scp -p` set only once they have finished.
+    has_source_time: bool = False
+    #: All of its times are one, as `touch` leaves them.
+    looks_touched: bool = False
+    #: inotify has confirmed that this came from setting the times, and not from making the file.
+    was_touched: bool = False
+    #: When inotify last saw it written or put in place, in seconds since the epoch.
+    written_at: float = 0
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """A file as it was last traced. It has no status once it has been removed."""
+
+    status: Status | None
+    was_truncated: bool = False
+    canary: Canary | None = None
+
+    @property
+    def has_been_emptied(self) -> bool:
+        return not self.status or bool(self.canary and self.canary.has_seen_truncation)
+
+
+class ProvenanceTracker:
+    """Collects the evidence while it lasts. Its methods read the disk, and are for one thread at a time."""
+
+    def __init__(self) -> None:
+        self._touched: dict[Path, Status] = {}
+        self._watched: dict[Path, _Watched] = {}
+
+    def note_touches(self, paths: Iterable[Path]) -> None:
+        """Call it before the files are read, since that sets their time of access apart from the others."""
+        for path in paths:
+            with suppress(OSError):
+                times = path.stat()
+                if times.st_atime_ns == times.st_mtime_ns == times.st_ctime_ns:
+                    self._touched[path] = Status.of(times)
+
+    def trace(self, files: Mapping[Path, Status], activities: Mapping[Path, Activity]) -> dict[Path, Provenance]:
+        """For files that nobody is writing. From now on, a truncation of each is noticed."""
+        by_place = {real_path(path.parent) / path.name: activity for path, activity in activities.items()}
+        traced = {}
+        for path, status in files.items():
+            # A link may have been pointed anew at the file, or the file behind it written.
+            places = (real_path(path.parent) / path.name, real_path(path))
+            seen = [by_place[place] for place in places if place in by_place]
+            activity = by_place.get(places[1], Activity())
+            looks_touched = self._touched.get(path) == status and activity.attributes_set_at >= activity.written_at
+            traced[path] = Provenance(
+                was_truncated=self._watch(path, status).was_truncated,
+                has_source_time=status.modified_ns < status.changed_ns
+                and status.modified_ns / 1e9 < activity.began_at - _EVENT_LATENCY,
+                looks_touched=looks_touched,
+                was_touched=looks_touched and activity.attributes_set_at > activity.created_at + _SECONDS_TO_CREATE,
+                written_at=max((each.written_at for each in seen), default=0),
+            )
+        return traced
+
+    def keep_only(self, paths: set[Path]) -> None:
+        """Also lets go of files that have been removed or replaced, so that their disk space is freed."""
+        self._touched = {path: status for path, status in self._touched.items() if path in paths}
+        self._watched = {path: each for path, each in self._watched.items() if path in paths}
+        for path, watched in self._watched.items():
+            if watched.canary and not ((now := stamp(path)) and now.inode == watched.canary.inode):
+                self._watched[path] = _Watched(None)
+
+    def _watch(self, path: Path, status: Status) -> _Watched:
+        earlier = self._watched.get(path)
+        was_truncated = bool(earlier and earlier.has_been_emptied)
+        if earlier and earlier.status and earlier.status.of_content == status.of_content and not was_truncated:
+            return earlier
+        canary = None
+        with suppress(OSError, ValueError):
+            canary = Canary(path)
+        self._watched[path] = _Watched(status, was_truncated, canary)
+        return self._watched[path]

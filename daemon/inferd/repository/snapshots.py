@@ -1,0 +1,109 @@
+"""The files that each version was last served from. They are kept in the cache, and so last through a restart."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from inferd.files import Sources, Status
+from inferd.modelfiles.side_files import SideFiles
+from inferd.planning.cache import digest_of, open_regular, write_atomically
+
+#: A model's name, and a version.
+Key = tuple[str, int]
+
+
+class FileRecord(msgspec.Struct, frozen=True):
+    """A graph, or a file of its weights."""
+
+    digest: str
+    status: Status
+    #: A digest of the file from its last weights on, if it has any.
+    tail: str | None = None
+    #: By name: the checksum files that vouch for it.
+    checksums: dict[str, Status] = {}
+    #: If it has been delivered again with the same bytes, and the version's other files have not: when that was.
+    came_ahead_ns: int = 0
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """All that one version consists of, at one time."""
+
+    path: bytes
+    #: The inode of the folder that has the model's file.
+    folder: int
+    sources: Sources
+    #: By name, for the graph and its weights.
+    files: dict[str, FileRecord]
+    side_files: SideFiles = SideFiles()
+    #: By name, for the side files that shape its answers.
+    side_statuses: dict[str, Status] = {}
+    fits_labels: bool = True
+
+    @property
+    def model_path(self) -> Path:
+        return Path(os.fsdecode(self.path))
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    key: Key
+    snapshot: Snapshot
+    was_serving: bool
+
+
+class Snapshots:
+    """Only the loader changes it. Plans are named by content, so a record from another build finds none."""
+
+    def __init__(self, cache: Path, root: Path) -> None:
+        self._path = cache / f"{digest_of(bytes(root))}.served"
+        self._saved: list[_Entry] = []
+        with suppress(OSError, ValueError, msgspec.DecodeError), open_regular(self._path) as file:
+            self._saved = msgspec.msgpack.decode(file.read(), type=list[_Entry])
+        self._snapshots = {entry.key: entry.snapshot for entry in self._saved}
+        self._restorable = {entry.key for entry in self._saved if entry.was_serving}
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._snapshots)
+
+    def get(self, key: Key) -> Snapshot | None:
+        return self._snapshots.get(key)
+
+    def put(self, key: Key, snapshot: Snapshot) -> None:
+        self._snapshots[key] = snapshot
+
+    def restorable(self, name: str) -> set[int]:
+        """The versions that served before the restart, and may have to serve again if their files cannot."""
+        return {version for each, version in self._restorable if each == name}
+
+    def give_up_restoring(self, name: str, versions: Iterable[int]) -> None:
+        self._restorable -= {(name, version) for version in versions}
+
+    def keep_only(self, found: Collection[Key], serving: Collection[Key], folders: Collection[Path]) -> None:
+        """Forgets the versions that have left the directory, unless they may still stand in for another.
+
+        In a folder that is still there, the weights may have outlived their graph, so that version is remembered too.
+        """
+        names = {name for name, _ in found}
+        self._restorable = {key for key in self._restorable if key[0] in names}
+        kept = {*found, *serving, *self._restorable}
+        self._snapshots = {
+            key: snapshot
+            for key, snapshot in self._snapshots.items()
+            if key in kept or (len(snapshot.files) > 1 and snapshot.model_path.parent in folders)
+        }
+
+    def changed_record(self, serving: Collection[Key]) -> list[_Entry] | None:
+        """None if there is nothing to write."""
+        record = [
+            _Entry(key, self._snapshots[key], key in serving or key in self._restorable)
+            for key in sorted(self._snapshots)
+        ]
+        return None if record == self._saved else record
+
+    def save(self, record: list[_Entry]) -> None:
+        """Blocks. A cache that cannot be written has been reported by the compiler."""
+        self._saved = record
+        with suppress(OSError):
+            write_atomically(self._path, lambda file: file.write(msgspec.msgpack.encode(record))).close()
