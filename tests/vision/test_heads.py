@@ -235,15 +235,9 @@ def test_an_ultralytics_classifier_is_cropped_only_to_a_square(find):
     [
         ([0.5, 0.25, 0.75], None, [0.5, 0.25, 0.75]),
         ([0.5, 0.25, 0.75], True, softmax(np.array([0.5, 0.25, 0.75]))),
-        ([3, -1, 0.5], None, softmax(np.array([3, -1, 0.5]))),
-        ([3, -1, 0.5], False, [3, -1, 0.5]),
+        ([3, -1, 0.5], None, [3, -1, 0.5]),
     ],
 )
-def test_logits_are_not_given_as_confidences(find, scores, setting, want):
+def test_scores_get_a_softmax_only_where_that_is_stated(find, scores, setting, want):
     found = find(fixed_model({"y": [scores]}), mean=0, std=1, softmax=setting)
     np.testing.assert_allclose(confidences(found), want, rtol=1e-6)
-
-
-def test_a_single_logit_is_not_made_certain(find):
-    with pytest.raises(SetupError, match=r"set models\.m\.image\.softmax"):
-        find(fixed_model({"y": [[-4]]}), mean=0, std=1)

@@ -24,8 +24,7 @@ class Recipe:
     #: The names of the classes, by the numbers that the model reports.
     labels: tuple[str, ...]
     box_units: BoxUnits | None
-    #: None means that only the scores can tell whether they are logits.
-    softmax: bool | None
+    softmax: bool
     settings: ImageSettings
 
     @property
@@ -57,7 +56,7 @@ def make_recipe(name: str, signature: Signature, settings: ImageSettings, labels
         if signature.vision.problem:
             raise SetupError(f"{error} ({signature.vision.problem})") from None
         raise
-    softmax = True if settings.softmax is None and signature.vision.gives_logits else settings.softmax
+    softmax = signature.vision.gives_logits if settings.softmax is None else settings.softmax
     return Recipe(intake, head, classes, names, box_units, softmax, settings)
 
 

@@ -13,23 +13,14 @@ _ROUNDING = 0.01
 _MIN_SCORE_FOR_LOG = 1e-16
 
 
-def class_confidences(head: Head, scores: Array, softmax: bool | None) -> Array:
-    """Takes one score for each class. Where `softmax` is None, scores outside 0 to 1 are logits."""
+def class_confidences(head: Head, scores: Array, softmax: bool) -> Array:
+    """Takes one score for each class. Their range cannot tell logits from other numbers, so it is not asked."""
     (port,) = head.ports
     if not np.isfinite(scores).all():
         raise SetupError("the model gave scores that are not finite; check how its pixels are normalised")
     if port.calibration and not softmax:
         return _calibrated(head, port.calibration, scores, np.arange(len(scores)), len(scores))
-    if softmax is None:
-        if _are_confidences(scores, port).all():
-            return scores.clip(0, 1)
-        is_unscaled = port.dtype.is_integer and port.scale == 1
-        if len(scores) == 1 or is_unscaled:
-            raise SetupError(
-                f"model '{head.model}' gives scores outside 0 to 1: set {head.key('softmax')} = false "
-                "to get them as they are"
-            )
-    elif not softmax:
+    if not softmax:
         return scores
     powers = np.exp(scores - scores.max())
     probabilities: Array = powers / powers.sum()
