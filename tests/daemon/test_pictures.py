@@ -115,11 +115,13 @@ def test_deepstack_s_refusals_are_logged_but_not_each_time(models, tmp_path):
     with serving(models, tmp_path) as daemon:
         for _ in range(3):
             daemon.request("POST", "/v1/vision/detection", b"api_key=sesame")
+        daemon.request("POST", "/v1/vision/detection", PHOTO, {"Host": "board.example"})
         for number in range(20):
             daemon.request("POST", f"/v1/vision/custom/m{number}", *form({"image": PHOTO}))
         lines = [line for line in daemon.log.splitlines() if "WARNING /v1/vision/" in line]
     assert "/v1/vision/detection answered 400: expected a picture" in lines[0]
-    assert "/v1/vision/custom/m0 answered 404" in lines[1]
+    assert "/v1/vision/detection answered 403" in lines[1]
+    assert "/v1/vision/custom/m0 answered 404" in lines[2]
     assert len(lines) == 5
     assert "sesa" not in daemon.log
 

@@ -9,7 +9,6 @@ import msgspec
 from inferd.config import Config
 from inferd.config.schema import VersionPolicy
 from inferd.errors import NotFoundError, UnavailableError
-from inferd.labels import OutputLabels
 from inferd.repository import policy
 from inferd.repository.attempts import Attempt, Delay
 from inferd.repository.layout import Scan
@@ -58,9 +57,6 @@ class Catalog:
 
     def versions(self, name: str) -> dict[int, ServedModel]:
         return self.serving.get(name, {})
-
-    def labels(self, model: ServedModel) -> OutputLabels:
-        return model.side_files.labels
 
     def add(self, model: ServedModel) -> None:
         self.serving.setdefault(model.name, {})[model.version] = model

@@ -1,5 +1,8 @@
 """Takes each request through the gate to its route, and turns what goes wrong into a reply."""
 
+import logging
+import time
+
 from inferd.api.failures import reported, status_of
 from inferd.api.routes.control import ControlRoutes
 from inferd.api.routes.deepstack import DeepStackRoutes
@@ -12,6 +15,9 @@ from inferd.http.connection import Handler
 from inferd.http.request import Request
 from inferd.http.response import Response, error_response
 from inferd.http.router import Router
+from inferd.log import ThrottledLog
+
+_logger = logging.getLogger(__name__)
 
 #: They tell nothing about the models, so they need no token.
 _OPEN_PATHS = ("/", "/openapi.json", "/v2/health/live", "/v2/health/ready")
@@ -34,6 +40,7 @@ def make_router(service: Service) -> Router:
 
 def make_handler(service: Service) -> Handler:
     router = make_router(service)
+    deepstack_refusals = ThrottledLog(_logger)
 
     async def handle(request: Request) -> Response:
         head, gate = request.head, service.gate
@@ -44,7 +51,12 @@ def make_handler(service: Service) -> Handler:
             return await route(request, **arguments)
         except Exception as error:
             headers = error.headers if isinstance(error, HttpError) else b""
-            more = {"success": False} if head.path.startswith(_DEEPSTACK) else {}
-            return error_response(status_of(error), reported(error, head.path), headers, **more)
+            status, text = status_of(error), reported(error, head.path)
+            if not head.path.startswith(_DEEPSTACK):
+                return error_response(status, text, headers)
+            # DeepStack's clients show no error, and just detect nothing. A 500 has been logged already.
+            if status != 500:
+                deepstack_refusals.warning(f"{head.path} answered {status}: {text}", time.monotonic())
+            return error_response(status, text, headers, success=False)
 
     return handle

@@ -1,15 +1,11 @@
 """DeepStack's object detection, as Frigate and Home Assistant call it."""
 
-import logging
 import time
-from collections.abc import Awaitable, Callable
-from functools import wraps
 from urllib.parse import parse_qsl
 
 import msgspec
 
 from inferd.api.call import Call
-from inferd.api.failures import status_of
 from inferd.api.intake import Hold
 from inferd.api.json_text import MOST_BYTES
 from inferd.api.routes.pictures import PictureRoutes
@@ -19,40 +15,22 @@ from inferd.errors import NotFoundError, SetupError, UnavailableError
 from inferd.http.request import Request
 from inferd.http.response import Response, json_response
 from inferd.http.router import Router
-from inferd.log import ThrottledLog
 from inferd.scheduling.jobs import Wishes
 from inferd.vision.predictions import Wanted
 from inferd.vision.recipe import finds_boxes
 
-_logger = logging.getLogger(__name__)
-
-_Route = Callable[..., Awaitable[Response]]
-
 
 class DeepStackRoutes:
-    """Their clients show no error and just detect nothing, so each refusal is also offered to the log."""
+    """Puts the picture route's boxes into DeepStack's form."""
 
     def __init__(self, service: Service, pictures: PictureRoutes) -> None:
         self._service = service
         self._pictures = pictures
-        self._refusals = ThrottledLog(_logger)
 
     def add_to(self, router: Router) -> None:
-        router.add("POST", "/v1/vision/detection", self._logged(self._detect))
-        router.add("POST", "/v1/vision/custom/list", self._logged(self._list))
-        router.add("POST", "/v1/vision/custom/{name}", self._logged(self._detect))
-
-    def _logged(self, route: _Route) -> _Route:
-        @wraps(route)
-        async def logged(request: Request, **arguments: str) -> Response:
-            try:
-                return await route(request, **arguments)
-            except Exception as error:
-                if (status := status_of(error)) != 500:  # Those are logged for every route.
-                    self._refusals.warning(f"{request.head.path} answered {status}: {error}", time.monotonic())
-                raise
-
-        return logged
+        router.add("POST", "/v1/vision/detection", self._detect)
+        router.add("POST", "/v1/vision/custom/list", self._list)
+        router.add("POST", "/v1/vision/custom/{name}", self._detect)
 
     async def _list(self, request: Request) -> Response:
         await self._admitted(request)

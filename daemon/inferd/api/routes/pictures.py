@@ -51,7 +51,7 @@ class PictureRoutes:
 
     def recipe(self, call: Call) -> Recipe:
         model = call.model
-        sources = call.signature, model.settings.image, self._service.catalog.labels(model)
+        sources = call.signature, model.settings.image, call.labels
         if not (known := self._recipes.get(model)) or known[0] != sources:
             known = self._recipes[model] = sources, make_recipe(model.name, *sources)
         return known[1]
