@@ -2,7 +2,7 @@ PYTHON ?= python3
 MUTATIONS ?= 2000
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet
+PIP := $(BIN)/pip install
 BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/csrc/*)
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,7 +13,7 @@ run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
 
 wheel: | $(BIN)/pip  ## into dist; MACHINE=aarch64 builds for that processor
-	INFERD_MACHINE=$(MACHINE) $(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	INFERD_MACHINE=$(MACHINE) $(BIN)/pip wheel --no-deps --wheel-dir dist .
 
 test: $(VENV)/.tools $(VENV)/.opencl  ## the tests; those on the model corpus are skipped without it
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -70,10 +70,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.daemon: $(BUILD) | $(BIN)/pip
+	@echo "Installing inferd into $(VENV). That downloads XNNPACK and compiles our kernels, which takes a few minutes."
 	$(PIP) --editable .
 	touch $@
 
 $(VENV)/.tools: $(BUILD) | $(BIN)/pip
+	@echo "Installing inferd and its test tools into $(VENV), which takes a few minutes."
 	$(PIP) --editable '.[test,lint]'
 	touch $@ $(VENV)/.daemon
 
@@ -82,7 +84,7 @@ $(VENV)/.tools: $(BUILD) | $(BIN)/pip
 $(VENV)/.opencl: | $(VENV)/.tools
 ifeq ($(shell uname -m),x86_64)
 	if command -v micromamba > /dev/null; then \
-	    micromamba create --quiet --yes --prefix $(abspath $(VENV))/pocl --channel conda-forge pocl-cpu=7.1 && \
+	    micromamba create --yes --prefix $(abspath $(VENV))/pocl --channel conda-forge pocl-cpu=7.1 && \
 	    install -D -m 644 $(VENV)/pocl/etc/OpenCL/vendors/pocl.icd \
 	        "$$(echo $(VENV)/lib/python3*/site-packages)/pyopencl/.libs/pocl.icd"; \
 	else \

@@ -22,8 +22,8 @@ def guest(tmp_path_factory):
         yield machine
 
 
-def run_page(guest, page):
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text())
+def run_page(guest, page, heading="# "):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text().partition(heading)[2])
     return [guest.run(line) for block in blocks for line in block.splitlines()]
 
 
@@ -40,9 +40,8 @@ def drivers(guest):
 
 
 def test_the_readme(guest):
-    printed = run_page(guest, "README.md")
-    promised = re.search(r"```json\n(.*)", (ROOT / "README.md").read_text())[1]
-    assert any(promised in text for text in printed)
+    printed = run_page(guest, "README.md", "## As a service")
+    assert "READY" in printed[-1]
     assert not any("Warning" in text for text in printed)
     assert (digit(guest), drivers(guest)[0], unit(guest, "StatusText")) == ([7], "xnnpack", "Model versions: 1 ready")
 

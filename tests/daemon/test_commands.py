@@ -21,6 +21,16 @@ def test_the_readme_shows_a_real_request_and_its_answer(daemon):
     assert json.loads(inferd("run", ROOT / "examples/models/digits.onnx", ROOT / request).stdout) == json.loads(answer)
 
 
+def test_the_commands_after_make_run_work_as_written(daemon):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text().partition("\n## ")[0])
+    opening, *commands = [line.partition("#")[0].split() for block in blocks for line in block.splitlines()]
+    assert (opening, commands.pop(0)) == (["make", "run"], ["make", "test"])
+    assert {command[0] for command in commands} == {"curl", ".venv/bin/inferd"}
+    for program, *arguments in commands:
+        address = [f"127.0.0.1:{daemon.port}"] * (arguments == ["status"])
+        assert program == "curl" or inferd(*arguments, *address, cwd=ROOT).returncode == 0
+
+
 @pytest.mark.parametrize("inputs", [["a.npy", "b.npy"], ["input_1=b.npy", "a.npy"], ["both.npz"]])
 def test_run_takes_arrays_by_position_or_by_name(tmp_path, inputs):
     tolerance, (*_, (method, (a, b), want)) = recorded_cases("pte_loops")
