@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from inferd.checksums import stated_digests
+from inferd.extents import BLOCK, find_gaps
 from inferd.graph.errors import ModelError
 from inferd.graph.limits import MAX_FILE_BYTES
-from inferd.sparse import BLOCK, find_gaps
 
 MODEL_SUFFIXES = (".pte", ".tflite", ".onnx")
 CHECKSUM_SUFFIX = ".sha256"

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from inferd.extents import last_byte_on_disk
 from support.daemon import eventually, put, serving
 from support.versions import checksums, one_file, two_files
 
@@ -204,6 +205,17 @@ def test_a_retrained_model_that_keeps_its_last_weights_takes_over_after_a_whole_
         os.utime(source, (first, first))
         run(*command.split(), source, model.path)
         model.comes_to(first + 10)
+
+
+def test_a_whole_copy_while_the_daemon_was_stopped_is_known_by_its_place_on_the_disk(models, tmp_path):
+    with serving(models, tmp_path) as daemon:
+        path = Served(daemon, {"model.onnx": one_file(1, 10)}, "m").path
+    before = last_byte_on_disk(path)
+    put(path, one_file(2, 10))
+    if last_byte_on_disk(path) == before:
+        pytest.skip("the file system has used the same blocks again, or does not tell")
+    with serving(models, tmp_path) as daemon:
+        assert daemon.amount("m") == 12
 
 
 def test_what_is_held_back_stays_so_through_a_restart(models, tmp_path):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from formats.tflite.network import Net, Spec
+from inferd.extents import BLOCK, find_gaps
 from inferd.files import ModelFiles
 from inferd.formats import read_model
 from inferd.formats.storage import tail_digest
 from inferd.graph.errors import ModelError
 from inferd.registry import evaluate
-from inferd.sparse import BLOCK, find_gaps
 from support.daemon import put
 from support.models import FIXTURES
 from support.versions import COLUMNS, ROWS, checksums, one_file, two_files
@@ -112,6 +112,12 @@ def test_only_an_overwrite_that_reaches_the_last_weights_changes_the_tail(tmp_pa
         cut = int(len(new[name]) * share)
         assert tail_of(tmp_path, new | {name: new[name][:cut] + old[name][cut:]}) == tail
     assert tail_of(tmp_path, new) not in (tail, None)
+
+
+def test_anchors_at_the_end_of_a_file_are_not_its_last_weights(tmp_path):
+    anchors = np.arange(COLUMNS) + 0.5
+    tails = {tail_of(tmp_path, {"model.onnx": one_file(weights(seed)[0], anchors)}) for seed in (0, 1)}
+    assert len(tails) == 2
 
 
 def test_the_tail_of_a_pte_is_its_last_data_and_not_its_padding(tmp_path):

@@ -7,9 +7,9 @@ What a download lacks begins and ends where the transfer happened to be.
 import enum
 from collections.abc import Sequence
 
+from inferd.extents import BLOCK
 from inferd.files import ModelFiles, incomplete_copy
 from inferd.formats.storage import Span, weight_spans
-from inferd.sparse import BLOCK
 
 #: Zeros may reach this far into the values next to them, whose own first or last bytes can be zero.
 _VALUE_SLACK = 4

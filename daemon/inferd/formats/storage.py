@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NamedTuple
 
+import numpy as np
+
 from inferd.files import ModelFiles
 from inferd.graph.errors import ModelError
 
@@ -24,11 +26,12 @@ class Span(NamedTuple):
     stop: int
     #: A vector is one row.
     row_bytes: int
+    is_float32: bool
 
     @classmethod
-    def of(cls, start: int, size: int, shape: Sequence[int]) -> "Span":
+    def of(cls, start: int, size: int, shape: Sequence[int], is_float32: bool) -> "Span":
         sizes = [each for each in shape if each > 1]
-        return cls(start, start + size, max(size // math.prod(sizes[:-1]), 1))
+        return cls(start, start + size, max(size // math.prod(sizes[:-1]), 1), is_float32)
 
     @property
     def is_vector(self) -> bool:
@@ -53,7 +56,9 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
     """
     content = files.beside(name) or b""
     if name == files.path.name and (spans := weight_spans(files)) is not None:
-        weights = [range(span.start, span.stop) for span in spans.get(name, ())]
+        stored = spans.get(name, [])
+        learned = [span for span in stored if not _is_grid(content, span)]
+        weights = [range(span.start, span.stop) for span in learned or stored]
     else:
         weights = [range(len(content))]
     # Zeros say nothing: they are padding, or they are zeros in every version.
@@ -61,6 +66,15 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
         if end := _end_without_zeros(content, each):
             return hashlib.sha256(memoryview(content)[max(end - _TAIL_BYTES, each.start) :]).hexdigest()
     return None
+
+
+def _is_grid(content: bytes, span: Span) -> bool:
+    """Whole and half numbers are not learned. A detector's file ends with its anchors, which no training changes."""
+    if not span.is_float32:
+        return False
+    values = np.frombuffer(content, "<f4", min(span.stop - span.start, _CHUNK) // 4, span.start)
+    with np.errstate(invalid="ignore"):
+        return bool(values.any() and not np.fmod(values, 0.5).any())
 
 
 def _end_without_zeros(content: bytes, part: range) -> int | None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from inferd.extents import last_byte_on_disk
 from inferd.files import Status, real_path, stamp
 from inferd.repository.canary import Canary
 from inferd.repository.watcher import Activity
@@ -21,6 +22,10 @@ class Provenance:
 
     #: Its content was written into a file that had been emptied or removed first, as `cp` does.
     was_truncated: bool = False
+    #: A truncation would have been noticed. That is not so for one while the daemon was stopped.
+    was_watched: bool = False
+    #: Where on the disk it ends.
+    end_on_disk: int | None = None
     #: It has its source's time, which `rsync -t` and `scp -p` set only once they have finished.
     has_source_time: bool = False
     #: All of its times are one, as `touch` leaves them.
@@ -37,6 +42,7 @@ class _Watched:
 
     status: Status | None
     was_truncated: bool = False
+    was_watched: bool = False
     canary: Canary | None = None
 
     @property
@@ -69,8 +75,11 @@ class ProvenanceTracker:
             seen = [by_place[place] for place in places if place in by_place]
             activity = by_place.get(places[1], Activity())
             looks_touched = self._touched.get(path) == status and activity.attributes_set_at >= activity.written_at
+            watched = self._watch(path, status)
             traced[path] = Provenance(
-                was_truncated=self._watch(path, status).was_truncated,
+                was_truncated=watched.was_truncated,
+                was_watched=watched.was_watched,
+                end_on_disk=last_byte_on_disk(path),
                 has_source_time=status.modified_ns < status.changed_ns
                 and status.modified_ns / 1e9 < activity.began_at - _EVENT_LATENCY,
                 looks_touched=looks_touched,
@@ -95,5 +104,5 @@ class ProvenanceTracker:
         canary = None
         with suppress(OSError, ValueError):
             canary = Canary(path)
-        self._watched[path] = _Watched(status, was_truncated, canary)
+        self._watched[path] = _Watched(status, was_truncated, bool(earlier and earlier.canary), canary)
         return self._watched[path]

@@ -24,6 +24,8 @@ class FileRecord(msgspec.Struct, frozen=True):
     tail: str | None = None
     #: By name: the checksum files that vouch for it.
     checksums: dict[str, Status] = {}
+    #: Where on the disk it ends, if the file system tells.
+    end_on_disk: int | None = None
     #: If it has been delivered again with the same bytes, and the version's other files have not: when that was.
     came_ahead_ns: int = 0
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,9 +74,10 @@ class UpdateGuard:
         """The files must have stayed as they were read."""
         folder = reading.path.parent
         old = self._snapshots.get(key)
-        new = _snapshot(model, reading, side, old, await asyncio.to_thread(stamp, folder))
-        traced = await self._trace(reading, [folder / name for name in new.files])
-        provenance = {name: traced[folder / name] for name in new.files}
+        names = [name for name, digest in model.sources.items() if digest and name != METADATA_FILE]
+        traced = await self._trace(reading, [folder / name for name in names])
+        provenance = {name: traced[folder / name] for name in names}
+        new = _snapshot(model, reading, side, provenance, old, await asyncio.to_thread(stamp, folder))
         is_confirmed = self._is_confirmed(model.name, reading)
 
         update = old and Update(old, new, provenance)
@@ -135,7 +136,12 @@ class UpdateGuard:
 
 
 def _snapshot(
-    model: ServedModel, reading: Reading, side: FoundSideFiles, old: Snapshot | None, folder: Status | None
+    model: ServedModel,
+    reading: Reading,
+    side: FoundSideFiles,
+    provenance: Mapping[str, Provenance],
+    old: Snapshot | None,
+    folder: Status | None,
 ) -> Snapshot:
     def status_of(name: str) -> Status:
         status = reading.stamps[reading.path.parent / name]
@@ -151,7 +157,7 @@ def _snapshot(
         elif digest:
             checksums = {file: status_of(file) for file in reading.checksums.get(name, ())}
             tail = known_tails[digest] if digest in known_tails else reading.tails.get(name)
-            files[name] = FileRecord(digest, status_of(name), tail, checksums)
+            files[name] = FileRecord(digest, status_of(name), tail, checksums, provenance[name].end_on_disk)
     return Snapshot(
         bytes(reading.path), folder.inode if folder else 0, model.sources, files, side.content, side_statuses
     )

@@ -82,7 +82,11 @@ class Update:
             return False
         is_backdated = new.status.modified_ns < min(old.status.changed_ns, new.status.changed_ns)
         has_source_time = provenance.has_source_time or is_backdated
-        is_whole = new.checksums or provenance.was_truncated or provenance.looks_touched or has_source_time
+        # A file system may also move a file by itself, so this counts only where there is no better sign.
+        places = {old.end_on_disk, new.end_on_disk}
+        has_new_end = not provenance.was_watched and len(places - {None}) == 2
+        was_rewritten = provenance.was_truncated or has_new_end or has_source_time
+        is_whole = was_rewritten or new.checksums or provenance.looks_touched
         return new.tail is not None and new.tail == old.tail and not is_whole
 
     def _came_with(self, name: str, moment_ns: int) -> bool:

@@ -21,15 +21,16 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
     content, position = files.model(), 0
     spans = defaultdict[str, list[Span]](list)
     for tensor in _tensors(parse(content).graph):
+        is_float32 = tensor.data_type == onnx.TensorProto.FLOAT
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             location, offset, data = external_bytes(tensor, files)
-            spans[str(PurePath(location))].append(Span.of(offset, len(data), tensor.dims))
+            spans[str(PurePath(location))].append(Span.of(offset, len(data), tensor.dims, is_float32))
             continue
         stored = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
         if len(stored) > MAX_SETTING_BYTES and (start := content.find(stored[:_SOUGHT_BYTES], position)) >= 0:
             position = start + len(stored)
             if tensor.data_type not in _NOT_TRAINED:
-                spans[files.path.name].append(Span.of(start, len(stored), tensor.dims))
+                spans[files.path.name].append(Span.of(start, len(stored), tensor.dims, is_float32))
     return spans
 
 

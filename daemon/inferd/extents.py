@@ -1,4 +1,4 @@
-"""The parts of a file that were never written, as the file system knows them."""
+"""How a file lies on its disk: the parts that were never written, and the place of its end."""
 
 import fcntl
 import os
@@ -13,10 +13,19 @@ BLOCK = 4096
 _FS_IOC_FIEMAP = 0xC020660B
 #: Its fields are the start, the length, flags, and the numbers of extents that were found and that there is room for.
 _FIEMAP = struct.Struct("=QQIII4x")
-#: Its fields are the offset in the file, the offset on the disk, the length, and flags.
+_FIEMAP_SYNC = 0x1
 _EXTENT = struct.Struct("=QQQ16xI12x")
+#: The extent's place is unknown, or it is compressed, or it is kept among the metadata.
+_EXTENT_NOT_PLAIN = 0x2 | 0x8 | 0x100
 _EXTENT_UNWRITTEN = 0x800
 _STAT_BLOCK = 512
+
+
+class _Extent(NamedTuple):
+    in_file: int
+    on_disk: int
+    length: int
+    flags: int
 
 
 class Gaps(NamedTuple):
@@ -52,11 +61,25 @@ def _unwritten(file: BinaryIO) -> Iterator[range]:
 
 
 def _is_reserved(file: BinaryIO, gap: range) -> bool:
-    request = bytearray(_FIEMAP.pack(gap.start, len(gap), 0, 0, 1) + bytes(_EXTENT.size))
     try:
-        fcntl.ioctl(file, _FS_IOC_FIEMAP, request)
+        return bool(_first_extent(file, gap).flags & _EXTENT_UNWRITTEN)
     except OSError:  # tmpfs and network file systems give only the sum of a file's blocks.
         status = os.fstat(file.fileno())
         return status.st_blocks * _STAT_BLOCK >= status.st_size
-    *_, flags = _EXTENT.unpack_from(request, _FIEMAP.size)
-    return bool(flags & _EXTENT_UNWRITTEN)
+
+
+def last_byte_on_disk(path: Path) -> int | None:
+    """Where on its disk the file ends, once it has been written out. None if the file system does not tell."""
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        extent = _first_extent(file, range(max(size - 1, 0), size))
+        if extent.length and not extent.flags & _EXTENT_NOT_PLAIN:
+            return extent.on_disk + size - 1 - extent.in_file
+    return None
+
+
+def _first_extent(file: BinaryIO, part: range) -> _Extent:
+    """Its length is 0 if that part of the file has no disk space."""
+    request = bytearray(_FIEMAP.pack(part.start, len(part), _FIEMAP_SYNC, 0, 1) + bytes(_EXTENT.size))
+    fcntl.ioctl(file, _FS_IOC_FIEMAP, request)
+    return _Extent(*_EXTENT.unpack_from(request, _FIEMAP.size))
