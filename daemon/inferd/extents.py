@@ -1,5 +1,6 @@
-"""How a file lies on its disk: the parts that were never written, and the place of its end."""
+"""How a file lies on its disk: the parts that were never written, the place of its end, and its birth."""
 
+import ctypes
 import fcntl
 import os
 import struct
@@ -19,6 +20,12 @@ _EXTENT = struct.Struct("=QQQ16xI12x")
 _EXTENT_NOT_PLAIN = 0x2 | 0x8 | 0x100
 _EXTENT_UNWRITTEN = 0x800
 _STAT_BLOCK = 512
+
+_LIBC = ctypes.CDLL(None)
+_AT_FDCWD = -100
+_STATX_BTIME = 0x800
+#: Of its fields, only the mask and the seconds and nanoseconds of the birth are read.
+_STATX = struct.Struct("=I76xqI164x")
 
 
 class _Extent(NamedTuple):
@@ -76,6 +83,15 @@ def last_byte_on_disk(path: Path) -> int | None:
         if extent.length and not extent.flags & _EXTENT_NOT_PLAIN:
             return extent.on_disk + size - 1 - extent.in_file
     return None
+
+
+def birth_ns(path: Path) -> int | None:
+    """When the file was made. That tells it from an earlier one whose inode it has got, and `os.stat` lacks it."""
+    found = ctypes.create_string_buffer(_STATX.size)
+    if _LIBC.statx(_AT_FDCWD, bytes(path), 0, _STATX_BTIME, found):
+        return None
+    mask, seconds, nanoseconds = _STATX.unpack(found.raw)
+    return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else None
 
 
 def _first_extent(file: BinaryIO, part: range) -> _Extent:

@@ -72,7 +72,7 @@ def test_a_sparse_copy_of_a_model_with_zero_weights_loads(tmp_path, export, zero
 @each_format
 def test_a_copy_that_has_its_source_s_time_loads_also_with_odd_zeros(tmp_path, export):
     values = weights(0)
-    values.reshape(-1)[5000:] = 0
+    values.reshape(-1)[5000:14000] = 0
     model, path = placed(tmp_path, export(*values))
     os.utime(path, ns=(1, 1))
     copy_sparsely(path, "--preserve=timestamps")
@@ -83,7 +83,7 @@ def test_a_copy_that_has_its_source_s_time_loads_also_with_odd_zeros(tmp_path, e
 @pytest.mark.parametrize(
     "reserve", [os.ftruncate, lambda file, size: os.posix_fallocate(file, 0, size)], ids=["truncate", "fallocate"]
 )
-@pytest.mark.parametrize("gap", [(2 * BLOCK, 13 * BLOCK), (5000, 17777), (9001, None)], ids=str)
+@pytest.mark.parametrize("gap", [(2 * BLOCK, 13 * BLOCK), (5000, 17777), (9001, None), (59368, None)], ids=str)
 def test_an_abandoned_download_is_refused_unless_a_checksum_vouches_for_its_zeros(tmp_path, export, reserve, gap):
     model, path = placed(tmp_path, export(*weights(0)))
     content, (start, stop) = path.read_bytes(), gap
@@ -92,11 +92,22 @@ def test_an_abandoned_download_is_refused_unless_a_checksum_vouches_for_its_zero
         file.write(content[:start])
         if stop:
             os.pwrite(file.fileno(), content[stop:], stop)
+    path.chmod(0o600)
     with pytest.raises(ModelError, match=f"{path.name} has bytes that were never written"):
         read(model)
     put(path.with_name(f"{path.name}.sha256"), checksums({path.name: path.read_bytes()}))
     files = ModelFiles(model)
     assert (files.beside(path.name), files.holes) == (path.read_bytes(), {})
+
+
+@pytest.mark.parametrize("start", [BLOCK + 1448, 4 * BLOCK, 5 * BLOCK + 32])
+def test_an_abandoned_download_of_a_ptd_is_refused(tmp_path, start):
+    files = {name: (FIXTURES / "pte_external_weights" / name).read_bytes() for name in ("model.pte", "model.ptd")}
+    files["model.ptd"] = (files["model.ptd"] + weights(0).tobytes())[:start]
+    model, path = placed(tmp_path, files)
+    os.truncate(path, start + 2 * BLOCK)
+    with pytest.raises(ModelError, match=r"model\.ptd has bytes that were never written"):
+        read(model)
 
 
 def tail_of(folder, files):

@@ -7,7 +7,7 @@ What a download lacks begins and ends where the transfer happened to be.
 import enum
 from collections.abc import Sequence
 
-from inferd.extents import BLOCK
+from inferd.extents import BLOCK, birth_ns
 from inferd.files import ModelFiles, incomplete_copy
 from inferd.formats.storage import Span, weight_spans
 
@@ -16,8 +16,8 @@ _VALUE_SLACK = 4
 _ROW_SLACK = 16
 #: Weights are dense if a quarter of this many bytes are not zero.
 _SAMPLE = 64
-#: Downloads are cut into pieces that are multiples of this.
-_PIECE = 2**14
+#: ExecuTorch aligns each tensor to at least this.
+_ALIGNMENT = 16
 #: No download uses more connections, so a file with more holes has been pruned.
 _MAX_CONNECTIONS = 16
 
@@ -38,8 +38,8 @@ def check_holes(files: ModelFiles) -> None:
         content, status = files.beside(name), files.stamps[name]
         assert content is not None
         assert status
-        # A copy gets its name and its time when it is whole. An image's file system keeps only whole seconds.
-        was_finished = status.modified_ns != status.changed_ns or not status.modified_ns % 10**9
+        # A file that is older than its birth has been given its source's time, which is done once a copy is whole.
+        was_finished = status.modified_ns < (birth_ns(files.path.parent / name) or status.changed_ns)
         for hole in holes:
             sign = _sign(content, hole, spans.get(name, ()))
             if sign is _Sign.CERTAIN or (sign is _Sign.LIKELY and not was_finished and len(holes) <= _MAX_CONNECTIONS):
@@ -49,24 +49,34 @@ def check_holes(files: ModelFiles) -> None:
 def _sign(content: bytes, hole: range, spans: Sequence[Span]) -> _Sign:
     zeros = _zeros_around(content, hole)
     edges = _edges_in_dense_data(content, zeros)
-    is_large = len(zeros) > len(content) / 8
-    if not spans:
-        is_torn = any(_is_on(edge, _PIECE, _VALUE_SLACK) for edge in edges)
-        return _Sign.LIKELY if is_torn or (is_large and zeros.stop == len(content)) else _Sign.NONE
+    if spans:
+        covered = [
+            span for span in spans if span.start < zeros.stop - _VALUE_SLACK and zeros.start + _VALUE_SLACK < span.stop
+        ]
+        return _sign_among_tensors(len(content), zeros, edges, covered)
+    # Where the tensors lie is not known, but each begins at a multiple of its alignment.
+    is_torn = any(not _is_on(edge, _ALIGNMENT, _VALUE_SLACK) or _is_on(edge, BLOCK, _VALUE_SLACK) for edge in edges)
+    if zeros.stop == len(content):
+        return _Sign.CERTAIN if is_torn else _Sign.LIKELY
+    return _Sign.LIKELY if is_torn else _Sign.NONE
 
-    covered = [span for span in spans if span.start < hole.stop and hole.start < span.stop]
+
+def _sign_among_tensors(size: int, zeros: range, edges: Sequence[int], covered: Sequence[Span]) -> _Sign:
+    """Takes the file's size, the edges of the zeros that touch dense data, and the tensors that the zeros are in."""
+    reaches_end = zeros.stop == size
     matrices = {span for span in covered if not span.is_vector}
     cuts = [
         (edge, span) for edge in edges for span in covered if span.start + _ROW_SLACK < edge < span.stop - _ROW_SLACK
     ]
     within_rows = [(edge, span) for edge, span in cuts if not _is_on(edge - span.start, span.row_bytes, _ROW_SLACK)]
-    if any(_is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
+    if any(reaches_end or _is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
         return _Sign.CERTAIN
+    is_on_block = any(_is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in cuts)
     is_likely = (
         any(span in matrices for _, span in within_rows)
-        or len(matrices) > 1
-        or (is_large and zeros.stop == len(content) and bool(matrices or cuts))
-        or (len(zeros) > len(content) / 2 and any(_is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in cuts))
+        or (cuts and len(matrices) > 1)
+        or (reaches_end and (cuts or (matrices and len(zeros) > size / 8)))
+        or (is_on_block and len(zeros) > size / 2)
     )
     return _Sign.LIKELY if is_likely else _Sign.NONE
 

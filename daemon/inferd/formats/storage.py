@@ -1,7 +1,6 @@
 """Where a model's weights lie in its files. That tells a whole copy from one that only parses."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NamedTuple
@@ -16,6 +15,8 @@ MAX_SETTING_BYTES = 16
 
 #: So many bytes of a file's last weights count towards its tail.
 _TAIL_BYTES = 16
+#: A row has as many of the last axes as it takes to reach this size, so that of a convolution is not three numbers.
+_MIN_ROW_BYTES = 128
 _CHUNK = 2**16
 
 
@@ -24,14 +25,18 @@ class Span(NamedTuple):
 
     start: int
     stop: int
-    #: A vector is one row.
+    #: A vector is one row, and so is a tensor with only a few short ones.
     row_bytes: int
     is_float32: bool
 
     @classmethod
     def of(cls, start: int, size: int, shape: Sequence[int], is_float32: bool) -> "Span":
-        sizes = [each for each in shape if each > 1]
-        return cls(start, start + size, max(size // math.prod(sizes[:-1]), 1), is_float32)
+        row_bytes = size
+        for each in [each for each in shape if each > 1][:-1]:
+            if row_bytes // each < _MIN_ROW_BYTES:
+                break
+            row_bytes //= each
+        return cls(start, start + size, max(row_bytes, 1), is_float32)
 
     @property
     def is_vector(self) -> bool:
