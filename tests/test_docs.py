@@ -57,7 +57,9 @@ def anchors(path):
     }
 
 
-@pytest.mark.parametrize("path", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))], ids=lambda path: path.name
+)
 def test_links_lead_somewhere(path):
     for name, anchor in re.findall(r"\]\((?!http:|https:)([^)#]*)#?([^)]*)\)", path.read_text()):
         assert (target := path.parent / name if name else path).exists()

@@ -4,7 +4,9 @@ import itertools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
+import onnx
 import pytest
 
 from inferd.extents import last_byte_on_disk
@@ -180,6 +182,76 @@ def test_an_overwrite_that_was_cut_off_waits_for_a_whole_one(daemon):
     assert seen == {11, 22}
 
 
+def test_weights_whose_copy_broke_off_in_their_frozen_part_have_not_come(daemon):
+    both = ("first", "last")
+    model, new = Served(daemon, two_files(1, 10, both)), two_files(1, 20, both)
+    model.overwrite(new["weights"][:1000], "weights")
+    put(model.path, new["model.onnx"] + onnx.ModelProto(doc_string="retrained").SerializeToString())
+    model.is_held(MIXED, 11)
+
+
+def test_a_copy_that_is_cut_off_over_files_that_were_held_back(daemon):
+    model, newest = Served(daemon, two_files(1, 10)), two_files(3, 30)
+    model.put(two_files(2, 20), "weights")
+    model.is_held(MIXED, 11)
+    model.overwrite(cut_off(newest["weights"]), "weights")
+    model.put(newest, "model.onnx")
+    model.is_held(CUT, 11)
+
+
+def test_moving_a_file_that_was_cut_off_does_not_make_it_whole(daemon):
+    model = Served(daemon, {"model.onnx": one_file(1, 10)})
+    model.overwrite(cut_off(one_file(2, 20)))
+    model.is_held(CUT, 11)
+    model.path.rename(model.folder / "aside").rename(model.path)
+    model.is_looked_at()
+    model.is_held(CUT, 11)
+
+
+def test_links_are_switched_together_and_a_load_confirms_only_one_switch(daemon):
+    def switch(name, number):
+        run("ln", "-sfn", daemon.models.parent / f"blobs/{number}.{name}", model.folder / name)
+
+    for number in (1, 2, 3):
+        for name, content in two_files(number, 10 * number).items():
+            put(daemon.models.parent / f"blobs/{number}.{name}", content)
+    model = Served(daemon, {})
+    model.folder.mkdir()
+    model.is_looked_at()
+    for name in ("weights", "model.onnx"):
+        switch(name, 1)
+    model.comes_to(11)
+    switch("weights", 2)
+    model.is_held(MIXED, 11)
+    CONFIRMATIONS["load"](model)
+    switch("model.onnx", 3)
+    model.is_held(MIXED, 21)
+
+
+def test_a_graph_under_a_new_name_waits_for_its_weights_too(daemon):
+    model = Served(daemon, two_files(1, 10))
+    put(model.folder / "v2.onnx", two_files(2, 20)["model.onnx"])
+    model.path.unlink()
+    model.is_held(MIXED, 11)
+
+
+def test_weights_that_an_earlier_model_left_behind_have_not_come(daemon):
+    model = Served(daemon, two_files(1, 10))
+    put(model.path, one_file(2, 20))
+    model.comes_to(22)
+    model.put(two_files(3, 30), "model.onnx")
+    model.is_held(MIXED, 22)
+
+
+def test_only_the_files_of_a_version_that_serves_are_in_use_and_they_take_no_descriptor(daemon):
+    model = Served(daemon, {"1/model.onnx": one_file(1, 10)})
+    model.put({"2/model.onnx": one_file(2, 20)})
+    model.comes_to(22)
+    maps = Path(f"/proc/{daemon.process.pid}/maps")
+    eventually(lambda: f"{model.folder}/1/" not in maps.read_text())
+    assert not [target for target in daemon.kernel_view.descriptors() if str(model.folder) in target]
+
+
 def test_a_file_of_weights_that_was_cut_off_is_held_back_too(daemon):
     model, new = Served(daemon, two_files(1, 10)), two_files(2, 20)
     model.overwrite(new["model.onnx"])
@@ -216,6 +288,17 @@ def test_a_whole_copy_while_the_daemon_was_stopped_is_known_by_its_place_on_the_
         pytest.skip("the file system has used the same blocks again, or does not tell")
     with serving(models, tmp_path) as daemon:
         assert daemon.amount("m") == 12
+
+
+def test_files_that_were_made_anew_while_the_daemon_was_stopped_are_whole(models, tmp_path):
+    for first in (1, 2):
+        for name, content in two_files(first, 10).items():
+            put(tmp_path / "m" / name, content)
+        os.utime(tmp_path / "m/weights", (9, 9))
+        shutil.rmtree(models / "m", ignore_errors=True)
+        run("cp", "-a", tmp_path / "m", models)
+        with serving(models, tmp_path) as daemon:
+            assert daemon.amount("m") == first + 10
 
 
 def test_what_is_held_back_stays_so_through_a_restart(models, tmp_path):

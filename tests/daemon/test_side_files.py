@@ -85,17 +85,28 @@ def test_labels_wait_while_a_newer_model_is_refused_also_through_a_restart(model
         eventually(lambda: [best(daemon, name) for name in places] == ["2:right", "0:old model with new labels"])
 
 
-def test_labels_wait_for_a_model_that_is_still_under_a_temporary_name(daemon):
-    folder = serve(daemon, "slow", "1/model.onnx")
+@pytest.mark.parametrize("temporary", ["2/.model.onnx.aB3xYz", "1/.weights.aB3xYz", "1/model.onnx.part"])
+def test_labels_wait_for_a_model_that_is_being_copied_also_if_that_breaks_off(daemon, temporary):
+    folder = serve(daemon, name := f"slow {temporary[2:9]}", "1/model.onnx")
     (folder / "2").mkdir()
-    load(daemon, "slow")
-    with (folder / "2/.model.onnx.aB3xYz").open("wb", buffering=0) as file:
+    load(daemon, name)
+    with (folder / temporary).open("wb", buffering=0) as file:
         file.write(NEW["model.onnx"])
         put(folder / "labels.txt", NEW["labels.txt"])
-        assert "may belong to a newer version" in load(daemon, "slow").error[1]
-        assert best(daemon, "slow") == "0:right"
-        (folder / "2/.model.onnx.aB3xYz").rename(folder / "2/model.onnx")
-    eventually(lambda: best(daemon, "slow") == "2:right")
+        eventually(lambda: "may belong to a newer version" in reasons(daemon, name))
+        (folder / temporary).unlink()
+    eventually(lambda: "whose copy broke off" in reasons(daemon, name))
+    assert best(daemon, name) == "0:right"
+    put(folder / "2/model.onnx", NEW["model.onnx"])
+    eventually(lambda: best(daemon, name) == "2:right")
+
+
+def test_labels_wait_for_a_version_of_which_only_the_weights_have_come(daemon):
+    folder = serve(daemon, "begun", "1/model.onnx")
+    put(folder / "2/weights", b"1234")
+    put(folder / "labels.txt", NEW["labels.txt"])
+    assert "may belong to a newer version" in load(daemon, "begun").error[1]
+    assert best(daemon, "begun") == "0:right"
 
 
 @pytest.mark.parametrize("first", NEW)

@@ -75,6 +75,33 @@ def test_an_empty_reshape_leaves_only_the_batch():
     assert (seen.input_reshapes[0].apply((5, 1)), seen.output_reshapes[0].apply((5,))) == ((5,), (5, 1))
 
 
+def test_a_scalar_is_a_tensor_of_one_element():
+    seen = interface('input { name: "x" dims: 1 } output { name: "y" dims: [1, 1] }', (), ())
+    assert (seen.input_reshapes[0].apply((1,)), seen.output_reshapes[0].apply(())) == ((), (1, 1))
+
+
+def test_a_configuration_that_has_just_gone_stays_in_force_until_its_model_is_asked_for(tmp_path):
+    put(tmp_path / "m/config.pbtxt", b'default_model_filename: "small.onnx" version_policy { all {} }')
+    for name in ("model.onnx", "small.onnx"):
+        put(tmp_path / "m/1" / name)
+    reader = DirectoryReader(tmp_path)
+    before = reader.read_first(Config())
+    (tmp_path / "m/config.pbtxt").unlink()
+    during = reader.read(Config(), (), {})
+    assert (during.scan.models, during.triton) == (before.scan.models, before.triton)
+    assert reader.read(Config(), (), {}, ["m"]).scan.models["m"][1].path.name == "model.onnx"
+
+
+def test_a_label_file_is_read_through_a_link_to_the_model_s_folder(tmp_path):
+    put(tmp_path / "release/config.pbtxt", b'output { name: "y" label_filename: "names" }')
+    put(tmp_path / "release/names", b"a")
+    put(tmp_path / "release/1/model.onnx")
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/m").symlink_to(tmp_path / "release")
+    listing = DirectoryReader(tmp_path / "models").read_first(Config())
+    assert listing.side_files["m", 1].content.labels["y"].lines == ("a",)
+
+
 def test_where_dims_contradict_the_file_it_counts():
     seen = interface('input { name: "x" dims: 4 } output { name: "z" dims: 1 }', (3,), (3,))
     assert (seen.signature.inputs[0].shape, seen.default_outputs, len(seen.contradictions)) == ((3,), (0,), 2)

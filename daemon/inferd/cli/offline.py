@@ -1,5 +1,6 @@
 """What the commands that need no daemon have in common."""
 
+import logging
 from pathlib import Path
 
 from inferd.config import Config
@@ -11,6 +12,8 @@ from inferd.modelfiles.triton_config import TritonConfig
 from inferd.repository.layout import Found
 from inferd.repository.side_files import DirectoryReader
 from inferd.runtime.model_file import ModelFile, OfflineModel
+
+_logger = logging.getLogger(__name__)
 
 
 def open_model(path: Path, config: Config) -> ModelFile:
@@ -24,7 +27,10 @@ def side_files_for(file: ModelFile, config: Config) -> SideFiles:
     home = folder.parent if folder.name == str(file.version) and folder.parent.name == file.name else folder
     is_bare = home.name != file.name or (path.stem == file.name and path.with_suffix(".labels.txt").exists())
     found = Found(path, folder)
-    side_files = DirectoryReader(folder if is_bare else home.parent).side_files_of(file.name, found, config).content
+    read = DirectoryReader(folder if is_bare else home.parent).side_files_of(file.name, found, config)
+    side_files = read.content
+    if read.fault:
+        _logger.warning("a daemon would refuse this model, and it runs without its configuration: %s", read.fault)
     if is_bare and not side_files.labels and sum(map(is_model_file, folder.iterdir())) == 1:
         return DirectoryReader(folder.parent).side_files_of(folder.name, found, Config()).content
     return side_files

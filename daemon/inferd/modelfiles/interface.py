@@ -107,19 +107,23 @@ class _Ports:
 
     def _apply(self, position: int, port: Port, entry: PortConfig) -> str | None:
         """Returns why the entry does not fit the port, if it does not."""
-        if entry.dims is None:
+        dims, reshape = entry.dims, entry.reshape
+        if dims is None:
             return None
-        expected = entry.dims if entry.reshape is None else entry.reshape
+        # Triton has no scalars, and gives one as a tensor whose sizes are all 1.
+        if port.shape == () and reshape is None and set(dims) == {1}:
+            reshape = ()
+        expected = dims if reshape is None else reshape
         batch = next((batch for batch in self._batches if compatible(port.shape, batch + expected)), None)
         if batch is None:
             return f"its shape is {port.published_shape}, not {published(self._batches[0] + expected)}"
-        outer = batch + entry.dims
-        if entry.reshape is None:
+        outer = batch + dims
+        if reshape is None:
             narrowed = tuple(own if size is None else size for own, size in zip(port.shape, outer, strict=True))
             self.ports[position] = replace(port, shape=narrowed)
         else:
             self.ports[position] = replace(port, shape=outer, max_shape=None)
-            self.reshaped[position] = outer, batch + entry.reshape
+            self.reshaped[position] = outer, batch + reshape
         return None
 
 

@@ -30,7 +30,7 @@ class Catalog:
         #: It has the keys that each `config.pbtxt` adds.
         self.config = config
         self.listing = listing
-        #: The models into whose folder a model's file is being written.
+        #: The models of which a graph or weights are being written.
         self.receiving: set[str] = set()
         #: The models that a client has had unloaded.
         self.unloaded: set[str] = set()
@@ -119,9 +119,10 @@ class Catalog:
     def has_newer_pending(self, name: str, version: int) -> bool:
         """Whether a higher version that the policy would serve is on its way, or has been refused."""
         rule, serving = self.policy(name), self.versions(name)
+        unfinished = {other: Standing.ARRIVING for each, other in self.scan.unfinished if each == name}
         return name in self.receiving or any(
             standing in (Standing.ARRIVING, Standing.REFUSED) or other not in serving
-            for other, standing in self.standings(name).items()
+            for other, standing in (self.standings(name) | unfinished).items()
             if other > version and policy.chosen(rule, [other])
         )
 

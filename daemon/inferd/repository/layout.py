@@ -38,6 +38,8 @@ class Scan:
     folders: list[Path] = field(default_factory=list)
     #: Those below the model directory.
     version_folders: set[Path] = field(default_factory=set)
+    #: By name and version: the version folders that have files, and no model among them yet.
+    unfinished: set[tuple[str, int]] = field(default_factory=set)
     #: Every model file that has been seen, served or not.
     files: set[Path] = field(default_factory=set)
 
@@ -65,6 +67,8 @@ class _Scanner:
         self._root, self._model_filename = root, model_filename
         self._scan = Scan()
         self._claims: dict[tuple[str, int], list[Found]] = defaultdict(list)
+        #: The folders that are not empty.
+        self._occupied: set[Path] = set()
 
     def run(self) -> Scan:
         files, folders = self._list(self._root)
@@ -93,6 +97,8 @@ class _Scanner:
             files, deeper = self._try_list(name, subfolder)
             if re.fullmatch("[1-9][0-9]{0,17}", subfolder.name):
                 is_claimed = self._version_folder(name, int(subfolder.name), subfolder, files, named)
+                if not is_claimed and subfolder in self._occupied:
+                    self._scan.unfinished.add((name, int(subfolder.name)))
             else:
                 self._skip(name, files, "its folder's name is not a version number, such as 1")
                 is_claimed = bool(files)
@@ -152,6 +158,8 @@ class _Scanner:
         self._scan.folders.append(folder)
         files = [entry for entry in entries if is_model_file(entry) and entry not in folders]
         self._scan.files.update(files)
+        if entries:
+            self._occupied.add(folder)
         if folder != self._root:
             self._scan.version_folders.add(folder)
         return files, folders

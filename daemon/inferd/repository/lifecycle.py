@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import Counter
 from pathlib import Path
@@ -39,7 +38,7 @@ _SECONDS_BETWEEN_SCANS = 0.05
 class _Survey(NamedTuple):
     listing: Listing
     looks: dict[Key, Look]
-    #: The models into whose folder a model's file is being written.
+    #: The models of which a graph or weights are being written.
     receiving: set[str]
 
 
@@ -50,6 +49,8 @@ class ModelRepository:
         self._config, self._reader = config, DirectoryReader(root)
         #: By model name: what a client has given in the place of its `config.pbtxt`.
         self._overrides: dict[str, TritonConfig] = {}
+        #: The models that clients are waiting for in `load`.
+        self._asked_for: list[str] = []
         self._scans_begun = self._scans_ended = 0
         self.catalog = Catalog(config, self._reader.read_first(config))
         self.catalog.config = self._merged_config()
@@ -73,6 +74,8 @@ class ModelRepository:
             self._changed.set,
         )
         dispatcher.on_set_aside, dispatcher.on_damaged = self._loader.set_aside, self._loader.repair
+        #: From the last scan.
+        self._looks: dict[Key, Look] = {}
         self._reported: set[str] = set()
         self._missing_since: dict[Key, float] = {}
         self._gone: set[Key] = set()
@@ -108,17 +111,21 @@ class ModelRepository:
         """
         before = self._overrides.get(name)
         self._set_override(name, override)
+        self._asked_for.append(name)
         try:
             await self._load(name)
         except InferdError:
             self._set_override(name, before)
             raise
+        finally:
+            self._asked_for.remove(name)
 
     async def _load(self, name: str) -> None:
         catalog, deadline = self.catalog, time.monotonic() + self._config.repository.compile_timeout
-        asked_at = time.monotonic()
         await self._rescan(deadline)
-        self._guard.confirm(name, asked_at)
+        for key, look in self._looks.items():
+            if key[0] == name and (not look.delay or look.delay.is_brief):
+                self._guard.confirm(key, look.stamps)
         catalog.unloaded.discard(name)
         for key, attempt in catalog.attempts.items():
             if key[0] == name:
@@ -198,7 +205,7 @@ class ModelRepository:
     ) -> _Survey:
         """Reads the disk, in a thread."""
         writers, looks = Writers(unclosed), {}
-        listing = self._reader.read(config, writers, overrides)
+        listing = self._reader.read(config, writers, overrides, self._asked_for)
         scan = listing.scan
         for (name, version), side_files in listing.side_files.items():
             path = scan.models[name][version].path
@@ -208,12 +215,16 @@ class ModelRepository:
             looks[name, version] = Look.take(files, writers, known if attempt and attempt.holds else None)
         # External weights may lie in a folder of their own, or behind a link.
         scan.folders += {real_path(path).parent for look in looks.values() for path in look.stamps}
-        return _Survey(listing, looks, {name for name in scan.models if writers.has_model_under(self._root / name)})
+        return _Survey(listing, looks, {name for name in scan.models if writers.is_receiving(self._root, name)})
 
     def _apply(self, survey: _Survey, attempts_then: dict[Key, Attempt]) -> None:
         catalog, now, delays = self.catalog, time.monotonic(), {}
         listing, looks, catalog.receiving = survey
         catalog.listing, scan = listing, listing.scan
+        self._looks = looks
+        for key, side_files in listing.side_files.items():
+            if key[0] in catalog.receiving:
+                self._guard.note_transfer(key, side_files)
         if (config := self._merged_config()).models != catalog.config.models:
             self._adopt(config)
         catalog.attempts = {key: attempt for key, attempt in catalog.attempts.items() if scan.has(*key, attempt.path)}
@@ -261,7 +272,8 @@ class ModelRepository:
         retries = (attempt.retry_at - now for attempt in catalog.attempts.values() if attempt.holds)
         delay = catalog.config.repository.removal_delay
         ends = (since + delay - now for key, since in self._missing_since.items() if key not in self._gone)
-        return min([*retries, *ends, *(delay.seconds for delay in catalog.delays.values())], default=math.inf)
+        delays = (delay.seconds for delay in catalog.delays.values())
+        return min([*retries, *ends, *delays, catalog.listing.expires_at - now])
 
     def _retry_those_that_lacked_memory(self) -> None:
         for attempt in self.catalog.attempts.values():

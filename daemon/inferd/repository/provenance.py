@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inferd.extents import last_byte_on_disk
+from inferd.extents import birth_ns, last_byte_on_disk
 from inferd.files import Status, real_path, stamp
 from inferd.repository.canary import Canary
 from inferd.repository.watcher import Activity
@@ -26,6 +26,10 @@ class Provenance:
     was_watched: bool = False
     #: Where on the disk it ends.
     end_on_disk: int | None = None
+    #: When it was made.
+    born_ns: int | None = None
+    #: The last that inotify saw of it was a change of its times, its mode or its owner.
+    had_attributes_set: bool = False
     #: It has its source's time, which `rsync -t` and `scp -p` set only once they have finished.
     has_source_time: bool = False
     #: All of its times are one, as `touch` leaves them.
@@ -38,16 +42,13 @@ class Provenance:
 
 @dataclass(frozen=True)
 class _Watched:
-    """A file as it was last traced. It has no status once it has been removed."""
+    """A file as it was last traced."""
 
-    status: Status | None
-    was_truncated: bool = False
-    was_watched: bool = False
-    canary: Canary | None = None
-
-    @property
-    def has_been_emptied(self) -> bool:
-        return not self.status or bool(self.canary and self.canary.has_seen_truncation)
+    status: Status
+    was_truncated: bool
+    was_watched: bool
+    canary: Canary | None
+    has_left: bool = False
 
 
 class ProvenanceTracker:
@@ -75,13 +76,18 @@ class ProvenanceTracker:
             seen = [by_place[place] for place in places if place in by_place]
             activity = by_place.get(places[1], Activity())
             looks_touched = self._touched.get(path) == status and activity.attributes_set_at >= activity.written_at
+            had_attributes_set = activity.attributes_set_at > activity.written_at
+            is_older_than_its_writes = status.modified_ns < min(
+                status.changed_ns, (activity.began_at - _EVENT_LATENCY) * 1e9
+            )
             watched = self._watch(path, status)
             traced[path] = Provenance(
                 was_truncated=watched.was_truncated,
                 was_watched=watched.was_watched,
                 end_on_disk=last_byte_on_disk(path),
-                has_source_time=status.modified_ns < status.changed_ns
-                and status.modified_ns / 1e9 < activity.began_at - _EVENT_LATENCY,
+                born_ns=birth_ns(path),
+                had_attributes_set=had_attributes_set,
+                has_source_time=had_attributes_set and is_older_than_its_writes,
                 looks_touched=looks_touched,
                 was_touched=looks_touched and activity.attributes_set_at > activity.created_at + _SECONDS_TO_CREATE,
                 written_at=max((each.written_at for each in seen), default=0),
@@ -94,15 +100,19 @@ class ProvenanceTracker:
         self._watched = {path: each for path, each in self._watched.items() if path in paths}
         for path, watched in self._watched.items():
             if watched.canary and not ((now := stamp(path)) and now.inode == watched.canary.inode):
-                self._watched[path] = _Watched(None)
+                self._watched[path] = replace(watched, canary=None, has_left=True)
 
     def _watch(self, path: Path, status: Status) -> _Watched:
         earlier = self._watched.get(path)
-        was_truncated = bool(earlier and earlier.has_been_emptied)
-        if earlier and earlier.status and earlier.status.of_content == status.of_content and not was_truncated:
-            return earlier
+        was_truncated = bool(earlier and earlier.canary and earlier.canary.has_seen_truncation)
         canary = None
-        with suppress(OSError, ValueError):
+        with suppress(OSError):
             canary = Canary(path)
-        self._watched[path] = _Watched(status, was_truncated, bool(earlier and earlier.canary), canary)
-        return self._watched[path]
+        # What is known of its content holds for as long as that stays, also if it has been moved away and back.
+        if earlier and earlier.status.of_content == status.of_content and not was_truncated:
+            watched = replace(earlier, canary=canary, has_left=False)
+        else:
+            has_left = bool(earlier and earlier.has_left)
+            watched = _Watched(status, was_truncated or has_left, bool(earlier and earlier.canary), canary)
+        self._watched[path] = watched
+        return watched

@@ -1,6 +1,8 @@
 """Reads the files that say more about a model: its labels, and Triton's `config.pbtxt`."""
 
 import hashlib
+import math
+import time
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,9 +47,11 @@ class Listing:
     """All that one pass over the model directory has found."""
 
     scan: Scan
-    #: By model name. For a file that has turned bad, it is what that held before.
+    #: By model name. For a file that has turned bad or has just gone, it is what that held before.
     triton: dict[str, TritonConfig] = field(default_factory=dict)
     side_files: dict[Key, FoundSideFiles] = field(default_factory=dict)
+    #: On the monotonic clock: when it is out of date even if no file changes.
+    expires_at: float = math.inf
 
     def problems(self) -> list[str]:
         found = self.side_files.values()
@@ -78,23 +82,45 @@ class DirectoryReader:
         self._files: dict[tuple[Path, _Parser], _File] = {}
         self._used: set[tuple[Path, _Parser]] = set()
         self._being_written: Container[Path] = ()
+        #: By model name: the last good `config.pbtxt`, and for one that has gone, until when it stays in force.
         self._triton: dict[str, TritonConfig] = {}
+        self._missing_until: dict[str, float] = {}
 
-    def read(self, config: Config, being_written: Container[Path], overrides: Mapping[str, TritonConfig]) -> Listing:
-        """An override takes the place of its model's `config.pbtxt`. Raises `OSError` if the root is unreadable."""
+    def read(
+        self,
+        config: Config,
+        being_written: Container[Path],
+        overrides: Mapping[str, TritonConfig],
+        asked_for: Container[str] = (),
+    ) -> Listing:
+        """An override takes the place of its model's `config.pbtxt`. Raises `OSError` if the root is unreadable.
+
+        A `config.pbtxt` that has gone stays in force for a while, unless a client has just asked for its model.
+        """
         self._used, self._being_written = set(), being_written
         triton = dict(overrides)
         faults: dict[str, str] = {}
 
+        now, earlier_gaps = time.monotonic(), self._missing_until
+        self._missing_until = {}
+
         def model_filename(name: str) -> str | None:
             file = _File(None, value=overrides[name]) if name in overrides else self._triton_file(name)
+            known: TritonConfig | None = file.value
             if file.error:
                 faults[name] = f"{name}/{TRITON_FILE}: {file.error}"
-            if known := self._triton.get(name) if file.error else file.value:
+                known = self._triton.get(name)
+            elif not known and name in self._triton and name not in asked_for:
+                until = earlier_gaps.get(name, now + config.repository.removal_delay)
+                if now < until:
+                    self._missing_until[name] = until
+                    known = self._triton[name]
+            if known:
                 triton[name] = known
             return known.model_filename if known else None
 
         listing = Listing(scan_directory(self._root, model_filename), triton)
+        listing.expires_at = min(self._missing_until.values(), default=math.inf)
         for name, versions in listing.scan.models.items():
             for version, found in versions.items():
                 try:
@@ -106,7 +132,7 @@ class DirectoryReader:
         for name in faults.keys() - listing.scan.models.keys():
             listing.scan.skip(name, faults[name])
         self._files = {key: self._files[key] for key in self._used}
-        self._triton = triton
+        self._triton = {name: each for name, each in triton.items() if name not in overrides}
         return listing
 
     def read_first(self, config: Config) -> Listing:
@@ -124,9 +150,9 @@ class DirectoryReader:
         if not override:
             path = self._root / name / TRITON_FILE
             file = self._checked(path, _parse_triton, model, found)
-            triton = file.value or triton
+            triton = file.value or (self._triton[name] if name in self._missing_until else triton)
             found.fault = file.error and f"{name}/{TRITON_FILE}: {file.error}"
-            if file.stamp and (triton.inputs or triton.outputs):
+            if file.stamp and (triton.inputs or triton.outputs or triton.model_filename):
                 found.statuses[self._shown(path)] = file.stamp
         found.content = SideFiles(self._labels_of(name, model, config, triton, found), triton)
         return found
@@ -153,7 +179,8 @@ class DirectoryReader:
         for port in triton.outputs:
             if not (file := port.label_filename):
                 continue
-            if is_inside_folder(file) and real_path(home / file).is_relative_to(real_path(self._root)):
+            homes = (real_path(self._root), real_path(home))
+            if is_inside_folder(file) and any(map(real_path(home / file).is_relative_to, homes)):
                 named.add(home / file)
                 missing = Labels(f"{name}/{file}", problem="there is no such file")
                 labels[port.name] = read(home / file, Labels.parse_triton) or missing

@@ -1,7 +1,7 @@
 """The files that each version was last served from. They are kept in the cache, and so last through a restart."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,8 +26,17 @@ class FileRecord(msgspec.Struct, frozen=True):
     checksums: dict[str, Status] = {}
     #: Where on the disk it ends, if the file system tells.
     end_on_disk: int | None = None
+    #: When it was made, if the file system tells.
+    born_ns: int | None = None
+    #: When inotify last saw it written or put in place, in seconds since the epoch. 0 is never.
+    written_at: float = 0
     #: If it has been delivered again with the same bytes, and the version's other files have not: when that was.
     came_ahead_ns: int = 0
+
+    @property
+    def identity(self) -> tuple[int | None, ...]:
+        """It differs once the file has been replaced, or given another time."""
+        return *self.status.of_content, self.born_ns
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -65,9 +74,6 @@ class Snapshots:
             self._saved = msgspec.msgpack.decode(file.read(), type=list[_Entry])
         self._snapshots = {entry.key: entry.snapshot for entry in self._saved}
         self._restorable = {entry.key for entry in self._saved if entry.was_serving}
-
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._snapshots)
 
     def get(self, key: Key) -> Snapshot | None:
         return self._snapshots.get(key)

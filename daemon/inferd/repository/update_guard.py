@@ -1,7 +1,8 @@
 """Decides whether the files of a version, which have been read and compiled, may take over."""
 
 import asyncio
-import time
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from inferd.files import METADATA_FILE, Status, stamp
 from inferd.graph.errors import ModelError
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
-from inferd.repository.attempts import Circumstances, Reading, seconds_unchanged
+from inferd.repository.attempts import Circumstances, Reading, Stamps
 from inferd.repository.catalog import Catalog
 from inferd.repository.provenance import Provenance, ProvenanceTracker
 from inferd.repository.side_files import FoundSideFiles
@@ -38,6 +39,20 @@ class Decision:
     may_be_early: bool = False
 
 
+@dataclass
+class _Interim:
+    """What has happened to a version's files since its last snapshot."""
+
+    #: They have been broken or incomplete.
+    was_disturbed: bool = False
+    #: The files that were last held back.
+    held: Snapshot | None = None
+    #: The files as they were when a client asked for them to be loaded.
+    confirmed: Stamps | None = None
+    #: The side files as they were while a model was being copied that has not come yet.
+    beside_transfer: dict[str, Status] | None = None
+
+
 class UpdateGuard:
     """Makes a version one snapshot: its graph, weights and side files take over together or not at all.
 
@@ -47,14 +62,15 @@ class UpdateGuard:
     def __init__(self, catalog: Catalog, snapshots: Snapshots, watcher: Watcher) -> None:
         self._catalog, self._snapshots, self._watcher = catalog, snapshots, watcher
         self._tracker = ProvenanceTracker()
-        #: By model name: when a client last asked for it to be loaded, on the monotonic clock.
-        self._confirmed_at: dict[str, float] = {}
-        #: The versions whose files have been broken or incomplete since their last snapshot.
-        self._disturbed: set[Key] = set()
+        self._interims = defaultdict[Key, _Interim](_Interim)
 
-    def confirm(self, name: str, moment: float) -> None:
-        """The model's files are meant as they were at that moment. That says nothing about later changes."""
-        self._confirmed_at[name] = moment
+    def confirm(self, key: Key, stamps: Stamps) -> None:
+        """The version's files are meant as they are in these stamps. That says nothing about later changes."""
+        self._interims[key].confirmed = stamps
+
+    def note_transfer(self, key: Key, side: FoundSideFiles) -> None:
+        """Side files that change while a model is being copied are that model's, also if its copy breaks off."""
+        self._interims[key].beside_transfer = side.statuses
 
     def circumstances(self, key: Key) -> Circumstances:
         name, version = key
@@ -67,58 +83,80 @@ class UpdateGuard:
 
     async def after_failure(self, key: Key, reading: Reading) -> None:
         """The files that come next will be judged by how they are written."""
-        self._disturbed.add(key)
+        self._interims[key].was_disturbed = True
+        self._end_transfers(key[0])
         await self._trace(reading, self._known_files(key, reading.path))
 
     async def judge(self, key: Key, model: ServedModel, reading: Reading, side: FoundSideFiles) -> Decision:
         """The files must have stayed as they were read."""
-        folder = reading.path.parent
-        old = self._snapshots.get(key)
+        old, folder = self._snapshots.get(key), reading.path.parent
         names = [name for name, digest in model.sources.items() if digest and name != METADATA_FILE]
         traced = await self._trace(reading, [folder / name for name in names])
         provenance = {name: traced[folder / name] for name in names}
         new = _snapshot(model, reading, side, provenance, old, await asyncio.to_thread(stamp, folder))
-        is_confirmed = self._is_confirmed(model.name, reading)
 
-        update = old and Update(old, new, provenance)
+        interim = self._interims[key]
+        is_confirmed = interim.confirmed is not None and _agree(interim.confirmed, reading.stamps)
+        update = old and Update(old, new, provenance, interim.held)
         if update and not is_confirmed and (reason := update.why_incomplete()):
-            self._disturbed.add(key)
+            interim.was_disturbed, interim.held = True, new
             return Decision(None, HeldBackError(reason))
+        if not update or update.has_model_come or is_confirmed:
+            self._end_transfers(model.name)
         # An update that was begun and then undone leaves no file ahead of the next one.
-        if update and not update.changes_model and key not in self._disturbed:
+        if update and update.old.sources == new.sources and not interim.was_disturbed:
             new = update.with_early_files_noted()
-        self._disturbed.discard(key)
+        interim.was_disturbed, interim.held = False, None
 
+        decision = await self._judge_side_files(key, model, new)
+        predecessor = self.circumstances(key).predecessor
+        if predecessor in self._catalog.versions(model.name) and not is_confirmed:
+            serving = self._snapshots.get((model.name, predecessor))
+            if serving and Update(serving, new, provenance).waits_for_side_files():
+                return dataclasses.replace(decision, may_be_early=True)
+        return decision
+
+    async def _judge_side_files(self, key: Key, model: ServedModel, new: Snapshot) -> Decision:
+        old = self._snapshots.get(key)
+        same_model = old if old and old.sources == new.sources else None
         version, has_newer_pending = self.circumstances(key)
         predecessor = self._snapshots.get((model.name, version)) if version else None
-        settings = self._catalog.config.settings_for(model.name)
-        same_model = old if old and old.sources == new.sources else None
-        may_be_early = bool(
-            predecessor
-            and version in self._catalog.versions(model.name)
-            and not is_confirmed
-            and Update(predecessor, new, provenance).waits_for_side_files()
-        )
         try:
-            if same_model and has_newer_pending and new.side_files != same_model.side_files:
-                raise HeldBackError("its side files have changed, and may belong to a newer version that is not served")
+            if same_model and new.side_files != same_model.side_files:
+                if has_newer_pending:
+                    raise HeldBackError(
+                        "its side files have changed, and may belong to a newer version that is not served"
+                    )
+                if self._interims[key].beside_transfer == new.side_statuses != same_model.side_statuses:
+                    raise HeldBackError(
+                        "its side files came with a model whose copy broke off. Finish the copy, or touch them if "
+                        "they are meant for this one"
+                    )
+            settings = self._catalog.config.settings_for(model.name)
             misfit = await asyncio.to_thread(_misfit, model, settings, new.side_files)
             if misfit and predecessor and predecessor.fits_labels:
                 raise ModelError(f"its labels do not fit it: {misfit}")
         except ModelError as objection:
-            return Decision(same_model and _with_side_files_of(same_model, new), objection, may_be_early)
-        return Decision(replace(new, fits_labels=not misfit), None, may_be_early)
+            return Decision(same_model and _with_side_files_of(same_model, new), objection)
+        return Decision(replace(new, fits_labels=not misfit))
 
     async def tidy(self) -> None:
-        """Forgets what has left the directory."""
+        """Forgets what has left the directory, and lets go of the files of versions that have been superseded."""
         catalog = self._catalog
-        found = {(name, version): each for name, of in catalog.scan.models.items() for version, each in of.items()}
-        self._snapshots.keep_only(found, catalog.serving_keys(), catalog.scan.version_folders)
-        self._confirmed_at = {name: at for name, at in self._confirmed_at.items() if name in catalog.scan.models}
-        self._disturbed &= found.keys()
-        paths = {file for key, each in found.items() for file in self._known_files(key, each.path)}
-        paths.update(file for key in self._snapshots for file in self._known_files(key))
+        found, serving = catalog.listing.side_files.keys(), catalog.serving_keys()
+        self._snapshots.keep_only(found, serving, catalog.scan.version_folders)
+        for key in self._interims.keys() - found:
+            del self._interims[key]
+        paths = {file for key in serving for file in self._known_files(key)}
+        for key, attempt in catalog.attempts.items():
+            if key in serving or attempt.refusal or not attempt.holds:
+                paths.update(attempt.stamps)
         await asyncio.to_thread(self._tracker.keep_only, paths)
+
+    def _end_transfers(self, name: str) -> None:
+        for key, interim in self._interims.items():
+            if key[0] == name:
+                interim.beside_transfer = None
 
     def _known_files(self, key: Key, *others: Path) -> set[Path]:
         """The graph and the weights of the version's last snapshot."""
@@ -130,9 +168,9 @@ class UpdateGuard:
         files = {path: status for path in paths if (status := reading.stamps.get(path))}
         return await asyncio.to_thread(self._tracker.trace, files, self._watcher.activities())
 
-    def _is_confirmed(self, name: str, reading: Reading) -> bool:
-        confirmed_at = self._confirmed_at.get(name)
-        return confirmed_at is not None and seconds_unchanged(reading.stamps) >= time.monotonic() - confirmed_at
+
+def _agree(some: Stamps, others: Stamps) -> bool:
+    return all(some[path] == others[path] for path in some.keys() & others.keys())
 
 
 def _snapshot(
@@ -157,7 +195,10 @@ def _snapshot(
         elif digest:
             checksums = {file: status_of(file) for file in reading.checksums.get(name, ())}
             tail = known_tails[digest] if digest in known_tails else reading.tails.get(name)
-            files[name] = FileRecord(digest, status_of(name), tail, checksums, provenance[name].end_on_disk)
+            traced = provenance[name]
+            files[name] = FileRecord(
+                digest, status_of(name), tail, checksums, traced.end_on_disk, traced.born_ns, traced.written_at
+            )
     return Snapshot(
         bytes(reading.path), folder.inode if folder else 0, model.sources, files, side.content, side_statuses
     )

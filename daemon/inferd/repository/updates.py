@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from inferd.repository.attempts import SETTLE_SECONDS
 from inferd.repository.provenance import Provenance
 from inferd.repository.snapshots import FileRecord, Snapshot
 
@@ -23,16 +22,15 @@ class Update:
     new: Snapshot
     #: By name, for each of the new files.
     provenance: Mapping[str, Provenance]
-
-    @property
-    def changes_model(self) -> bool:
-        return self.new.sources != self.old.sources
+    #: The files that were last held back, if any have been since `old`. A copy may have gone over those.
+    held: Snapshot | None = None
 
     def why_incomplete(self) -> str | None:
-        """None if the graph and its weights are whole, or if their owner has confirmed them."""
+        """None if the graph and its weights are whole, or if their owner has touched them to say so."""
         old, new = self.old, self.new
         changed = self._changed()
-        if not changed or (new.path, new.folder) != (old.path, old.folder):
+        is_another_choice = new.side_files.triton.model_filename != old.side_files.triton.model_filename
+        if not changed or new.folder != old.folder or (is_another_choice and new.path != old.path):
             return None
         last_change = max(new.files[name].status.changed_ns for name in changed)
         since = [self.provenance[name] for name, file in new.files.items() if file.status.changed_ns >= last_change]
@@ -41,22 +39,26 @@ class Update:
         if cut_off := next(filter(self._may_be_cut_off, changed), None):
             return (
                 f"{cut_off} was overwritten in place and still ends with its old weights, "
-                f"as after a copy that was cut off. Copy it again, or touch it if it is whole"
+                f"as after a copy that was cut off. Finish the copy, or touch the file if it is whole"
             )
         if missing := [name for name in new.files if name not in changed and not self._came_with(name, last_change)]:
             return (
-                f"only some of its files have been replaced: {', '.join(missing)} did not come with "
-                f"{', '.join(changed)}. Copy the rest, or touch {missing[0]} if it is meant to stay"
+                f"only some of its files have been replaced: {_listed(missing)} did not come with "
+                f"{_listed(changed)}. Copy the rest, or touch {missing[0]} if it is meant to stay"
             )
         return None
+
+    @property
+    def has_model_come(self) -> bool:
+        """Whether the graph and its weights have been delivered, with new bytes or not."""
+        return self.new.path != self.old.path or bool(self._changed()) or all(map(self._was_delivered, self.new.files))
 
     def waits_for_side_files(self) -> bool:
         """Whether a model has come without its side files, or side files without their model."""
         old, new = self.old, self.new
         if (new.path, new.sources, new.side_files) == (old.path, old.sources, old.side_files):
             return False
-        has_model_come = new.path != old.path or bool(self._changed()) or all(map(self._was_delivered, new.files))
-        if not has_model_come:
+        if not self.has_model_come:
             return new.side_statuses != old.side_statuses
         is_any_stale = any(old.side_statuses.get(name) == status for name, status in new.side_statuses.items())
         return is_any_stale or len(new.side_statuses) < len(old.side_statuses)
@@ -73,39 +75,64 @@ class Update:
         return replace(self.new, files=files)
 
     def _changed(self) -> list[str]:
-        digests = {name: file.digest for name, file in self.old.files.items()}
-        return [name for name, file in self.new.files.items() if digests.get(name) != file.digest]
+        """A file under a new name counts unless it is a renamed one, or was lying in the folder all along."""
+        old_digests = {file.digest for file in self.old.files.values()}
+
+        def has_changed(name: str, file: FileRecord) -> bool:
+            if old := self.old.files.get(name):
+                return old.digest != file.digest
+            return file.digest not in old_digests and self._was_delivered(name)
+
+        return [name for name, file in self.new.files.items() if has_changed(name, file)]
 
     def _may_be_cut_off(self, name: str) -> bool:
-        old, new, provenance = self.old.files.get(name), self.new.files[name], self.provenance[name]
-        if not old or (new.status.inode, new.status.size) != (old.status.inode, old.status.size):
+        new, provenance = self.new.files[name], self.provenance[name]
+        if new.checksums or provenance.looks_touched:
             return False
-        is_backdated = new.status.modified_ns < min(old.status.changed_ns, new.status.changed_ns)
-        has_source_time = provenance.has_source_time or is_backdated
-        # A file system may also move a file by itself, so this counts only where there is no better sign.
-        places = {old.end_on_disk, new.end_on_disk}
-        has_new_end = not provenance.was_watched and len(places - {None}) == 2
-        was_rewritten = provenance.was_truncated or has_new_end or has_source_time
-        is_whole = was_rewritten or new.checksums or provenance.looks_touched
-        return new.tail is not None and new.tail == old.tail and not is_whole
+        earlier = [snapshot.files.get(name) for snapshot in (self.old, self.held) if snapshot]
+        return any(_may_be_partly_overwritten(old, new, provenance) for old in earlier if old)
 
     def _came_with(self, name: str, moment_ns: int) -> bool:
-        came_ahead_ns = self.old.files[name].came_ahead_ns
-        return self._was_delivered(name) or moment_ns - came_ahead_ns < _LONGEST_UPDATE_NS
+        old = self.old.files.get(name)
+        return self._was_delivered(name) or bool(old and moment_ns - old.came_ahead_ns < _LONGEST_UPDATE_NS)
 
     def _was_delivered(self, name: str) -> bool:
-        """Whether it has been written, touched or vouched for since the old snapshot. `chmod` does not count."""
+        """Whether it has been copied, touched or vouched for since the old snapshot. `chmod` does not count."""
         old, new = self.old.files.get(name), self.new.files[name]
         if not old:
-            return True
+            last_change = max(file.status.changed_ns for file in self.old.files.values())
+            return max(_delivered_ns(new), new.written_at * 1e9) >= last_change
         known = {file: status.of_content for file, status in old.checksums.items()}
         if any(known.get(file) != status.of_content for file, status in new.checksums.items()):
             return True
-        if new.status.changed_ns != old.status.changed_ns and new.status.of_content != old.status.of_content:
+        # A copy of weights that broke off in their frozen part has changed no byte either.
+        if name != self.new.model_path.name and self._may_be_cut_off(name):
+            return False
+        if new.status.changed_ns != old.status.changed_ns and new.identity != old.identity:
             return True
         # `cp -p` of the same file leaves the same status as `chmod` does, but inotify has seen it.
-        return self.provenance[name].written_at > old.status.changed_ns / 1e9 + SETTLE_SECONDS
+        return _was_seen_written(old, new)
+
+
+def _may_be_partly_overwritten(old: FileRecord, new: FileRecord, provenance: Provenance) -> bool:
+    """Whether one file has been written to, still has its old tail, and shows no sign that the writer finished."""
+    is_same_file = (new.status.inode, new.born_ns, new.status.size) == (old.status.inode, old.born_ns, old.status.size)
+    if not is_same_file or new.status.modified_ns == old.status.modified_ns or new.tail is None or new.tail != old.tail:
+        return False
+    is_backdated = new.status.modified_ns < min(old.status.changed_ns, new.status.changed_ns)
+    was_only_dated = new.digest == old.digest and provenance.had_attributes_set and not _was_seen_written(old, new)
+    # A file system may also move a file by itself, so this counts only where there is no better sign.
+    has_new_end = not provenance.was_watched and len({old.end_on_disk, new.end_on_disk} - {None}) == 2
+    return not (provenance.was_truncated or provenance.has_source_time or is_backdated or was_only_dated or has_new_end)
+
+
+def _was_seen_written(old: FileRecord, new: FileRecord) -> bool:
+    return new.written_at not in (0, old.written_at)
 
 
 def _delivered_ns(file: FileRecord) -> int:
     return max(status.changed_ns for status in (file.status, *file.checksums.values()))
+
+
+def _listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,11 +7,12 @@ import signal
 from collections.abc import Iterable
 from pathlib import Path
 
-from inferd.files import MODEL_SUFFIXES, real_path, stamp
+from inferd.files import real_path, stamp
 from inferd.machine.mounts import is_on_network
 
 #: What rsync writes, and then renames.
 _TEMPORARY_NAME = re.compile(r"\.(.+)\.\w{6}")
+_SIDE_FILE = re.compile(r"\.(txt|pbtxt|yaml|sha256|md|json|log|sw[a-p])\b")
 
 
 class Writers:
@@ -30,10 +31,17 @@ class Writers:
     def __contains__(self, path: object) -> bool:
         return isinstance(path, Path) and (real_path(path) in self._written or bool(_has_writer(path)))
 
-    def has_model_under(self, folder: Path) -> bool:
-        """Whether a model's file is being written there, perhaps under a name such as `model.onnx.part`."""
-        models = [path for path in self._written if any(suffix in path.name.lower() for suffix in MODEL_SUFFIXES)]
-        return any(path.is_relative_to(real_path(folder)) for path in models)
+    def is_receiving(self, root: Path, name: str) -> bool:
+        """Whether a file of that model is being written, perhaps under a name such as `model.onnx.part`.
+
+        Its side files do not count, nor do the files that an editor keeps open beside them.
+        """
+        root, home = real_path(root), real_path(root / name)
+        return any(
+            path.is_relative_to(home) or (path.parent == root and path.name.lstrip(".").startswith(f"{name}."))
+            for path in self._written
+            if not _SIDE_FILE.search(path.name)
+        )
 
 
 def _has_writer(path: Path) -> bool | None:
