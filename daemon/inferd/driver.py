@@ -78,6 +78,9 @@ class Host:
     cache: DriverCache = field(default_factory=DriverCache)
     #: Whether `prepare` may take its time to measure. It keeps what it chooses in `packed_weights`.
     is_tuning: bool = False
+    #: Whether tuning must leave every result as it is, bit for bit. That holds in a statically quantised model, where
+    #: the last bit of a float can decide a rounding, and later layers spread that step.
+    is_bit_exact: bool = False
 
 
 class Finding(NamedTuple):

@@ -85,7 +85,7 @@ def clamp(op: ops.Clamp, subgraph: Subgraph, node: Node) -> None:
     subgraph.node("unary", _CLAMP, op.bounds, *node.tensors)
 
 
-def _has_integer_kernel(op: ops.Binary, node: Node) -> bool:
+def has_integer_kernel(op: ops.Binary, node: Node) -> bool:
     """The fixed-point kernels hold only a limited ratio of scales."""
     if not _one_quantized_type(op, node):
         return False
@@ -97,7 +97,7 @@ def _has_integer_kernel(op: ops.Binary, node: Node) -> bool:
     )
 
 
-@lowering(ops.Binary, refusal=_refuse_function, takes_quantized=_has_integer_kernel)
+@lowering(ops.Binary, refusal=_refuse_function, takes_quantized=has_integer_kernel)
 def binary(op: ops.Binary, subgraph: Subgraph, node: Node) -> None:
     bounds = None if op.activation == ops.UNBOUNDED else op.activation
     subgraph.node("binary", _BINARY[op.function], bounds, *node.tensors)

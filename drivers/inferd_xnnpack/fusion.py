@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from inferd.graph import ElementType, Graph, Node, Tensor, ops, whole_ranges
+from inferd_xnnpack.elementwise import has_integer_kernel
 from inferd_xnnpack.subgraph import can_store
-
-#: Of an 8-bit integer from its zero point.
-LARGEST_STEP = 255
+from inferd_xnnpack.weights import ACTIVATION_TYPES, LARGEST_STEP, Arithmetic, arithmetic_of
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,15 @@ class FusedLayer:
         return self.weights.fixed_shape[0]
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether it takes and gives 8-bit integers. Otherwise both are float32."""
+        return self.input.quantization is not None
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.op, self.head)
+
+    @property
     def is_depthwise(self) -> bool:
         shape = self.weights.fixed_shape
         return isinstance(self.op, ops.Conv) and self.op.groups > 1 and (shape[0], shape[3]) == (self.op.groups, 1)
@@ -85,8 +93,19 @@ def is_operand(x: Tensor) -> bool:
 
 
 def is_layer(node: Node) -> bool:
-    is_plain = isinstance(node.op, ops.Conv | ops.FullyConnected) and not node.op.quantize_input
-    return is_plain and is_operand(node.inputs[0]) and is_operand(node.output)
+    """Whether it is from float32 to float32, or one that XNNPACK would compute in integers."""
+    if not isinstance(node.op, ops.Conv | ops.FullyConnected) or node.op.quantize_input:
+        return False
+    ends = node.inputs[0], node.output
+    if not all(map(is_operand, ends)):
+        return False
+    return not any(x.quantization for x in ends) or arithmetic_of(node.op, node) in ACTIVATION_TYPES
+
+
+def _adds_like(layer: FusedLayer, add: Node) -> bool:
+    """Whether the addition computes in the layer's own kind of arithmetic."""
+    assert isinstance(add.op, ops.Binary)
+    return has_integer_kernel(add.op, add) if layer.is_quantized else _is_of_floats(add)
 
 
 class Fuser:
@@ -103,7 +122,9 @@ class Fuser:
         if head.output in self._ranges and weights.quantization and not bias and layer.op.activation == ops.UNBOUNDED:
             layer = self._with_scaling(layer)
         node, other = self._next(layer, "add", lambda x: is_operand(x) and x.shape == layer.output.shape)
-        return replace(layer, nodes=(*layer.nodes, node), residual=other) if node else layer
+        if node and _adds_like(layer, node):
+            return replace(layer, nodes=(*layer.nodes, node), residual=other)
+        return layer
 
     def chain_from(self, first: FusedLayer) -> Chain | None:
         """The longest that begins with this layer."""

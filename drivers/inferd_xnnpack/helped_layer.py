@@ -40,7 +40,7 @@ class HelpedLayer(Stage):
         super().__init__()
         self.nodes, self.tensors, self.method = layer.nodes, (*layer.graph.inputs, layer.output), method
         self._input, self._output, self._residual, self._scale = layer.input, layer.output, layer.residual, layer.scale
-        self._retained.append(weights := packed_for(method, layer.weights, resources.weights))
+        self._retained.append(weights := packed_for(method, layer, resources.weights))
         fields = {"input": operand_of(layer.input), "epilogue": epilogue_of(layer, method, self._keep)}
         self.context = c = library().ffi.new("layer*", fields | _geometry(layer))
         c.weights, c.threads = library().pointer(weights), resources.pool.size
@@ -63,7 +63,10 @@ class HelpedLayer(Stage):
         c.rows = c.images * -(-c.y.output_size // span) * -(-c.x.output_size // span)
         # Whole vectors are written, and a patch's last one may begin at its last element.
         vector = lanes * _FLOAT_BYTES // c.element_bytes
-        c.left_stride = depth if is_in_place else _padded(depth if method.tile else depth + vector - 1, lanes)
+        if is_in_place:
+            c.left_stride = depth
+        else:
+            c.left_stride = _padded(depth, vector) if method.tile else _padded(depth + vector - 1, lanes)
         if method is Method.IM2COL_INT8:
             c.left_stride = _padded(depth + vector - 1 + _ROW_TERM_BYTES, vector)
             c.has_weight_zeros = bool(signed_zero_points(layer.weights).any())

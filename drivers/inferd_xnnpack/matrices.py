@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from inferd.graph import Array, Tensor
+from inferd_xnnpack.fusion import FusedLayer
 from inferd_xnnpack.glue import glue
 from inferd_xnnpack.library import allocate, readable
 from inferd_xnnpack.methods import Method
 from inferd_xnnpack.packing import WeightsCache
+from inferd_xnnpack.weights import steps_of
 
 #: By tile. With infinity, these are the points of `csrc/winograd.c`.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -19,26 +21,19 @@ def matrix_count(method: Method) -> int:
     return (method.tile + 2) ** 2 if method.tile else 1
 
 
-def packed_for(method: Method, weights: Tensor, cache: WeightsCache) -> Array:
+def packed_for(method: Method, layer: FusedLayer, cache: WeightsCache) -> Array:
     """Bytes. Several matrices follow each other, all of one size."""
-    lanes, panel = glue().vector_lanes(), glue().panel_columns()
-    if method is Method.DEPTHWISE:
-        return cache.packed((method, lanes, weights), lambda: _in_panels(_real(weights), lanes, 1))
-    if method is Method.IM2COL_INT16:
-        return cache.packed((method, panel, weights), lambda: _in_panels(_steps(weights), panel, 2))
-    if method is Method.IM2COL_INT8:
-        return cache.packed((method, panel, weights), lambda: _byte_panels(weights, panel))
-    return cache.packed((method, panel, weights), lambda: _float_panels(_real(weights), panel, method))
+    weights = layer.weights
+    width = glue().vector_lanes() if method is Method.DEPTHWISE else glue().panel_columns()
+    in_steps = layer.is_quantized or method.element_bytes < 4
 
+    def pack() -> Array:
+        if method is Method.IM2COL_INT8:
+            return _byte_panels(weights, width)
+        values = steps_of(weights).reshape(weights.fixed_shape) if in_steps else weights.real_value()
+        return _panels(values.astype(np.int16 if method.element_bytes == 2 else np.float32, copy=False), width, method)
 
-def _real(weights: Tensor) -> Array:
-    return weights.real_value().astype(np.float32, copy=False)
-
-
-def _steps(weights: Tensor) -> Array:
-    assert weights.quantization
-    rows = weights.value.reshape(len(weights.value), -1).astype(np.int16)
-    return rows - weights.quantization.zero_point.astype(np.int16).reshape(-1, 1)
+    return cache.packed((method, width, in_steps, weights), pack)
 
 
 def signed_zero_points(weights: Tensor) -> Array:
@@ -49,18 +44,21 @@ def signed_zero_points(weights: Tensor) -> Array:
 
 
 def _byte_panels(weights: Tensor, width: int) -> Array:
-    steps, zero_points = _steps(weights), signed_zero_points(weights)
+    steps, zero_points = steps_of(weights), signed_zero_points(weights)
     terms = _in_panels(np.stack([steps.sum(1, np.int32), zero_points], 1), width, 1).view(np.int8)
     values = _in_panels((steps + zero_points[:, None].astype(np.int16)).astype(np.int8), width, 4)
     return readable(np.concatenate([terms, values], 1))
 
 
-def _float_panels(weights: Array, width: int, method: Method) -> Array:
+def _panels(weights: Array, width: int, method: Method) -> Array:
+    """Of floats, or of 16-bit integers in pairs."""
+    run = 4 // method.element_bytes
     if not method.tile:
-        return _in_panels(weights, width, 1)
-    packed = allocate((matrix_count(method), -(-len(weights) // width), weights.shape[-1], width, 1), weights.dtype)
+        return _in_panels(weights, width, run)
+    panels, runs = -(-len(weights) // width), -(-weights.shape[-1] // run)
+    packed = allocate((matrix_count(method), panels, runs, width, run), weights.dtype)
     for target, matrix in zip(packed, _transformed(weights, method.tile), strict=True):
-        target[...] = _in_panels(matrix, width, 1)
+        target[...] = _in_panels(matrix, width, run)
     return packed
 
 
@@ -76,7 +74,9 @@ def _transformed(weights: Array, tile: int) -> Iterator[Array]:
     points = _POINTS[tile]
     finite = [np.array([1, p, p * p]) / math.prod(p - other for other in points if other != p) for p in points]
     transform, taps = np.array([*finite, [0, 0, 1]]), np.moveaxis(weights, 0, 2).astype(np.float64)
+    if weights.dtype.kind == "i":
+        transform *= 2  # it has halves, and this keeps the weights whole
     with np.errstate(all="ignore"):
         for across in transform:
             column = np.einsum("x,yxoi->yoi", across, taps)
-            yield from (np.einsum("y,yoi->oi", down, column).astype(np.float32) for down in transform)
+            yield from (np.einsum("y,yoi->oi", down, column).astype(weights.dtype) for down in transform)

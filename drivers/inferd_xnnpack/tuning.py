@@ -23,6 +23,7 @@ from inferd_xnnpack.program import Program
 from inferd_xnnpack.segment import Segment
 from inferd_xnnpack.stage import Resources, Stage
 from inferd_xnnpack.threads import thread_pool
+from inferd_xnnpack.weights import LARGEST_STEP
 
 #: A graph with fewer multiply-adds in its layers is answered in less time than HTTP takes.
 _LEAST_WORK = 2_000_000
@@ -55,6 +56,7 @@ class Chooser:
     def __init__(self, graph: Graph, host: Host, resources: Resources, may_enlarge: bool) -> None:
         self._graph, self._resources, self._may_enlarge = graph, resources, may_enlarge
         self._stored, self._is_tuning = host.packed_weights, host.is_tuning
+        self._is_bit_exact = host.is_bit_exact
         self._measured: dict[Hashable, Method] = {}
 
     def method(self, layer: FusedLayer) -> Method:
@@ -78,15 +80,32 @@ class Chooser:
         return decision
 
     def _fastest(self, layer: FusedLayer) -> Method:
+        # Each method sums floats in an order of its own, which changes their last bits.
+        if self._is_bit_exact and not layer.is_quantized:
+            return Method.DIRECT
         if not (methods := methods_to_try(layer, self._may_enlarge)):
             return Method.DIRECT
         tensors = tuple((x.dtype, x.shape) for node in layer.nodes for x in node.tensors)
         if (kind := (layer.op, tensors, *methods)) not in self._measured:
             ways = {method: [partial(_stage_of, layer, method)] for method in (Method.DIRECT, *methods)}
             self._measured[kind] = self._measure(layer.graph, ways)
-        return self._measured[kind]
+        fastest = self._measured[kind]
+        return fastest if not layer.is_quantized or self._matches_xnnpack(layer, fastest) else Method.DIRECT
+
+    def _matches_xnnpack(self, layer: FusedLayer, method: Method) -> bool:
+        """A quantised layer's methods are built to match. This catches a processor where XNNPACK rounds otherwise."""
+        if method is Method.DIRECT:
+            return True
+        inputs = [_noise(x, seed) for seed, x in enumerate(layer.graph.inputs)]
+        ours, theirs = (
+            _Trial(layer.graph, [partial(_stage_of, layer, each)], self._stored, self._resources).result(inputs)
+            for each in (method, Method.DIRECT)
+        )
+        return np.array_equal(ours, theirs)
 
     def _joined_or_apart(self, chain: Chain) -> str:
+        if self._is_bit_exact:
+            return _APART
         apart = [partial(_stage_of, layer, self._fastest(layer)) for layer in chain.layers]
         return self._measure(chain.graph, {_APART: apart, _JOINED: [partial(HelpedChain, chain)]})
 
@@ -120,10 +139,16 @@ class _Unkept(PackedWeights):
 
 
 class _Trial:
+    """One way to compute a graph, on one thread and with packed weights of its own."""
+
     def __init__(self, graph: Graph, stages: Sequence[_MakeStage], stored: PackedWeights, resources: Resources) -> None:
         alone = replace(resources, weights=WeightsCache(unkept := _Unkept(stored)), pool=thread_pool(1))
         self._program = Program(graph, [make(alone) for make in stages], Arena(), alone.pool, Host())
         self.cost_of_weights: float = _COST_OF_DOUBLING ** math.log2(max(unkept.size, _SMALL_WEIGHT_BYTES))
+
+    def result(self, inputs: Sequence[Array]) -> Array:
+        (output,) = self._program.run(inputs)
+        return output
 
     def seconds(self, inputs: Iterable[Array]) -> float:
         fresh = [np.add(x, 0, out=x) for x in inputs]  # as if the layer before had just written them
@@ -139,3 +164,14 @@ def _stage_of(layer: FusedLayer, method: Method, resources: Resources) -> Stage:
 def _invented(x: Tensor) -> Array:
     (array := allocate(x.fixed_shape, x.dtype.numpy)).fill(1)
     return array
+
+
+def _noise(x: Tensor, seed: int) -> Array:
+    """Steps around the zero point. Each row has a spread of its own, so that some neither vanish nor saturate."""
+    assert x.quantization
+    random = np.random.default_rng(seed)
+    steps = random.standard_normal(x.fixed_shape, np.float32)
+    rows = steps.reshape(-1, x.fixed_shape[-1])
+    rows *= np.geomspace(1, LARGEST_STEP, len(rows), dtype=np.float32)[:, None]
+    rows += x.quantization.zero_point
+    return np.asarray(steps.clip(*x.dtype.limits).astype(x.dtype.numpy))

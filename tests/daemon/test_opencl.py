@@ -11,7 +11,7 @@ import pytest
 from onnx import helper
 
 from support.daemon import INFERD, eventually, put, request_of, serving
-from support.models import onnx_model
+from support.models import model_file, onnx_model
 from support.opencl import tampered
 from support.stage import staged
 
@@ -104,6 +104,12 @@ def test_auto_stays_on_a_cpu_that_is_faster_and_remembers(model, tmp_path):
             assert (doubles(daemon), drivers(daemon), daemon.children("device")) == (True, ["xnnpack"], [])
     assert verdicts[0] == verdicts[1]
     assert verdicts[0]["seconds"].keys() == {"cpu", "opencl"}
+
+
+def test_auto_keeps_a_quantised_model_on_the_cpu_whose_answers_it_has_given(models, tmp_path):
+    put(models / "m.tflite", model_file("tflite_int8").read_bytes())
+    with serving(models, tmp_path, ALLOWED) as daemon:
+        assert "would change its answers" in verdict(daemon, "unsuited")["reason"]
 
 
 def test_auto_switches_once_real_requests_agree(model, tmp_path):

@@ -1,4 +1,7 @@
-"""Every method of the C helper, in every build that this processor can run, against the reference driver."""
+"""Every method of the C helper, in every build that this processor can run.
+
+Floats are compared with the reference driver's. Quantised results must be XNNPACK's own, bit for bit.
+"""
 
 import numpy as np
 import pytest
@@ -41,6 +44,11 @@ def prepared(graph, method=Method.DIRECT, threads=1, joins=False):
         return XnnpackDriver(XnnpackOptions(), Host(threads, threads)).prepare(graph)
 
 
+def computing(program):
+    """Its stages, other than the checks."""
+    return [stage for stage in program.stages if stage.nodes]
+
+
 def methods_of(graph):
     return possible_methods(Fuser(graph).layer_at(next(filter(is_layer, graph.nodes))))
 
@@ -48,6 +56,7 @@ def methods_of(graph):
 def check_every_method(graph, threads, inputs=None, tolerance=1e-5):
     inputs = inputs or random_inputs(graph)
     (wanted,) = run(graph, inputs)
+    (direct,) = run(graph, inputs, "xnnpack")
     for method in methods_of(graph):
         program = prepared(graph, method, threads)
         assert method in [stage.method for stage in program.stages]
@@ -55,10 +64,8 @@ def check_every_method(graph, threads, inputs=None, tolerance=1e-5):
             (got,) = program.run(inputs)
         if wanted.dtype.kind == "f":
             assert_close([got], [wanted], tolerance)
-        else:  # a sum that lies half way between two steps may go to either
-            distances = abs(got.astype(int) - wanted)
-            assert distances.max() <= 1, method
-            assert np.count_nonzero(distances) <= 1 + wanted.size // 100, method
+        else:
+            np.testing.assert_array_equal(got, direct, err_msg=method)
 
 
 @st.composite
@@ -121,6 +128,55 @@ def test_any_layer(graph, threads):
     check_every_method(graph, threads)
 
 
+def quantized_layer(kind, dtype, stored, weight_scale, bias, activation=ops.UNBOUNDED):
+    """With steps of 1 on both sides. Unsigned weights have an odd zero point, so that XNNPACK keeps them unsigned."""
+    zero_point = 0 if dtype is INT8 else 127
+    weights = Tensor.constant((stored + zero_point).astype(dtype.numpy), Quantization.of(weight_scale, zero_point))
+    bias = Tensor.constant(bias.astype(np.int32), Quantization.of(weight_scale))
+    op = ops.Conv(groups=len(stored) if kind == "depthwise" else 1, activation=activation)
+    return lambda builder, x: builder.add(op, x, weights, bias, encoding=x.encoding)
+
+
+@pytest.mark.parametrize("kind", ["dense", "depthwise"])
+@pytest.mark.parametrize("dtype", [INT8, UINT8])
+@pytest.mark.parametrize("scale", [1 / 8, 0.1, 0.5, 1.5])
+def test_ties_are_rounded_as_xnnpack_rounds_them(kind, dtype, scale):
+    """In the layer, in the bounds of its activation, and in its residual."""
+    random = np.random.default_rng(0)
+    stored = random.integers(-1, 2, (20, 3, 3, 1 if kind == "depthwise" else 20))
+    layer = quantized_layer(kind, dtype, stored, scale, random.integers(-9, 9, 20), activation=(-40.5, 61.5))
+    x = quantized(1, 9, 9, 20, scale=1, zero_point=dtype.limits[0] + 101, dtype=dtype)
+    residual = quantized(1, 7, 7, 20, scale=0.5, zero_point=3, dtype=dtype)
+    add = ops.Binary(BinaryFunction.ADD, activation=(-31.0, 45.0))
+    halved = Encoding(dtype, Quantization.of(2, dtype.limits[0] + 99))
+    values = (x.quantization.zero_point + random.integers(-20, 20, x.shape)).astype(dtype.numpy)
+    check_every_method(build(layer, x), 1, [values])
+    with_residual = build(lambda builder, x, y: builder.add(add, layer(builder, x), y, encoding=halved), x, residual)
+    check_every_method(with_residual, 1, [values, random_inputs(with_residual)[1]])
+
+
+@pytest.mark.parametrize(("channels", "size"), [(1, 1), (1, 3), (8, 1), (8, 5), (8, 6)])
+def test_each_kernel_of_xnnpack_for_a_depthwise_layer_is_matched(channels, size):
+    """On small Arm cores, its depthwise kernels round in one way, and its matrix products in another."""
+    stored = np.random.default_rng(0).integers(1, 4, (channels, size, size, 1))
+    layer = quantized_layer("depthwise", UINT8, stored, 0.11 / size, np.zeros(channels))
+    check_every_method(build(layer, quantized(1, 12, 12, channels, scale=1, zero_point=128, dtype=UINT8)), 1)
+
+
+@pytest.mark.parametrize("dtype", [INT8, UINT8])
+@pytest.mark.parametrize(("kind", "channels"), [("dense", 28), ("dense", 917), ("dense", 1900), ("depthwise", 4)])
+def test_the_largest_sums_are_exact(kind, channels, dtype):
+    """The bias cancels nearly all of each sum, so that the loss of a last bit would show."""
+    stored = np.full((4, 3, 3, 1 if kind == "depthwise" else channels), 127)
+    total = stored[0].sum() * 255
+    bias = np.full(4, -total, np.float32)
+    layer = quantized_layer(kind, dtype, stored, 0.25, bias + np.float32(256))
+    x = quantized(1, 4, 4, channels, scale=1, zero_point=dtype.limits[0], dtype=dtype)
+    graph, values = build(layer, x), np.full(x.shape, dtype.limits[1], dtype.numpy)
+    assert 0 < int(run(graph, [values], "xnnpack")[0].max()) - dtype.limits[0] < 255
+    check_every_method(graph, 1, [values])
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(("size", "taken", "made"), [(70, 16, 24), (9, 200, 130)], ids=["own blocks", "shared blocks"])
 def test_a_layer_of_several_blocks(size, taken, made, threads):
@@ -157,7 +213,7 @@ def chains(draw):
 @given(chains(), st.integers(1, 3))
 def test_any_chain(graph, threads):
     program = prepared(graph, threads=threads, joins=True)
-    assert [stage.method for stage in program.stages] == ["by-lines"]
+    assert [stage.method for stage in computing(program)] == ["by-lines"]
     for inputs in (random_inputs(graph, seed) for seed in range(2)):
         assert_close(program.run(inputs), run(graph, inputs), 1e-5)
 
@@ -169,7 +225,7 @@ def test_tuning_joins_a_chain_if_that_is_faster_and_a_worker_follows_it(monkeypa
         return builder.add(ops.Conv(window=ops.Window(fit=ops.Fit.SAME), groups=32), wide, constant(32, 3, 3, 1))
 
     def is_joined(program):
-        return program.stages[0].method == "by-lines"
+        return computing(program)[0].method == "by-lines"
 
     monkeypatch.setattr(_Trial, "seconds", lambda trial, inputs: 1 if is_joined(trial._program) == is_faster else 2)
     graph, recorded = build(layers, real(1, 64, 64, 16)), RecordedWeights()
@@ -187,7 +243,7 @@ def test_a_chain_ends_at_a_value_that_is_read_twice():
 
     graph = build(layers, real(1, 9, 9, 4))
     program, inputs = prepared(graph, joins=True), random_inputs(graph)
-    assert [len(stage.nodes) for stage in program.stages] == [1, 3]
+    assert [len(stage.nodes) for stage in computing(program)] == [1, 3]
     assert_close(program.run(inputs), run(graph, inputs), 1e-5)
 
 
@@ -229,12 +285,13 @@ def test_whole_floats_that_may_lie_far_apart_never_become_bytes():
 @given(st.integers(1, 9), CHANNELS.filter(lambda size: size > 1), st.booleans(), st.integers(1, 3))
 def test_layer_norm(rows, channels, has_addend, threads):
     def layer(builder, x, other):
+        x, other = (builder.unary(UnaryFunction.TANH, each) for each in (x, other))  # so that the sum needs no check
         x = builder.binary(BinaryFunction.ADD if has_addend else BinaryFunction.MULTIPLY, x, other)
         return builder.add(ops.LayerNorm(1, 1e-5), x, constant(channels), constant(channels, seed=1))
 
     graph = build(layer, real(rows, channels), real(rows, channels))
     program, inputs = prepared(graph, threads=threads), random_inputs(graph)
-    assert len(program.stages[-1].nodes) == 1 + has_addend
+    assert len(computing(program)[-1].nodes) == 1 + has_addend
     assert_close(program.run(inputs), run(graph, inputs), 1e-5)
 
 

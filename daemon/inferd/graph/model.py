@@ -161,6 +161,8 @@ class Model:
     platform: str
     methods: Mapping[str, Method]
     initial_state: Mapping[str, Array] = field(default_factory=dict)
+    #: The compiler finds this out before the passes run.
+    is_statically_quantized: bool = False
 
     def __post_init__(self) -> None:
         if not self.methods:

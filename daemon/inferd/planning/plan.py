@@ -106,6 +106,8 @@ class Description(msgspec.Struct, frozen=True):
     untried_devices: tuple[str, ...] = ()
     #: Whether a driver can speed it up by measuring, and if so, whether that has been done.
     tuning: Literal["none", "due", "done"] = "none"
+    #: If so, a tuned plan gives the same bits as the first one.
+    is_statically_quantized: bool = False
 
     @property
     def has_state(self) -> bool:

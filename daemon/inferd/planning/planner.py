@@ -56,6 +56,7 @@ def plan_model(
         limits,
         drivers=tuple(filter(used.__contains__, drivers)),
         needs_device=needs_device,
+        is_statically_quantized=model.is_statically_quantized,
     )
     if not needs_device and any(step.driver and drivers[step.driver].can_tune(step.graph) for step in steps):
         description = replace(description, tuning="due")

@@ -25,6 +25,7 @@ from inferd.planning.partition import NoDriverError
 from inferd.planning.plan import CompiledModel
 from inferd.planning.plan_file import PlanWriter, Preface, is_intact, read_preface
 from inferd.planning.planner import plan_model
+from inferd.planning.static_quantization import is_statically_quantized
 from inferd.registry import driver_type, evaluate, open_driver
 from inferd.runtime.executor import Executor
 from inferd.runtime.steps import StepError
@@ -78,7 +79,8 @@ class Compiler:
                 name: replace(method, graph=optimize(method.graph, self.settings.optimization, evaluate))
                 for name, method in model.methods.items()
             }
-        return replace(model, methods=methods)
+        is_quantized = any(is_statically_quantized(method.graph) for method in model.methods.values())
+        return replace(model, methods=methods, is_statically_quantized=is_quantized)
 
     def plan(self, drivers: Sequence[str], off_devices: Mapping[Node, str] = MappingProxyType({})) -> CompiledModel:
         chosen = {name: self.drivers[name] for name in drivers}

@@ -92,6 +92,9 @@ class Contest:
         compiler, verdict = self._compiler, self._verdict
         if any(method.signature.state for method in compiler.model.methods.values()):
             return verdict.changed(Cause.UNSUITED, "the model has state, which a fault of the device would lose"), None
+        if compiler.model.is_statically_quantized:
+            reason = 'the model is quantised, and a device would change its answers; placement = "ordered" allows that'
+            return verdict.changed(Cause.UNSUITED, reason), None
         others = [name for name in compiler.drivers if name not in self._devices]
         if not (plans := self._candidates(others)):
             return verdict.changed(Cause.UNSUITED, "it can run no part of the model that is worth a transfer"), None

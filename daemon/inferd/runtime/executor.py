@@ -39,7 +39,14 @@ class Executor:
         observer: Observer | None = None,
     ) -> None:
         self.description = model.description
-        self.host = Host(max_threads, max_threads, model.weights, cache or DriverCache(), is_tuning)
+        self.host = Host(
+            max_threads=max_threads,
+            threads=max_threads,
+            packed_weights=model.weights,
+            cache=cache or DriverCache(),
+            is_tuning=is_tuning,
+            is_bit_exact=model.description.is_statically_quantized,
+        )
         #: By method: the input shapes that its warm-up succeeded with.
         self.warm_shapes: dict[str, Shapes] = {}
         self._model, self._settings = model, settings

@@ -1,4 +1,4 @@
-// A depthwise convolution, in floats whatever its input's type.
+// A depthwise convolution, in floats whatever its input's type. Those hold the sums of a quantised one exactly.
 //
 // A thread's scratch is a ring of input lines, padded and converted once each, then the sums of a few pixels, and
 // then a line of the output.
@@ -58,7 +58,7 @@ INLINE void sum_pixels(strip at, float *sums, bool is_small, size_t stride) {
     const size_t dilation = is_small ? 1 : at.layer->x.dilation;
     const size_t channels = at.layer->channels, padded = padded_channels(at.layer);
     const floats *weights = (const floats *)at.layer->weights;
-    const epilogue last = as_plain(*at.epilogue);
+    const epilogue last = *at.epilogue;
     for (size_t channel = 0; channel < channels; channel += LANES, weights += height * width) {
         floats near[9];
         if (is_small) UNROLLED (size_t tap = 0; tap < 9; tap++) near[tap] = weights[tap];
@@ -73,8 +73,8 @@ INLINE void sum_pixels(strip at, float *sums, bool is_small, size_t stride) {
             }
             const size_t to = (at.start + at.pixels.first + x) * channels + channel;
             UNROLLED (size_t i = 0; i < GROUP; i++)
-                if (sums) store(sums + (x + i) * padded + channel, totals[i]);
-                else finish_vector(&last, totals[i], channel, to + i * channels, LANES, false, false);
+                if (sums) store_sums(&last, sums + (x + i) * padded + channel, totals[i]);
+                else finish_floats(&last, totals[i], channel, to + i * channels, LANES, false);
         }
     }
 }

@@ -1,6 +1,12 @@
 // The epilogue as a pass of its own, over sums in memory.
 #include "glue.h"
 
+INLINE void finish_vector(
+    const epilogue *self, floats sums, size_t channel, size_t at, size_t count, bool has_residual, bool is_bytes) {
+    if (is_bytes) finish_bytes(self, (ints)sums, channel, at, count, has_residual);
+    else finish_floats(self, sums, channel, at, count, has_residual);
+}
+
 // By value, so that the compiler knows that no store changes it.
 INLINE void finish(epilogue self, const float *sums, size_t stride, span pixels, bool has_residual, bool is_bytes) {
     size_t rest = self.channels % LANES, whole = self.channels - rest, at = pixels.first * self.channels;
@@ -17,7 +23,9 @@ INLINE void finish(epilogue self, const float *sums, size_t stride, span pixels,
 }
 
 void finish_pixels(const epilogue *self, const float *sums, size_t stride, span pixels) {
-    if (self->residual.data) finish(*self, sums, stride, pixels, true, self->output.is_bytes);
-    else if (self->output.is_bytes) finish(*self, sums, stride, pixels, false, true);
+    const bool has_residual = self->residual.data;
+    if (is_quantized(self) && has_residual) finish(*self, sums, stride, pixels, true, true);
+    else if (is_quantized(self)) finish(*self, sums, stride, pixels, false, true);
+    else if (has_residual) finish(*self, sums, stride, pixels, true, false);
     else finish(*self, sums, stride, pixels, false, false);
 }

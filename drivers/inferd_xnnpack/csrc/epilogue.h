@@ -1,28 +1,54 @@
 // From sums to a layer's output: scale, bias, activation, residual and rounding in one pass.
 #pragma once
 
-// Callers pass the last two as constants.
-INLINE void finish_vector(const epilogue *self, floats sums, size_t channel, size_t at, size_t count,
-                          bool has_residual, bool is_bytes) {
-    floats y = sums * load(self->scale + channel) + load(self->bias + channel);
+// A quantised layer's sums are int32, whichever way they were multiplied.
+INLINE bool is_quantized(const epilogue *self) { return self->output.is_bytes; }
+
+// Stores sums that were multiplied as floats. Those of a quantised layer are whole, so they lose nothing.
+INLINE void store_sums(const epilogue *self, float *to, floats sums) {
+    if (is_quantized(self)) *(ints *)to = __builtin_convertvector(sums, ints);
+    else store(to, sums);
+}
+
+// Callers pass `has_residual` as a constant.
+INLINE void finish_floats(
+    const epilogue *self, floats sums, size_t channel, size_t at, size_t count, bool has_residual) {
+    floats y = sums * load(self->scale + channel) + load((const float *)self->bias + channel);
     y = clamp(y, splat(self->low), splat(self->high));
     if (has_residual) {
-        if (self->rounds_first) y = y + ROUNDER - ROUNDER;
-        y = y * self->own_factor + load_operand(self->residual, at, self->residual.is_bytes) * self->residual_factor;
+        y += load((const float *)self->residual.data + at);
         y = clamp(y, splat(self->last_low), splat(self->last_high));
     }
-    store_operand(self->output, at, y, count, is_bytes);
+    store_some((float *)self->output.data + at, y, count);
+}
+
+// Each way takes the steps of XNNPACK's kernels, since each step rounds.
+INLINE floats rescale(const epilogue *self, ints sums, size_t channel) {
+#if defined(__aarch64__)
+    if (self->requantization == RNDNU) {
+        int32x4_t scaled = vqdmulhq_n_s32(sums << self->left_shift, self->multiplier);
+        return vcvtq_f32_s32(vrshlq_s32(scaled, vdupq_n_s32(-self->right_shift)));
+    }
+    if (self->requantization == RNDNU16) {
+        int16x4_t shifted = vqmovn_s32(vqrshlq_s32(sums, vdupq_n_s32(self->left_shift)));
+        return vcvtq_f32_s32(vmovl_s16(vqrdmulh_n_s16(shifted, self->multiplier)));
+    }
+#endif
+    return __builtin_convertvector(sums, floats) * load(self->scale + channel);
+}
+
+INLINE void finish_bytes(const epilogue *self, ints sums, size_t channel, size_t at, size_t count, bool has_residual) {
+    sums += *(const ints *)((const int32_t *)self->bias + channel);
+    floats y = clamp(rescale(self, sums, channel), splat(self->low), splat(self->high));
+    if (has_residual) {
+        ints total = nearest(y) * self->own_multiplier + load_steps(self->residual, at) * self->residual_multiplier;
+        total = (total + (1 << (self->sum_shift - 1))) >> self->sum_shift;
+        y = clamp(__builtin_convertvector(total, floats), splat(self->last_low), splat(self->last_high));
+    }
+    store_steps(self->output, at, y, count);
 }
 
 // Whole vectors of floats. A kernel of floats applies such an epilogue itself, while its sums are in registers.
-INLINE bool is_plain(const epilogue *self) {
-    return !(self->output.is_bytes || self->residual.is_bytes || self->rounds_first || self->channels % LANES);
-}
-
-// A copy, of which the compiler knows that, and that no store changes it.
-INLINE epilogue as_plain(epilogue self) {
-    self.residual.is_bytes = self.rounds_first = false;
-    return self;
-}
+INLINE bool is_plain(const epilogue *self) { return !is_quantized(self) && self->channels % LANES == 0; }
 
 void finish_pixels(const epilogue *, const float *sums, size_t stride, span pixels);

@@ -15,15 +15,27 @@ int run_runtime(void *runtime, void *pool);
 // Floats, or bytes that stand for `(byte ^ flip) - zero`.
 typedef struct { void *data; bool is_bytes; int32_t flip, zero; } operand;
 
-// How sums become a layer's output: `y = clamp(sum * scale + bias, low, high)`, and then, with a residual,
-// `clamp(y * own_factor + residual * residual_factor, last_low, last_high)`. Bytes get the nearest whole number.
+// XNNPACK's ways to scale an int32 sum, by its names: as floats, or on Arm with a multiplier of 32 or of 16 bits.
+typedef enum { FP32, RNDNU, RNDNU16 } requantization;
+
+// How sums become a layer's output. The residual is optional, and is stored as the output is.
+//
+// Floats: `y = clamp(sum * scale + bias, low, high)`, and then `clamp(y + residual, last_low, last_high)`.
+//
+// Bytes come of int32 sums, and are XNNPACK's bit for bit. All values count steps from their zero point:
+// `y = clamp(round((sum + bias) * scale), low, high)`, and then
+// `clamp(round((y * own_multiplier + residual * residual_multiplier) / 2^sum_shift), last_low, last_high)`.
 typedef struct {
     size_t channels;
-    const float *scale, *bias;
+    const float *scale;
+    const void *bias;  // floats, or int32 for bytes
     float low, high;
+    // In fixed point, the scale is `2^left_shift * multiplier / 2^right_shift`, where the multiplier is a fraction.
+    requantization requantization;
+    int32_t multiplier, left_shift, right_shift;
     operand residual;
-    bool rounds_first;
-    float own_factor, residual_factor, last_low, last_high;
+    int32_t own_multiplier, residual_multiplier, sum_shift;
+    float last_low, last_high;
     operand output;
 } epilogue;
 

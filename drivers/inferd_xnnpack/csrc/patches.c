@@ -11,8 +11,7 @@ INLINE void copy_run(operand from, size_t at, char *to, size_t count, bool is_by
         for (size_t i = 0; i < count; i += sizeof(all_bytes))
             *(all_bytes *)(to + i) = *(const all_bytes *)(source + i) ^ (uint8_t)(from.flip ^ QUAD_BIAS);
     else if (element == 2 && is_bytes)
-        for (size_t i = 0; i < count; i += 2 * LANES)
-            *(shorts *)(to + 2 * i) = (widen(source + i) ^ (int16_t)from.flip) - (int16_t)from.zero;
+        for (size_t i = 0; i < count; i += 2 * LANES) *(shorts *)(to + 2 * i) = load_short_steps(from, at + i);
     else if (element == 2)
         for (size_t i = 0; i < count; i += LANES) {
             ints whole = __builtin_convertvector(load_operand(from, at + i, false), ints);
@@ -65,7 +64,7 @@ static int32_t narrow_row(const float *from, char *to, size_t count) {
     UNROLLED (int lane = 0; lane < LANES; lane++) low = lows[lane] < low ? lows[lane] : low;
     for (; i < count; i++) low = from[i] < low ? from[i] : low;
     const operand target = {to, true, QUAD_BIAS, -__builtin_convertvector(splat(low), ints)[0]};
-    for (i = 0; i < count; i += LANES) store_operand(target, i, load(from + i), LANES, true);
+    for (i = 0; i < count; i += LANES) store_steps(target, i, load(from + i), LANES);
     return target.zero;
 }
 

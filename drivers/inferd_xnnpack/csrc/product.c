@@ -16,7 +16,7 @@ typedef struct {
     const char *left;
     const ints *weights;
     size_t words;
-    float *sums;  // those of integers become floats with the last piece
+    float *sums;  // with the last piece, they get the type that the epilogue takes
     bool is_first, is_last, finishes;
     size_t pixel, channel;  // of the first sum
     const char *ahead;  // it is fetched, and moves on by its step at each word
@@ -49,11 +49,12 @@ INLINE void multiply_floats(tile at, int rows, int vectors) {
     if (at.is_first) EACH_SUM totals[row][vector] = splat(0);
     else EACH_SUM totals[row][vector] = load(SUM);
     EACH_WORD EACH_SUM totals[row][vector] += *(const float *)(at.left + row * stride) * (floats)at.weights[vector];
-    const epilogue last = as_plain(at.layer->epilogue);
+    const epilogue last = at.layer->epilogue;
 #define FINISH(has_residual) \
-    finish_vector(&last, totals[row][vector], at.channel + vector * LANES, \
-                  (at.pixel + row) * last.channels + at.channel + vector * LANES, LANES, has_residual, false)
-    if (!at.finishes) EACH_SUM store(SUM, totals[row][vector]);
+    finish_floats(&last, totals[row][vector], at.channel + vector * LANES, \
+                  (at.pixel + row) * last.channels + at.channel + vector * LANES, LANES, has_residual)
+    if (!at.is_last) EACH_SUM store(SUM, totals[row][vector]);
+    else if (!at.finishes) EACH_SUM store_sums(&last, SUM, totals[row][vector]);
     else if (last.residual.data) EACH_SUM FINISH(true);
     else EACH_SUM FINISH(false);
 }
@@ -65,7 +66,8 @@ INLINE void multiply_integers(tile at, int rows, int vectors, kind of) {
     else EACH_SUM totals[row][vector] = *(const ints *)SUM;
     EACH_WORD EACH_SUM
         totals[row][vector] = add_products(totals[row][vector], at.left + row * stride, at.weights[vector], of);
-    if (at.is_last) EACH_SUM store(SUM, __builtin_convertvector(totals[row][vector], floats));
+    if (at.is_last && !is_quantized(&at.layer->epilogue))
+        EACH_SUM store(SUM, __builtin_convertvector(totals[row][vector], floats));
     else EACH_SUM *(ints *)SUM = totals[row][vector];
 }
 

@@ -112,10 +112,20 @@ INLINE void store(float *to, floats x) { *(floats *)to = x; }
 // Added to a float below 2^22, it leaves the nearest whole number in the lowest bits, with ties to even.
 #define ROUNDER 12582912.0f
 
+INLINE ints nearest(floats x) { return (ints)(x + ROUNDER) - (ints)splat(ROUNDER); }
+
+INLINE ints load_steps(operand from, size_t at) {
+    return (widen_few((const uint8_t *)from.data + at) ^ from.flip) - from.zero;
+}
+
+INLINE shorts load_short_steps(operand from, size_t at) {
+    return (widen((const uint8_t *)from.data + at) ^ (int16_t)from.flip) - (int16_t)from.zero;
+}
+
 // Callers pass `is_bytes` as a constant, to get a loop for each kind.
 INLINE floats load_operand(operand from, size_t at, bool is_bytes) {
     if (!is_bytes) return load((const float *)from.data + at);
-    return __builtin_convertvector((widen_few((const uint8_t *)from.data + at) ^ from.flip) - from.zero, floats);
+    return __builtin_convertvector(load_steps(from, at), floats);
 }
 
 // Copies less than a vector, with no call.
@@ -135,8 +145,8 @@ INLINE void store_some(float *to, floats x, size_t count) {
     else copy_few(to, &x, count % LANES * sizeof(float));
 }
 
-INLINE void store_operand(operand to, size_t at, floats x, size_t count, bool is_bytes) {
-    if (!is_bytes) return store_some((float *)to.data + at, x, count);
+// Stores the nearest whole numbers as bytes.
+INLINE void store_steps(operand to, size_t at, floats x, size_t count) {
     few_bytes stored = narrow((ints)(x + ROUNDER) + (to.zero + to.flip));
     if (count == LANES) *(few_bytes *)((uint8_t *)to.data + at) = stored;
     else copy_few((uint8_t *)to.data + at, &stored, count % LANES);

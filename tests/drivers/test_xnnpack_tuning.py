@@ -1,0 +1,91 @@
+"""Tuning never changes the answers of a statically quantised model."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from inferd_xnnpack import epilogue
+from inferd_xnnpack.helped_layer import HelpedLayer
+from inferd_xnnpack.segment import Segment
+from inferd_xnnpack.tuning import _Trial
+from support.models import load, model_file, onnx_model
+from support.onnx_graphs import noise, saved
+
+SHAPE = [1, 32, 20, 20]
+
+
+@pytest.fixture
+def helped(monkeypatch):
+    """XNNPACK's own operators lose every race. The list gets each layer of the helper that is given memory."""
+    layers, bind = [], HelpedLayer.bind
+
+    def seconds(trial, inputs):
+        return sum(10 if isinstance(stage, Segment) else 1 for stage in trial._program.stages)
+
+    monkeypatch.setattr(_Trial, "seconds", seconds)
+    monkeypatch.setattr(HelpedLayer, "bind", lambda self, pointers: layers.append(self) or bind(self, pointers))
+    return layers
+
+
+def network(dtype):
+    """Float layers, then quantised ones with a residual, and then a float one. With no type, all are floats."""
+    nodes, constants = [], {}
+
+    def add(kind, *operands, **attributes):
+        names = [x if isinstance(x, str) else f"c{len(nodes)}_{at}" for at, x in enumerate(operands)]
+        constants.update((name, x) for name, x in zip(names, operands, strict=True) if not isinstance(x, str))
+        nodes.append(helper.make_node(kind, names, [f"t{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def rounded(x, scale, dtype=dtype):
+        if dtype is None:
+            return x
+        parameters = np.float32(scale / np.iinfo(dtype).max), dtype(0)
+        return add("DequantizeLinear", add("QuantizeLinear", x, *parameters), *parameters)
+
+    def layer(x, size, groups=1, weights_type=None):
+        weights = noise(32, 32 // groups, size, size) / np.float32(size * (32 / groups) ** 0.5)
+        if weights_type:
+            weights = add("DequantizeLinear", (weights * 100).astype(weights_type), np.float32(0.01))
+        return add("Conv", x, weights, noise(32) / 9, group=groups, pads=[size // 2] * 4)
+
+    weights_type = dtype and np.int8
+    first = rounded(layer(layer(layer("x", 1), 3, groups=32), 3), 4)
+    x = rounded(layer(first, 3, weights_type=weights_type), 4.3)
+    x = rounded(layer(x, 3, groups=32, weights_type=weights_type), 4.7)
+    x = rounded(layer(x, 1, weights_type=weights_type), 5.1)
+    last = layer(rounded(add("Add", x, first), 6.3), 3)
+    model = onnx_model(nodes, {"x": SHAPE}, [last], constants, opset=21)
+    model.ir_version = 10
+    return model
+
+
+def tuned_and_not(path, helped):
+    """Whether the two plans agree bit for bit, and how many layers the helper computes in the tuned one."""
+    settings = {"drivers": ("xnnpack", "reference")}
+    first, tuned = load(path, **settings), load(path, tune_at={}, **settings)
+    assert tuned.description.tuning == "done"
+    helped.clear()
+    tuned = tuned.observed(lambda *_: None)  # prepared again from the recorded choices, as in a worker
+    requests = [[noise(*SHAPE)] for _ in range(5)]
+    agree = all(np.array_equal(first.run("forward", x), tuned.run("forward", x)) for x in requests)
+    return agree, len(set(helped))
+
+
+@pytest.mark.parametrize(("dtype", "agree", "count"), [(np.int8, True, 3), (np.int16, True, 0), (None, False, 7)])
+def test_only_exact_methods_are_chosen_in_a_quantised_model(dtype, agree, count, helped, tmp_path):
+    assert tuned_and_not(saved(tmp_path, network(dtype)), helped) == (agree, count)
+
+
+def test_a_method_that_rounds_otherwise_is_dropped(helped, monkeypatch, tmp_path):
+    integer_bias = epilogue.integer_bias
+    monkeypatch.setattr(epilogue, "integer_bias", lambda node: integer_bias(node) + 1)
+    assert tuned_and_not(saved(tmp_path, network(np.int8)), helped) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_static"),
+    [("pte_conv_int8", True), ("tflite_uint8", True), ("pte_dynamic_int8", False), ("pte_blockwise_int4", False)],
+)
+def test_quantised_weights_alone_make_no_model_statically_quantised(name, is_static):
+    assert load(model_file(name)).description.is_statically_quantized == is_static
