@@ -60,14 +60,22 @@ def test_the_helper_is_chosen_for_the_processor(arm, processor, variant):
 
 @on_each_processor
 def test_a_sample_of_the_driver_tests(arm, processor):
-    files = ("tests/drivers/test_cases.py::test_case", "tests/drivers/test_xnnpack_methods.py")
+    files = [f"tests/drivers/test_{name}" for name in ("cases.py::test_case", "not_finite.py", "xnnpack_methods.py")]
     assert passed(arm, processor, *files, "-k", "not opencl and not any_layer and not blocks", share=9) > 50
+
+
+@on_each_processor
+def test_unsigned_layers_round_as_xnnpack_does_there(arm, processor):
+    selected = "base and (each_kernel or (ties and uint8))"
+    assert passed(arm, processor, "tests/drivers/test_xnnpack_methods.py", "-k", selected) == 13
 
 
 @pytest.mark.on_demand
 @on_each_processor
 def test_all_driver_tests(arm, processor):
-    files = [f"tests/drivers/test_{name}.py" for name in ("cases", "reference", "xnnpack", "xnnpack_methods")]
+    files = [
+        f"tests/drivers/test_{name}.py" for name in ("cases", "not_finite", "reference", "xnnpack", "xnnpack_methods")
+    ]
     assert passed(arm, processor, *files, "-k", "not opencl") > 700
 
 

@@ -19,6 +19,7 @@ from inferd.packed_weights import PackedWeights
 
 __all__ = [
     "CpuOptions",
+    "DeclinedError",
     "Driver",
     "DriverCache",
     "DriverError",
@@ -34,6 +35,18 @@ __all__ = [
 
 class DriverError(InferdError):
     """A driver, or the device or library behind it, failed."""
+
+
+class DeclinedError(Exception):
+    """A driver's kernels would be wrong for the values in this run, such as a NaN. It is no fault of the driver.
+
+    The reference driver then computes this one run from `inputs`. Those are the run's own, or copies of them if the
+    run has written to the memory that they lie in.
+    """
+
+    def __init__(self, inputs: Sequence[Array]) -> None:
+        super().__init__("the driver declines these values")
+        self.inputs = inputs
 
 
 class DriverOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -122,7 +135,8 @@ class Executable(ABC):
         """Compute the graph's outputs from its inputs, both as stored elements.
 
         Inputs have the graph's types and shapes, any strides, and must not be written to. Outputs stay valid until
-        the next run, and may be views of inputs. Raises `OperandError` if the inputs' values are at fault.
+        the next run, and may be views of inputs. Raises `OperandError` if the inputs' values are at fault, and
+        `DeclinedError` to leave this run to the reference driver.
         """
 
     def run_turns(self, inputs: Sequence[Array], turns: Turns) -> Sequence[Array] | None:

@@ -10,7 +10,7 @@ _HALF_TOLERANCE = 0.03
 
 
 class OpenclDriver(Driver[OpenclOptions]):
-    feature_level = 4
+    feature_level = 5
     options_type = OpenclOptions
     uses_device = True
 

@@ -31,6 +31,12 @@ def transposed(recipe: Recipe, value: Value, permutation: Sequence[int]) -> Valu
     return _rearranged(recipe, value, [np.arange(value.shape[axis]) * value.strides[axis] for axis in permutation])
 
 
+def broadcast_to(recipe: Recipe, value: Value, shape: Shape) -> Value:
+    value = Value(value.memory, (1,) * (len(shape) - len(value.shape)) + value.shape)
+    repeats = {axis: np.zeros(size, np.int64) for axis, size in enumerate(shape) if value.shape[axis] != size}
+    return picked(recipe, value, repeats) if repeats else value
+
+
 def picked(recipe: Recipe, value: Value, indices: Mapping[int, Array], fill: float = 0) -> Value:
     """Takes these indices along some axes, and all along the others. A negative one stands for `fill`."""
     axes = [indices.get(axis, np.arange(size)) for axis, size in enumerate(value.shape)]
@@ -64,10 +70,7 @@ def transpose(op: ops.Transpose, recipe: Recipe, node: Node) -> None:
 
 @lowering(ops.Broadcast, takes_integers=True)
 def broadcast(op: ops.Broadcast, recipe: Recipe, node: Node) -> None:
-    value, shape = recipe[node.inputs[0]], node.output.fixed_shape
-    value = Value(value.memory, (1,) * (len(shape) - len(value.shape)) + value.shape)
-    repeats = {axis: np.zeros(size, np.int64) for axis, size in enumerate(shape) if value.shape[axis] == 1}
-    recipe[node.output] = picked(recipe, value, repeats)
+    recipe[node.output] = broadcast_to(recipe, recipe[node.inputs[0]], node.output.fixed_shape)
 
 
 @lowering(ops.Slice, takes_integers=True)

@@ -7,6 +7,7 @@ from inferd_opencl.addressing import NO_SPREAD, broadcast_offsets, spread
 from inferd_opencl.encodings import floats, stage
 from inferd_opencl.lowering import lowering
 from inferd_opencl.recipe import Recipe, Value, in_groups
+from inferd_opencl.reductions import masking_of
 
 _SCORES = ["SCORES"]
 
@@ -43,6 +44,6 @@ def attention(op: ops.Attention, recipe: Recipe, node: Node) -> None:
     scores, shares = recipe.blank(shape, is_float=True), recipe.blank(shape)
     _multiply(recipe, recipe[queries], recipe[keys], scores, stage(), _SCORES)
     masking = spread(recipe, recipe[mask[0]], shape) if mask else NO_SPREAD
-    options = floats(op.scale), False, op.zero_empty_rows, stage()
+    options = floats(op.scale), False, *masking_of(op), stage()
     recipe.launch_teams("softmax", scores.rows, scores, *masking, shares, scores.width, *options, defines=_SCORES)
     _multiply(recipe, shares, recipe[values], recipe.result(node.output), stage(node.output), [])

@@ -9,11 +9,13 @@ from inferd_opencl.addressing import NO_SPREAD, spread
 from inferd_opencl.elementwise import mapped
 from inferd_opencl.encodings import floats, stage
 from inferd_opencl.lowering import lowering
-from inferd_opencl.movement import picked, reshaped, transposed
+from inferd_opencl.movement import broadcast_to, picked, reshaped, transposed
 from inferd_opencl.recipe import Recipe, Value
 
 #: In the order of the enum in team.cl.
 _REDUCTIONS = (ops.Reduction.SUM, ops.Reduction.PRODUCT, ops.Reduction.MAX, ops.Reduction.MIN)
+#: In the order of the enum in softmax.cl.
+_EMPTY_ROWS = (ops.EmptyRows.BY_SCORES, ops.EmptyRows.BY_MASK, ops.EmptyRows.BY_RESULT)
 
 
 @lowering(ops.Reduce)
@@ -43,15 +45,22 @@ def _reduced(recipe: Recipe, function: ops.Reduction, value: Value, run: range, 
     return result
 
 
+def masking_of(op: ops.Softmax | ops.Attention) -> tuple[int, bool]:
+    """`empty_rows` and `mask_replaces` in softmax.cl."""
+    return 1 + _EMPTY_ROWS.index(op.empty_rows) if op.zero_empty_rows else 0, op.mask_replaces
+
+
 @lowering(ops.Softmax, ops.LogSoftmax)
 def softmax(op: ops.Softmax | ops.LogSoftmax, recipe: Recipe, node: Node) -> None:
+    x, *mask = (recipe[operand] for operand in node.inputs)
     swap = list(range(node.output.rank))
     swap[op.axis], swap[-1] = swap[-1], swap[op.axis]
-    value = transposed(recipe, recipe[node.inputs[0]], swap)
+    value = transposed(recipe, broadcast_to(recipe, x, node.output.fixed_shape), swap)
     result = recipe.blank(value.shape)
-    flags = (False, op.zero_empty_rows) if isinstance(op, ops.Softmax) else (True, False)
+    masking = spread(recipe, mask[0], value.shape) if mask else NO_SPREAD
+    flags = (False, *masking_of(op)) if isinstance(op, ops.Softmax) else (True, 0, False)
     settling = stage(node.output)
-    recipe.launch_teams("softmax", value.rows, value, *NO_SPREAD, result, value.width, floats(1), *flags, settling)
+    recipe.launch_teams("softmax", value.rows, value, *masking, result, value.width, floats(1), *flags, settling)
     recipe[node.output] = transposed(recipe, result, swap)
 
 

@@ -110,11 +110,19 @@ def resize(op: ops.Resize, x: Array, size: Array) -> Array:
 
 
 @kernel(ops.Softmax)
-def softmax(op: ops.Softmax, x: Array) -> Array:
+def softmax(op: ops.Softmax, x: Array, mask: Array | None = None) -> Array:
+    if mask is not None:
+        x = np.where(mask != 0, mask, x) if op.mask_replaces else x + mask
     largest = x.max(op.axis, keepdims=True, initial=-np.inf)
     powers = np.exp(x - largest)
     shares = np.asarray(powers / powers.sum(op.axis, keepdims=True))
-    return np.where(largest == -np.inf, 0, shares) if op.zero_empty_rows else shares
+    if not op.zero_empty_rows:
+        return shares
+    if op.empty_rows is ops.EmptyRows.BY_RESULT:
+        return np.where(np.isfinite(largest), shares, 0)
+    if op.empty_rows is ops.EmptyRows.BY_MASK and mask is not None:
+        largest = np.atleast_1d(mask).max(-1, keepdims=True, initial=-np.inf)
+    return np.where(largest == -np.inf, 0, shares)
 
 
 @kernel(ops.LogSoftmax)
@@ -129,8 +137,8 @@ def log_softmax(op: ops.LogSoftmax, x: Array) -> Array:
 
 @kernel(ops.Attention)
 def attention(op: ops.Attention, queries: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
-    scores = _biased(queries @ keys.swapaxes(-1, -2) * op.scale, mask)
-    return np.asarray(softmax(ops.Softmax(scores.ndim - 1, op.zero_empty_rows), scores) @ values)
+    scores = queries @ keys.swapaxes(-1, -2) * op.scale
+    return np.asarray(softmax(op.softmax(axis=-1), scores, mask) @ values)
 
 
 @kernel(ops.LayerNorm)

@@ -12,6 +12,8 @@ def fourier(op: ops.Fourier, x: Array) -> Array:
         return x
     signal = np.ascontiguousarray(x, np.float64).view(np.complex128)[..., 0]
     spectrum = np.fft.ifft(signal) if op.inverse else np.fft.fft(signal)
+    # Every bin depends on every sample, though NumPy skips the products with 0 that would show it.
+    spectrum[~np.isfinite(signal).all(-1)] = complex(np.nan, np.nan)
     return np.stack([spectrum.real, spectrum.imag], -1)
 
 

@@ -43,12 +43,20 @@ def attention(op: ops.Attention, subgraph: Subgraph, node: Node) -> None:
     else:
         scaled = queries if op.scale == 1 else combine(subgraph, BinaryFunction.MULTIPLY, queries, op.scale)
         _multiply(subgraph, scaled, keys, scores, _TRANSPOSED)
-    for term in mask:
-        scores = combine(subgraph, BinaryFunction.ADD, scores, term)
+    if mask:
+        scores = _masked(subgraph, scores, mask[0], op.mask_replaces)
     shares, is_filled = _softmax_of_rows(subgraph, scores, op.zero_empty_rows)
     result = emit(subgraph, ops.Matmul(), shares, values, into=None if is_filled else node.output)
     if is_filled:
         emit(subgraph, _MULTIPLY, result, is_filled, into=node.output)
+
+
+def _masked(subgraph: Subgraph, scores: Tensor, mask: Tensor, mask_replaces: bool) -> Tensor:
+    """The guards keep the scores finite. So a product can erase them, and all tests for empty rows agree."""
+    if mask_replaces:
+        is_kept = combine(subgraph, BinaryFunction.ADD, mask, 1, bounds=(0.0, 1.0))
+        scores = combine(subgraph, BinaryFunction.MULTIPLY, scores, is_kept)
+    return combine(subgraph, BinaryFunction.ADD, scores, mask)
 
 
 def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple[Tensor, Tensor | None]:
@@ -67,7 +75,9 @@ def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple
 
 @lowering(ops.Softmax, takes_half=False)
 def softmax(op: ops.Softmax, subgraph: Subgraph, node: Node) -> None:
-    (x,) = node.inputs
+    x, *mask = node.inputs
+    if mask:
+        x = _masked(subgraph, x, mask[0], op.mask_replaces)
     if op.axis == x.rank - 1:
         if op.zero_empty_rows:
             emit(subgraph, _MULTIPLY, *filter(None, _softmax_of_rows(subgraph, x, True)), into=node.output)

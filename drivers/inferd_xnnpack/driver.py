@@ -9,6 +9,7 @@ from inferd.graph import Array, Graph
 from inferd_xnnpack import attention, elementwise, layers, lowering, movement  # noqa: F401 (they fill the table)
 from inferd_xnnpack.arena import Arena
 from inferd_xnnpack.glue import widest_variant
+from inferd_xnnpack.guards import GuardedGraph, guard
 from inferd_xnnpack.library import build_digest, declarations, library
 from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.program import Program
@@ -30,7 +31,7 @@ class XnnpackOptions(CpuOptions, frozen=True):
 
 
 class XnnpackDriver(Driver[XnnpackOptions]):
-    feature_level = 4
+    feature_level = 5
     options_type = XnnpackOptions
 
     def __init__(self, options: XnnpackOptions, host: Host) -> None:
@@ -58,18 +59,18 @@ class XnnpackDriver(Driver[XnnpackOptions]):
         return self.options.tune and is_worth_tuning(graph, self.options.enlarge_weights)
 
     def prepare(self, graph: Graph) -> Executable:
-        return self._program(graph)
+        return self._program(guard(with_fitting_signs(graph)))
 
     def profile(self, graph: Graph, inputs: Sequence[Array], runs: int) -> list[Timing]:
-        program = self._program(graph, longest_segment=1)
+        program = self._program(GuardedGraph(with_fitting_signs(graph), checks={}), longest_segment=1)
         seconds = np.median([program.timed(inputs) for _ in range(runs)], 0).tolist()
         return [Timing(stage.nodes, each, stage.method) for stage, each in zip(program.stages, seconds, strict=True)]
 
-    def _program(self, graph: Graph, longest_segment: int | None = None) -> Program:
-        graph = with_fitting_signs(graph)
+    def _program(self, guarded: GuardedGraph, longest_segment: int | None = None) -> Program:
+        graph = guarded.graph
         worth_threads = sum(node.op.work(node) for node in graph.nodes) >= _WORK_FOR_THREADS
         pool = thread_pool(self.host.max_threads if worth_threads else 1)
         pool.use(self.host.max_threads)  # XNNPACK sizes tiles and scratch memory by this, so later runs can have fewer
         resources = Resources(self._weights, self._workspace, pool)
         choose = Chooser(graph, self.host, resources, self.options.enlarge_weights)
-        return Program(graph, stages_of(graph, choose, resources, longest_segment), self._arena, pool, self.host)
+        return Program(graph, stages_of(guarded, choose, resources, longest_segment), self._arena, pool, self.host)

@@ -96,7 +96,7 @@ int xnn_define_concatenate(void*, int32_t axis, size_t count, u32* parts, u32 ou
 
 _TYPES = """
 void* void** u32* size_t* size_t[] uintptr_t double[] weights_provider*
-stage[] layer* layer_norm* interleaving*
+stage[] layer* layer_norm* interleaving* range_check*
 """
 
 MAX_RANK = 6

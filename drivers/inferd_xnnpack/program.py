@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from inferd.driver import Executable, Host, Turns
+from inferd.driver import DeclinedError, Executable, Host, Turns
 from inferd.graph import Array, Graph, Tensor
 from inferd_xnnpack.arena import Arena, lay_out
 from inferd_xnnpack.glue import glue
@@ -30,6 +30,8 @@ def _transfer(target: Array, source: Array) -> tuple[Any, ...]:
 
 
 class Program(Executable):
+    """It declines a run in which one of its range checks fails."""
+
     def __init__(self, graph: Graph, stages: Sequence[Stage], arena: Arena, pool: ThreadPool, host: Host) -> None:
         self.stages, self._pool, self._host = stages, pool, host
         # Pages that are never written, such as those of an input that is read in place, take no memory.
@@ -51,8 +53,10 @@ class Program(Executable):
         self._run(inputs, self._null)
         return self._outputs
 
-    def run_turns(self, inputs: Sequence[Array], turns: Turns) -> Sequence[Array]:
+    def run_turns(self, inputs: Sequence[Array], turns: Turns) -> Sequence[Array] | None:
         buffers, outputs = [buffer for _, buffer in self._inputs], self._outputs
+        if any(map(self._is_own_output, inputs)):
+            return None  # if a turn were declined, the caller could not start again from these
         for at, ((tensor, buffer), value) in enumerate(zip(self._inputs, inputs, strict=True)):
             self._move(tensor, buffer)
             if at not in turns.scanned:
@@ -64,7 +68,10 @@ class Program(Executable):
         after += [_transfer(buffers[at], outputs[source]) for at, source in turns.fed.items()]
         self._pool.use(self._host.threads)
         stages, transfers = (self._table, len(self.stages), self._pool.handle), before + after
-        check("a loop", glue().run_turns(*stages, turns.number, transfers, len(before), len(transfers)))
+        status = glue().run_turns(*stages, turns.number, transfers, len(before), len(transfers))
+        if status == glue().OUT_OF_RANGE:
+            return None
+        check("a loop", status)
         return [*outputs, *stacks]
 
     def timed(self, inputs: Sequence[Array]) -> list[float]:
@@ -74,17 +81,24 @@ class Program(Executable):
         return list(seconds)
 
     def _run(self, inputs: Sequence[Array], seconds: Any) -> None:
+        in_place: dict[Tensor, Array] = {}
         for (tensor, buffer), value in zip(self._inputs, inputs, strict=True):
             if buffer.nbytes < _LEAST_BYTES_IN_PLACE:
                 buffer[...] = value
-            elif is_readable(value) and not any(np.may_share_memory(value, output) for output in self._outputs):
+            elif is_readable(value) and not self._is_own_output(value):
+                in_place[tensor] = value
                 self._move(tensor, value)
             else:
                 buffer[...] = value
                 self._move(tensor, buffer)
         self._pool.use(self._host.threads)
         if status := self._run_stages(self._table, len(self.stages), self._pool.handle, seconds):
+            if status == glue().OUT_OF_RANGE:
+                raise DeclinedError([in_place.get(tensor, buffer) for tensor, buffer in self._inputs])
             check("a run", status)
+
+    def _is_own_output(self, value: Array) -> bool:
+        return any(np.may_share_memory(value, output) for output in self._outputs)
 
     def _move(self, tensor: Tensor, place: Array) -> None:
         if (pointer := library().pointer(place)) != self._pointers[tensor]:

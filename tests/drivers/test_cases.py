@@ -24,11 +24,12 @@ def test_case(case, driver):
 @pytest.mark.parametrize(("dtype", "large"), [(ElementType.FLOAT32, 1.7e9), (HALF, 6e4)])
 @pytest.mark.parametrize("function", sorted(set(UnaryFunction) - {UnaryFunction.NOT}))
 def test_the_edges_of_a_function(function, dtype, large, driver):
-    x = np.array([0, np.inf, -np.inf, large, -large, 100, -100], dtype.numpy)
-    graph = build(lambda builder, x: builder.add(ops.Unary(function, 0.5), x), real(len(x), dtype=dtype))
-    (got,), (want,) = executor_of(graph, drivers=(driver, REFERENCE)).run("forward", [x]), run(graph, [x])
-    is_defined = ~np.isnan(want)
-    np.testing.assert_allclose(got[is_defined], want[is_defined], rtol=2e-3 if dtype is HALF else 1e-5, atol=1e-6)
+    graph = build(lambda builder, x: builder.add(ops.Unary(function, 0.5), x), real(1, dtype=dtype))
+    executor = executor_of(graph, drivers=(driver, REFERENCE))
+    # One at a time, since a driver may decline a whole run for one of them.
+    for x in np.array([0, np.inf, -np.inf, np.nan, large, -large, 100, -100], dtype.numpy)[:, None]:
+        (got,), (want,) = executor.run("forward", [x]), run(graph, [x])
+        np.testing.assert_allclose(got, want, rtol=2e-3 if dtype is HALF else 1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("driver", DRIVERS)

@@ -3,6 +3,7 @@
 To add a case: one row of an operation, its operands and, if it differs from the inferred one, its output's encoding.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -141,6 +142,12 @@ def all_cases():
         yield Case(ops.Matmul(), (x.with_shape((3, 0)), x.with_shape((0, 2))), encoding)
         for mask in ((), (x.with_shape((3, 4)),)):
             yield Case(ops.Attention(0.4), (x, x.with_shape((2, 4, 5)), x.with_shape((4, 6)), *mask), encoding)
+        if not x.quantization:
+            fills = Tensor.constant(np.array([[0, -np.inf, 0, -9], [-np.inf] * 4, [0] * 4], x.dtype.numpy))
+            for test, replaces in itertools.product(ops.EmptyRows, (False, True)):
+                masking = {"zero_empty_rows": True, "empty_rows": test, "mask_replaces": replaces}
+                yield Case(ops.Softmax(2, **masking), (x.with_shape((2, 1, 4)), fills))
+                yield Case(ops.Attention(0.4, **masking), (x, x.with_shape((2, 4, 5)), x.with_shape((4, 6)), fills))
         yield Case(ops.Gather(1), (x, Tensor.constant(-2)))
         yield Case(ops.Pad(0.7), (x, integers(0, 1, 2, 1, 0, 3)))
     for x, encoding in activations(2, 7, 6, 5):

@@ -23,7 +23,16 @@ def need_of(node: Node) -> Need:
     needs += [need_of(inner) for body in node.bodies for inner in body.nodes]
     if isinstance(node.op, ops.Weighted) and node.op.quantize_input:
         needs.append(Need(3, "dynamic quantisation"))
+    if _has_exact_masking(node):
+        needs.append(Need(5, "exact masking"))
     return max(needs, key=lambda need: need.level)
+
+
+def _has_exact_masking(node: Node) -> bool:
+    if not isinstance(op := node.op, ops.Softmax | ops.Attention):
+        return False
+    is_masked_softmax = isinstance(op, ops.Softmax) and len(node.inputs) > 1
+    return is_masked_softmax or op.mask_replaces or op.empty_rows is not ops.EmptyRows.BY_SCORES
 
 
 def _need_of_tensor(tensor: Tensor) -> Need:

@@ -14,16 +14,19 @@ def recognize_attention(context: Context, node: Node, operands: Sequence[Tensor]
     softmax = context.sole_producer(node, operands, 0)
     if not (softmax and isinstance(softmax.op, ops.Softmax) and is_plain(softmax)):
         return None
-    (logits,) = softmax.inputs
-    if softmax.op.axis != logits.rank - 1:
+    logits, *own_mask = softmax.inputs
+    if softmax.op.axis != softmax.output.rank - 1:
         return None
-    for scaled, *mask in ((logits,), *match.either_way(logits, "add")):
+    sums = () if own_mask else match.either_way(logits, "add")
+    for scaled, *mask in (softmax.inputs, *sums):
         scale, scores = match.unscaled(scaled)
         product = match.operands(scores, "matmul")
         if product and all(context.graph.use_counts.get(x, 1) == 1 for x in (logits, scaled, scores)):
             (first, queries), (second, transposed) = map(match.unscaled, product)
             last = transposed.rank - 1
             keys = builder.transpose(transposed, (*range(last - 1), last, last - 1))
-            op = ops.Attention(scale * first * second, softmax.op.zero_empty_rows)
+            op = ops.Attention(
+                scale * first * second, softmax.op.zero_empty_rows, softmax.op.empty_rows, softmax.op.mask_replaces
+            )
             return builder.add(op, queries, keys, operands[1], *mask)
     return None

@@ -1,9 +1,8 @@
-"""Takes the selections around a masked softmax into arithmetic, so that they cut no driver's step in two.
+"""Takes the selections around a softmax into it, so that they cut no driver's step in two. No answer changes.
 
-1. A guard for rows that are all masked becomes a softmax that gives zeros for them. PyTorch's tests the scores, the one
-   in ONNX's `Attention` the mask, and exporters' `isnan(softmax(x))`; a NaN among the scores now stays one.
-2. `where(mask, lowest, scores)` before a softmax becomes a sum, in which the scores are lost to rounding. One that is
-   NaN or plus infinity is not lost, and makes its row NaN.
+1. A guard for rows that are all masked becomes a softmax that gives zeros for them. PyTorch's guard tests the scores,
+   the one in ONNX's `Attention` the mask, and exporters' `isnan(softmax(x))` the result. The softmax keeps that test.
+2. `where(condition, fill, scores)` before a softmax becomes its mask, which takes the place of those scores.
 """
 
 import math
@@ -17,32 +16,52 @@ from inferd.graph.builder import scalar
 from inferd.passes.context import Context
 from inferd.passes.matching import Matcher, is_plain, number
 
-#: In float32, adding anything under 1e22 to this changes nothing.
-_ABSORBING = -1e30
-
 
 def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not (isinstance(node.op, ops.Where | ops.Softmax) and is_plain(node)):
         return None
-    builder, match = context.builder, Matcher(context.builder)
     if isinstance(node.op, ops.Softmax):
-        if not (masked := _as_sum(match, operands[0])):
-            return None
-        context.memo[masked] = operands[0]
-        return builder.add(node.op, masked)
-    condition, zeros, shares = operands
+        return _with_mask(context, node.op, operands)
+    return _with_guard(context, *operands)
+
+
+def _with_mask(context: Context, op: ops.Softmax, operands: Sequence[Tensor]) -> Tensor | None:
+    builder, match, masked = context.builder, Matcher(context.builder), operands[0]
+    if len(operands) > 1 or masked.dtype is not ElementType.FLOAT32 or op.axis != masked.rank - 1:
+        return None
+    if not (selection := match.operands(masked, "where")):
+        return None
+    condition, *choices = selection
+    for side in (0, 1):
+        fill, scores = number(choices[side]), choices[1 - side]
+        if fill is not None and fill <= -1 and match.node(match.unscaled(scores)[1], "matmul"):
+            choices[1 - side] = scalar(0, masked.dtype)
+            shares = builder.add(replace(op, mask_replaces=True), scores, builder.add(ops.Where(), condition, *choices))
+            context.memo[shares] = masked
+            return shares
+    return None
+
+
+def _with_guard(context: Context, condition: Tensor, zeros: Tensor, shares: Tensor) -> Tensor | None:
+    match = Matcher(context.builder)
     softmax = match.node(shares, "softmax")
     if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
         return None
-    if condition.rank > shares.rank:
+    if condition.rank > shares.rank or softmax.op.zero_empty_rows:
         return None
-    scores = context.memo.get(softmax.inputs[0], softmax.inputs[0])  # as the guard knows them
-    if (
-        match.operands(condition, "not_equal") == (shares, shares)
-        or _tests_rows(match, condition, scores, softmax.op)
-        or any(_tests_mask(match, condition, mask, softmax.op, scores) for _, mask in match.either_way(scores, "add"))
-    ):
-        return builder.add(replace(softmax.op, zero_empty_rows=True), *softmax.inputs)
+    op = softmax.op
+
+    def guarded(test: ops.EmptyRows, *operands: Tensor) -> Tensor:
+        return context.builder.add(replace(op, zero_empty_rows=True, empty_rows=test), *operands)
+
+    if match.operands(condition, "not_equal") == (shares, shares):
+        return guarded(ops.EmptyRows.BY_RESULT, *softmax.inputs)
+    scores = context.memo.get(shares, softmax.inputs[0])  # as the guard knows them
+    if _tests_rows(match, condition, scores, op):
+        return guarded(ops.EmptyRows.BY_SCORES, *softmax.inputs)
+    for unmasked, mask in match.either_way(scores, "add"):
+        if _tests_mask(match, condition, mask, op, scores):
+            return guarded(ops.EmptyRows.BY_MASK, unmasked, mask)
     return None
 
 
@@ -73,16 +92,3 @@ def _tests_mask(match: Matcher, condition: Tensor, mask: Tensor, softmax: ops.So
         match.node(x, "reduce_max") for x, bound in match.either_way(condition, "equal") if number(bound) == -math.inf
     )
     return any(node and node.op == largest and node.inputs == (mask,) for node in tested)
-
-
-def _as_sum(match: Matcher, masked: Tensor) -> Tensor | None:
-    if masked.dtype is not ElementType.FLOAT32 or not (selection := match.operands(masked, "where")):
-        return None
-    condition, *choices = selection
-    for side in (0, 1):
-        fill, scores = number(choices[side]), choices[1 - side]
-        if fill is not None and fill <= _ABSORBING and match.node(match.unscaled(scores)[1], "matmul"):
-            choices[1 - side] = scalar(0, masked.dtype)
-            mask = match.builder.add(ops.Where(), condition, *choices)
-            return match.builder.binary(ops.BinaryFunction.ADD, scores, mask)
-    return None

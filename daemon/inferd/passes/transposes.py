@@ -33,7 +33,7 @@ def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) ->
             pass
         case ops.Convert() if node.output.dtype.size <= x.dtype.size:  # or it would move more bytes
             pass
-        case ops.Softmax(axis) if order[axis] == x.rank - 1:
+        case ops.Softmax(axis) if order[axis] == x.rank - 1 and not others:
             op = replace(op, axis=order[axis])
         case ops.Slice(axes):
             op = replace(op, axes=tuple(order[axis] for axis in axes))

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from inferd.driver import Driver, DriverError, Turns
+from inferd.driver import DeclinedError, Driver, DriverError, Turns
 from inferd.graph import Array, Graph, OperandError, Tensor, ops
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
 from inferd.planning.footprint import activation_bytes
 from inferd.planning.plan import Plan, Step
 from inferd.planning.shapes import specialize
-from inferd.registry import evaluate
+from inferd.registry import REFERENCE, evaluate, run_on_reference
 from inferd.runtime.checking import Expectation, MismatchError
 from inferd.runtime.trials import trial_shapes
 
@@ -192,16 +192,16 @@ class _Preparation:
         if self._executable:
             shared.prepared.add(step)
         self._is_on_device = bool(self._executable) and shared.drivers[self._driver].uses_device
-        self._graph = computed if self._is_on_device or shared.observer else None
+        self._graph = computed
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         slots = [*inputs, *self._constants]
         if self._executable:
             operands = [inputs[slot] for slot in self._operand_slots]
-            if self._graph and self._shared.observer:
+            if self._shared.observer:
                 self._shared.observer(self._driver, self._shared.drivers[self._driver], self._graph, operands)
-            if self._graph and self._is_on_device and self._shared.is_checked:
-                slots += self._run_checked(self._graph, operands)
+            if self._is_on_device and self._shared.is_checked:
+                slots += self._run_checked(operands)
             else:
                 slots += self._run(operands)
         return [slots[slot] for slot in self._output_slots]
@@ -219,26 +219,35 @@ class _Preparation:
             {at: results[turns.fed[slot]] for at, slot in read if slot in turns.fed},
             tuple(results[output] for output in turns.stacked),
         )
-        values = self._timed(self._executable.run_turns, [inputs[slot] for slot in self._operand_slots], own)
+        values = self._timed(
+            self._driver, self._executable.run_turns, [inputs[slot] for slot in self._operand_slots], own
+        )
         return None if values is None else [*(values[at] for at in results), *values[len(values) - len(own.stacked) :]]
 
     def _run(self, operands: Sequence[Array]) -> Sequence[Array]:
         assert self._executable
-        return self._timed(self._executable.run, operands)
+        try:
+            return self._timed(self._driver, self._executable.run, operands)
+        except DeclinedError as declined:
+            results = self._timed(REFERENCE, run_on_reference, self._graph, declined.inputs)
+            # A view may be of the executable's buffers, which its next run could overwrite before it has read that.
+            return [result if result.flags.owndata else result.copy() for result in results]
 
-    def _timed(self, call: Callable[..., _Result], *arguments: object) -> _Result:
+    def _timed(self, driver: str, call: Callable[..., _Result], *arguments: object) -> _Result:
         start = time.perf_counter()
         try:
-            results = call(*arguments)
+            return call(*arguments)
         except DriverError as error:
-            raise StepError(self._driver, error) from error
-        self._shared.seconds[self._driver] += time.perf_counter() - start
-        return results
+            raise StepError(driver, error) from error
+        finally:
+            self._shared.seconds[driver] += time.perf_counter() - start
 
-    def _run_checked(self, graph: Graph, operands: Sequence[Array]) -> Sequence[Array]:
+    def _run_checked(self, operands: Sequence[Array]) -> Sequence[Array]:
         try:
-            expectation = Expectation(graph, operands, self._shared.drivers[self._driver])
+            expectation = Expectation(self._graph, operands, self._shared.drivers[self._driver])
             expectation.check(results := self._run(operands))
+        except DeclinedError:  # by the run that shows every tensor, so there is nothing to compare
+            return self._run(operands)
         except StepError:
             raise
         except DriverError as error:

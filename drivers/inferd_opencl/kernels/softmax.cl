@@ -1,4 +1,5 @@
 // Softmax, or its logarithm, of `scale * input + mask` along the last axis. `mask` may be null.
+// With `mask_replaces`, the mask takes the place of each score where it is not 0.
 //
 // SCORES: the input is float whatever the storage.
 
@@ -13,19 +14,34 @@
 #define LOAD_INPUT LOAD
 #endif
 
-#define SCORE(slice) \
-    (LOAD_INPUT(input, row * slices + slice) * scale + (mask ? LOAD_SPREAD(mask, row, slice) : (float4)0.0f))
+// Which rows give zeros. After the first, the order is that of _EMPTY_ROWS in reductions.py.
+enum { NO_ROWS, BY_SCORES, BY_MASK, BY_RESULT };
+
+INLINE float4 masked(float4 score, float4 mask, int mask_replaces) {
+    return mask_replaces ? select(score, mask, mask != 0.0f) : score + mask;
+}
+
+#define MASK(slice) (mask ? LOAD_SPREAD(mask, row, slice) : (float4)0.0f)
+#define SCORE(slice) masked(LOAD_INPUT(input, row * slices + slice) * scale, MASK(slice), mask_replaces)
 
 kernel void softmax(LAUNCH, INPUT input, SPREAD(mask), TARGET result, int width, float scale, int is_logarithm,
-                    int zero_empty_rows, float8 stage) {
+                    int empty_rows, int mask_replaces, float8 stage) {
 #pragma OPENCL FP_CONTRACT OFF  // a score must come out the same each time that it is computed
     JOIN_TEAM(member, row);
     const int slices = slices_of(width);
 
-    float4 largests = -INFINITY;
-    for (int slice = member; slice < slices; slice += TEAM)
-        largests = larger(largests, select((float4)-INFINITY, SCORE(slice), is_channel(slice, width)));
-    const float largest = ACROSS_ROW(MAX, largests);
+    float4 scores = -INFINITY, masks = -INFINITY;
+    for (int slice = member; slice < slices; slice += TEAM) {
+        scores = larger(scores, select((float4)-INFINITY, SCORE(slice), is_channel(slice, width)));
+        if (empty_rows == BY_MASK)
+            masks = larger(masks, select((float4)-INFINITY, MASK(slice), is_channel(slice, width)));
+    }
+    const float4 own_largest = (float4)(across_lanes(MAX, scores), across_lanes(MAX, masks), 0.0f, 0.0f);
+    const float4 largests = across_team(MAX, own_largest, exchange);
+    const float largest = largests.x;
+    const bool is_empty = (empty_rows == BY_SCORES && largest == -INFINITY) ||
+                          (empty_rows == BY_MASK && largests.y == -INFINITY) ||
+                          (empty_rows == BY_RESULT && !isfinite(largest));
 
     // The largest power is 1. Summed apart, it does not swallow the others, on which the winner's logarithm rests.
     float4 ties = 0.0f, powers = 0.0f;
@@ -42,7 +58,6 @@ kernel void softmax(LAUNCH, INPUT input, SPREAD(mask), TARGET result, int width,
     for (int slice = member; slice < slices; slice += TEAM) {
         const float4 shifted = SCORE(slice) - largest;
         const float4 value = is_logarithm ? shifted - divisor : exp(shifted) / divisor;
-        const bool is_empty = zero_empty_rows && largest == -INFINITY;
         store(settle(is_empty ? (float4)0.0f : value, stage), result, row, slice, width, overflow);
     }
 }

@@ -87,6 +87,19 @@ typedef struct { const void *input; void *output; size_t images, pixels; bool is
 
 int run_interleaving(void *interleaving, void *pool);
 
+// Checks that floats lie within bounds, which a NaN never does.
+typedef struct {
+    const void *data;
+    size_t count;
+    bool is_half;
+    int32_t low, high;  // the bits of floats of the same type, with the sign extended
+} range_check;
+
+// The status of a check that fails. It is none of XNNPACK's.
+enum { OUT_OF_RANGE = 100 };
+
+int run_range_check(void *range_check, void *pool);
+
 // Floats in a vector.
 size_t vector_lanes(void);
 // Dense weights are in panels of so many columns: [depth / run, columns, run], where a run takes four bytes. A panel

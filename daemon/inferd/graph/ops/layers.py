@@ -187,17 +187,36 @@ class Resize(Operation, frozen=True):
         return Tensor(x.real_type, (x.shape[0], *sizes, x.shape[3]))
 
 
+class EmptyRows(enum.StrEnum):
+    """Which rows of a softmax count as empty. The tests agree wherever the scores are finite before they are masked."""
+
+    BY_SCORES = "by_scores"  # all of its masked scores are minus infinity
+    BY_MASK = "by_mask"  # all of its mask is minus infinity
+    BY_RESULT = "by_result"  # its result would be NaN
+
+
 class Softmax(Operation, frozen=True):
+    """A mask is added to the scores first, and both broadcast. With a mask, the axis is the last one."""
+
     element_cost = 10
 
     axis: int
-    #: Whether a row of nothing but minus infinity, as a mask leaves it, gives zeros and not NaN.
+    #: Whether an empty row, as a mask leaves it, gives zeros and not NaN.
     zero_empty_rows: bool = False
+    empty_rows: EmptyRows = EmptyRows.BY_SCORES
+    #: Whether the mask takes the place of each score where it is not 0, instead of being added. There it is -1 or less.
+    mask_replaces: bool = False
 
-    def infer(self, x: Tensor) -> Tensor:
+    def infer(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         require_float(x)
-        check_axes([self.axis], x.rank)
-        return Tensor(x.real_type, x.shape)
+        if mask is None:
+            require(not self.mask_replaces and self.empty_rows is not EmptyRows.BY_MASK, "it lacks its mask")
+            check_axes([self.axis], x.rank)
+            return Tensor(x.real_type, x.shape)
+        require_same_type(x, mask)
+        shape = broadcast_shapes(x.shape, mask.shape)
+        require(self.axis == len(shape) - 1 >= 0, "with a mask, its axis must be the last one")
+        return Tensor(x.real_type, shape)
 
 
 class LogSoftmax(Operation, frozen=True):
@@ -218,8 +237,14 @@ class Attention(Operation, frozen=True):
     """
 
     scale: float = 1.0
-    #: As for `Softmax`.
+    #: These three are as for `Softmax`.
     zero_empty_rows: bool = False
+    empty_rows: EmptyRows = EmptyRows.BY_SCORES
+    mask_replaces: bool = False
+
+    def softmax(self, axis: int) -> Softmax:
+        """The one that makes shares of its scaled scores and its mask."""
+        return Softmax(axis, self.zero_empty_rows, self.empty_rows, self.mask_replaces)
 
     def infer(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
         require_float(queries)
