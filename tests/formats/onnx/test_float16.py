@@ -121,8 +121,22 @@ def test_large_layers_keep_float16_weights_and_the_range_of_float32(layer, x, we
         for scale in (0, 1e-3, 1e4):
             inputs = [(x * scale).astype(HALF)]
             assert_close(executor.run("forward", inputs), theirs(inputs), 2e-3)
-    assert {driver for driver, _ in operations(tmp_path, model, x.shape)} == {"xnnpack"}
+    elsewhere = {operation for driver, operation in operations(tmp_path, model, x.shape) if driver != "xnnpack"}
+    assert elsewhere == ({"less", "where"} if "Conv" in layer else set())
     assert large_constants(tmp_path, model) == {"float16"}
+
+
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize(("layer", "x", "weights"), LARGE_LAYERS, ids=["matmul", "conv", "transposed", "pointwise"])
+def test_a_value_that_is_not_finite_reaches_only_its_own_sums(layer, x, weights, odd, tmp_path):
+    body = f"a = Identity(x) y = {layer}"
+    model = model_of(body, f"float16{list(x.shape)}", w=weights.astype(HALF), bias=noise(96, dtype=HALF))
+    x = x.astype(HALF)
+    x.flat[0] = odd
+    (want,) = onnx_runtime(model)([x])
+    (got,) = load(saved(tmp_path, model), drivers=("reference",)).run("forward", [x])
+    assert np.isfinite(want[0]).any()
+    np.testing.assert_allclose(got, want, rtol=0, atol=2e-3 * abs(want[np.isfinite(want)]).max())
 
 
 def large_constants(folder, model):

@@ -14,14 +14,14 @@ import numpy as np
 
 from inferd.graph import Array, ElementType, Encoding, Graph, GraphBuilder, Tensor, ops
 from inferd.graph.builder import SHAPE_FOLD_LIMIT, Evaluator, scalar
-from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
+from inferd.graph.ops import BinaryFunction, Comparison, Reduction, UnaryFunction
 
 _HALF, _SINGLE = ElementType.FLOAT16, ElementType.FLOAT32
 #: A layer with more weights keeps them in float16. In a smaller one, guarding the range would cost more than it saves.
 _MAX_WIDENED_WEIGHTS = 2**16
 #: Half of float16's range, which leaves room for the rounding of partial sums.
 _MAX_SCALED_VALUE = 2.0**15
-_MIN_FACTOR = 1e-30
+_FACTOR_RANGE = (1e-30, 1e38)
 
 
 @dataclass
@@ -145,14 +145,20 @@ class Float16Builder(GraphBuilder):
         """The float32 result of a layer that multiplies in float16, so that its weights keep their size.
 
         Each row of the input is divided by a factor at which no sum can overflow, and the result is multiplied by it.
+        An infinity or a NaN reaches only the sums that it is part of.
         """
         assert not isinstance(op, ops.Weighted) or op.activation == ops.UNBOUNDED, "only passes fuse activations"
         x = self._widen(x)
         row_rank = op.row_rank(weights.shape) if isinstance(op, ops.Weighted) else 1
         over_rows = ops.Reduce(Reduction.MAX, tuple(range(x.rank - row_rank, x.rank)), keep_dims=True)
-        peaks = self.add(over_rows, self.unary(UnaryFunction.ABS, x))
+        magnitudes = self.unary(UnaryFunction.ABS, x)
+        # In other layers such a value is part of every sum of its row, so any finite factor will do.
+        if isinstance(op, ops.Convolution):
+            is_finite = self.add(ops.Compare(Comparison.LESS), magnitudes, scalar(np.inf, _SINGLE))
+            magnitudes = self.add(ops.Where(), is_finite, magnitudes, scalar(0, _SINGLE))
+        peaks = self.add(over_rows, magnitudes)
         per_peak = scalar(_largest_gain(op, weights) / _MAX_SCALED_VALUE, _SINGLE)
-        factors = self.add(ops.Binary(BinaryFunction.MULTIPLY, activation=(_MIN_FACTOR, np.inf)), peaks, per_peak)
+        factors = self.add(ops.Binary(BinaryFunction.MULTIPLY, activation=_FACTOR_RANGE), peaks, per_peak)
         scaled = self._convert_as_written(self.binary(BinaryFunction.DIVIDE, x, factors), Encoding(_HALF))
         (product,) = super().add_node(op, [scaled, weights])
         result = self.binary(BinaryFunction.MULTIPLY, self.rounded(product), factors)
