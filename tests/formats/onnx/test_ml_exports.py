@@ -180,6 +180,12 @@ def test_scores_have_their_classes_without_a_zip_map(tmp_path, estimator):
     assert (label.labels_name_values, scores.labels_name_values) == (True, False)
 
 
+def test_the_list_of_classes_may_be_an_output(tmp_path):
+    fitted = fit(LOGISTIC, "three names")
+    loaded = Loaded(tmp_path, export(fitted, zipmap=False, output_class_labels=True))
+    assert list(loaded(X)[2]) == list(fitted.classes_)
+
+
 def test_the_scores_of_pairs_are_not_named_as_classes(tmp_path):
     """Three classes make three pairs, so the number of columns does not tell them apart."""
     model = export(fit(svm.SVC(decision_function_shape="ovo"), "three names"), zipmap=False)

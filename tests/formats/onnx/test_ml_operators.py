@@ -140,7 +140,7 @@ def test_a_feature_that_the_model_rejects(tmp_path, kind, attributes, message):
         ("SVMClassifier", svm([2, 3], rho=[1.0, 2.0]), "rho does not fit"),
         ("SVMClassifier", svm([6, -1]), "vectors_per_class does not fit"),
         ("SVMClassifier", svm([2, 3], prob_a=[1.0]), "prob_a and prob_b"),
-        ("LabelEncoder", {"keys_floats": [1.0], "values_strings": ["a"]}, "LabelEncoder with strings"),
+        ("LabelEncoder", {"keys_strings": ["a"], "values_floats": [1.0]}, "LabelEncoder with strings"),
         ("OneHotEncoder", {"cats_strings": ["a"]}, "string categories"),
         ("CategoryMapper", {}, "operator ai.onnx.ml.CategoryMapper"),
     ],

@@ -22,6 +22,7 @@ from inferd.graph.model import Port
 
 _ZIP_MAP = f"{DOMAIN}.ZipMap"
 _EXTRACTOR = f"{DOMAIN}.ArrayFeatureExtractor"
+_ENCODER = f"{DOMAIN}.LabelEncoder"
 _SVM = f"{DOMAIN}.SVMClassifier"
 #: Each classifier has its own name for the attribute that lists integer classes.
 _INTEGER_CLASSES = {
@@ -114,8 +115,12 @@ def _index_strings(nodes: Sequence[NodeProto], constants: Mapping[str, TensorPro
         for node in nodes
         if _kind(node) in _INTEGER_CLASSES.keys() - {_ZIP_MAP} and _attribute(node, _STRING_CLASSES).strings
     }
+    encoders = {
+        node.output[0]: node for node in nodes if _kind(node) == _ENCODER and _attribute(node, "values_strings").strings
+    }
     sources = {name: _decoded(table.string_data) for name, table in tables.items()}
     sources |= {name: _listed_classes(node) for name, node in classifiers.items()}
+    sources |= {name: _encoded_strings(node) for name, node in encoders.items()}
     links = [(name, node.output[0]) for node in nodes for name in _moved_inputs(node)]
     groups = _spread({name: name for name in sources}, [*links, *((to, name) for name, to in links)])
     indices: dict[str, dict[str, int]] = defaultdict(dict)
@@ -124,8 +129,12 @@ def _index_strings(nodes: Sequence[NodeProto], constants: Mapping[str, TensorPro
         values = [index.setdefault(name, len(index)) for name in names]
         if source in tables:
             _set_integer_elements(tables[source], values)
+        elif source in encoders:
+            integers: dict[str, int | list[int]] = {"values_int64s": values[:-1], "default_int64": values[-1]}
+            _replace_attributes(encoders[source], ("values_strings", "default_string"), integers)
         else:
-            _set_integer_classes(classifiers[source], values)
+            classifier = classifiers[source]
+            _replace_attributes(classifier, (_STRING_CLASSES,), {_INTEGER_CLASSES[_kind(classifier)]: values})
     strings = _spread(sources, links)
     _check_readers(nodes, strings)
     for node in nodes:
@@ -178,12 +187,16 @@ def _listed_classes(node: NodeProto) -> _Names:
     return _decoded(_attribute(node, _STRING_CLASSES).strings) or tuple(map(str, integers))
 
 
-def _set_integer_classes(node: NodeProto, classes: Sequence[int]) -> None:
-    name = _INTEGER_CLASSES[_kind(node)]
+def _encoded_strings(node: NodeProto) -> _Names:
+    """The values of a `LabelEncoder`, and then its default."""
+    return _decoded([*_attribute(node, "values_strings").strings, _attribute(node, "default_string").s or b"_Unused"])
+
+
+def _replace_attributes(node: NodeProto, old: Sequence[str], new: Mapping[str, int | Sequence[int]]) -> None:
     for position in reversed(range(len(node.attribute))):
-        if node.attribute[position].name in (name, _STRING_CLASSES):
+        if node.attribute[position].name in (*old, *new):
             del node.attribute[position]
-    node.attribute.append(helper.make_attribute(name, classes))
+    node.attribute.extend(helper.make_attribute(name, value) for name, value in new.items())
 
 
 def _set_integer_elements(table: TensorProto, values: Sequence[int]) -> None:
