@@ -235,9 +235,50 @@ def test_a_jpeg_needs_no_end_marker(options, missing):
 def test_a_jpeg_that_lacks_more_is_refused(options):
     content = saved(photo(), "JPEG", **options)
     markers = [match.start() for match in re.finditer(b"\xff[\xc4\xd0-\xd7\xda]", content)]
-    for length in [*markers, *range(600, len(content) - 20, 37)]:
+    for length in [*markers, *range(600, len(content) - 20, 37), *range(len(content) - 20, len(content) - 3)]:
         with pytest.raises(BadRequestError):
             pixels(content[:length], (1, 6, 8, 3))
+
+
+@pytest.mark.parametrize("options", JPEG_OPTIONS, ids=str)
+def test_half_a_jpeg_is_refused_whatever_follows_it(options):
+    content = saved(photo(), "JPEG", **options)
+    half = content[: len(content) // 2]
+    for rest in (b"\xff\xd9", bytes(len(content)), content):
+        with pytest.raises(BadRequestError, match="damaged"):
+            pixels(half + rest)
+
+
+@pytest.mark.parametrize("options", JPEG_OPTIONS, ids=str)
+def test_what_follows_a_whole_jpeg_does_not_count(options):
+    content = saved(photo(), "JPEG", **options)
+    for longer in (content + b"\xff\xda\0\2" * 200, content + content[:700], content[:-2] + bytes(300)):
+        np.testing.assert_array_equal(pixels(longer), pixels(content))
+
+
+def test_a_plain_jpeg_may_end_in_zeros():
+    content = saved(plain(128, "L", (256, 256)), "JPEG", optimize=True)[:-2]
+    assert content.endswith(bytes(100))
+    assert np.unique(pixels(content)).tolist() == [128]
+
+
+def test_a_progressive_jpeg_may_leave_out_its_finest_scan_but_not_have_any_number():
+    content = saved(plain(), "JPEG", progressive=True)
+    last = content.rindex(b"\xff\xda")
+    np.testing.assert_array_equal(pixels(content[:last] + content[-2:]), pixels(content))
+    with pytest.raises(BadRequestError, match="more than 100 scans"):
+        pixels(content[:last] + content[last:-2] * 100 + content[-2:])
+
+
+def test_deep_grey_may_count_from_white():
+    entry = ExifTags.Base.PhotometricInterpretation.to_bytes(2, "little") + b"\3\0\1\0\0\0"
+    content = saved(plain(77 * 257, "I;16"), "TIFF").replace(entry + b"\1", entry + b"\0")
+    assert np.unique(pixels(content)).tolist() == [255 - 77]
+
+
+@pytest.mark.parametrize(("transparent", "want"), [(77 * 257, 255), (77 * 257 + 1, 77), (77, 77)])
+def test_deep_grey_may_have_a_transparent_value(transparent, want):
+    assert np.unique(pixels(saved(plain(77 * 257, "I;16"), transparency=transparent))).tolist() == [want]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -37,6 +37,7 @@ _FORMATS = [
 ]
 _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, GIF or TIFF"
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+_WHITE_IS_ZERO = 0
 #: These make a picture upright, by its EXIF orientation. From 5 on, width and height change places.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -82,14 +83,24 @@ def decoded(picture: Image.Image, mode: str) -> Image.Image:
     """Gives the pixels in that mode. What is transparent is shown on white."""
     _load(picture)
     if picture.mode.startswith("I"):  # A conversion would clip deep grey instead of scaling it.
-        is_tiff = isinstance(picture, TiffImagePlugin.TiffImageFile)
-        bits = picture.getexif().get(ExifTags.Base.BitsPerSample) if is_tiff else 16
-        picture = Image.fromarray((np.asarray(picture) >> (4 if bits == 12 else 8)).astype(np.uint8))
+        picture = _with_8_bits(picture)
     if picture.mode == "LAB":  # Pillow has no direct way from this to grey.
         picture = picture.convert("RGB")
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _with_8_bits(picture: Image.Image) -> Image.Image:
+    """Takes deep grey, whose samples Pillow gives as they are stored."""
+    samples = np.asarray(picture)
+    tags = picture.getexif() if isinstance(picture, TiffImagePlugin.TiffImageFile) else Image.Exif()
+    grey = (samples >> (4 if tags.get(ExifTags.Base.BitsPerSample) == 12 else 8)).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    if "transparency" in picture.info:
+        grey[samples == picture.info["transparency"]] = 255
+    return Image.fromarray(grey)
 
 
 def _identified(content: bytes, max_pixels: int) -> Image.Image:
