@@ -9,10 +9,6 @@ def fitted(text, classes=3):
     return Labels.parse("labels.txt", text if isinstance(text, bytes) else text.encode()).fitted(classes)
 
 
-def for_ssd(text, classes, first_class):
-    return Labels.parse("labels.txt", text.encode()).fitted_to_ssd(classes, first_class)
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -45,10 +41,19 @@ def test_gaps_keep_the_others_in_their_places():
         ("1 cent", "1 euro", "2 euro"),
         ("4:3", "16:9", "1:1"),
         ("0,5 l", "1,0 l", "1,5 l"),
+        ("0,5 l", "1,0 l", "2,5 l"),
+        ("0,5 l", "1 l", "2 kg"),
+        ("0:30", "1:00", "2:15"),
+        ("0 stars", "1 star", "2 stars"),
     ],
 )
 def test_a_number_that_cannot_be_an_index_is_part_of_the_name(names):
     assert fitted("\n".join(names)) == names
+
+
+def test_a_name_after_an_index_may_begin_with_a_digit():
+    assert fitted("0,cola\n1,7up\n2,water") == ("cola", "7up", "water")
+    assert fitted("0: 5\n1: 10\n2: 20") == fitted("0\t5\n1\t10\n2\t20") == ("5", "10", "20")
 
 
 def test_quantities_are_names_also_where_the_classes_are_not_known():
@@ -84,38 +89,6 @@ def test_labels_are_a_value_that_can_be_stored():
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "cat\ndog",
-        "???\ncat\ndog",
-        "Background\ncat\ndog",
-        "0 cat\n1 dog",
-        "1 cat\n2 dog",
-        "0 background\n1 cat\n2 dog",
-    ],
-)
-def test_an_ssd_s_labels_name_the_same_classes_however_they_count(text):
-    assert for_ssd(text, 2, first_class=0) == ("cat", "dog")
-    assert for_ssd(text, None, first_class=1) == ("", "cat", "dog")
-
-
-def test_a_background_stays_where_the_model_has_it():
-    assert for_ssd("???\ncat\ndog", 3, first_class=0) == ("???", "cat", "dog")
-
-
-@pytest.mark.parametrize("line", ["{number}  {name}", "{name}"])
-def test_coco_s_91_names_fit_its_90_classes(line):
-    names = ("person", *(f"thing{number}" for number in range(88)), "toothbrush", "hair brush")
-    text = "\n".join(line.format(number=number, name=name) for number, name in enumerate(names))
-    assert for_ssd(text, 90, first_class=0) == names[:90]
-
-
-def test_one_name_too_many_for_an_ssd_may_be_at_either_end():
-    with pytest.raises(SetupError, match="has 3 labels, and the model has 2 classes"):
-        for_ssd("nothing\ncat\ndog", 2, first_class=0)
-
-
-@pytest.mark.parametrize(
     ("text", "classes", "message"),
     [
         ("cat\ndog", 3, "has 2 labels, and the model has 3 classes"),
@@ -123,6 +96,9 @@ def test_one_name_too_many_for_an_ssd_may_be_at_either_end():
         ("1 cat\n3 eel", 3, "the number 3, and the model's 3 classes count from 0"),
         ("30 km/h\n50 km/h", 100, "has 2 labels, and the model has 100 classes"),
         ("20 zone\n50 limit", None, "'20 zone' may be a class or a part of its name"),
+        ("1 euro\n2 euros", 3, "has 2 labels, and the model has 3 classes"),
+        ("1 cent\n2 euros", 3, "'1 cent' may be a class or a part of its name"),
+        ("0: cat\n1: dog", 3, "has 2 labels, and the model has 3 classes"),
         ("0 cat\n0 dog", 3, "one number to two labels"),
         ("cat\n\ndog", None, "blank lines among its labels"),
         ("cat\nbéret".encode("cp1252"), 2, "save it as UTF-8"),

@@ -1,20 +1,16 @@
 """The names of a model's classes, from a file as people save it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from inferd.errors import SetupError
 
 #: These names stand for a class that is not used.
 PLACEHOLDERS = ("???", "n/a")
-#: These names stand for the class that an SSD is trained with and never reports.
-_BACKGROUNDS = (*PLACEHOLDERS, "", "background", "__background__", "_background_", "bg", "unlabeled")
 #: A mark between a number and a name says that the number is an index. A space leaves it open, as in `30 km/h`.
 _NUMBERED_LINE = re.compile(r"(?P<number>[0-9]{1,9})(?:(?P<mark>\s*[:;,=]\s*|\t\s*)|\.?\s+)(?P<name>\S.*)")
 _MAX_CLASSES = 2**20
-#: COCO's paper lists 91 classes. The last is in no picture, so models have 90.
-_COCO_CLASSES = 90
 
 
 @dataclass(frozen=True)
@@ -48,9 +44,15 @@ class Labels:
         return replace(cls.parse(source, content), may_be_numbered=False, is_positional=True)
 
     @property
+    def count(self) -> int:
+        """The number of classes that these name, if they leave none out."""
+        return len(self.lines if self.is_positional else self._filled())
+
+    @property
     def may_leave_classes_out(self) -> bool:
-        """A plain list must name every class, since a line that it lacks may have shifted the rest."""
-        return self.is_positional or (self.may_be_numbered and all(map(_NUMBERED_LINE.fullmatch, self._filled())))
+        """A list with no gaps must name every class, since a line that it lacks may have shifted the rest."""
+        numbers = sorted(int(match["number"]) for match in self._numbered_lines())
+        return self.is_positional or numbers != list(range(len(numbers)))
 
     def check(self) -> None:
         """Raises `SetupError` if these can be no model's labels."""
@@ -62,32 +64,25 @@ class Labels:
     def fitted(self, classes: int | None) -> tuple[str, ...]:
         """Gives a name for each class, which is empty if it has none. Raises `SetupError` rather than shift any."""
         self.check()
-        if numbered := self._numbered(classes, limit=classes):
-            return _by_index(numbered, classes)
-        return self._in_order(classes)
+        numbered = self._numbered(classes, spare=0)
+        if not numbered:
+            return self._in_order(classes)
+        if classes not in (None, len(numbered)) and not self.may_leave_classes_out:
+            raise SetupError(f"{self.source} has {len(numbered)} labels, and the model has {classes} classes")
+        return _by_index(numbered, classes)
 
-    def fitted_to_ssd(self, classes: int | None, first_class: int) -> tuple[str, ...]:
-        """Like `fitted`, for a detector that reports its first class as `first_class` and never its background.
+    def listed(self, counts: Collection[int]) -> tuple[tuple[str, ...], bool]:
+        """Gives the names in the list's own places, and whether it numbers them. It may have one more at each end.
 
-        Lists for such models come with and without the background, and numbered from 0 or from 1.
+        The model has one of `counts` classes, or any number if that is empty. The length is not checked.
         """
         self.check()
-        unreported = ("",) * first_class
-        if numbered := self._numbered(classes, limit=classes and classes + 1):
-            has_background = numbered.get(0, "").lower() in _BACKGROUNDS
-            if has_background and (first_class == 1 or max(numbered) == classes):
-                return unreported + _by_index(numbered, classes and classes + 1)[1:]
-            return unreported + _by_index(numbered, classes)
-
+        if numbered := self._numbered(max(counts, default=None), spare=1):
+            return _by_index(numbered, None), True
+        if self.is_positional or not counts:
+            return self._in_order(None), False
         filled = self._filled()
-        for lines in (self.lines,) if self.is_positional else (filled, self.lines):
-            has_background = lines[0].lower() in _BACKGROUNDS
-            has_one_more = len(lines) - 1 == classes
-            if has_background and (has_one_more or (classes is None and first_class == 1)):
-                return unreported + replace(self, lines=lines[1:])._in_order(classes)
-            if has_one_more and classes == _COCO_CLASSES and lines[0].lower() == "person":
-                return unreported + lines[:classes]
-        return unreported + self._in_order(classes)
+        return filled if len(filled) in counts or len(filled) - 1 in counts else self.lines, False
 
     def _filled(self) -> tuple[str, ...]:
         return tuple(line for line in self.lines if line)
@@ -106,24 +101,32 @@ class Labels:
                 return lines
         raise SetupError(f"{self.source} has {len(filled)} labels, and the model has {classes} classes")
 
-    def _numbered(self, classes: int | None, limit: int | None) -> dict[int, str] | None:
-        """Gives the names by index if every line begins with an index under `limit`, or None if the lines are names."""
+    def _numbered_lines(self) -> list[re.Match[str]]:
+        """Gives none unless each line begins with a number that can be told from its name."""
         filled = self._filled()
         matches = [match for line in filled if (match := _NUMBERED_LINE.fullmatch(line))]
         if not self.may_be_numbered or len(matches) < len(filled):
-            return None
+            return []
+        # A mark between two digits is part of a name, as in `0,5 l`, unless other lines show that it follows an index.
+        separators = {match["mark"] for match in matches if not match["name"][0].isdigit()}
+        marks = {match["mark"] for match in matches if match["mark"] and not match["mark"][-1].isspace()}
+        return matches if marks <= separators else []
+
+    def _numbered(self, classes: int | None, spare: int) -> dict[int, str] | None:
+        """Gives the names by index, or None if the lines are names. The list may have `spare` more at each end."""
+        filled, matches = self._filled(), self._numbered_lines()
         names = {int(match["number"]): match["name"] for match in matches}
-        is_marked = all(match["mark"] and not match["name"][0].isdigit() for match in matches)
-        is_one_unit = len(matches) > 1 and len({match["name"] for match in matches}) == 1
-        if is_one_unit and not is_marked:
+        is_marked = all(match["mark"] for match in matches)
+        is_one_unit = len(matches) > 1 and len({match["name"].removesuffix("s") for match in matches}) == 1
+        if not matches or (is_one_unit and not is_marked):
             return None
 
         if len(names) < len(matches):
             fault = "gives one number to two labels"
-        elif max(names) >= (limit or _MAX_CLASSES):
+        elif max(names) >= (classes or _MAX_CLASSES) + 2 * spare:
             counted = f"the model's {classes} classes count" if classes else "classes count"
             fault = f"has a label with the number {max(names)}, and {counted} from 0"
-        elif classes is None and min(names) > 1 and not is_marked:
+        elif min(names) > spare and not is_marked:
             raise SetupError(
                 f"{self.source}: the number in {filled[0]!r} may be a class or a part of its name; "
                 "put a colon after each that is a class, or else list the names in the model's key 'labels'"

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from inferd.graph import Graph, ops
-from inferd.graph.model import DecoderName, Port, Signature, Vision, mask_coefficients
+from inferd.graph.model import DecoderName, Port, Signature, Vision, anchor_counts, mask_coefficients, picture_size
 
 _MAX_CHARACTERS = 2**22
 _TASKS_WITH_UPRIGHT_BOXES = ("detect", "segment", "pose")
@@ -28,7 +28,6 @@ class Export:
     """The fields that tell the family. `description` is not among them, since it holds the names of users' files."""
 
     names: tuple[str, ...]
-    stride: int | None
     #: YOLOv5's own exporter writes none, and neither did YOLOv8's first.
     task: str | None
     #: The class name of the last layer. Only recent exporters write it.
@@ -52,7 +51,6 @@ class Export:
         keypoints = _pair(metadata.get("kpt_shape"))
         return cls(
             names=names,
-            stride=_count(metadata["stride"]),
             task=_text(metadata.get("task")),
             head=_text(metadata.get("head")),
             size=size and (size[1], size[0]),
@@ -68,7 +66,8 @@ def described(signature: Signature, graph: Graph, metadata: Mapping[str, Any], i
         return signature
     (picture,) = signature.inputs
     ranks = [len(port.shape) for port in signature.outputs]
-    is_classifier = export.task == "classify" or (export.task is None and ranks == [2])
+    is_one_vector = ranks == [2] and not graph.uses(ops.NonMaxSuppression)
+    is_classifier = export.task == "classify" or (export.task is None and is_one_vector)
     position = ranks.index(3) if 3 in ranks and not is_classifier else 0
     vision = replace(signature.vision, outputs=(position,), classes=len(export.names), size=export.size)
 
@@ -83,7 +82,7 @@ def described(signature: Signature, graph: Graph, metadata: Mapping[str, Any], i
         vision = replace(vision, decoder="classes", resize="crop" if is_square else "stretch")
 
     outputs = list(signature.outputs)
-    if vision.decoder:
+    if vision.decoder or not vision.outputs:  # In the second case the config gives the decoder.
         outputs[position] = replace(outputs[position], labels=export.names)
     return replace(signature, inputs=(picture,), outputs=tuple(outputs), vision=vision)
 
@@ -93,7 +92,7 @@ def fits_exactly(signature: Signature) -> bool:
     vision = signature.vision
     if not vision.decoder or not vision.classes:
         return False
-    if vision.size and _picture_size(signature.inputs[0]) != vision.size:
+    if vision.size and picture_size(signature.inputs[0].shape) != vision.size:
         return False
     shape = signature.outputs[vision.outputs[0]].shape
     if vision.decoder == "classes":
@@ -110,8 +109,14 @@ def _detector(vision: Vision, signature: Signature, graph: Graph, export: Export
         return replace(vision, resize="letterbox", problem=f"no decoder reads Ultralytics' task {export.task!r:.40}")
 
     extra_values = _extra_values(signature, table, export)
-    picks_boxes = _picks_boxes(table, graph, _picture_size(picture) or export.size, export.stride)
-    decoder = _family(table, export, extra_values, picks_boxes)
+    size = picture_size(picture.shape) or export.size
+    is_list = _is_list_of_boxes(table, graph, export, size, extra_values)
+    is_known_list = export.is_end2end or (is_list and export.task)
+    if not is_known_list and (is_list or graph.uses(ops.NonMaxSuppression)):
+        problem = "its boxes are picked by steps that were added after its export"
+        return replace(vision, outputs=(), resize="letterbox", problem=problem)
+
+    decoder = _family(table, export, extra_values, is_list, _picks_boxes(table, 1, graph, export, size))
     if decoder is None:
         return replace(vision, resize="stretch", problem="it has RT-DETR's head, which no decoder reads")
 
@@ -126,11 +131,13 @@ def _detector(vision: Vision, signature: Signature, graph: Graph, export: Export
     )
 
 
-def _family(table: Port, export: Export, extra_values: int | None, picks_boxes: bool) -> DecoderName | None:
+def _family(
+    table: Port, export: Export, extra_values: int | None, is_list: bool, picks_rows: bool
+) -> DecoderName | None:
     """Gives None for RT-DETR, whose table has the shape of a YOLO's and means something else."""
     if export.head == "RTDETRDecoder":
         return None
-    if export.is_end2end:
+    if export.is_end2end or is_list:
         return "yolo-end2end"
     if len(table.shape) != 3:
         return "yolo-v8" if export.task else "yolo-v5"
@@ -142,12 +149,9 @@ def _family(table: Port, export: Export, extra_values: int | None, picks_boxes: 
     if export.task is None:
         is_v8 = columns != v5_width and v8_width in (rows, columns)
         return "yolo-v8" if is_v8 else "yolo-v5"
-    if rows == v8_width or not picks_boxes:
-        return "yolo-v8"
-    # Older exporters mark neither YOLOv10 nor RT-DETR.
-    if columns == _FINISHED_BOX_VALUES and export.is_end2end is None:
-        return "yolo-end2end"
-    return None if export.head is None and columns == v8_width else "yolo-v8"
+    # Older exporters do not mark RT-DETR.
+    is_rt_detr = export.head is None and picks_rows and columns == v8_width != rows
+    return None if is_rt_detr else "yolo-v8"
 
 
 def _extra_values(signature: Signature, table: Port, export: Export) -> int | None:
@@ -155,25 +159,43 @@ def _extra_values(signature: Signature, table: Port, export: Export) -> int | No
         return export.keypoint_values
     if export.task == "segment":
         return mask_coefficients(signature)
-    if export.task is None:
-        # A YOLOv5 segmenter shows in its shapes alone, and its prototypes may have been cut off.
-        coefficients = mask_coefficients(signature) or _USUAL_MASK_COEFFICIENTS
-        has_masks = _width("yolo-v5", len(export.names), coefficients) in table.shape[1:]
-        is_plain = _width("yolo-v5", len(export.names), 0) in table.shape[1:]
-        if mask_coefficients(signature) or (has_masks and not is_plain):
-            return coefficients
-    return 0
+    classes, widths = len(export.names), table.shape[1:]
+    if export.task or _width("yolo-v5", classes, 0) in widths or _width("yolo-v8", classes, 0) in widths:
+        return 0
+    # A YOLOv5 segmenter shows in its shapes alone, and its prototypes may have been cut off.
+    has_usual_masks = _width("yolo-v5", classes, _USUAL_MASK_COEFFICIENTS) in widths
+    return mask_coefficients(signature) or (_USUAL_MASK_COEFFICIENTS if has_usual_masks else 0)
 
 
-def _picks_boxes(table: Port, graph: Graph, size: tuple[int, int] | None, stride: int | None) -> bool:
-    """Tells whether the table's rows are the best boxes, as opposed to one for each anchor."""
-    if graph.uses(ops.TopK):
-        return True
-    rows = table.shape[1] if len(table.shape) == 3 else None
-    if rows is None or rows > _USUAL_BOX_LIMIT:
+def _is_list_of_boxes(
+    table: Port, graph: Graph, export: Export, size: tuple[int, int] | None, extra_values: int | None
+) -> bool:
+    """Tells whether the table holds finished boxes. Metadata does not show YOLOv10's, or a suppression added later."""
+    if len(table.shape) != 3:
         return False
-    strides = [each for each in (8, 16, 32, 64) if each <= (stride or 0)]
-    return size is None or rows != sum(math.ceil(size[0] / each) * math.ceil(size[1] / each) for each in strides)
+    widths = (_FINISHED_BOX_VALUES, _FINISHED_BOX_VALUES + (extra_values or 0))
+    _, rows, columns = table.shape
+    is_usual_table = export.task and rows == _width("yolo-v8", len(export.names), extra_values or 0)
+    if columns in widths and (_selects(graph) or not is_usual_table):
+        return _picks_boxes(table, 1, graph, export, size)
+    return rows in widths and _picks_boxes(table, 2, graph, export, size)
+
+
+def _picks_boxes(table: Port, axis: int, graph: Graph, export: Export, size: tuple[int, int] | None) -> bool:
+    """Tells whether that axis runs over the best boxes, as opposed to all anchors."""
+    if _selects(graph):
+        return True
+    length = table.shape[axis] if len(table.shape) == 3 else None
+    if length is None or length > _USUAL_BOX_LIMIT:
+        return False
+    if size and any(length in anchor_counts(size, per_cell) for per_cell in ((1,) if export.task else (1, 3))):
+        return False
+    # YOLOv8 has its anchors along the last axis, so only the usual length shows a list there.
+    return axis == 1 or length == _USUAL_BOX_LIMIT
+
+
+def _selects(graph: Graph) -> bool:
+    return graph.uses(ops.TopK) or graph.uses(ops.NonMaxSuppression)
 
 
 def _width(decoder: DecoderName, classes: int, extra_values: int) -> int:
@@ -181,11 +203,6 @@ def _width(decoder: DecoderName, classes: int, extra_values: int) -> int:
     if decoder == "yolo-end2end":
         return _FINISHED_BOX_VALUES + extra_values
     return (5 if decoder == "yolo-v5" else 4) + classes + extra_values
-
-
-def _picture_size(picture: Port) -> tuple[int, int] | None:
-    height, width = picture.shape[1:3] if picture.shape[3] in (1, 3) else picture.shape[2:]
-    return (width, height) if width and height else None
 
 
 def _value(text: Any) -> Any:

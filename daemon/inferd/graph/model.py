@@ -1,5 +1,6 @@
 """A model: its methods, and how each looks from outside."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from inferd.graph import ops
 from inferd.graph.enums import ElementType
 from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.graph import Graph
@@ -17,6 +19,12 @@ from inferd.graph.tensor import Tensor
 DecoderName = Literal["classes", "ssd", "yolo-v5", "yolo-v8", "yolo-end2end"]
 Resize = Literal["stretch", "letterbox", "crop"]
 BoxUnits = Literal["pixels", "relative"]
+
+#: A YOLO head reads two or more neighbours among the feature maps with these strides.
+_STRIDES = (4, 8, 16, 32, 64)
+#: A weighted sum of fewer maps could not draw masks.
+_MIN_PROTOTYPES = 8
+_MAX_PROTOTYPE_STRIDE = 4
 
 
 class Sigmoid(msgspec.Struct, frozen=True, array_like=True):
@@ -115,10 +123,17 @@ class Vision(msgspec.Struct, frozen=True):
     #: So many mask coefficients or keypoint values follow the scores of a box. None means that the file does not say.
     extra_values: int | None = 0
     gives_logits: bool = False
-    #: The graph has a non-maximum suppression, so a free number of rows is one of boxes, and not a batch.
+    #: The graph has a non-maximum suppression, so it is no classifier.
     suppresses_boxes: bool = False
+    #: The graph selects elements by their values, so a free number of rows need not be a batch.
+    filters_rows: bool = False
     #: This says why the model's metadata gives no decoder, if it has some.
     problem: str | None = None
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Vision":
+        """Gives what the operations alone tell."""
+        return cls(suppresses_boxes=graph.uses(ops.NonMaxSuppression), filters_rows=graph.uses(ops.NonZero))
 
 
 class Signature(msgspec.Struct, frozen=True):
@@ -136,13 +151,27 @@ class Signature(msgspec.Struct, frozen=True):
                 raise ModelError(f"two tensors have one name, among {[port.name for port in ports]}")
 
 
+def picture_size(shape: Shape) -> tuple[int, int] | None:
+    """Gives the width and height of an input of rank 4, if they are fixed."""
+    height, width = shape[1:3] if shape[3] in (1, 3) else shape[2:]
+    return (width, height) if width and height else None
+
+
+def anchor_counts(size: tuple[int, int], per_cell: int) -> set[int]:
+    """Gives each number of anchors that a YOLO head may have for a picture of that size."""
+    cells = [math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in _STRIDES]
+    return {per_cell * sum(cells[start:stop]) for stop in range(len(cells) + 1) for start in range(stop - 1)}
+
+
 def mask_coefficients(signature: Signature) -> int | None:
-    """Counts the prototypes of a segmenter that gives those and a table of boxes. Each box has a weight for each."""
+    """Counts the maps in an output beside a table, if they could be a segmenter's prototypes. They may be features."""
     shapes = sorted((port.shape for port in signature.outputs), key=len)
     if [len(shape) for shape in shapes] != [3, 4]:
         return None
-    has_channels_last = signature.inputs[0].shape[-1] in (1, 3)
-    return shapes[1][3 if has_channels_last else 1]
+    picture, maps = signature.inputs[0].shape, shapes[1]
+    count = maps[3 if picture[-1] in (1, 3) else 1]
+    is_coarse = picture[2] and maps[2] and maps[2] < picture[2] // _MAX_PROTOTYPE_STRIDE
+    return count if count and count >= _MIN_PROTOTYPES and not is_coarse else None
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from inferd.config.schema import ImageSettings
 from inferd.errors import SetupError
-from inferd.graph.model import DecoderName, Port, Signature, mask_coefficients
+from inferd.graph.model import DecoderName, Port, Signature, mask_coefficients, picture_size
 from inferd.graph.shapes import Shape, format_shape
 from inferd.labels import Labels, OutputLabels
 from inferd.vision.decoders import DECODERS
 from inferd.vision.decoders.anchor_table import AnchorTable
 from inferd.vision.decoders.base import Decoder, Layout, MisfitError
-from inferd.vision.decoders.classes import vector_length
+from inferd.vision.decoders.classes import BOX_LENGTHS, vector_length
 from inferd.vision.keys import image_key, not_known
+from inferd.vision.ssd_labels import fitted_to_ssd
 
 #: TensorFlow's object detection exports have these outputs, and count their classes from 1.
 _TENSORFLOW_OUTPUTS = ("detection_boxes", "detection_classes", "detection_scores", "num_detections")
+#: The newer ones also give the scores of all classes.
+_TENSORFLOW_SCORES = ("detection_multiclass_scores", "raw_detection_scores")
+#: YOLO's exporters give a segmenter's prototypes this name, and have so many of them.
+_EXPORTED_PROTOTYPES = ("output1", 32)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Head:
     positions: tuple[int, ...]
     layout: Layout
     labels: Labels | None
+    #: Nothing but the output's shape says that this is a classifier.
+    rests_on_shape: bool = False
 
     def count_classes(self, shapes: Sequence[Shape] | None = None) -> int | None:
         """Checks the declared shapes, or else those of one run. Raises `SetupError` if they do not fit the decoder."""
@@ -47,7 +53,7 @@ class Head:
             return ()
         try:
             if self.decoder.name == "ssd":
-                return self.labels.fitted_to_ssd(classes, self.layout.first_class)
+                return fitted_to_ssd(self.labels, self.layout, self.key("first_class"))
             return self.labels.fitted(classes)
         except SetupError as error:
             surplus = (classes or 0) - (self.layout.label_count or math.inf)
@@ -65,7 +71,7 @@ class Head:
 def make_head(model: str, signature: Signature, settings: ImageSettings, labels: OutputLabels) -> Head:
     """Raises `SetupError`, which names the key that is missing. The labels are not checked yet."""
     told = signature.vision
-    if not (name := decoder_name(signature, settings)):
+    if not (name := decoder_name(signature, settings, labels)):
         raise _no_decoder(model, signature)
     decoder = DECODERS[name]
     positions = _positions(model, decoder, signature, settings)
@@ -75,21 +81,11 @@ def make_head(model: str, signature: Signature, settings: ImageSettings, labels:
     given = labels.get(labelled.name) or labels.get(None)
     names = given or _labels_in_file(model, labelled)
 
-    is_described = positions == told.outputs
-    if settings.keypoints:
-        extra_values: int | None = math.prod(settings.keypoints)
-    else:
-        extra_values = told.extra_values if is_described else mask_coefficients(signature) or 0
-    counts_from_1 = not is_described and _plain_name(labelled) == "detection_classes"
-    first_class = int(counts_from_1) if settings.first_class is None else settings.first_class
-    layout = Layout(
-        classes=told.classes if is_described else None,
-        label_count=_count(names),
-        extra_values=extra_values,
-        first_class=first_class if name == "ssd" else 0,
-    )
-
-    head = Head(model, decoder, ports, positions, layout, names)
+    layout = _layout(decoder, signature, settings, positions, names)
+    rests_on_shape = not (settings.decoder or told.decoder or names)
+    head = Head(model, decoder, ports, positions, layout, names, rests_on_shape)
+    if positions == told.outputs and told.decoder not in (None, name) and _fits_its_metadata(signature, settings):
+        raise head.misread(f'its metadata and its shapes are those of "{told.decoder}"')
     try:
         head.count_classes()
     except SetupError:
@@ -101,27 +97,75 @@ def make_head(model: str, signature: Signature, settings: ImageSettings, labels:
     return head
 
 
-def decoder_name(signature: Signature, settings: ImageSettings) -> DecoderName | None:
+def decoder_name(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> DecoderName | None:
     """Gives the config's, the file's, or else one that the outputs' names or shapes leave no doubt about."""
     if name := settings.decoder or signature.vision.decoder:
         return name
     if _tensorflow_outputs(signature):
         return "ssd"
     ports = [port for port in signature.outputs if settings.output in (None, port.name, (port.name,))]
-    return "classes" if len(ports) == 1 and holds_class_scores(ports[0], signature) else None
+    if len(ports) != 1:
+        return None
+    (port,) = ports
+    return "classes" if holds_class_scores(port, signature, labels.get(port.name) or labels.get(None)) else None
 
 
-def holds_class_scores(port: Port, signature: Signature) -> bool:
+def holds_class_scores(port: Port, signature: Signature, labels: Labels | None) -> bool:
     """A list of boxes can look like a batch of scores, and a list of class numbers like one vector of them."""
     length = vector_length(port.shape)
     is_wide_integer = port.dtype.is_integer and port.dtype.size > 2
-    if not length or is_wide_integer or port.labels_name_values:
+    if not length or is_wide_integer or port.labels_name_values or signature.vision.suppresses_boxes:
         return False
-    if len(port.shape) == 1 or port.shape[0] == 1:
-        is_one_box = port.shape[:-1] == (1, 1) and 4 <= length <= 7
-        return not is_one_box
-    follows_the_input = any(None in each.shape for each in signature.inputs)
-    return port.shape[0] is None and follows_the_input and not signature.vision.suppresses_boxes
+    if len(port.shape) > 1 and port.shape[0] is None:
+        follows_the_input = any(None in each.shape for each in signature.inputs)
+        if not follows_the_input or signature.vision.filters_rows:
+            return False
+    may_be_one_box = len(port.shape) > 2 and port.shape[-1] in BOX_LENGTHS
+    return not may_be_one_box or length == (labels.count if labels else len(port.labels))
+
+
+def _layout(
+    decoder: Decoder, signature: Signature, settings: ImageSettings, positions: tuple[int, ...], labels: Labels | None
+) -> Layout:
+    told = signature.vision
+    ports = [signature.outputs[position] for position in positions]
+    is_described = positions == told.outputs
+    layout = Layout(
+        classes=told.classes if is_described else None,
+        label_count=labels.count if labels else None,
+        picture_size=settings.size or picture_size(signature.inputs[0].shape) or told.size,
+    )
+    if decoder.name == "ssd":
+        counts_from_1 = not is_described and _plain_name(ports[decoder.labelled_output]) == "detection_classes"
+        all_scores = [port for port in signature.outputs if _plain_name(port) in _TENSORFLOW_SCORES]
+        return replace(
+            layout,
+            first_class=int(counts_from_1) if settings.first_class is None else settings.first_class,
+            is_first_class_stated=settings.first_class is not None,
+            score_columns=next((port.shape[-1] for port in all_scores if port.shape and port.shape[-1]), None),
+        )
+
+    if settings.keypoints:
+        layout = replace(layout, extra_values=math.prod(settings.keypoints))
+    elif is_described:
+        layout = replace(layout, extra_values=told.extra_values)
+    elif prototypes := mask_coefficients(signature):
+        are_exported = any((port.name, prototypes) == _EXPORTED_PROTOTYPES for port in signature.outputs)
+        layout = replace(layout, prototypes=prototypes, extra_values=prototypes if are_exported else 0)
+    return decoder.settled([port.shape for port in ports], layout)
+
+
+def _fits_its_metadata(signature: Signature, settings: ImageSettings) -> bool:
+    """Tells whether fixed shapes bear out the decoder that the file gives."""
+    told = signature.vision
+    assert told.decoder
+    decoder = DECODERS[told.decoder]
+    shapes = [signature.outputs[position].shape for position in told.outputs]
+    try:
+        decoder.count_classes(shapes, _layout(decoder, signature, settings, told.outputs, None))
+    except MisfitError:
+        return False
+    return not any(None in shape[1:] for shape in shapes)
 
 
 def _positions(model: str, decoder: Decoder, signature: Signature, settings: ImageSettings) -> tuple[int, ...]:
@@ -134,7 +178,7 @@ def _positions(model: str, decoder: Decoder, signature: Signature, settings: Ima
         positions = told.outputs
     elif decoder.name == "ssd":
         positions = _tensorflow_outputs(signature)
-    elif decoder.name.startswith("yolo") and mask_coefficients(signature):
+    elif decoder.name.startswith("yolo") and sorted(len(port.shape) for port in signature.outputs) == [3, 4]:
         positions = tuple(at for at, port in enumerate(signature.outputs) if len(port.shape) == 3)
     else:
         positions = tuple(range(len(names)))
@@ -167,9 +211,3 @@ def _labels_in_file(model: str, port: Port) -> Labels | None:
     if not any(port.labels):
         return None
     return Labels(f"the metadata of model '{model}'", port.labels, may_be_numbered=False)
-
-
-def _count(labels: Labels | None) -> int | None:
-    with suppress(SetupError):
-        return len(labels.fitted(None)) if labels else None
-    return None

@@ -50,7 +50,7 @@ def _classifier_misfit(labels: Labels, ports: list[Port], signature: Signature) 
     for port in ports:
         if _is_class_index(port):
             continue
-        if not holds_class_scores(port, signature):
+        if not holds_class_scores(port, signature, labels):
             return None
         try:
             labels.fitted(vector_length(port.shape))

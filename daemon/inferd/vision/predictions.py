@@ -12,6 +12,8 @@ from inferd.graph import Array
 from inferd.labels import PLACEHOLDERS
 from inferd.vision.boxes import Framing, non_max_suppression
 from inferd.vision.decoders.base import Boxes, Detector
+from inferd.vision.decoders.classes import is_one_box
+from inferd.vision.keys import not_known
 from inferd.vision.recipe import Recipe
 from inferd.vision.scores import box_confidences, class_confidences
 
@@ -75,6 +77,9 @@ def report(model: str, version: int, found: list[Prediction], framing: Framing) 
 def _best_classes(recipe: Recipe, scores: Array, top: int, threshold: float) -> list[Prediction]:
     if not scores.size:
         raise recipe.head.misread("it gave no score")
+    if recipe.head.rests_on_shape and is_one_box(scores.ravel()):
+        doubt = "whether its output is a box, as it seems, or scores"
+        raise not_known(recipe.head.model, doubt, "decoder", '"classes" if it is a classifier')
     confidences = class_confidences(recipe.head, scores.ravel(), recipe.softmax)
     best = np.argsort(-confidences, kind="stable")[:top].tolist()
     return [

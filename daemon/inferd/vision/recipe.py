@@ -66,7 +66,7 @@ def takes_pictures(signature: Signature) -> bool:
 
 def finds_boxes(signature: Signature, settings: ImageSettings) -> bool:
     """This is known also if something else about the model is not."""
-    name = decoder_name(signature, settings)
+    name = decoder_name(signature, settings, {})
     return name is not None and isinstance(DECODERS[name], Detector)
 
 

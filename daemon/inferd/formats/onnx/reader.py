@@ -12,7 +12,7 @@ from inferd.formats.onnx.class_labels import extract_class_labels
 from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.lowering import Lowering
 from inferd.formats.onnx.tensors import read_input
-from inferd.graph import ElementType, Tensor, ops
+from inferd.graph import ElementType, Tensor
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
 from inferd.graph.model import Method, Model, Port, Signature, Vision
@@ -32,8 +32,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     outputs = list(named.values())
     output_ports = tuple(map(class_labels.attach, _ports(list(named), outputs)))
     graph = builder.finish(inputs, outputs)
-    vision = Vision(suppresses_boxes=graph.uses(ops.NonMaxSuppression))
-    signature = Signature(input_ports, output_ports, vision=vision)
+    signature = Signature(input_ports, output_ports, vision=Vision.of(graph))
     return Model("onnx", {"forward": Method(ultralytics.described(signature, graph, metadata), graph)})
 
 

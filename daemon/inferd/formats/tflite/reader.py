@@ -14,7 +14,7 @@ from inferd.formats.tflite.variables import State
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
-from inferd.graph.model import Method, Model, Port, Signature
+from inferd.graph.model import Method, Model, Port, Signature, Vision
 from inferd.graph.shapes import common_shape
 
 _NOT_ON_THE_WIRE = ("complex64", "complex128", "resource", "int4", "uint4", "int2")
@@ -84,7 +84,7 @@ class _MethodReader:
         given = _names(subgraph, subgraph.outputs, signature.tables(1) if signature else [], "output")
         ports = tuple(map(Port.of, taken, inputs)), tuple(map(Port.of, given, outputs))
         graph = builder.finish([*inputs, *before.values()], [*outputs, *(state[name] for name in before)])
-        return Method(Signature(*ports, state=tuple(before)), graph)
+        return Method(Signature(*ports, state=tuple(before), vision=Vision.of(graph)), graph)
 
 
 def _tensor(value: Value) -> Tensor:

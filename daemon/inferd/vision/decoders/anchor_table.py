@@ -6,8 +6,12 @@ from typing import ClassVar
 import numpy as np
 
 from inferd.graph import Array
+from inferd.graph.model import anchor_counts
 from inferd.graph.shapes import Shape
 from inferd.vision.decoders.base import Detector, Layout, MisfitError
+
+#: Anchor-free heads have one for each cell of a feature map, and the others three.
+_ANCHORS_PER_CELL = (1, 3)
 
 
 class AnchorTable(Detector):
@@ -18,46 +22,68 @@ class AnchorTable(Detector):
     leading_values: ClassVar[int]
     #: The family's own exporter puts an anchor's values along this axis, which is 1 or 2.
     usual_axis: ClassVar[int]
+    anchors_per_cell: ClassVar[int]
 
     def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
         (shape,) = shapes
-        axis = self._value_axis(shape, layout)
-        if axis is None or (width := shape[axis]) is None:
-            return layout.classes
-        room = width - self.leading_values - (layout.extra_values or 0)
-        if room < (layout.classes or 1):
-            raise self._misfit(layout)
-        return layout.classes or room
+        located = self._locate(shape, layout)
+        return located[1] if located else layout.classes
 
     def columns(self, table: Array, layout: Layout) -> Array:
         """Gives a view with a column for each anchor, which ends with the last class's score."""
-        classes = self.count_classes([table.shape], layout)
-        assert classes, "no size is free"
-        columns: Array = table[0] if self._value_axis(table.shape, layout) == 1 else table[0].T
+        located = self._locate(table.shape, layout)
+        assert located, "no size is free"
+        axis, classes = located
+        columns: Array = table[0] if axis == 1 else table[0].T
         return columns[: self.leading_values + classes]
 
-    def _value_axis(self, shape: Shape, layout: Layout) -> int | None:
-        """Gives None if that depends on free sizes."""
+    def _locate(self, shape: Shape, layout: Layout) -> tuple[int, int] | None:
+        """Gives the axis of the values and the number of classes, or None if they depend on free sizes."""
         if len(shape) != 3 or shape[0] not in (1, None):
             raise self._misfit(layout)
-        usual, other = self.usual_axis, 3 - self.usual_axis
-        usual_size, other_size = shape[usual], shape[other]
-        overhead = self.leading_values + (layout.extra_values or 0)
-
+        if named := self._fit_names(shape, layout):
+            return named
+        if shape[self.usual_axis] is None or (layout.classes and None in shape[1:]):
+            return None
         if layout.classes and layout.extra_values is not None:
-            for axis in (usual, other):
-                if shape[axis] == overhead + layout.classes:
-                    return axis
-            if usual_size is None or other_size is None:
-                return None
             raise self._misfit(layout)
 
-        if usual_size is None:
+        axis = self._axis_beside_anchors(shape, layout)
+        room = (shape[axis] or 0) - self.leading_values - (layout.extra_values or 0)
+        if room < (layout.classes or 1):
+            raise self._misfit(layout)
+        if not layout.extra_values and 0 < layout.prototypes < room:
+            raise MisfitError(
+                f"{room} classes, or {room - layout.prototypes} if its other output holds prototypes of masks: "
+                "name every class, in a labels.txt or the model's key 'labels'"
+            )
+        return axis, layout.classes or room
+
+    def _fit_names(self, shape: Shape, layout: Layout) -> tuple[int, int] | None:
+        classes = layout.classes or layout.label_count
+        if not classes or layout.extra_values is None:
             return None
-        if other_size is None or usual_size - overhead == layout.label_count:
+        for extra_values in (0, layout.prototypes) if layout.prototypes else (layout.extra_values,):
+            for axis in (self.usual_axis, 3 - self.usual_axis):
+                if shape[axis] == self.leading_values + classes + extra_values:
+                    return axis, classes
+        return None
+
+    def _axis_beside_anchors(self, shape: Shape, layout: Layout) -> int:
+        """Gives the usual axis of the values, unless its size is a number of anchors and the other's is not."""
+        usual, other = self.usual_axis, 3 - self.usual_axis
+        if not (size := layout.picture_size) or shape[other] is None:
             return usual
-        # Even a picture of 128 by 128 has over 300 anchors, so the shorter axis is taken to hold the values.
-        return other if overhead < other_size < usual_size else usual
+        of_this_family = anchor_counts(size, self.anchors_per_cell)
+        of_any = set().union(*(anchor_counts(size, per_cell) for per_cell in _ANCHORS_PER_CELL))
+        if shape[other] in of_this_family or shape[usual] not in of_any:
+            return usual
+        if shape[usual] in of_this_family:
+            return other
+        raise MisfitError(
+            f"no table with {shape[usual]} anchors along axis {usual}, which is another family's. "
+            "If the decoder is right, name every class, in a labels.txt or the model's key 'labels'"
+        )
 
     def _misfit(self, layout: Layout) -> MisfitError:
         scores = f"the scores of the {layout.classes} classes that the file names" if layout.classes else "class scores"

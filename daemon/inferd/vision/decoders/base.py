@@ -24,8 +24,17 @@ class Layout:
     label_count: int | None = None
     #: So many mask coefficients or keypoint values follow the scores of a box. None means that any number may.
     extra_values: int | None = 0
-    #: The number by which the model reports its first class.
+    #: Another output has so many maps that may be prototypes. The names then tell whether a box has coefficients.
+    prototypes: int = 0
+    #: The width and height of the model's input, from which the number of anchors follows.
+    picture_size: tuple[int, int] | None = None
+    #: A list of boxes has a column for each box. None means that its declared shape does not tell.
+    is_transposed: bool | None = None
+    #: The number by which the model reports its first class, and whether the config says so.
     first_class: int = 0
+    is_first_class_stated: bool = False
+    #: The width of another output that has all scores of each box, perhaps with the background's.
+    score_columns: int | None = None
 
 
 class Boxes(NamedTuple):
@@ -48,6 +57,10 @@ class Decoder(ABC):
     scored_output: ClassVar[int] = 0
     #: Its family is trained on pictures that were resized so.
     resize: ClassVar[Resize] = "stretch"
+
+    def settled(self, declared: Sequence[Shape], layout: Layout) -> Layout:
+        """Adds what must not change from one run to the next."""
+        return layout
 
     @abstractmethod
     def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:

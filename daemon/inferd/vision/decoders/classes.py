@@ -3,8 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from inferd.graph import Array
 from inferd.graph.shapes import Shape
 from inferd.vision.decoders.base import Decoder, Layout, MisfitError
+
+#: A box has four edges, and perhaps a score, a class and the number of its picture.
+BOX_LENGTHS = range(4, 8)
 
 
 class Classes(Decoder):
@@ -20,6 +24,19 @@ class Classes(Decoder):
         if classes and layout.classes not in (None, classes):
             raise MisfitError(f"one score for each of the {layout.classes} classes that the model's file names")
         return classes or layout.classes
+
+
+def is_one_box(vector: Array) -> bool:
+    """Tells whether these are four edges in pixels, one confidence, and otherwise only whole numbers."""
+    if len(vector) not in BOX_LENGTHS[2:] or vector.min() < 0:
+        return False
+    values = vector.tolist()
+    for start in range(len(values) - 3):
+        left, top, right, bottom = values[start : start + 4]
+        fractions = [value for value in values[:start] + values[start + 4 :] if value % 1]
+        if right > left + 1 and bottom > top + 1 and len(fractions) == 1 and fractions[0] < 1:
+            return True
+    return False
 
 
 def vector_length(shape: Shape) -> int | None:

@@ -13,6 +13,7 @@ class YoloV5(AnchorTable):
     name = "yolo-v5"
     leading_values = 5
     usual_axis = 2
+    anchors_per_cell = 3
 
     def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
         columns = self.columns(values[0], layout)

@@ -13,6 +13,7 @@ class YoloV8(AnchorTable):
     name = "yolo-v8"
     leading_values = 4
     usual_axis = 1
+    anchors_per_cell = 1
 
     def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
         columns = self.columns(values[0], layout)
