@@ -63,6 +63,7 @@ def test_a_list_with_gaps_may_be_short(start):
         ("none\nhelmet\nvest", Layout(first_class=1, score_columns=2)),
         ("none\nhelmet\nvest", Layout(first_class=0, is_first_class_stated=True)),
         ("1: helmet\n2: vest", TENSORFLOW),
+        ("helmet\nvest", TENSORFLOW),
     ],
 )
 def test_other_names_are_placed_by_the_count_or_the_config(text, layout):

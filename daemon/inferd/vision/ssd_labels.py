@@ -1,5 +1,6 @@
 """Fits labels to an SSD. Its lists come with and without the background that it never reports, and must show which."""
 
+import re
 from collections.abc import Sequence
 
 from inferd.errors import SetupError
@@ -7,8 +8,9 @@ from inferd.labels import PLACEHOLDERS, Labels
 from inferd.vision import coco
 from inferd.vision.decoders.base import Layout
 
-#: Words such as `none` and `empty` are not among these, since some models have such a class.
 _BACKGROUNDS = (*PLACEHOLDERS, "background", "__background__", "_background_", "bg", "unlabeled")
+#: People write these for the background too, but some models have such a class.
+_MAYBE_BACKGROUND = re.compile(r"\W*|_*(no(ne|thing|[ _-]?object)|null|void|empty|unknown|unused|dummy|other|0)_*")
 
 
 def fitted_to_ssd(labels: Labels, layout: Layout, key: str) -> tuple[str, ...]:
@@ -18,7 +20,7 @@ def fitted_to_ssd(labels: Labels, layout: Layout, key: str) -> tuple[str, ...]:
     """
     counts = _class_counts(layout)
     names, is_numbered = labels.listed(counts)
-    has_background = _has_background(names, counts, layout)
+    has_background = _has_background(names, is_numbered, counts, layout)
     classes = names[1:] if has_background else names
     may_be_short = labels.is_positional or (is_numbered and "" in classes)
     if coco.CLASSES in counts and len(classes) == coco.CLASSES + 1 and coco.is_first(classes[0]):
@@ -48,7 +50,7 @@ def _class_counts(layout: Layout) -> tuple[int, ...]:
     return (layout.score_columns - 1, layout.score_columns) if layout.score_columns else ()
 
 
-def _has_background(names: Sequence[str], counts: Sequence[int], layout: Layout) -> bool | None:
+def _has_background(names: Sequence[str], is_numbered: bool, counts: Sequence[int], layout: Layout) -> bool | None:
     """Tells whether the first entry stands for the background. None means that nothing shows it."""
     first, second = (*names, "")[:2]
     is_coco = coco.begins(names[1:]) or (coco.CLASSES in counts and coco.is_first(second))
@@ -60,7 +62,10 @@ def _has_background(names: Sequence[str], counts: Sequence[int], layout: Layout)
     if layout.first_class == 1:
         if is_placeholder or is_coco or has_one_more:
             return True
-        return False if layout.is_first_class_stated or len(names) + 1 == layout.score_columns else None
+        if layout.is_first_class_stated or len(names) + 1 == layout.score_columns:
+            return False
+        # A list that is numbered from 0 contradicts a model that counts from 1.
+        return None if is_numbered or _MAYBE_BACKGROUND.fullmatch(first.lower()) else False
 
     if layout.is_first_class_stated or not (is_placeholder or is_coco):
         return is_placeholder
