@@ -71,7 +71,7 @@ def test_only_its_cache_is_writable_and_it_has_no_privilege(guest):
     search = "find / '(' -path /proc -o -path /sys ')' -prune -o -type d -writable -print -prune 2>/dev/null || true"
     assert sorted(guest.run(f"{inside} {search}").split()) == ["/tmp", "/var/cache/inferd", "/var/tmp"]  # its own tmp
     assert guest.run("systemd-analyze verify inferd.service inferd.socket inferd-nvidia.service") == ""
-    assert guest.run("systemctl --failed --no-legend 'inferd*' 'modprobe@*'") == ""
+    assert guest.run("systemctl list-units --failed --no-legend 'inferd*' 'modprobe@*'") == ""
 
 
 def test_a_gpu_node_can_be_opened_and_another_device_cannot(guest):
