@@ -1,54 +1,31 @@
 """Programs that today's exporter does not write: old layouts, rare nodes, and faults."""
 
-import struct
-
 import numpy as np
 import pytest
-from numpy import float32, int16, int32, uint8, uint32, uint64
+from numpy import float32, int16, int32, uint8
 
 from inferd.graph.errors import ModelError
-from support.flat import flatbuffer
 from support.models import assert_close, load
+from support.pte import (
+    INPUT,
+    INT32,
+    NONE,
+    OUTPUT,
+    QBINT4,
+    QCINT8,
+    QDINT8,
+    bare,
+    delegated,
+    kernel,
+    node,
+    program,
+    tensor,
+    value,
+    with_header,
+)
 
-NONE, INPUT, OUTPUT = uint32(0xFFFFFFFF), 1, 2
-FP32, QCINT8, QDINT8, QBINT4, INT32 = 1, 6, 9, 10, 12
 WEIGHTS = np.array([[1, 2], [3, 4], [5, -6]], float32)
 X = np.array([[1, 0.5]], float32)
-
-
-def tensor(*sizes, scalar_type=6, offset=None):
-    fields = {0: np.int8(scalar_type), 2: int32(sizes), 3: np.arange(len(sizes), dtype=uint8)}
-    return {0: uint8(5), 1: fields | ({} if offset is None else {6: {0: uint32(1), 1: uint32(offset)}})}
-
-
-def program(values, instructions, outputs, operators=(), payload=None, backend="XnnpackBackend"):
-    method = {0: "forward", 2: values, 3: int32([0]), 4: int32(outputs), 5: [{2: instructions}]}
-    method |= {6: [{0: name, 1: "out"} for name in operators], 7: [{0: backend, 1: {}}] if payload else []}
-    return flatbuffer({1: [method], 3: [{0: np.frombuffer(payload or b"", uint8)}]}, b"ET12")
-
-
-def delegated(payload, *tensors, **options):
-    call = {0: uint8(2), 1: {1: np.arange(len(tensors), dtype=int32)}}
-    return program(list(tensors), [call], list(range(1, len(tensors))), payload=payload, **options)
-
-
-def value(number, dims, datatype=FP32, flags=0, external=0, constant=0, quantization=None, extra=None):
-    fields = {0: int16(datatype), 2: uint32(dims), 3: uint32(constant), 4: uint32(external), 5: uint32(flags)}
-    fields |= {6: uint32(number), **(extra or {})}
-    return (
-        {0: uint8(2), 1: {0: fields, 1: uint8(quantization[0]), 2: quantization[1]}}
-        if quantization
-        else {0: uint8(1), 1: fields}
-    )
-
-
-def node(kind, *fields):
-    return {0: uint8(kind), 1: {slot: x if isinstance(x, np.generic) else uint32(x) for slot, x in enumerate(fields)}}
-
-
-def bare(nodes, values, *constants):
-    """As the first exporter wrote it: no header, and constants inside the graph."""
-    return flatbuffer({1: nodes, 2: values, 6: [{}, *({0: data.view(uint8)} for data in constants)]}, b"XN00")
 
 
 def linear(x=None, weights=None, data=WEIGHTS, flags=0, wrap=bare):
@@ -58,12 +35,6 @@ def linear(x=None, weights=None, data=WEIGHTS, flags=0, wrap=bare):
         value(5, [1, 3], flags=OUTPUT, external=1),
     ]
     return wrap([node(2, 7, 3, NONE, 5, flags)], values, data)
-
-
-def with_header(nodes, values, data):
-    graph = flatbuffer({1: nodes, 2: values, 8: [{}, {0: uint64(0), 1: uint64(data.nbytes)}]}, b"XN01")
-    header = struct.pack("<4x4sHIIIQ", b"XH00", 48, 48, len(graph), 48 + len(graph), data.nbytes)
-    return header.ljust(48, b"\xff") + graph + data.tobytes()
 
 
 @pytest.fixture(params=["xnnpack", "reference"])
@@ -118,10 +89,6 @@ def test_elu(run):
     values = [value(0, [2], flags=INPUT), value(1, [2], flags=OUTPUT, external=1)]
     got = run(delegated(bare([node(29, float32(0.5), 0, 1)], values), tensor(2), tensor(2)), float32([-1, 2]))
     assert_close(got, [float32([0.5 * np.expm1(-1), 2])], 1e-6)
-
-
-def kernel(operator, *arguments):
-    return {0: uint8(1), 1: {0: int32(operator), 1: int32(arguments)}}
 
 
 PLAIN = (tensor(1, 2), tensor(1, 3))

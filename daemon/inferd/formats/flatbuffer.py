@@ -76,8 +76,8 @@ class Table:
         jumps = struct.iter_unpack("<I", offsets)
         return [Table(self._buffer, start + 4 * index + jump) for index, (jump,) in enumerate(jumps)]
 
-    def data(self, slot: int) -> memoryview:
-        return self._vector(slot, 1)[1]
+    def data(self, slot: int, item_size: int = 1) -> memoryview:
+        return self._vector(slot, item_size)[1]
 
     def string(self, slot: int) -> str:
         return str(self.data(slot), errors="replace")

@@ -16,13 +16,15 @@ _VALUE_SLACK = 4
 _ROW_SLACK = 16
 #: Weights are dense if a quarter of this many bytes are not zero.
 _SAMPLE = 64
-#: ExecuTorch aligns each tensor to at least this.
-_ALIGNMENT = 16
 #: No download uses more connections, so a file with more holes has been pruned.
 _MAX_CONNECTIONS = 16
+#: A flatbuffer reads zeros as fields that are absent, and so may parse with a hole in its tables. Protobuf does not.
+_FLATBUFFERS = (".pte", ".ptd", ".tflite")
+#: No exporter aligns a segment to more than the largest page size.
+_MAX_PADDING = 2**16
 
 
-class _Sign(enum.Enum):
+class _Sign(enum.IntEnum):
     """How much a run of zeros looks like the missing part of a download."""
 
     NONE = enum.auto()
@@ -33,36 +35,40 @@ class _Sign(enum.Enum):
 
 def check_holes(files: ModelFiles) -> None:
     """Raises `ModelError` if a file that has been read has a hole where weights should be."""
-    spans = (weight_spans(files) if files.holes else None) or {}
+    spans = weight_spans(files) if files.holes else {}
     for name, holes in files.holes.items():
+        if spans is None:
+            raise incomplete_copy(name, holes[0].start)
         content, status = files.beside(name), files.stamps[name]
         assert content is not None
         assert status
         # A file that is older than its birth has been given its source's time, which is done once a copy is whole.
         was_finished = status.modified_ns < (birth_ns(files.path.parent / name) or status.changed_ns)
         for hole in holes:
-            sign = _sign(content, hole, spans.get(name, ()))
+            zeros = _zeros_around(content, hole)
+            covered = _covered(zeros, spans.get(name, ()))
+            sign = _sign(content, zeros, covered)
+            if name.lower().endswith(_FLATBUFFERS) and _is_among_tables(zeros, covered):
+                sign = max(sign, _Sign.LIKELY)
             if sign is _Sign.CERTAIN or (sign is _Sign.LIKELY and not was_finished and len(holes) <= _MAX_CONNECTIONS):
                 raise incomplete_copy(name, hole.start)
 
 
-def _sign(content: bytes, hole: range, spans: Sequence[Span]) -> _Sign:
-    zeros = _zeros_around(content, hole)
+def _covered(zeros: range, spans: Sequence[Span]) -> set[Span]:
+    return {span for span in spans if span.start < zeros.stop - _VALUE_SLACK and zeros.start + _VALUE_SLACK < span.stop}
+
+
+def _is_among_tables(zeros: range, covered: set[Span]) -> bool:
+    """Whether a block or more of the zeros is neither a tensor nor the padding in front of a segment."""
+    outside = len(zeros) - sum(min(span.stop, zeros.stop) - max(span.start, zeros.start) for span in covered)
+    ends = [zeros.stop, *(span.start for span in covered)]
+    is_padding = outside < _MAX_PADDING and any(_is_on(end, BLOCK, _ROW_SLACK) for end in ends)
+    return outside >= BLOCK and not is_padding
+
+
+def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
     edges = _edges_in_dense_data(content, zeros)
-    if spans:
-        covered = [
-            span for span in spans if span.start < zeros.stop - _VALUE_SLACK and zeros.start + _VALUE_SLACK < span.stop
-        ]
-        return _sign_among_tensors(len(content), zeros, edges, covered)
-    # Where the tensors lie is not known, but each begins at a multiple of its alignment.
-    is_torn = any(not _is_on(edge, _ALIGNMENT, _VALUE_SLACK) or _is_on(edge, BLOCK, _VALUE_SLACK) for edge in edges)
-    if zeros.stop == len(content):
-        return _Sign.CERTAIN if is_torn else _Sign.LIKELY
-    return _Sign.LIKELY if is_torn else _Sign.NONE
-
-
-def _sign_among_tensors(size: int, zeros: range, edges: Sequence[int], covered: Sequence[Span]) -> _Sign:
-    """Takes the file's size, the edges of the zeros that touch dense data, and the tensors that the zeros are in."""
+    size = len(content)
     reaches_end = zeros.stop == size
     matrices = {span for span in covered if not span.is_vector}
     cuts = [
@@ -72,8 +78,11 @@ def _sign_among_tensors(size: int, zeros: range, edges: Sequence[int], covered: 
     if any(reaches_end or _is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
         return _Sign.CERTAIN
     is_on_block = any(_is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in cuts)
+    # Rows that were pruned hardly ever end on two blocks of the file, unless their tensor begins on one.
+    pieces = [edge for edge, span in cuts if _is_on(edge, BLOCK, _VALUE_SLACK) and span.start % BLOCK]
     is_likely = (
-        any(span in matrices for _, span in within_rows)
+        len(pieces) > 1
+        or any(span in matrices for _, span in within_rows)
         or (cuts and len(matrices) > 1)
         or (reaches_end and (cuts or (matrices and len(zeros) > size / 8)))
         or (is_on_block and len(zeros) > size / 2)

@@ -43,12 +43,28 @@ class Span(NamedTuple):
         return self.row_bytes == self.stop - self.start
 
 
+class Stored(NamedTuple):
+    """A tensor whose data is a view of its file's whole content."""
+
+    data: memoryview
+    shape: Sequence[int]
+    is_float32: bool
+
+    @property
+    def span(self) -> Span:
+        start = _address(self.data) - _address(memoryview(self.data.obj))
+        return Span.of(start, len(self.data), self.shape, self.is_float32)
+
+
+def _address(data: memoryview) -> int:
+    return np.frombuffer(data, np.uint8).ctypes.data
+
+
 def weight_spans(files: ModelFiles) -> dict[str, list[Span]] | None:
-    """By file name. None for a `.pte`, whose delegates keep their weights in blobs, and for a damaged file."""
-    if (suffix := files.path.suffix.lower()) not in (".onnx", ".tflite"):
-        return None
+    """By file name. None for a damaged file."""
+    storage = import_module(f"{__package__}{files.path.suffix.lower()}.storage")
     try:
-        spans: dict[str, list[Span]] = import_module(f"{__package__}{suffix}.storage").weight_spans(files)
+        spans: dict[str, list[Span]] = storage.weight_spans(files)
     except (ModelError, ValueError):
         return None
     return spans

@@ -26,7 +26,8 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
             location, offset, data = external_bytes(tensor, files)
             spans[str(PurePath(location))].append(Span.of(offset, len(data), tensor.dims, is_float32))
             continue
-        stored = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
+        listed = np.array(tensor.float_data, "<f4") if is_float32 else np.array(tensor.double_data, "<f8")
+        stored = tensor.raw_data or listed.tobytes()
         if len(stored) > MAX_SETTING_BYTES and (start := content.find(stored[:_SOUGHT_BYTES], position)) >= 0:
             position = start + len(stored)
             if tensor.data_type not in _NOT_TRAINED:

@@ -4,6 +4,7 @@ import struct
 
 from inferd.files import ModelFiles
 from inferd.formats.flatbuffer import Table, item, region
+from inferd.formats.pte.program import Declared
 from inferd.graph.errors import ModelError, UnsupportedError
 
 _SHORTEST_EXTENDED_HEADER = 24
@@ -43,12 +44,12 @@ class Container:
             raise ModelError("corrupt file: it has segments, and no header to say where")
         self._inline_constants = self._program.tables(2)
         self._named = _named(self._program.tables(7), self._segments)
-        self._ptd_name = files.path.with_suffix(".ptd").name
-        self._ptd = files.beside(self._ptd_name)
+        self.ptd_name = files.path.with_suffix(".ptd").name
+        self._ptd = files.beside(self.ptd_name)
         if self._ptd is not None:
-            external = _read_ptd(memoryview(self._ptd), self._ptd_name)
+            external = _read_ptd(memoryview(self._ptd), self.ptd_name)
             if both := sorted(external.keys() & self._named.keys()):
-                raise ModelError(f"both the program and {self._ptd_name} hold '{both[0]}'")
+                raise ModelError(f"both the program and {self.ptd_name} hold '{both[0]}'")
             self._named |= external
 
     @staticmethod
@@ -64,20 +65,23 @@ class Container:
     def named(self, key: str) -> memoryview:
         if key not in self._named:
             where = "does not exist" if self._ptd is None else "does not have it"
-            raise ModelError(f"weights '{key}' are not in the program, and {self._ptd_name} {where}")
+            raise ModelError(f"weights '{key}' are not in the program, and {self.ptd_name} {where}")
         return self._named[key]
 
-    def constant(self, index: int) -> memoryview:
-        """Starts at the constant and may run past its end, since the file stores no length."""
+    def data(self, tensor: Declared) -> memoryview:
+        """Starts at the tensor's data and may run past its end, since the file stores no length."""
+        if tensor.is_external:
+            return self.named(tensor.name)
+        if tensor.place:
+            initial_states = item(self._program.tables(6), tensor.state_segment, "mutable segment")
+            return self._subsegment(initial_states, tensor.data_index)
         offsets = self._program.table(5)
         if offsets and len(offsets.array(1, "Q")):
-            return self._subsegment(offsets, index)
-        return item(self._inline_constants, index, "constant").data(0)
+            return self._subsegment(offsets, tensor.data_index)
+        return item(self._inline_constants, tensor.data_index, "constant").data(0)
 
-    def initial_state(self, segment: int, index: int) -> memoryview:
-        return self._subsegment(item(self._program.tables(6), segment, "mutable segment"), index)
-
-    def delegate_payload(self, reference: Table) -> memoryview:
+    def delegate_payload(self, delegate: Table) -> memoryview:
+        reference = delegate.required(1, "a delegate's payload")
         if reference.integer(0, "b") == _IN_A_SEGMENT:
             return item(self._segments, reference.integer(1), "segment")
         return item(self._program.tables(3), reference.integer(1), "inline payload").data(0)

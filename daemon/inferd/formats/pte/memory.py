@@ -189,15 +189,9 @@ class Memory:
     def _stored_data(self, declared: Declared) -> Array:
         """The two parts of complex numbers are a first axis."""
         parts = (2,) * declared.is_complex
-        if declared.is_external:
-            data = self._container.named(declared.name)
-        elif not declared.data_index:
+        if not declared.has_data:
             return np.broadcast_to(np.zeros((), declared.dtype.numpy), parts + declared.sizes)
-        elif declared.place:
-            data = self._container.initial_state(declared.state_segment, declared.data_index)
-        else:
-            data = self._container.constant(declared.data_index)
-        stored = array_from(data, declared.dtype, [*(declared.sizes[axis] for axis in declared.dim_order), *parts])
+        stored = array_from(self._container.data(declared), declared.dtype, declared.stored_shape)
         return stored.transpose((-1,) * declared.is_complex + inverse_permutation(declared.dim_order))
 
     def _view(self, content: _Content, declared: Declared, earlier: _Held | None) -> _Held:

@@ -60,6 +60,11 @@ class Declared:
         return tuple(1 if size == 1 and self.is_bounded else None for size in self.sizes)
 
     @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The sizes in the order of memory. The two parts of complex numbers are a last axis."""
+        return tuple(self.sizes[axis] for axis in self.dim_order) + (2,) * self.is_complex
+
+    @property
     def has_data(self) -> bool:
         return self.is_external or self.data_index > 0
 

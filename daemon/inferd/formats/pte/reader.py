@@ -25,7 +25,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     constants = Constants(container.named)
     delegates = {
         program: [
-            Delegate(container.delegate_payload(table.required(1, "a delegate's payload")), constants)
+            Delegate(container.delegate_payload(table), constants)
             for table in program.delegates
             if table.string(0) == _XNNPACK
         ]

@@ -6,17 +6,27 @@ from inferd.formats.flatbuffer import Table
 from inferd.formats.pte.xnn_header import parse_header
 from inferd.formats.pte.xnn_nodes import NODES, NodeReader
 from inferd.formats.pte.xnn_values import Constants, ValueReader
+from inferd.formats.storage import Stored
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.errors import ModelError, OperandError
 
 _ATTENTION = 36  # in the schema, but no exporter writes it and no runtime runs it
 
 
+def _open(payload: memoryview, constants: Constants) -> tuple[Table, ValueReader]:
+    header = parse_header(payload)
+    graph = Table.root(payload[header.graph] if header else payload, [b"XN00", b"XN01"], "an XNNPACK graph")
+    return graph, ValueReader(graph, payload[header.constants] if header else None, constants)
+
+
+def stored_constants(payload: memoryview, constants: Constants) -> Iterator[Stored]:
+    graph, values = _open(payload, constants)
+    return values.stored(graph.tables(2))
+
+
 class Delegate:
     def __init__(self, payload: memoryview, constants: Constants) -> None:
-        header = parse_header(payload)
-        graph = Table.root(payload[header.graph] if header else payload, [b"XN00", b"XN01"], "an XNNPACK graph")
-        values = ValueReader(graph, payload[header.constants] if header else None, constants)
+        graph, values = _open(payload, constants)
         self._values = {value.id: value for value in map(values.read, graph.tables(2))}
         self._nodes = graph.tables(1)
 

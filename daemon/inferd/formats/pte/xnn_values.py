@@ -1,13 +1,14 @@
 """The values of an XNNPACK payload: their types, their quantisation and their constant data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from inferd.formats.common import array_from, checked_sizes
 from inferd.formats.flatbuffer import Table, item, region
+from inferd.formats.storage import Stored
 from inferd.graph import Array, ElementType, Encoding, Quantization, Tensor
 from inferd.graph.errors import ModelError, UnsupportedError
 
@@ -66,7 +67,7 @@ class ValueReader:
         if kind not in (_PLAIN, _QUANTIZED):
             raise UnsupportedError(f"XNNPACK value kind {kind}")
         scheme, parameters = table.union(1, "quantisation") if kind == _QUANTIZED else (0, table)
-        tensor = table.required(0, "an XNNPACK tensor") if kind == _QUANTIZED else table
+        tensor = _tensor_of(entry)
         if (dtype := _DATATYPES.get(tensor.integer(0, "h"))) is None:
             raise UnsupportedError(f"XNNPACK datatype {tensor.integer(0, 'h')}")
         dims, flags, data_index = checked_sizes(tensor.integers(2, "I")), tensor.integer(5), tensor.integer(3)
@@ -87,6 +88,17 @@ class ValueReader:
             is_output=bool(flags & _OUTPUT),
             dynamic_axes=dynamic_axes,
         )
+
+    def stored(self, entries: list[Table]) -> Iterator[Stored]:
+        """All constants, with none decoded. Those that belong to no value are scales, and count as vectors."""
+        tensors = {tensor.integer(3): tensor for tensor in map(_tensor_of, entries)}
+        # The first entry stands for no data.
+        for index, entry in enumerate(self._entries[1:], 1):
+            if tensor := tensors.get(index):
+                is_float32 = _DATATYPES.get(tensor.integer(0, "h")) is ElementType.FLOAT32
+                yield Stored(self._data(entry), tensor.integers(2, "I"), is_float32)
+            else:
+                yield Stored(self._data(entry), (), is_float32=False)
 
     def _quantization(
         self, scheme: int, table: Table, dtype: ElementType, dims: tuple[int, ...]
@@ -114,15 +126,23 @@ class ValueReader:
 
     def _array(self, index: int, dtype: ElementType, dims: tuple[int, ...]) -> Array:
         entry = item(self._entries, index, "XNNPACK constant")
-        if self._region is None:
-            return _decode(entry.data(0), dtype, dims)
-        if not entry.string(2):
-            return _decode(
-                region(self._region, entry.integer(0, "Q"), entry.integer(1, "Q"), "a constant"), dtype, dims
-            )
+        if self._region is None or not entry.string(2):
+            return _decode(self._data(entry), dtype, dims)
         if (key := (entry.string(2), dtype, dims)) not in self._shared.arrays:
-            self._shared.arrays[key] = _decode(self._shared.named(key[0]), dtype, dims)
+            self._shared.arrays[key] = _decode(self._data(entry), dtype, dims)
         return self._shared.arrays[key]
+
+    def _data(self, entry: Table) -> memoryview:
+        if self._region is None:
+            return entry.data(0)
+        if name := entry.string(2):
+            return self._shared.named(name)
+        return region(self._region, entry.integer(0, "Q"), entry.integer(1, "Q"), "a constant")
+
+
+def _tensor_of(entry: Table) -> Table:
+    kind, table = entry.union(0, "an XNNPACK value")
+    return table.required(0, "an XNNPACK tensor") if kind == _QUANTIZED else table
 
 
 def _decode(data: memoryview, dtype: ElementType, dims: tuple[int, ...]) -> Array:

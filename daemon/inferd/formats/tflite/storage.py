@@ -1,24 +1,21 @@
 """Where the weights of a TFLite model lie in its file."""
 
-import numpy as np
-
 from inferd.files import ModelFiles
-from inferd.formats.storage import MAX_SETTING_BYTES, Span
+from inferd.formats.storage import MAX_SETTING_BYTES, Span, Stored
 from inferd.formats.tflite.program import Program
 
 # These are the slots of a model's, a subgraph's, a tensor's and a quantisation's fields.
 _SUBGRAPHS = 2
 _TENSORS = 0
 _SHAPE, _TYPE, _BUFFER, _QUANTIZATION = 0, 1, 2, 4
-_SCALES = 2
+_SCALES, _ZERO_POINTS = 2, 3
 
 _FLOAT32 = 0
 
 
 def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
-    """The scales of quantised weights count too, since they are stored far from them."""
+    """The scales and zero points of quantised weights count too, since they are stored far from them."""
     program = Program(files.model())
-    base = _address(program.content)
     spans = []
     for subgraph in program.root.tables(_SUBGRAPHS):
         for tensor in subgraph.tables(_TENSORS):
@@ -26,12 +23,10 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
             if len(data) <= MAX_SETTING_BYTES:
                 continue
             is_float32 = tensor.integer(_TYPE, "b") == _FLOAT32
-            spans.append(Span.of(_address(data) - base, len(data), tensor.integers(_SHAPE), is_float32))
+            spans.append(Stored(data, tensor.integers(_SHAPE), is_float32).span)
             quantization = tensor.table(_QUANTIZATION)
-            if quantization and (scales := quantization.array(_SCALES, "f")).size:
-                spans.append(Span.of(_address(scales.data) - base, scales.nbytes, scales.shape, is_float32=True))
+            if quantization and (scales := quantization.data(_SCALES, item_size=4)):
+                spans.append(Stored(scales, (), is_float32=True).span)
+            if quantization and len(zero_points := quantization.data(_ZERO_POINTS, item_size=8)) > MAX_SETTING_BYTES:
+                spans.append(Stored(zero_points, (), is_float32=False).span)
     return {files.path.name: spans}
-
-
-def _address(data: bytes | memoryview) -> int:
-    return np.frombuffer(data, np.uint8).ctypes.data
