@@ -59,14 +59,16 @@ def test_all_workers_killed_at_once(tmp_path, running):
 
 def test_a_spawner_that_cannot_start_a_child_spares_the_others(stateful, tmp_path):
     with serving(stateful, tmp_path) as daemon:
-        (spawner,), first = daemon.children("spawner"), step(daemon).json
+        (spawner,), first = daemon.children("spawner"), step(daemon, sequence_start=True).data
         usual = resource.prlimit(spawner, resource.RLIMIT_NOFILE)
-        resource.prlimit(spawner, resource.RLIMIT_NOFILE, (len(list(Path(f"/proc/{spawner}/fd").iterdir())), usual[1]))
+        # Four leave no room for a child's two sockets, and let it go on polling those of two children.
+        eventually(lambda: len(daemon.children()) == 2)
+        resource.prlimit(spawner, resource.RLIMIT_NOFILE, (4, usual[1]))
         put(stateful / "m.onnx", adder(1))
         daemon.logged("it will be tried again")
         resource.prlimit(spawner, resource.RLIMIT_NOFILE, usual)
         eventually(lambda: daemon.amount("m") == 1)
-        assert step(daemon).data != first["outputs"][0]["data"]
+        assert step(daemon).data != first
 
 
 def test_a_front_that_has_stalled_does_not_take_its_worker_for_hung(tmp_path):

@@ -46,22 +46,22 @@ def test_it_serves_its_part_and_is_asked_only_about_its_slice(site, tmp_path):
     nodes = [
         helper.make_node("Gemm", ["x", "w"], ["dense"]),
         helper.make_node("Sigmoid", ["dense"], ["squashed"]),
-        helper.make_node("Cast", ["squashed"], ["half"], to=TensorProto.FLOAT16),
-        helper.make_node("Mul", ["half", "half"], ["y"]),
+        helper.make_node("Cast", ["squashed"], ["double"], to=TensorProto.DOUBLE),
+        helper.make_node("Mul", ["double", "double"], ["y"]),
     ]
     weights = np.arange(6, dtype=np.float32).reshape(2, 3) / 10
     put(tmp_path / "models/m.onnx", onnx_model(nodes, {"x": [1, 2]}, ["y"], {"w": weights}).SerializeToString())
     settings = ('defaults.drivers=["example", "reference"]', "defaults.placement=ordered", "log.level=verbose")
     with serving(tmp_path / "models", tmp_path, *settings, environment={"PYTHONPATH": str(site)}) as daemon:
         wanted = (1 + np.exp(-np.array([1, -2]) @ weights)) ** -2
-        np.testing.assert_allclose(daemon.infer("m", request_of(1, -2, shape=[1, 2])).data, wanted, rtol=2e-3)
+        np.testing.assert_allclose(daemon.infer("m", request_of(1, -2, shape=[1, 2])).data, wanted, rtol=1e-5)
         own, rest = daemon.get("/v2/models/m/plan").json["steps"]
         (asked,) = re.findall(r"example is asked about (.*)", daemon.log)
     assert (own["driver"], own["macs"]) == ("example", 6)
-    assert (re.findall(r"(\w+)\(", asked), "float16" in asked) == (["fully_connected", "sigmoid"], False)
+    assert (re.findall(r"(\w+)\(", asked), "float64" in asked) == (["fully_connected", "sigmoid"], False)
     reasons = {each["operation"]: each["reason"] for each in rest["placements"]}
     assert reasons["sigmoid"] == "not on example: it has no sigmoid"
-    assert reasons["square"] == "not on example: float16 needs feature level 2, and it is at level 1"
+    assert reasons["square"] == "not on example: float64 needs feature level 2, and it is at level 1"
 
 
 def test_the_commands_know_its_options(site):
