@@ -16,7 +16,7 @@ from inferd.graph.errors import ModelError
 from inferd.registry import evaluate
 from support import pte
 from support.daemon import put
-from support.models import FIXTURES
+from support.models import FIXTURES, onnx_model
 from support.versions import COLUMNS, ROWS, checksums, one_file, two_files
 
 
@@ -27,13 +27,10 @@ def weights(seed):
 def as_listed_doubles(first, last):
     """`make_tensor` lists the numbers, as the converters of scikit-learn do."""
     nodes = [helper.make_node("Add", ["x", "first"], ["sum"]), helper.make_node("Mul", ["sum", "last"], ["y"])]
-    x, y = (helper.make_tensor_value_info(name, TensorProto.DOUBLE, first.shape) for name in "xy")
-    constants = [
-        helper.make_tensor(name, TensorProto.DOUBLE, first.shape, each.ravel())
-        for name, each in (("first", first), ("last", last))
-    ]
-    graph = helper.make_graph(nodes, "doubles", [x], [y], constants)
-    return {"model.onnx": helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()}
+    model = onnx_model(nodes, {"x": (TensorProto.DOUBLE, first.shape)}, ["y"])
+    for name, values in (("first", first), ("last", last)):
+        model.graph.initializer.append(helper.make_tensor(name, TensorProto.DOUBLE, values.shape, values.ravel()))
+    return {"model.onnx": model.SerializeToString()}
 
 
 def as_tflite(first, last):
@@ -95,6 +92,16 @@ def read(path):
     return read_model(ModelFiles(path), evaluate)
 
 
+def leave_out(path, start, stop, reserve=os.ftruncate):
+    """As a download that was given its size first, and broke off. With no `stop`, all the rest is missing."""
+    content = path.read_bytes()
+    with path.open("wb", buffering=0) as file:
+        reserve(file.fileno(), len(content))
+        file.write(content[:start])
+        if stop:
+            os.pwrite(file.fileno(), content[stop:], stop)
+
+
 def copy_sparsely(path, *flags):
     source = path.rename(path.with_name("source"))
     subprocess.run(["cp", "--sparse=always", *flags, source, path], check=True)
@@ -133,27 +140,13 @@ def test_a_copy_that_has_its_source_s_time_loads_also_with_odd_zeros(tmp_path, e
 @pytest.mark.parametrize("gap", [(2 * BLOCK, 13 * BLOCK), (5000, 17777), (9001, None), (59368, None)], ids=str)
 def test_an_abandoned_download_is_refused_unless_a_checksum_vouches_for_its_zeros(tmp_path, export, reserve, gap):
     model, path = placed(tmp_path, export(*weights(0)))
-    content, (start, stop) = path.read_bytes(), gap
-    with path.open("wb", buffering=0) as file:
-        reserve(file.fileno(), len(content))
-        file.write(content[:start])
-        if stop:
-            os.pwrite(file.fileno(), content[stop:], stop)
+    leave_out(path, *gap, reserve)
     path.chmod(0o600)
     with pytest.raises(ModelError, match=f"{path.name} has bytes that were never written"):
         read(model)
     put(path.with_name(f"{path.name}.sha256"), checksums({path.name: path.read_bytes()}))
     files = ModelFiles(model)
     assert (files.beside(path.name), files.holes) == (path.read_bytes(), {})
-
-
-def leave_out(path, start, stop):
-    """As a download over several connections, of which one broke off."""
-    content = path.read_bytes()
-    with path.open("wb", buffering=0) as file:
-        file.truncate(len(content))
-        file.write(content[:start])
-        os.pwrite(file.fileno(), content[stop:], stop)
 
 
 @each_format

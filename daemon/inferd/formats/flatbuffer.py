@@ -83,7 +83,7 @@ class Table:
         return str(self.data(slot), errors="replace")
 
     def array(self, slot: int, code: str) -> Array:
-        return np.frombuffer(self._vector(slot, struct.calcsize(code))[1], f"<{code}")
+        return np.frombuffer(self.data(slot, struct.calcsize(code)), f"<{code}")
 
     def integers(self, slot: int, code: str = "i") -> tuple[int, ...]:
         return tuple(self.array(slot, code).tolist())

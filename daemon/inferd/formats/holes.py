@@ -77,15 +77,15 @@ def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
     within_rows = [(edge, span) for edge, span in cuts if not _is_on(edge - span.start, span.row_bytes, _ROW_SLACK)]
     if any(reaches_end or _is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
         return _Sign.CERTAIN
-    is_on_block = any(_is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in cuts)
+    cut_on_block = [span for edge, span in cuts if _is_on(edge, BLOCK, _VALUE_SLACK)]
     # Rows that were pruned hardly ever end on two blocks of the file, unless their tensor begins on one.
-    pieces = [edge for edge, span in cuts if _is_on(edge, BLOCK, _VALUE_SLACK) and span.start % BLOCK]
+    lacks_whole_blocks = len([span for span in cut_on_block if span.start % BLOCK]) > 1
     is_likely = (
-        len(pieces) > 1
+        lacks_whole_blocks
         or any(span in matrices for _, span in within_rows)
         or (cuts and len(matrices) > 1)
         or (reaches_end and (cuts or (matrices and len(zeros) > size / 8)))
-        or (is_on_block and len(zeros) > size / 2)
+        or (cut_on_block and len(zeros) > size / 2)
     )
     return _Sign.LIKELY if is_likely else _Sign.NONE
 

@@ -67,7 +67,7 @@ class ValueReader:
         if kind not in (_PLAIN, _QUANTIZED):
             raise UnsupportedError(f"XNNPACK value kind {kind}")
         scheme, parameters = table.union(1, "quantisation") if kind == _QUANTIZED else (0, table)
-        tensor = _tensor_of(entry)
+        tensor = _tensor_of(kind, table)
         if (dtype := _DATATYPES.get(tensor.integer(0, "h"))) is None:
             raise UnsupportedError(f"XNNPACK datatype {tensor.integer(0, 'h')}")
         dims, flags, data_index = checked_sizes(tensor.integers(2, "I")), tensor.integer(5), tensor.integer(3)
@@ -91,7 +91,8 @@ class ValueReader:
 
     def stored(self, entries: list[Table]) -> Iterator[Stored]:
         """All constants, with none decoded. Those that belong to no value are scales, and count as vectors."""
-        tensors = {tensor.integer(3): tensor for tensor in map(_tensor_of, entries)}
+        values = (_tensor_of(*entry.union(0, "an XNNPACK value")) for entry in entries)
+        tensors = {tensor.integer(3): tensor for tensor in values}
         # The first entry stands for no data.
         for index, entry in enumerate(self._entries[1:], 1):
             if tensor := tensors.get(index):
@@ -140,8 +141,7 @@ class ValueReader:
         return region(self._region, entry.integer(0, "Q"), entry.integer(1, "Q"), "a constant")
 
 
-def _tensor_of(entry: Table) -> Table:
-    kind, table = entry.union(0, "an XNNPACK value")
+def _tensor_of(kind: int, table: Table) -> Table:
     return table.required(0, "an XNNPACK tensor") if kind == _QUANTIZED else table
 
 
