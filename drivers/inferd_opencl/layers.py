@@ -60,7 +60,10 @@ class _Layer:
     def convolve(self, groups: int, geometry: _Pairs, lines: int, items_in_row: int, *defines: str) -> None:
         recipe, (tiling, weights) = self.recipe, self.tiles(groups)
         tables = recipe.table(np.zeros(4 * tiling.depth, np.int32)), recipe.table(tiling.first_slices)
-        arguments = (self.x, weights, *tables, self.x.slices, tiling.depth, *geometry, items_in_row, *self.ending)
+        sizes = (self.x.slices, tiling.depth, (tiling.group_inputs, tiling.group_outputs))
+        arguments = (self.x, weights, *tables, *sizes, *geometry, items_in_row, *self.ending)
+        if tiling.mixes_groups:
+            defines += ("MIXED_GROUPS",)
         recipe.launch("convolve", (tiling.blocks, lines * items_in_row), *arguments, defines=[*self.defines, *defines])
 
     def convolve_depthwise(self, geometry: _Pairs, lines: int, items_in_row: int) -> None:

@@ -23,10 +23,19 @@ class Tiling:
     def blocks(self) -> int:
         return in_groups(self.channels, BLOCK)
 
+    @property
+    def group_outputs(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def mixes_groups(self) -> bool:
+        """Whether any output's block reads channels of another group."""
+        return self.groups > 1 and (self.group_outputs % BLOCK != 0 or self.group_inputs % 4 != 0)
+
     @cached_property
     def _first_inputs(self) -> Array:
         """For each output channel."""
-        return np.arange(self.channels) // (self.channels // self.groups) * self.group_inputs
+        return np.arange(self.channels) // self.group_outputs * self.group_inputs
 
     @cached_property
     def depth(self) -> int:

@@ -9,7 +9,7 @@ from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.registry import REFERENCE
 from inferd_xnnpack.guards import guard
-from support.driver_cases import DRIVERS, HALF, all_cases
+from support.driver_cases import DRIVERS, HALF, Case, all_cases
 from support.graphs import build, constant, executor_of, integers, random_inputs, real, run
 from support.models import assert_close
 
@@ -24,11 +24,6 @@ def float_cases():
         if x.dtype.is_float and not (x.is_constant or case.encoding or 0 in x.shape):
             cases.setdefault((case.op, x.dtype), case)
     return [case for case in cases.values() if not (isinstance(case.op, ops.Reduce) and len(case.op.axes) != 1)]
-
-
-def mixes_groups(op, driver):
-    """OpenCL multiplies the channels of neighbouring groups by zeros, which spreads a NaN to them."""
-    return driver == "opencl" and isinstance(op, ops.Convolution) and op.groups > 1
 
 
 @pytest.mark.parametrize(
@@ -46,10 +41,25 @@ def test_each_operation(case, driver):
             continue
         inputs[operand].flat[-position] = ODD_VALUES[value]
         (got,), (want,) = ours.run("forward", inputs), reference.run("forward", inputs)
-        if mixes_groups(case.op, driver):
-            assert np.isnan(got[np.isnan(want)]).all()
-        else:
-            np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize(("kind", "taps"), [(ops.Conv, 1), (ops.Conv, 2), (ops.ConvTranspose, 2)])
+@pytest.mark.parametrize(("group_inputs", "group_outputs"), [(1, 2), (3, 8), (4, 4), (4, 8), (5, 11)])
+def test_an_infinity_stays_in_its_group_of_a_convolution(group_inputs, group_outputs, kind, taps, driver):
+    """Image i has an infinity in channel i. The groups' sizes do and do not fill a kernel's vectors."""
+    groups = 3
+    channels = groups * group_inputs
+    operands = real(channels, 2, 2, channels), constant(groups * group_outputs, taps, taps, group_inputs)
+    graph = Case(kind(groups=groups), operands).graph()
+    (x,) = random_inputs(graph)
+    for channel in range(channels):
+        x[channel, :, :, channel] = np.inf
+    (got,), (want,) = run(graph, [x], driver), run(graph, [x])
+    spoilt = np.arange(channels)[:, None] // group_inputs == np.arange(groups * group_outputs) // group_outputs
+    np.testing.assert_array_equal(~np.isfinite(got), np.broadcast_to(spoilt[:, None, None], got.shape))
+    assert_close([got[np.isfinite(want)]], [want[np.isfinite(want)]], 1e-5)
 
 
 def graph_of(function, *inputs):

@@ -2,15 +2,37 @@
 //
 // POINTWISE: there is no window, and all pixels are one row. That is also a fully connected layer.
 // TRANSPOSED: the four pixels are a stride apart, so that the same taps reach them.
+// MIXED_GROUPS: the slices that a block reads hold channels of more than one group.
 //
 // Weights are [block][tap][slice] tiles. A block reads `depth` slices from its entry of `first_slices` on, which is how
-// groups are kept apart. Padding is read from `zeros`, so the inner loop has no test. Pairs are (width, height).
+// groups are kept apart. Padding is read from `zeros`, so the inner loop has no test. Pairs are (width, height),
+// and `group` is the (inputs, outputs) of one group.
 
 #include "layer.cl"
 
+#ifdef MIXED_GROUPS
+// `channel` is the input's place in each output's group. A weight of zero cannot stand in for this test, since it
+// would turn another group's infinity into a NaN.
+INLINE float8 own_product(float input, factor8 weights, int8 channel, int group_inputs) {
+    const int8 is_own = channel >= (int8)0 && channel < (int8)group_inputs;
+    return select((float8)0.0f, input * convert_float8(weights), is_own);
+}
+
+INLINE float8 add_own_products(float8 sum, float4 input, Tile tile, int8 channel, int group_inputs) {
+    sum += own_product(input.x, tile.x, channel, group_inputs);
+    sum += own_product(input.y, tile.y, channel + 1, group_inputs);
+    sum += own_product(input.z, tile.z, channel + 2, group_inputs);
+    return sum + own_product(input.w, tile.w, channel + 3, group_inputs);
+}
+
+#define ADD_PRODUCTS(sum, pixel) add_own_products(sum, LOAD(pixel, slice), tile, first_channel + 4 * slice, group.x)
+#else
+#define ADD_PRODUCTS(sum, pixel) add_products(sum, LOAD_FACTORS(pixel, slice), tile)
+#endif
+
 kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE first_slices, int slices, int depth,
-                     int2 input_size, int2 output_size, int2 taps, int2 strides, int2 dilations, int2 padding,
-                     int items_in_row, ENDING) {
+                     int2 group, int2 input_size, int2 output_size, int2 taps, int2 strides, int2 dilations,
+                     int2 padding, int items_in_row, ENDING) {
     POSITION_OR_RETURN(block, item);
 #ifdef POINTWISE
     taps = strides = dilations = 1;
@@ -28,6 +50,10 @@ kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE f
 
     float8 sum0 = 0.0f, sum1 = 0.0f, sum2 = 0.0f, sum3 = 0.0f;
     const int first_slice = first_slices[block];
+#ifdef MIXED_GROUPS
+    const int8 outputs = 8 * block + (int8)(0, 1, 2, 3, 4, 5, 6, 7);
+    const int8 first_channel = 4 * first_slice - outputs / group.y * group.x;
+#endif
     for (int tap_y = 0; tap_y < taps.y; tap_y++) {
 #ifdef TRANSPOSED
         const int reach_y = y + padding.y - tap_y * dilations.y, from_y = reach_y / strides.y;
@@ -50,10 +76,10 @@ kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE f
             const int first_tile = ((block * taps.y + tap_y) * taps.x + tap_x) * depth;
             for (int slice = 0; slice < depth; slice++) {
                 const Tile tile = load_tile(weights, first_tile + slice);
-                sum0 = add_products(sum0, LOAD_FACTORS(pixel0, slice), tile);
-                sum1 = add_products(sum1, LOAD_FACTORS(pixel1, slice), tile);
-                sum2 = add_products(sum2, LOAD_FACTORS(pixel2, slice), tile);
-                sum3 = add_products(sum3, LOAD_FACTORS(pixel3, slice), tile);
+                sum0 = ADD_PRODUCTS(sum0, pixel0);
+                sum1 = ADD_PRODUCTS(sum1, pixel1);
+                sum2 = ADD_PRODUCTS(sum2, pixel2);
+                sum3 = ADD_PRODUCTS(sum3, pixel3);
             }
         }
     }
