@@ -95,11 +95,12 @@ def test_a_run_on_one_thread_leaves_the_others_of_its_pool_asleep():
     eventually(lambda: executor.run("forward", inputs) and turns_of_others() > asleep)
 
 
-def test_python_runs_while_xnnpack_does():
+def test_python_runs_while_xnnpack_does(monkeypatch):
     """With no switching of threads by time, the other thread can only run if a run gives up the GIL."""
     graph = two_layers(ops.Conv, real(1, 64, 64, 16))
     executable = open_driver("xnnpack", OptionsMap()).prepare(graph)
-    executable._inputs = []  # NumPy would give up the GIL for the copy
+    # NumPy would give up the GIL to copy an input. The patch also keeps alive the buffer that the kernels read.
+    monkeypatch.setattr(executable, "_inputs", [])
     go, ran = threading.Event(), []
     other = threading.Thread(target=lambda: go.wait() and ran.append(True))
     interval = sys.getswitchinterval()
