@@ -8,7 +8,7 @@ import numpy as np
 
 from inferd.driver import Driver, DriverOptions, Executable
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, Node, OperandError, Tensor, ops
-from inferd_reference import elementwise, layers, movement, numeric, reductions, searching, trees  # noqa: F401 (they fill the table)
+from inferd_reference import decoding, elementwise, layers, movement, numeric, reductions, searching, trees  # noqa: F401 (they fill the table)
 from inferd_reference.kernel import KERNELS
 
 _Step = Callable[[Sequence[Array]], Sequence[Array]]

@@ -33,11 +33,26 @@ def _as_input(op: ops.Weighted, x: Array, weights: Array) -> Array:
     """The input after its round trip through dynamic quantisation, if there is one."""
     if not op.quantize_input:
         return x
+    if isinstance(op, ops.FullyConnected) and op.input_grid is not ops.InputGrid.ROWS:
+        return _rounded_by_blocks(x, op.input_block) if op.input_block else _rounded_as_a_whole(x)
     axes = tuple(range(-op.row_rank(weights.shape), 0))
     low, high = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
     steps_per_unit = np.where(low == high, 1, 255 / (high - low))
     zero_point = np.rint(-128 - low * steps_per_unit)
     return np.asarray((np.clip(np.rint(x * steps_per_unit) + zero_point, -128, 127) - zero_point) / steps_per_unit)
+
+
+def _rounded_as_a_whole(x: Array) -> Array:
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = 1 if low == high else (high - low) / 255
+    zero_point = np.rint(-low / scale).clip(0, 255)
+    return np.asarray(((np.rint(x / scale) + zero_point).clip(0, 255) - zero_point) * scale)
+
+
+def _rounded_by_blocks(x: Array, length: int) -> Array:
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], length), -1)
+    largest = largest[..., np.arange(x.shape[-1]) // length]
+    return np.asarray(np.rint(x * np.where(largest == 0, 0, 127 / largest)) * (largest / 127))
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
@@ -137,6 +152,8 @@ def log_softmax(op: ops.LogSoftmax, x: Array) -> Array:
 
 @kernel(ops.Attention)
 def attention(op: ops.Attention, queries: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
+    if op.group_size > 1:
+        keys, values = (x.repeat(op.group_size, -3) for x in (keys, values))
     scores = queries @ keys.swapaxes(-1, -2) * op.scale
     return np.asarray(softmax(op.softmax(axis=-1), scores, mask) @ values)
 

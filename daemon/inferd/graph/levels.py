@@ -7,7 +7,7 @@ from inferd.graph.enums import ElementType
 from inferd.graph.graph import Node
 from inferd.graph.tensor import Tensor
 
-LATEST_FEATURE_LEVEL = 5
+LATEST_FEATURE_LEVEL = 6
 
 _STATIC_8_BIT = (ElementType.INT8, ElementType.UINT8, ElementType.INT32)  # int32 is their bias
 
@@ -25,6 +25,10 @@ def need_of(node: Node) -> Need:
         needs.append(Need(3, "dynamic quantisation"))
     if _has_exact_masking(node):
         needs.append(Need(5, "exact masking"))
+    if isinstance(node.op, ops.Attention) and node.op.group_size > 1:
+        needs.append(Need(6, "shared heads"))
+    if isinstance(node.op, ops.FullyConnected) and node.op.input_grid is not ops.InputGrid.ROWS:
+        needs.append(Need(6, f"dynamic quantisation by {node.op.input_grid}"))
     return max(needs, key=lambda need: need.level)
 
 

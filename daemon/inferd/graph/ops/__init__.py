@@ -2,6 +2,7 @@
 
 from inferd.graph.ops.base import UNBOUNDED, Activated, Bounds, Operation
 from inferd.graph.ops.control import ControlFlow, If, Loop, Scan, While
+from inferd.graph.ops.decoding import RmsNorm, Rotary, SpanAttention, UpdateCache
 from inferd.graph.ops.elementwise import (
     Binary,
     BinaryFunction,
@@ -24,6 +25,7 @@ from inferd.graph.ops.layers import (
     ConvTranspose,
     EmptyRows,
     FullyConnected,
+    InputGrid,
     Interpolation,
     LayerNorm,
     LogSoftmax,
@@ -47,6 +49,7 @@ OPERATIONS: tuple[type[Operation], ...] = (
     *(Convert, Reinterpret, Bitcast, Unary, Clamp, Binary, Compare, Where),
     *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize),
     *(Softmax, LogSoftmax, Attention, LayerNorm),
+    *(RmsNorm, Rotary, SpanAttention, UpdateCache),
     *(Reduce, ArgReduce, Cumulative),
     *(ShapeOf, Range, Reshape, Transpose, Broadcast, Concat, Slice, Pad, Check),
     *(Gather, GatherElements, GatherNd, ScatterNd),
@@ -92,6 +95,7 @@ __all__ = [
     "GatherNd",
     "If",
     "Indexed",
+    "InputGrid",
     "Interpolation",
     "LayerNorm",
     "LogSoftmax",
@@ -113,17 +117,21 @@ __all__ = [
     "Reinterpret",
     "Reshape",
     "Resize",
+    "RmsNorm",
+    "Rotary",
     "Sampling",
     "Scan",
     "ScatterNd",
     "ShapeOf",
     "Slice",
     "Softmax",
+    "SpanAttention",
     "TopK",
     "Transpose",
     "TreeEnsemble",
     "Unary",
     "UnaryFunction",
+    "UpdateCache",
     "Weighted",
     "Where",
     "While",

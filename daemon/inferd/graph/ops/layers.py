@@ -90,10 +90,25 @@ class ConvTranspose(Convolution, frozen=True):
         return least_count(node.inputs[0].shape[:3]) * least_count(node.inputs[1].shape)
 
 
+class InputGrid(enum.StrEnum):
+    """Which elements of an input share one grid in dynamic quantisation."""
+
+    ROWS = "rows"
+    TENSOR = "tensor"  # all of them, by the formulas of ONNX's DynamicQuantizeLinear
+    BLOCKS = "blocks"  # each block of a row; its largest magnitude becomes 127 steps, and its zero point is 0
+
+
 class FullyConnected(Weighted, frozen=True):
     """Weights are [output channels, input channels], and apply to the input's last axis."""
 
+    #: It counts only with `quantize_input`.
+    input_grid: InputGrid = InputGrid.ROWS
+    #: The length of the blocks, for `InputGrid.BLOCKS`. The last one of a row may be shorter.
+    input_block: int = 0
+
     def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        require(self.quantize_input or self.input_grid is InputGrid.ROWS, "it has a grid, and quantises nothing")
+        require((self.input_block > 0) == (self.input_grid is InputGrid.BLOCKS), "only blocks have a length")
         channels, input_channels = self.check_weights(x, weights, bias, 2)
         require(x.rank > 0, "the input must not be a scalar")
         same_dim(x.shape[-1], input_channels, "the channels of input and weights")
@@ -241,6 +256,8 @@ class Attention(Operation, frozen=True):
     zero_empty_rows: bool = False
     empty_rows: EmptyRows = EmptyRows.BY_SCORES
     mask_replaces: bool = False
+    #: So many neighbouring heads share their keys and values. The heads are the third axis from the end.
+    group_size: int = 1
 
     def softmax(self, axis: int) -> Softmax:
         """The one that makes shares of its scaled scores and its mask."""
@@ -249,10 +266,16 @@ class Attention(Operation, frozen=True):
     def infer(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
         require_float(queries)
         require_same_type(queries, mask or queries)
-        return Matmul().infer(self.scores(queries, keys, mask), values)
+        return Matmul().infer(self.scores(queries, keys, mask), self._for_each_head(values))
 
-    @staticmethod
-    def scores(queries: Tensor, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+    def _for_each_head(self, x: Tensor) -> Tensor:
+        if self.group_size == 1:
+            return x
+        require(self.group_size > 1 and x.rank > 2 and x.shape[-3], "shared heads need an axis of fixed size")
+        return x.with_shape((*x.shape[:-3], (x.shape[-3] or 0) * self.group_size, *x.shape[-2:]))
+
+    def scores(self, queries: Tensor, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+        keys = self._for_each_head(keys)
         scores = Matmul().infer(queries, keys.with_shape((*keys.shape[:-2], *keys.shape[:-3:-1])))
         return scores.with_shape(broadcast_shapes(scores.shape, mask.shape)) if mask else scores
 

@@ -1,0 +1,388 @@
+"""Symbolic integers: sizes as expressions in symbols whose values come with a request.
+
+An expression is a polynomial in atoms. An atom is a symbol, or a call of a function such as `min`. Expressions have one
+normal form, so two that compare equal are equal for all values. Two that differ may still be equal.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+import operator
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from inferd.graph.limits import MAX_ELEMENTS
+
+#: A larger product stays a call, so that no file can make its expansion explode.
+_MAX_TERMS = 64
+_MAX_DEGREE = 16
+#: A bound beyond this counts as none.
+_FAR = 2**200
+
+_serials = itertools.count()
+
+
+class Function(enum.StrEnum):
+    """A truth is 0 or 1. A real number is held as the bits of a float64."""
+
+    MULTIPLY = "multiply"
+    FLOOR_DIVIDE = "floor_divide"  # it gives 0 for a divisor of 0
+    MINIMUM = "minimum"
+    MAXIMUM = "maximum"
+    BROADCAST = "broadcast"  # the first operand that is not 1
+    IS_ZERO = "is_zero"
+    IS_NEGATIVE = "is_negative"
+    SELECT = "select"
+    TO_REAL = "to_real"
+    TRUNCATE = "truncate"  # it gives 0 for a real number that no int64 holds
+    TO_SINGLE = "to_single"
+    REAL_ADD = "real_add"
+    REAL_SUBTRACT = "real_subtract"
+    REAL_MULTIPLY = "real_multiply"
+    REAL_DIVIDE = "real_divide"
+    REAL_FLOOR = "real_floor"
+    REAL_CEIL = "real_ceil"
+
+
+class Atom:
+    """Equal only to itself. Its value lies between `low` and `high`, and its operands have lower serials."""
+
+    __slots__ = ("__weakref__", "high", "low", "serial")
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low = max(low, -_FAR)
+        self.high = min(high, _FAR)
+        self.serial = next(_serials)
+
+
+class Symbol(Atom):
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, low: int = 0, high: int = MAX_ELEMENTS) -> None:
+        super().__init__(low, high)
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(Atom):
+    __slots__ = ("function", "operands")
+
+    def __init__(self, function: Function, operands: tuple[SymInt, ...], low: int, high: int) -> None:
+        super().__init__(low, high)
+        self.function = function
+        self.operands = operands
+
+    def __repr__(self) -> str:
+        return f"{self.function}({', '.join(map(str, self.operands))})"
+
+
+#: A product of atoms, by rising serial.
+Monomial = tuple[Atom, ...]
+
+
+class Expression:
+    """Immutable, and never a constant: arithmetic that leaves no atom gives an `int`."""
+
+    __slots__ = ("_hash", "high", "low", "terms")
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+        ranges = [_range_of_term(monomial, factor) for monomial, factor in terms.items()]
+        self.low: int = sum(low for low, _ in ranges)
+        self.high: int = sum(high for _, high in ranges)
+
+    @classmethod
+    def of(cls, atom: Atom) -> Expression:
+        return cls({(atom,): 1})
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if the expression is no more than that."""
+        (monomial, factor), *others = self.terms.items()
+        return monomial[0] if factor == len(monomial) == 1 and not others else None
+
+    def __repr__(self) -> str:
+        return " + ".join("*".join(map(str, [k] * (k != 1 or not atoms) + [*atoms])) for atoms, k in self.terms.items())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expression) and self._hash == other._hash and self.terms == other.terms
+
+    def __add__(self, other: SymInt) -> SymInt:
+        return self if other == 0 else _total([*self.terms.items(), *_terms(other).items()])
+
+    def __neg__(self) -> SymInt:
+        return self * -1
+
+    def __sub__(self, other: SymInt) -> SymInt:
+        return self + -other
+
+    def __rsub__(self, other: int) -> SymInt:
+        return -self + other
+
+    def __mul__(self, other: SymInt) -> SymInt:
+        if other == 1:
+            return self
+        ours, theirs = self.terms, _terms(other)
+        degree = max(map(len, ours)) + max(map(len, theirs))
+        if isinstance(other, Expression) and (len(ours) * len(theirs) > _MAX_TERMS or degree > _MAX_DEGREE):
+            return _call(Function.MULTIPLY, _ordered([self, other]), *_range_of_product(bounds(self), bounds(other)))
+        return _total((_joined(a, b), j * k) for a, j in ours.items() for b, k in theirs.items())
+
+    def __floordiv__(self, other: SymInt) -> SymInt:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: int) -> SymInt:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: SymInt) -> SymInt:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> SymInt:
+        return other - other // self * self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+SymInt: TypeAlias = int | Expression
+
+_calls: WeakValueDictionary[tuple[Function, tuple[SymInt, ...]], Call] = WeakValueDictionary()
+
+
+def bounds(x: SymInt) -> tuple[int, int]:
+    return (x, x) if isinstance(x, int) else (x.low, x.high)
+
+
+def product(factors: Iterable[SymInt]) -> SymInt:
+    result: SymInt = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
+def floor_divide(x: SymInt, divisor: SymInt) -> SymInt:
+    """It holds only where the divisor is not 0."""
+    if isinstance(divisor, Expression):
+        quotient = _exact_quotient(x, divisor)
+        if quotient is not None:
+            return quotient
+        largest = max(map(abs, bounds(x)))
+        is_natural = min(bounds(x)[0], divisor.low) >= 0
+        return _call(Function.FLOOR_DIVIDE, (x, divisor), 0 if is_natural else -largest, largest)
+    if isinstance(x, int) or divisor == 0:
+        return divisor and x // divisor
+    if divisor < 0:
+        return floor_divide(-x, -divisor)
+    whole = _total((atoms, k // divisor) for atoms, k in x.terms.items() if k % divisor == 0)
+    rest = x - whole * divisor
+    low, high = (end // divisor for end in bounds(rest))
+    return whole + _call(Function.FLOOR_DIVIDE, (rest, divisor), low, high)
+
+
+def minimum(a: SymInt, b: SymInt) -> SymInt:
+    low, high = bounds(a - b)
+    if high <= 0 or low >= 0:
+        return a if high <= 0 else b
+    return _call(Function.MINIMUM, _ordered([a, b]), *map(min, bounds(a), bounds(b)))
+
+
+def maximum(a: SymInt, b: SymInt) -> SymInt:
+    low, high = bounds(a - b)
+    if high <= 0 or low >= 0:
+        return b if high <= 0 else a
+    return _call(Function.MAXIMUM, _ordered([a, b]), *map(max, bounds(a), bounds(b)))
+
+
+def broadcast(sizes: Iterable[SymInt]) -> SymInt:
+    """It holds only where those that are not 1 are equal."""
+    parts = {part for size in sizes for part in _broadcast_parts(size)} - {1}
+    fixed = [part for part in parts if isinstance(part, int)]
+    if fixed or len(parts) < 2:
+        return fixed[0] if fixed else next(iter(parts), 1)
+    return _call(Function.BROADCAST, _ordered(parts), 0, MAX_ELEMENTS)
+
+
+def equal(a: SymInt, b: SymInt) -> SymInt:
+    difference = a - b
+    if isinstance(difference, int):
+        return int(difference == 0)
+    if not difference.low <= 0 <= difference.high:
+        return 0
+    is_positive = difference.terms[max(difference.terms, key=_rank)] > 0
+    return _call(Function.IS_ZERO, (difference if is_positive else -difference,), 0, 1)
+
+
+def less(a: SymInt, b: SymInt) -> SymInt:
+    low, high = bounds(difference := a - b)
+    return _call(Function.IS_NEGATIVE, (difference,), int(high < 0), int(low < 0))
+
+
+def at_least(a: SymInt, b: SymInt) -> SymInt:
+    return 1 - less(a, b)
+
+
+def select(condition: SymInt, if_true: SymInt, if_false: SymInt) -> SymInt:
+    if isinstance(condition, int) or if_true == if_false:
+        return if_true if condition else if_false
+    lows, highs = zip(bounds(if_true), bounds(if_false), strict=True)
+    return _call(Function.SELECT, (condition, if_true, if_false), min(lows), max(highs))
+
+
+def real_call(function: Function, *operands: SymInt) -> SymInt:
+    """One of the functions that take or give real numbers."""
+    numbers = [operand for operand in operands if isinstance(operand, int)]
+    if len(numbers) == len(operands):
+        return _FUNCTIONS[function](*numbers)
+    return _call(function, operands, -(2**63), 2**63 - 1)
+
+
+def bits_of_real(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+def atoms_in(expressions: Iterable[SymInt]) -> list[Atom]:
+    """All that they depend on, each after its operands."""
+    found: set[Atom] = set()
+    pending = list(expressions)
+    while pending:
+        for atom in itertools.chain.from_iterable(_terms(pending.pop())):
+            if atom not in found:
+                found.add(atom)
+                pending += atom.operands if isinstance(atom, Call) else ()
+    return sorted(found, key=_serial)
+
+
+def evaluate(expressions: Iterable[SymInt], symbols: Mapping[Symbol, int]) -> list[int]:
+    """Raises `KeyError` for a symbol that has no value."""
+    expressions = list(expressions)
+    values: dict[Atom, int] = {}
+
+    def value_of(x: SymInt) -> int:
+        return sum(k * math.prod(values[atom] for atom in atoms) for atoms, k in _terms(x).items())
+
+    for atom in atoms_in(expressions):
+        if isinstance(atom, Call):
+            values[atom] = _FUNCTIONS[atom.function](*map(value_of, atom.operands))
+        elif isinstance(atom, Symbol):
+            values[atom] = symbols[atom]
+    return [value_of(x) for x in expressions]
+
+
+def _real(bits: int) -> np.float64:
+    return np.int64(bits).view(np.float64)
+
+
+def _on_reals(function: Callable[..., np.floating]) -> Callable[..., int]:
+    def on_bits(*operands: int) -> int:
+        with np.errstate(all="ignore"):
+            return bits_of_real(float(function(*map(_real, operands))))
+
+    return on_bits
+
+
+_FUNCTIONS: dict[Function, Callable[..., int]] = {
+    Function.MULTIPLY: lambda a, b: min(max(a * b, -_FAR), _FAR),
+    Function.FLOOR_DIVIDE: lambda x, divisor: divisor and x // divisor,
+    Function.MINIMUM: min,
+    Function.MAXIMUM: max,
+    Function.BROADCAST: lambda *sizes: next((size for size in sizes if size != 1), 1),
+    Function.IS_ZERO: lambda x: int(x == 0),
+    Function.IS_NEGATIVE: lambda x: int(x < 0),
+    Function.SELECT: lambda condition, if_true, if_false: if_true if condition else if_false,
+    Function.TO_REAL: lambda x: bits_of_real(float(x)),
+    Function.TRUNCATE: lambda bits: int(_real(bits)) if abs(_real(bits)) < 2**63 else 0,
+    Function.TO_SINGLE: _on_reals(np.float32),
+    Function.REAL_ADD: _on_reals(operator.add),
+    Function.REAL_SUBTRACT: _on_reals(operator.sub),
+    Function.REAL_MULTIPLY: _on_reals(operator.mul),
+    Function.REAL_DIVIDE: _on_reals(operator.truediv),
+    Function.REAL_FLOOR: _on_reals(np.floor),
+    Function.REAL_CEIL: _on_reals(np.ceil),
+}
+
+
+def _call(function: Function, operands: tuple[SymInt, ...], low: int, high: int) -> SymInt:
+    if low == high:
+        return low
+    call = _calls.get((function, operands))
+    if call is None:
+        call = _calls[function, operands] = Call(function, operands, low, high)
+    return Expression.of(call)
+
+
+def _terms(x: SymInt) -> Mapping[Monomial, int]:
+    return {(): x} if isinstance(x, int) else x.terms
+
+
+def _total(terms: Iterable[tuple[Monomial, int]]) -> SymInt:
+    sums: dict[Monomial, int] = defaultdict(int)
+    for monomial, factor in terms:
+        sums[monomial] += factor
+    kept = {monomial: factor for monomial, factor in sums.items() if factor}
+    return Expression(kept) if any(kept) else kept.get((), 0)
+
+
+def _serial(atom: Atom) -> int:
+    return atom.serial
+
+
+def _joined(a: Monomial, b: Monomial) -> Monomial:
+    return tuple(sorted(a + b, key=_serial)) if a and b else a or b
+
+
+def _rank(monomial: Monomial) -> tuple[int, ...]:
+    """An order of monomials that multiplication keeps, as long division needs."""
+    return len(monomial), *map(_serial, reversed(monomial))
+
+
+def _ordered(operands: Iterable[SymInt]) -> tuple[SymInt, ...]:
+    return tuple(sorted(operands, key=lambda x: sorted((_rank(atoms), k) for atoms, k in _terms(x).items())))
+
+
+def _exact_quotient(x: SymInt, divisor: Expression) -> SymInt | None:
+    leading = max(divisor.terms, key=_rank)
+    quotient: SymInt = 0
+    for _ in range(_MAX_TERMS):
+        if isinstance(x, int):
+            return None if x else quotient
+        first = max(x.terms, key=_rank)
+        factor, remainder = divmod(x.terms[first], divisor.terms[leading])
+        if remainder or any(first.count(atom) < leading.count(atom) for atom in leading):
+            return None
+        rest = list(first)
+        for atom in leading:
+            rest.remove(atom)
+        term = _total([(tuple(rest), factor)])
+        quotient += term
+        x -= term * divisor
+    return None
+
+
+def _broadcast_parts(size: SymInt) -> tuple[SymInt, ...]:
+    atom = size.atom if isinstance(size, Expression) else None
+    return atom.operands if isinstance(atom, Call) and atom.function is Function.BROADCAST else (size,)
+
+
+def _range_of_product(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+    corners = [left * right for left in a for right in b]
+    return min(corners), max(corners)
+
+
+def _range_of_term(monomial: Monomial, factor: int) -> tuple[int, int]:
+    result = factor, factor
+    for atom in monomial:
+        result = _range_of_product(result, (atom.low, atom.high))
+    return result
