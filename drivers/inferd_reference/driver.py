@@ -47,7 +47,7 @@ class _Interpreter(Executable):
                 try:
                     results = step([values[tensor] for tensor in node.inputs])
                 except OperandError as error:
-                    raise OperandError(f"{node}: {error}") from None
+                    raise node.blamed(f"{node}: {error}") from None
                 values.update(zip(node.outputs, results, strict=True))
                 for tensor in finished:
                     del values[tensor]

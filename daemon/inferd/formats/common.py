@@ -8,19 +8,21 @@ import numpy as np
 
 from inferd.graph import Array, ElementType
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
-from inferd.graph.limits import MAX_ELEMENTS, MAX_RANK
+from inferd.graph.limits import MAX_ELEMENTS, MAX_NAME_LENGTH, MAX_RANK
 from inferd.graph.shapes import format_shape
 
 
 @contextmanager
-def blaming(operator: str) -> Iterator[None]:
-    """Put the file's own name for an operator into the errors of its lowering."""
+def blaming(operator: str, node: str = "") -> Iterator[None]:
+    """Put the file's own names for an operator and its node into the errors of its lowering."""
+    node = node[:MAX_NAME_LENGTH]
     try:
         yield
     except OperandError as error:
-        raise OperandError(f"{operator}: {error}") from None
+        raise OperandError(f"{operator} {node!r}: {error}" if node else f"{operator}: {error}") from None
     except UnsupportedError as error:
-        raise UnsupportedError(*(f"{operator} with {feature}" for feature in error.features)) from None
+        features = (f"{operator} with {feature}" for feature in error.features)
+        raise UnsupportedError(*features, node=error.node or node) from None
 
 
 def checked_sizes(sizes: Iterable[int]) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """Makes graphs that are legal by construction."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
@@ -11,7 +12,7 @@ from inferd.graph import ops
 from inferd.graph.enums import ElementType
 from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.graph import Graph, Node, live_nodes
-from inferd.graph.limits import MAX_NESTING, MAX_NODES
+from inferd.graph.limits import MAX_NAME_LENGTH, MAX_NESTING, MAX_NODES
 from inferd.graph.quantization import Array, Encoding
 from inferd.graph.shapes import element_count, least_count, positive_axis, require
 from inferd.graph.tensor import Tensor
@@ -41,6 +42,8 @@ class GraphBuilder:
         self._producers: dict[Tensor, Node] = {}
         self._sizes: dict[tuple[Tensor, int], Size] = {}
         self._depth, self._added = 0, count(1)
+        #: The name that the nodes added from now on get.
+        self.node_name = ""
 
     def nested(self) -> "GraphBuilder":
         """A builder for the body of a branch or loop. Its nodes count towards this one's limit."""
@@ -48,7 +51,23 @@ class GraphBuilder:
             raise ModelError(f"branches and loops are nested deeper than the limit of {MAX_NESTING}")
         inner = type(self)(self._evaluate, self._fold_limit)
         inner._depth, inner._added = self._depth + 1, self._added
+        inner.node_name = self.node_name
         return inner
+
+    @contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """The nodes that are added meanwhile stand for the file's node of this name."""
+        outer, self.node_name = self.node_name, name[:MAX_NAME_LENGTH]
+        try:
+            yield
+        finally:
+            self.node_name = outer
+
+    def name_tensor(self, tensor: Tensor, name: str) -> None:
+        """Names a result or a constant that has no name. Scalar constants get none, since models may share them."""
+        if not tensor.name and (tensor in self._producers or (tensor.is_constant and tensor.rank)):
+            # Which tensor stands for a result is known only after it was made.
+            object.__setattr__(tensor, "name", name[:MAX_NAME_LENGTH])
 
     def finish(self, inputs: Iterable[Tensor] | None, outputs: Iterable[Tensor]) -> Graph:
         """The graph of the nodes that the outputs depend on. Without `inputs`, they are whatever those nodes need."""
@@ -78,7 +97,7 @@ class GraphBuilder:
                 outputs = tuple(_encoded(op, *pair) for pair in zip(outputs, encodings, strict=True))
             for output in outputs:
                 output.check()
-            node = Node(op, tuple(inputs), outputs, tuple(bodies))
+            node = Node(op, tuple(inputs), outputs, tuple(bodies), self.node_name)
             if constants := self._fold(node):
                 return constants
         except OperandError as error:
@@ -89,7 +108,7 @@ class GraphBuilder:
         """Add another graph's node with these operands. Its rule is applied again only if they tell anything new."""
         is_settled = all(map(_alike, node.inputs, operands)) and not all(x.is_constant for x in operands)
         if is_settled and node.outputs[0] not in self._producers:
-            return self._append(Node(node.op, tuple(operands), node.outputs, node.bodies))
+            return self._append(Node(node.op, tuple(operands), node.outputs, node.bodies, node.name))
         return self.add_node(node.op, operands, node.bodies, [tensor.encoding for tensor in node.outputs])
 
     def _append(self, node: Node) -> tuple[Tensor, ...]:
@@ -102,7 +121,7 @@ class GraphBuilder:
         if len(arrays) < len(node.outputs):
             if not (self._evaluate and self._is_worth_folding(node)):
                 return ()
-            arrays = self._evaluate(node)
+            arrays = self._evaluate(Node(node.op, node.inputs, node.outputs))  # the caller names it in an error
         return tuple(Tensor.constant(array, out.quantization) for array, out in zip(arrays, node.outputs, strict=True))
 
     def _is_worth_folding(self, node: Node) -> bool:

@@ -14,9 +14,10 @@ class ModelError(InferdError):
 class UnsupportedError(ModelError):
     """Something valid that we do not implement. `features` names each such thing."""
 
-    def __init__(self, *features: str) -> None:
-        self.features = tuple(dict.fromkeys(features))
-        super().__init__(f"unsupported {', '.join(self.features)}")
+    def __init__(self, *features: str, node: str = "") -> None:
+        self.features, self.node = tuple(dict.fromkeys(features)), node
+        place = f", in node {node!r}" if node else ""
+        super().__init__(f"unsupported {', '.join(self.features)}{place}")
 
 
 class OperandError(InferdError):

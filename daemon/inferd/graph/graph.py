@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from inferd.graph.errors import OperandError
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -22,9 +23,15 @@ class Node:
     outputs: tuple[Tensor, ...]
     #: The graphs that a control-flow operation runs.
     bodies: tuple[Graph, ...] = ()
+    #: That of the file's node which it comes from, or the last of those that were fused into it. It need not be unique.
+    name: str = ""
 
     def __repr__(self) -> str:
         return f"{self.op.label}({', '.join(map(str, self.inputs))})"
+
+    def blamed(self, problem: object) -> OperandError:
+        """An error that says which of the file's nodes has the problem."""
+        return OperandError(f"node {self.name!r}: {problem}" if self.name else str(problem))
 
     @property
     def output(self) -> Tensor:

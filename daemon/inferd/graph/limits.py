@@ -9,3 +9,5 @@ MAX_ELEMENTS = 2**32
 MAX_NODES = 1_000_000
 #: Of branches, loops and function calls inside each other.
 MAX_NESTING = 32
+#: A longer name of a node or a tensor is cut, since one node of a file may become thousands.
+MAX_NAME_LENGTH = 200

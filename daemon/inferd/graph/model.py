@@ -69,12 +69,20 @@ class Port(msgspec.Struct, frozen=True):
     #: The file may say how the scores in this output are calibrated, and under which of them a result is left out.
     calibration: ScoreCalibration | None = None
     score_threshold: float | None = None
+    #: One for each axis, and empty where the file has none. Axes of one name may still have different sizes.
+    dim_names: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.dim_names) != len(self.shape):
+            msgspec.structs.force_setattr(self, "dim_names", ("",) * len(self.shape))
 
     @classmethod
-    def of(cls, name: str, tensor: Tensor) -> "Port":
+    def of(cls, name: str, tensor: Tensor, dim_names: tuple[str, ...] = ()) -> "Port":
+        """Names of dimensions that do not fit the tensor's rank are dropped."""
+        port = cls(name, tensor.dtype, tensor.shape, dim_names=dim_names)
         if (grid := tensor.quantization) and grid.axis is None:
-            return cls(name, tensor.dtype, tensor.shape, scale=float(grid.scale), zero_point=int(grid.zero_point))
-        return cls(name, tensor.dtype, tensor.shape)
+            return msgspec.structs.replace(port, scale=float(grid.scale), zero_point=int(grid.zero_point))
+        return port
 
     def real(self, value: Array) -> Array:
         """In float32."""

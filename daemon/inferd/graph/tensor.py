@@ -29,11 +29,13 @@ class Tensor:
     known: tuple[Dim, ...] | None = None
     #: Whether this is an input that persists between the requests of a sequence.
     is_state: bool = False
+    #: What the file calls it, if anything. It is for people: it need not be unique, and nothing may depend on it.
+    name: str = ""
 
     @classmethod
-    def constant(cls, data: ArrayLike, quantization: Quantization | None = None) -> "Tensor":
+    def constant(cls, data: ArrayLike, quantization: Quantization | None = None, name: str = "") -> "Tensor":
         array = np.asarray(data)
-        return cls(ElementType.of(array.dtype), array.shape, quantization, array)
+        return cls(ElementType.of(array.dtype), array.shape, quantization, array, name=name)
 
     def __repr__(self) -> str:
         return f"{self.encoding}{format_shape(self.shape)}"
@@ -85,7 +87,7 @@ class Tensor:
         return self.known or (None,) * count
 
     def with_shape(self, shape: Shape, known: tuple[Dim, ...] | None = None) -> "Tensor":
-        """A new variable of the same encoding."""
+        """A new variable of the same encoding, which has no name."""
         return Tensor(self.dtype, shape, self.quantization, known=known)
 
     def check(self) -> None:

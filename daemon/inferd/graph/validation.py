@@ -13,7 +13,7 @@ def validate(graph: Graph) -> None:
     try:
         _define(graph.inputs, defined)
         for index, node in enumerate(graph.nodes):
-            where = f"node {index}, {node}"
+            where = f"node {node.name or index!r}, {node}"
             _read(node.inputs, defined)
             _check_rule(node)
             _define(node.outputs, defined)

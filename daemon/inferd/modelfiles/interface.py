@@ -122,7 +122,7 @@ class _Ports:
             narrowed = tuple(own if size is None else size for own, size in zip(port.shape, outer, strict=True))
             self.ports[position] = replace(port, shape=narrowed)
         else:
-            self.ports[position] = replace(port, shape=outer, max_shape=None)
+            self.ports[position] = replace(port, shape=outer, max_shape=None, dim_names=("",) * len(outer))
             self.reshaped[position] = outer, batch + reshape
         return None
 

@@ -54,12 +54,14 @@ class _Tensor(_Record):
     quantization: tuple[_Array, _Array, int | None, int | None] | None
     data: _Array | None
     known: Shape | None
+    is_state: bool
+    name: str
 
 
 class _Graph(_Record):
     inputs: _Ids
     #: Without their bodies, which a step has as plans.
-    nodes: list[tuple[_AnyOperation, _Ids, _Ids]]
+    nodes: list[tuple[_AnyOperation, _Ids, _Ids, str]]
     outputs: _Ids
 
 
@@ -186,7 +188,7 @@ class _Packer:
         return _Plan(self.ids(plan.inputs), steps, self.ids(plan.outputs))
 
     def _graph(self, graph: Graph) -> _Graph:
-        nodes = [(node.op, self.ids(node.inputs), self.ids(node.outputs)) for node in graph.nodes]
+        nodes = [(node.op, self.ids(node.inputs), self.ids(node.outputs), node.name) for node in graph.nodes]
         return _Graph(self.ids(graph.inputs), nodes, self.ids(graph.outputs))
 
     def _id(self, tensor: Tensor) -> int:
@@ -199,7 +201,9 @@ class _Packer:
                 zero_points = own.zero_point.flat[:1].reshape(()) if are_same else own.zero_point
                 quantization = self.array(own.scale), self.array(zero_points), own.axis, own.block_size
             data = self.array(tensor.value) if tensor.is_constant else None
-            self.tensors.append(_Tensor(tensor.dtype, tensor.shape, quantization, data, tensor.known))
+            self.tensors.append(
+                _Tensor(tensor.dtype, tensor.shape, quantization, data, tensor.known, tensor.is_state, tensor.name)
+            )
         return self._ids[tensor]
 
 
@@ -227,7 +231,10 @@ class _Unpacker:
         return Plan(self._resolve(record.inputs), tuple(steps), self._resolve(record.outputs))
 
     def _graph(self, record: _Graph) -> Graph:
-        nodes = (Node(op, self._resolve(inputs), self._resolve(outputs)) for op, inputs, outputs in record.nodes)
+        nodes = (
+            Node(op, self._resolve(inputs), self._resolve(outputs), name=name)
+            for op, inputs, outputs, name in record.nodes
+        )
         return Graph(self._resolve(record.inputs), tuple(nodes), self._resolve(record.outputs))
 
     def _resolve(self, ids: _Ids) -> tuple[Tensor, ...]:
@@ -240,4 +247,4 @@ class _Unpacker:
             spread = np.broadcast_to(self._view(zero_points), scales.shape)
             quantization = Quantization(self.array(scales), spread, axis, block_size)
         data = self.array(record.data) if record.data else None
-        return Tensor(record.dtype, record.shape, quantization, data, record.known)
+        return Tensor(record.dtype, record.shape, quantization, data, record.known, record.is_state, record.name)

@@ -223,7 +223,7 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
         Loaded(tmp_path, to_onnx(preprocessing.OneHotEncoder().fit(colours), initial_types=declared))
     # The exporter treats every LightGBM forest as binary.
     forest = LGBMClassifier(**LIGHT, boosting_type="rf", subsample=0.5, subsample_freq=1)
-    with pytest.raises(ModelError, match="ZipMap: it has 3 classes for the scores"):
+    with pytest.raises(ModelError, match="ZipMap 'ZipMap': it has 3 classes for the scores"):
         Loaded(tmp_path, export(fit(forest, "three")))
 
 

@@ -243,7 +243,7 @@ X = noise(2, 3)
         (one_node("Cast", X, to=TensorProto.STRING)[0], "unsupported Cast with ONNX data type STRING"),
         (one_node("Constant", value_string="a")[0], "unsupported Constant with attribute value_string"),
         (one_node("Reshape", X, ints(6), given=2, free=2)[0], "Reshape with sizes of a length that is known only at"),
-        (one_node("Add", X, noise(5))[0], r"Add: add\(.*\): \[2, 3\] and \[5\] do not broadcast"),
+        (one_node("Add", X, noise(5))[0], r"Add 'y0': add\(.*\): \[2, 3\] and \[5\] do not broadcast"),
         (one_node("SequenceConstruct", X)[0], "unsupported sequence as the output 'y0'"),
         (parsed("g (seq(float[1]) x) => (y) { y = Identity (x) }"), "unsupported sequence as the input 'x'"),
         (parsed("g (float[] x) => (y) { y = Neg (x) }"), "unsupported input 'x' of unknown rank"),

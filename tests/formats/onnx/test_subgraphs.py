@@ -79,7 +79,7 @@ def test_two_results_of_open_rank_meet(tmp_path):
 @pytest.mark.parametrize(
     ("rest", "reason"),
     [
-        ("y = Transpose <perm = [1, 0]> (squeezed)", r"Transpose: .* is no order of 3 axes"),
+        ("y = Transpose <perm = [1, 0]> (squeezed)", r"Transpose 'y': .* is no order of 3 axes"),
         ("y = Relu (squeezed)", r"the output 'y' is float32\[\?, 2, \?\], and must have rank 2"),
     ],
 )
@@ -109,7 +109,7 @@ def test_an_invalid_arm_fails_only_when_it_is_taken(tmp_path, valid, is_first_va
     executor = load(saved(tmp_path, branches(*(arms if is_first_valid else arms[::-1]))))
     want = -x if valid == "Neg (x)" else -np.float32([1, 2, 3, 4])
     assert_same(executor.run("forward", [np.array(is_first_valid), x]), [want])
-    with pytest.raises(OperandError, match=r"a branch that cannot run: Add: .* do not broadcast"):
+    with pytest.raises(OperandError, match=r"a branch that cannot run: Add '\w+': .* do not broadcast"):
         executor.run("forward", [np.array(not is_first_valid), x])
 
 

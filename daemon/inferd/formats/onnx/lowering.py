@@ -19,7 +19,7 @@ from inferd.formats.onnx.operators import OPERATORS
 from inferd.formats.onnx.operators.retired import EXPERIMENTAL
 from inferd.formats.onnx.syntax import Attribute, Block, Statement, qualified_name, versions_of
 from inferd.formats.onnx.values import Choice, Value, given
-from inferd.graph import GraphBuilder
+from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.limits import MAX_NESTING, MAX_NODES
 from inferd.graph.shapes import require
@@ -43,6 +43,8 @@ class _Scope:
     #: The attributes of the function that this is in.
     arguments: Mapping[str, _Bound] = field(default_factory=dict)
     depth: int = 0
+    #: Whether this is in the expansion of a standard operator, whose names are not the file's.
+    is_expansion: bool = False
 
     def find(self, name: str) -> Value | None:
         try:
@@ -121,7 +123,10 @@ class Lowering:
         own: dict[str, Value | None] = {**block.constants, **dict(zip_longest(block.inputs, inputs))}
         scope = replace(outer, names=outer.names.new_child(own), depth=outer.depth + 1)
         for statement in block.statements:
-            own.update(zip(filter(None, statement.outputs), self._lower(statement, scope), strict=True))
+            for name, value in zip(filter(None, statement.outputs), self._lower(statement, scope), strict=True):
+                own[name] = value
+                if isinstance(value, Tensor) and not scope.is_expansion:
+                    scope.builder.name_tensor(value, str(name))
         return scope
 
     def _subgraph(self, bound: _Bound, depth: int, builder: GraphBuilder, inputs: Sequence[Value]) -> list[Value]:
@@ -138,7 +143,8 @@ class Lowering:
         if choices := {name: value for name in statement.reads if isinstance(value := scope.find(name), Choice)}:
             return self._lower_each_side(statement, scope, choices)
         inputs = [scope.find(name) if name else None for name in statement.inputs]
-        with blaming(statement.op_type):
+        label = "" if scope.is_expansion else statement.label
+        with blaming(statement.op_type, label), scope.builder.naming(label or scope.builder.node_name):
             function = self._functions.get((statement.name, statement.overload))
             if function or statement.name not in OPERATORS:
                 results = self._call_function(function, statement, scope, inputs)
@@ -156,7 +162,8 @@ class Lowering:
             decided: dict[str, Value | None] = {name: given(x, first.condition, holds) for name, x in choices.items()}
             return self._lower(statement, replace(scope, builder=builder, names=scope.names.new_child(decided)))
 
-        return fork(scope.builder, first, partial(side, True), partial(side, False))
+        with scope.builder.naming(scope.builder.node_name if scope.is_expansion else statement.label):
+            return fork(scope.builder, first, partial(side, True), partial(side, False))
 
     def _call_operator(
         self, statement: Statement, scope: _Scope, inputs: Sequence[Value | None]
@@ -179,7 +186,7 @@ class Lowering:
         self, function: Function | None, statement: Statement, scope: _Scope, inputs: Sequence[Value | None]
     ) -> dict[int, Value | None]:
         """Without a function of the model's own, it is the schema's."""
-        bound = scope.bind(statement)
+        bound, is_expansion = scope.bind(statement), not function
         if not function:
             if statement.name not in expandable():  # met inside another expansion
                 raise UnsupportedError("no lowering")
@@ -189,7 +196,7 @@ class Lowering:
         require(not any(inputs[len(block.inputs) :]), f"it takes {len(block.inputs)} inputs, not {len(inputs)}")
         if unknown := bound.keys() - function.parameters:
             raise UnsupportedError(*(f"attribute {name}" for name in sorted(unknown)))
-        inner = _Scope(scope.builder, {**scope.opsets, **function.opsets}, depth=scope.depth)
+        inner = _Scope(scope.builder, {**scope.opsets, **function.opsets}, depth=scope.depth, is_expansion=is_expansion)
         arguments = {name: _Bound(default, inner) for name, default in function.defaults.items()} | bound
         inner = self._run(block, replace(inner, arguments=arguments), inputs[: len(block.inputs)])
         return {position: inner.names.get(name) for position, name in enumerate(block.outputs)}

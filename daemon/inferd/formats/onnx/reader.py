@@ -11,7 +11,7 @@ from inferd.formats.onnx.choices import single_tensor
 from inferd.formats.onnx.class_labels import extract_class_labels
 from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.lowering import Lowering
-from inferd.formats.onnx.tensors import read_input
+from inferd.formats.onnx.tensors import dim_names, read_input
 from inferd.graph import ElementType, Tensor
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
@@ -26,19 +26,20 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     refuse_all(lowering.missing())
     main, builder = lowering.main, Float16Builder(evaluate)
     inputs = [*map(read_input, main.declared_inputs)]
-    input_ports = _ports(main.inputs, inputs)
+    input_ports = _ports(main.declared_inputs, inputs)
     results = zip(main.outputs, lowering.outputs(builder, inputs), main.output_ranks, strict=True)
     named = {name: single_tensor(builder, value, rank, f"the output '{name}'") for name, value, rank in results}
     outputs = list(named.values())
-    output_ports = tuple(map(class_labels.attach, _ports(list(named), outputs)))
+    declared = {value.name: value for value in main.declared_outputs}
+    output_ports = tuple(map(class_labels.attach, _ports([declared[name] for name in named], outputs)))
     graph = builder.finish(inputs, outputs)
     signature = Signature(input_ports, output_ports, vision=Vision.of(graph))
     return Model("onnx", {"forward": Method(ultralytics.described(signature, graph, metadata), graph)})
 
 
-def _ports(names: Sequence[str], tensors: Sequence[Tensor]) -> tuple[Port, ...]:
+def _ports(declared: Sequence[onnx.ValueInfoProto], tensors: Sequence[Tensor]) -> tuple[Port, ...]:
     # Protobuf gives bytes for a name that is not UTF-8.
-    ports = tuple(map(Port.of, map(str, names), tensors))
+    ports = tuple(Port.of(str(value.name), x, dim_names(value)) for value, x in zip(declared, tensors, strict=True))
     for port in ports:
         if port.dtype in (ElementType.INT4, ElementType.UINT4):  # the protocol has no such type
             raise UnsupportedError(f"{port.dtype} as the input or output '{port.name}'")

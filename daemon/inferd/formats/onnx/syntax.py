@@ -49,6 +49,8 @@ class Statement:
         self.name, self.overload = qualified_name(self.domain, self.op_type), str(proto.overload)
         self.inputs: tuple[str, ...] = tuple(proto.input)
         self.outputs: tuple[str, ...] = tuple(proto.output)
+        #: What people call it. A node with no name goes by its first result.
+        self.label = str(proto.name or next(filter(None, self.outputs), ""))
         self.attributes = {str(attribute.name): Attribute(attribute, files) for attribute in proto.attribute}
         if len(self.attributes) < len(proto.attribute):
             raise ModelError(f"corrupt file: a {self.name} has one attribute twice")
@@ -68,6 +70,7 @@ class Block:
         # Old exporters list the initializers among the inputs too.
         self.declared_inputs = [value for value in graph.input if value.name not in constants]
         self.output_ranks = [*map(declared_rank, graph.output)]
+        self.declared_outputs = list(graph.output)
         if isinstance(proto, onnx.GraphProto):
             self.inputs, self.outputs = [x.name for x in self.declared_inputs], [x.name for x in graph.output]
         else:

@@ -34,6 +34,11 @@ def declared_rank(value: onnx.ValueInfoProto) -> int | None:
     return len(declared.shape.dim) if declared.HasField("shape") else None
 
 
+def dim_names(value: onnx.ValueInfoProto) -> tuple[str, ...]:
+    # Paddle's exporter and others write a question mark for a free dimension that has no name.
+    return tuple("" if dim.dim_param == "?" else str(dim.dim_param) for dim in value.type.tensor_type.shape.dim)
+
+
 def read_input(value: onnx.ValueInfoProto) -> Tensor:
     if (kind := VALUE_TYPES.decode(value.type.WhichOneof("value") or "none")) is not ValueType.TENSOR:
         raise UnsupportedError(f"{kind} as the input '{value.name}'")
@@ -45,22 +50,26 @@ def read_input(value: onnx.ValueInfoProto) -> Tensor:
     # Some exporters write a free dimension as -1.
     sizes = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in declared.shape.dim]
     checked_sizes(size or 0 for size in sizes)
-    return Tensor(element_type(declared.elem_type), tuple(sizes))
+    return Tensor(element_type(declared.elem_type), tuple(sizes), name=str(value.name))
 
 
 def read_constant(proto: onnx.TensorProto, files: ModelFiles) -> Tensor:
+    return Tensor.constant(_elements(proto, files), name=str(proto.name))
+
+
+def _elements(proto: onnx.TensorProto, files: ModelFiles) -> Array:
     dtype, shape = element_type(proto.data_type), checked_sizes(proto.dims)
     if proto.HasField("segment"):
         raise UnsupportedError(f"tensor '{proto.name}' in segments")
     try:
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             *_, data = external_bytes(proto, files)
-            return Tensor.constant(_from_bytes(data, dtype, shape))
+            return _from_bytes(data, dtype, shape)
         if proto.HasField("raw_data"):
-            return Tensor.constant(_from_bytes(memoryview(proto.raw_data), dtype, shape))
+            return _from_bytes(memoryview(proto.raw_data), dtype, shape)
         if dtype in (ElementType.INT4, ElementType.UINT4):
-            return Tensor.constant(_from_bytes(np.array(proto.int32_data).astype(np.uint8).data, dtype, shape))
-        return Tensor.constant(numpy_helper.to_array(proto))
+            return _from_bytes(np.array(proto.int32_data).astype(np.uint8).data, dtype, shape)
+        return numpy_helper.to_array(proto)
     except ValueError as error:
         raise ModelError(f"truncated or corrupt file: tensor '{proto.name}': {error}") from None
 
@@ -77,7 +86,7 @@ def read_sparse(proto: onnx.SparseTensorProto, files: ModelFiles) -> Tensor:
         if not (fits and values.ndim == 1 and ((indices >= 0) & (indices < bounds)).all()):
             raise ModelError(f"corrupt file: the indices of the sparse tensor '{proto.values.name}' do not fit it")
         dense[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values
-    return Tensor.constant(dense.reshape(shape))
+    return Tensor.constant(dense.reshape(shape), name=str(proto.values.name))
 
 
 def external_bytes(proto: onnx.TensorProto, files: ModelFiles) -> tuple[str, int, memoryview]:

@@ -178,7 +178,7 @@ class Memory:
             elif declared.is_complex:
                 raise UnsupportedError("complex numbers as state")
             elif declared.place or declared.name:
-                tensor = Tensor(declared.dtype, declared.sizes, is_state=True)
+                tensor = Tensor(declared.dtype, declared.sizes, is_state=True, name=declared.name)
                 name = f"shared {location}" if _is_shared(declared) else f"{self._program.name} {location}"
                 self.state.append(State(name, index, tensor, data))
             else:

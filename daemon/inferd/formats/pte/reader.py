@@ -68,7 +68,7 @@ def _trace(
         if isinstance(value, Declared):
             if value.is_complex:
                 raise UnsupportedError("complex numbers as an input")
-            tensor = Tensor(value.dtype, value.shape)
+            tensor = Tensor(value.dtype, value.shape, name=name)
             inputs[tensor] = Port(name, value.dtype, value.shape, value.sizes if value.is_bounded else None)
             memory.write(index, tensor)
         elif value is not None:

@@ -21,6 +21,16 @@ _STORE_ROW = "executorch_prim::et_copy_index.tensor"
 OWN_OPERATORS = (_VIEW, _STORE_ROW)
 
 
+def _name(block: Block) -> str:
+    """The file has no names for its instructions, so a call goes by what it calls."""
+    match block:
+        case KernelCall(operator):
+            return operator
+        case DelegateCall(delegate):
+            return f"delegate {delegate}"
+    return ""
+
+
 class Tracer:
     def __init__(
         self,
@@ -36,23 +46,27 @@ class Tracer:
 
     def run(self, blocks: Sequence[Block]) -> None:
         for block in blocks:
-            match block:
-                case KernelCall(operator, (base, sizes, view)) if operator == _VIEW:
-                    call = aten.Call(self._builder, [self._program.tensor(view)])
-                    (result,) = aten.lower("aten::view_copy.out", call, [*map(self._memory.argument, (base, sizes))])
-                    self._memory.alias(view, base, result)
-                case KernelCall(operator, (stack, row, index)) if operator == _STORE_ROW:
-                    self._store_row(stack, self._memory.read(row), self.tensor(index))
-                case KernelCall():
-                    self._call_kernel(block)
-                case DelegateCall():
-                    self._call_delegate(block)
-                case Move(source, target):
-                    self._store(target, self.tensor(source))
-                case Branch():
-                    self._branch(block)
-                case Loop():
-                    self._loop(block)
+            with self._builder.naming(_name(block)):
+                self._follow(block)
+
+    def _follow(self, block: Block) -> None:
+        match block:
+            case KernelCall(operator, (base, sizes, view)) if operator == _VIEW:
+                call = aten.Call(self._builder, [self._program.tensor(view)])
+                (result,) = aten.lower("aten::view_copy.out", call, [*map(self._memory.argument, (base, sizes))])
+                self._memory.alias(view, base, result)
+            case KernelCall(operator, (stack, row, index)) if operator == _STORE_ROW:
+                self._store_row(stack, self._memory.read(row), self.tensor(index))
+            case KernelCall():
+                self._call_kernel(block)
+            case DelegateCall():
+                self._call_delegate(block)
+            case Move(source, target):
+                self._store(target, self.tensor(source))
+            case Branch():
+                self._branch(block)
+            case Loop():
+                self._loop(block)
 
     def tensor(self, index: int) -> Tensor:
         """A value as a tensor, also if it is a number."""

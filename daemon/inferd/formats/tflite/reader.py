@@ -69,18 +69,21 @@ class _MethodReader:
         def variable(name: str) -> Tensor:
             start = self._context.variables.start_of(name)
             if name in self.state_shapes and name not in before:
-                before[name] = Tensor(start.dtype, self.state_shapes[name], start.quantization, is_state=True)
+                before[name] = Tensor(
+                    start.dtype, self.state_shapes[name], start.quantization, is_state=True, name=name
+                )
             return before.get(name, start)
 
         for index in (*subgraph.inputs, *subgraph.outputs):
             if (type_name := subgraph.tensors[index].type_name) in _NOT_ON_THE_WIRE:
                 raise UnsupportedError(f"input or output of type {type_name}")
         builder, state = GraphBuilder(self._evaluate), State(variable)
-        inputs = [x.with_shape(x.shape) for x in (subgraph.tensors[index].tensor for index in subgraph.inputs)]
+        taken = _names(subgraph, subgraph.inputs, signature.tables(0) if signature else [], "input")
+        declared = (subgraph.tensors[index].tensor for index in subgraph.inputs)
+        inputs = [Tensor(x.dtype, x.shape, x.quantization, name=name) for x, name in zip(declared, taken, strict=True)]
         outputs = [*map(_tensor, Caller(self._context, builder, state).call(subgraph.index, inputs))]
         for name, value in state.written.items():
             self.state_shapes[name] = common_shape(variable(name).shape, value.shape)
-        taken = _names(subgraph, subgraph.inputs, signature.tables(0) if signature else [], "input")
         given = _names(subgraph, subgraph.outputs, signature.tables(1) if signature else [], "output")
         ports = tuple(map(Port.of, taken, inputs)), tuple(map(Port.of, given, outputs))
         graph = builder.finish([*inputs, *before.values()], [*outputs, *(state[name] for name in before)])

@@ -83,7 +83,9 @@ class Scope:
         for operator in self.subgraph.operators:
             if operator in self.caller.context.variables.initializers:
                 continue
-            with blaming(operator.name):
+            # An operator has no name, and goes by its first result.
+            name = next((self.subgraph.tensors.name(index) for index in operator.outputs if index != ABSENT), "")
+            with blaming(operator.name, name), self.caller.builder.naming(name):
                 operands = [None if index == ABSENT else self[index] for index in operator.inputs]
                 results = self.caller.context.lower(self, operator, operands)
                 # Outputs past the results are scratch space, which nothing may read.
@@ -104,6 +106,7 @@ class Scope:
     def __setitem__(self, index: int, value: Value) -> None:
         if isinstance(value, Tensor):
             value = _stored(self.caller.builder, value, self.subgraph.tensors[index])
+            self.caller.builder.name_tensor(value, self.subgraph.tensors[index].name)
             if index in self._variables:
                 self.caller.assign(self._variables[index], value)
         self._values[index] = value

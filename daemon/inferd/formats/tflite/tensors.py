@@ -12,6 +12,7 @@ from inferd.formats.flatbuffer import Table, item
 from inferd.formats.tflite.sparsity import stored_positions
 from inferd.graph import Array, ElementType, Encoding, Quantization, Tensor
 from inferd.graph.errors import ModelError, UnsupportedError
+from inferd.graph.limits import MAX_NAME_LENGTH
 
 # In the order of their codes.
 _TYPE_NAMES = """
@@ -66,6 +67,10 @@ class Declarations:
             self._read[index] = self._declared(item(self._tables, index, "tensor"))
         return self._read[index]
 
+    def name(self, index: int) -> str:
+        """Also of a tensor that would be refused."""
+        return item(self._tables, index, "tensor").string(3)
+
     def is_variable(self, index: int) -> bool:
         return bool(item(self._tables, index, "tensor").integer(5, "B"))
 
@@ -80,6 +85,8 @@ class Declarations:
             tensor = tensor.with_shape(shape)
         if tensor.dtype.size < 4:
             tensor = replace(tensor, quantization=quantization)
+        if tensor.is_constant:
+            tensor = replace(tensor, name=table.string(3)[:MAX_NAME_LENGTH])
         tensor.check()
         has_rank = bool(table.integers(0) or table.integer(8, "B"))
         return Declared(table.string(3), tensor, Encoding(tensor.dtype, quantization), sizes, name, has_rank)
