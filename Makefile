@@ -7,7 +7,7 @@ BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/csrc/*)
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-opencl bench-load soak clean
+.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-sizes bench-opencl bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -51,8 +51,11 @@ docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code, an
 	cd tests && ../$(BIN)/python -m support.config_page > ../docs/config.md
 	cd tests && ../$(BIN)/python -m support.operator_page > ../docs/operators.md
 
-bench: build/peers/.installed build/triton/.installed build/mlserver/.installed  ## beside other runtimes and servers
+bench: build/peers/.installed build/optimum/.installed build/triton/.installed build/mlserver/.installed  ## beside other runtimes and servers
 	build/peers/bin/python benchmarks/compare.py $(ARGS)
+
+bench-sizes: build/peers/.installed build/optimum/.installed  ## only the work whose size changes
+	build/peers/bin/python benchmarks/compare.py 'sizes/*' $(ARGS)
 
 bench-opencl: build/peers/.installed  ## time the OpenCL driver beside tinygrad's
 	build/peers/bin/python benchmarks/compare_opencl.py $(ARGS)
@@ -100,6 +103,12 @@ build/peers/.installed: benchmarks/peers.txt pyproject.toml
 	build/peers/bin/pip install --quiet --editable . --requirement benchmarks/peers.txt
 	build/peers/bin/pip install --quiet --no-deps executorch==1.6.0
 	build/peers/bin/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+# It exports the ONNX decoders, and needs an older transformers than onnxruntime-genai's builder does.
+build/optimum/.installed:
+	$(PYTHON) -m venv build/optimum
+	build/optimum/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 'transformers==4.57.*' onnxruntime==1.32.0
 	touch $@
 
 # The servers, each apart, since their requirements clash.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from compare_runtimes import compare_runtimes
 from compare_servers import compare_servers
+from compare_sizes import NAMES, compare_sizes
 from picture_cost import time_pictures
 from suite import of_corpus, standard
 
@@ -15,8 +16,10 @@ SERVERS, PICTURES = "servers", "pictures"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help=f"names of models, {SERVERS} or {PICTURES}")
+    others = ", ".join((*NAMES, SERVERS, PICTURES))
+    parser.add_argument("patterns", nargs="*", default=["*"], help=f"names of models, or of: {others}")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--requests", type=int, help="for a quick look at sizes/*: at most so many in each row")
     arguments = parser.parse_args()
 
     def is_wanted(name: str) -> bool:
@@ -26,6 +29,7 @@ def main() -> None:
     entries = [*standard(), *(of_corpus(shared) if (shared / "corpus").is_dir() else ())]
     if entries := [entry for entry in entries if is_wanted(entry.name)]:
         compare_runtimes(entries, arguments.rounds)
+    compare_sizes([*filter(is_wanted, NAMES)], arguments.rounds, arguments.requests)
     if is_wanted(SERVERS):
         compare_servers(arguments.rounds)
     if is_wanted(PICTURES):

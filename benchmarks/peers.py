@@ -38,13 +38,17 @@ def _litert(path: Path, threads: int) -> Run:
     return run
 
 
-def _onnx_runtime(path: Path, threads: int) -> Run:
+def onnx_session(path: Path, threads: int) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _onnx_runtime(path: Path, threads: int) -> Run:
+    session = onnx_session(path, threads)
     names = [tensor.name for tensor in session.get_inputs()]
     return lambda inputs: list(session.run(None, dict(zip(names, inputs, strict=True))))
 

@@ -45,5 +45,6 @@ def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
 
 def ratio_of(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """The median of the rounds' ratios, with the quartiles."""
-    low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4)
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    low, ratio, high = statistics.quantiles(ratios, n=4) if len(ratios) > 1 else ratios * 3
     return f"{ratio:.2f} ({low:.2f} to {high:.2f})"

@@ -1,0 +1,1 @@
+"""Work whose size changes with each request: sentences, lines of print, speech and tokens."""
