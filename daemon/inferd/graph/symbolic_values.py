@@ -79,7 +79,7 @@ _REDUCTIONS: dict[ops.Reduction, _Formula] = {
 
 
 def values_of_constant(x: Tensor) -> Array | None:
-    if not _is_followed(x):
+    if not is_followed(x):
         return None
     whole = x.value.astype(np.float64).view(np.int64) if x.dtype in _REAL else x.value.astype(np.int64)
     return whole.astype(object)
@@ -88,7 +88,7 @@ def values_of_constant(x: Tensor) -> Array | None:
 def values_of_result(known: SymbolicShapes, node: Node) -> Array | None:
     """None unless they follow from what is known of the operands."""
     output = node.output
-    if not _is_followed(output):
+    if not is_followed(output):
         return None
     if isinstance(node.op, ops.ShapeOf):
         return np.array(known.shape(node.inputs[0]), object)
@@ -104,7 +104,7 @@ def values_of_result(known: SymbolicShapes, node: Node) -> Array | None:
     return result if output.dtype not in _WHOLE or all(_fits(x, output.dtype) for x in result.flat) else None
 
 
-def _is_followed(x: Tensor) -> bool:
+def is_followed(x: Tensor) -> bool:
     count = element_count(x.shape)
     return x.dtype in _FOLLOWED and not x.quantization and x.is_fixed and (count or 0) <= MAX_TRACKED_ELEMENTS
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops, whole_ranges
 from inferd.graph.builder import Evaluator
+from inferd.passes.shapes import BuilderShapes
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Context:
     def without_negative_zero(self, x: Tensor) -> Tensor:
         """For floats that stand in for integers. It costs an addition, and only in a model that could tell."""
         return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self._reads_signs_of_zero else x
+
+    @cached_property
+    def shapes(self) -> BuilderShapes:
+        """Of the graph after the pass: of operands and of new tensors."""
+        return BuilderShapes(self.builder)
 
     @cached_property
     def whole_ranges(self) -> dict[Tensor, ops.Bounds]:
