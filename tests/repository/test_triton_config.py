@@ -35,7 +35,10 @@ def test_a_comment_ends_with_its_line(line_end):
         ('input { name: "x" allow_ragged_batch: true }', "input.allow_ragged_batch"),
         ('output { name: "y" is_shape_tensor: True }', "output.is_shape_tensor"),
         ('input { name: "x" is_non_linear_format_io: 1 }', "input.is_non_linear_format_io"),
-        ('sequence_batching { state { input_name: "h" } }', "sequence_batching.state"),
+        (
+            'sequence_batching { state { input_name: "h" output_name: "g" initial_state { data_file: "h.bin" } } }',
+            "initial_state.data_file",
+        ),
         ('sequence_batching { control_input { name: "START" } }', "sequence_batching.control_input"),
         ("model_transaction_policy { decoupled: true }", "model_transaction_policy.decoupled"),
         ('model_repository_agents { agents { name: "decrypt" } }', "model_repository_agents"),

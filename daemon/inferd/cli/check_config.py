@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 import click
+import msgspec
 
 from inferd.api.access import Gate
 from inferd.config import Config
@@ -29,6 +30,9 @@ def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
     if is_quiet:
         return
     tables = {name: each.settings for name, each in listing.triton.items()}
+    for name, each in listing.triton.items():
+        if each.state:
+            tables[name] = each.settings | {"state": msgspec.to_builtins(each.state)}
     config, sources = config.with_tables(tables), [Source("config.pbtxt", {"models": tables}), *sources]
     _show(daemon_settings(config, sources))
     for name in sorted(scan.models.keys() | config.models.keys()):

@@ -18,22 +18,29 @@ _logger = logging.getLogger(__name__)
 
 def open_model(path: Path, config: Config) -> ModelFile:
     configure_logging(config.log.level)
-    return ModelFile(path, config, owns_process=True)
+    file = ModelFile(path, config, owns_process=True)
+    file.settings = _find_side_files(file, config)[0].triton.completed(file.settings)
+    return file
 
 
 def side_files_for(file: ModelFile, config: Config) -> SideFiles:
-    """As a daemon would find them. A folder's only model may also be served as that folder."""
+    side_files, fault = _find_side_files(file, config)
+    if fault:
+        _logger.warning("a daemon would refuse this model, and it runs without its configuration: %s", fault)
+    return side_files
+
+
+def _find_side_files(file: ModelFile, config: Config) -> tuple[SideFiles, str | None]:
+    """As a daemon would, with their fault. A folder's only model may also be served as that folder."""
     path, folder = file.path, version_folder(file.path)
     home = folder.parent if folder.name == str(file.version) and folder.parent.name == file.name else folder
     is_bare = home.name != file.name or (path.stem == file.name and path.with_suffix(".labels.txt").exists())
     found = Found(path, folder)
     read = DirectoryReader(folder if is_bare else home.parent).side_files_of(file.name, found, config)
     side_files = read.content
-    if read.fault:
-        _logger.warning("a daemon would refuse this model, and it runs without its configuration: %s", read.fault)
     if is_bare and not side_files.labels and sum(map(is_model_file, folder.iterdir())) == 1:
-        return DirectoryReader(folder.parent).side_files_of(folder.name, found, Config()).content
-    return side_files
+        return DirectoryReader(folder.parent).side_files_of(folder.name, found, Config()).content, read.fault
+    return side_files, read.fault
 
 
 def interface_for(model: OfflineModel, side_files: SideFiles) -> Interface:

@@ -2,6 +2,6 @@
 
 from inferd.config.address import Address
 from inferd.config.loading import load_config
-from inferd.config.schema import Config, ModelSettings
+from inferd.config.schema import Config, ModelSettings, StateOutput, StateTable
 
-__all__ = ["Address", "Config", "ModelSettings", "load_config"]
+__all__ = ["Address", "Config", "ModelSettings", "StateOutput", "StateTable", "load_config"]

@@ -19,6 +19,8 @@ from inferd.config.schema import (
     Config,
     ModelSettings,
     Section,
+    StateOutput,
+    StateTable,
     VersionPolicy,
     expand_home,
 )
@@ -134,11 +136,29 @@ def _check_table(table: Mapping[str, object], schema: type[msgspec.Struct], pref
             raise ConfigError(f"unknown key '{prefix}{key}'; {_suggest_key(key, fields, prefix)}")
         if _is_section(fields[key]) and isinstance(value, dict):
             _check_table(value, fields[key], f"{prefix}{key}.")
+        elif fields[key] == StateTable | None:
+            _check_state(value, prefix + key)
         elif get_origin(fields[key]) is dict and isinstance(value, dict):
             if loose := [name for name, inner in value.items() if not isinstance(inner, dict)]:
                 raise ConfigError(f"'{prefix}{key}.{loose[0]}' must be a table, as in [{prefix}{key}.NAME]")
         else:
             _check_value(value, fields[key], prefix + key)
+
+
+def _check_state(table: object, key: str) -> None:
+    if not isinstance(table, dict):
+        raise ConfigError(f'\'{key}\' cannot be {table!r}: expected a table, as in {{"past.*" = "present.*"}}')
+    for name, value in table.items():
+        if isinstance(value, dict) and "output" not in value:
+            raise ConfigError(f"'{key}.{name}' names no output; if the input's name has dots, put it in quotes")
+        if isinstance(value, dict):
+            _check_table(value, StateOutput, f"{key}.{name}.")
+        else:
+            _check_value(value, str, f"{key}.{name}")
+    try:
+        msgspec.convert({"state": table}, ModelSettings)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"'{key}': {error}") from None
 
 
 def _check_value(value: object, kind: Any, key: str) -> None:

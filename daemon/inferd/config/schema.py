@@ -128,6 +128,24 @@ class ImageSettings(Section, frozen=True):
     max_overlap: Share = 0.45
 
 
+class StateOutput(Section, frozen=True):
+    """The output that an input is fed from in the next request of a sequence."""
+
+    output: str
+    #: The input's shape when a sequence starts. -1 leaves an axis to the model's file.
+    shape: tuple[Annotated[int, Meta(ge=-1, le=10**9)], ...] | None = None
+    #: Whether clients still get the output.
+    publish: bool = False
+
+    @classmethod
+    def of(cls, value: "str | StateOutput") -> "StateOutput":
+        return cls(output=value) if isinstance(value, str) else value
+
+
+#: By input. Each `*` in its name stands for any text, and for the same in the output's name.
+StateTable = dict[str, str | StateOutput]
+
+
 class Latest(Section, frozen=True):
     latest: Count
 
@@ -166,6 +184,13 @@ class ModelSettings(Defaults, frozen=True):
     image: ImageSettings = ImageSettings()
     #: By driver id.
     options: dict[str, dict[str, Any]] = {}
+    #: None leaves it to `config.pbtxt`.
+    state: StateTable | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (self.state or {}).items():
+            if name.count("*") != (output := StateOutput.of(value).output).count("*"):
+                raise ValueError(f"{name!r} and {output!r} must have the same number of *")
 
     @property
     def options_map(self) -> OptionsMap:
@@ -173,7 +198,7 @@ class ModelSettings(Defaults, frozen=True):
 
     def loaded_as(self, old: "ModelSettings") -> "ModelSettings":
         """These settings for a model that is loaded already: it keeps those that only a new load can change."""
-        keys = ("drivers", "placement", "optimization", "strict_slices", "max_shapes", "max_batch", "options")
+        keys = ("drivers", "placement", "optimization", "strict_slices", "max_shapes", "max_batch", "options", "state")
         return msgspec.structs.replace(self, **{key: getattr(old, key) for key in keys})
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from inferd.graph.enums import ElementType
 from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.graph import Graph
 from inferd.graph.quantization import Array
-from inferd.graph.shapes import Shape, compatible, format_shape
+from inferd.graph.shapes import Dim, Shape, compatible, format_shape
 from inferd.graph.tensor import Tensor
 
 DecoderName = Literal["classes", "ssd", "yolo-v5", "yolo-v8", "yolo-end2end"]
@@ -84,6 +84,10 @@ class Port(msgspec.Struct, frozen=True):
             return msgspec.structs.replace(port, scale=float(grid.scale), zero_point=int(grid.zero_point))
         return port
 
+    def axis_name(self, axis: int) -> str:
+        """For people."""
+        return self.dim_names[axis] or f"axis {axis}"
+
     def real(self, value: Array) -> Array:
         """In float32."""
         value = value.astype(np.float32, copy=False)
@@ -115,6 +119,28 @@ class Port(msgspec.Struct, frozen=True):
                 f"input '{self.name}': expected a shape of at most {format_shape(self.max_shape)}, "
                 f"got {format_shape(shape)}"
             )
+
+
+class InputAxis(msgspec.Struct, frozen=True, array_like=True):
+    """An axis of one of a method's inputs, which goes by its position."""
+
+    input: int
+    axis: int
+
+
+_Dim = TypeVar("_Dim", bound=Dim)
+
+
+class KeptInput(msgspec.Struct, frozen=True):
+    """An input of the file that the config has made state. It starts from zeros."""
+
+    port: Port
+    #: For each axis, its size when a sequence starts, or the axis of the first request whose size it takes.
+    start: tuple[int | InputAxis, ...]
+
+    def first_shape(self, request: Sequence[Sequence[_Dim]]) -> tuple[int | _Dim, ...]:
+        """Given the shapes of the first request's inputs."""
+        return tuple(size if isinstance(size, int) else request[size.input][size.axis] for size in self.start)
 
 
 class Vision(msgspec.Struct, frozen=True):
@@ -152,6 +178,8 @@ class Signature(msgspec.Struct, frozen=True):
     #: Names of the state that the method reads and writes. Methods that name the same state share it.
     state: tuple[str, ...] = ()
     vision: Vision = Vision()
+    #: The end of `state`, as far as that comes from the config. The model has no initial value for these.
+    kept: tuple[KeptInput, ...] = ()
 
     def __post_init__(self) -> None:
         for ports in (self.inputs, self.outputs):

@@ -7,15 +7,16 @@ from typing import Any
 
 import msgspec
 
-from inferd.config import ModelSettings
+from inferd.config import ModelSettings, StateOutput, StateTable
 from inferd.graph.limits import MAX_RANK
-from inferd.graph.shapes import Shape
+from inferd.graph.shapes import Shape, compatible
 from inferd.modelfiles.text_proto import Message, parse_text_proto
 
 #: These need no mention in the log. A key with a dot is one inside the message before the dot.
 _HONOURED = {
     *("name", "platform", "backend", "default_model_filename", "version_policy", "max_batch_size", "parameters"),
     "dynamic_batching.max_queue_delay_microseconds",
+    "sequence_batching.state",
     *(f"input.{key}" for key in ("name", "data_type", "dims", "reshape", "format")),
     *(f"output.{key}" for key in ("name", "data_type", "dims", "reshape", "label_filename")),
 }
@@ -27,7 +28,7 @@ _REFUSED = {
     "model_operations",
     "model_repository_agents",
     "model_transaction_policy.decoupled",
-    *(f"sequence_batching.{key}" for key in ("control_input", "state", "iterative_sequence")),
+    *(f"sequence_batching.{key}" for key in ("control_input", "iterative_sequence")),
     *(f"input.{key}" for key in ("allow_ragged_batch", "is_shape_tensor", "is_non_linear_format_io")),
     *(f"output.{key}" for key in ("is_shape_tensor", "is_non_linear_format_io")),
 }
@@ -61,6 +62,8 @@ class TritonConfig(msgspec.Struct, frozen=True):
     outputs: tuple[PortConfig, ...] = ()
     parameters: dict[str, str] = {}
     ignored: tuple[str, ...] = ()
+    #: It is not among the settings, which apply at once, since it takes over together with its model.
+    state: StateTable = {}
 
     @classmethod
     def from_text(cls, content: bytes) -> "TritonConfig":
@@ -80,6 +83,12 @@ class TritonConfig(msgspec.Struct, frozen=True):
         """Whether Triton takes it as it is. If not, Triton completes it from the model's file."""
         return bool(self.inputs and self.outputs)
 
+    def completed(self, settings: ModelSettings) -> ModelSettings:
+        """The settings that a model is compiled with beside this file. The daemon's config ranks above it."""
+        return (
+            msgspec.structs.replace(settings, state=self.state) if self.state and settings.state is None else settings
+        )
+
 
 def _read(config: Message) -> TritonConfig:
     keys = _keys(config)
@@ -93,6 +102,7 @@ def _read(config: Message) -> TritonConfig:
         outputs=_ports(config, "output"),
         parameters=_parameters(config),
         ignored=tuple(sorted(keys - _HONOURED)),
+        state=_state(config, max_batch_size),
     )
 
 
@@ -132,6 +142,46 @@ def _settings(config: Message, max_batch_size: int) -> dict[str, Any]:
     except msgspec.ValidationError as error:
         raise ValueError(f"a number is out of range: {error}") from None
     return settings
+
+
+def _state(config: Message, max_batch_size: int) -> StateTable:
+    published = {_text(output, "name") for output in _messages(config, "output")}
+    table: StateTable = {}
+    for batching in _messages(config, "sequence_batching"):
+        for state in _messages(batching, "state"):
+            name, output = _text(state, "input_name"), _text(state, "output_name")
+            try:
+                if not (name and output) or "*" in name + output:
+                    raise ValueError("it needs an input_name and an output_name, with no * in them")
+                if name in table:
+                    raise ValueError("it is listed twice")
+                shape = _first_shape(state, max_batch_size)
+                table[name] = msgspec.convert(
+                    {"output": output, "shape": shape, "publish": output in published}, StateOutput
+                )
+            except ValueError as error:
+                raise ValueError(f"sequence_batching.state {name!r:.80}: {error}") from None
+    return table
+
+
+def _first_shape(state: Message, max_batch_size: int) -> tuple[int, ...] | None:
+    """Triton starts a sequence with one row and, if it is given no initial state, with 1 for each free size."""
+    dims, batch = _shape(state, "dims"), (1,) if max_batch_size else ()
+    match _messages(state, "initial_state"):
+        case [] if "dims" not in state:
+            return None
+        case []:
+            pass
+        case [initial] if _text(initial, "data_file"):
+            raise ValueError("unsupported, and Triton's answers would depend on it: initial_state.data_file")
+        case [initial] if "zero_data" in initial:
+            first = _shape(initial, "dims")
+            if None in first or not compatible(dims, first):
+                raise ValueError("the dims of its initial_state must be fixed, and fit its own")
+            dims = first
+        case _:
+            raise ValueError("it may have one initial_state, which needs zero_data")
+    return (*batch, *(1 if size is None else size for size in dims))
 
 
 def _versions(policy: Message) -> object:

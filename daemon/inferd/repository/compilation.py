@@ -29,6 +29,7 @@ async def compile_in_child(
     config: Config,
     key: Key,
     reading: Reading,
+    settings: ModelSettings,
     *,
     serving: Sources | None = None,
     earlier: Sources | None = None,
@@ -39,7 +40,7 @@ async def compile_in_child(
 
     Raises `ModelError` for a refusal, and `ProcessError` for what may pass. Fills in `reading`.
     """
-    path, settings = reading.path, config.settings_for(key[0])
+    path = reading.path
     job = _job(config, path, settings)
     job = replace(job, serving=serving, earlier=earlier, known_digests=known_digests, may_be_tuned=may_be_tuned)
     reply, descriptors = await _call(spawner, job)

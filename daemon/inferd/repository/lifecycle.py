@@ -167,7 +167,7 @@ class ModelRepository:
     def _adopt(self, config: Config) -> None:
         self.catalog.config = config
         for model in self.catalog.models():
-            settings = config.settings_for(model.name)
+            settings = model.side_files.triton.completed(config.settings_for(model.name))
             model.settings = settings.loaded_as(model.settings)
             if attempt := self.catalog.attempts.get((model.name, model.version)):
                 attempt.holds &= model.settings == settings

@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from inferd.config import ModelSettings
 from inferd.errors import reason_of
 from inferd.files import Sources
 from inferd.graph.errors import ModelError
+from inferd.modelfiles.side_files import SideFiles
 from inferd.registry import installed_drivers
 from inferd.repository import policy
 from inferd.repository.attempts import Attempt, Delay, Look, Reading
@@ -102,14 +104,19 @@ class Loader:
         self._rescan()
 
     async def _compile(
-        self, key: Key, reading: Reading, serving: Sources | None = None, earlier: Sources | None = None
+        self,
+        key: Key,
+        reading: Reading,
+        settings: ModelSettings,
+        serving: Sources | None = None,
+        earlier: Sources | None = None,
     ) -> ServedModel | None:
         """A tuned plan from the cache is passed over if it does not fit, since the plain one may."""
         snapshot = self._snapshots.get(key)
         known = frozenset(file.digest for file in snapshot.files.values()) if snapshot else frozenset[str]()
         ask = partial(
             compile_in_child,
-            *(self._spawner, self._catalog.config, key, reading),
+            *(self._spawner, self._catalog.config, key, reading, settings),
             serving=serving,
             earlier=earlier,
             known_digests=None if earlier else known,
@@ -119,6 +126,9 @@ class Loader:
             model.close()
             return await ask(may_be_tuned=False)
         return model
+
+    def _settings(self, key: Key, side_files: SideFiles) -> ModelSettings:
+        return side_files.triton.completed(self._catalog.config.settings_for(key[0]))
 
     async def _remember(self) -> None:
         if (record := self._snapshots.changed_record(self._catalog.serving_keys())) is not None:
@@ -147,7 +157,8 @@ class Loader:
         snapshot, started = self._snapshots.get(key), time.monotonic()
         try:
             assert snapshot
-            model = await self._compile(key, Reading(snapshot.model_path), earlier=snapshot.sources)
+            settings = self._settings(key, snapshot.side_files)
+            model = await self._compile(key, Reading(snapshot.model_path), settings, earlier=snapshot.sources)
             assert model
             await self._promote(model, snapshot, started, "as it was before the restart")
         except Exception as error:
@@ -176,12 +187,13 @@ class Loader:
     async def _load(self, key: Key, attempt: Attempt, last: Attempt, side: FoundSideFiles, started: float) -> bool:
         """False if it came too early. Raises what the files are refused for."""
         old = self._catalog.versions(key[0]).get(key[1])
-        is_reusable = old and old.phase is Phase.OPEN and old.settings == self._catalog.config.settings_for(key[0])
+        settings = self._settings(key, side.content)
+        is_reusable = old and old.phase is Phase.OPEN and old.settings == settings
         await self._guard.before_reading(key, attempt.path)
         attempt.stamps |= (await self._look([attempt.path])).stamps
         reading = Reading(attempt.path, attempt.stamps)
         try:
-            compiled = await self._compile(key, reading, serving=old.sources if old and is_reusable else None)
+            compiled = await self._compile(key, reading, settings, serving=old.sources if old and is_reusable else None)
         except Exception:
             if not await self._has_settled(attempt, side):
                 return False
@@ -198,7 +210,10 @@ class Loader:
             decision = await self._guard.judge(key, model, reading, side)
             if decision.may_be_early and self._is_waiting(attempt, last):
                 return False
-            if decision.snapshot and compiled:
+            held_back = decision.snapshot and decision.snapshot.side_files.triton.state != side.content.triton.state
+            if held_back and compiled and decision.objection:
+                pass  # The plan has the state of a config.pbtxt that does not take over.
+            elif decision.snapshot and compiled:
                 unused.pop_all()
                 how = "from the cache" if compiled.was_cached else "compiled"
                 await self._promote(compiled, decision.snapshot, started, how)

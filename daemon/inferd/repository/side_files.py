@@ -152,7 +152,7 @@ class DirectoryReader:
             file = self._checked(path, _parse_triton, model, found)
             triton = file.value or (self._triton[name] if name in self._missing_until else triton)
             found.fault = file.error and f"{name}/{TRITON_FILE}: {file.error}"
-            if file.stamp and (triton.inputs or triton.outputs or triton.model_filename):
+            if file.stamp and (triton.inputs or triton.outputs or triton.model_filename or triton.state):
                 found.statuses[self._shown(path)] = file.stamp
         found.content = SideFiles(self._labels_of(name, model, config, triton, found), triton)
         return found

@@ -18,6 +18,7 @@ from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.model import Model
 from inferd.machine.cpus import Topology
 from inferd.machine.memory import format_size
+from inferd.modelfiles.kept_state import keep_state
 from inferd.packed_weights import RecordedWeights
 from inferd.passes import optimize
 from inferd.planning.cache import PlanCache, cache_key, digest_of
@@ -75,6 +76,7 @@ class Compiler:
     def model(self) -> Model:
         model = read_model(self.files, evaluate)
         with _blaming_the_model():
+            model = keep_state(model, self.settings.state or {}, evaluate)
             methods = {
                 name: replace(method, graph=optimize(method.graph, self.settings.optimization, evaluate))
                 for name, method in model.methods.items()
@@ -169,7 +171,7 @@ class Compiler:
         """Only the model's own file counts here. Which others it needs is known only once it has been read."""
         name, settings = self.files.path.name, self.settings
         builds = [(name, driver.build, driver.feature_level, driver.options) for name, driver in self.drivers.items()]
-        choices = (settings.placement, settings.optimization, settings.strict_slices)
+        choices = (settings.placement, settings.optimization, settings.strict_slices, settings.state or {})
         return cache_key(name, sources.get(name), choices, builds, self.passed_over, self._untried_devices)
 
     def _with_devices_if_needed(self, make: Callable[[], _Result]) -> _Result:

@@ -16,6 +16,7 @@ from inferd.planning.footprint import activation_bytes, weight_bytes
 from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
+from inferd.runtime.initial_state import state_before
 from inferd.runtime.steps import Observer, PlanRunner, Shared, prepare_unreached
 from inferd.runtime.trials import Shapes, noise, trial_shapes, zeros
 
@@ -77,7 +78,7 @@ class Executor:
         for port, value in zip(signature.inputs, inputs, strict=True):
             port.check(value)
         self._shared.seconds = defaultdict(float)
-        before = [(state or {}).get(name, self._model.initial_state[name]) for name in signature.state]
+        before = state_before(signature, inputs, state or {}, self._model.initial_state)
         results = self._runners[method].run([*inputs, *before])
         if state is not None:
             state.update(zip(signature.state, map(np.array, results[len(signature.outputs) :]), strict=True))
@@ -142,5 +143,7 @@ class Executor:
         plan, ports = self._model.plans[method], self.description.methods[method].inputs
         reporter = Reporter(self._shared.last_shapes, self._shared.last_turns, evaluate)
         given = shapes or self.warm_shapes.get(method) or [port.max_shape or port.shape for port in ports]
-        reporter.add_plan(plan, [*given, *(tensor.shape for tensor in plan.inputs[len(ports) :])])
+        kept = [each.first_shape(given) for each in self.description.methods[method].kept]
+        variables = [tensor.shape for tensor in plan.inputs[len(ports) : len(plan.inputs) - len(kept)]]
+        reporter.add_plan(plan, [*given, *variables, *kept])
         return reporter
