@@ -191,12 +191,11 @@ def test_a_request_waits_for_its_batch_to_fill_but_no_longer_than_it_may(tmp_pat
 
 def test_a_model_whose_rows_are_not_independent_is_never_batched(models, tmp_path):
     node = helper.make_node
-    over_time = [node("CumSum", ["x", "zero"], ["sums"]), node("Softmax", ["sums"], ["y"])]
+    over_time = [node("CumSum", ["x", "zero"], ["sums"], "so_far"), node("Softmax", ["sums"], ["y"])]
     cases = {
-        "mixes": ([node("Softmax", ["x"], ["y"], axis=0)], ["n", 3], "a row of its output 'y' depends on"),
-        "timed": (over_time, ["time", "width"], "a row of its output 'y' depends on"),
-        "mute": (over_time, ["time", 1], "it gives one answer to all invented input"),
-        "sums": ([node("ReduceSum", ["x"], ["y"])], ["n", 3], "its output 'y' does not have one row"),
+        "mixes": ([node("Softmax", ["x"], ["y"], axis=0)], ["n", 3], "the operation softmax"),
+        "timed": (over_time, ["time", 1], "the operation cumulative_sum in node 'so_far' works across the rows"),
+        "turned": ([node("Transpose", ["x"], ["y"])], ["n", 3], "its output 'y' does not have one row"),
         "fixed": ([node("Relu", ["x"], ["y"])], [1, 3], "the first dimension of each input must be free"),
     }
     for name, (nodes, shape, _) in cases.items():

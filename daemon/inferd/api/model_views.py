@@ -28,8 +28,8 @@ def metadata(catalog: Catalog, name: str, model: ServedModel, method: str) -> di
 
 def max_batch_size(model: ServedModel, method: str, interface: Interface) -> int:
     """0 unless the first axis of every tensor is a batch."""
-    if model.batching.get(method, "") is None and has_free_first_axes(interface.signature):
-        return model.settings.max_batch
+    if model.most_rows(method) > 1 and has_free_first_axes(interface.signature):
+        return model.most_rows(method)
     return interface.max_batch_size
 
 
@@ -52,7 +52,7 @@ def configuration(name: str, model: ServedModel, method: str) -> dict[str, objec
     }
     if signature.state:
         view["sequence_batching"] = {"max_sequence_idle_microseconds": round(settings.sequence_timeout * 1e6)}
-    elif model.batching.get(method, "") is None:
+    elif model.most_rows(method) > 1:
         view["dynamic_batching"] = {"max_queue_delay_microseconds": round(settings.batch_delay * 1e6)}
     return view
 

@@ -89,6 +89,15 @@ class CpuLimits(msgspec.Struct, frozen=True):
         return min(widest, self.threads or widest)
 
 
+class Batching(msgspec.Struct, frozen=True):
+    """What has been proved of joining a method's requests along their first axis."""
+
+    #: Up to so many rows, a joined run gives each request the answer that it would get alone.
+    most_rows: int = 1
+    #: Why requests may not be joined, if that is so.
+    obstacle: str | None = None
+
+
 class Description(msgspec.Struct, frozen=True):
     """All that the front knows of a model."""
 
@@ -108,6 +117,8 @@ class Description(msgspec.Struct, frozen=True):
     tuning: Literal["none", "due", "done"] = "none"
     #: If so, a tuned plan gives the same bits as the first one.
     is_statically_quantized: bool = False
+    #: By method.
+    batching: dict[str, Batching] = {}
 
     @property
     def has_state(self) -> bool:

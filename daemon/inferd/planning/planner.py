@@ -10,6 +10,7 @@ from inferd.config import ModelSettings
 from inferd.driver import CpuOptions, Driver
 from inferd.graph import Graph, Node
 from inferd.graph.model import Model
+from inferd.planning.batching import prove_batching
 from inferd.planning.partition import NoDriverError, Refusals, partition
 from inferd.planning.plan import CompiledModel, CpuLimits, Description
 from inferd.planning.slices import Slicer
@@ -57,6 +58,7 @@ def plan_model(
         drivers=tuple(filter(used.__contains__, drivers)),
         needs_device=needs_device,
         is_statically_quantized=model.is_statically_quantized,
+        batching={name: prove_batching(method) for name, method in model.methods.items()},
     )
     if not needs_device and any(step.driver and drivers[step.driver].can_tune(step.graph) for step in steps):
         description = replace(description, tuning="due")

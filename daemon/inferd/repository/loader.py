@@ -268,9 +268,9 @@ class Loader:
         for driver, why in model.description.passed_over.items():
             level = logging.WARNING if driver in installed_drivers() else logging.DEBUG
             _logger.log(level, "%s: planned without the driver %s: %s", model.name, driver, why)
-        for method, why_not in model.batching.items():
-            if why_not:
-                _logger.warning("%s: requests for %s are not batched: %s", model.name, method, why_not)
+        for method, batching in model.description.batching.items():
+            if batching.obstacle and model.settings.max_batch > 1:
+                _logger.warning("%s: requests for %s are not batched: %s", model.name, method, batching.obstacle)
 
     def _refuse(self, key: Key, attempt: Attempt, last: Attempt, error: Exception, started: float) -> None:
         attempt.refusal = reason_of(error)

@@ -135,12 +135,6 @@ class Load(Message, frozen=True):
     cpus: tuple[int, ...]
     #: By method, for the warm-up.
     likely_shapes: dict[str, list[tuple[int, ...]]]
-    try_batches: bool
-
-
-class Loaded(Message, frozen=True):
-    #: By method, if that was asked: None if its requests may be joined, or else why not.
-    batching: dict[str, str | None]
 
 
 class Unload(Message, frozen=True):
@@ -207,5 +201,5 @@ class Failed(Message, frozen=True):
 
 _WithCompiler = Compile | Compiled | Placed | Unchanged | Refused
 _ToWorker = Attach | Ping | Load | Unload | Forget | Infer | Check | Explain
-_FromWorker = Loaded | Inferred | Explained | Done | Failed
+_FromWorker = Inferred | Explained | Done | Failed
 AnyMessage = _WithCompiler | _ToWorker | _FromWorker

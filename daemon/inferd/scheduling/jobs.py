@@ -75,9 +75,9 @@ class Job(Ticket):
             return job
         if settings.queue == "newest":
             job.stream = (request.method, sequence and sequence.id)
-        if model.batching.get(request.method, "") is None and len(rows := {x.shape[0] for x in request.inputs}) == 1:
+        if (most_rows := model.most_rows(request.method)) > 1 and (rows := _rows_to_join(request)):
             kind = (request.method, *(value.shape[1:] for value in request.inputs))
-            job.batchable = Batchable(kind, rows.pop(), settings.max_batch, request.arrived + settings.batch_delay)
+            job.batchable = Batchable(kind, rows, most_rows, request.arrived + settings.batch_delay)
         elif (
             (most := _BUNDLE_SECONDS // model.last_seconds.get(request.method, math.inf)) > 1
             and not model.offload.twin
@@ -98,6 +98,12 @@ class Job(Ticket):
     def fail(self, error: Exception) -> None:
         if not self.outcome.done():
             self.outcome.set_exception(error)
+
+
+def _rows_to_join(request: Request) -> int | None:
+    """None for a request that the proof does not cover: its inputs differ in their rows, or one is empty."""
+    rows, *others = {value.shape[0] for value in request.inputs}
+    return None if others or any(0 in value.shape for value in request.inputs) else rows
 
 
 def joined_inputs(batch: Sequence[Job]) -> Sequence[Pieces]:

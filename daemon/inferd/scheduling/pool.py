@@ -177,14 +177,13 @@ class WorkerPool:
         """The task raises a failure only if there is no `on_failure` to take it."""
         threads = model.description.cpu_limits.most_threads(self._cores.topology)
         cpus = self._cores.topology.within(model.description.cpu_limits.cpus)[0]
-        try_batches = model.settings.max_batch > 1 and not model.batching
         cache = messages.CacheFolder.of(self.config)
-        request = messages.Load(model.id, model.settings, cache, threads, cpus, model.last_shapes, try_batches)
+        request = messages.Load(model.id, model.settings, cache, threads, cpus, model.last_shapes)
 
         async def load() -> None:
             try:
                 seconds = self.config.repository.compile_timeout
-                model.batching |= (await worker.call(request, messages.Loaded, seconds, [model.descriptor])).batching
+                await worker.call(request, messages.Done, seconds, [model.descriptor])
             except ProcessError as error:
                 worker.models.pop(model, None)
                 if not on_failure:

@@ -50,8 +50,6 @@ class ServedModel:
     last_shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
     #: By method: about how long such a request runs.
     last_seconds: dict[str, float] = field(default_factory=dict)
-    #: By method, if batches were asked for: None if it can have them, or else why not.
-    batching: dict[str, str | None] = field(default_factory=dict)
     crashes: CrashRecord = field(default_factory=CrashRecord)
     #: For loading it in further workers.
     back_off: BackOff = field(default_factory=BackOff)
@@ -73,6 +71,10 @@ class ServedModel:
         shown = self.offload.shown
         return self.offload.twin if self.offload.twin and shown and shown.cause.is_in_favour else self
 
+    def most_rows(self, method: str) -> int:
+        """Of a batch. It is 1 if requests are not joined."""
+        return min(self.settings.max_batch, self.description.batching[method].most_rows)
+
     def set_side_files(self, side_files: SideFiles) -> None:
         """`config.pbtxt` describes the default method. Raises `ModelError` if it rules the model out."""
         default = self.description.method(None)
@@ -83,7 +85,7 @@ class ServedModel:
         self.side_files = side_files
 
     def make_twin(self, description: Description, descriptor: int) -> "ServedModel":
-        """It has the same id, and shares what is learned about shapes and batches."""
+        """It has the same id, and shares what is learned about shapes."""
         return replace(
             self, description=description, descriptor=descriptor, phase=Phase.NEW, back_off=BackOff(), offload=Offload()
         )

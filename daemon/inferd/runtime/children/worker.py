@@ -19,7 +19,6 @@ from inferd.machine.cpus import confine_process
 from inferd.machine.memory import trim_heap
 from inferd.planning.plan_file import MappedPlan
 from inferd.runtime import messages
-from inferd.runtime.batching import why_not_batched
 from inferd.runtime.channel import Channel
 from inferd.runtime.executor import Executor, State
 from inferd.runtime.shared_memory import TensorBuffer
@@ -51,7 +50,7 @@ class _Worker:
                 (executor := self._models[model].executor).try_out(method, self._inputs.read(inputs), is_checked=True)
                 return messages.Inferred([], dict(executor.seconds))
             case messages.Load():
-                return self._load(request, descriptors)
+                self._load(request, descriptors)
             case messages.Explain(model, method, shapes):
                 return messages.Explained(self._models[model].executor.report(method, shapes))
             case messages.Forget(model, sequence) if model in self._models:
@@ -72,7 +71,7 @@ class _Worker:
             model.plan.release_constants()
             trim_heap()
 
-    def _load(self, request: messages.Load, descriptors: list[int]) -> messages.Loaded:
+    def _load(self, request: messages.Load, descriptors: list[int]) -> None:
         if not descriptors:  # the kernel drops those that the receiver has no room for
             raise InferdError("the worker has too many open files")
         self._move_to(request.cpus)
@@ -83,10 +82,7 @@ class _Worker:
         executor = Executor(plan.model, request.settings, request.max_threads, request.cache.open())
         executor.host.threads = 1  # other workers may be serving
         executor.warm_up(request.likely_shapes)
-        methods = executor.description.methods if request.try_batches else ()
-        reply = messages.Loaded({method: why_not_batched(executor, method) for method in methods})
         self._models[request.model] = _Model(plan, executor)
-        return reply
 
     def _infer(self, request: messages.Infer) -> messages.Inferred:
         model, turn, state = self._models[request.model], request.turn, None
