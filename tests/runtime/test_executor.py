@@ -19,7 +19,7 @@ from support.models import assert_close, load, model_file, recorded_cases
     [
         ("pte_free_dimensions", [np.full((1, 2), 12)], "index 12 is out of range for a size of 12"),
         ("pte_free_dimensions", [np.full((1, 2), -1)], "index -1 is out of range"),
-        ("pte_free_dimensions", [np.zeros((4, 2), int)], r"at most \[3, 10\], got \[4, 2\]"),
+        ("pte_free_dimensions", [np.zeros((4, 2), int)], "input_0: axis 0 is 4, and this model takes at most 3"),
         ("pte_free_dimensions", [np.zeros((1, 2), np.int32)], "expected int64, got int32"),
         ("pte_free_dimensions", [np.zeros((1, 0), int)], "index -1 is out of range for a size of 0"),
         ("pte_scalar_input", [np.zeros(3, np.float32), np.array(4)], "exported for 3 only, got 4"),

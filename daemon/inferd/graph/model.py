@@ -114,11 +114,10 @@ class Port(msgspec.Struct, frozen=True):
             raise OperandError(
                 f"input '{self.name}': expected shape {self.published_shape}, got {format_shape(shape)}{hint}"
             )
-        if self.max_shape and any(size > most for size, most in zip(shape, self.max_shape, strict=True)):
-            raise OperandError(
-                f"input '{self.name}': expected a shape of at most {format_shape(self.max_shape)}, "
-                f"got {format_shape(shape)}"
-            )
+        for axis, most in enumerate(self.max_shape or ()):
+            if shape[axis] > most:
+                name = self.axis_name(axis)
+                raise OperandError(f"{self.name}: {name} is {shape[axis]}, and this model takes at most {most}")
 
 
 class InputAxis(msgspec.Struct, frozen=True, array_like=True):

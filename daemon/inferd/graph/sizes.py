@@ -13,6 +13,7 @@ import operator
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -279,6 +280,35 @@ def evaluate(expressions: Iterable[SymInt], symbols: Mapping[Symbol, int]) -> li
         elif isinstance(atom, Symbol):
             values[atom] = symbols[atom]
     return [value_of(x) for x in expressions]
+
+
+def substitute(expressions: Iterable[SymInt], symbols: Mapping[Symbol, SymInt]) -> list[SymInt]:
+    """With something else in each symbol's place, and simplified by its bounds. Exact wherever broadcasts are valid."""
+    expressions = list(expressions)
+    values: dict[Atom, SymInt] = {}
+
+    def value_of(x: SymInt) -> SymInt:
+        return sum(product([k, *(values[atom] for atom in atoms)]) for atoms, k in _terms(x).items())
+
+    for atom in atoms_in(expressions):
+        if isinstance(atom, Call):
+            make = _CONSTRUCTORS.get(atom.function) or partial(real_call, atom.function)
+            values[atom] = make(*map(value_of, atom.operands))
+        elif isinstance(atom, Symbol):
+            values[atom] = symbols[atom]
+    return [value_of(x) for x in expressions]
+
+
+_CONSTRUCTORS: dict[Function, Callable[..., SymInt]] = {
+    Function.MULTIPLY: operator.mul,
+    Function.FLOOR_DIVIDE: floor_divide,
+    Function.MINIMUM: minimum,
+    Function.MAXIMUM: maximum,
+    Function.BROADCAST: lambda *sizes: next((size for size in sizes if bounds(size)[0] > 1), None) or broadcast(sizes),
+    Function.IS_ZERO: lambda x: equal(x, 0),
+    Function.IS_NEGATIVE: lambda x: less(x, 0),
+    Function.SELECT: select,
+}
 
 
 def _real(bits: int) -> np.float64:

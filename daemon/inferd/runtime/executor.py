@@ -17,6 +17,7 @@ from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.initial_state import state_before
+from inferd.runtime.rejections import SizeRules
 from inferd.runtime.steps import Observer, PlanRunner, Shared, prepare_unreached
 from inferd.runtime.trials import Shapes, noise, trial_shapes, zeros
 
@@ -51,6 +52,7 @@ class Executor:
         #: By method: the input shapes that its warm-up succeeded with.
         self.warm_shapes: dict[str, Shapes] = {}
         self._model, self._settings = model, settings
+        self._size_rules: dict[str, SizeRules] = {}
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
         self._shared = Shared(drivers, settings.max_shapes, observer)
         self._runners = {name: PlanRunner(plan, self._shared) for name, plan in model.plans.items()}
@@ -79,10 +81,21 @@ class Executor:
             port.check(value)
         self._shared.seconds = defaultdict(float)
         before = state_before(signature, inputs, state or {}, self._model.initial_state)
-        results = self._runners[method].run([*inputs, *before])
+        try:
+            results = self._runners[method].run([*inputs, *before])
+        except OperandError as error:
+            raise self._explained(error, method, [x.shape for x in (*inputs, *before)]) from None
         if state is not None:
             state.update(zip(signature.state, map(np.array, results[len(signature.outputs) :]), strict=True))
         return results[: len(signature.outputs)]
+
+    def _explained(self, error: OperandError, method: str, shapes: Shapes) -> OperandError:
+        if self._shared.turns_left < math.inf:  # nobody reads why invented input was rejected
+            return error
+        if method not in self._size_rules:
+            self._size_rules[method] = SizeRules(self.description.methods[method], self._model.plans[method])
+        reason = self._size_rules[method].why_rejected(shapes)
+        return OperandError(reason) if reason else error
 
     def try_out(self, method: str, inputs: Sequence[Array], is_checked: bool = False) -> list[Array]:
         """`run`, for input that no client waits on. A checked run raises `WrongResultError` if a device is wrong."""
