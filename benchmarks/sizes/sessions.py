@@ -31,8 +31,7 @@ class Session:
 def _settings(work: Work) -> Any:
     from inferd.config import ModelSettings
 
-    given: dict[str, Any] = {"state": dict(work.state)} if work.state else {}
-    return ModelSettings(**given)
+    return ModelSettings(state=dict(work.state))
 
 
 def write_plan(work: Work, path: Path) -> None:
