@@ -94,6 +94,9 @@ class Host:
     #: Whether tuning must leave every result as it is, bit for bit. That holds in a statically quantised model, where
     #: the last bit of a float can decide a rounding, and later layers spread that step.
     is_bit_exact: bool = False
+    #: A run on invented input sets this. A driver that handles data-dependent shapes raises `MemoryError` rather than
+    #: make a larger tensor of such a shape.
+    most_tensor_bytes: int | None = None
 
 
 class Finding(NamedTuple):

@@ -6,8 +6,9 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from inferd.driver import Driver, DriverOptions, Executable
+from inferd.driver import Driver, DriverOptions, Executable, Host
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, Node, OperandError, Tensor, ops
+from inferd.graph.shapes import least_count
 from inferd_reference import decoding, elementwise, layers, movement, numeric, reductions, searching, trees  # noqa: F401 (they fill the table)
 from inferd_reference.kernel import KERNELS
 
@@ -26,17 +27,17 @@ class ReferenceDriver(Driver[DriverOptions]):
         return [None] * len(graph.nodes)
 
     def prepare(self, graph: Graph) -> Executable:
-        return _Interpreter(graph)
+        return _Interpreter(graph, self.host)
 
 
 class _Interpreter(Executable):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, host: Host) -> None:
         self._graph = graph
         self._constants = {tensor: tensor.value for tensor in graph.use_counts if tensor.is_constant}
         last_readers = {tensor: node for node in graph.nodes for tensor in node.inputs}
         kept = set(graph.outputs)
         self._program = [
-            (node, _step(node), {tensor for tensor in node.inputs if last_readers[tensor] is node} - kept)
+            (node, _step(node, host), {tensor for tensor in node.inputs if last_readers[tensor] is node} - kept)
             for node in graph.nodes
         ]
 
@@ -54,10 +55,10 @@ class _Interpreter(Executable):
         return [values[tensor] for tensor in self._graph.outputs]
 
 
-def _step(node: Node) -> _Step:
+def _step(node: Node, host: Host) -> _Step:
     op = node.op
     if isinstance(op, ops.ControlFlow):
-        return partial(op.run, bodies=[_Interpreter(body).run for body in node.bodies], outputs=node.outputs)
+        return partial(op.run, bodies=[_Interpreter(body, host).run for body in node.bodies], outputs=node.outputs)
     if isinstance(op, ops.Pad) and (quantization := node.output.quantization):
         stored = quantization.quantize(np.array(op.value, np.float32), node.output.dtype)
         op = msgspec.structs.replace(op, value=int(stored))
@@ -72,7 +73,13 @@ def _step(node: Node) -> _Step:
     def step(operands: Sequence[Array]) -> Sequence[Array]:
         if unresolved:
             # The shape rule has not seen these shapes yet, and NumPy would accept some that it rejects.
-            op.infer(*(Tensor.constant(a, t.quantization) for a, t in zip(operands, node.inputs, strict=True))).check()
+            inferred = op.infer(
+                *(Tensor.constant(a, t.quantization) for a, t in zip(operands, node.inputs, strict=True))
+            )
+            inferred.check()
+            most = host.most_tensor_bytes
+            if most is not None and least_count(inferred.shape) * inferred.dtype.numpy.itemsize > most:
+                raise MemoryError
         if on_stored:
             return (np.asarray(kernel(*operands)),)
         result = kernel(*map(_decode, operands, node.inputs))

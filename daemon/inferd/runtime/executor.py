@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from inferd.registry import evaluate, open_driver
 from inferd.runtime.initial_state import state_before
 from inferd.runtime.rejections import SizeRules
 from inferd.runtime.steps import Observer, PlanRunner, Shared, prepare_unreached
-from inferd.runtime.trials import Shapes, noise, trial_shapes, zeros
+from inferd.runtime.trials import Allowance, Shapes, noise, trial_shapes, trials, zeros
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
 State = dict[str, Array]
@@ -83,27 +82,34 @@ class Executor:
         before = state_before(signature, inputs, state or {}, self._model.initial_state)
         try:
             results = self._runners[method].run([*inputs, *before])
-        except OperandError as error:
-            raise self._explained(error, method, [x.shape for x in (*inputs, *before)]) from None
+        except OperandError:
+            is_trial = self._shared.turns_left < math.inf  # Few read why invented input was rejected.
+            if not is_trial and (reason := self.why_rejected(method, inputs, state)):
+                raise OperandError(reason) from None
+            raise
         if state is not None:
             state.update(zip(signature.state, map(np.array, results[len(signature.outputs) :]), strict=True))
         return results[: len(signature.outputs)]
 
-    def _explained(self, error: OperandError, method: str, shapes: Shapes) -> OperandError:
-        if self._shared.turns_left < math.inf:  # nobody reads why invented input was rejected
-            return error
+    def why_rejected(self, method: str, inputs: Sequence[Array], state: State | None = None) -> str | None:
+        """In the words of the model's file, if the sizes are at fault."""
+        signature = self.description.methods[method]
         if method not in self._size_rules:
-            self._size_rules[method] = SizeRules(self.description.methods[method], self._model.plans[method])
-        reason = self._size_rules[method].why_rejected(shapes)
-        return OperandError(reason) if reason else error
+            self._size_rules[method] = SizeRules(signature, self._model.plans[method])
+        before = state_before(signature, inputs, state or {}, self._model.initial_state)
+        return self._size_rules[method].why_rejected([x.shape for x in (*inputs, *before)])
 
-    def try_out(self, method: str, inputs: Sequence[Array], is_checked: bool = False) -> list[Array]:
+    def try_out(
+        self, method: str, inputs: Sequence[Array], is_checked: bool = False, allowance: Allowance | None = None
+    ) -> list[Array]:
         """`run`, for input that no client waits on. A checked run raises `WrongResultError` if a device is wrong."""
         self._shared.turns_left, self._shared.is_checked = _TRIAL_TURNS, is_checked
+        self._shared.allowance, self.host.most_tensor_bytes = allowance, allowance.for_one_tensor if allowance else None
         try:
             return self.run(method, inputs)
         finally:
             self._shared.turns_left, self._shared.is_checked = math.inf, False
+            self._shared.allowance, self.host.most_tensor_bytes = None, None
 
     def check_on_noise(self) -> None:
         """Each method, at the two smallest invented sizes that it takes, since a size of 1 hides much."""
@@ -112,26 +118,24 @@ class Executor:
             for shapes in trial_shapes(signature.inputs):
                 if checked < 2:
                     with suppress(OperandError, MemoryError):
-                        self.try_out(name, noise(signature.inputs, shapes, 0), is_checked=True)
+                        self.try_out(name, noise(signature.inputs, shapes, 0), is_checked=True, allowance=Allowance())
                         checked += 1
 
     def accepted_noise(self, method: str, likely: Shapes | None = None) -> list[Array] | None:
         """Invented input that the method takes: at the `likely` shapes, or else as large as is tried."""
         ports = self.description.methods[method].inputs
-        for shapes in chain([] if likely is None else [likely], reversed([*trial_shapes(ports)])):
+        for shapes, allowance in trials(ports, likely, largest_first=True):
             with suppress(OperandError, MemoryError):
-                self.try_out(method, inputs := noise(ports, shapes, 0))
+                self.try_out(method, inputs := noise(ports, shapes, 0), allowance=allowance)
                 return inputs
         return None
 
     def warm_up(self, likely: Mapping[str, Shapes] | None = None, largest_first: bool = False) -> None:
         """Run each method once on zeros, at the `likely` shapes if it takes them. A valid model may reject them all."""
         for name, signature in self.description.methods.items():
-            hints = [likely[name]] if likely and name in likely and len(likely[name]) == len(signature.inputs) else []
-            invented = list(trial_shapes(signature.inputs))
-            for shapes in chain(hints, reversed(invented) if largest_first else invented):
+            for shapes, allowance in trials(signature.inputs, (likely or {}).get(name), largest_first):
                 with suppress(OperandError, MemoryError):
-                    self.try_out(name, zeros(signature.inputs, shapes))
+                    self.try_out(name, zeros(signature.inputs, shapes), allowance=allowance)
                     self.warm_shapes[name] = shapes
                     break
 

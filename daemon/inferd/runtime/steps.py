@@ -18,7 +18,7 @@ from inferd.planning.plan import Plan, Step
 from inferd.planning.shapes import specialize
 from inferd.registry import REFERENCE, evaluate, run_on_reference
 from inferd.runtime.checking import Expectation, MismatchError
-from inferd.runtime.trials import trial_shapes
+from inferd.runtime.trials import Allowance, trial_shapes
 
 #: The activations of the shapes that one step stays prepared for. Large images of many sizes would fill a board.
 _MOST_PREPARED_BYTES = 128 * 2**20
@@ -56,6 +56,8 @@ class Shared:
     last_turns: dict[Step, int] = field(default_factory=dict)
     #: For all loops together, in the run that is going on.
     turns_left: float = math.inf
+    #: For the run that is going on, if its sizes are invented.
+    allowance: Allowance | None = None
     #: Whether the run that is going on has each step of a device computed by the CPU too.
     is_checked: bool = False
     #: How many have been made.
@@ -105,7 +107,8 @@ def prepare_unreached(plan: Plan, shared: Shared) -> None:
         ports = [Port.of("", tensor) for tensor in step.graph.inputs]
         for shapes in trial_shapes(ports) if step.driver and has_layers else ():
             if step not in shared.prepared:
-                with suppress(OperandError, DriverError):  # the shapes may be ones that never come
+                with suppress(OperandError, DriverError, MemoryError):  # the shapes may be ones that never come
+                    Allowance().charge(step.graph, shapes)
                     _Preparation(step, shapes, shared)
 
 
@@ -156,6 +159,8 @@ class _DriverStep:
         return (self._only or self._prepared_for(shapes)).run_turns(inputs, turns)
 
     def _prepared_for(self, shapes: tuple[Shape, ...]) -> "_Preparation":
+        if self._shared.allowance:
+            self._shared.allowance.charge(self._step.graph, shapes)
         if shapes in self._recent:
             self._recent.move_to_end(shapes)
         else:
