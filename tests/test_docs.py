@@ -41,6 +41,7 @@ def test_the_config_page_is_current_and_has_every_key_of_the_schema():
     known = {
         *dotted_keys(),
         "models.NAME.labels",
+        "models.NAME.state",
         *(f"models.NAME.image.{key}" for key in ImageSettings.__struct_fields__),
     }
     assert shown - known == {"models.NAME.priority", "models.NAME.queue", "models.NAME.options.xnnpack.threads"}
