@@ -36,7 +36,7 @@ def unless_zero(x):
 TRACED = {
     "through a scalar selection": lambda x, y: unless_zero(x),
     "through layers": lambda x, y: shape(heavy(x)),
-    "through a reshape": lambda x, y: shape(heavy(x).reshape([2, -1, x.builder.size(x.tensor, 0)])),
+    "through a reshape": lambda x, y: shape(heavy(x).reshape([2, -1, 3])),
     "through a range": lambda x, y: shape(Expr(x.builder, 0).add(ops.Range(), shape(heavy(x)).take(0, 1), 1)),
     "through a selection": lambda x, y: shape(x.take(0, 0).add(ops.Broadcast(), expanded(x, y))),
 }

@@ -16,7 +16,8 @@ FORMULAS = [
     lambda a, b: (a - 3) // 2 + a // (b + 1),
     lambda a, b: sizes.minimum(a, b) * sizes.maximum(a, 2),
     lambda a, b: sizes.select(sizes.less(a, b), a, 7) + sizes.equal(a, 2),
-    lambda a, b: sizes.broadcast([a, b]),
+    lambda a, b: sizes.broadcast([a, sizes.select(sizes.less(b, 2), 1, a)]),
+    lambda a, b: sizes.select(b, a // b, 3),
 ]
 
 

@@ -52,8 +52,15 @@ class Function(enum.StrEnum):
     REAL_CEIL = "real_ceil"
 
 
+#: Which way each bends.
+_BENDS = {Function.MINIMUM: -1, Function.MAXIMUM: 1}
+
+
 class Atom:
-    """Equal only to itself. Its value lies between `low` and `high`, and its operands have lower serials."""
+    """Equal only to itself. Its value lies between `low` and `high`, and its operands have lower serials.
+
+    The owner of its symbols may narrow the bounds. Expressions made from then on hold only within the new ones.
+    """
 
     __slots__ = ("__weakref__", "high", "low", "serial")
 
@@ -93,18 +100,23 @@ Monomial = tuple[Atom, ...]
 class Expression:
     """Immutable, and never a constant: arithmetic that leaves no atom gives an `int`."""
 
-    __slots__ = ("_hash", "high", "low", "terms")
+    __slots__ = ("_hash", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
-        ranges = [_range_of_term(monomial, factor) for monomial, factor in terms.items()]
-        self.low: int = sum(low for low, _ in ranges)
-        self.high: int = sum(high for _, high in ranges)
 
     @classmethod
     def of(cls, atom: Atom) -> Expression:
         return cls({(atom,): 1})
+
+    @property
+    def low(self) -> int:
+        return bounds(self)[0]
+
+    @property
+    def high(self) -> int:
+        return bounds(self)[1]
 
     @property
     def atom(self) -> Atom | None:
@@ -122,7 +134,10 @@ class Expression:
         return isinstance(other, Expression) and self._hash == other._hash and self.terms == other.terms
 
     def __add__(self, other: SymInt) -> SymInt:
-        return self if other == 0 else _total([*self.terms.items(), *_terms(other).items()])
+        if other == 0:
+            return self
+        total = _total([*self.terms.items(), *_terms(other).items()])
+        return total if isinstance(other, int) else _without_opposite_bends(total)
 
     def __neg__(self) -> SymInt:
         return self * -1
@@ -164,7 +179,13 @@ _calls: WeakValueDictionary[tuple[Function, tuple[SymInt, ...]], Call] = WeakVal
 
 
 def bounds(x: SymInt) -> tuple[int, int]:
-    return (x, x) if isinstance(x, int) else (x.low, x.high)
+    if isinstance(x, int):
+        return x, x
+    low = high = 0
+    for monomial, factor in x.terms.items():
+        least, most = _range_of_term(monomial, factor)
+        low, high = low + least, high + most
+    return (max(low, _least_of_rising(x, low)) if low < 0 else low), high
 
 
 def product(factors: Iterable[SymInt]) -> SymInt:
@@ -187,7 +208,7 @@ def floor_divide(x: SymInt, divisor: SymInt) -> SymInt:
         return divisor and x // divisor
     if divisor < 0:
         return floor_divide(-x, -divisor)
-    whole = _total((atoms, k // divisor) for atoms, k in x.terms.items() if k % divisor == 0)
+    whole = _total((atoms, k // divisor) for atoms, k in x.terms.items() if k % divisor == 0 or not atoms)
     rest = x - whole * divisor
     low, high = (end // divisor for end in bounds(rest))
     return whole + _call(Function.FLOOR_DIVIDE, (rest, divisor), low, high)
@@ -209,7 +230,7 @@ def maximum(a: SymInt, b: SymInt) -> SymInt:
 
 def broadcast(sizes: Iterable[SymInt]) -> SymInt:
     """It holds only where those that are not 1 are equal."""
-    parts = {part for size in sizes for part in _broadcast_parts(size)} - {1}
+    parts = {part for size in sizes for part in broadcast_parts(size)} - {1}
     fixed = [part for part in parts if isinstance(part, int)]
     if fixed or len(parts) < 2:
         return fixed[0] if fixed else next(iter(parts), 1)
@@ -220,8 +241,14 @@ def equal(a: SymInt, b: SymInt) -> SymInt:
     difference = a - b
     if isinstance(difference, int):
         return int(difference == 0)
-    if not difference.low <= 0 <= difference.high:
+    low, high = bounds(difference)
+    if not low <= 0 <= high:
         return 0
+    if high - low == 1:
+        return 1 - difference if low == 0 else 1 + difference
+    if len(difference.terms) == 1:  # a product is 0 if a factor is
+        factors = {atom for atoms in difference.terms for atom in atoms if atom.low <= 0 <= atom.high}
+        difference = Expression({tuple(sorted(factors, key=_serial)): 1})
     is_positive = difference.terms[max(difference.terms, key=_rank)] > 0
     return _call(Function.IS_ZERO, (difference if is_positive else -difference,), 0, 1)
 
@@ -238,6 +265,14 @@ def at_least(a: SymInt, b: SymInt) -> SymInt:
 def select(condition: SymInt, if_true: SymInt, if_false: SymInt) -> SymInt:
     if isinstance(condition, int) or if_true == if_false:
         return if_true if condition else if_false
+    if condition.terms.get(()) == 1 and bounds(condition) == (0, 1) and len(condition.terms) == 2:
+        condition, if_true, if_false = 1 - condition, if_false, if_true
+    test = condition.atom if isinstance(condition, Expression) else None
+    if isinstance(test, Call) and test.function is Function.IS_ZERO:
+        (tested,) = test.operands
+        # Where that is 0, so are its multiples, and then both choices are equal.
+        if isinstance(tested, Expression) and _exact_quotient(if_false - if_true, tested) is not None:
+            return if_false
     lows, highs = zip(bounds(if_true), bounds(if_false), strict=True)
     return _call(Function.SELECT, (condition, if_true, if_false), min(lows), max(highs))
 
@@ -401,7 +436,42 @@ def _exact_quotient(x: SymInt, divisor: Expression) -> SymInt | None:
     return None
 
 
-def _broadcast_parts(size: SymInt) -> tuple[SymInt, ...]:
+def _without_opposite_bends(x: SymInt) -> SymInt:
+    """Minima and maxima that bend at the same place may add up to a straight line, as `min(a, b) + max(a, b)` does."""
+    groups: dict[frozenset[SymInt], list[tuple[Call, int]]] = defaultdict(list)
+    extremes = [(atoms[0], k) for atoms, k in _terms(x).items() if len(atoms) == 1]
+    bends = [(atom, k) for atom, k in extremes if isinstance(atom, Call) and atom.function in _BENDS]
+    for atom, k in bends if len(bends) > 1 else ():
+        gap = _plain_sum(atom.operands[0], -atom.operands[1])
+        groups[frozenset((gap, -gap))].append((atom, k))
+    for group in groups.values():
+        if sum(_BENDS[atom.function] * k for atom, k in group) == 0:
+            # Each is the mean of its operands, plus or minus half of their distance. The distances cancel.
+            doubled = _plain_sum(*(k * operand for atom, k in group for operand in atom.operands))
+            halved = _total((atoms, k // 2) for atoms, k in _terms(doubled).items())
+            x = _plain_sum(x, halved, _total(((atom,), -k) for atom, k in group))
+    return x
+
+
+def _plain_sum(*parts: SymInt) -> SymInt:
+    return _total(term for part in parts for term in _terms(part).items())
+
+
+def _least_of_rising(x: Expression, otherwise: int) -> int:
+    """A quadratic that only rises from its atoms' lower bounds is least there, as `2 * a * a - a` is from 1 on."""
+    if max(map(len, x.terms)) != 2 or any(k < 0 for atoms, k in x.terms.items() if len(atoms) == 2):
+        return otherwise
+    slopes: dict[Atom, int] = defaultdict(int)
+    for atoms, k in x.terms.items():
+        for at, atom in enumerate(atoms):
+            slopes[atom] += k * (atoms[1 - at].low if len(atoms) == 2 else 1)
+    if min(slopes.values()) < 0:
+        return otherwise
+    return sum(k * math.prod(atom.low for atom in atoms) for atoms, k in x.terms.items())
+
+
+def broadcast_parts(size: SymInt) -> tuple[SymInt, ...]:
+    """The sizes that were broadcast to give this one, or else itself."""
     atom = size.atom if isinstance(size, Expression) else None
     return atom.operands if isinstance(atom, Call) and atom.function is Function.BROADCAST else (size,)
 

@@ -112,6 +112,8 @@ class SymbolicShapes:
 
     def is_negative(self, x: SymInt) -> SymInt:
         """It also knows that no tensor's size is negative."""
+        if isinstance(x, int):
+            return int(x < 0)
         return 0 if x in self._natural else sizes.less(x, 0)
 
     def _symbol(self, origin: Origin) -> Expression:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from inferd.graph import ops, sizes
 from inferd.graph.graph import Node
+from inferd.graph.limits import MAX_ELEMENTS
 from inferd.graph.sizes import SymInt, at_least, equal, less, maximum, minimum, select
 from inferd.graph.tensor import Tensor
 
@@ -42,7 +43,8 @@ class _Site:
         self.known.require(holds, self.node)
 
     def same(self, first: SymInt, second: SymInt) -> SymInt:
-        self.require(equal(first, second))
+        if first != second:
+            self.require(equal(first, second))
         return second if isinstance(second, int) else first
 
     def broadcast(self, *shapes: Sequence[SymInt]) -> SymShape:
@@ -51,8 +53,10 @@ class _Site:
         result = []
         for along in zip(*padded, strict=True):
             result.append(joint := sizes.broadcast(along))
+            # If an operand has the joint size, its parts have been tested against each other.
+            tested = sizes.broadcast_parts(joint) if joint in along else ()
             for size in along:
-                if size not in (1, joint):
+                if size not in (1, joint) and not all(part in tested for part in sizes.broadcast_parts(size)):
                     self.require(maximum(equal(size, joint), equal(size, 1)))
         return tuple(result)
 
@@ -86,6 +90,8 @@ def _clamped(known: SymbolicShapes, bound: SymInt, size: SymInt, shift: int) -> 
     """A slice that runs backwards has its bounds one lower."""
     if bound == 0 and not shift:
         return 0
+    if isinstance(bound, int) and abs(bound) > MAX_ELEMENTS:  # no axis is so long
+        return size - shift if bound > 0 else -shift
     return select(known.is_negative(bound), maximum(bound + size, -shift), minimum(bound, size - shift))
 
 
@@ -177,13 +183,15 @@ def _conv_transpose(op: ops.ConvTranspose, site: _Site, x: SymShape, weights: Sy
     for axis, taps in enumerate(site.node.inputs[1].fixed_shape[1:3]):
         spread = (x[axis + 1] - 1) * op.window.strides[axis] + op.window.extent(axis, taps)
         result.append(spread + op.output_padding[axis] - sum(op.window.padding[axis]))
-        site.require(at_least(minimum(x[axis + 1], result[-1]), 1))
+        site.require(at_least(x[axis + 1], 1))
+        site.require(at_least(result[-1], 1))
     return x[0], *result, weights[0]
 
 
 @_rule(ops.MaxPool, ops.AveragePool)
 def _pool(op: ops.Pool, site: _Site, x: SymShape) -> _Result:
-    site.require(at_least(minimum(x[1], x[2]), 1))
+    for size in x[1:3]:
+        site.require(at_least(size, 1))
     return x[0], *_windows(site, op.window, x, op.kernel), x[3]
 
 
@@ -284,6 +292,9 @@ def _keep_extremes(site: _Site) -> None:
 def _reshape(op: ops.Reshape, site: _Site, x: SymShape, _: SymShape) -> _Result:
     _keep_extremes(site)
     listed, total = site.sizes_in(1), sizes.product(x)
+    if all(site.known.is_negative(size) == 0 for size in listed):
+        site.same(total, sizes.product(listed))
+        return listed
     are_inferred = [0 if site.known.is_negative(size) == 0 else equal(size, -1) for size in listed]
     given = _natural(
         site, [select(is_inferred, 1, size) for is_inferred, size in zip(are_inferred, listed, strict=True)]

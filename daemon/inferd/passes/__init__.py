@@ -31,12 +31,12 @@ _BASIC, _EXTENDED, _ALL = OptimizationLevel.BASIC, OptimizationLevel.EXTENDED, O
 
 #: In the order in which they run, each with the lowest level that has it. Every one also drops dead nodes.
 PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
+    (fold_free_sizes, _BASIC),  # first, since it leaves the others far fewer nodes
     (drop_identities, _BASIC),
     (absorb_dequantization, _EXTENDED),  # before folding, which would turn quantised weights into floats
     (fold_constants, _BASIC),
     (emulate_wide_quantization, _BASIC),
     (simplify_arithmetic, _BASIC),
-    (fold_free_sizes, _BASIC),
     (merge_duplicates, _BASIC),
     (normalize_products, _BASIC),
     (drop_identities, _BASIC),

@@ -23,7 +23,7 @@ class Context:
 
     def without_negative_zero(self, x: Tensor) -> Tensor:
         """For floats that stand in for integers. It costs an addition, and only in a model that could tell."""
-        return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self._reads_signs_of_zero else x
+        return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self.reads_signs_of_zero else x
 
     @cached_property
     def shapes(self) -> BuilderShapes:
@@ -31,13 +31,28 @@ class Context:
         return BuilderShapes(self.builder)
 
     @cached_property
+    def read_for_values(self) -> set[Tensor]:
+        """The tensors of the graph before the pass whose elements the outputs need, and not only their shapes."""
+        needed = set(self.graph.outputs)
+        for node in reversed(self.graph.nodes):
+            if not (needed.isdisjoint(node.outputs) or isinstance(node.op, ops.ShapeOf)):
+                needed.update(node.inputs)
+        return needed
+
+    @cached_property
+    def read_outside(self) -> set[Tensor]:
+        """The tensors of the graph before the pass that have readers which the pass is not shown."""
+        captured = (x for node in self.graph.nodes if isinstance(node.op, ops.ControlFlow) for x in node.inputs)
+        return {*self.graph.outputs, *captured}
+
+    @cached_property
     def whole_ranges(self) -> dict[Tensor, ops.Bounds]:
         """Of the graph before the pass."""
         return whole_ranges(self.graph)
 
     @cached_property
-    def _reads_signs_of_zero(self) -> bool:
-        return self.outer._reads_signs_of_zero if self.outer else any(map(_reads_sign_of_zero, self.graph.nodes))
+    def reads_signs_of_zero(self) -> bool:
+        return self.outer.reads_signs_of_zero if self.outer else any(map(_reads_sign_of_zero, self.graph.nodes))
 
     def sole_producer(self, node: Node, operands: Sequence[Tensor], position: int) -> Node | None:
         """The new node that makes an operand, unless something else reads that too: it would then run twice."""

@@ -8,8 +8,13 @@ from inferd.passes.context import Context
 
 
 def merge_duplicates(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    if not node.op.is_pure or len(node.outputs) > 1:
-        return None
+    return once(context, node, operands) if len(node.outputs) == 1 else None
+
+
+def once(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
+    """Carries over a node with one output, unless this has added its like."""
+    if not node.op.is_pure:
+        return context.builder.carry_over(node, operands)[0]
     key = (node.op, node.output.encoding, *map(_identity, operands))
     if key not in context.memo:
         (context.memo[key],) = context.builder.carry_over(node, operands)

@@ -21,21 +21,33 @@ def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) ->
             return x
         case ops.Reinterpret():
             return _reinterpreted(builder, x, node.output.encoding)
-        case ops.Reshape() | ops.Broadcast() | ops.Slice() | ops.Pad() if x.is_fixed:
-            (result,) = builder.carry_over(node, operands)
-            if isinstance(node.op, ops.Reshape) and before and isinstance(before.op, ops.Reshape):
-                x = before.inputs[0] if before.inputs[0].is_fixed else x
-            if result.shape == x.shape and not (isinstance(node.op, ops.Slice) and min(node.op.steps, default=1) < 0):
-                return x if all(operand.is_constant for operand in operands[1:]) else result
-            return result if x is operands[0] else builder.add(node.op, x, *operands[1:])
+        case ops.Reshape() | ops.Broadcast() | ops.Slice() | ops.Pad():
+            return _moved(context, node, operands)
         case ops.Transpose(permutation):
             if before and isinstance(before.op, ops.Transpose):
                 x, permutation = before.inputs[0], tuple(before.op.permutation[axis] for axis in permutation)
             moved = [axis for axis in permutation if x.shape[axis] != 1]
-            if x.is_fixed and moved == sorted(moved):
-                return builder.reshape(x, [x.fixed_shape[axis] for axis in permutation])
+            if moved == sorted(moved) and len(moved) < x.rank:
+                return context.shapes.reshape(x, [context.shapes.shape(x)[axis] for axis in permutation])
             return builder.transpose(x, permutation)
     return None
+
+
+def _moved(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
+    builder, shapes, x = context.builder, context.shapes, operands[0]
+    (result,) = builder.carry_over(node, operands)
+    if result.is_constant or (isinstance(node.op, ops.Slice) and min(node.op.steps, default=1) < 0):
+        return result
+    before = builder.producer(x)
+    if isinstance(node.op, ops.Reshape) and before and isinstance(before.op, ops.Reshape) and not shapes.can_reject(x):
+        x = before.inputs[0]
+    if shapes.has_shape(x, shapes.shape(result)) and not shapes.can_reject(result):
+        return x
+    if x is operands[0]:
+        return result
+    # The reshape that goes may be what states a size.
+    merged = builder.add(node.op, x, operands[1])
+    return merged if merged.shape == result.shape else result
 
 
 def _reinterpreted(builder: GraphBuilder, x: Tensor, encoding: Encoding) -> Tensor:
