@@ -203,12 +203,16 @@ class GraphBuilder:
 
     def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """`axes` are positions in the output."""
+        if not axes:
+            return x
         sizes = self.sizes(x)
         for axis in sorted(positive_axis(axis, x.rank + len(axes)) for axis in axes):
             sizes.insert(axis, 1)
         return self.reshape(x, sizes)
 
     def squeeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        if not axes:
+            return x
         dropped = {positive_axis(axis, x.rank) for axis in axes}
         return self.reshape(x, [self.size(x, axis) for axis in range(x.rank) if axis not in dropped])
 

@@ -273,6 +273,9 @@ def select(condition: SymInt, if_true: SymInt, if_false: SymInt) -> SymInt:
         # Where that is 0, so are its multiples, and then both choices are equal.
         if isinstance(tested, Expression) and _exact_quotient(if_false - if_true, tested) is not None:
             return if_false
+        # What broadcasts with 0 gives 0.
+        if if_false == tested and set(broadcast_parts(tested)) <= set(broadcast_parts(if_true)):
+            return if_false
     lows, highs = zip(bounds(if_true), bounds(if_false), strict=True)
     return _call(Function.SELECT, (condition, if_true, if_false), min(lows), max(highs))
 

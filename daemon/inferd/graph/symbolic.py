@@ -8,7 +8,7 @@ import numpy as np
 from inferd.graph import ops, sizes
 from inferd.graph.graph import Graph, Node
 from inferd.graph.quantization import Array
-from inferd.graph.sizes import Expression, Symbol, SymInt
+from inferd.graph.sizes import Atom, Expression, Symbol, SymInt
 from inferd.graph.symbolic_rules import Span, SymShape, shape_of_result, slice_spans, window_padding
 from inferd.graph.symbolic_values import values_of_constant, values_of_result
 from inferd.graph.tensor import Tensor
@@ -114,7 +114,11 @@ class SymbolicShapes:
         """It also knows that no tensor's size is negative."""
         if isinstance(x, int):
             return int(x < 0)
-        return 0 if x in self._natural else sizes.less(x, 0)
+        is_sum_of_products = all(k > 0 and all(map(self._is_natural, atoms)) for atoms, k in x.terms.items())
+        return 0 if is_sum_of_products or x in self._natural else sizes.less(x, 0)
+
+    def _is_natural(self, atom: Atom) -> bool:
+        return atom.low >= 0 or Expression.of(atom) in self._natural
 
     def _symbol(self, origin: Origin) -> Expression:
         name = f"s{len(self.origins)}"

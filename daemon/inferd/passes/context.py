@@ -6,6 +6,7 @@ from functools import cached_property
 
 from inferd.graph import Graph, GraphBuilder, Node, Tensor, ops, whole_ranges
 from inferd.graph.builder import Evaluator
+from inferd.graph.shapes import Dim
 from inferd.passes.shapes import BuilderShapes
 
 
@@ -44,6 +45,13 @@ class Context:
         """The tensors of the graph before the pass that have readers which the pass is not shown."""
         captured = (x for node in self.graph.nodes if isinstance(node.op, ops.ControlFlow) for x in node.inputs)
         return {*self.graph.outputs, *captured}
+
+    @cached_property
+    def row_widths(self) -> dict[Tensor, Dim]:
+        """In the graph before the pass, the size that a product demands of its first operand's last axis."""
+        axes = {ops.Matmul: -2, ops.FullyConnected: -1}
+        products = (node for node in self.graph.nodes if type(node.op) in axes)
+        return {node.inputs[0]: node.inputs[1].shape[axes[type(node.op)]] for node in products}
 
     @cached_property
     def whole_ranges(self) -> dict[Tensor, ops.Bounds]:

@@ -4,7 +4,7 @@ Exporters ask again and again for the shape of whatever is at hand. That keeps t
 stops their fusion.
 
 1. A list of sizes is made anew from its expressions. A test of sizes that has one answer becomes that answer.
-2. A reshape states each size that it would infer, where that takes no division.
+2. A reshape states each size that it would infer, where that takes no division or the layer after it allows only one.
 3. A free dimension that can have only one size gets it.
 4. A check that always holds is dropped. Sizes are still read from a node that may reject a request and would else go.
 """
@@ -12,6 +12,7 @@ stops their fusion.
 from collections.abc import Sequence
 
 from inferd.graph import Node, Tensor, ops
+from inferd.graph.sizes import SymInt
 from inferd.graph.symbolic_values import is_followed
 from inferd.passes.context import Context
 from inferd.passes.duplicates import once
@@ -26,16 +27,18 @@ def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) ->
         holds = shapes.values(operands[1])
         if holds is not None and all(each == 1 for each in holds.flat):
             return operands[0]
-    elif is_followed(node.output) and _holds_sizes(context, result := once(context, node, operands)):
-        if not (result.dtype.is_float or shapes.is_checked(result)):
+    elif is_followed(node.output):
+        result = once(context, node, operands)
+        if _holds_sizes(context, result) and not (result.dtype.is_float or shapes.is_checked(result)):
             return _anew(context, result) if node.output in context.read_outside else result
     operands = [_anew(context, x) for x in operands]
     result = once(context, node, operands)  # so that equal results have equal sizes, also if those depend on data
     if node.output not in context.read_for_values:
         shapes.hide_if_rejecting(result)
     shape = shapes.shape(result)
-    if isinstance(node.op, ops.Reshape) and _is_plainly_inferred(context, result, operands):
-        result = builder.add(node.op, operands[0], shapes.pack(shape))
+    if isinstance(node.op, ops.Reshape) and (listed := _without_inference(context, node, operands, result)):
+        result = builder.add(node.op, operands[0], shapes.pack(listed))
+        shape = shapes.shape(result)
     has_many_scales = result.quantization and not result.quantization.is_per_tensor
     if result.shape != stated(shape) and not has_many_scales:
         result = builder.add(ops.Reshape(), result, shapes.pack(shape))
@@ -60,9 +63,15 @@ def _anew(context: Context, x: Tensor) -> Tensor:
     return context.memo[x]
 
 
-def _is_plainly_inferred(context: Context, result: Tensor, operands: Sequence[Tensor]) -> bool:
-    """Whether a reshape infers one size, and the result has as many elements for all sizes."""
-    shapes = context.shapes
-    listed = shapes.sizes_in(operands[1])
-    others_are_sizes = all(size == -1 or shapes.is_negative(size) == 0 for size in listed)
-    return -1 in listed and others_are_sizes and shapes.count(result) == shapes.count(operands[0])
+def _without_inference(context: Context, node: Node, operands: Sequence[Tensor], result: Tensor) -> list[SymInt] | None:
+    """The sizes for a reshape that would infer one. With them it also takes an empty input, which it could not."""
+    shapes, (x, shape) = context.shapes, operands
+    if result.is_fixed or shapes.values(shape) is None or shapes.is_checked(shape):
+        return None
+    listed = shapes.sizes_in(shape)
+    if listed.count(-1) != 1 or any(size != -1 and shapes.is_negative(size) != 0 for size in listed):
+        return None
+    if shapes.count(result) == shapes.count(x):
+        return list(shapes.shape(result))
+    width = context.row_widths.get(node.output)
+    return [*listed[:-1], width] if width and listed[-1] == -1 else None

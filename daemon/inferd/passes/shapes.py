@@ -40,7 +40,7 @@ class BuilderShapes(SymbolicShapes):
         self._unknown: dict[Tensor, list[SymInt]] = {}
         self._aliases: dict[SymInt, SymInt] = {}
         self._on_trial: Node | None = None
-        #: For each size that was converted from a real number, the first tensor that holds it.
+        #: For sizes that are easier to read than to compute, the first tensor that has them.
         self._holders: dict[SymInt, Origin] = {}
         self._made: dict[SymInt, Size] = {}
         self._lists: dict[tuple[SymInt, ...], Tensor] = {}
@@ -177,7 +177,13 @@ class BuilderShapes(SymbolicShapes):
         x = node.outputs[0]
         if isinstance(node.op, ops.Convert) and x.dtype.is_integer and (values := self._values.get(x)) is not None:
             for position, size in enumerate(values.flat):
-                self._holders.setdefault(size, Origin(x, position, is_element=True))
+                if _is_call(size, Function.TRUNCATE):
+                    self._holders.setdefault(size, Origin(x, position, is_element=True))
+        elif isinstance(node.op, ops.Convolution | ops.Pool | ops.Reshape):
+            intricate = Function.FLOOR_DIVIDE if isinstance(node.op, ops.Reshape) else Function.SELECT
+            for axis, size in enumerate(self._shapes.get(x, ())):
+                if _is_call(size, intricate) and size not in self.shape(node.inputs[0]):
+                    self._holders.setdefault(size, Origin(x, axis))
 
     def _read(self, origin: Origin) -> Size:
         builder, x = self._builder, origin.tensor
@@ -200,19 +206,28 @@ class BuilderShapes(SymbolicShapes):
         if isinstance(atom, Symbol):
             return self._read(self.origins[atom])
         assert isinstance(atom, Call)
-        if atom.function is Function.TRUNCATE:  # it is the result of a conversion
-            return self._read(self._holders[Expression.of(atom)])
+        builder = self._builder
+        if holder := self._holders.get(Expression.of(atom)):
+            return self._read(holder)
+        if atom.function in _TESTS:
+            return builder.convert(self._truth(Expression.of(atom)), ElementType.INT64)
+        if atom.function is Function.SELECT:
+            return builder.add(ops.Where(), self._truth(atom.operands[0]), *map(self.tensor, atom.operands[1:]))
         if atom.function is Function.BROADCAST:
             return self._broadcast(atom.operands)
-        builder, operands = self._builder, list(map(self.tensor, atom.operands))
+        operands = list(map(self.tensor, atom.operands))
         if atom.function is Function.FLOOR_DIVIDE and (is_zero := equal(atom.operands[1], 0)) != 0:
             # A selection may leave the quotient unused, so a divisor of 0 must not be an error.
             operands = [self.tensor(select(is_zero, *pair)) for pair in zip((0, 1), atom.operands, strict=True)]
-        if atom.function in _ARITHMETIC:
-            return builder.binary(_ARITHMETIC[atom.function], *operands)
-        if atom.function in _TESTS:
-            return builder.convert(builder.add(ops.Compare(_TESTS[atom.function]), operands[0], self.tensor(0)), ElementType.INT64)
-        return builder.add(ops.Where(), builder.convert(operands[0], ElementType.BOOL), *operands[1:])
+        return builder.binary(_ARITHMETIC[atom.function], *operands)
+
+    def _truth(self, condition: SymInt) -> Tensor:
+        test = condition.atom if isinstance(condition, Expression) else None
+        if isinstance(test, Call) and test.function in _TESTS:
+            comparison, tested = _TESTS[test.function], test.operands[0]
+        else:
+            comparison, tested = Comparison.NOT_EQUAL, condition
+        return self._builder.add(ops.Compare(comparison), self.tensor(tested), self.tensor(0))
 
     def _broadcast(self, sizes: Sequence[SymInt]) -> Size:
         """A later analysis sees the same size in this, which it would not in a selection."""
@@ -225,6 +240,10 @@ class BuilderShapes(SymbolicShapes):
 def stated(shape: Sequence[SymInt]) -> Shape:
     """As a tensor has it."""
     return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _is_call(size: SymInt, function: Function) -> bool:
+    return isinstance(size, Expression) and isinstance(size.atom, Call) and size.atom.function is function
 
 
 def _narrow(holds: SymInt) -> None:
