@@ -7,7 +7,7 @@ Lowerings still see the types that the file declares. Each float16 result has an
 which later arithmetic reads instead. The rounding is then dead, unless an output, a branch or a loop needs it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +40,8 @@ class Float16Builder(GraphBuilder):
         super().__init__(evaluate, fold_limit)
         self._results = _Results()
         self._widened: dict[Tensor, Tensor] = {}
+        #: Weights that lowerings have unpacked, by what they were made of. The builders of all bodies share it.
+        self.unpacked: dict[Hashable, Tensor] = {}
 
     @staticmethod
     def of(builder: GraphBuilder) -> "Float16Builder":
@@ -49,7 +51,7 @@ class Float16Builder(GraphBuilder):
 
     def nested(self) -> "Float16Builder":
         inner = self.of(super().nested())
-        inner._results = self._results
+        inner._results, inner.unpacked = self._results, self.unpacked
         return inner
 
     def add_node(

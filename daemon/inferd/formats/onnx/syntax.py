@@ -9,6 +9,7 @@ import onnx
 from onnx import AttributeProto
 
 from inferd.files import ModelFiles
+from inferd.formats.onnx.dynamic_layers import fuse_dynamic_layers
 from inferd.formats.onnx.tensors import declared_rank, read_constant, read_sparse
 from inferd.graph import Tensor
 from inferd.graph.errors import ModelError
@@ -75,7 +76,7 @@ class Block:
             self.inputs, self.outputs = [x.name for x in self.declared_inputs], [x.name for x in graph.output]
         else:
             self.inputs, self.outputs = list(proto.input), list(proto.output)
-        statements = [Statement(node, files) for node in proto.node]
+        statements = [Statement(node, files) for node in fuse_dynamic_layers(proto.node, self.outputs)]
         own: set[str] = set()
         for name in filter(None, [*self.inputs, *constants, *(name for x in statements for name in x.outputs)]):
             if name in own:

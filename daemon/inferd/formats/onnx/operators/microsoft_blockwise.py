@@ -1,15 +1,20 @@
 """Weights of a few bits, with a scale for each block, as ONNX Runtime's quantiser writes them."""
 
+import hashlib
+
 import numpy as np
 
+from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.grids import Grid
+from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.table import operator
 from inferd.graph import Array, ElementType, Quantization, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import positive_axis, require
+from inferd.graph.tensor import to_bytes
 
+_INT8_ACCURACY = 4
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0),
@@ -34,8 +39,11 @@ def _bits(call: Call) -> int:
 def _unpacked(packed: Array, bits: int) -> Array:
     """Along the last axis, low bits first."""
     require(packed.dtype == np.uint8 and packed.ndim, "packed values must be a list of bytes")
-    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-    return np.asarray(fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))
+    count = 8 // bits
+    fields = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
+    for position in range(count):
+        np.bitwise_and(packed >> position * bits, 2**bits - 1, out=fields[..., position::count])
+    return fields
 
 
 def _rows(values: Array, rows: int, columns: int, role: str) -> Array:
@@ -43,17 +51,46 @@ def _rows(values: Array, rows: int, columns: int, role: str) -> Array:
     return values.reshape(rows, columns)
 
 
-def _blockwise(steps: Array, scale: Array, zero_point: Array, block: int, dtype: ElementType) -> Tensor:
-    """A quantised matrix where it can be one. A block with a negative scale is mirrored, which keeps its values."""
-    last, blocks = dtype.limits[1], np.arange(steps.shape[1]) // block
+def _blockwise(packed: Array, scale: Array, zero_point: Array, bits: int, columns: int) -> Tensor:
+    """A quantised matrix where it can be one. `packed` is [rows, blocks, bytes], and the others are [rows, blocks].
+
+    A block with a negative scale is mirrored, which keeps its values.
+    """
+    rows, block, last = len(packed), packed.shape[2] * 8 // bits, 2**bits - 1
     if zero_point.dtype != np.uint8 or not np.isfinite(scale).all():
         with np.errstate(all="ignore"):
-            return Tensor.constant((steps - zero_point.astype(np.float32)[:, blocks]) * scale[:, blocks])
-    zero_point = np.where(scale < 0, last - zero_point, zero_point)
-    steps = np.where((scale < 0)[:, blocks], last - steps, steps)
-    steps = np.where((scale == 0)[:, blocks], zero_point[:, blocks], steps)
+            real = (_unpacked(packed, bits) - zero_point.astype(np.float32)[..., None]) * scale[..., None]
+        return Tensor.constant(real.reshape(rows, -1)[:, :columns])
+    is_mirrored = scale < 0
+    zero_point = np.where(is_mirrored, last - zero_point, zero_point)
+    steps = _unpacked(packed ^ (is_mirrored * np.uint8(255))[..., None], bits)
+    steps[scale == 0] = zero_point[scale == 0][:, None]
+    dtype = ElementType.UINT8 if bits == 8 else ElementType.UINT4
     quantization = Quantization.of(np.where(scale == 0, 1, abs(scale)), zero_point, 1, block)
-    return Tensor.constant(steps.astype(dtype.numpy), quantization)
+    return Tensor.constant(steps.reshape(rows, -1)[:, :columns].view(dtype.numpy), quantization)
+
+
+def _packed_matrix(call: Call, position: int, rows: int, columns: int, block: int) -> Tensor:
+    """From the bytes at that input, the scales at input 2, and any zero points at input 3.
+
+    A language model's embedding and its head may be the same bytes, and are then one constant.
+    """
+    bits, blocks = _bits(call), -(-columns // block)
+    given = [_constant(call, at) for at in (position, 2, 3) if at != 3 or call.optional(3)]
+    packed = _rows(given[0], rows, blocks * block * bits // 8, "weights").reshape(rows, blocks, -1)
+    scale = _rows(given[1], rows, blocks, "scales").astype(np.float32, copy=False)
+    if not given[2:]:
+        zero_point = np.full(scale.shape, 2 ** (bits - 1), np.uint8)
+    elif call.input(3).dtype.is_float:
+        zero_point = _rows(given[2], rows, blocks, "zero points")
+    else:
+        zero_point = _unpacked(_rows(given[2], rows, -(-blocks * bits // 8), "zero points"), bits)[:, :blocks]
+    require(packed.dtype == np.uint8, "packed values must be a list of bytes")
+    key = (rows, columns, block, bits, *((x.dtype, hashlib.sha256(to_bytes(x)).digest()) for x in given))
+    known = Float16Builder.of(call.builder).unpacked
+    if key not in known:
+        known[key] = _blockwise(packed, scale, zero_point, bits, columns)
+    return known[key]
 
 
 @operator("com.microsoft.MatMulBnb4")
@@ -73,53 +110,67 @@ def matmul_with_coded_weights(call: Call) -> Expr:
 
 @operator("com.microsoft.MatMulNBits")
 def matmul_with_packed_weights(call: Call) -> Expr:
-    call.integer("accuracy_level", 0)  # the least that is allowed: computing in the input's type meets every one
-    rows, columns, block, bits = call.integer("N"), call.integer("K"), call.integer("block_size"), _bits(call)
+    rows, columns, block = call.integer("N"), call.integer("K"), call.integer("block_size")
     require(min(rows, columns, block) > 0 and block % 8 == 0, "N, K or block_size is out of range")
     if call.integer("weight_prepacked", 0) or not _constant(call, 1).size:
         raise UnsupportedError("weights that are empty, or packed for a GPU")
-    blocks = -(-columns // block)
-    steps = _unpacked(_rows(_constant(call, 1), rows, blocks * block * bits // 8, "weights"), bits)[:, :columns]
-    scale = _rows(_constant(call, 2), rows, blocks, "scales").astype(np.float32)
-    if not call.optional(3):
-        zero_point = np.full(scale.shape, 2 ** (bits - 1), np.uint8)
-    elif call.input(3).dtype.is_float:
-        zero_point = _rows(_constant(call, 3), rows, blocks, "zero points")
-    else:
-        zero_point = _unpacked(_rows(_constant(call, 3), rows, -(-blocks * bits // 8), "zero points"), bits)[:, :blocks]
-    weights = _blockwise(steps, scale, zero_point, block, ElementType.UINT8 if bits == 8 else ElementType.UINT4)
-    return call.expr(0).add(ops.FullyConnected(), weights, *filter(None, [call.optional(5)]))
+    weights, op = _packed_matrix(call, 1, rows, columns, block), ops.FullyConnected()
+    # The level is the least that is allowed, so floats meet every one. Only integer weights gain by less.
+    if call.integer("accuracy_level", 0) == _INT8_ACCURACY and weights.quantization:
+        op = ops.FullyConnected(quantize_input=True, input_grid=ops.InputGrid.BLOCKS, input_block=block)
+    return call.expr(0).add(op, weights, *filter(None, [call.optional(5)]))
 
 
 @operator("com.microsoft.GatherBlockQuantized")
 def gather_block_quantized(call: Call) -> Expr:
     """Only what is gathered is dequantised. An index that is out of range gives zeros."""
-    builder, data, scale, bits = call.builder, _constant(call, 0), _constant(call, 2), _bits(call)
-    zero_point = _constant(call, 3) if call.optional(3) else np.zeros(scale.shape, data.dtype)
-    require(data.ndim == scale.ndim == zero_point.ndim > 0, "data, scales and zero points differ in rank")
-    if data.dtype == np.uint8:
-        data, middle = _unpacked(data, bits), np.full(scale.shape, 2 ** (bits - 1), np.uint8)
-        zero_point = _unpacked(zero_point, bits)[..., : scale.shape[-1]] if call.optional(3) else middle
-    axis = positive_axis(call.integer("gather_axis", 0), data.ndim)
-    blocked, block = positive_axis(call.integer("quantize_axis", 1), data.ndim), call.integer("block_size", 128)
-    require(block > 0, "block_size must be positive")
-    shape = (*data.shape[:blocked], -(-data.shape[blocked] // block), *data.shape[blocked + 1 :])
-    require(scale.shape == zero_point.shape == shape, "it needs a scale and a zero point for each block")
-    indices, size = call.expr(1).to(ElementType.INT64), data.shape[axis]
-    is_valid = (indices >= -size) & (indices < size)
-    indices = indices.where(is_valid, 0) % size
+    builder, rank, block = call.builder, call.input(0).rank, call.integer("block_size", 128)
+    require(rank > 0 and block > 0, "the data must not be a scalar, and block_size must be positive")
+    axis = positive_axis(call.integer("gather_axis", 0), rank)
+    blocked = positive_axis(call.integer("quantize_axis", 1), rank)
+    data, scale, zero_point = _table(call, blocked, block)
+    wanted, size = call.expr(1).to(ElementType.INT64), data.shape[axis]
+    indices = wanted.maximum(-size).minimum(size - 1)
+    is_valid = indices.equal(wanted).unsqueeze(*range(wanted.tensor.rank, wanted.tensor.rank + rank - axis - 1))
 
     def picked(values: Array, at: Expr) -> Expr:
-        return Expr(builder, Tensor.constant(values)).take(axis, at)
+        return Expr(builder, Tensor.constant(values)).take(axis, at).to(ElementType.FLOAT32)
 
-    steps, rank = picked(data, indices).tensor, indices.tensor.rank
-    scales, zero_points = (
-        picked(values, indices // block if axis == blocked else indices) for values in (scale, zero_point)
-    )
+    places = indices % size // block if axis == blocked else indices
+    steps, scales, zero_points = picked(data, indices), picked(scale, places), picked(zero_point, places)
+    scales = scales.where(is_valid, 0)
     if axis == blocked:
-        stored, zero, factor = (x.to(ElementType.FLOAT32) for x in (Expr(builder, steps), zero_points, scales))
-        real = (stored - zero) * factor
-    else:
-        grid = Grid(builder, scales.tensor, zero_points.tensor, blocked + (rank - 1) * (blocked > axis), block)
-        real = Expr(builder, grid.read_as_float(steps))
-    return real.where(is_valid.unsqueeze(*range(rank, steps.rank - axis)), 0).to(call.input(2).dtype)
+        return ((steps - zero_points) * scales).to(call.input(2).dtype)
+    moved = blocked + (wanted.tensor.rank - 1) * (blocked > axis)
+    return _scaled_blocks(steps, scales, zero_points, moved, block).to(call.input(2).dtype)
+
+
+def _table(call: Call, blocked: int, block: int) -> tuple[Array, Array, Array]:
+    """The integers, and a scale and a zero point for each block along that axis."""
+    data, scale, bits = _constant(call, 0), _constant(call, 2), _bits(call)
+    zero_point = _constant(call, 3) if call.optional(3) else np.zeros(scale.shape, data.dtype)
+    require(data.ndim == scale.ndim == zero_point.ndim, "data, scales and zero points differ in rank")
+    require(call.input(0).dtype.is_integer and call.input(2).dtype.is_float, "it needs integers, and real scales")
+    require(zero_point.dtype == data.dtype, "the zero point has another type")
+    if data.dtype == np.uint8:
+        columns = data.shape[-1] * 8 // bits
+        is_matrix = data.ndim == 2 and blocked == 1 and data.size and block % 8 == columns % block == 0
+        if is_matrix and scale.shape == (len(data), columns // block):
+            matrix = _packed_matrix(call, 0, len(data), columns, block)
+            if grid := matrix.quantization:
+                return matrix.value, grid.scale, grid.zero_point
+        data, middle = _unpacked(data, bits), np.full(scale.shape, 2 ** (bits - 1), np.uint8)
+        zero_point = _unpacked(zero_point, bits)[..., : scale.shape[-1]] if call.optional(3) else middle
+    shape = (*data.shape[:blocked], -(-data.shape[blocked] // block), *data.shape[blocked + 1 :])
+    require(scale.shape == zero_point.shape == shape, "it needs a scale and a zero point for each block")
+    return data, scale, zero_point
+
+
+def _scaled_blocks(steps: Expr, scales: Expr, zero_points: Expr, axis: int, block: int) -> Expr:
+    builder, sizes = steps.builder, steps.builder.sizes(steps.tensor)
+    length = steps.tensor.shape[axis] or 0
+    if length % block:
+        blocks = iota(builder, length) // block
+        return (steps - zero_points.take(axis, blocks)) * scales.take(axis, blocks)
+    steps = steps.reshape([*sizes[:axis], length // block, block, *sizes[axis + 1 :]])
+    return ((steps - zero_points.unsqueeze(axis + 1)) * scales.unsqueeze(axis + 1)).reshape(sizes)

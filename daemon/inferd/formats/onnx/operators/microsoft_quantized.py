@@ -10,7 +10,7 @@ from inferd.formats.onnx.operators.pools import average_channels_last
 from inferd.formats.onnx.operators.products import matrix_product, scaled, swapped
 from inferd.formats.onnx.operators.quantizing import dynamic_steps
 from inferd.formats.onnx.table import operator
-from inferd.graph import Tensor, ops
+from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
 
@@ -120,6 +120,27 @@ def integer_matmul_to_float(call: Call) -> Expr:
 
 @operator("com.microsoft.DynamicQuantizeMatMul")
 def dynamically_quantized_matmul(call: Call) -> Expr:
-    steps, scale, zero_point = dynamic_steps(call.expr(0))
-    weights = Grid.at(call, 2, axis=-1, broadcasts=True)
-    return dequantized_product(call, (steps - zero_point).tensor, scale.tensor, weights, call.optional(4))
+    """It also stands for a layer that the file spells out, whose scale may be anything that broadcasts."""
+    builder, x, stored, scale, bias = call.builder, call.expr(0), call.input(1), call.input(2), call.optional(4)
+    require(stored.dtype in (ElementType.INT8, ElementType.UINT8), f"{stored} must be 8-bit integers")
+    weights = _layer_weights(Grid.at(call, 2, axis=-1), stored)
+    if weights and x.tensor.dtype is scale.dtype is ElementType.FLOAT32:
+        op = ops.FullyConnected(quantize_input=True, input_grid=ops.InputGrid.TENSOR)
+        if bias and bias.shape == weights.shape[:1]:
+            return x.add(op, weights, bias)
+        result = x.add(op, weights)
+    else:
+        steps, step, zero_point = dynamic_steps(x)
+        centred = Grid.of_integers(call, 3, axis=-1, broadcasts=True).read(stored)
+        result = Expr(builder, matrix_product(builder, (steps - zero_point).tensor, centred)) * (step * scale)
+    return result + bias if bias else result
+
+
+def _layer_weights(grid: Grid, stored: Tensor) -> Tensor | None:
+    """A quantised constant with a row for each output, if the matrix and its grid make one."""
+    if not (stored.is_constant and stored.rank == 2 and stored.value.size):
+        return None
+    if any(part.shape not in ((), (1,), stored.shape[1:]) for part in (grid.scale, grid.zero_point) if part):
+        return None
+    weights = grid.read(stored)
+    return grid.builder.transpose(weights, (1, 0)) if weights.quantization else None

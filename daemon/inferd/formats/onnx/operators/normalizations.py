@@ -106,7 +106,9 @@ def rms_norm(x: Expr, axis: int, epsilon: float, scale: Tensor) -> tuple[Expr, E
     """The result, of the scale's type, and the factor that normalised it."""
     wide = Expr(x.builder, widened(x.builder, x.tensor))
     factor = _inverse_root_mean_square(wide, axis, epsilon)
-    result = wide * factor * Expr(x.builder, scale).to(wide.tensor.dtype)
+    gain = Expr(x.builder, scale).to(wide.tensor.dtype)
+    is_last_axis = positive_axis(axis, x.tensor.rank) == x.tensor.rank - 1
+    result = wide.add(ops.RmsNorm(epsilon), gain) if is_last_axis else wide * factor * gain
     require(compatible(result.tensor.shape, x.tensor.shape), "the scale must fit the input")
     return result.to(scale.dtype), factor.to(ElementType.FLOAT32)
 

@@ -1,20 +1,15 @@
-"""The `llama` operators of language models. Tensors are [batch, positions, heads, features].
-
-Attention reads the whole cache under a mask, so that shapes stay the same from one position to the next.
-"""
-
-import math
+"""The `llama` operators of language models. Tensors are [batch, positions, heads, features]."""
 
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
-from inferd.formats.composites.indexing import with_batch_positions
 from inferd.formats.pte.aten.table import Call, Int, Result, operator, size
 from inferd.formats.pte.memory import Absent
-from inferd.graph import Tensor, ops
+from inferd.graph import ElementType, Tensor, ops
+from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
-from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
+_SWAP_POSITIONS_AND_HEADS = (0, 2, 1, 3)
 _NO_RESULT = Absent("use of the result of llama::update_cache")
 
 
@@ -35,30 +30,34 @@ def attend(
         raise UnsupportedError("dropout")
     require(queries.rank == keys.rank == values.rank == 4, "queries, keys and values must have rank 4")
     require(not mask or (mask.rank == 2 and mask.dtype.is_float and not is_causal), "the mask does not fit")
-    (batch, length, heads, features), (_, capacity, shared, _) = builder.sizes(queries), builder.sizes(keys)
-    # Heads that share their keys become more rows of one product.
-    sharing = (call.expr(heads) // shared).size
-    rows = [batch, shared, builder.product([sharing, length])]
-    factor = call.wide(features).apply(UnaryFunction.RSQRT) if scale is None else call.wide(float(scale))
-    scaled = (call.wide(queries) * factor).transpose((0, 2, 1, 3)).reshape([*rows, features])
-    scores = scaled.add(ops.Matmul(), call.wide(keys).transpose((0, 2, 3, 1)))
+    heads, shared, features = queries.shape[2], keys.shape[2], queries.shape[3]
+    if not (heads and shared and features):
+        raise UnsupportedError("heads whose number or size is free")
+    require(heads % shared == 0, "the heads of the queries must be a multiple of those of the keys")
+    factor = features**-0.5 if scale is None else float(scale)
+    first, *others = (call.wide(x).transpose(_SWAP_POSITIONS_AND_HEADS) for x in (queries, keys, values))
     if mask:
-        bias = call.wide(mask)
+        result = first.add(ops.Attention(factor, group_size=heads // shared), *others, call.wide(mask))
     else:
-        stop = call.expr(start) + length
-        stop = stop.checked((stop >= length) & (stop <= capacity), "the positions are outside the cache")
-        seen = stop - length + 1 + iota(builder, length, 0, 2) if is_causal else stop
-        bias = call.wide(0).where(iota(builder, capacity, 1, 2) < seen, -math.inf)
-    weights = (scores.reshape([batch, heads, length, capacity]) + bias).add(ops.Softmax(3))
-    mixed = weights.reshape([*rows, capacity]).add(ops.Matmul(), call.wide(values).transpose((0, 2, 1, 3)))
-    return mixed.reshape([batch, heads, length, features]).transpose((0, 2, 1, 3))
+        stops = _stops(call, start, builder.size(queries, 1), builder.size(keys, 1), is_causal)
+        result = first.add(ops.SpanAttention(factor), *others, stops)
+    return result.transpose(_SWAP_POSITIONS_AND_HEADS)
+
+
+def _stops(call: Call, start: Int, length: Size, capacity: Size, is_causal: bool) -> Expr:
+    """How many positions of the cache each query sees."""
+    first, message = call.expr(start), "the positions are outside the cache"
+    first = first.checked(first >= 0, message).checked(first <= Expr(call.builder, capacity) - length, message)
+    return first + (iota(call.builder, length) + 1 if is_causal else length)
 
 
 def _written(call: Call, cache: Tensor, positions: Expr, rows: Tensor) -> Tensor:
-    builder = call.builder
     require(cache.rank == rows.rank == 4, "the cache and its new rows must have rank 4")
-    places = builder.broadcast(positions.unsqueeze(-1).tensor, [*builder.sizes(rows)[:2], 1])
-    return builder.add(ops.ScatterNd(wrap_negative=False), cache, with_batch_positions(builder, places, 1), rows)
+    builder = call.builder
+    # Each place is a pair: the entry of the batch, and the position.
+    entries = iota(builder, builder.size(rows, 0), 0, 3) * builder.pack([1, 0])
+    places = entries + positions.to(ElementType.INT64).unsqueeze(-1) * builder.pack([0, 1])
+    return builder.add(ops.ScatterNd(wrap_negative=False), cache, places.tensor, rows)
 
 
 def _appended(call: Call, cache: Tensor, start: Int, rows: Tensor) -> Tensor:

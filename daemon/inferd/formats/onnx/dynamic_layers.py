@@ -1,0 +1,101 @@
+"""Finds the layers that ONNX Runtime's quantiser spells out, and states each as one `DynamicQuantizeMatMul`.
+
+With `steps, scale, zero_point = DynamicQuantizeLinear(x)`, such a layer is one of:
+
+1. `Cast(MatMulInteger(steps, weights, zero_point)) * (scale * weights_scale)`
+2. `MatMulIntegerToFloat(steps, weights, scale, weights_scale, zero_point)`
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnx import NodeProto, TensorProto, helper
+
+_DOMAIN = "com.microsoft"
+
+
+class _Writers:
+    def __init__(self, nodes: Sequence[NodeProto]) -> None:
+        self._nodes = {name: node for node in nodes for name in node.output if name}
+
+    def get(self, name: str, op_type: str) -> NodeProto | None:
+        node = self._nodes.get(name)
+        return node if node and _is(node, op_type) else None
+
+    def unquantized(self, steps: str, scale: str, zero_point: str) -> str | None:
+        """The tensor whose dynamic quantisation these are."""
+        node = self.get(steps, "DynamicQuantizeLinear")
+        fits = node and len(node.input) == 1 and scale and zero_point and node.output == [steps, scale, zero_point]
+        return node.input[0] if node and fits else None
+
+
+def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    """`outputs` are those of the graph. Integer products that nothing reads any more are dropped."""
+    writers = _Writers(nodes)
+    reads = Counter([*outputs, *(name for node in nodes for name in _names_read(node))])
+    fused, replaced = [], set[str]()
+    for node in nodes:
+        layer = _from_integer_product(writers, node, reads) or _from_float_product(writers, node)
+        fused.append(layer[0] if layer else node)
+        replaced.update(layer[1] if layer else ())
+    return [node for node in fused if replaced.isdisjoint(node.output)]
+
+
+def _from_integer_product(
+    writers: _Writers, node: NodeProto, reads: Mapping[str, int]
+) -> tuple[NodeProto, list[str]] | None:
+    """The layer, and the tensors that only its spelling needed."""
+    for floats, scales in _factors(node if _is(node, "Mul") else None):
+        cast = writers.get(floats, "Cast")
+        if not (cast and len(cast.input) == 1 and _attributes(cast) == {"to": TensorProto.FLOAT}):
+            continue
+        product = writers.get(cast.input[0], "MatMulInteger")
+        if not (product and len(product.input) in (3, 4) and reads[floats] == reads[cast.input[0]] == 1):
+            continue
+        steps, weights, zero_point, *rest = product.input
+        for scale, weights_scale in _factors(writers.get(scales, "Mul")):
+            if x := writers.unquantized(steps, scale, zero_point):
+                return _layer([x, weights, weights_scale, *rest], node, product.name), [floats, cast.input[0]]
+    return None
+
+
+def _from_float_product(writers: _Writers, node: NodeProto) -> tuple[NodeProto, list[str]] | None:
+    if not (_is(node, "MatMulIntegerToFloat", _DOMAIN) and 5 <= len(node.input) <= 7):
+        return None
+    steps, weights, first, second, zero_point, *rest = node.input
+    # ONNX Runtime's optimiser leaves the scales in the order in which they were multiplied.
+    for scale, weights_scale in ((first, second), (second, first)):
+        if x := writers.unquantized(steps, scale, zero_point):
+            return _layer([x, weights, weights_scale, *rest], node, node.name), []
+    return None
+
+
+def _layer(inputs: Sequence[str], last: NodeProto, name: str) -> NodeProto:
+    return helper.make_node("DynamicQuantizeMatMul", inputs, last.output, name, domain=_DOMAIN)
+
+
+def _is(node: NodeProto, op_type: str, domain: str = "") -> bool:
+    """A node with attributes that its operator lacks, or a name that is not text, is left to be refused."""
+    if (node.op_type, node.domain) != (op_type, domain) or (node.attribute and op_type != "Cast"):
+        return False
+    return all(isinstance(name, str) for name in (node.name, *node.input, *node.output))
+
+
+def _attributes(cast: NodeProto) -> dict[str, int]:
+    return {x.name: x.i for x in cast.attribute if x.name != "saturate"}
+
+
+def _factors(product: NodeProto | None) -> list[tuple[str, str]]:
+    """In both orders."""
+    if not (product and len(product.input) == 2):
+        return []
+    left, right = product.input
+    return [(left, right), (right, left)]
+
+
+def _names_read(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (value.name for value in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _names_read(inner)
