@@ -22,6 +22,9 @@ from inferd.passes.log_softmax import recognize_log_softmax
 from inferd.passes.padding import fuse_padding
 from inferd.passes.products import normalize_products
 from inferd.passes.quantized_results import absorb_quantization
+from inferd.passes.rms_norm import recognize_rms_norm
+from inferd.passes.rotary import recognize_rotary
+from inferd.passes.shared_heads import recognize_shared_heads
 from inferd.passes.simpler_arithmetic import simplify_arithmetic
 from inferd.passes.softmax_guards import recognize_softmax_guards
 from inferd.passes.transposes import sink_transposes
@@ -43,11 +46,14 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     # These come before the fusions, which would take a pattern's first or last node.
     (recognize_gates, _ALL),
     (recognize_layer_norm, _ALL),
+    (recognize_rms_norm, _ALL),
+    (recognize_rotary, _ALL),
     (recognize_log_softmax, _ALL),
     (recognize_softmax_guards, _ALL),
     (recognize_attention, _ALL),
     (sink_transposes, _EXTENDED),
     (drop_identities, _EXTENDED),
+    (recognize_shared_heads, _ALL),  # once the transposes of the keys have cancelled
     (drop_idle_rounding, _EXTENDED),
     (fuse_padding, _EXTENDED),
     (fuse_channel_affine, _EXTENDED),

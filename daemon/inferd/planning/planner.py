@@ -3,18 +3,27 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from inferd.config import ModelSettings
 from inferd.driver import CpuOptions, Driver
 from inferd.graph import Graph, Node
+from inferd.graph.enums import OptimizationLevel
+from inferd.graph.levels import need_of
 from inferd.graph.model import Model
+from inferd.passes import optimize, run_pass
+from inferd.passes.spelling_out import SPELLED_OUT_LEVEL, spell_out
 from inferd.planning.batching import prove_batching
 from inferd.planning.partition import NoDriverError, Refusals, partition
 from inferd.planning.plan import CompiledModel, CpuLimits, Description
 from inferd.planning.slices import Slicer
 from inferd.planning.support import ask
+from inferd.registry import evaluate
+
+#: Plans of one model must have the same nodes, since `off_devices` refers to them.
+_SPELLED_OUT: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
 
 
 def plan_model(
@@ -26,8 +35,11 @@ def plan_model(
 ) -> CompiledModel:
     """`drivers` are in the order of preference; `passed_over` says why each other listed one is not among them.
 
-    `off_devices` are nodes that no device may take, each with the reason.
+    `off_devices` are nodes that no device may take, each with the reason. They come from an earlier plan of the model.
     """
+    levels = (min(driver.feature_level, driver.options.feature_level) for driver in drivers.values())
+    needs_spelling_out = any(level <= SPELLED_OUT_LEVEL for level in levels)
+    graphs = {name: _spelled_out(m.graph) if needs_spelling_out else m.graph for name, m in model.methods.items()}
 
     def ask_all(graph: Graph, arithmetic: set[Node]) -> Refusals:
         slicer = Slicer(graph, settings.strict_slices)
@@ -38,8 +50,7 @@ def plan_model(
 
     try:
         plans = {
-            name: partition(method.graph, ask_all, merge_islands=settings.placement == "auto")
-            for name, method in model.methods.items()
+            name: partition(graph, ask_all, merge_islands=settings.placement == "auto") for name, graph in graphs.items()
         }
     except NoDriverError as error:
         reasons = [str(error), *(f"{name}: {why}" for name, why in passed_over.items())]
@@ -63,6 +74,14 @@ def plan_model(
     if not needs_device and any(step.driver and drivers[step.driver].can_tune(step.graph) for step in steps):
         description = replace(description, tuning="due")
     return CompiledModel(description, plans, model.initial_state)
+
+
+def _spelled_out(graph: Graph) -> Graph:
+    if all(need_of(node).level <= SPELLED_OUT_LEVEL for node in graph.nodes):
+        return graph
+    if graph not in _SPELLED_OUT:
+        _SPELLED_OUT[graph] = optimize(run_pass(spell_out, graph, evaluate), OptimizationLevel.BASIC, evaluate)
+    return _SPELLED_OUT[graph]
 
 
 def _cpu_limits(drivers: Mapping[str, Driver[Any]], used: set[str]) -> CpuLimits:
