@@ -33,7 +33,7 @@ def _unrepeated(context: Context, x: Tensor, axis: int) -> tuple[Tensor, int] | 
         found = _unrepeated(context, node.inputs[0], node.op.permutation[axis])
         return found and (context.builder.add(node.op, found[0]), found[1])
     if isinstance(node.op, ops.Gather):
-        return _ungathered(*node.inputs, axis) if node.op.axis == axis else None
+        return _ungathered(node.inputs[0], node.inputs[1], axis) if node.op.axis == axis else None
     return _unmerged(context, x, node.inputs[0], axis)
 
 

@@ -50,7 +50,8 @@ def plan_model(
 
     try:
         plans = {
-            name: partition(graph, ask_all, merge_islands=settings.placement == "auto") for name, graph in graphs.items()
+            name: partition(graph, ask_all, merge_islands=settings.placement == "auto")
+            for name, graph in graphs.items()
         }
     except NoDriverError as error:
         reasons = [str(error), *(f"{name}: {why}" for name, why in passed_over.items())]

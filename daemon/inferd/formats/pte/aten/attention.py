@@ -1,5 +1,7 @@
 """The `llama` operators of language models. Tensors are [batch, positions, heads, features]."""
 
+from collections.abc import Sequence
+
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.pte.aten.table import Call, Int, Result, operator, size
@@ -7,6 +9,7 @@ from inferd.formats.pte.memory import Absent
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
+from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
 _SWAP_POSITIONS_AND_HEADS = (0, 2, 1, 3)
@@ -30,18 +33,37 @@ def attend(
         raise UnsupportedError("dropout")
     require(queries.rank == keys.rank == values.rank == 4, "queries, keys and values must have rank 4")
     require(not mask or (mask.rank == 2 and mask.dtype.is_float and not is_causal), "the mask does not fit")
-    heads, shared, features = queries.shape[2], keys.shape[2], queries.shape[3]
-    if not (heads and shared and features):
-        raise UnsupportedError("heads whose number or size is free")
-    require(heads % shared == 0, "the heads of the queries must be a multiple of those of the keys")
-    factor = features**-0.5 if scale is None else float(scale)
-    first, *others = (call.wide(x).transpose(_SWAP_POSITIONS_AND_HEADS) for x in (queries, keys, values))
-    if mask:
-        result = first.add(ops.Attention(factor, group_size=heads // shared), *others, call.wide(mask))
-    else:
-        stops = _stops(call, start, builder.size(queries, 1), builder.size(keys, 1), is_causal)
-        result = first.add(ops.SpanAttention(factor), *others, stops)
-    return result.transpose(_SWAP_POSITIONS_AND_HEADS)
+    heads = [call.wide(x).transpose(_SWAP_POSITIONS_AND_HEADS) for x in (queries, keys, values)]
+    features = keys.shape[3] or queries.shape[3]
+    if scale is None and not features:
+        heads[0], scale = heads[0] * call.wide(builder.size(queries, 3)).apply(UnaryFunction.RSQRT), 1.0
+    factor = (features or 1) ** -0.5 if scale is None else float(scale)
+    seen = call.wide(mask) if mask else _stops(call, start, builder.size(queries, 1), builder.size(keys, 1), is_causal)
+    attended = _attended if queries.shape[2] and keys.shape[2] else _attended_as_rows
+    return attended(heads, seen, factor).transpose(_SWAP_POSITIONS_AND_HEADS)
+
+
+def _attended(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
+    """Of [batch, heads, positions, features]. `seen` is a mask, or else the stop of each query's span."""
+    queries, keys, values = heads
+    if not seen.tensor.dtype.is_float:
+        return queries.add(ops.SpanAttention(scale), keys, values, seen)
+    group_size = (queries.tensor.shape[1] or 1) // (keys.tensor.shape[1] or 1)
+    return queries.add(ops.Attention(scale, group_size=group_size), keys, values, seen)
+
+
+def _attended_as_rows(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
+    """For a free number of heads: each of the keys' is an entry of the batch, and those that share it are rows."""
+    builder = seen.builder
+    batch, count, length, features = builder.sizes(heads[0].tensor)
+    _, shared, capacity, _ = builder.sizes(heads[1].tensor)
+    sharing = (Expr(builder, count) // shared).size
+    entries, rows = builder.product([batch, shared]), builder.product([sharing, length])
+    queries = heads[0].reshape([entries, 1, rows, features])
+    keys, values = (x.reshape([entries, 1, capacity, features]) for x in heads[1:])
+    columns = [capacity] if seen.tensor.dtype.is_float else []
+    seen = Expr(builder, builder.broadcast(seen.tensor, [sharing, length, *columns])).reshape([rows, *columns])
+    return _attended([queries, keys, values], seen, scale).reshape([batch, count, length, features])
 
 
 def _stops(call: Call, start: Int, length: Size, capacity: Size, is_causal: bool) -> Expr:
