@@ -17,24 +17,24 @@ from inferd.passes.matching import Matcher, is_plain
 def recognize_shared_heads(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not (isinstance(node.op, ops.Attention) and is_plain(node) and min(x.rank for x in operands[1:3]) > 2):
         return None
-    keys, values = (_unrepeated(context, x, x.rank - 3) for x in operands[1:3])
+    keys, values = (_unrepeated(context, x, x.rank - 3, x.rank - 2) for x in operands[1:3])
     if not (keys and values and keys[1] == values[1]):
         return None
     op = replace(node.op, group_size=node.op.group_size * keys[1])
     return context.builder.add(op, operands[0], keys[0], values[0], *operands[3:])
 
 
-def _unrepeated(context: Context, x: Tensor, axis: int) -> tuple[Tensor, int] | None:
+def _unrepeated(context: Context, x: Tensor, axis: int, token_axis: int) -> tuple[Tensor, int] | None:
     """The tensor with one of each run of copies along that axis, and the length of the runs."""
     node = Matcher(context.builder).node(x, "transpose", "reshape", "gather")
     if not (node and x.shape[axis]):
         return None
     if isinstance(node.op, ops.Transpose):
-        found = _unrepeated(context, node.inputs[0], node.op.permutation[axis])
+        found = _unrepeated(context, node.inputs[0], node.op.permutation[axis], node.op.permutation[token_axis])
         return found and (context.builder.add(node.op, found[0]), found[1])
     if isinstance(node.op, ops.Gather):
         return _ungathered(node.inputs[0], node.inputs[1], axis) if node.op.axis == axis else None
-    return _unmerged(context, x, node.inputs[0], axis)
+    return _unmerged(context, x, node.inputs[0], axis, token_axis)
 
 
 def _ungathered(source: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, int] | None:
@@ -44,7 +44,7 @@ def _ungathered(source: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, int
     return (source, copies) if copies > 1 and np.array_equal(indices.value, np.arange(heads).repeat(copies)) else None
 
 
-def _unmerged(context: Context, x: Tensor, spread: Tensor, axis: int) -> tuple[Tensor, int] | None:
+def _unmerged(context: Context, x: Tensor, spread: Tensor, axis: int, token_axis: int) -> tuple[Tensor, int] | None:
     shapes, match = context.shapes, Matcher(context.builder)
     if not (broadcast := match.operands(spread, "broadcast")) or (source := broadcast[0]).rank != spread.rank:
         return None
@@ -58,6 +58,12 @@ def _unmerged(context: Context, x: Tensor, spread: Tensor, axis: int) -> tuple[T
         return None
     shape[axis] = heads // copies
     for earlier in match.operands(source, "reshape")[:1]:
-        if shapes.shape(earlier) == tuple(shape) and earlier.shape[axis]:
+        # The number of tokens follows from the others, though ONNX's rule for a size of 0 hides that.
+        others = (at for at in range(x.rank) if at != token_axis)
+        if (
+            earlier.rank == x.rank
+            and earlier.shape[axis]
+            and all(shapes.shape(earlier)[at] == shape[at] for at in others)
+        ):
             return earlier, copies
     return context.builder.reshape(source, [*map(shapes.size, shape)]), copies
