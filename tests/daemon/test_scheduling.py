@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 from support.daemon import eventually, put, request_of, serving
-from support.models import onnx_model
+from support.models import adder, onnx_model
 from support.stage import staged
 from support.sysfs import A55, A76, cooling, core, write, zone
 
@@ -179,6 +179,37 @@ def test_quick_requests_travel_together_and_each_gets_its_own_answer_or_error(tm
             assert (replies[2].result().status, rival.result().status) == (400 if last == 66 else 200, 200)
         # Were they to go one by one, the other model would have its turn after the first.
         assert [values[0] for values in stage.values[:6]] == [10, 20, 21, 22, 23, 29]
+
+
+def test_only_requests_that_differ_in_nothing_but_their_rows_are_joined(tmp_path):
+    summer = onnx_model([helper.make_node("Add", ["x", "z"], ["y"])], {"x": ["n", "m"], "z": ["n", "m"]}, ["y"])
+    put(tmp_path / "models/m.onnx", summer.SerializeToString())
+
+    def send(x, z):
+        inputs = [
+            {"name": name, "datatype": "FP32", "shape": value.shape, "data": value.ravel().tolist()}
+            for name, value in (("x", x), ("z", z))
+        ]
+        waiting = stage.daemon.metric("queue_length", model="m")
+        reply = stage.clients.submit(stage.daemon.infer, "m", {"inputs": inputs})
+        eventually(lambda: stage.daemon.metric("queue_length", model="m") > waiting)
+        return reply
+
+    # Joined, the third and the fourth would have three rows in each input, and pair one's x with the other's z.
+    shapes = [((1, 1), (1, 1)), ((1, 2), (1, 2)), ((2, 1), (1, 1)), ((1, 1), (2, 1)), ((2, 1), (2, 1))]
+    requests = [(np.full(x, 20 + at), np.full(z, 100 * at)) for at, (x, z) in enumerate(shapes)]
+    with staged(tmp_path, ["other"], "models.m.max_batch=16") as stage:
+        stage.occupy("other", 10)
+        replies = [send(*request) for request in requests]
+        stage.release(10)
+        assert [reply.result().data for reply in replies] == [(x + z).ravel().tolist() for x, z in requests]
+        assert stage.values == [[10], [20, 24, 24], [21, 21], [22, 22], [23]]
+
+
+def test_an_empty_request_waits_for_no_batch(models, tmp_path):
+    put(models / "m.onnx", adder(1))
+    with serving(models, tmp_path, "defaults.max_batch=2", "defaults.batch_delay=999") as daemon:
+        assert daemon.infer("m", request_of(shape=[0])).data == []
 
 
 def test_a_request_waits_for_its_batch_to_fill_but_no_longer_than_it_may(tmp_path):

@@ -35,6 +35,7 @@ class Loaded:
     def __init__(self, folder, model):
         self._executor = load(saved(folder, model))
         self.ports = self._executor.description.methods["forward"].outputs
+        self.batching = self._executor.description.batching["forward"]
 
     def __call__(self, *inputs):
         outputs = zip(self.ports, self._executor.run("forward", inputs), strict=True)

@@ -92,7 +92,7 @@ def short_name(value):
     ids=short_name,
 )
 def test_classifiers(tmp_path, estimator, target):
-    assert_matches(tmp_path, export(fit(estimator, target)), X)
+    assert assert_matches(tmp_path, export(fit(estimator, target)), X).batching.obstacle is None
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_classifiers(tmp_path, estimator, target):
     ids=short_name,
 )
 def test_other_estimators(tmp_path, estimator, target):
-    assert_matches(tmp_path, export(fit(estimator, target)), X)
+    assert assert_matches(tmp_path, export(fit(estimator, target)), X).batching.obstacle is None
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_other_estimators(tmp_path, estimator, target):
     ids=short_name,
 )
 def test_trees_with_missing_values_and_categories(tmp_path, estimator, target):
-    assert_matches(tmp_path, export(fit(estimator, target, WITH_GAPS)), WITH_GAPS)
+    assert assert_matches(tmp_path, export(fit(estimator, target, WITH_GAPS)), WITH_GAPS).batching.obstacle is None
 
 
 @pytest.mark.parametrize(

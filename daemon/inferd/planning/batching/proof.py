@@ -13,6 +13,7 @@ from inferd.graph.model import Method
 from inferd.graph.sizes import Expression, Symbol, SymInt
 from inferd.planning.batching.rows import NotProvedError, Role, Rowless, RowNumbers, Rows, Scope
 from inferd.planning.batching.rules import USES_ROW_COUNT, USES_ROW_NUMBERS, follow
+from inferd.planning.batching.settling import body_of_settling_loop
 from inferd.planning.plan import Batching
 
 #: Exporters write "to the end" as a large number, which must be known to exceed the rows.
@@ -70,7 +71,7 @@ def _walk(graph: Graph, row_count: Expression, inputs: Sequence[_Value]) -> list
     for node in graph.nodes:
         with _blaming(node):
             if node.bodies:
-                for x, value in zip(node.outputs, _control_flow(scope, node), strict=True):
+                for x, value in zip(node.outputs, _control_flow(scope, graph, node), strict=True):
                     _define(scope, x, value)
             else:
                 follow(scope, node)
@@ -97,12 +98,15 @@ def _value(scope: Scope, x: Tensor) -> _Value:
     return _Value(scope.role(x), scope.shape(x), scope.values(x))
 
 
-def _control_flow(scope: Scope, node: Node) -> list[_Value]:
+def _control_flow(scope: Scope, graph: Graph, node: Node) -> list[_Value]:
     operands = [_value(scope, x) for x in node.inputs]
     if isinstance(node.op, ops.If):
         return _branch(scope, node, *operands)
-    if isinstance(node.op, ops.While | ops.Scan):
-        return _loop(scope, node, node.op, operands)
+    if isinstance(node.op, ops.Scan):
+        return _loop(scope, node.op, node.bodies[0], operands)
+    if isinstance(node.op, ops.While):
+        with_rows = [at for at in range(node.op.carried) if isinstance(operands[at].role, Rows)]
+        return _loop(scope, node.op, body_of_settling_loop(graph, node, with_rows) or node.bodies[0], operands)
     raise NotProvedError("is not known to keep the rows apart")
 
 
@@ -120,13 +124,13 @@ def _branch(scope: Scope, node: Node, condition: _Value, *captured: _Value) -> l
     return results
 
 
-def _loop(scope: Scope, node: Node, op: ops.While | ops.Scan, operands: Sequence[_Value]) -> list[_Value]:
+def _loop(scope: Scope, op: ops.While | ops.Scan, body: Graph, operands: Sequence[_Value]) -> list[_Value]:
     """By induction: a turn must leave the rows of each carried value where it found them."""
     carried = [*map(_on_any_turn, operands[: op.carried])]
     sequences, captured = operands[op.carried : op.first_captured], operands[op.first_captured :]
     if isinstance(op, ops.While):
         _require_shared(carried[0])
-    results = _walk(node.bodies[0], scope.row_count, [*carried, *map(_one_step, sequences), *captured])
+    results = _walk(body, scope.row_count, [*carried, *map(_one_step, sequences), *captured])
     if isinstance(op, ops.While):
         _require_shared(results[0])
     if any(before.layout != after.layout for before, after in zip(carried, results, strict=False)):
