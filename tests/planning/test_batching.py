@@ -9,11 +9,12 @@ from onnxruntime.quantization import quantize_dynamic
 
 from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, Tensor, ops
-from inferd.graph.model import Method, Port, Signature
+from inferd.graph.model import Method
 from inferd.planning.batching import prove_batching
 from inferd.planning.plan import Batching
-from support.graphs import build, constant, real
-from support.models import load, onnx_model
+from support.corpus import needs_corpus
+from support.graphs import build, constant, method_of, real
+from support.models import SHARED, load, onnx_model
 from support.onnx_graphs import ints, noise, parsed, saved
 
 CONSTANTS = {
@@ -22,6 +23,7 @@ CONSTANTS = {
     "first": ints(0),
     "second": ints(1),
     "last": ints(-1),
+    "width": ints(3),
     "end": ints(2**31 - 1),
     "start": ints(-(2**31)),
     "heads": ints(-1, 2, 2),
@@ -52,10 +54,9 @@ def loaded(folder, nodes, shape="n, 2, 4"):
     return load(saved(folder, model), drivers=("reference",))
 
 
-def method_of(function, *inputs):
+def traced(function, *inputs):
     graph = build(lambda builder, *tensors: function(*(Expr(builder, x) for x in tensors)).tensor, *inputs)
-    ports = (tuple(Port.of(f"{at}", x) for at, x in enumerate(side)) for side in (graph.inputs, graph.outputs))
-    return Method(Signature(*ports), graph)
+    return method_of(graph)
 
 
 INDEPENDENT = {
@@ -65,6 +66,12 @@ INDEPENDENT = {
         y = Transpose <perm = [1, 0, 2]> (r)""",
     "class token": f"""{ROW_COUNT} s = Concat <axis = 0> (rows, second, second) c = Expand (token, s)
         y = Concat <axis = 1> (c, x)""",
+    "tiled token": f"""{ROW_COUNT} s = Concat <axis = 0> (rows, second, second) c = Tile (token, s)
+        y = Concat <axis = 1> (c, x)""",
+    "local response norm": "y = LRN <size = 3> (x)",
+    "zeros as first state": f"""{ROW_COUNT} {BY_TIME} s = Concat <axis = 0> (second, rows, width)
+        h = ConstantOfShape (s) all = GRU <hidden_size = 3> (t, gru_gates, gru_recurrence, "", "", h)
+        y = Transpose <perm = [2, 0, 1, 3]> (all)""",
     "whole slice": "y = Slice (x, first, end, first)",
     "padding": "y = Pad (x, inside)",
     "own best token": f"""{ROW_NUMBERS} m = ReduceSum <keepdims = 0> (x, last) best = ArgMax <axis = 1> (m)
@@ -113,6 +120,10 @@ DEPENDENT = {
     "row count": (f"{ROW_COUNT} f = Cast <to = 1> (count) y = Div (x, f)", "the number of rows as a value"),
     "row numbers": (f"{ROW_NUMBERS} p = Gather (table, numbers) y = Add (x, p)", "a row's place in the batch"),
     "positions": (f"{ROW_COUNT} p = Slice (table, first, rows, first) y = Add (x, p)", "the number of rows as a value"),
+    "window at the row count": (
+        f"{ROW_COUNT} stop = Add (rows, second) p = Slice (x, rows, stop, last) y = Add (x, p)",
+        "the number of rows as a value",
+    ),
     "fixed constant": ("y = Add (x, three)", PAIRS),
     "all pairs": ("a = Unsqueeze (x, first) b = Unsqueeze (x, second) d = Sub (a, b) y = ReduceMax (d, second)", PAIRS),
     "regrouping": ("f = Reshape (x, thirds) h = Softmax (f) s = Shape (x) y = Reshape (h, s)", "may move elements"),
@@ -158,7 +169,7 @@ def test_a_model_from_quantize_dynamic_is_not_proved(tmp_path):
 )
 def test_dynamic_quantization(grid, obstacle):
     op = ops.FullyConnected(grid, 2 * (grid is ops.InputGrid.BLOCKS), quantize_input=True)
-    assert prove_batching(method_of(lambda x: x.add(op, constant(3, 4)), real(None, 4))).obstacle == obstacle
+    assert prove_batching(traced(lambda x: x.add(op, constant(3, 4)), real(None, 4))).obstacle == obstacle
 
 
 def test_a_decoder_layer_is_proved():
@@ -169,19 +180,19 @@ def test_a_decoder_layer_is_proved():
         return x.add(ops.SpanAttention(), cache, cache, starts.unsqueeze(1) + 1)
 
     inputs = real(None, 2, None, 4), real(None, 2, None, 4), Tensor(ElementType.INT64, (None,)), real(None, 1, None, 2)
-    assert prove_batching(method_of(layer, *inputs)).obstacle is None
+    assert prove_batching(traced(layer, *inputs)).obstacle is None
 
 
 def test_a_check_may_look_at_the_rows_but_not_count_them():
     def counting(x):
         return x.checked(Expr(x.builder, x.builder.size(x.tensor, 0)) > 1, "too few")
 
-    assert prove_batching(method_of(lambda x: x.checked(x > 0, "too small"), real(None, 4))).obstacle is None
-    assert "takes only some numbers of rows" in prove_batching(method_of(counting, real(None, 4))).obstacle
+    assert prove_batching(traced(lambda x: x.checked(x > 0, "too small"), real(None, 4))).obstacle is None
+    assert "takes only some numbers of rows" in prove_batching(traced(counting, real(None, 4))).obstacle
 
 
 def test_a_batch_is_no_larger_than_the_model_was_exported_for():
-    method = method_of(abs, real(None, 4))
+    method = traced(abs, real(None, 4))
 
     def limited_to(rows):
         port = replace(method.signature.inputs[0], max_shape=(rows, 4))
@@ -189,3 +200,13 @@ def test_a_batch_is_no_larger_than_the_model_was_exported_for():
 
     assert limited_to(3) == Batching(3)
     assert limited_to(1) == Batching(1, "it was exported for one row at most")
+
+
+@needs_corpus
+@pytest.mark.parametrize(
+    "name",
+    ["onnx_yunet_dynamic", "pte_conv_dynamic", "pte_encoder_dynamic", "tflite_kws_dynamic_range", "tflite_vww_int8"],
+)
+def test_the_corpus_models_with_a_free_batch_are_proved(name):
+    (path,) = (SHARED / "corpus" / name).glob("model.*")
+    assert load(path).description.batching["forward"].obstacle is None

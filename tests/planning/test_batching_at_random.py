@@ -14,11 +14,12 @@ from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.passes import optimize
+from inferd.planning.batching import prove_batching
 from inferd.registry import evaluate
-from support.graphs import executor_of, real
+from support.graphs import executor_of, method_of, real
 from support.random_graphs import Maker
 
-GROUPS, GRAPHS_IN_A_GROUP = int(os.environ.get("INFERD_MUTATIONS", "40")) // 8, 120
+GROUPS, GRAPHS_IN_A_GROUP = int(os.environ.get("INFERD_MUTATIONS", "40")) // 8, 200
 
 
 class BatchMaker(Maker):
@@ -34,12 +35,12 @@ class BatchMaker(Maker):
         self.inputs = [real(None, *x.shape[1:], dtype=self.dtype) for x in self.inputs]
         self.made = [Expr(self.builder, x) for x in self.inputs]
 
-    def graph(self):
-        self.extend(self.idioms(), 1, 5)
+    def graphs(self):
+        """One for each axis of the result that could hold the rows, so that any belief of the proof is tested."""
+        self.extend([*self.idioms(), *[self.add_merged_axes, self.add_slice, self.add_loop] * 2], 1, 4)
         result = self.made[-1].tensor
-        if free := [axis for axis, size in enumerate(result.shape) if size is None]:
-            result = move_axis(self.builder, result, self.pick([free[0], *free]), 0)
-        return self.builder.finish(self.inputs, [result])
+        free = [axis for axis, size in enumerate(result.shape) if size is None]
+        return [self.builder.finish(self.inputs, [move_axis(self.builder, result, axis, 0)]) for axis in free]
 
     def request(self):
         rows, magnitude = self.random.randint(1, 3), self.pick([0.01, 1, 30])
@@ -167,13 +168,14 @@ def answer(executor, request):
 def is_proved_and_run(seed):
     """Raises `AssertionError` if the proof is wrong."""
     maker = BatchMaker(seed)
-    graph = maker.graph()
+    graphs = maker.graphs()
     if seed % 2:
         with suppress(OperandError):  # a pass may find that no size fits
-            graph = optimize(graph, OptimizationLevel.ALL, evaluate)
-    executor = executor_of(graph, drivers=("reference",))
-    if executor.description.batching["forward"].obstacle:
+            graphs = [optimize(graph, OptimizationLevel.ALL, evaluate) for graph in graphs]
+    graph = next((graph for graph in graphs if not prove_batching(method_of(graph)).obstacle), None)
+    if graph is None:
         return False
+    executor = executor_of(graph, drivers=("reference",))
     requests = [maker.request() for _ in range(maker.random.randint(2, 3))]
     joined = answer(executor, [np.concatenate(parts) for parts in zip(*requests, strict=True)])
     alone = [answer(executor, request) for request in requests]

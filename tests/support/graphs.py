@@ -56,13 +56,17 @@ def random_inputs(graph, seed=1):
     ]
 
 
+def method_of(graph):
+    sides = [[Port.of(f"{i}", x) for i, x in enumerate(side)] for side in (graph.inputs, graph.outputs)]
+    return Method(Signature(*map(tuple, sides)), graph)
+
+
 def compile_graph(graph, instances=None, **settings):
     """Plans a graph as it is, on the drivers that the settings list or else on the given instances."""
     settings = ModelSettings(
         **{"drivers": ("xnnpack", "reference"), "strict_slices": True, **with_cpu_device(settings)}
     )
-    sides = [[Port.of(f"{i}", x) for i, x in enumerate(side)] for side in (graph.inputs, graph.outputs)]
-    model = Model("test", {"forward": Method(Signature(*map(tuple, sides)), graph)})
+    model = Model("test", {"forward": method_of(graph)})
     instances = instances or {name: open_driver(name, settings.options_map) for name in settings.drivers}
     return plan_model(model, instances, {}, settings), settings
 

@@ -26,7 +26,9 @@ def lanes_of(node: Node) -> list[Lanes]:
             return _aligned([x], rank, [rank - 1])
         case ops.Conv() | ops.ConvTranspose() | ops.TreeEnsemble():
             return [_leading(x, 1)]
-        case ops.MaxPool() | ops.AveragePool() | ops.Resize():
+        case ops.MaxPool() | ops.AveragePool():
+            return _aligned([x], rank, [axis + 1 for axis in (0, 1) if _pools_along(op, axis)])
+        case ops.Resize():
             return _aligned([x], rank, [1, 2])
         case ops.TopK(axis):
             return _aligned([x], rank, [axis])
@@ -63,6 +65,10 @@ def lanes_of(node: Node) -> list[Lanes]:
             whole = updates.rank - indices.rank + 1
             return [_trailing(x, whole, rank), _leading(indices, 0), _trailing(updates, whole, rank)]
     return []
+
+
+def _pools_along(op: ops.Pool, axis: int) -> bool:
+    return (op.kernel[axis], op.window.strides[axis], op.window.padding[axis]) != (1, 1, (0, 0))
 
 
 def _aligned(operands: Sequence[Tensor], rank: int, mixed: Sequence[int] = ()) -> list[Lanes]:
