@@ -72,7 +72,8 @@ def _compare_times(names: Sequence[str], rounds: int, most_requests: int | None)
         if by_row.keys() >= set(_IN_THE_MEAN):
             mean = statistics.geometric_mean(by_row[row] for row in _IN_THE_MEAN)
             notes.append(f"With {threads} thread(s), both MiniLMs, PP-OCR and Piper: geometric mean {mean:.2f}.")
-    print("", *notes, sep="\n")
+    for note in notes:
+        print(f"\n{note}")
     print("\n| Memory once run | Threads | Peer | Peer, MiB | inferd, MiB | Over the peer |\n|---|--:|---|--:|--:|--:|")
     for cells in memory:
         _print_row(*cells)
@@ -155,7 +156,7 @@ def _shortened(work: Work, most: int | None) -> Work:
 
 
 def _ms(seconds: Sequence[float]) -> str:
-    return f"{statistics.median(seconds) * 1e3:.3g}"
+    return f"{statistics.median(seconds) * 1e3:,.2f}"
 
 
 def _memory_cells(base: int, other: int) -> list[str]:
