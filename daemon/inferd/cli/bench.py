@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from inferd.cli.inputs import given_or_invented
-from inferd.graph import Array, InferdError
-from inferd.graph.shapes import format_shape
-from inferd.runtime.executor import Executor
+from inferd.cli.sizes import SizeFlags
+from inferd.cli.workload import Workload, workload_for
+from inferd.graph import InferdError
 from inferd.runtime.model_file import ModelFile
 
 _LEAST_RUNS = 5
@@ -34,43 +33,45 @@ class Result(msgspec.Struct, omit_defaults=True):
     share: float = 0
 
 
-def bench(file: ModelFile, method: str | None, arguments: Sequence[str], seconds: float, as_json: bool) -> None:
+def bench(
+    file: ModelFile, method: str | None, arguments: Sequence[str], flags: SizeFlags, seconds: float, as_json: bool
+) -> None:
     plain = file.compiler().compile().executor
     method = plain.description.method(method)
-    inputs, results = given_or_invented(plain, method, arguments), []
-    plain.run(method, inputs)  # if the inputs are at fault, that is no driver's failure
+    workload, results = workload_for(plain, method, arguments, flags), []
     del plain
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:
         for driver in file.settings.drivers:
             try:
-                results.append(_measure(file, driver, method, inputs, seconds, progress))
+                results.append(_measure(file, driver, workload, seconds, progress))
             except InferdError as error:
                 results.append(Result(driver, str(error)))
-    shapes = [value.shape for value in inputs]
     if as_json:
-        view = {"name": file.name, "method": method, "shapes": shapes, "drivers": results}
+        view = {"name": file.name, "method": method, **workload.view, "drivers": results}
         click.echo(msgspec.json.format(msgspec.json.encode(view)))
         return
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"{file.name}: {method} on {', '.join(map(format_shape, shapes))}, one run at a time", style="bold")
+    console.print(f"{file.name}: {method} on {workload}, one run at a time", style="bold")
     console.print(_table([result for result in results if not result.reason]))
     for result in results:
         if result.reason:
             console.print(f"without {result.driver}: {result.reason}")
 
 
-def _measure(
-    file: ModelFile, driver: str, method: str, inputs: Sequence[Array], seconds: float, progress: Progress
-) -> Result:
+def _measure(file: ModelFile, driver: str, workload: Workload, seconds: float, progress: Progress) -> Result:
     task = progress.add_task(driver, total=None)
-    executor = file.on_driver(driver, {method: [value.shape for value in inputs]})
-    executor.run(method, inputs)
+    executor = file.on_driver(driver, {workload.method: workload.shapes})
+    workload.run(executor, workload.first)
     progress.update(task, total=seconds)
     times, own, start = list[float](), 0.0, time.perf_counter()
-    while len(times) < _LEAST_RUNS or time.perf_counter() - start < seconds:
-        times.append(_seconds_of_run(executor, method, inputs))
+    for inputs in workload.timed():
+        before = time.perf_counter()
+        workload.run(executor, inputs)
+        times.append(time.perf_counter() - before)
         own += executor.seconds.get(driver, 0) / (sum(executor.seconds.values()) or 1)
         progress.update(task, advance=times[-1])
+        if len(times) >= _LEAST_RUNS and time.perf_counter() - start >= seconds:
+            break
     progress.remove_task(task)
     if not own:
         return Result(driver, "it runs no part of the model")
@@ -78,12 +79,6 @@ def _measure(
     return Result(
         driver, None, executor.host.threads, len(times), len(times) / sum(times), percentiles, own / len(times)
     )
-
-
-def _seconds_of_run(executor: Executor, method: str, inputs: Sequence[Array]) -> float:
-    start = time.perf_counter()
-    executor.run(method, inputs)
-    return time.perf_counter() - start
 
 
 def _table(results: Sequence[Result]) -> Table:

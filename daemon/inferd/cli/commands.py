@@ -136,6 +136,9 @@ def explain(
 @click.argument("model", type=_PATH)
 @_inputs
 @_method
+@click.option("--size", "sizes", multiple=True, metavar="NAME=SIZES", help="A free dimension: 64, 5..64 or 32..640:32.")
+@click.option("--shape", "shapes", multiple=True, metavar="INPUT=SIZES,...", help="An input's shape: 1,3,48,64..640.")
+@click.option("--value", "values", multiple=True, metavar="INPUT=N,...", help="Its values, or a dimension's name.")
 @click.option("--seconds", type=click.FloatRange(0, 1e6), default=3, metavar="N", help="For each driver; 3 by default.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
 @_configurable
@@ -143,6 +146,9 @@ def bench(
     model: Path,
     inputs: tuple[str, ...],
     method: str | None,
+    sizes: tuple[str, ...],
+    shapes: tuple[str, ...],
+    values: tuple[str, ...],
     seconds: float,
     as_json: bool,
     config: Path | None,
@@ -150,11 +156,14 @@ def bench(
 ) -> None:
     """Measure a model file's latency and throughput on each driver, with no daemon.
 
-    Inputs are tensors, as for `run`. With none, it measures on invented ones.
+    Inputs are tensors, as for `run`. With none, it measures on invented ones, of the sizes that --size and --shape
+    give. With a range of sizes, each run has another shape. Equal ranges change together.
     """
     from inferd.cli import bench, offline
+    from inferd.cli.sizes import SizeFlags
 
-    bench.bench(offline.open_model(model, load_config(config, assignments)), method, inputs, seconds, as_json)
+    file = offline.open_model(model, load_config(config, assignments))
+    bench.bench(file, method, inputs, SizeFlags(sizes, shapes, values), seconds, as_json)
 
 
 @commands.command()
