@@ -55,6 +55,16 @@ def test_explain_says_what_runs_where_and_why():
     assert step["reason"] == "not on xnnpack: 8-bit quantisation needs feature level 2, and it is at level 1"
 
 
+def test_explain_starts_with_each_drivers_share():
+    arguments = ["explain", ROOT / "examples/models/digits.onnx", ROOT / "examples/seven.json"]
+    steps = json.loads(inferd(*arguments, "--json").stdout)["steps"]
+    _, plan, first, second, *_ = inferd(*arguments).stdout.splitlines()
+    operations = sum(step["operations"] for step in steps)
+    assert plan == f"plan: {operations} operations in {len(steps)} steps, with {64 * 64 + 64 * 10:,} multiply-adds"
+    assert re.fullmatch(r"  xnnpack: \d+ operations in 1 step, with 100.0% of the multiply-adds", first)
+    assert second == "  reference: 1 operation in 1 step, with 0.0% of the multiply-adds"
+
+
 def test_a_profile_has_every_operation_once_with_its_work():
     arguments = ["explain", ROOT / "examples/models/digits.onnx", ROOT / "examples/seven.json", "--profile"]
     view = json.loads(inferd(*arguments, "--json").stdout)

@@ -14,7 +14,12 @@ from inferd.scheduling.served import ServedModel
 
 def metadata(catalog: Catalog, name: str, model: ServedModel, method: str) -> dict[str, object]:
     def described(port: Port) -> dict[str, object]:
-        return {"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": port.published_shape}
+        view: dict[str, object] = {
+            "name": port.name,
+            "datatype": DATATYPES.encode(port.dtype),
+            "shape": port.published_shape,
+        }
+        return view | ({"quantization": port.quantization} if port.quantization else {})
 
     interface = model.interfaces[method]
     return {

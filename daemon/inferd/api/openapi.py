@@ -49,7 +49,10 @@ def _picture(**fields: _Schema) -> _Schema:
 
 _ANY, _EMPTY = {"type": "object"}, _json(_object())
 _DATATYPE = {"enum": [*map(DATATYPES.encode, DATATYPES), "BYTES"]}
-_PORT = _object(name=_TEXT, datatype=_DATATYPE, shape=_list(_WHOLE))
+_QUANTIZATION = _object(
+    scale={"oneOf": [_NUMBER, _list(_NUMBER)]}, zero_point={"oneOf": [_WHOLE, _list(_WHOLE)]}, axis_=_WHOLE
+)
+_PORT = _object(name=_TEXT, datatype=_DATATYPE, shape=_list(_WHOLE), quantization_=_QUANTIZATION)
 _CONFIG_PORT = _object(
     name=_TEXT, data_type=_TEXT, dims=_list(_WHOLE), reshape_=_ANY, format_=_TEXT, label_filename_=_TEXT
 )

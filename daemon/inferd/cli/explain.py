@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import click
 import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -16,6 +18,9 @@ from inferd.machine.memory import format_size
 from inferd.planning.plan import StepReport
 from inferd.runtime.model_file import ModelFile, OfflineModel
 from inferd.runtime.profiling import OperationTime, profile
+from inferd.runtime.trials import Shapes
+
+_MOST_NUMBERS_SHOWN = 8
 
 
 def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_profile: bool, as_json: bool) -> None:
@@ -33,23 +38,27 @@ def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_
         click.echo(msgspec.json.format(msgspec.json.encode(view | ({} if times is None else {"profile": times}))))
         return
     console = Console(markup=False, highlight=False, emoji=False)
-    _print_summary(console, model)
+    _print_summary(console, model, steps, shapes.get(model.method) or model.executor.warm_shapes.get(model.method))
+    _print_ports(console, model)
     console.print(_table(steps))
     if times:
         console.print(_profile_table(times))
 
 
-def _print_summary(console: Console, model: OfflineModel) -> None:
+def _print_summary(console: Console, model: OfflineModel, steps: Sequence[StepReport], shapes: Shapes | None) -> None:
     description = model.executor.description
     others = [name for name in description.methods if name != model.method]
     console.print(f"{model.name}: {description.platform}, method {model.method}", style="bold")
     if others:
         console.print(f"other methods: {', '.join(others)}")
-    for role, ports in (("input", model.signature.inputs), ("output", model.signature.outputs)):
-        for port in ports:
-            console.print(f"{role:6} {port.name}: {_described(port)}")
-    if vision := model.signature.vision.decoder or model.signature.vision.problem:
-        console.print(f"decoder: {vision}")
+    total = sum(step.macs for step in steps)
+    console.print(f"plan: {_counts(steps)}, with {total:,} multiply-adds")
+    for driver in dict.fromkeys(step.driver for step in steps):
+        own = [step for step in steps if step.driver == driver]
+        share = f", with {sum(step.macs for step in own) / total:.1%} of the multiply-adds" if total else ""
+        console.print(f"  {driver}: {_counts(own)}{share}")
+    if shapes and any(None in port.shape for port in model.signature.inputs):
+        console.print(f"counted for inputs of {', '.join(dict.fromkeys(map(format_shape, shapes)))}")
     weights, activations, on_device = map(format_size, msgspec.structs.astuple(description.footprint))
     console.print(f"memory: {weights} of packed weights, and about {activations} of activations in each worker")
     if description.needs_device:
@@ -62,10 +71,28 @@ def _print_summary(console: Console, model: OfflineModel) -> None:
         console.print(f"without {driver}: {why}")
 
 
+def _counts(steps: Sequence[StepReport]) -> str:
+    operations = sum(step.operations for step in steps)
+    return f"{operations:,} operation{'s' * (operations != 1)} in {len(steps):,} step{'s' * (len(steps) != 1)}"
+
+
+def _print_ports(console: Console, model: OfflineModel) -> None:
+    console.print()
+    for role, ports in (("input", model.signature.inputs), ("output", model.signature.outputs)):
+        for port in ports:
+            console.print(f"{role:6} {port.name}: {_described(port)}")
+    if vision := model.signature.vision.decoder or model.signature.vision.problem:
+        console.print(f"decoder: {vision}")
+
+
 def _described(port: Port) -> str:
-    text = f"{port.dtype}{format_shape(port.shape)}"
+    dims = (name or "?" if dim is None else str(dim) for dim, name in zip(port.shape, port.dim_names, strict=True))
+    text = f"{port.dtype}[{', '.join(dims)}]"
     if port.max_shape:
         text += f" up to {format_shape(port.max_shape)}"
+    if grid := port.quantization:
+        text += f", scale {_numbers(np.asarray(grid.scale, np.float32))} and zero point {_numbers(grid.zero_point)}"
+        text += "" if grid.axis is None else f" along axis {grid.axis}"
     if port.mean or port.std:
         mean, std = (" ".join(f"{value:g}" for value in values) for values in (port.mean, port.std))
         text += f", normalised by mean {mean} and std {std}"
@@ -76,6 +103,12 @@ def _described(port: Port) -> str:
     if port.score_threshold is not None:
         text += f", with a threshold of {port.score_threshold:g}"
     return text
+
+
+def _numbers(values: ArrayLike) -> str:
+    """Each with all the digits that its type has. Of a long list, only the first."""
+    numbers = np.ravel(values)
+    return " ".join([*map(str, numbers[:_MOST_NUMBERS_SHOWN]), *["..."] * (len(numbers) > _MOST_NUMBERS_SHOWN)])
 
 
 def _table(steps: list[StepReport]) -> Table:

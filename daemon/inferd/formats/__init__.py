@@ -1,9 +1,11 @@
 """Readers: from the bytes of a model file to the one graph."""
 
+from dataclasses import replace
 from importlib import import_module
 
 from inferd.files import MODEL_SUFFIXES, ModelFiles, is_model_file
 from inferd.formats.holes import check_holes
+from inferd.formats.port_quantization import with_port_quantization
 from inferd.graph.builder import Evaluator
 from inferd.graph.errors import ModelError, OperandError, UnsupportedError
 from inferd.graph.model import Model
@@ -28,4 +30,4 @@ def read_model(files: ModelFiles, evaluate: Evaluator) -> Model:
     check_holes(files)
     for method in model.methods.values():
         validate(method.graph)
-    return model
+    return replace(model, methods={name: with_port_quantization(method) for name, method in model.methods.items()})

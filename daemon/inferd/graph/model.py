@@ -47,6 +47,14 @@ class ScoreCalibration(msgspec.Struct, frozen=True):
     default_score: float = 0
 
 
+class PortQuantization(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A stored integer stands for `(stored - zero_point) * scale`. With an axis, each of its positions has a pair."""
+
+    scale: float | tuple[float, ...]
+    zero_point: int | tuple[int, ...]
+    axis: int | None = None
+
+
 class Port(msgspec.Struct, frozen=True):
     """A named input or output."""
 
@@ -71,6 +79,8 @@ class Port(msgspec.Struct, frozen=True):
     score_threshold: float | None = None
     #: One for each axis, and empty where the file has none. Axes of one name may still have different sizes.
     dim_names: tuple[str, ...] = ()
+    #: What clients are told. Unlike `scale`, it also covers plain integers that the graph itself gives a scale.
+    quantization: PortQuantization | None = None
 
     def __post_init__(self) -> None:
         if len(self.dim_names) != len(self.shape):
