@@ -1,5 +1,7 @@
 """What the recorded answers in test_fixtures.py cannot show of the ATen operators."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy import float32, int32, int64, uint8
@@ -7,12 +9,15 @@ from numpy import float32, int32, int64, uint8
 from inferd.files import ModelFiles
 from inferd.formats import read_model
 from inferd.formats.pte import aten
+from inferd.formats.pte.aten.complex_numbers import from_interleaved, magnitude
+from inferd.formats.pte.aten.table import Call
 from inferd.formats.pte.container import Container
 from inferd.formats.pte.program import SCALAR_TYPES, KernelCall, Program
 from inferd.graph import ElementType, OperandError, ops
 from inferd.graph.errors import ModelError
 from inferd.registry import evaluate
 from support.flat import flatbuffer
+from support.graphs import build, executor_of, real
 from support.models import RUNNABLE, assert_close, load, model_file, recorded_cases
 
 COMPLEX64 = 9
@@ -113,6 +118,17 @@ def test_operators_that_are_never_exported(run, name):
 def test_what_we_lack_is_refused_by_name(run, name, arguments, outputs, reason):
     with pytest.raises(ModelError, match=f"unsupported {name} with {reason}"):
         run(name, arguments, outputs)
+
+
+def test_a_magnitude_neither_overflows_nor_vanishes():
+    parts = float32([[3e37, 4e37], [2e38, -1e38], [3e-30, -4e-30], [0, 0], [-np.inf, 1], [np.nan, 1]])
+
+    def magnitudes(builder, x):
+        call = Call(builder, [SimpleNamespace(dtype=x.dtype)])
+        return magnitude(call, from_interleaved(call, x)).tensor
+
+    (got,) = executor_of(build(magnitudes, real(6, 2))).run("forward", [parts])
+    np.testing.assert_allclose(got, np.hypot(*parts.T), rtol=1e-6)
 
 
 def test_repeats_of_another_rank_are_refused(run):

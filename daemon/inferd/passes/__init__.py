@@ -9,6 +9,7 @@ from inferd.graph.rewriting import replay
 from inferd.passes.activations import fuse_activations
 from inferd.passes.attention import recognize_attention
 from inferd.passes.channel_affine import fuse_channel_affine
+from inferd.passes.complex_pairs import rejoin_complex_pairs
 from inferd.passes.constants import fold_constants
 from inferd.passes.context import Context, Pass
 from inferd.passes.dequantized_operands import absorb_dequantization
@@ -22,6 +23,7 @@ from inferd.passes.log_softmax import recognize_log_softmax
 from inferd.passes.padding import fuse_padding
 from inferd.passes.products import normalize_products
 from inferd.passes.quantized_results import absorb_quantization
+from inferd.passes.reflections import recognize_reflection
 from inferd.passes.rms_norm import recognize_rms_norm
 from inferd.passes.rotary import recognize_rotary
 from inferd.passes.shared_heads import recognize_shared_heads
@@ -36,12 +38,14 @@ _BASIC, _EXTENDED, _ALL = OptimizationLevel.BASIC, OptimizationLevel.EXTENDED, O
 PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (fold_free_sizes, _BASIC),  # first, since it leaves the others far fewer nodes
     (drop_identities, _BASIC),
+    (recognize_reflection, _ALL),  # before folding, which would make a table of its indices
     (absorb_dequantization, _EXTENDED),  # before folding, which would turn quantised weights into floats
     (fold_constants, _BASIC),
     (emulate_wide_quantization, _BASIC),
     (simplify_arithmetic, _BASIC),
     (merge_duplicates, _BASIC),
     (normalize_products, _BASIC),
+    (rejoin_complex_pairs, _EXTENDED),
     (drop_identities, _BASIC),
     # These come before the fusions, which would take a pattern's first or last node.
     (recognize_gates, _ALL),

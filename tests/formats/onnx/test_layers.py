@@ -198,6 +198,7 @@ def test_regions(case, tmp_path):
     node("DFT", Fed(noise(2, 5, 2)), inverse=1, onesided=1),
     node("DFT", Fed(noise(2, 5, 2)), np.int64(9), inverse=1, onesided=1),
     node("STFT", Fed(noise(2, 70, 1)), np.int64(6), noise(16)),
+    node("STFT", Fed(noise(2, 41, 2)), np.int64(6), None, np.int64(9), onesided=0),
     node("STFT", Fed(noise(2, 40, 2)), np.int64(5), None, np.int64(9), onesided=0),
     node("MelWeightMatrix", *map(pinned, [*ints(40, 400, 16000), *reals(20, 7600)])),
 )

@@ -1,5 +1,6 @@
 """Looking up, updating and sorting by position."""
 
+import math
 from typing import NamedTuple
 
 from inferd.formats.composites.arranging import full, iota, stack
@@ -68,3 +69,21 @@ def distinct_rows(builder: GraphBuilder, matrix: Tensor, is_sorted: bool) -> Dis
     zeros, ones = (full(builder, builder.sizes(x.tensor), n, ElementType.INT64) for x, n in ((first, 0), (index, 1)))
     counts = builder.add(ops.ScatterNd(combine=Reduction.SUM), zeros, inverse.unsqueeze(1).tensor, ones)
     return Distinct(first.tensor, counts, inverse.tensor)
+
+
+def frames(builder: GraphBuilder, x: Tensor, axis: int, count: Size, length: Size, step: Size) -> Tensor:
+    """Replaces the axis by `count` windows and their `length`. The axis must be long enough for them.
+
+    All windows are made of whole runs of one length, so only each run needs an index.
+    """
+    axis = positive_axis(axis, x.rank)
+    run = math.gcd(length, step) if isinstance(length, int) and isinstance(step, int) and length else 1
+    runs, stride = (Expr(builder, size) // run for size in (length, step))
+    places = iota(builder, count, 0, 2) * stride + iota(builder, runs.size, 1, 2)
+    if run == 1:
+        return Expr(builder, x).take(axis, places).tensor
+    before, after = builder.sizes(x)[:axis], builder.sizes(x)[axis + 1 :]
+    whole_runs = (Expr(builder, builder.size(x, axis)) // run).size
+    used = Expr(builder, builder.slice(x, axis, 0, builder.product([whole_runs, run])))
+    rows = used.reshape([*before, whole_runs, builder.product([run, *after])])
+    return rows.take(axis, places).reshape([*before, count, length, *after]).tensor

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from inferd.formats.composites.arranging import iota, move_axis, pad_axis
 from inferd.formats.composites.control import branch
 from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.indexing import frames
 from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.table import operator
 from inferd.formats.onnx.tensors import element_type
@@ -92,10 +93,10 @@ def short_time_fourier_transform(call: Call) -> Expr:
     length = Expr(builder, builder.size(window, 0)) if window else samples
     length = _positive(call, 3, "frame_length") if call.optional(3) else length
     slack = (samples - length).checked(samples >= length, "the signal is shorter than a frame")
-    frames = signal.take(1, iota(builder, (slack // step + 1).size, 0, 2) * step + iota(builder, length.size, 1, 2))
+    windows = Expr(builder, frames(builder, signal.tensor, 1, (slack // step + 1).size, length.size, step.size))
     if window:
-        frames *= builder.reshape(window, [length.size, 1])
-    return _spectrum(frames, call.flag("onesided", True))
+        windows *= builder.reshape(window, [length.size, 1])
+    return _spectrum(windows, call.flag("onesided", True))
 
 
 @operator("MelWeightMatrix")

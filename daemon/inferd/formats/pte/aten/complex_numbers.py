@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from inferd.formats.composites.arranging import full, stack
 from inferd.formats.composites.expression import Expr
 from inferd.formats.pte.aten.table import OPERATORS, Call, Lowering, Operand, Operator, Result, holds, qualified
 from inferd.formats.pte.memory import Argument, Complex, Symbolic
-from inferd.graph import ElementType, Tensor
+from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import OperandError, UnsupportedError
 from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
@@ -118,8 +120,13 @@ def _precise_parts(call: Call, x: Complex | Operand) -> list[Expr]:
 
 @complex_form("abs.out")
 def magnitude(call: Call, x: Complex) -> Expr:
-    real, imaginary = _precise_parts(call, x)
-    return (real * real + imaginary * imaginary).apply(UnaryFunction.SQRT)
+    """The parts are brought to about 1 first, so that their squares neither overflow nor vanish."""
+    real, imaginary = call.wide(x.real), call.wide(x.imaginary)
+    limits = np.finfo(real.tensor.dtype.numpy)
+    # The bounds keep the reciprocal a normal number too, in case a driver multiplies by that.
+    size = abs(real).maximum(abs(imaginary)).add(ops.Clamp((float(limits.tiny), float(1 / limits.tiny))))
+    squares = [(part / size).apply(UnaryFunction.SQUARE) for part in (real, imaginary)]
+    return (squares[0] + squares[1]).apply(UnaryFunction.SQRT) * size
 
 
 @complex_form("mul.out", "mul.Scalar_out")

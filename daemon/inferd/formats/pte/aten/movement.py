@@ -5,6 +5,7 @@ from functools import partial
 from inferd.formats.composites import arranging
 from inferd.formats.composites.arranging import iota, move_axis
 from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.indexing import frames
 from inferd.formats.pte.aten.table import Call, Int, Number, operator, size, sizes
 from inferd.formats.pte.memory import Symbolic
 from inferd.graph import Tensor, ops
@@ -192,8 +193,8 @@ def unfold(call: Call, x: Tensor, dim: int, length: int, step: int) -> Tensor:
     require(length >= 0 and step > 0, "the length must not be negative, and the step must be positive")
     slack = call.length(x, dim) - length
     count = slack.checked(slack >= 0, "the window is longer than the axis") // step + 1
-    windows = call.expr(x).take(dim, iota(builder, count.size, 0, 2) * step + iota(builder, length, 1, 2))
-    return move_axis(builder, windows.tensor, positive_axis(dim, x.rank) + 1, -1)
+    windows = frames(builder, x, dim, count.size, length, step)
+    return move_axis(builder, windows, positive_axis(dim, x.rank) + 1, -1)
 
 
 def _as_stored(call: Call, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Fourier transforms."""
 
-from inferd.formats.composites.arranging import full, iota, move_axis
+from inferd.formats.composites.arranging import iota, move_axis, pad_axis
 from inferd.formats.pte.aten.complex_numbers import complex_operator, from_interleaved, interleaved
 from inferd.formats.pte.aten.table import Call, Int, size
 from inferd.formats.pte.memory import Complex
@@ -12,28 +12,35 @@ from inferd.graph.shapes import positive_axis, require
 _POWERS = {0: 0, 1: 0.5, 2: 1}
 
 
-@complex_operator("_fft_c2c.out")
-def transform(call: Call, x: Complex, dims: list[int], normalization: int, is_forward: bool) -> Complex:
+def _transformed(call: Call, signal: Tensor, dims: list[int], normalization: int, is_forward: bool) -> Tensor:
+    """Of pairs, whose last axis holds the two parts. `dims` do not count that axis."""
     if normalization not in _POWERS:
         raise UnsupportedError(f"normalisation {normalization}")
-    builder, signal = call.builder, call.widen(interleaved(call, x))
-    for axis in (positive_axis(dim, x.real.rank) for dim in dims):
+    builder, axes = call.builder, [positive_axis(dim, signal.rank - 1) for dim in dims]
+    length = builder.product(builder.size(signal, axis) for axis in axes)
+    for axis in axes:
         spectrum = builder.add(ops.Fourier(inverse=not is_forward), move_axis(builder, signal, axis, -2))
         signal = move_axis(builder, spectrum, -2, axis)
     # Our inverse has divided by the length already.
-    if power := (not is_forward) - _POWERS[normalization]:
-        length = call.wide(builder.product(builder.size(x.real, dim) for dim in dims))
-        signal = (call.expr(signal) * length**power).tensor
-    return from_interleaved(call, signal)
+    power = (not is_forward) - _POWERS[normalization]
+    return (call.expr(signal) * call.wide(length) ** power).tensor if power else signal
+
+
+@complex_operator("_fft_c2c.out")
+def transform(call: Call, x: Complex, dims: list[int], normalization: int, is_forward: bool) -> Complex:
+    return from_interleaved(call, _transformed(call, call.widen(interleaved(call, x)), dims, normalization, is_forward))
 
 
 @complex_operator("_fft_r2c.out")
 def transform_real(call: Call, x: Tensor, dims: list[int], normalization: int, is_one_sided: bool) -> Complex:
     require(dims, "it needs an axis")
     builder = call.builder
-    spectrum = transform(call, Complex(x, full(builder, builder.sizes(x), 0, x.dtype)), dims, normalization, True)
-    half = call.length(x, dims[-1]) // 2 + 1
-    return spectrum.map(lambda part: builder.slice(part, dims[-1], 0, half.size)) if is_one_sided else spectrum
+    signal = pad_axis(builder, builder.unsqueeze(call.widen(x), [-1]), -1, 0, 1)
+    spectrum = _transformed(call, signal, dims, normalization, True)
+    if is_one_sided:
+        half = call.length(x, dims[-1]) // 2 + 1
+        spectrum = builder.slice(spectrum, positive_axis(dims[-1], x.rank), 0, half.size)
+    return from_interleaved(call, spectrum)
 
 
 @complex_operator("_fft_c2r.out")
