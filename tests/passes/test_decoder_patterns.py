@@ -44,6 +44,9 @@ def test_rms_norm(body, left, tmp_path):
 
 
 HALVES = "a = Slice(x, at0, at2, last) b = Slice(x, at2, end, last) "
+ON_TWO_AXES = "a = Slice(x, front, middle, ends) b = Slice(x, {}, back, ends) "
+SIZES = """, int64[4] paired = {3, -1, 2, 2}, int64[2] ends = {0, 2}, int64[2] front = {0, 0}, int64[2] back = {3, 4},
+    int64[2] middle = {3, 2}, int64[2] half = {0, 2}, int64[2] corner = {2, 2}"""
 UNEVEN = "a = Slice(x, at0, at1, last) b = Slice(x, at1, end, last) "
 TURNED = "minus = Neg({}) turned = Concat<axis=-1>({}) p = Mul(x, cos) q = Mul(sin, turned) y = Add(q, p)"
 PAIRS = "pairs = Reshape(x, paired) "
@@ -62,6 +65,8 @@ STACKED = "c = Unsqueeze(left, last) d = Unsqueeze(right, last) both = Concat<ax
         (HALVES + ROTATED.format("sin", "cos") + "y = Concat<axis=-1>(left, right)", 2, False),
         (GATHERED.format("first", "second") + ROTATED.format("sin", "cos") + STACKED, 2, True),
         (SLICED + ROTATED.format("sin", "cos") + STACKED, 2, True),
+        (ON_TWO_AXES.format("half") + TURNED.format("b", "minus, a"), 4, False),
+        (ON_TWO_AXES.format("corner") + ROTATED.format("sin", "cos") + "y = Concat<axis=-1>(left, right)", 2, None),
         (HALVES + TURNED.format("a", "minus, b"), 4, None),
         (HALVES + TURNED.format("b", "minus, a"), 1, None),
         (UNEVEN + TURNED.format("b", "minus, a"), 4, None),
@@ -71,7 +76,7 @@ STACKED = "c = Unsqueeze(left, last) d = Unsqueeze(right, last) both = Concat<ax
 )
 def test_rotary(body, width, is_interleaved, tmp_path):
     inputs = f"float[3, n, 4] x, float[n, {width}] cos, float[n, {width}] sin"
-    graph = optimized(tmp_path, inputs, body, [(3, 5, 4), (5, width), (5, width)], ", int64[4] paired = {3, -1, 2, 2}")
+    graph = optimized(tmp_path, inputs, body, [(3, 5, 4), (5, width), (5, width)], SIZES)
     found = [node.op.is_interleaved for node in graph.nodes if node.op.label == "rotary"]
     assert found == ([] if is_interleaved is None else [is_interleaved])
     assert any(node.op.label == "multiply" and node.output.dtype.is_float for node in graph.nodes) == (not found)

@@ -32,7 +32,7 @@ def _with_turned_halves(context: Context, straight: Tensor, crossed: Tensor) -> 
         if not (concat and concat.op == ops.Concat(x.rank - 1) and len(concat.inputs) == 2):
             continue
         negative, first = concat.inputs
-        is_turned = any(_halved(match, first, second) is x for second in match.operands(negative, "negate"))
+        is_turned = any(_halved(context, first, second) is x for second in match.operands(negative, "negate"))
         if is_turned and cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]:
             return context.builder.add(ops.Rotary(), x, cos, sin)
     return None
@@ -41,7 +41,7 @@ def _with_turned_halves(context: Context, straight: Tensor, crossed: Tensor) -> 
 def _of_halves(context: Context, left: Tensor, right: Tensor) -> Tensor | None:
     match = Matcher(context.builder)
     for first, second, cos, sin in _rotations(match, left, right):
-        if x := _halved(match, first, second):
+        if x := _halved(context, first, second):
             return context.builder.add(ops.Rotary(), x, cos, sin)
     return None
 
@@ -72,23 +72,30 @@ def _rotations(match: Matcher, left: Tensor, right: Tensor) -> Iterator[tuple[Te
             yield first, second, cos, sin
 
 
-def _cut(match: Matcher, part: Tensor) -> tuple[Tensor, range] | None:
+def _cut(context: Context, part: Tensor) -> tuple[Tensor, range] | None:
     """The tensor that this is a slice of along the last axis, and the places that it takes."""
-    node = match.node(part, "slice")
-    if not (node and node.op == ops.Slice((part.rank - 1,), (1,))):
+    node = Matcher(context.builder).node(part, "slice")
+    if not (node and isinstance(node.op, ops.Slice) and set(node.op.steps) == {1} and part.rank - 1 in node.op.axes):
         return None
-    x, starts, stops = node.inputs
-    if not (x.shape[-1] and starts.is_constant and stops.is_constant):
+    x, position = node.inputs[0], node.op.axes.index(part.rank - 1)
+    start, stop = ((bounds.integers() or ())[position] for bounds in node.inputs[1:])
+    # A delegate's slices name every axis, also those that they leave whole.
+    if (
+        not x.shape[-1]
+        or start is None
+        or stop is None
+        or context.shapes.shape(x)[:-1] != context.shapes.shape(part)[:-1]
+    ):
         return None
-    return x, range(x.shape[-1])[starts.value.item() : stops.value.item()]
+    return x, range(x.shape[-1])[start:stop]
 
 
-def _halved(match: Matcher, first: Tensor, second: Tensor) -> Tensor | None:
+def _halved(context: Context, first: Tensor, second: Tensor) -> Tensor | None:
     """The tensor whose halves these are."""
-    if not (cut := _cut(match, first)):
+    if not (cut := _cut(context, first)):
         return None
     x, half = cut[0], len(cut[1])
-    fits = x.shape[-1] == 2 * half and cut[1] == range(half) and _cut(match, second) == (x, range(half, 2 * half))
+    fits = x.shape[-1] == 2 * half and cut[1] == range(half) and _cut(context, second) == (x, range(half, 2 * half))
     return x if fits else None
 
 
@@ -108,7 +115,7 @@ def _picked_from(context: Context, part: Tensor, place: int) -> Tensor | None:
         is_of_pairs = isinstance(gather.op, ops.Gather) and gather.op.axis == part.rank and pairs.shape[-1] == 2
         return pairs if is_of_pairs and not index.rank and number(index) == place else None
     for column in match.operands(part, "reshape")[:1]:
-        cut = _cut(match, column)
+        cut = _cut(context, column)
         is_column = cut and cut[0].shape[-1] == 2 and cut[1] == range(place, place + 1)
         if cut and is_column and context.shapes.shape(column) == (*context.shapes.shape(part), 1):
             return cut[0]
