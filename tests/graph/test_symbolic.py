@@ -11,7 +11,7 @@ from inferd.graph import ElementType, Graph, GraphBuilder, OperandError, Symboli
 from inferd.graph.sizes import Expression, Symbol
 from inferd.registry import evaluate, run_on_reference
 from support.graphs import real
-from support.random_graphs import Maker
+from support.random_graphs import Maker, SizesMaker
 
 FORMULAS = [
     *((each, each) for each in (operator.add, operator.sub, operator.mul)),
@@ -20,6 +20,9 @@ FORMULAS = [
     (lambda a, b: a * (b * b + 2) // (b * b + 2), lambda a, b: a),
     (sizes.minimum, min),
     (sizes.maximum, max),
+    (lambda a, b: sizes.minimum(a - b, 1) + sizes.maximum(b + 1, a), lambda a, b: a + 1),
+    (lambda a, b: 2 * a * a - a + a * b, lambda a, b: 2 * a * a - a + a * b),
+    (lambda a, b: sizes.select(1 - sizes.equal(a * b, 0), a * b, a), lambda a, b: a * b or a),
     (sizes.equal, operator.eq),
     (sizes.less, operator.lt),
     (lambda a, b: sizes.select(sizes.at_least(a, 2), a, b), lambda a, b: a if a >= 2 else b),
@@ -48,6 +51,16 @@ def test_equal_sizes_have_one_form():
     assert sizes.broadcast([sizes.broadcast([batch, past]), 1, batch]) == sizes.broadcast([past, batch])
 
 
+def test_what_exporters_spell_out_is_simplified():
+    batch, other = (Expression.of(Symbol(name)) for name in ("batch", "other"))
+    length = Expression.of(Symbol("length", 1))
+    assert sizes.minimum(other - 5, 0) + 2 * sizes.maximum(other - 5, 0) - sizes.maximum(5 - other, 0) == 2 * other - 10
+    assert (other - 1) // 2 + 1 == (other + 1) // 2
+    assert sizes.less(2 * length * length - length, 1) == 0
+    assert sizes.select(sizes.equal(batch * length, 0), batch, batch * length) == batch * length
+    assert sizes.select(sizes.equal(batch, 0), sizes.broadcast([batch, other]), batch) == batch
+
+
 def agrees_with_reference(graph, shapes):
     """Tells whether the graph takes the shapes."""
     known = SymbolicShapes(graph)
@@ -72,7 +85,7 @@ def agrees_with_reference(graph, shapes):
 def test_random_graphs_have_the_shapes_that_the_reference_gives():
     taken = 0
     for seed in range(150):
-        maker = Maker(seed)
+        maker = (Maker, Maker, SizesMaker)[seed % 3](seed)
         graph = maker.graph()
         for _ in range(4):
             shapes = [[size or maker.pick([0, 1, 2, 2, 3, 3]) for size in x.shape] for x in graph.inputs]

@@ -13,7 +13,7 @@ from inferd.passes import optimize
 from inferd.registry import evaluate
 from support.driver_cases import DRIVERS
 from support.graphs import executor_of, stored_executor_of
-from support.random_graphs import HalfMaker, Maker, QdqMaker
+from support.random_graphs import HalfMaker, Maker, QdqMaker, SizesMaker
 
 GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
 
@@ -21,7 +21,7 @@ GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [(Maker, seed) for seed in range(GRAPHS)]
-    + [(kind, seed) for kind in (HalfMaker, QdqMaker) for seed in range(GRAPHS // 4)],
+    + [(kind, seed) for kind in (HalfMaker, QdqMaker, SizesMaker) for seed in range(GRAPHS // 4)],
 )
 def test_answers_agree(kind, seed):
     maker = kind(seed)

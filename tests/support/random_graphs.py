@@ -5,9 +5,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from inferd.formats.composites.arranging import pad, split, stack, tile
+from inferd.formats.composites.arranging import pad, pad_axis, split, stack, tile
 from inferd.formats.composites.control import branch, scan
 from inferd.formats.composites.expression import Expr
+from inferd.formats.composites.windows import Geometry, convolve
 from inferd.graph import ElementType, Encoding, GraphBuilder, OperandError, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
 from inferd.graph.shapes import least_count
@@ -166,6 +167,85 @@ class Maker:
             return [(Expr(builder, values[0]) * weights + values[1]).apply(UnaryFunction.TANH).tensor] * 2
 
         return self.pick(scan(self.builder, [x.take(0, 0).tensor], [x.tensor], turn))
+
+
+class SizesMaker(Maker):
+    """Has what exporters do with free sizes, and 1-D networks."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.sizes = [self.pick([1, 2, 3, 4]) for _ in range(3)]
+        shapes = (
+            [
+                None if self.random.random() < share else size
+                for share, size in zip((0.6, 0.2, 0.8), self.sizes, strict=True)
+            ]
+            for _ in range(2)
+        )
+        self.inputs = [real(*shape) for shape in shapes]
+        self.made = [Expr(self.builder, x) for x in self.inputs]
+
+    def idioms(self):
+        own = [getattr(self, name) for name in vars(SizesMaker) if name.startswith("add_")]
+        shared = [self.add_transpose, self.add_binary, self.add_reshape, self.add_slice, self.add_pad, self.add_join]
+        return own + shared + [self.add_shape_of_another, self.add_clamp, self.add_gate] + [self.add_line_layer] * 3
+
+    def some_size(self):
+        """One that a tensor has, or one that follows from two of those."""
+        a, b = (
+            Expr(self.builder, self.builder.size(x.tensor, self.axis(x))) for x in self.random.choices(self.made, k=2)
+        )
+        formulas = [
+            lambda: a,
+            lambda: a - 1,
+            lambda: 2 * a - 1,
+            lambda: (a + b) // 2,
+            lambda: a.minimum(b),
+            lambda: (a - 2).maximum(0) + (a - 2).minimum(0),
+            lambda: b.where(a.equal(0), a),
+            lambda: (a * b) // b,
+            lambda: (a.to(ElementType.FLOAT32) * 0.7).to(ElementType.INT64),
+            lambda: a.checked(b > 1, "it is too short"),
+        ]
+        return self.pick(formulas)()
+
+    def add_computed_slice(self, x):
+        start, stop = self.pick([0, 0, 1, self.some_size().size]), self.pick([2**63 - 1, self.some_size().size])
+        return self.builder.slice(x.tensor, self.axis(x), start, stop)
+
+    def add_computed_pad(self, x):
+        amount = self.some_size().minimum(3).size
+        return pad_axis(self.builder, x.tensor, self.axis(x), *self.pick([(0, amount), (amount, amount)]))
+
+    def add_range(self, x):
+        length = self.pick([self.some_size(), Expr(self.builder, self.builder.size(x.tensor, -1))])
+        return x + Expr(self.builder, 0).add(ops.Range(), length, 1).to(self.dtype) * 0.1
+
+    def add_filled_like(self, x):
+        shape = self.pick([x, x, self.pick(self.made)]).add(ops.ShapeOf())
+        zeros = Expr(self.builder, self.builder.scalar(0, self.dtype)).add(ops.Broadcast(), shape)
+        return self.pick([x + zeros, zeros - x, x * (-zeros).apply(UnaryFunction.EXP), x * 1, x - 0])
+
+    def add_regrouping(self, x):
+        """Merges or splits axes between two transposes."""
+        x = self.add_transpose(x)
+        sizes, axis = self.builder.sizes(x.tensor), self.axis(x)
+        merged = [*sizes[:axis], self.builder.product(sizes[axis : axis + 2]), *sizes[axis + 2 :]]
+        parted = [*sizes[:axis], *self.pick([(2, -1), (1, sizes[axis]), (sizes[axis], 1)]), *sizes[axis + 1 :]]
+        return self.add_transpose(x.reshape(self.pick([merged, parted])))
+
+    def add_scaling(self, x):
+        curve = x.apply(UnaryFunction.HARD_SWISH) * self.pick([0.5, -0.7])
+        return self.pick([curve, curve + 0.3, (x / self.pick([3, -3])).add(ops.Unary(UnaryFunction.LEAKY_RELU, 0.1))])
+
+    def add_line_layer(self, x):
+        channels, taps = x.tensor.shape[1] or 2, self.pick([1, 2, 3])
+        margin = self.pick([0, taps // 2])
+        geometry = Geometry([self.pick([1, 1, 2])], [1], [margin], [margin])
+        weights, bias = self.constant(channels, taps, channels), self.pick([None, self.constant(channels)])
+        rows = self.pick([x, self.add_scaling(x)]).transpose((0, 2, 1)).tensor
+        result = convolve(self.builder, rows, weights, bias, geometry, 1, self.pick([None, None, [0]]))
+        return Expr(self.builder, result).transpose((0, 2, 1)) * 0.5
 
 
 class HalfMaker(Maker):

@@ -24,6 +24,8 @@ from inferd.graph.limits import MAX_ELEMENTS
 #: A larger product stays a call, so that no file can make its expansion explode.
 _MAX_TERMS = 64
 _MAX_DEGREE = 16
+#: A broadcast of more sizes stays nested.
+_MAX_PARTS = 16
 #: A bound beyond this counts as none.
 _FAR = 2**200
 
@@ -149,11 +151,11 @@ class Expression:
         return -self + other
 
     def __mul__(self, other: SymInt) -> SymInt:
-        if other == 1:
-            return self
+        if isinstance(other, int):
+            return self if other == 1 else other and Expression({atoms: k * other for atoms, k in self.terms.items()})
         ours, theirs = self.terms, _terms(other)
         degree = max(map(len, ours)) + max(map(len, theirs))
-        if isinstance(other, Expression) and (len(ours) * len(theirs) > _MAX_TERMS or degree > _MAX_DEGREE):
+        if len(ours) * len(theirs) > _MAX_TERMS or degree > _MAX_DEGREE:
             return _call(Function.MULTIPLY, _ordered([self, other]), *_range_of_product(bounds(self), bounds(other)))
         return _total((_joined(a, b), j * k) for a, j in ours.items() for b, k in theirs.items())
 
@@ -190,9 +192,13 @@ def bounds(x: SymInt) -> tuple[int, int]:
 
 def product(factors: Iterable[SymInt]) -> SymInt:
     result: SymInt = 1
+    number = 1
     for factor in factors:
-        result = result * factor
-    return result
+        if isinstance(factor, int):
+            number *= factor
+        else:
+            result = result * factor
+    return result * number
 
 
 def floor_divide(x: SymInt, divisor: SymInt) -> SymInt:
@@ -230,7 +236,9 @@ def maximum(a: SymInt, b: SymInt) -> SymInt:
 
 def broadcast(sizes: Iterable[SymInt]) -> SymInt:
     """It holds only where those that are not 1 are equal."""
-    parts = {part for size in sizes for part in broadcast_parts(size)} - {1}
+    operands = set(sizes) - {1}
+    parts = {part for size in operands for part in broadcast_parts(size)}
+    parts = parts if len(parts) <= _MAX_PARTS else operands
     fixed = [part for part in parts if isinstance(part, int)]
     if fixed or len(parts) < 2:
         return fixed[0] if fixed else next(iter(parts), 1)

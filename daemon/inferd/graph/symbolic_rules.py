@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from inferd.graph import ops, sizes
@@ -52,17 +53,25 @@ class _Site:
         padded: list[SymShape] = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         result = []
         for along in zip(*padded, strict=True):
-            result.append(joint := sizes.broadcast(along))
-            # If an operand has the joint size, its parts have been tested against each other.
-            tested = sizes.broadcast_parts(joint) if joint in along else ()
-            for size in along:
-                if size not in (1, joint) and not all(part in tested for part in sizes.broadcast_parts(size)):
-                    self.require(maximum(equal(size, joint), equal(size, 1)))
+            joint, conditions = _broadcast_axis(along) if len(set(along)) > 1 else (along[0], ())
+            result.append(joint)
+            for holds in conditions:
+                self.require(holds)
         return tuple(result)
 
     def fits(self, shape: SymShape, *others: SymShape) -> SymShape:
         """The others broadcast to the first."""
         return tuple(map(self.same, shape, self.broadcast(shape, *others)))
+
+
+@lru_cache(maxsize=256)  # the layers of a model repeat a few cases
+def _broadcast_axis(along: SymShape) -> tuple[SymInt, tuple[SymInt, ...]]:
+    """The joint size, and its conditions."""
+    joint = sizes.broadcast(along)
+    # If an operand has the joint size, its parts have been tested against each other.
+    tested = {1, *sizes.broadcast_parts(joint)} if joint in along else {1}
+    untested = (size for size in along if not tested.issuperset(sizes.broadcast_parts(size)))
+    return joint, tuple(maximum(equal(size, joint), equal(size, 1)) for size in untested)
 
 
 def shape_of_result(known: SymbolicShapes, node: Node) -> _Result | None:

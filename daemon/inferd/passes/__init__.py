@@ -18,8 +18,10 @@ from inferd.passes.free_sizes import fold_free_sizes
 from inferd.passes.gates import recognize_gates
 from inferd.passes.identities import drop_identities
 from inferd.passes.idle_rounding import drop_idle_rounding
+from inferd.passes.input_affine import fuse_input_affine
 from inferd.passes.layer_norm import recognize_layer_norm
 from inferd.passes.log_softmax import recognize_log_softmax
+from inferd.passes.neutral_arithmetic import drop_neutral_arithmetic
 from inferd.passes.padding import fuse_padding
 from inferd.passes.products import normalize_products
 from inferd.passes.quantized_results import absorb_quantization
@@ -29,6 +31,7 @@ from inferd.passes.rotary import recognize_rotary
 from inferd.passes.shared_heads import recognize_shared_heads
 from inferd.passes.simpler_arithmetic import simplify_arithmetic
 from inferd.passes.softmax_guards import recognize_softmax_guards
+from inferd.passes.squeezes import sink_squeezes
 from inferd.passes.transposes import sink_transposes
 from inferd.passes.wide_quantization import emulate_wide_quantization
 
@@ -43,6 +46,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (fold_constants, _BASIC),
     (emulate_wide_quantization, _BASIC),
     (simplify_arithmetic, _BASIC),
+    (drop_neutral_arithmetic, _BASIC),
     (merge_duplicates, _BASIC),
     (normalize_products, _BASIC),
     (rejoin_complex_pairs, _EXTENDED),
@@ -59,10 +63,13 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (drop_identities, _EXTENDED),
     (recognize_shared_heads, _ALL),  # once the transposes of the keys have cancelled
     (drop_idle_rounding, _EXTENDED),
-    (fuse_padding, _EXTENDED),
     (fuse_channel_affine, _EXTENDED),
+    (sink_squeezes, _EXTENDED),
+    (fuse_padding, _EXTENDED),
+    (fuse_input_affine, _EXTENDED),
     (fuse_activations, _EXTENDED),
     (absorb_quantization, _EXTENDED),
+    (drop_identities, _EXTENDED),
     (merge_duplicates, _EXTENDED),
 )
 

@@ -24,21 +24,33 @@ class Context:
 
     def without_negative_zero(self, x: Tensor) -> Tensor:
         """For floats that stand in for integers. It costs an addition, and only in a model that could tell."""
-        return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self.reads_signs_of_zero else x
+        return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self._reads_signs_of_zero else x
+
+    def shows_sign_of_zero(self, x: Tensor) -> bool:
+        """Whether a later node might tell -0 from 0 in this tensor of the graph before the pass."""
+        return self._reads_signs_of_zero and (self.outer is not None or x in self._before_sign_readers)
+
+    @cached_property
+    def _before_sign_readers(self) -> set[Tensor]:
+        found: set[Tensor] = set()
+        for node in reversed(self.graph.nodes):
+            if _reads_sign_of_zero(node) or not found.isdisjoint(node.outputs):
+                found.update(node.inputs)
+        return found
 
     @cached_property
     def shapes(self) -> BuilderShapes:
         """Of the graph after the pass: of operands and of new tensors."""
-        return BuilderShapes(self.builder)
+        return BuilderShapes(self.builder, lambda x: x in self.read_for_shape)
 
     @cached_property
-    def read_for_values(self) -> set[Tensor]:
-        """The tensors of the graph before the pass whose elements the outputs need, and not only their shapes."""
+    def read_for_shape(self) -> set[Tensor]:
+        """The tensors whose elements no output needs. A pass that replaces one may add the new one."""
         needed = set(self.graph.outputs)
         for node in reversed(self.graph.nodes):
             if not (needed.isdisjoint(node.outputs) or isinstance(node.op, ops.ShapeOf)):
                 needed.update(node.inputs)
-        return needed
+        return self.graph.producers.keys() - needed
 
     @cached_property
     def read_outside(self) -> set[Tensor]:
@@ -59,8 +71,8 @@ class Context:
         return whole_ranges(self.graph)
 
     @cached_property
-    def reads_signs_of_zero(self) -> bool:
-        return self.outer.reads_signs_of_zero if self.outer else any(map(_reads_sign_of_zero, self.graph.nodes))
+    def _reads_signs_of_zero(self) -> bool:
+        return self.outer._reads_signs_of_zero if self.outer else any(map(_reads_sign_of_zero, self.graph.nodes))
 
     def sole_producer(self, node: Node, operands: Sequence[Tensor], position: int) -> Node | None:
         """The new node that makes an operand, unless something else reads that too: it would then run twice."""

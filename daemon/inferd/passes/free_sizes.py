@@ -16,7 +16,8 @@ from inferd.graph.sizes import SymInt
 from inferd.graph.symbolic_values import is_followed
 from inferd.passes.context import Context
 from inferd.passes.duplicates import once
-from inferd.passes.shapes import stated
+from inferd.passes.following import stated
+from inferd.passes.matching import has_many_scales
 
 
 def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -33,14 +34,13 @@ def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) ->
             return _anew(context, result) if node.output in context.read_outside else result
     operands = [_anew(context, x) for x in operands]
     result = once(context, node, operands)  # so that equal results have equal sizes, also if those depend on data
-    if node.output not in context.read_for_values:
-        shapes.hide_if_rejecting(result)
+    if node.output in context.read_for_shape:
+        context.read_for_shape.add(result)
     shape = shapes.shape(result)
     if isinstance(node.op, ops.Reshape) and (listed := _without_inference(context, node, operands, result)):
         result = builder.add(node.op, operands[0], shapes.pack(listed))
         shape = shapes.shape(result)
-    has_many_scales = result.quantization and not result.quantization.is_per_tensor
-    if result.shape != stated(shape) and not has_many_scales:
+    if result.shape != stated(shape) and not has_many_scales(result):
         result = builder.add(ops.Reshape(), result, shapes.pack(shape))
     return result
 

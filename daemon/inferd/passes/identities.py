@@ -3,6 +3,8 @@
 1. A reshape, broadcast, slice or padding to the shape that its input has, and a conversion to the encoding that it has.
 2. Of two reshapes, transposes or reinterpretations in a row, the first; of the last, also with such moves between.
 3. The copy in a transpose that moves only axes of size 1: it becomes a reshape.
+
+A node stays if it may reject a request.
 """
 
 from collections.abc import Sequence
@@ -41,7 +43,7 @@ def _moved(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
     before = builder.producer(x)
     if isinstance(node.op, ops.Reshape) and before and isinstance(before.op, ops.Reshape) and not shapes.can_reject(x):
         x = before.inputs[0]
-    if shapes.has_shape(x, shapes.shape(result)) and not shapes.can_reject(result):
+    if x.shape == result.shape and shapes.has_shape(x, shapes.shape(result)) and not shapes.can_reject(result):
         return x
     if x is operands[0]:
         return result

@@ -23,6 +23,10 @@ def is_plain(node: Node) -> bool:
     return not (has_activation or any(tensor.quantization for tensor in node.tensors))
 
 
+def has_many_scales(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and not tensor.quantization.is_per_tensor
+
+
 def is_near(got: object, want: object, in_half_precision: bool) -> bool:
     """Whether constants are the wanted ones, as far as a file of that precision can hold them."""
     first, second = np.asarray(got), np.asarray(want)

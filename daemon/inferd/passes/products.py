@@ -32,19 +32,20 @@ def normalize_products(context: Context, node: Node, operands: Sequence[Tensor])
             weights = builder.transpose(builder.reshape(matrix, matrix.fixed_shape[-2:]), (1, 0))
             x = builder.unsqueeze(x, [0]) if matrix.rank > x.rank else x
             return builder.add(ops.FullyConnected(), x, weights, encoding=node.output.encoding)
-    return _unmerged(builder, node, operands)
+    return _unmerged(context, node, operands)
 
 
-def _unmerged(builder: GraphBuilder, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+def _unmerged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    builder, shape = context.builder, context.shapes.shape
     sources = [source for x in operands for source in Matcher(builder).operands(x, "reshape")[:1]]
-    if len(sources) != 2 or not all(x.is_fixed for x in (*sources, *operands)):
+    if len(sources) != 2 or any(map(context.shapes.can_reject, operands)):
         return None
-    if any(source.shape[-2:] != x.shape[-2:] for source, x in zip(sources, operands, strict=True)):
+    if any(shape(source)[-2:] != shape(x)[-2:] for source, x in zip(sources, operands, strict=True)):
         return None
-    if any(left.shape[:-2] != right.shape[:-2] for left, right in (sources, operands)):
+    if any(shape(left)[:-2] != shape(right)[:-2] for left, right in (sources, operands)):
         return None
     product = builder.add(node.op, *sources, encoding=node.output.encoding)
-    return builder.reshape(product, node.op.infer(*operands).fixed_shape)
+    return context.shapes.reshape(product, [*shape(operands[0])[:-1], shape(operands[1])[-1]])
 
 
 def _with_computed_operands(

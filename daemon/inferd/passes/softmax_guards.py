@@ -45,7 +45,7 @@ def _with_mask(context: Context, op: ops.Softmax, operands: Sequence[Tensor]) ->
 def _with_guard(context: Context, condition: Tensor, zeros: Tensor, shares: Tensor) -> Tensor | None:
     match = Matcher(context.builder)
     softmax = match.node(shares, "softmax")
-    if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(match, zeros, softmax)):
+    if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(context, zeros, shares)):
         return None
     if condition.rank > shares.rank or softmax.op.zero_empty_rows:
         return None
@@ -65,11 +65,9 @@ def _with_guard(context: Context, condition: Tensor, zeros: Tensor, shares: Tens
     return None
 
 
-def _is_zeros_like(match: Matcher, zeros: Tensor, softmax: Node) -> bool:
-    """With a free dimension, they are taken to have the result's size there, as `zeros_like` gives them."""
-    source, *_ = match.operands(zeros, "broadcast") or (zeros,)
-    fits = zeros.shape == softmax.output.shape or (number(zeros) == 0 and zeros.rank <= softmax.output.rank)
-    return fits and source.is_constant and not source.value.any()
+def _is_zeros_like(context: Context, zeros: Tensor, shares: Tensor) -> bool:
+    source, *_ = Matcher(context.builder).operands(zeros, "broadcast") or (zeros,)
+    return source.is_constant and not source.value.any() and context.shapes.covers(shares, zeros)
 
 
 def _tests_rows(match: Matcher, condition: Tensor, scores: Tensor, softmax: ops.Softmax) -> bool:

@@ -2,28 +2,33 @@
 
 Readers wrap each NCHW layer in a pair of transposes; this leaves one at each end of the network. A transpose passes a
 node only if each other operand has been transposed in the same way, is constant, or is broadcast and so is smaller.
+It passes a reshape only to meet another transpose.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
 from msgspec.structs import replace
 
 from inferd.graph import GraphBuilder, Node, Tensor, ops
 from inferd.graph.shapes import inverse_permutation
+from inferd.graph.sizes import SymInt
 from inferd.passes.context import Context
+from inferd.passes.matching import has_many_scales
 
 _Order = tuple[int, ...]
 
 
 def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     builder = context.builder
-    if len(node.outputs) > 1 or any(map(_has_many_scales, node.tensors)):
+    if len(node.outputs) > 1 or any(map(has_many_scales, node.tensors)):
         return None
     if isinstance(node.op, ops.Unary | ops.Clamp | ops.Binary | ops.Compare | ops.Where | ops.Concat):
-        return _through_elementwise(builder, node, operands)
+        return _through_elementwise(context, node, operands)
     if not (order := _order_of(builder, operands[0])):
-        return None
-    x, *others = _untransposed(builder, operands[0], order), *operands[1:]
+        return _across_reshape(context, node.op, operands[0]) if isinstance(node.op, ops.Transpose) else None
+    x, *others = _untransposed(context, operands[0], order), *operands[1:]
     match op := node.op:
         case ops.Transpose(permutation):
             return builder.transpose(x, [order[axis] for axis in permutation])
@@ -53,20 +58,59 @@ def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) ->
     return builder.transpose(builder.add(op, x, *others, encoding=node.output.encoding), order)
 
 
-def _through_elementwise(builder: GraphBuilder, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    rank = node.output.rank
+def _through_elementwise(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    builder, rank = context.builder, node.output.rank
     full_axes = [sum(size != 1 for size in x.shape) * (not x.is_constant) for x in operands]
     most = 1 if isinstance(node.op, ops.Concat) else max(full_axes)
     orders = {_order_of(builder, x) for x, count in zip(operands, full_axes, strict=True) if count >= most}
     if len(orders) != 1 or not (order := orders.pop()) or len(order) != rank:
         return None
     op = replace(node.op, axis=order[node.op.axis]) if isinstance(node.op, ops.Concat) else node.op
-    sources = [_untransposed(builder, operand, order) for operand in operands]
+    sources = [_untransposed(context, operand, order) for operand in operands]
     return builder.transpose(builder.add(op, *sources, encoding=node.output.encoding), order)
 
 
-def _has_many_scales(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and not tensor.quantization.is_per_tensor
+def _across_reshape(context: Context, op: ops.Transpose, x: Tensor) -> Tensor | None:
+    """Makes one transpose of two, if the reshape between them merges only axes that one of them leaves together."""
+    builder, shapes, reshape = context.builder, context.shapes, context.builder.producer(x)
+    if not (reshape and isinstance(reshape.op, ops.Reshape)):
+        return None
+    first = builder.producer(reshape.inputs[0])
+    if not (first and isinstance(first.op, ops.Transpose)) or shapes.can_reject(x):
+        return None
+    source, shape = first.inputs[0], shapes.shape(x)
+    stored = _stored_order(shapes.shape(source), first.op.permutation, shape)
+    wanted = [shape[axis] for axis in op.permutation]
+    if stored is None:
+        # The second transpose may pass the reshape upwards instead.
+        last = _stored_order(wanted, inverse_permutation(op.permutation), shapes.shape(first.output))
+        if last is None:
+            return None
+        return shapes.reshape(builder.transpose(source, [first.op.permutation[axis] for axis in last]), wanted)
+    moved = [axis for axis in op.permutation if shape[axis] != 1]
+    if moved == [axis for axis in stored if shape[axis] != 1]:
+        return shapes.reshape(source, wanted)
+    split = shapes.reshape(source, [shape[axis] for axis in stored])
+    return builder.transpose(split, [stored.index(axis) for axis in op.permutation])
+
+
+def _stored_order(source: Sequence[SymInt], order: _Order, shape: Sequence[SymInt]) -> list[int] | None:
+    """The axes of a reshape of a transpose, in the order that their elements have in the source."""
+    full = [axis for axis, size in enumerate(source) if size != 1]
+    old = [full.index(axis) for axis in order if axis in full]
+    old_counts = list(accumulate((source[full[place]] for place in old), mul))
+    # A run of old axes and a run of new ones have the same elements if the counts agree at both ends.
+    runs: dict[int, list[int]] = {}
+    start, new = 0, []
+    for axis, count in enumerate(accumulate(shape, mul)):
+        new.append(axis)
+        if count in old_counts[start:]:
+            stop = old_counts.index(count, start) + 1
+            if old[start:stop] != list(range(old[start], old[start] + stop - start)):
+                return None
+            runs[old[start]], start, new = new, stop, []
+    is_complete = start == len(old) and all(shape[axis] == 1 for axis in new)
+    return [axis for place in sorted(runs) for axis in runs[place]] + new if is_complete else None
 
 
 def _order_of(builder: GraphBuilder, x: Tensor) -> _Order | None:
@@ -78,9 +122,12 @@ def _without(order: _Order, dropped: Sequence[int]) -> _Order:
     return tuple(axis - sum(gone < axis for gone in dropped) for axis in order if axis not in dropped)
 
 
-def _untransposed(builder: GraphBuilder, x: Tensor, order: _Order) -> Tensor:
+def _untransposed(context: Context, x: Tensor, order: _Order) -> Tensor:
+    builder = context.builder
     if (producer := builder.producer(x)) and _order_of(builder, x) == order:
         return producer.inputs[0]
     if not x.rank:
         return x
-    return builder.transpose(builder.unsqueeze(x, range(len(order) - x.rank)), inverse_permutation(order))
+    if x.rank < len(order):
+        x = context.shapes.reshape(x, [1] * (len(order) - x.rank) + [*context.shapes.shape(x)])
+    return builder.transpose(x, inverse_permutation(order))

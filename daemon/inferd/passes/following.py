@@ -1,0 +1,156 @@
+"""Follows the symbolic shapes of the graph that a pass is building, and what a pass must keep for them to hold."""
+
+from collections.abc import Callable, Sequence
+
+from inferd.graph import ElementType, GraphBuilder, Node, Tensor, ops
+from inferd.graph.quantization import Array
+from inferd.graph.shapes import Shape
+from inferd.graph.sizes import Call, Expression, Function, Symbol, SymInt, atoms_in, bounds
+from inferd.graph.symbolic import Origin, SymbolicShapes
+from inferd.graph.symbolic_rules import SymShape
+from inferd.graph.symbolic_values import is_followed
+
+
+class FollowedShapes(SymbolicShapes):
+    """Follows a node when it is asked about something that depends on it. Its conditions are those of such nodes.
+
+    What it says relies on those conditions, so a pass must keep each node that `can_reject`, or one that does the same.
+    If such a node's result is read only for its shape, the sizes are hidden behind new symbols, which keeps it alive.
+    """
+
+    def __init__(self, builder: GraphBuilder, is_read_for_shape: Callable[[Tensor], bool] = lambda x: False) -> None:
+        super().__init__()
+        self._builder = builder
+        self._is_read_for_shape = is_read_for_shape
+        self._followed: set[Node] = set()
+        self._rejecting: set[Node] = set()
+        self._checked: set[Tensor] = set()
+        #: The elements of shape operands that depend on data, and the axes' symbols that stand for sizes made of them.
+        self._unknown: dict[Tensor, list[SymInt]] = {}
+        self._aliases: dict[SymInt, SymInt] = {}
+        #: For sizes that are easier to read than to compute, the first tensor that has them.
+        self._holders: dict[SymInt, Origin] = {}
+
+    def shape(self, x: Tensor) -> SymShape:
+        if x not in self._shapes and not x.is_fixed:
+            self._follow(x)
+        return super().shape(x)
+
+    def values(self, x: Tensor) -> Array | None:
+        if x not in self._values and is_followed(x):
+            self._follow(x)
+        return super().values(x)
+
+    def sizes_in(self, x: Tensor) -> list[SymInt]:
+        """Elements that depend on data do not become `values`: sizes are to be read from shapes alone."""
+        if x.is_constant or self.values(x) is not None:
+            return super().sizes_in(x)
+        if x not in self._unknown:
+            self._unknown[x] = super().sizes_in(x)
+            del self._values[x]
+        return self._unknown[x]
+
+    def can_reject(self, x: Tensor) -> bool:
+        """Whether the node that makes the tensor may refuse sizes that those before it take."""
+        self._follow(x)
+        return self._builder.producer(x) in self._rejecting
+
+    def is_checked(self, x: Tensor) -> bool:
+        """Whether it holds sizes that have passed a node which can reject."""
+        return self.values(x) is not None and x in self._checked
+
+    def has_shape(self, x: Tensor, shape: Sequence[SymInt]) -> bool:
+        """Whether it has those sizes, and states each that is a number."""
+        return self.shape(x) == tuple(shape) and x.shape == stated(shape)
+
+    def covers(self, x: Tensor, other: Tensor) -> bool:
+        """Whether the other broadcasts to its shape for all sizes, and its node can go."""
+        if other.rank > x.rank or self.can_reject(other):
+            return False
+        return all(size == 1 or size == self.shape(x)[axis] for axis, size in enumerate(self.shape(other), -other.rank))
+
+    def require(self, holds: SymInt, node: Node) -> None:
+        if bounds(holds)[0] >= 1:
+            return
+        self._rejecting.add(node)
+        if not self._is_hidden(node):
+            super().require(holds, node)
+            if isinstance(node.op, ops.Convolution | ops.Pool):  # no pass drops these
+                _narrow(holds)
+
+    def declare(self, x: Tensor, shape: Sequence[SymInt | None]) -> None:
+        node = self._builder.producer(x)
+        if node and self._is_hidden(node):
+            shape = [None] * x.rank
+        elif node and any(operand in self._unknown for operand in node.shape_operands):
+            shape = [self._without_elements(size, Origin(x, axis)) for axis, size in enumerate(shape)]
+        super().declare(x, shape)
+
+    def _is_hidden(self, node: Node) -> bool:
+        # This is how `BuilderShapes` spells the joint size of a broadcast, which another node has tested.
+        is_spelling = (
+            isinstance(node.op, ops.Broadcast) and node.output.dtype is ElementType.BOOL and node.output.rank == 1
+        )
+        return node in self._rejecting and not is_spelling and self._is_read_for_shape(node.outputs[0])
+
+    def _without_elements(self, size: SymInt | None, axis: Origin) -> SymInt | None:
+        symbols = (atom for atom in atoms_in([size or 0]) if isinstance(atom, Symbol))
+        if size is None or not any(self.origins[symbol].is_element for symbol in symbols):
+            return size
+        if size not in self._aliases:
+            self._aliases[size] = self._symbol(axis)
+        return self._aliases[size]
+
+    def _follow(self, x: Tensor) -> None:
+        pending = [x]
+        while pending:
+            node = self._builder.producer(pending[-1])
+            if node is None or node in self._followed:
+                pending.pop()
+            elif waiting := [operand for operand in node.inputs if self._is_waiting(operand)]:
+                pending += reversed(waiting)
+            else:
+                self._followed.add(node)
+                if not self._checked.isdisjoint(node.inputs):  # without its reader, a check would go
+                    self._rejecting.add(node)
+                self.add(node)
+                if node in self._rejecting and self._values.get(node.outputs[0]) is not None:
+                    self._checked.add(node.output)
+                self._note_holders(node)
+
+    def _is_waiting(self, x: Tensor) -> bool:
+        node = self._builder.producer(x)
+        return node is not None and node not in self._followed and (not x.is_fixed or is_followed(x))
+
+    def _note_holders(self, node: Node) -> None:
+        x = node.outputs[0]
+        if isinstance(node.op, ops.Convert) and x.dtype.is_integer and (values := self._values.get(x)) is not None:
+            for position, size in enumerate(values.flat):
+                if _is_call(size, Function.TRUNCATE):
+                    self._holders.setdefault(size, Origin(x, position, is_element=True))
+        elif isinstance(node.op, ops.Convolution | ops.Pool | ops.Reshape):
+            intricate = Function.FLOOR_DIVIDE if isinstance(node.op, ops.Reshape) else Function.SELECT
+            for axis, size in enumerate(self._shapes.get(x, ())):
+                if _is_call(size, intricate) and size not in self.shape(node.inputs[0]):
+                    self._holders.setdefault(size, Origin(x, axis))
+
+
+def stated(shape: Sequence[SymInt]) -> Shape:
+    """As a tensor has it."""
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _is_call(size: SymInt, function: Function) -> bool:
+    return isinstance(size, Expression) and isinstance(size.atom, Call) and size.atom.function is function
+
+
+def _narrow(holds: SymInt) -> None:
+    """From a condition such as `a + 2 >= 3`, learns the atom's lower bound."""
+    test = fails.atom if isinstance(fails := 1 - holds, Expression) else None
+    if not (isinstance(test, Call) and test.function is Function.IS_NEGATIVE):
+        return
+    (slack,) = test.operands
+    assert isinstance(slack, Expression)
+    (atoms, factor), *others = (term for term in slack.terms.items() if term[0])
+    if len(atoms) == 1 and factor > 0 and not others:
+        atoms[0].low = max(atoms[0].low, min(-(slack.terms.get((), 0) // factor), atoms[0].high))

@@ -1,0 +1,46 @@
+"""Drops arithmetic that changes nothing, also where its number is spread over a shape as `zeros_like` spreads it.
+
+1. A function of a broadcast number becomes a broadcast of the result.
+2. Arithmetic reads a broadcast number as the number, if the other operand has the result's shape.
+3. A factor or a divisor of 1 goes. So does a term of 0, unless a later node could tell -0 from 0.
+"""
+
+from collections.abc import Sequence
+
+from inferd.graph import Node, Tensor, ops
+from inferd.passes.context import Context
+from inferd.passes.matching import is_plain, number
+
+#: By label: the number that changes nothing, and the positions where it does so.
+_NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), "divide": (1, (1,))}
+
+
+def drop_neutral_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    if not (isinstance(node.op, ops.Unary | ops.Binary) and is_plain(node)):
+        return None
+    builder, spreads = context.builder, [_spread(context, x) for x in operands]
+    if isinstance(node.op, ops.Unary):
+        (spread,) = spreads
+        return builder.add(spread.op, builder.add(node.op, spread.inputs[0]), spread.inputs[1]) if spread else None
+    for position, spread in enumerate(spreads):
+        if spread and context.shapes.covers(operands[1 - position], spread.output):
+            narrow = [spread.inputs[0] if at == position else x for at, x in enumerate(operands)]
+            return _unchanged(context, node, narrow) or builder.add(node.op, *narrow)
+    return _unchanged(context, node, operands)
+
+
+def _spread(context: Context, x: Tensor) -> Node | None:
+    """The node that makes it by broadcasting a number."""
+    node = context.builder.producer(x)
+    return node if node and isinstance(node.op, ops.Broadcast) and number(node.inputs[0]) is not None else None
+
+
+def _unchanged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+    """The operand that is also the result."""
+    neutral, positions = _NEUTRAL.get(node.op.label, (0, ()))
+    for position in positions:
+        other, x = operands[position], operands[1 - position]
+        if number(other) == neutral and other.rank <= x.rank:
+            is_exact = neutral == 1 or not x.dtype.is_float
+            return x if is_exact or not context.shows_sign_of_zero(node.output) else None
+    return None
