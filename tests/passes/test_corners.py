@@ -149,7 +149,7 @@ def test_a_convolution_with_computed_weights_keeps_the_sizes_that_are_known():
     inputs = [real(1, None, 1, 1), real(1, 2, 1, 1)]
     check(model, inputs, [ones(1, 2, 1, 1), ones(1, 2, 1, 1)], [[[6]]])
     for executor in executors(model, *inputs):
-        with pytest.raises(OperandError, match="too small"):
+        with pytest.raises(OperandError, match="takes at least 2"):
             executor.run("forward", [ones(1, 1, 1, 1), ones(1, 2, 1, 1)])
 
 
