@@ -21,6 +21,7 @@ from inferd.passes.idle_rounding import drop_idle_rounding
 from inferd.passes.input_affine import fuse_input_affine
 from inferd.passes.layer_norm import recognize_layer_norm
 from inferd.passes.log_softmax import recognize_log_softmax
+from inferd.passes.narrowing import gather_narrowed
 from inferd.passes.neutral_arithmetic import drop_neutral_arithmetic
 from inferd.passes.padding import fuse_padding
 from inferd.passes.products import normalize_products
@@ -50,6 +51,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (merge_duplicates, _BASIC),
     (normalize_products, _BASIC),
     (rejoin_complex_pairs, _EXTENDED),
+    (gather_narrowed, _EXTENDED),
     (drop_identities, _BASIC),
     # These come before the fusions, which would take a pattern's first or last node.
     (recognize_gates, _ALL),

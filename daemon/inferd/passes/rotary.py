@@ -47,17 +47,17 @@ def _of_halves(context: Context, left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def _of_neighbours(context: Context, left: Tensor, right: Tensor) -> Tensor | None:
-    builder, match = context.builder, Matcher(context.builder)
+    builder, shapes, match = context.builder, context.shapes, Matcher(context.builder)
     sources = [_before_new_axis(context, column) for column in (left, right)]
     if not (sources[0] and sources[1]):
         return None
     for first, second, cos, sin in _rotations(match, sources[0], sources[1]):
         pairs = _picked_from(context, first, 0)
         if pairs and pairs is _picked_from(context, second, 1):
-            *outer, half, _ = builder.sizes(pairs)
-            x = builder.reshape(pairs, [*outer, builder.product([half, 2])])
+            *outer, half, _ = shapes.shape(pairs)
+            x = builder.reshape(pairs, [*map(shapes.size, outer), shapes.size(2 * half)])
             result = builder.add(ops.Rotary(is_interleaved=True), x, cos, sin)
-            return builder.reshape(result, [*builder.sizes(result)[:-1], half, 2])
+            return builder.reshape(result, [*map(shapes.size, (*shapes.shape(result)[:-1], half, 2))])
     return None
 
 

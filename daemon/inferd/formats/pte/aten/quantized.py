@@ -14,7 +14,7 @@ from inferd.formats.pte.aten.products import linear
 from inferd.formats.pte.aten.table import Call, Operand, as_tensor, operator
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.errors import UnsupportedError
-from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
+from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
 
 _FLOAT = ElementType.FLOAT32
@@ -215,9 +215,9 @@ def _look_up(call: Call, bits: int, table: Tensor, scales: Tensor, zero_points: 
     rows = rows_of(table)
     if bits < 8:
         require(table.dtype is ElementType.UINT8, "packed rows must be uint8")
-        positions = Tensor.constant(np.array(_BIT_POSITIONS[bits], np.uint8))
-        rows = (rows.unsqueeze(-1).combine(BinaryFunction.SHIFT_RIGHT, positions) & 2**bits - 1).to(_FLOAT)
-        rows -= 2 ** (bits - 1)
+        fields = np.arange(256)[:, None] >> np.array(_BIT_POSITIONS[bits]) & 2**bits - 1
+        meanings = Tensor.constant((fields - 2 ** (bits - 1)).astype(np.float32))
+        rows = call.expr(meanings).take(0, rows.to(ElementType.INT32))
     rows = rows.to(_FLOAT).reshape([*leading, groups, (width // groups).size])
     if zero_points:
         rows -= rows_of(zero_points).to(_FLOAT).reshape([*leading, groups, 1])
