@@ -82,7 +82,7 @@ def _measure(file: ModelFile, driver: str, workload: Workload, seconds: float, p
 
 
 def _table(results: Sequence[Result]) -> Table:
-    table = Table("driver", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("driver", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in ("threads", "runs", *(f"p{rank} ms" for rank in _PERCENTILES), "runs/s", "own share"):
         table.add_column(title, justify="right")
     for result in results:
