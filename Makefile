@@ -3,7 +3,7 @@ MUTATIONS ?= 2000
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install
-BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/csrc/*)
+BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/kernels/csrc/*)
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 

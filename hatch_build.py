@@ -1,4 +1,4 @@
-"""Build hook: takes XNNPACK out of PyTorch's `executorch` wheel, and compiles our C helper against it.
+"""Build hook: takes XNNPACK out of PyTorch's `executorch` wheel, and compiles our own kernels against it.
 
 That wheel is the one published binary with XNNPACK's whole C API for x86-64 and aarch64. Its requirements come to
 several gigabytes, so it cannot be a dependency; the three libraries that we need depend on none of them.
@@ -37,11 +37,12 @@ MACHINE_VARIABLE = "INFERD_MACHINE"
 LIBRARIES = "inferd_xnnpack/lib"
 # What `inferd install-service` writes.
 SHIPPED = ("config", "systemd")
-GLUE_SOURCES = "drivers/inferd_xnnpack/csrc"
-GLUE_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -shared -fPIC"
+KERNEL_SOURCES = "drivers/inferd_xnnpack/kernels/csrc"
+KERNEL_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math"
+LIBRARY_FLAGS = "-fvisibility=hidden -Wall -Wextra -shared -fPIC"
 AVX512 = "-mfma -mavx512bw -mavx512dq -mavx512vl"
 # The driver loads the widest that the processor can run.
-GLUE_VARIANTS = {
+KERNEL_VARIANTS = {
     "x86_64": {"base": "", "avx2": "-mavx2 -mfma", "avx512": AVX512, "vnni": f"{AVX512} -mavx512vnni"},
     # GCC's early scheduling would move loads up until the sums of a matrix product no longer fit the registers.
     "aarch64": {"base": "", "dotprod": "-march=armv8.2-a+dotprod -fno-schedule-insns"},
@@ -59,7 +60,7 @@ class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
         wheel = Path(local) if local else _download(machine, Path(self._scratch.name))
         _verify(wheel, machine)
         _extract(wheel, libraries)
-        compile_glue(root / GLUE_SOURCES, libraries, machine)
+        compile_kernels(root / KERNEL_SOURCES, libraries, machine)
         if not is_editable:
             shipped = {str(root / folder): f"inferd/shipped/{folder}" for folder in SHIPPED}
             build_data["force_include"] |= {str(libraries): LIBRARIES, **shipped}
@@ -118,14 +119,16 @@ def _extract(wheel: Path, folder: Path) -> None:
             target.write_bytes(archive.read(member))
 
 
-def compile_glue(sources: Path, folder: Path, machine: str) -> None:
+def compile_kernels(sources: Path, folder: Path, machine: str) -> None:
     """Into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
     default = "cc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
-    compiler = shlex.split(f"{os.environ.get('CC', default)} {GLUE_FLAGS} {os.environ.get('CFLAGS', '')}")
-    libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-Wl,-rpath,$ORIGIN"]
+    compiler = shlex.split(
+        f"{os.environ.get('CC', default)} {KERNEL_FLAGS} {LIBRARY_FLAGS} {os.environ.get('CFLAGS', '')}"
+    )
+    libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-lm", "-Wl,-rpath,$ORIGIN"]
 
     def build(variant: str, flags: str) -> None:
-        (target := folder / f"libglue_{variant}.so").unlink(missing_ok=True)
+        (target := folder / f"libkernels_{variant}.so").unlink(missing_ok=True)
         command = [*compiler, *flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries, "-o", str(target)]
         try:
             subprocess.run(command, check=True)
@@ -133,4 +136,4 @@ def compile_glue(sources: Path, folder: Path, machine: str) -> None:
             raise SystemExit(f"building inferd needs GCC or Clang, and '{compiler[0]}' failed; set CC") from None
 
     with ThreadPoolExecutor() as threads:
-        list(threads.map(build, GLUE_VARIANTS[machine], GLUE_VARIANTS[machine].values()))
+        list(threads.map(build, KERNEL_VARIANTS[machine], KERNEL_VARIANTS[machine].values()))

@@ -47,14 +47,14 @@ def passed(arm, processor, *arguments, share=1):
 def test_the_wheel_needs_no_newer_glibc_than_its_name_says(arm, tmp_path):
     zipfile.ZipFile(arm.wheel).extractall(tmp_path)
     libraries = sorted(tmp_path.glob("inferd_xnnpack/lib/*.so"))
-    assert [path.stem for path in libraries if "glue" in path.name] == ["libglue_base", "libglue_dotprod"]
+    assert [path.stem for path in libraries if "kernels" in path.name] == ["libkernels_base", "libkernels_dotprod"]
     symbols = call("aarch64-linux-gnu-objdump", "--dynamic-syms", *libraries)
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", symbols))) <= 28
 
 
 @pytest.mark.parametrize(("processor", "variant"), [("cortex-a53", "base"), ("cortex-a76", "dotprod")])
 def test_the_helper_is_chosen_for_the_processor(arm, processor, variant):
-    code = "import platform, inferd_xnnpack.glue as glue; print(platform.machine(), glue.widest_variant())"
+    code = "import platform, inferd_xnnpack.native as native; print(platform.machine(), native.widest_variant())"
     assert call(arm.program(processor), "-c", code).split() == ["aarch64", variant]
 
 

@@ -16,6 +16,7 @@ import msgspec
 
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError, Node
 from inferd.packed_weights import PackedWeights
+from inferd.state_buffer import StateBuffer
 
 __all__ = [
     "CpuOptions",
@@ -28,8 +29,10 @@ __all__ = [
     "Finding",
     "Host",
     "PackedWeights",
+    "StateBuffer",
     "Timing",
     "Turns",
+    "UnfitError",
 ]
 
 
@@ -47,6 +50,13 @@ class DeclinedError(Exception):
     def __init__(self, inputs: Sequence[Array]) -> None:
         super().__init__("the driver declines these values")
         self.inputs = inputs
+
+
+class UnfitError(Exception):
+    """A resizable executable does not take this run's sizes, and has changed nothing. It is no fault of the driver.
+
+    The graph is then prepared for these sizes alone, which also rejects them if the model does.
+    """
 
 
 class DriverOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -146,6 +156,13 @@ class Executable(ABC):
         """The last turn's outputs, and then the stacks. None leaves the loop to the caller."""
         return None
 
+    def run_while(self, inputs: Sequence[Array], turns: Turns, condition: int) -> tuple[int, Sequence[Array]] | None:
+        """As `run_turns`, but it ends early once the output `condition` is false. It also gives the number of turns."""
+        return None
+
+    def undo(self) -> None:  # noqa: B027 (most executables overwrite no state)
+        """Put back the state that the last run has overwritten. A run that fails does that by itself."""
+
 
 _Options = TypeVar("_Options", bound=DriverOptions)
 
@@ -216,6 +233,17 @@ class Driver(ABC, Generic[_Options]):
         Shapes are fixed and shape operands are constant, unless they depend on data. Every input is read, and the
         outputs are distinct and made by nodes. Constants stay valid for as long as a reference to them is held.
         """
+
+    def prepare_resizable(self, graph: Graph, carried: Mapping[int, int]) -> Executable | None:
+        """Make ready one executable for every size of the graph's inputs. None has it prepared for each set of shapes.
+
+        The graph may have free dimensions. It also has the nodes that compute with sizes, which `refusals` was not
+        asked about; `SymbolicShapes` follows them. A run may raise `UnfitError`.
+
+        `carried` has the positions of the inputs that are state, each with that of the output that replaces it. The
+        executable may give such an output in the input's own memory, as `StateBuffer.claim` hands it out.
+        """
+        return None
 
     def can_tune(self, graph: Graph) -> bool:
         """Whether measuring might speed up this step, which may have free dimensions.

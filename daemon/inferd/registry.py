@@ -41,9 +41,9 @@ def evaluate(node: Node) -> list[Array]:
 
 
 def run_on_reference(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    return list(_reference().prepare(graph).run(inputs))
+    return list(reference_driver().prepare(graph).run(inputs))
 
 
 @cache
-def _reference() -> Driver[Any]:
+def reference_driver() -> Driver[Any]:
     return open_driver(REFERENCE, OptionsMap())

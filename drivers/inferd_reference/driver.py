@@ -1,6 +1,7 @@
 """Runs a graph node by node, and converts between stored elements and the real values that kernels work on."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -8,7 +9,6 @@ import numpy as np
 
 from inferd.driver import Driver, DriverOptions, Executable, Host
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, Node, OperandError, Tensor, ops
-from inferd.graph.shapes import least_count
 from inferd_reference import decoding, elementwise, layers, movement, numeric, reductions, searching, trees  # noqa: F401 (they fill the table)
 from inferd_reference.kernel import KERNELS
 
@@ -28,6 +28,9 @@ class ReferenceDriver(Driver[DriverOptions]):
 
     def prepare(self, graph: Graph) -> Executable:
         return _Interpreter(graph, self.host)
+
+    def prepare_resizable(self, graph: Graph, carried: Mapping[int, int]) -> Executable:
+        return self.prepare(graph)
 
 
 class _Interpreter(Executable):
@@ -78,7 +81,11 @@ def _step(node: Node, host: Host) -> _Step:
             )
             inferred.check()
             most = host.most_tensor_bytes
-            if most is not None and least_count(inferred.shape) * inferred.dtype.numpy.itemsize > most:
+            if (
+                most is not None
+                and math.prod(size for size in inferred.shape if size is not None) * inferred.dtype.numpy.itemsize
+                > most
+            ):
                 raise MemoryError
         if on_stored:
             return (np.asarray(kernel(*operands)),)

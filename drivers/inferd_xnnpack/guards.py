@@ -1,8 +1,8 @@
 """Decides which tensors to check in each run, so that XNNPACK never turns a NaN into a number. Pure logic.
 
-Many of its kernels drop a NaN, and which ones depends on the processor. So only plain arithmetic and copies are trusted
-with one. Wherever a NaN, or an infinity that could become one, might reach any other operation, that operand is
-checked. A run that fails a check is declined. Most models need only a check of their inputs.
+Many of its kernels drop a NaN, and which ones depends on the processor. So only its plain arithmetic, and those of our
+own kernels that are exact, are trusted with one. Wherever a NaN, or an infinity that could become one, might reach any
+other operation, that operand is checked. A run that fails a check is declined. Most models need only one check.
 """
 
 import math
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from inferd.graph import Graph, Node, Tensor, ops
+from inferd.graph import ElementType, Graph, Node, Tensor, ops
+from inferd_xnnpack.kernels.table import kernel_for
 from inferd_xnnpack.ranges import ANYTHING, LARGEST, NOT_NAN, ORDINARY, Range, range_of_constant, range_of_result
 
 #: Each is one IEEE 754 operation, which is right for any operand.
@@ -22,6 +23,11 @@ _IEEE = {
 #: These are right for infinities, and make no NaN of them.
 _TAKE_INFINITIES = {"maximum", "minimum", "clamp", "max_pool", "reduce_max", "reduce_min", "exp", "sigmoid", "tanh"}
 _MASKED = Range(-math.inf, LARGEST)
+_CHECKED_TYPES = (ElementType.FLOAT32, ElementType.FLOAT16)
+#: What a free size counts as, where the cost of a check is weighed.
+_TYPICAL_SIZE = 16
+#: A worker never reads all of a larger table. What is looked up in one is checked instead.
+_MAX_SCANNED_TABLE = 2**16
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class GuardedGraph:
     graph: Graph
     #: A run's results are right only if each of these tensors was within its range.
     checks: dict[Tensor, Range]
+
+
+def typical_count(x: Tensor) -> int:
+    return math.prod(_TYPICAL_SIZE if size is None else size for size in x.shape)
 
 
 def guard(graph: Graph) -> GuardedGraph:
@@ -52,10 +62,12 @@ class _Analysis:
         op, output = node.op, node.output
         if isinstance(op, ops.Reshape | ops.Transpose):
             self._origins[output] = self._origin(node.inputs[0])
-        elif not output.quantization:  # integers hold no NaN, in the makers' runtimes either
-            result = self._result(node)
+        elif output.dtype.is_float:  # integers hold no NaN, in the makers' runtimes either
+            own = kernel_for(node)
+            is_exact = bool(own and own.is_exact)
+            result = self._result(node, is_exact)
             if isinstance(op, ops.Activated) and op.activation != ops.UNBOUNDED:
-                if result.has_nan:
+                if result.has_nan and not is_exact:
                     self._add_in_two(op, node)
                     return
                 result = result.clamped(op.activation)
@@ -71,14 +83,19 @@ class _Analysis:
         self.add(Node(replace(op, activation=ops.UNBOUNDED), node.inputs, (unclamped,)))
         self.add(Node(ops.Clamp(op.activation), (unclamped,), node.outputs))
 
-    def _result(self, node: Node) -> Range:
+    def _result(self, node: Node, is_exact: bool) -> Range:
         """Adds the checks that the node's operands need."""
+        if isinstance(node.op, ops.Attention | ops.SpanAttention):
+            return ORDINARY  # the kernel declines any other result
+        is_lookup = isinstance(node.op, ops.Indexed) and node.inputs[0].is_constant
+        if is_lookup and node.inputs[0].value.size > _MAX_SCANNED_TABLE:
+            return ANYTHING
         # A worker never reads a layer's weights, and those come from no request.
         operands = node.inputs[:1] if isinstance(node.op, ops.Weighted) else node.inputs
         label = node.op.label
         if label == "divide":
             self._rule_out_zero(node.inputs[1], node.output)
-        if not (label in _IEEE or node.op.moves_data):
+        if not (is_exact or label in _IEEE or node.op.moves_data):
             for position, x in enumerate(operands):
                 self._require(x, _accepted(node, position))
         return range_of_result(node.op, tuple(map(self._range, operands)), node.output.dtype)
@@ -88,19 +105,19 @@ class _Analysis:
         known = self._range(divisor)
         if known.low != 0 or not known.is_ordinary or divisor.is_constant:
             return
-        size = math.prod(divisor.fixed_shape)
-        if size == 1 or size < math.prod(quotient.fixed_shape):
+        size = typical_count(divisor)
+        if size == 1 or size < typical_count(quotient):
             self._require(divisor, Range(float(np.finfo(divisor.dtype.numpy).tiny), LARGEST))
 
     def _may_have_empty_rows(self, node: Node) -> bool:
         """A row of nothing but minus infinity makes a NaN inside a softmax, where no check can see it."""
-        if not isinstance(node.op, ops.Softmax | ops.Attention) or node.op.zero_empty_rows:
+        if not isinstance(node.op, ops.Softmax) or node.op.zero_empty_rows:
             return False
         return not all(self._range(x).is_ordinary for x in node.inputs)
 
     def _require(self, x: Tensor, allowed: Range) -> None:
         x = self._origin(x)
-        if not allowed.includes(known := self._range(x)):
+        if not allowed.includes(known := self._range(x)) and x.dtype in _CHECKED_TYPES:
             self.checks[x] = self.checks.get(x, NOT_NAN).intersection(allowed)
             # If the two do not meet, every run is declined, and any range will do.
             self._ranges[x] = Range(known.low, known.high).clamped((allowed.low, allowed.high))
@@ -123,8 +140,5 @@ def _accepted(node: Node, position: int) -> Range:
     op = node.op
     if op.label in _TAKE_INFINITIES:
         return NOT_NAN
-    if isinstance(op, ops.Softmax | ops.Attention):
-        is_mask = position == (1 if isinstance(op, ops.Softmax) else 3)
-        is_unmasked_softmax = len(node.inputs) == 1
-        return _MASKED if is_mask or is_unmasked_softmax else ORDINARY
-    return ORDINARY
+    is_masked = isinstance(op, ops.Softmax) and position == len(node.inputs) - 1
+    return _MASKED if is_masked else ORDINARY

@@ -17,11 +17,11 @@ from inferd.driver import DriverError
 from inferd.graph import Array
 
 _PACKAGE = Path(__file__).parent
+_SOURCES = _PACKAGE / "kernels" / "csrc"
 LIBRARIES = _PACKAGE / "lib"
 
 _DECLARATIONS = """
 typedef uint32_t u32;
-typedef struct { u32 id; void* data; } external_value;
 typedef struct { u32 seed; void* kernel; void* bias; u32 fingerprint; } weights_key;
 typedef struct {
     void* context;
@@ -46,10 +46,6 @@ int xnn_delete_subgraph(void*);
 int xnn_create_workspace(void** out);
 int xnn_release_workspace(void*);
 int xnn_create_runtime_v4(void* subgraph, weights_provider*, void* workspace, void* pool, u32 flags, void** out);
-int xnn_reshape_runtime(void*);
-int xnn_get_external_value_shape(void*, u32 id, size_t* rank, size_t* dims);
-int xnn_setup_runtime_v2(void*, size_t count, external_value*);
-int xnn_invoke_runtime(void*);
 int xnn_delete_runtime(void*);
 
 int xnn_define_tensor_value(void*, int type, size_t rank, size_t* dims, void* data, u32 external, u32 flags, u32* out);
@@ -86,22 +82,23 @@ int xnn_define_average_pooling_2d(
 int xnn_define_static_resize_bilinear_2d(void*, size_t height, size_t width, u32 x, u32 out, u32 flags);
 int xnn_define_softmax(void*, u32 x, u32 out, u32 flags);
 int xnn_define_static_reduce(void*, int function, size_t count, size_t* axes, u32 x, u32 out, u32 flags);
-int xnn_define_static_reshape(void*, size_t rank, size_t* dims, u32 x, u32 out, u32 flags);
+int xnn_define_copy(void*, u32 x, u32 out, u32 flags);
+int xnn_define_static_expand_dims(void*, size_t count, size_t* axes, u32 x, u32 out, u32 flags);
 int xnn_define_static_transpose(void*, size_t rank, size_t* permutation, u32 x, u32 out, u32 flags);
-int xnn_define_static_slice(void*, size_t rank, size_t* offsets, size_t* sizes, u32 x, u32 out, u32 flags);
 int xnn_define_static_constant_pad_v2(
     void*, size_t rank, size_t* before, size_t* after, float value, u32 x, u32 out, u32 flags);
-int xnn_define_concatenate(void*, int32_t axis, size_t count, u32* parts, u32 out, u32 flags);
 """
 
 _TYPES = """
-void* void** u32* size_t* size_t[] uintptr_t double[] weights_provider*
-stage[] layer* layer_norm* interleaving* range_check*
+void* void** char* u32* int32_t[] int64_t[] uintptr_t double[] weights_provider*
+program* loop* stage[] size_instruction[] patch[] buffer[] transfer[] strided[] segment_value[] formula_step[]
+element_type[] segment* layer* quantized_linear* norm* rotary* attention* copy* formula* listing* places* lookup*
+gather_elements* update_cache* reduction* assertion* resampling* fourier* range_check*
 """
 
 MAX_RANK = 6
 NO_ID = 0xFFFFFFFF
-#: XNNPACK and the helper may read this far past the end of any array.
+#: XNNPACK's kernels and ours may read this far past the end of any array.
 _OVERREAD = 64
 _ALIGNMENT = 128
 _SMALLEST_PAGE = 4096
@@ -135,7 +132,7 @@ def declarations() -> Any:
     import cffi  # not at the top: the front imports this package, and has no use for it
 
     ffi = cffi.FFI()
-    ffi.cdef(_DECLARATIONS + (_PACKAGE / "csrc" / "interface.h").read_text())
+    ffi.cdef(_DECLARATIONS + (_SOURCES / "interface.h").read_text())
     for name in _TYPES.split():
         ffi.typeof(name)  # it is remembered, so that no worker has to run the parser
     return ffi
@@ -185,7 +182,7 @@ def library() -> Library:
 @cache
 def build_digest() -> str:
     """Of XNNPACK and of this package, which together decide what packed weights look like."""
-    sources = (path.read_bytes() for path in sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("csrc/*")]))
+    sources = (path.read_bytes() for path in sorted([*_PACKAGE.rglob("*.py"), *_SOURCES.iterdir()]))
     return hashlib.sha256(b"".join([library().build.encode(), *sources])).hexdigest()
 
 

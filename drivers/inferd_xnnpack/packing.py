@@ -39,7 +39,7 @@ class WeightsCache:
         self._stored = stored
         self._by_key: WeakValueDictionary[Hashable, Layer] = WeakValueDictionary()
         self._by_address: WeakValueDictionary[int, Layer] = WeakValueDictionary()
-        self._for_helper: WeakValueDictionary[str, Array] = WeakValueDictionary()
+        self._for_own_kernels: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._reserved = allocate((0,), np.dtype(np.uint8))
         self._used: list[Array] = []
         ffi = library().ffi
@@ -65,11 +65,11 @@ class WeightsCache:
         return layer
 
     def packed(self, what: tuple[str | int | Tensor, ...], pack: Callable[[], Array]) -> Array:
-        """Weights for the C helper, as bytes. `what` holds all that they depend on."""
-        if (packed := self._stored.get(key := self._stored.key("helper", *what))) is not None:
+        """Weights for our own kernels, as bytes. `what` holds all that they depend on."""
+        if (packed := self._stored.get(key := self._stored.key("own", *what))) is not None:
             return packed
-        if (packed := self._for_helper.get(key)) is None:
-            packed = self._for_helper[key] = pack().reshape(-1).view(np.uint8)
+        if (packed := self._for_own_kernels.get(key)) is None:
+            packed = self._for_own_kernels[key] = pack().reshape(-1).view(np.uint8)
             self._stored.offer(key, packed)
         return packed
 

@@ -53,6 +53,8 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 #: The result is one of the operand's elements, perhaps rounded.
 _SELECTIONS = {"convert", "clamp", "max_pool", "reduce_max", "reduce_min"}
 _ROUNDINGS = {"round", "floor", "ceil"}
+#: These can make a NaN or an infinity of ordinary numbers.
+_UNBOUNDED = {"log", "expm1", "power", "cumulative_product"}
 _BOUNDED = {"sigmoid": Range(0, 1), "softmax": Range(0, 1), "tanh": Range(-1, 1)}
 
 
@@ -66,14 +68,24 @@ def range_of_constant(x: Tensor) -> Range:
     return ANYTHING if math.isnan(low) else Range(low, high)
 
 
-@lru_cache(1024)  # a model asks the same of each of its blocks, and again for each new shape
+@lru_cache(1024)  # a model asks the same of each of its blocks
 def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: ElementType) -> Range:
-    """Of floats, before the activation. Operations that are not named here must have been given ordinary operands."""
+    """Of floats, before the activation. An operation that is not named here makes ordinary numbers of such."""
     label, x = op.label, operands[0]
     if isinstance(op, ops.Pad):
         return _hull([x, ANYTHING if math.isnan(op.value) else Range(op.value, op.value)])
     if isinstance(op, ops.Concat):
         return _hull(operands)
+    if isinstance(op, ops.Where):
+        return _hull(operands[1:])
+    if isinstance(op, ops.ScatterNd):
+        return _hull(operands[::2])
+    if isinstance(op, ops.UpdateCache):
+        return _hull([*operands[:2], Range(0, 0)])
+    if isinstance(op, ops.Bitcast) or label in _UNBOUNDED:
+        return ANYTHING
+    if any(operand.has_nan for operand in operands):
+        return ANYTHING
     if isinstance(op, ops.Clamp):
         x = x.clamped(op.bounds)
     if op.moves_data or label in _SELECTIONS:

@@ -5,9 +5,9 @@ each layer would then convert its input and its output.
 """
 
 from inferd.graph import ElementType, Graph, Node, Tensor, ops
-from inferd_xnnpack.lowering import stored_as
-from inferd_xnnpack.subgraph import can_store
-from inferd_xnnpack.weights import Arithmetic, arithmetic_of
+from inferd_xnnpack.lowering.subgraph import can_store
+from inferd_xnnpack.lowering.table import stored_as
+from inferd_xnnpack.lowering.weights import Arithmetic, arithmetic_of
 
 
 def with_fitting_signs(graph: Graph) -> Graph:
@@ -16,14 +16,28 @@ def with_fitting_signs(graph: Graph) -> Graph:
     kinds = {arithmetic_of(op, node) for op, node in layers if _is_unsigned(node.inputs[0])}
     if Arithmetic.SIGNED not in kinds or Arithmetic.UNSIGNED in kinds:
         return graph
-    signed = {x: _as_signed(x) for x in graph.use_counts if _is_unsigned(x)}
+    tables = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Indexed)}
+    unread = {x for x in tables if x.is_constant and graph.use_counts[x] == 1}
+    signed = {x: _as_signed(x) for x in graph.use_counts if _is_unsigned(x) and x not in unread}
     nodes = [Node(ops.Convert(), (x,), (signed[x],)) for x in graph.inputs if x in signed]
     for node in graph.nodes:
+        if isinstance(node.op, ops.Reinterpret | ops.Indexed):
+            nodes += _as_stored(node, signed)
+            continue
         kept = 1 if isinstance(node.op, ops.Weighted) else len(node.inputs)
         inputs = (*(signed.get(x, x) for x in node.inputs[:kept]), *node.inputs[kept:])
-        nodes.append(Node(node.op, inputs, tuple(signed.get(y, y) for y in node.outputs)))
+        nodes.append(Node(node.op, inputs, tuple(signed.get(y, y) for y in node.outputs), name=node.name))
     nodes += [Node(ops.Convert(), (signed[y],), (y,)) for y in graph.outputs if y in signed]
     return Graph(graph.inputs, tuple(nodes), graph.outputs)
+
+
+def _as_stored(node: Node, signed: dict[Tensor, Tensor]) -> list[Node]:
+    """For a node that sees the stored integers, or reads few of a large table's. It keeps its unsigned tensors."""
+    own = {x: x.with_shape(x.shape) for x in node.tensors if x in signed and not x.is_constant}
+    before = [Node(ops.Convert(), (signed[x],), (own[x],)) for x in own if x is not node.output]
+    after = [Node(ops.Convert(), (own[y],), (signed[y],)) for y in node.outputs if y in own]
+    inputs, outputs = (tuple(own.get(x, x) for x in tensors) for tensors in (node.inputs, node.outputs))
+    return [*before, Node(node.op, inputs, outputs, name=node.name), *after]
 
 
 def _is_unsigned(x: Tensor) -> bool:

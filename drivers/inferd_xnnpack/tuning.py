@@ -11,19 +11,19 @@ from typing import TypeVar
 import numpy as np
 
 from inferd.driver import Host, PackedWeights
-from inferd.graph import Array, Graph, Tensor
-from inferd_xnnpack.arena import Arena
-from inferd_xnnpack.fusion import Chain, FusedLayer, Fuser, is_layer
-from inferd_xnnpack.helped_chain import HelpedChain
-from inferd_xnnpack.helped_layer import HelpedLayer
+from inferd.graph import Array, Graph, SymbolicShapes, Tensor
+from inferd_xnnpack.kernels.fusion import Chain, FusedLayer, Fuser, is_layer
+from inferd_xnnpack.kernels.layer import add_chain, add_layer
+from inferd_xnnpack.kernels.linear import is_quantized_linear
+from inferd_xnnpack.kernels.methods import Method, enlarges_weights, fixed_method, is_promising, possible_methods
 from inferd_xnnpack.library import allocate
-from inferd_xnnpack.methods import Method, enlarges_weights, is_promising, possible_methods
+from inferd_xnnpack.lowering.segment import add_segment
+from inferd_xnnpack.lowering.weights import LARGEST_STEP
 from inferd_xnnpack.packing import WeightsCache
-from inferd_xnnpack.program import Program
-from inferd_xnnpack.segment import Segment
-from inferd_xnnpack.stage import Resources, Stage
+from inferd_xnnpack.runtime.arena import Arena
+from inferd_xnnpack.runtime.assembly import Assembly, Resources
+from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.threads import thread_pool
-from inferd_xnnpack.weights import LARGEST_STEP
 
 #: A graph with fewer multiply-adds in its layers is answered in less time than HTTP takes.
 _LEAST_WORK = 2_000_000
@@ -36,16 +36,18 @@ _LEAST_SWEEP, _MOST_SWEEP = 2**21, 2**26
 _JOINED, _APART = "joined", "apart"
 
 _Way = TypeVar("_Way", bound=str)
-_MakeStage = Callable[[Resources], Stage]
+_AddStage = Callable[[Assembly], None]
 
 
 def methods_to_try(layer: FusedLayer, may_enlarge: bool) -> list[Method]:
+    if fixed_method(layer) or (is_quantized_linear(layer.head) and not layer.has_whole_input):
+        return []
     allowed = (method for method in possible_methods(layer) if may_enlarge or not enlarges_weights(layer, method))
     return [method for method in allowed if is_promising(layer, method)]
 
 
 def is_worth_tuning(graph: Graph, may_enlarge: bool) -> bool:
-    fuser = Fuser(graph)
+    fuser = Fuser(graph, SymbolicShapes())
     heads = [node for node in graph.nodes if is_layer(node) and methods_to_try(fuser.layer_at(node), may_enlarge)]
     return sum(node.multiply_adds if node.output.is_fixed else math.inf for node in heads) >= _LEAST_WORK
 
@@ -55,11 +57,15 @@ class Chooser:
 
     def __init__(self, graph: Graph, host: Host, resources: Resources, may_enlarge: bool) -> None:
         self._graph, self._resources, self._may_enlarge = graph, resources, may_enlarge
-        self._stored, self._is_tuning = host.packed_weights, host.is_tuning
+        self._stored = host.packed_weights
+        # A measurement needs sizes. What it decides then serves every size.
+        self._is_tuning = host.is_tuning and all(x.is_fixed for x in graph.inputs)
         self._is_bit_exact = host.is_bit_exact
         self._measured: dict[Hashable, Method] = {}
 
     def method(self, layer: FusedLayer) -> Method:
+        if method := fixed_method(layer):
+            return method
         method = Method(self._decided(self._key("method", layer), lambda: self._fastest(layer)) or Method.DIRECT)
         return method if method in possible_methods(layer) else Method.DIRECT
 
@@ -87,7 +93,7 @@ class Chooser:
             return Method.DIRECT
         tensors = tuple((x.dtype, x.shape) for node in layer.nodes for x in node.tensors)
         if (kind := (layer.op, tensors, *methods)) not in self._measured:
-            ways = {method: [partial(_stage_of, layer, method)] for method in (Method.DIRECT, *methods)}
+            ways = {method: [partial(_add_stage, layer, method)] for method in (Method.DIRECT, *methods)}
             self._measured[kind] = self._measure(layer.graph, ways)
         fastest = self._measured[kind]
         return fastest if not layer.is_quantized or self._matches_xnnpack(layer, fastest) else Method.DIRECT
@@ -98,7 +104,7 @@ class Chooser:
             return True
         inputs = [_noise(x, seed) for seed, x in enumerate(layer.graph.inputs)]
         ours, theirs = (
-            _Trial(layer.graph, [partial(_stage_of, layer, each)], self._stored, self._resources).result(inputs)
+            _Trial(layer.graph, [partial(_add_stage, layer, each)], self._stored, self._resources).result(inputs)
             for each in (method, Method.DIRECT)
         )
         return np.array_equal(ours, theirs)
@@ -106,10 +112,10 @@ class Chooser:
     def _joined_or_apart(self, chain: Chain) -> str:
         if self._is_bit_exact:
             return _APART
-        apart = [partial(_stage_of, layer, self._fastest(layer)) for layer in chain.layers]
-        return self._measure(chain.graph, {_APART: apart, _JOINED: [partial(HelpedChain, chain)]})
+        apart = [partial(_add_stage, layer, self._fastest(layer)) for layer in chain.layers]
+        return self._measure(chain.graph, {_APART: apart, _JOINED: [partial(add_chain, chain=chain)]})
 
-    def _measure(self, graph: Graph, ways: Mapping[_Way, Sequence[_MakeStage]]) -> _Way:
+    def _measure(self, graph: Graph, ways: Mapping[_Way, Sequence[_AddStage]]) -> _Way:
         """On one thread and by its own clock, since the daemon may be serving meanwhile."""
         trials = {way: _Trial(graph, stages, self._stored, self._resources) for way, stages in ways.items()}
         inputs = [*map(_invented, graph.inputs)]
@@ -141,9 +147,12 @@ class _Unkept(PackedWeights):
 class _Trial:
     """One way to compute a graph, on one thread and with packed weights of its own."""
 
-    def __init__(self, graph: Graph, stages: Sequence[_MakeStage], stored: PackedWeights, resources: Resources) -> None:
+    def __init__(self, graph: Graph, stages: Sequence[_AddStage], stored: PackedWeights, resources: Resources) -> None:
         alone = replace(resources, weights=WeightsCache(unkept := _Unkept(stored)), pool=thread_pool(1))
-        self._program = Program(graph, [make(alone) for make in stages], Arena(), alone.pool, Host())
+        assembly = Assembly(graph, alone)
+        for add in stages:
+            add(assembly)
+        self._program = Program(assembly, Arena(), Host())
         self.cost_of_weights: float = _COST_OF_DOUBLING ** math.log2(max(unkept.size, _SMALL_WEIGHT_BYTES))
 
     def result(self, inputs: Sequence[Array]) -> Array:
@@ -157,8 +166,11 @@ class _Trial:
         return time.thread_time() - start
 
 
-def _stage_of(layer: FusedLayer, method: Method, resources: Resources) -> Stage:
-    return Segment(layer.graph, resources) if method is Method.DIRECT else HelpedLayer(layer, method, resources)
+def _add_stage(layer: FusedLayer, method: Method, assembly: Assembly) -> None:
+    if method is Method.DIRECT:
+        add_segment(assembly, layer.graph)
+    else:
+        add_layer(assembly, layer, method)
 
 
 def _invented(x: Tensor) -> Array:

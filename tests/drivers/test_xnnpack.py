@@ -12,7 +12,7 @@ from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.registry import open_driver
 from inferd_xnnpack.packing import WeightsCache
-from inferd_xnnpack.program import Program
+from inferd_xnnpack.runtime.program import Program
 from support.daemon import eventually
 from support.graphs import build, constant, executor_of, quantized, random_inputs, real, run
 from support.models import assert_close
@@ -45,16 +45,16 @@ def test_a_quantised_layer_whose_scales_follow_the_input_channels():
 
 
 @pytest.mark.parametrize("kind", [ops.Conv, ops.ConvTranspose])
-def test_preparations_for_other_shapes_share_packed_weights_and_the_workspace(monkeypatch, kind):
+def test_one_preparation_serves_every_size(monkeypatch, kind):
     packed, take_used = [], WeightsCache.take_used
     monkeypatch.setattr(WeightsCache, "take_used", lambda self: packed.append(take_used(self)) or packed[-1])
     graph = two_layers(kind, real(1, None, None, 16))
-    executor = executor_of(graph, max_shapes=2)
-    # The larger size moves the workspace under the smaller one, and the last two evict both.
+    executor = executor_of(graph)
+    # The larger size moves the workspace under the smaller one.
     for size in (5, 60, 5, 7, 8, 5):
         x = constant(1, size, size, 16, seed=size).value
         assert_close(executor.run("forward", [x]), run(graph, [x]), 1e-5)
-    assert len(packed) == 5
+    assert len(packed) == executor.preparations == 1
     assert len({array.ctypes.data for arrays in packed for array in arrays}) == 1
 
 
@@ -99,8 +99,8 @@ def test_python_runs_while_xnnpack_does(monkeypatch):
     """With no switching of threads by time, the other thread can only run if a run gives up the GIL."""
     graph = two_layers(ops.Conv, real(1, 64, 64, 16))
     executable = open_driver("xnnpack", OptionsMap()).prepare(graph)
-    # NumPy would give up the GIL to copy an input. The patch also keeps alive the buffer that the kernels read.
-    monkeypatch.setattr(executable, "_inputs", [])
+    # NumPy would give up the GIL to copy an input.
+    monkeypatch.setattr(executable, "_staged", {})
     go, ran = threading.Event(), []
     other = threading.Thread(target=lambda: go.wait() and ran.append(True))
     interval = sys.getswitchinterval()

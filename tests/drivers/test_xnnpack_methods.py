@@ -9,15 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.driver import Host
-from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.graph import ElementType, Encoding, Quantization, SymbolicShapes, Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.packed_weights import RecordedWeights, StoredWeights
-from inferd_xnnpack import glue
-from inferd_xnnpack.arena import lay_out
 from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
-from inferd_xnnpack.fusion import Fuser, is_layer
-from inferd_xnnpack.library import allocate
-from inferd_xnnpack.methods import Method, possible_methods
+from inferd_xnnpack.kernels.fusion import Fuser, is_layer
+from inferd_xnnpack.kernels.methods import Method, possible_methods
+from inferd_xnnpack.library import allocate, library
+from inferd_xnnpack.native import native
 from inferd_xnnpack.tuning import Chooser, _Trial
 from support.graphs import build, constant, quantized, random_inputs, real, run
 from support.models import assert_close
@@ -26,15 +25,7 @@ INT8, UINT8 = ElementType.INT8, ElementType.UINT8
 CHANNELS = st.sampled_from([1, 3, 4, 7, 16, 17, 33, 50, 70])
 
 
-@pytest.fixture(scope="module", autouse=True, params=glue.VARIANTS)
-def variant(request):
-    if not glue.open_variant("base").can_run(request.param.encode()):
-        pytest.skip("this processor cannot run that build")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(glue, "VARIANTS", (request.param,))
-        glue.glue.cache_clear()
-        yield
-    glue.glue.cache_clear()
+pytestmark = pytest.mark.usefixtures("each_build")
 
 
 def prepared(graph, method=Method.DIRECT, threads=1, joins=False):
@@ -50,7 +41,7 @@ def computing(program):
 
 
 def methods_of(graph):
-    return possible_methods(Fuser(graph).layer_at(next(filter(is_layer, graph.nodes))))
+    return possible_methods(Fuser(graph, SymbolicShapes(graph)).layer_at(next(filter(is_layer, graph.nodes))))
 
 
 def check_every_method(graph, threads, inputs=None, tolerance=1e-5):
@@ -269,7 +260,7 @@ def test_sums_of_whole_floats_are_exact(dtype, zero_point, shift):
 
     graph = build(layer, real(9, 131), real())
     x = constant(9, 131).value * np.arange(9, dtype=np.float32)[:, None] * 20 + 128
-    assert (Method.IM2COL_INT8 in methods_of(graph)) == glue.glue().multiplies_bytes()
+    assert (Method.IM2COL_INT8 in methods_of(graph)) == native().multiplies_bytes()
     check_every_method(graph, 2, [x, np.array(shift, np.float32)], tolerance=0)
 
 
@@ -285,7 +276,7 @@ def test_whole_floats_that_may_lie_far_apart_never_become_bytes():
 @given(st.integers(1, 9), CHANNELS.filter(lambda size: size > 1), st.booleans(), st.integers(1, 3))
 def test_layer_norm(rows, channels, has_addend, threads):
     def layer(builder, x, other):
-        x, other = (builder.unary(UnaryFunction.TANH, each) for each in (x, other))  # so that the sum needs no check
+        x, other = (builder.add(ops.Softmax(1), each) for each in (x, other))  # so that the sum needs no check
         x = builder.binary(BinaryFunction.ADD if has_addend else BinaryFunction.MULTIPLY, x, other)
         return builder.add(ops.LayerNorm(1, 1e-5), x, constant(channels), constant(channels, seed=1))
 
@@ -321,7 +312,14 @@ def test_a_large_input_may_move_be_strided_or_be_the_last_output():
 @settings(max_examples=30)
 @given(st.lists(st.sets(st.integers(0, 9)), max_size=12), st.lists(st.integers(1, 999), min_size=10, max_size=10))
 def test_values_that_are_alive_together_never_share_memory(uses, sizes):
-    offsets, total = lay_out(uses, dict(enumerate(sizes)))
+    first = {key: position for position, keys in reversed([*enumerate(uses)]) for key in keys}
+    last = {key: position for position, keys in enumerate(uses) for key in keys}
+    keys, ffi = sorted(first, key=first.get), library().ffi
+    buffers = ffi.new("buffer[]", [(native().ARENA, key, 1, first[key], last[key]) for key in keys])
+    registers = ffi.new("int64_t[]", sizes)
+    program = ffi.new("program*", {"registers": registers, "buffers": buffers, "buffer_count": len(keys)})
+    assert native().resize_program(program) == 0
+    offsets, total = {key: buffer.offset for key, buffer in zip(keys, buffers, strict=True)}, program.region_bytes[0]
     for position in range(len(uses)):
         alive = set().union(*uses[: position + 1]) & set().union(*uses[position:])
         ends = [end for key in sorted(alive, key=offsets.get) for end in (offsets[key], offsets[key] + sizes[key])]

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from inferd_xnnpack import epilogue
-from inferd_xnnpack.helped_layer import HelpedLayer
-from inferd_xnnpack.segment import Segment
+from inferd_xnnpack.kernels import epilogue, layer
 from inferd_xnnpack.tuning import _Trial
 from support.models import load, model_file, onnx_model
 from support.onnx_graphs import noise, saved
@@ -15,15 +13,19 @@ SHAPE = [1, 32, 20, 20]
 
 
 @pytest.fixture
-def helped(monkeypatch):
-    """XNNPACK's own operators lose every race. The list gets each layer of the helper that is given memory."""
-    layers, bind = [], HelpedLayer.bind
+def own_layers(monkeypatch):
+    """XNNPACK's own operators lose every race. The list gets each layer that our own kernels get."""
+    layers, fields = [], layer._fields
+
+    def record(assembly, fused, *others):
+        layers.append(fused.head)
+        return fields(assembly, fused, *others)
 
     def seconds(trial, inputs):
-        return sum(10 if isinstance(stage, Segment) else 1 for stage in trial._program.stages)
+        return sum(10 if stage.kernel == "segment" else 1 for stage in trial._program.stages)
 
     monkeypatch.setattr(_Trial, "seconds", seconds)
-    monkeypatch.setattr(HelpedLayer, "bind", lambda self, pointers: layers.append(self) or bind(self, pointers))
+    monkeypatch.setattr(layer, "_fields", record)
     return layers
 
 
@@ -60,27 +62,27 @@ def network(dtype):
     return model
 
 
-def tuned_and_not(path, helped):
-    """Whether the two plans agree bit for bit, and how many layers the helper computes in the tuned one."""
+def tuned_and_not(path, own_layers):
+    """Whether the two plans agree bit for bit, and how many layers our own kernels compute in the tuned one."""
     settings = {"drivers": ("xnnpack", "reference")}
     first, tuned = load(path, **settings), load(path, tune_at={}, **settings)
     assert tuned.description.tuning == "done"
-    helped.clear()
+    own_layers.clear()
     tuned = tuned.observed(lambda *_: None)  # prepared again from the recorded choices, as in a worker
     requests = [[noise(*SHAPE)] for _ in range(5)]
     agree = all(np.array_equal(first.run("forward", x), tuned.run("forward", x)) for x in requests)
-    return agree, len(set(helped))
+    return agree, len(set(own_layers))
 
 
 @pytest.mark.parametrize(("dtype", "agree", "count"), [(np.int8, True, 3), (np.int16, True, 0), (None, False, 7)])
-def test_only_exact_methods_are_chosen_in_a_quantised_model(dtype, agree, count, helped, tmp_path):
-    assert tuned_and_not(saved(tmp_path, network(dtype)), helped) == (agree, count)
+def test_only_exact_methods_are_chosen_in_a_quantised_model(dtype, agree, count, own_layers, tmp_path):
+    assert tuned_and_not(saved(tmp_path, network(dtype)), own_layers) == (agree, count)
 
 
-def test_a_method_that_rounds_otherwise_is_dropped(helped, monkeypatch, tmp_path):
+def test_a_method_that_rounds_otherwise_is_dropped(own_layers, monkeypatch, tmp_path):
     integer_bias = epilogue.integer_bias
     monkeypatch.setattr(epilogue, "integer_bias", lambda node: integer_bias(node) + 1)
-    assert tuned_and_not(saved(tmp_path, network(np.int8)), helped) == (True, 0)
+    assert tuned_and_not(saved(tmp_path, network(np.int8)), own_layers) == (True, 0)
 
 
 @pytest.mark.parametrize(

@@ -73,5 +73,5 @@ def test_it_is_fused_and_masks_alone_keep_it_on_xnnpack(masking, guard, tmp_path
     assert not {"softmax", "matmul"} & set(labels(graph))
     executor, (q, k, v, keep) = load(path, drivers=("xnnpack", "reference")), next(requests())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("inferd.runtime.steps.run_on_reference", lambda *_: pytest.fail("the run was declined"))
+        patch.setattr("inferd.runtime.preparations.run_on_reference", lambda *_: pytest.fail("the run was declined"))
         executor.run("forward", [q, k, v, keep | [guard == "none", False, False]])

@@ -13,7 +13,7 @@ from support.models import assert_close
 
 
 def chain(*names):
-    """XNNPACK has no `sign`."""
+    """XNNPACK has no `atan`."""
 
     def function(b, x):
         for name in names:
@@ -32,19 +32,19 @@ def layout(graph, **settings):
 
 
 def test_each_operation_goes_to_the_first_driver_that_takes_it_and_says_why():
-    first, second, _ = steps(chain("linear", "sign", "linear"))
+    first, second, _ = steps(chain("linear", "atan", "linear"))
     assert (first.driver, first.placements[0].reason) == ("xnnpack", "the first driver that supports it")
-    assert (second.driver, second.placements[0].reason) == ("reference", "not on xnnpack: it has no sign")
+    assert (second.driver, second.placements[0].reason) == ("reference", "not on xnnpack: it has no atan")
 
 
 def test_a_small_island_joins_its_neighbours():
-    (step,) = steps(chain("sign", "abs", "sign"))
+    (step,) = steps(chain("atan", "abs", "atan"))
     assert "an island there would cost more" in {p.operation: p.reason for p in step.placements}["abs"]
 
 
 @pytest.mark.parametrize(("middle", "placement"), [("abs", "ordered"), ("linear", "auto"), ("gelu", "auto")])
 def test_an_island_stays_if_it_is_heavy_or_the_order_is_binding(middle, placement):
-    assert [step.driver for step in steps(chain("sign", middle, "sign"), placement=placement)] == [
+    assert [step.driver for step in steps(chain("atan", middle, "atan"), placement=placement)] == [
         "reference",
         "xnnpack",
         "reference",
@@ -53,9 +53,9 @@ def test_an_island_stays_if_it_is_heavy_or_the_order_is_binding(middle, placemen
 
 def test_independent_operations_are_gathered_into_few_steps():
     def function(b, x):
-        return tuple(b.unary(UnaryFunction.SIGN, b.unary(name, x)) for name in (UnaryFunction.EXP, UnaryFunction.TANH))
+        return tuple(b.unary(UnaryFunction.ATAN, b.unary(name, x)) for name in (UnaryFunction.EXP, UnaryFunction.TANH))
 
-    assert layout(build(function, real(9))) == [("xnnpack", "exp", "tanh"), ("reference", "sign", "sign")]
+    assert layout(build(function, real(9))) == [("xnnpack", "exp", "tanh"), ("reference", "atan", "atan")]
 
 
 def test_shape_arithmetic_does_not_cut_a_step():
@@ -69,8 +69,8 @@ def test_shape_arithmetic_does_not_cut_a_step():
 
 
 def test_all_operations_without_a_driver_are_named():
-    with pytest.raises(ModelError, match=r"no listed driver runs sign \(not on xnnpack: it has no sign\), erf"):
-        steps(chain("sign", "abs", "erf"), drivers=("xnnpack",))
+    with pytest.raises(ModelError, match=r"no listed driver runs atan \(not on xnnpack: it has no atan\), sinh"):
+        steps(chain("atan", "abs", "sinh"), drivers=("xnnpack",))
 
 
 class Spy(ReferenceDriver):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from inferd.config import ModelSettings
-from inferd.driver import DriverError, OptionsMap
+from inferd.driver import Driver, DriverError, OptionsMap
 from inferd.files import ModelFiles
 from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.errors import ModelError
-from inferd.graph.ops import BinaryFunction
+from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.registry import open_driver
 from inferd.runtime.compiler import Compiler
 from inferd_xnnpack import XnnpackDriver
@@ -81,11 +81,34 @@ def test_multiply_adds_that_depend_on_data_are_those_of_the_last_run():
     assert sum(step.macs for step in executor.report("forward")) == 5 * 4 * 3
 
 
-def test_large_shapes_do_not_all_stay_prepared():
+@pytest.fixture
+def fixed_shapes_only(monkeypatch):
+    monkeypatch.setattr(XnnpackDriver, "prepare_resizable", Driver.prepare_resizable)
+
+
+def test_large_shapes_do_not_all_stay_prepared(fixed_shapes_only):
     executor = executor_of(build(lambda builder, x: builder.binary(BinaryFunction.ADD, x, 1), real(None)))
-    for size, preparations in ((5, 1), (6, 2), (5, 2), (2**23, 3), (2**23 + 1, 4), (2**23 + 1, 4), (2**23, 5)):
+    executor.run("forward", [np.zeros(5, np.float32)])
+    for size, is_new in ((6, True), (5, False), (2**23, True), (2**23 + 1, True), (2**23 + 1, False), (2**23, True)):
+        before = executor.preparations
         executor.run("forward", [np.zeros(size, np.float32)])
-        assert executor.preparations == preparations
+        assert executor.preparations == before + is_new
+
+
+def test_what_stays_prepared_is_bounded_for_all_steps_together_with_their_folded_constants(fixed_shapes_only):
+    def function(b, x):
+        """Each of two steps gets a table of 34 MiB for a size of 3,000, which follows from that size alone."""
+        for _ in range(2):
+            table = b.broadcast(Tensor.constant(np.float32(1)), [b.size(x, 0)] * 2)
+            x = b.unary(UnaryFunction.ATAN, b.reshape(b.add(ops.Matmul(), table, b.unsqueeze(x, [1])), [-1]))
+        return x
+
+    executor = executor_of(build(function, real(None)), placement="ordered")
+    for size in (3000, 3001):
+        executor.run("forward", [np.zeros(size, np.float32)])
+    before = executor.preparations
+    executor.run("forward", [np.zeros(3000, np.float32)])
+    assert executor.preparations > before
 
 
 def test_a_model_that_needs_more_than_one_pixel_is_tried_at_a_larger_size():

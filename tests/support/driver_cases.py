@@ -108,18 +108,21 @@ def all_cases():
     lacking |= {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"}
     lacking |= {"floor_divide", "modulo", "remainder", "power", "atan2"}
 
-    def refusers(function):
-        return ("xnnpack",) * (function in lacking)
+    only_in_float32 = {"cos", "erf", "expm1", "log", "power", "sign", "sin", "softplus", "trunc"}
+
+    def refusers(function, x):
+        is_taken = function not in lacking or (function in only_in_float32 and x.dtype is ElementType.FLOAT32)
+        return () if is_taken else ("xnnpack",)
 
     for x, encoding in activations(2, 3, 5):
         for function in sorted(set(UnaryFunction) - {UnaryFunction.NOT}):
             if not (x.quantization and function in ("log", "sqrt", "rsqrt")):
-                yield Case(ops.Unary(function, 0.3), (x,), encoding, refusers(function))
+                yield Case(ops.Unary(function, 0.3), (x,), encoding, refusers(function, x))
         for function in sorted(set(BinaryFunction) - {"and", "or", "xor", "shift_left", "shift_right", "divide"}):
-            yield Case(ops.Binary(function), (x, x.with_shape((3, 1))), encoding, refusers(function))
+            yield Case(ops.Binary(function), (x, x.with_shape((3, 1))), encoding, refusers(function, x))
         for function in Reduction:
             for axes, keep_dims in (((1,), False), ((2, 0), True), ((0, 1, 2), False), ((), False)):
-                yield Case(ops.Reduce(function, axes, keep_dims), (x,), encoding, refusers(function))
+                yield Case(ops.Reduce(function, axes, keep_dims), (x,), encoding, refusers(function, x))
         yield Case(ops.Binary(BinaryFunction.SUBTRACT, activation=(0.0, 1.5)), (x, x.with_shape(())), encoding)
         yield Case(ops.Binary(BinaryFunction.ADD), (x, x), encoding)
         yield Case(ops.Clamp((-0.5, 1.0)), (x,), encoding)
@@ -136,7 +139,7 @@ def all_cases():
         yield Case(ops.Slice((2, 1), (1, 1)), (x, integers(-3, 1), integers(99, -1)))
         for starts, steps in (((0, 0), (2, 2)), ((1, 1), (3, 1)), ((2, 0), (2, 5)), ((1, -3), (2, 2))):
             yield Case(ops.Slice((2, 1), steps), (x, integers(*starts), integers(5, 3)))
-        yield Case(ops.Slice((2,), (-2,)), (x, integers(4), integers(0)), refused_by=("xnnpack",))
+        yield Case(ops.Slice((2,), (-2,)), (x, integers(4), integers(0)))
         yield from (Case(ops.Pad(mode=mode), (x, integers(0, 1, 7, 1, 0, 3))) for mode in ops.PadMode)
         yield Case(ops.Pad(0.7), (x.with_shape((2, 0)), integers(0, 1, 0, 2)))
         yield Case(ops.Matmul(), (x.with_shape((3, 0)), x.with_shape((0, 2))), encoding)
@@ -166,7 +169,8 @@ def all_cases():
     yield Case(ops.Binary(BinaryFunction.MULTIPLY), (quantized(9, scale=1e-6), quantized(9)), grid())
     yield Case(ops.Convert(), (quantized(9, scale=1e-40),), grid(), refused_by=DRIVERS)
     yield Case(ops.Matmul(), (real(2, 3, 5), constant(2, 5, 4)))
-    yield Case(ops.Unary(UnaryFunction.ABS), (real(*[2] * 7),), refused_by=("xnnpack",))
+    yield Case(ops.Unary(UnaryFunction.ABS), (real(*[2] * 7),))
+    yield Case(ops.Unary(UnaryFunction.ABS), (real(*[2] * 7, dtype=HALF),), refused_by=("xnnpack",))
     yield Case(ops.Unary(UnaryFunction.ABS), (real(3, dtype=ElementType.FLOAT64),), refused_by=DRIVERS)
 
     window = Window((2, 1), (1, 2), ((1, 0), (2, 1)))

@@ -29,7 +29,7 @@ from inferd.planning.planner import plan_model
 from inferd.planning.static_quantization import is_statically_quantized
 from inferd.registry import driver_type, evaluate, open_driver
 from inferd.runtime.executor import Executor
-from inferd.runtime.steps import StepError
+from inferd.runtime.preparations import StepError
 from inferd.runtime.trials import Shapes
 
 _TUNED = "tuned"

@@ -15,7 +15,7 @@ from inferd.planning.plan import CompiledModel
 from inferd.planning.verdict import CPU, MIXED, Cause, Verdict, remember
 from inferd.runtime.compiler import Compiler, PlanFile, Tried, find_plan
 from inferd.runtime.executor import Executor
-from inferd.runtime.steps import StepError, WrongResultError
+from inferd.runtime.preparations import StepError, WrongResultError
 from inferd.runtime.trials import Shapes
 
 #: Of the CPU's time. A device that saves less is not worth its memory.

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from inferd.config import ModelSettings
-from inferd.driver import DriverCache, Host
+from inferd.driver import DriverCache, Host, StateBuffer
 from inferd.graph import Array, OperandError
 from inferd.graph.shapes import Shape
 from inferd.planning.footprint import activation_bytes, weight_bytes
@@ -16,8 +16,9 @@ from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.initial_state import state_before
+from inferd.runtime.preparations import Observer, Shared
 from inferd.runtime.rejections import SizeRules
-from inferd.runtime.steps import Observer, PlanRunner, Shared, prepare_unreached
+from inferd.runtime.steps import PlanRunner
 from inferd.runtime.trials import Allowance, Shapes, noise, trial_shapes, trials, zeros
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
@@ -53,8 +54,11 @@ class Executor:
         self._model, self._settings = model, settings
         self._size_rules: dict[str, SizeRules] = {}
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
-        self._shared = Shared(drivers, settings.max_shapes, observer)
-        self._runners = {name: PlanRunner(plan, self._shared) for name, plan in model.plans.items()}
+        self._shared = Shared(drivers, self.host, settings.max_shapes, observer)
+        self._runners = {
+            name: PlanRunner(plan, self._shared, state_count=len(self.description.methods[name].state))
+            for name, plan in model.plans.items()
+        }
 
     @property
     def preparations(self) -> int:
@@ -70,8 +74,14 @@ class Executor:
         """Another one of the same plans, which shows each step to the observer."""
         return Executor(self._model, self._settings, self.host.max_threads, self.host.cache, observer=observer)
 
-    def run(self, method: str, inputs: Sequence[Array], state: State | None = None) -> list[Array]:
-        """Outputs are valid until the next run. `state` is updated in place, and only if the run succeeds.
+    def run(
+        self,
+        method: str,
+        inputs: Sequence[Array],
+        state: State | None = None,
+        deliver: Callable[[list[Array]], None] | None = None,
+    ) -> list[Array]:
+        """Outputs are valid until the next run. `state` is updated only if the run succeeds, and `deliver` too.
 
         Raises `OperandError` if the model rejects the inputs.
         """
@@ -79,7 +89,28 @@ class Executor:
         for port, value in zip(signature.inputs, inputs, strict=True):
             port.check(value)
         self._shared.seconds = defaultdict(float)
-        before = state_before(signature, inputs, state or {}, self._model.initial_state)
+        self._shared.writers.clear()
+        try:
+            outputs, after = self._run_plan(method, inputs, state)
+            if deliver:
+                deliver(outputs)
+        except BaseException:
+            self._undo()
+            raise
+        if state is None:
+            return outputs
+        state.update(after)
+        # Whoever still holds an array that was overwritten, as a copy of the dictionary does, gets its values back.
+        if any(isinstance(x.base, StateBuffer) and x.base.has_stale_holder for x in after.values()):
+            outputs = [*map(np.array, outputs)]
+            state.update({name: np.array(x) for name, x in after.items()})
+            self._undo()
+        return outputs
+
+    def _run_plan(self, method: str, inputs: Sequence[Array], state: State | None) -> tuple[list[Array], State]:
+        """Gives the outputs, and the next state in arrays that outlast the run."""
+        signature = self.description.methods[method]
+        before = state_before(signature, inputs, state or {}, self._model.initial_state) if signature.state else []
         try:
             results = self._runners[method].run([*inputs, *before])
         except OperandError:
@@ -87,9 +118,17 @@ class Executor:
             if not is_trial and (reason := self.why_rejected(method, inputs, state)):
                 raise OperandError(reason) from None
             raise
+        count, after = len(signature.outputs), {}
         if state is not None:
-            state.update(zip(signature.state, map(np.array, results[len(signature.outputs) :]), strict=True))
-        return results[: len(signature.outputs)]
+            names = dict(zip(map(id, before), signature.state, strict=True))
+            for name, x in zip(signature.state, results[count:], strict=True):
+                is_own = isinstance(x.base, StateBuffer) and names.get(id(x), name) == name
+                after[name] = x if is_own else np.array(x)
+        return results[:count], after
+
+    def _undo(self) -> None:
+        while self._shared.writers:
+            self._shared.writers.pop().undo()
 
     def why_rejected(self, method: str, inputs: Sequence[Array], state: State | None = None) -> str | None:
         """In the words of the model's file, if the sizes are at fault."""
@@ -141,8 +180,8 @@ class Executor:
 
     def pack_the_rest(self) -> None:
         """After the warm-up, so that the plan file has all packed weights."""
-        for plan in self._model.plans.values():
-            prepare_unreached(plan, self._shared)
+        for runner in self._runners.values():
+            runner.pack_weights()
 
     def report(self, method: str, shapes: Sequence[Shape] | None = None) -> list[StepReport]:
         """At the given input shapes, or else at those of the warm-up."""

@@ -21,8 +21,8 @@ from inferd.planning.plan_file import MappedPlan
 from inferd.runtime import messages
 from inferd.runtime.channel import Channel
 from inferd.runtime.executor import Executor, State
+from inferd.runtime.preparations import WrongResultError
 from inferd.runtime.shared_memory import TensorBuffer
-from inferd.runtime.steps import WrongResultError
 
 _logger = logging.getLogger(__name__)
 
@@ -91,13 +91,18 @@ class _Worker:
         if request.runs > 1:
             return self._infer_each(model.executor, request)
         if turn:
-            state = {} if turn.is_first else dict(model.sequences[turn.sequence])
-        outputs = self._outputs.write(model.executor.run(request.method, self._inputs.read(request.inputs), state))
+            state = {} if turn.is_first else model.sequences[turn.sequence]
+        reply = messages.Inferred([], {})
+        inputs = self._inputs.read(request.inputs)
+        model.executor.run(
+            request.method, inputs, state, lambda outputs: reply.outputs.extend(self._outputs.write(outputs))
+        )
         if turn and state is not None:
             model.sequences[turn.sequence] = state
             if turn.is_last:
                 del model.sequences[turn.sequence]
-        return messages.Inferred(outputs, dict(model.executor.seconds))
+        reply.seconds.update(model.executor.seconds)
+        return reply
 
     def _infer_each(self, executor: Executor, request: messages.Infer) -> messages.Inferred:
         inputs, outputs, seconds = self._inputs.read(request.inputs), list[Array](), defaultdict[str, float](float)

@@ -1,0 +1,382 @@
+// What Python fills in and calls. CFFI reads this file too, so it has no preprocessor lines.
+// Every array is followed by 64 bytes that can be read. A field that may depend on a request's sizes has 64 bits.
+
+// A function that gives an int gives one of XNNPACK's statuses, or one of these.
+enum {
+    DECLINED = 100,  // a kernel would be wrong for these values
+    REJECTED,  // the operation does not take these values
+    UNFIT,  // the program does not take these sizes
+    NOT_IN_PLACE,  // the run would overwrite state in a way that cannot be undone
+};
+
+// What the stages of a program share.
+typedef struct {
+    void *pool;
+    size_t threads;  // the most that the pool ever has
+    char *scratch, *journal;
+    // Resizing a stage raises the first to what that stage needs, and adds to the second.
+    size_t scratch_bytes, journal_bytes;
+    size_t journal_used;
+    bool has_spare_state;  // whether the state is a copy, which the run may overwrite as it likes
+    // With `REJECTED`: the value at fault, and the size that it had to fit.
+    int64_t rejected_value, rejected_size;
+} environment;
+
+typedef int stage_function(void *context, environment *);
+// `resize` is optional. It is called after the sizes in the context have changed, and before its pointers are set.
+typedef struct { stage_function *resize, *run; void *context; } stage;
+
+// `SIZE_ADD` is followed by the functions of `inferd.graph.sizes`, under their own names.
+typedef enum {
+    SIZE_ADD, SIZE_MULTIPLY, SIZE_FLOOR_DIVIDE, SIZE_MINIMUM, SIZE_MAXIMUM, SIZE_BROADCAST, SIZE_IS_ZERO,
+    SIZE_IS_NEGATIVE, SIZE_SELECT, SIZE_TO_REAL, SIZE_TRUNCATE, SIZE_TO_SINGLE, SIZE_REAL_ADD, SIZE_REAL_SUBTRACT,
+    SIZE_REAL_MULTIPLY, SIZE_REAL_DIVIDE, SIZE_REAL_FLOOR, SIZE_REAL_CEIL,
+} size_function;
+
+// All but the function are numbers of registers.
+typedef struct { size_function function; int32_t target, a, b, c; } size_instruction;
+// Sets a field of a stage to the value of a register. For a pointer, that counts elements from the start of a buffer.
+typedef struct { uintptr_t field; int32_t value, buffer; } patch;
+
+// The arena holds what passes between stages. The ports hold inputs and outputs, and stay as they are after a run.
+typedef enum { ARENA, PORTS, NO_REGION } region;
+
+typedef struct {
+    region region;
+    int32_t count;  // a register
+    int32_t element_bytes;
+    int32_t first_stage, last_stage;
+    char *address;  // if it is set, the buffer lies there and not in its region
+    size_t offset, end;
+    int32_t next_alive;
+} buffer;
+
+typedef struct {
+    int64_t *registers;
+    const size_instruction *instructions;
+    const int32_t *conditions;  // registers that must not be 0
+    const patch *sizes, *pointers;
+    buffer *buffers;  // in the order of their first stages
+    const stage *stages;
+    size_t instruction_count, condition_count, size_count, pointer_count, buffer_count, stage_count;
+    char *regions[2];
+    size_t region_bytes[2];
+    environment environment;
+    size_t failed_stage;
+} program;
+
+// Computes the other registers from those of the symbols, and checks the conditions.
+int compute_sizes(program *);
+// After `compute_sizes`: resizes the stages, and lays out the buffers.
+int resize_program(program *);
+// If `seconds` is given, each stage's time is added to its element.
+int run_program(program *, double *seconds);
+// Puts back the state that the last run has overwritten.
+void undo_run(program *);
+
+// A copy at each turn of a loop. Both ends move on by their steps.
+typedef struct { char *to; const char *from; size_t size, to_step, from_step; } transfer;
+
+typedef struct {
+    const transfer *transfers;
+    size_t before, all;  // the first `before` transfers precede each turn, and the others follow it
+    size_t max_turns, turns;
+    const bool *condition;  // optional: the loop ends after the turn that makes it false
+} loop;
+
+int run_loop(program *, loop *);
+
+enum { MAX_RANK = 8 };
+
+// A tensor as it lies. Its strides count elements, and are 0 along an axis that it is broadcast over.
+typedef struct { char *data; int64_t strides[MAX_RANK]; } strided;
+typedef struct { size_t rank, sizes[MAX_RANK]; } extents;
+
+typedef enum { FLOAT32, INT64, INT32, INT16, INT8, UINT8, BOOL, INT4, UINT4 } element_type;
+
+// An XNNPACK runtime. Its external values are its inputs, and then its outputs.
+typedef struct { extents shape; void *data, *bound_data; } segment_value;
+typedef struct { void *runtime; size_t inputs, count; segment_value *values; bool is_empty, is_set_up; } segment;
+
+int resize_segment(void *, environment *);
+int run_segment(void *, environment *);
+
+// Floats, or bytes that stand for `(byte ^ flip) - zero`.
+typedef struct { void *data; bool is_bytes; int32_t flip, zero; } operand;
+
+// XNNPACK's ways to scale an int32 sum, by its names: as floats, or on Arm with a multiplier of 32 or of 16 bits.
+typedef enum { FP32, RNDNU, RNDNU16 } requantization;
+
+// How sums become a layer's output. The residual is optional, and is stored as the output is.
+//
+// Floats: `y = clamp(sum * scale + bias, low, high)`, and then `clamp(y + residual, last_low, last_high)`.
+//
+// Bytes come of int32 sums, and are XNNPACK's bit for bit. All values count steps from their zero point:
+// `y = clamp(round((sum + bias) * scale), low, high)`, and then
+// `clamp(round((y * own_multiplier + residual * residual_multiplier) / 2^sum_shift), last_low, last_high)`.
+typedef struct {
+    size_t channels;
+    const float *scale;
+    const void *bias;  // floats, or int32 for bytes
+    float low, high;
+    // In fixed point, the scale is `2^left_shift * multiplier / 2^right_shift`, where the multiplier is a fraction.
+    requantization requantization;
+    int32_t multiplier, left_shift, right_shift;
+    operand residual;
+    int32_t own_multiplier, residual_multiplier, sum_shift;
+    float last_low, last_high;
+    operand output;
+} epilogue;
+
+typedef struct { size_t size, output_size, kernel, stride, dilation, before; } axis;
+
+// A convolution, NHWC. Strides and sizes count elements, unless they are named as bytes.
+typedef struct layer {
+    operand input;
+    size_t images, channels;
+    axis y, x;
+    epilogue epilogue;
+    const char *weights;
+
+    // For a depthwise one of floats, and optional: the dense layer that makes each line of its input when that is
+    // needed, and the pointwise one that takes each line of its output. Those tensors are never stored whole.
+    struct layer *before, *after;
+
+    // These are for a dense one. A row of its left matrix is a patch of the input, or else a Winograd tile of `tile`
+    // outputs each way, which has one matrix for each of its positions.
+    size_t tile;
+    size_t weights_bytes;  // of one matrix
+    // Of the left matrix and the weights: 4 for floats, 2 or 1 for integers.
+    size_t element_bytes;
+    bool has_weight_zeros;  // for bytes: whether any has a zero point other than 0
+    bool reads_in_place;  // whether the input is the left matrix as it is
+
+    // Resizing fills in the rest. Each thread has `thread_bytes` of scratch, and a shared block follows them.
+    char *scratch;
+    size_t threads, thread_bytes, scratch_bytes;
+    size_t rows, block_rows;
+    // Whether all threads work on one block of rows at a time, so that each reads only a part of the weights.
+    bool shares_blocks;
+    size_t left_stride, sums_stride;
+    size_t left_bytes, sums_bytes;  // from one matrix to the next
+} layer;
+
+int resize_dense(void *layer, environment *);
+int run_dense(void *layer, environment *);
+// Weights are floats: [channels / lanes, taps, lanes].
+int resize_depthwise(void *layer, environment *);
+int run_depthwise(void *layer, environment *);
+
+// How the floats that a layer takes are rounded to 8 bits: not at all, or as `ops.InputGrid` says.
+typedef enum { GRID_NONE, GRID_ROWS, GRID_TENSOR, GRID_BLOCKS } input_grid;
+
+// A fully connected layer of floats, whose weights stay in 8 or 4 bits.
+//
+// The weights are in panels of columns. A panel begins with each column's sum of real weights, as a float. For each
+// block of the depth it then has the columns' scales, their zero points as bytes unless all are `zero`, and the
+// unsigned steps in words of 32 bits: [block / steps in a word, columns]. Byte i of a word holds step i, or else
+// step i in its low half and step i + 4 in its high half.
+typedef struct {
+    const float *input;
+    size_t rows, depth;
+    input_grid grid;
+    const char *weights;
+    size_t block;  // a multiple of the steps in a word
+    bool has_nibbles, has_zeros;
+    bool has_short_scales;  // whether the scales are bfloat16, and not float32
+    int32_t zero;
+    epilogue epilogue;
+} quantized_linear;
+
+int resize_quantized_linear(void *, environment *);
+int run_quantized_linear(void *, environment *);
+
+// A layer norm, or with no shift an RMS norm.
+typedef struct {
+    const float *input, *addend, *scale, *shift;  // the addend is optional
+    float *output;
+    size_t rows, channels;
+    float epsilon;
+} norm;
+
+int run_norm(void *, environment *);
+
+// The last axis of each tensor is dense, and is not among the shape's.
+typedef struct {
+    extents shape;
+    strided input, cos, sin, output;
+    size_t width;
+    bool is_interleaved, has_wide_tables;
+} rotary;
+
+int run_rotary(void *, environment *);
+
+// The axes of each tensor are the batch's, then one for the heads that share their keys, then its own last two.
+// A mask and the bounds of spans are optional. Bounds are int64.
+typedef struct {
+    extents batch;
+    strided queries, keys, values, mask, starts, stops, output;
+    size_t group_size, query_count, key_count, width, value_width;
+    float scale;
+    bool mask_replaces, zero_empty_rows;
+} attention;
+
+int resize_attention(void *, environment *);
+int run_attention(void *, environment *);
+
+// It does nothing if both ends are the same memory.
+typedef struct { extents shape; strided from, to; size_t element_bytes; } copy;
+
+int run_copy(void *, environment *);
+
+// Integers of every width are computed as int64. The operations are named as the graph's, with their operands' type.
+typedef enum {
+    FLOAT_ABS, FLOAT_NEGATE, FLOAT_SQUARE, FLOAT_SIGN, FLOAT_CEIL, FLOAT_FLOOR, FLOAT_ROUND, FLOAT_TRUNC, FLOAT_SQRT,
+    FLOAT_RSQRT, FLOAT_EXP, FLOAT_LOG, FLOAT_EXPM1, FLOAT_SOFTPLUS, FLOAT_SIN, FLOAT_COS, FLOAT_ERF, FLOAT_TANH,
+    FLOAT_SIGMOID, FLOAT_GELU, FLOAT_GELU_TANH, FLOAT_HARD_SWISH, FLOAT_ELU, FLOAT_LEAKY_RELU, FLOAT_CLAMP,
+    FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE, FLOAT_POWER, FLOAT_MAXIMUM, FLOAT_MINIMUM, FLOAT_PRELU,
+    FLOAT_EQUAL, FLOAT_NOT_EQUAL, FLOAT_LESS, FLOAT_LESS_EQUAL, FLOAT_GREATER, FLOAT_GREATER_EQUAL, FLOAT_WHERE,
+    FLOAT_CONVERT,
+    INTEGER_ABS, INTEGER_NEGATE, INTEGER_SQUARE, INTEGER_SIGN, INTEGER_NOT, INTEGER_ADD, INTEGER_SUBTRACT,
+    INTEGER_MULTIPLY, INTEGER_DIVIDE, INTEGER_FLOOR_DIVIDE, INTEGER_MODULO, INTEGER_REMAINDER, INTEGER_MAXIMUM,
+    INTEGER_MINIMUM, INTEGER_AND, INTEGER_OR, INTEGER_XOR, INTEGER_EQUAL, INTEGER_NOT_EQUAL, INTEGER_LESS,
+    INTEGER_LESS_EQUAL, INTEGER_GREATER, INTEGER_GREATER_EQUAL, INTEGER_WHERE, INTEGER_CONVERT,
+} element_operation;
+
+enum { MAX_OPERANDS = 8, MAX_STEPS = 12 };
+
+// Its operands are numbered as the formula's inputs, and then as the results of its steps.
+typedef struct {
+    element_operation operation;
+    element_type type;  // of the result
+    int32_t a, b, c;
+    float low, high;  // the bounds of a clamp; the first is also an activation's alpha
+} formula_step;
+
+// Elementwise operations in one pass. The output is dense, and is the result of the last step.
+typedef struct {
+    extents shape;
+    size_t input_count, step_count;
+    strided *inputs;
+    const element_type *input_types;
+    const formula_step *steps;
+    char *output;
+} formula;
+
+int run_formula(void *, environment *);
+
+// Writes values that were computed from sizes. Floats come as the bits of a float64.
+typedef struct { const int64_t *values; size_t count; element_type type; char *output; } listing;
+
+int run_listing(void *, environment *);
+
+// For each of `count` places from `first` on, by `step`: the place itself, or what a padded axis repeats there.
+typedef enum { PLACES_CONSTANT, PLACES_EDGE, PLACES_REFLECT, PLACES_SYMMETRIC, PLACES_WRAP } places_mode;
+typedef struct { places_mode mode; int64_t first, step, count, size; element_type type; char *output; } places;
+
+int run_places(void *, environment *);
+
+// Data is [outer, addressed axes, inner], and each of `count` positions has an index for each addressed axis.
+// A gather writes [outer, count, inner] to `rows`. A scatter reads that, and has no outer axis.
+typedef struct {
+    char *data, *rows;
+    const char *indices;
+    element_type index_type;
+    extents addressed;
+    size_t outer, count, inner, element_bytes;
+    bool wraps;
+    bool may_be_in_place;  // whether a scatter's data may be state, so that it must be possible to undo it
+} lookup;
+
+int run_gather(void *, environment *);
+int resize_scatter(void *, environment *);
+int run_scatter(void *, environment *);
+
+// Indices and output are dense, and have the shape.
+typedef struct {
+    extents shape;
+    strided data;
+    const char *indices;
+    element_type index_type;
+    char *output;
+    size_t axis, size, element_bytes;
+    bool wraps;
+} gather_elements;
+
+int run_gather_elements(void *, environment *);
+
+// Tensors are [batch, heads, tokens, width], with a dense last axis. The output may be the past's memory.
+typedef struct {
+    strided past, fresh, output;
+    const int64_t *starts;
+    size_t batch, heads, past_length, fresh_length, length, width, element_bytes;
+} update_cache;
+
+int run_update_cache(void *, environment *);
+
+typedef enum { REDUCE_SUM, REDUCE_PRODUCT, REDUCE_MAX, REDUCE_MIN } reduction_function;
+
+// Along the middle axis of [outer, length, inner]. A cumulative one keeps every partial result.
+typedef struct {
+    const char *input;
+    char *output;
+    element_type type;
+    reduction_function function;
+    bool is_cumulative;
+    size_t outer, length, inner;
+    int64_t initial;  // for integers
+} reduction;
+
+int run_reduction(void *, environment *);
+
+// Rejects a run unless all are true.
+typedef struct { const bool *conditions; size_t count; } assertion;
+
+int run_assertion(void *, environment *);
+
+typedef enum { SAMPLING_HALF_PIXEL, SAMPLING_ASYMMETRIC, SAMPLING_ALIGN_CORNERS } sampling;
+typedef struct { size_t size, output_size; double scale; } resized_axis;  // a scale of 0 follows from the sizes
+
+// NHWC. A linear one takes floats.
+typedef struct {
+    const char *input;
+    char *output;
+    size_t images, channels, element_bytes;
+    resized_axis y, x;
+    sampling sampling;
+    bool is_linear;
+} resampling;
+
+int resize_resampling(void *, environment *);
+int run_resampling(void *, environment *);
+
+// Of [rows, length, 2], or of real [rows, length]. The output has the first `output_length` frequencies.
+typedef struct {
+    const float *input;
+    float *output;
+    const float *roots;  // [length, 2]: the powers of exp(-2 pi i / length)
+    size_t rows, length, output_length;
+    bool is_real, is_inverse;
+} fourier;
+
+int resize_fourier(void *, environment *);
+int run_fourier(void *, environment *);
+
+// Declines a run unless floats lie within bounds, which a NaN never does.
+typedef struct {
+    const void *data;
+    size_t count;
+    bool is_half;
+    int32_t low, high;  // the bits of floats of the same type, with the sign extended
+} range_check;
+
+int run_range_check(void *, environment *);
+
+// Floats in a vector.
+size_t vector_lanes(void);
+// Dense weights are in panels of so many columns: [depth / run, columns, run], where a run takes four bytes. A panel
+// of bytes begins with two int32 for each column: [the sum of its steps from its zero point, that zero point].
+size_t panel_columns(void);
+bool multiplies_bytes(void);
+// Whether this processor can run the build of that name.
+bool can_run(const char *variant);

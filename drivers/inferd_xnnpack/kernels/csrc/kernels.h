@@ -1,0 +1,89 @@
+// What the kernels' files share.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#pragma GCC visibility push(default)
+#include "interface.h"
+
+// From pthreadpool. A null pool is the calling thread.
+typedef void task_function(void *context, size_t thread, size_t index);
+void pthreadpool_parallelize_1d_with_thread(void *pool, task_function *, void *context, size_t count, uint32_t flags);
+size_t pthreadpool_get_threads_count(void *pool);
+#pragma GCC visibility pop
+
+#include "vectors.h"
+
+enum { FLUSH_DENORMALS = 1, LINE_BYTES = 64, PANEL = PANEL_VECTORS * LANES };
+
+INLINE void spread(void *pool, task_function *task, void *context, size_t count) {
+    pthreadpool_parallelize_1d_with_thread(pool, task, context, count, FLUSH_DENORMALS);
+}
+
+// With less work than this, in additions, waking other threads costs more than they save.
+enum { WORK_FOR_THREADS = 32768 };
+
+INLINE void *pool_for(const environment *shared, size_t work) { return work < WORK_FOR_THREADS ? NULL : shared->pool; }
+
+INLINE void need_scratch(environment *shared, size_t size) {
+    shared->scratch_bytes = greatest(shared->scratch_bytes, padded(size, LINE_BYTES));
+}
+
+INLINE int reject(environment *shared, int64_t value, int64_t size) {
+    shared->rejected_value = value;
+    shared->rejected_size = size;
+    return REJECTED;
+}
+
+// Keeps bytes of state that are about to be overwritten, for `undo_run`.
+void journal(environment *, char *place, size_t size);
+INLINE size_t journal_entry_bytes(size_t size) { return padded(size, sizeof(size_t)) + 2 * sizeof(size_t); }
+
+// Into how many tasks to cut so many items: several a thread, so that a slow core holds up little.
+INLINE size_t task_count(void *pool, size_t items) {
+    size_t threads = pthreadpool_get_threads_count(pool);
+    return least(items, threads > 1 ? 4 * threads : 1);
+}
+
+typedef struct { size_t first, count; } span;
+
+INLINE span share_of(size_t items, size_t tasks, size_t task) {
+    size_t first = items * task / tasks;
+    return (span){first, items * (task + 1) / tasks - first};
+}
+
+// Where a tap of an output lies in the input. In the padding, on either side, it is `size` or more.
+INLINE size_t tap_position(const axis *along, size_t output, size_t tap) {
+    return output * along->stride + tap * along->dilation - along->before;
+}
+
+INLINE size_t depth_of(const layer *self) { return self->y.kernel * self->x.kernel * self->channels; }
+INLINE size_t left_row_bytes(const layer *self) { return self->left_stride * self->element_bytes; }
+
+INLINE size_t matrix_count(const layer *self) { return self->tile ? (self->tile + 2) * (self->tile + 2) : 1; }
+INLINE size_t spare_bytes(const layer *self) { return self->tile * self->tile * self->sums_stride * sizeof(float); }
+
+// At the end of a left row of bytes: the byte that stands for 0, and the sum of the row.
+typedef struct { int32_t zero, total; } row_terms;
+
+INLINE row_terms *terms_of(const layer *self, const char *row) { return (row_terms *)(row + left_row_bytes(self)) - 1; }
+
+#include "epilogue.h"
+
+// Whether the product writes the output, so that no sums are left to scatter.
+INLINE bool product_finishes(const layer *self) {
+    return self->element_bytes == sizeof(float) && !self->tile && is_plain(&self->epilogue);
+}
+
+// Fills in how a dense layer is cut into blocks. One that works by lines never shares them.
+void plan_blocks(layer *, size_t threads, bool by_lines);
+// On the calling thread, for a layer that shares no blocks.
+void run_dense_rows(const layer *, size_t thread, span rows);
+void gather_patches(const layer *, span rows, char *left);
+void gather_tiles(const layer *, span rows, char *left);
+// `spare` has room for the sums of one tile.
+void scatter_tiles(const layer *, span rows, const char *sums, float *spare);
+void multiply_panels(const layer *, const char *weights, const char *left, float *sums, span rows, span panels);

@@ -1,0 +1,294 @@
+// A fully connected layer whose weights are read in 8 or 4 bits, so that one row takes the time of reading those.
+//
+// With a rounded input it sums each block in integers, exactly. With floats it decodes the weights as it goes.
+#include "linear.h"
+#include "tile.h"
+
+// A task has up to so many rows, which stay in the cache while its panels pass by.
+enum { TASK_ROWS = 96, PIECE_DEPTH = 16384 / (4 * PANEL) };
+// With one tile of rows, the weights are fetched so far ahead.
+enum { AHEAD_BYTES = 2048 };
+// So many words of nibbles can be summed in 16 bits.
+enum { SHORT_WORDS = 4, NIBBLE_ROWS = HAS_QUADS ? TILE_ROWS / 2 : 4 };
+
+typedef int32_t word __attribute__((aligned(1), may_alias));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+
+typedef struct {
+    quantized_linear layer;
+    rounded_rows rounded;
+    char *scratch;
+    size_t blocks, words, scale_bytes, header_bytes, panel_bytes;  // words, scales and header are those of one block
+    size_t panels, panel_tasks, row_tasks;
+} job;
+
+#define EACH_VECTOR UNROLLED (int vector = 0; vector < PANEL_VECTORS; vector++)
+#define EACH_ROW UNROLLED (int row = 0; row < rows; row++)
+
+INLINE floats scales_of(const job *work, const char *block, int vector) {
+    if (!work->layer.has_short_scales) return ((const floats *)block)[vector];
+    return (floats)(widen_shorts((const uint16_t *)block + vector * LANES) << 16);
+}
+
+INLINE ints zeros_of(const job *work, const char *block, int vector) {
+    if (!work->layer.has_zeros) return work->layer.zero - (ints){0};
+    return widen_few((const uint8_t *)block + work->scale_bytes + vector * LANES);
+}
+
+INLINE ints spread_word(const char *at) { return *(const word *)at - (ints){0}; }
+
+// Adds the products of unsigned nibbles and signed bytes to 16-bit sums, of which each lane has two.
+INLINE shorts add_small_quads(shorts sums, ints nibbles, ints steps) {
+#if defined(__AVX512BW__)
+    return sums + (shorts)_mm512_maddubs_epi16((__m512i)nibbles, (__m512i)steps);
+#elif defined(__AVX2__)
+    return sums + (shorts)_mm256_maddubs_epi16((__m256i)nibbles, (__m256i)steps);
+#else
+    return sums + ((shorts)nibbles & 255) * ((shorts)steps << 8 >> 8) + ((shorts)nibbles >> 8) * ((shorts)steps >> 8);
+#endif
+}
+
+// Keeps a sum in its register. GCC would else reorder the additions, until the products no longer fit the registers.
+#if defined(__x86_64__)
+#define SETTLE(sum) __asm__("" : "+v"(sum))
+#else
+#define SETTLE(sum) __asm__("" : "+w"(sum))
+#endif
+
+typedef struct { const char *left; size_t row_bytes; const ints *weights; const char *ahead; size_t ahead_step; } cursor;
+
+INLINE void next_word(cursor *at, size_t left_bytes) {
+    for (size_t line = 0; line < PANEL * sizeof(word); line += LINE_BYTES) __builtin_prefetch(at->ahead + line, 0, 2);
+    at->ahead += at->ahead_step;
+    at->left += left_bytes;
+    at->weights += PANEL_VECTORS;
+}
+
+INLINE void add_bytes(cursor *at, size_t words, ints sums[][PANEL_VECTORS], int rows) {
+    for (size_t i = 0; i < words; i++, next_word(at, HAS_QUADS ? 4 : 8))
+        UNROLLED (int half = 0; half < (HAS_QUADS ? 1 : 2); half++) {
+            ints weights[PANEL_VECTORS];
+            EACH_VECTOR {
+                const unsigned_shorts both = (unsigned_shorts)at->weights[vector];
+                if (HAS_QUADS) weights[vector] = (ints)(both ^ (QUAD_BIAS * 0x101));
+                else if (half) weights[vector] = (ints)(both >> 8);
+                else weights[vector] = (ints)(both & 255);
+            }
+            EACH_ROW {
+                const ints steps = spread_word(at->left + row * at->row_bytes + 4 * half);
+                EACH_VECTOR {
+                    sums[row][vector] = (HAS_QUADS ? add_quads : add_pairs)(sums[row][vector], weights[vector], steps);
+                    SETTLE(sums[row][vector]);
+                }
+            }
+        }
+}
+
+// It takes at most `SHORT_WORDS`.
+INLINE void add_nibbles(cursor *at, size_t words, ints sums[][PANEL_VECTORS], int rows) {
+    shorts partial[TILE_ROWS][PANEL_VECTORS];
+    EACH_ROW EACH_VECTOR partial[row][vector] = (shorts){0};
+    UNROLLED (size_t i = 0; i < words; i++, next_word(at, 8))
+        UNROLLED (int half = 0; half < 2; half++) {
+            ints weights[PANEL_VECTORS];
+            EACH_VECTOR weights[vector] = at->weights[vector] >> 4 * half & 0x0f0f0f0f;
+            EACH_ROW {
+                const ints steps = spread_word(at->left + row * at->row_bytes + 4 * half);
+                EACH_VECTOR {
+                    if (HAS_QUADS) {
+                        sums[row][vector] = add_quads(sums[row][vector], weights[vector], steps);
+                    } else {
+                        partial[row][vector] = add_small_quads(partial[row][vector], weights[vector], steps);
+                        SETTLE(partial[row][vector]);
+                    }
+                }
+            }
+        }
+    if (!HAS_QUADS) EACH_ROW EACH_VECTOR sums[row][vector] = add_pairs(sums[row][vector], (ints)partial[row][vector], 0x10001 - (ints){0});
+}
+
+INLINE void finish(const job *work, floats sums, size_t row, size_t channel) {
+    const epilogue *last = &work->layer.epilogue;
+    if (channel >= last->channels) return;
+    const size_t at = row * last->channels + channel;
+    finish_floats(last, sums, channel, at, least(LANES, last->channels - channel), last->residual.data);
+}
+
+// How the blocks of a layer are summed. Callers pass it as a constant.
+typedef enum { BYTES, NIBBLES, SHORT_NIBBLES } block_kind;
+
+INLINE void multiply_rounded_tile(const job *work, size_t panel, size_t first_row, cursor *at, block_kind kind, int rows) {
+    const floats *column_sums = (const floats *)(work->layer.weights + panel * work->panel_bytes);
+    at->left = work->rounded.data + first_row * at->row_bytes;
+    at->weights = (const ints *)(column_sums + PANEL_VECTORS);
+    const char *terms = at->left + work->rounded.terms_offset;
+#define TERMS ((const block_terms *)(terms + row * at->row_bytes))
+    floats totals[TILE_ROWS][PANEL_VECTORS];
+    EACH_ROW EACH_VECTOR totals[row][vector] = TERMS->offset * column_sums[vector];
+    for (size_t block = 0; block < work->blocks; block++, terms += sizeof(block_terms)) {
+        const char *header = (const char *)at->weights;
+        at->weights = (const ints *)(header + work->header_bytes);
+        __builtin_prefetch(at->ahead, 0, 2);
+        at->ahead += work->header_bytes * at->ahead_step / (PANEL * sizeof(word));
+        ints sums[TILE_ROWS][PANEL_VECTORS];
+        EACH_ROW EACH_VECTOR sums[row][vector] = (ints){0};
+        if (kind == BYTES) add_bytes(at, work->words, sums, rows);
+        else if (kind == SHORT_NIBBLES) add_nibbles(at, SHORT_WORDS, sums, rows);
+        else for (size_t left = work->words, count; left; left -= count) {
+            count = left >= SHORT_WORDS ? SHORT_WORDS : 1;
+            count == 1 ? add_nibbles(at, 1, sums, rows) : add_nibbles(at, SHORT_WORDS, sums, rows);
+        }
+        const bool has_zeros = kind != SHORT_NIBBLES && work->layer.has_zeros;
+        EACH_VECTOR {
+            const floats scales = scales_of(work, header, vector);
+            const ints zeros = zeros_of(work, header, vector) - weight_bias(&work->layer);
+            EACH_ROW {
+                if (has_zeros) sums[row][vector] -= zeros * TERMS->total;
+                else sums[row][vector] += TERMS->correction;
+                totals[row][vector] += to_floats(sums[row][vector]) * (scales * TERMS->unit);
+            }
+        }
+    }
+    for (int row = 0; row < rows; row++) EACH_VECTOR finish(work, totals[row][vector], first_row + row, panel * PANEL + vector * LANES);
+}
+
+INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, block_kind kind) {
+    const int height = kind == BYTES ? TILE_ROWS : NIBBLE_ROWS;
+    const size_t tiles = divide_up(rows.count, height);
+    // Several tiles share the fetching of the next panel.
+    cursor at = {
+        .row_bytes = work->rounded.row_bytes,
+        .ahead = work->layer.weights + panel * work->panel_bytes + (tiles > 1 ? work->panel_bytes : AHEAD_BYTES),
+        .ahead_step = divide_up(PANEL * sizeof(word), tiles),
+    };
+#define TILES_OF(height) \
+    for (; rows.count >= (size_t)(height); rows.first += height, rows.count -= height) \
+        multiply_rounded_tile(work, panel, rows.first, &at, kind, height);
+    TILES_OF(height)
+    if (height > 4) TILES_OF(4)
+    TILES_OF(2)
+    TILES_OF(1)
+}
+
+// Each kind has a function of its own, in which it has all registers.
+#define DEFINE_KIND(name, kind) \
+    __attribute__((noinline)) static void name(const job *work, size_t panel, span rows) { multiply_rounded_rows(work, panel, rows, kind); }
+
+DEFINE_KIND(multiply_bytes, BYTES)
+DEFINE_KIND(multiply_nibbles, NIBBLES)
+DEFINE_KIND(multiply_short_nibbles, SHORT_NIBBLES)
+
+// Step `index` of a word, less its zero point.
+INLINE floats decoded(ints words, int index, ints zeros, bool has_nibbles) {
+    const ints steps = has_nibbles ? words >> (8 * (index % 4) + index / 4 * 4) & 15 : words >> 8 * index & 255;
+    return to_floats(steps - zeros);
+}
+
+// `x` has zeros up to the end of the last block.
+INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bool has_nibbles) {
+    const char *block = work->layer.weights + panel * work->panel_bytes + PANEL * sizeof(float);
+    const int steps = has_nibbles ? 8 : 4;
+    floats totals[PANEL_VECTORS] = {0};
+    for (size_t left = work->blocks; left; left--) {
+        const ints *words = (const ints *)(block + work->header_bytes);
+        floats sums[2][PANEL_VECTORS] = {0};
+        ints zeros[PANEL_VECTORS];
+        EACH_VECTOR zeros[vector] = zeros_of(work, block, vector);
+        for (size_t i = 0; i < work->words; i++, words += PANEL_VECTORS, x += steps) {
+            __builtin_prefetch((const char *)words + AHEAD_BYTES, 0, 2);
+            UNROLLED (int step = 0; step < steps; step++)
+                EACH_VECTOR sums[step % 2][vector] += x[step] * decoded(words[vector], step, zeros[vector], has_nibbles);
+        }
+        EACH_VECTOR totals[vector] += (sums[0][vector] + sums[1][vector]) * scales_of(work, block, vector);
+        block = (const char *)words;
+    }
+    EACH_VECTOR finish(work, totals[vector], 0, panel * PANEL + vector * LANES);
+}
+
+// Decodes a piece of the panel at a time, which then serves all rows from the nearest cache.
+INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats *sums, bool has_nibbles) {
+    const quantized_linear *self = &work->layer;
+    const char *block = self->weights + panel * work->panel_bytes + PANEL * sizeof(float);
+    const int steps = has_nibbles ? 8 : 4;
+    floats piece[PIECE_DEPTH * PANEL_VECTORS];
+    size_t in_block = 0;
+    for (size_t first = 0; first < self->depth; first += PIECE_DEPTH) {
+        const size_t depth = least(PIECE_DEPTH, self->depth - first);
+        for (size_t i = 0; i < depth; i += steps) {
+            const ints *words = (const ints *)(block + work->header_bytes) + in_block * PANEL_VECTORS;
+            EACH_VECTOR {
+                const floats scales = scales_of(work, block, vector);
+                const ints zeros = zeros_of(work, block, vector);
+                UNROLLED (int step = 0; step < steps; step++)
+                    piece[(i + step) * PANEL_VECTORS + vector] = decoded(words[vector], step, zeros, has_nibbles) * scales;
+            }
+            if (++in_block < work->words) continue;
+            in_block = 0;
+            block = (const char *)(words + PANEL_VECTORS);
+        }
+        const matrix left = {self->input + rows.first * self->depth + first, self->depth, 1};
+        multiply_panel(left, piece, sums, rows.count, depth, first > 0);
+    }
+    for (size_t row = 0; row < rows.count; row++)
+        EACH_VECTOR finish(work, sums[row * PANEL_VECTORS + vector], rows.first + row, panel * PANEL + vector * LANES);
+}
+
+enum { SUMS_BYTES = TASK_ROWS * PANEL * sizeof(float) };
+
+static void multiply_floats(const job *work, size_t thread, size_t panel, span rows) {
+    floats *sums = (floats *)(work->scratch + thread * SUMS_BYTES);
+    const float *only_row = (const float *)work->scratch;
+    if (work->layer.rows == 1 && work->layer.has_nibbles) multiply_float_row(work, panel, only_row, true);
+    else if (work->layer.rows == 1) multiply_float_row(work, panel, only_row, false);
+    else if (work->layer.has_nibbles) multiply_float_rows(work, panel, rows, sums, true);
+    else multiply_float_rows(work, panel, rows, sums, false);
+}
+
+static void run_task(void *context, size_t thread, size_t task) {
+    const job *work = context;
+    const quantized_linear *self = &work->layer;
+    const span panels = share_of(work->panels, work->panel_tasks, task % work->panel_tasks);
+    const span rows = share_of(self->rows, work->row_tasks, task / work->panel_tasks);
+    for (size_t panel = panels.first; panel < panels.first + panels.count; panel++)
+        if (self->grid == GRID_NONE) multiply_floats(work, thread, panel, rows);
+        else if (!self->has_nibbles) multiply_bytes(work, panel, rows);
+        else if (work->words == SHORT_WORDS && !self->has_zeros) multiply_short_nibbles(work, panel, rows);
+        else multiply_nibbles(work, panel, rows);
+}
+
+static job job_of(const quantized_linear *self, char *scratch) {
+    job work = {*self, .scratch = scratch, .blocks = divide_up(self->depth, self->block)};
+    work.words = self->block / (self->has_nibbles ? 8 : 4);
+    work.scale_bytes = PANEL * (self->has_short_scales ? 2 : 4);
+    work.header_bytes = work.scale_bytes + PANEL * self->has_zeros;
+    work.panel_bytes = PANEL * sizeof(float) + work.blocks * (work.header_bytes + work.words * PANEL * sizeof(word));
+    work.panels = divide_up(self->epilogue.channels, PANEL);
+    work.row_tasks = divide_up(self->rows, TASK_ROWS);
+    work.rounded.data = scratch;
+    work.rounded.terms_offset = padded((work.blocks * self->block + LANES) * step_bytes(self), sizeof(block_terms));
+    work.rounded.row_bytes = padded(work.rounded.terms_offset + work.blocks * sizeof(block_terms), LINE_BYTES);
+    return work;
+}
+
+int resize_quantized_linear(void *context, environment *shared) {
+    const quantized_linear *self = context;
+    const job work = job_of(self, NULL);
+    if (self->grid != GRID_NONE) need_scratch(shared, self->rows * work.rounded.row_bytes);
+    else need_scratch(shared, greatest(shared->threads * SUMS_BYTES, padded(work.blocks * self->block * sizeof(float), LINE_BYTES)));
+    return 0;
+}
+
+int run_quantized_linear(void *context, environment *shared) {
+    const quantized_linear *self = context;
+    job work = job_of(self, shared->scratch);
+    if (self->grid != GRID_NONE) {
+        round_input(self, work.rounded, shared);
+    } else if (self->rows == 1) {
+        memset(work.scratch, 0, work.blocks * self->block * sizeof(float));
+        memcpy(work.scratch, self->input, self->depth * sizeof(float));
+    }
+    void *pool = pool_for(shared, divide_up(self->rows, LANES) * work.panels * work.panel_bytes);
+    work.panel_tasks = task_count(pool, work.panels);
+    spread(pool, run_task, &work, work.row_tasks * work.panel_tasks);
+    return 0;
+}

@@ -1,0 +1,20 @@
+// What this build of the kernels is made for.
+#include <sys/auxv.h>
+
+#include "kernels.h"
+
+size_t vector_lanes(void) { return LANES; }
+size_t panel_columns(void) { return PANEL; }
+bool multiplies_bytes(void) { return HAS_QUADS; }
+
+bool can_run(const char *variant) {
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+    if (!strcmp(variant, "avx2")) return HAS("avx2") && HAS("fma");
+    if (!strcmp(variant, "avx512")) return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    if (!strcmp(variant, "vnni")) return can_run("avx512") && HAS("avx512vnni");
+#else
+    if (!strcmp(variant, "dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+    return !strcmp(variant, "base");
+}

@@ -1,0 +1,157 @@
+// Winograd's transforms of inputs and of sums, for a 3x3 kernel and tiles of 2x2 or 4x4 outputs.
+//
+// Positions stand for the points 0, 1, -1 and infinity, or 0, A, -A, B, -B and infinity; `matrices.py` transforms the
+// weights to match. These points lose about a quarter as much to rounding as 1 and 2 would.
+//
+// A quantised layer has tiles of 2x2 and is exact: its transformed inputs are 16-bit integers, and so are its weights,
+// which are doubled along each axis.
+#include "kernels.h"
+
+#define A 0.625f
+#define B 1.5f
+enum { MOST = 6 };
+
+INLINE void transform_input(const floats *d, floats *out, int tile) {
+    if (tile == 2) {
+        out[0] = d[2] - d[0], out[1] = d[2] + d[1], out[2] = d[2] - d[1], out[3] = d[3] - d[1];
+        return;
+    }
+    floats even_a = d[4] - B * B * d[2], odd_a = d[3] - B * B * d[1];
+    floats even_b = d[4] - A * A * d[2], odd_b = d[3] - A * A * d[1];
+    out[0] = even_a - A * A * (d[2] - B * B * d[0]);
+    out[1] = even_a + A * odd_a, out[2] = even_a - A * odd_a;
+    out[3] = even_b + B * odd_b, out[4] = even_b - B * odd_b;
+    out[5] = d[5] - B * B * d[3] - A * A * odd_a;
+}
+
+// The vectors of a quantised layer hold int32.
+INLINE void transform_sums(const floats *m, floats *out, int tile, bool is_bytes) {
+    if (is_bytes) {
+        out[0] = (floats)(((ints)m[0] + (ints)m[1] + (ints)m[2]) >> 1);
+        out[1] = (floats)(((ints)m[1] - (ints)m[2] + (ints)m[3]) >> 1);
+        return;
+    }
+    floats even_a = m[1] + m[2], odd_a = m[1] - m[2];
+    if (tile == 2) {
+        out[0] = m[0] + even_a, out[1] = odd_a + m[3];
+        return;
+    }
+    floats even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    out[0] = m[0] + even_a + even_b;
+    out[1] = A * odd_a + B * odd_b;
+    out[2] = A * A * even_a + B * B * even_b;
+    out[3] = A * A * A * odd_a + B * B * B * odd_b + m[5];
+}
+
+typedef struct { size_t image, y, x; } corner;
+
+INLINE corner corner_of(const layer *self, size_t row, size_t tile) {
+    size_t across = divide_up(self->x.output_size, tile), down = divide_up(self->y.output_size, tile);
+    return (corner){row / across / down, row / across % down * tile, row % across * tile};
+}
+
+// Where a tile's pixels lie in the input. The first one may be in the padding.
+typedef struct { size_t top, first, start; } window;
+
+INLINE window window_of(const layer *self, corner at) {
+    const size_t top = at.y - self->y.before, first = at.x - self->x.before;
+    return (window){top, first, ((at.image * self->y.size + top) * self->x.size + first) * self->channels};
+}
+
+INLINE void gather_float_tile(const layer *self, window at, char *left, int tile, bool is_inside) {
+    const float *input = self->input.data;
+    const size_t channels = self->channels, height = self->y.size, width = self->x.size, step = self->left_bytes;
+    for (size_t channel = 0; channel < channels; channel += LANES) {
+        floats across[MOST][MOST], line[MOST], out[MOST];
+        UNROLLED (int y = 0; y < tile + 2; y++) {
+            UNROLLED (int x = 0; x < tile + 2; x++)
+                line[x] = is_inside || (at.top + y < height && at.first + x < width)
+                              ? load(input + (at.start + (y * width + x) * channels + channel))
+                              : splat(0);
+            transform_input(line, out, tile);
+            UNROLLED (int x = 0; x < tile + 2; x++) across[x][y] = out[x];
+        }
+        char *to = left + channel * sizeof(float);
+        UNROLLED (int x = 0; x < tile + 2; x++) {
+            transform_input(across[x], out, tile);
+            UNROLLED (int y = 0; y < tile + 2; y++, to += step) store((float *)to, out[y]);
+        }
+    }
+}
+
+INLINE void transform_steps(const shorts *d, shorts *out) {
+    out[0] = d[2] - d[0], out[1] = d[2] + d[1], out[2] = d[2] - d[1], out[3] = d[3] - d[1];
+}
+
+INLINE void gather_byte_tile(const layer *self, window at, char *left, bool is_inside) {
+    const operand input = self->input;
+    const size_t channels = self->channels, height = self->y.size, width = self->x.size, step = self->left_bytes;
+    for (size_t channel = 0; channel < channels; channel += 2 * LANES) {
+        shorts across[4][4], line[4], out[4];
+        UNROLLED (int y = 0; y < 4; y++) {
+            UNROLLED (int x = 0; x < 4; x++)
+                line[x] = is_inside || (at.top + y < height && at.first + x < width)
+                              ? load_short_steps(input, at.start + (y * width + x) * channels + channel)
+                              : (shorts){0};
+            transform_steps(line, out);
+            UNROLLED (int x = 0; x < 4; x++) across[x][y] = out[x];
+        }
+        char *to = left + channel * sizeof(int16_t);
+        UNROLLED (int x = 0; x < 4; x++) {
+            transform_steps(across[x], out);
+            UNROLLED (int y = 0; y < 4; y++, to += step) *(shorts *)to = out[y];
+        }
+    }
+}
+
+INLINE void gather_tile(const layer *self, corner at, char *left, int tile, bool is_bytes, bool is_inside) {
+    if (is_bytes) gather_byte_tile(self, window_of(self, at), left, is_inside);
+    else gather_float_tile(self, window_of(self, at), left, tile, is_inside);
+}
+
+INLINE void gather(const layer *self, span rows, char *left, int tile, bool is_bytes) {
+    for (size_t row = 0; row < rows.count; row++, left += left_row_bytes(self)) {
+        corner at = corner_of(self, rows.first + row, tile);
+        bool is_inside = at.y >= self->y.before && at.y + tile + 2 <= self->y.before + self->y.size &&
+                         at.x >= self->x.before && at.x + tile + 2 <= self->x.before + self->x.size;
+        if (is_inside) gather_tile(self, at, left, tile, is_bytes, true);
+        else gather_tile(self, at, left, tile, is_bytes, false);
+    }
+}
+
+void gather_tiles(const layer *self, span rows, char *left) {
+    if (self->input.is_bytes) gather(self, rows, left, 2, true);
+    else if (self->tile == 2) gather(self, rows, left, 2, false);
+    else gather(self, rows, left, 4, false);
+}
+
+INLINE void scatter(const layer *self, span rows, const char *sums, float *spare, int tile, bool is_bytes) {
+    const size_t stride = self->sums_stride, step = self->sums_bytes, channels = self->epilogue.channels;
+    const size_t height = self->y.output_size, width = self->x.output_size;
+    for (size_t row = 0; row < rows.count; row++, sums += stride * sizeof(float)) {
+        for (size_t channel = 0; channel < channels; channel += LANES) {
+            floats down[MOST][MOST], line[MOST], out[MOST];
+            const char *from = sums + channel * sizeof(float);
+            UNROLLED (int x = 0; x < tile + 2; x++) {
+                UNROLLED (int y = 0; y < tile + 2; y++, from += step) line[y] = load((const float *)from);
+                transform_sums(line, out, tile, is_bytes);
+                UNROLLED (int y = 0; y < tile; y++) down[y][x] = out[y];
+            }
+            UNROLLED (int y = 0; y < tile; y++) {
+                transform_sums(down[y], out, tile, is_bytes);
+                UNROLLED (int x = 0; x < tile; x++) store(spare + (y * tile + x) * stride + channel, out[x]);
+            }
+        }
+        corner at = corner_of(self, rows.first + row, tile);
+        for (size_t y = 0; y < least(tile, height - at.y); y++) {
+            span pixels = {(at.image * height + at.y + y) * width + at.x, least(tile, width - at.x)};
+            finish_pixels(&self->epilogue, spare + y * tile * stride, stride, pixels);
+        }
+    }
+}
+
+void scatter_tiles(const layer *self, span rows, const char *sums, float *spare) {
+    if (self->input.is_bytes) scatter(self, rows, sums, spare, 2, true);
+    else if (self->tile == 2) scatter(self, rows, sums, spare, 2, false);
+    else scatter(self, rows, sums, spare, 4, false);
+}

@@ -1,0 +1,70 @@
+"""XNNPACK's requantisation in fixed point, which its unsigned layers use on Arm. All others multiply as floats."""
+
+import math
+import platform
+from functools import cache
+
+import numpy as np
+
+from inferd.driver import Host, PackedWeights
+from inferd.graph import ElementType, Graph, Node, Quantization, Tensor, ops
+from inferd_xnnpack.kernels.fusion import FusedLayer
+from inferd_xnnpack.library import library
+from inferd_xnnpack.lowering.segment import add_segment
+from inferd_xnnpack.lowering.weights import Arithmetic
+from inferd_xnnpack.native import native
+from inferd_xnnpack.packing import WeightsCache
+from inferd_xnnpack.runtime.arena import Arena
+from inferd_xnnpack.runtime.assembly import Assembly, Resources
+from inferd_xnnpack.runtime.program import Program
+from inferd_xnnpack.threads import thread_pool
+
+#: XNNPACK computes a depthwise convolution with more taps as matrix products.
+_MAX_DEPTHWISE_TAPS = 25
+
+
+def is_fixed_point(layer: FusedLayer) -> bool:
+    return layer.arithmetic is Arithmetic.UNSIGNED and platform.machine() == "aarch64"
+
+
+def in_fixed_point(layer: FusedLayer, scale: float) -> dict[str, int]:
+    """The fields of the C helper's epilogue that stand for the scale."""
+    fraction, exponent = math.frexp(scale)
+    if _has_depthwise_kernel(layer) or not _products_use_16_bits():
+        right_shift = max(-exponent, 1)  # it is the shift that rounds
+        return {
+            "requantization": native().RNDNU,
+            "multiplier": int(fraction * 2**31),
+            "left_shift": right_shift + exponent,
+            "right_shift": right_shift,
+        }
+    multiplier = math.floor(fraction * 2**15 + 0.5)
+    if multiplier == 2**15:
+        multiplier //= 2
+        exponent += 1
+    return {"requantization": native().RNDNU16, "multiplier": multiplier, "left_shift": exponent}
+
+
+def _has_depthwise_kernel(layer: FusedLayer) -> bool:
+    shape = layer.weights.fixed_shape
+    if not isinstance(layer.op, ops.Conv) or layer.op.row_rank(shape) == 1:
+        return False
+    return (shape[0], shape[3]) == (layer.op.groups, 1) and shape[1] * shape[2] <= _MAX_DEPTHWISE_TAPS
+
+
+@cache
+def _products_use_16_bits() -> bool:
+    """XNNPACK chooses that for small cores, such as the Cortex-A53, and has no call that tells.
+
+    So it is asked to requantise 0.3. With 16 bits it rounds twice, first to a half and then up to 1.
+    """
+    x, y = (Tensor(ElementType.UINT8, (1, 1), Quantization.of(1)) for _ in range(2))
+    weights = Tensor.constant(np.ones((1, 1), np.uint8), Quantization.of(2**-10))
+    node = Node(ops.FullyConnected(), (x, weights, Tensor.constant(np.full(1, 0.3, np.float32))), (y,))
+    graph = Graph.around([node], [y])
+    workspace = library().create("create_workspace", "release_workspace")
+    assembly = Assembly(graph, Resources(WeightsCache(PackedWeights()), workspace, thread_pool(1)))
+    add_segment(assembly, graph)
+    program = Program(assembly, Arena(), Host())
+    (result,) = program.run([np.zeros((1, 1), np.uint8)])
+    return bool(result.item())

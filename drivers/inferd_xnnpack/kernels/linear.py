@@ -1,0 +1,119 @@
+"""A fully connected layer of floats whose weights stay in 8 or 4 bits. `interface.h` has their layout."""
+
+import ml_dtypes
+import numpy as np
+
+from inferd.graph import Array, ElementType, Node, Tensor, ops, sizes
+from inferd_xnnpack.kernels.epilogue import epilogue_of
+from inferd_xnnpack.kernels.fusion import FusedLayer
+from inferd_xnnpack.kernels.methods import Method
+from inferd_xnnpack.kernels.table import are_floats
+from inferd_xnnpack.library import allocate
+from inferd_xnnpack.native import native
+from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.stage import Stage
+
+_NIBBLES = (ElementType.INT4, ElementType.UINT4)
+_BYTES = (ElementType.INT8, ElementType.UINT8)
+#: So many products of two steps fit an int32.
+_MAX_BLOCK = 2**14
+#: Packed weights begin with their format, so that a worker need not read scales and zero points to learn it.
+_HEADER_BYTES = 64
+#: So many weights are packed at a time, which bounds the memory that packing takes.
+_WEIGHTS_AT_A_TIME = 2**22
+
+
+def is_quantized_linear(node: Node) -> bool:
+    if not (isinstance(node.op, ops.FullyConnected) and are_floats(node.inputs[0], node.output)):
+        return False
+    weights = node.inputs[1]
+    grid = weights.quantization
+    if not (grid and weights.dtype in _NIBBLES + _BYTES and all(x.is_constant for x in node.inputs[1:])):
+        return False
+    has_rows = grid.axis == 1 if grid.block_size else grid.axis in (None, 0)
+    blocks = {grid.block_size, node.op.input_block} - {None, 0}
+    return has_rows and len(blocks) < 2 and all(block and block % 4 == 0 and block <= _MAX_BLOCK for block in blocks)
+
+
+def add_quantized_linear(assembly: Assembly, layer: FusedLayer) -> None:
+    op, weights = layer.op, layer.weights
+    assert isinstance(op, ops.FullyConnected)
+    block, columns = _block_of(op, weights), native().panel_columns()
+    has_nibbles = weights.dtype in _NIBBLES and block % 8 == 0
+    packed = assembly.resources.weights.packed(
+        ("linear", columns, block, weights), lambda: _packed(weights, columns, block, has_nibbles)
+    )
+    has_zeros, has_short_scales, zero = packed[:3].tolist()
+    source = assembly.dense(layer.input)
+    stage = Stage("quantized_linear", layer.nodes, has_resize=True).fill(
+        input=source,
+        rows=sizes.product(source.shape[:-1]),
+        depth=weights.fixed_shape[1],
+        grid=getattr(native(), f"GRID_{op.input_grid.name if op.quantize_input else 'NONE'}"),
+        weights=packed[_HEADER_BYTES:],
+        block=block,
+        has_nibbles=has_nibbles,
+        has_zeros=has_zeros,
+        has_short_scales=has_short_scales,
+        zero=zero,
+        epilogue=epilogue_of(assembly, layer, Method.IM2COL, assembly.result(layer.output)),
+    )
+    stage.retained.append(packed)
+    assembly.add(stage)
+
+
+def _block_of(op: ops.FullyConnected, weights: Tensor) -> int:
+    assert weights.quantization
+    depth = weights.fixed_shape[1]
+    if given := weights.quantization.block_size or op.input_block:
+        return min(given, depth + -depth % 8)
+    length = -(-depth // -(-depth // _MAX_BLOCK))
+    return length + -length % 8
+
+
+def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Array:
+    assert weights.quantization
+    (count, depth), lowest = weights.fixed_shape, weights.dtype.limits[0]
+    blocks = -(-depth // block)
+    scales, zeros = (
+        np.broadcast_to(each.reshape(len(each) if each.ndim else 1, -1), (count, blocks))
+        for each in (weights.quantization.scale, weights.quantization.zero_point)
+    )
+    has_zeros = bool(np.ptp(zeros))
+    has_short_scales = np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
+
+    def panels(part: slice) -> Array:
+        steps = (weights.value[part].astype(np.int16) - lowest).astype(np.uint8)
+        own_zeros = (zeros[part] - lowest).astype(np.uint8)
+        totals = np.add.reduceat(steps, np.arange(0, depth, block), 1, np.int64)
+        lengths = np.minimum(block, depth - np.arange(0, depth, block))
+        column_sums = ((totals - own_zeros * lengths) * scales[part].astype(np.float64)).sum(1).astype(np.float32)
+        parts = [scales[part].astype(ml_dtypes.bfloat16 if has_short_scales else np.float32), *[own_zeros] * has_zeros]
+        parts = [_by_panel(each[..., None], columns) for each in parts]
+        parts.append(_by_panel(_words(steps, blocks, block, has_nibbles), columns))
+        body = np.concatenate(parts, 2).reshape(len(parts[0]), -1)
+        return np.concatenate([_by_panel(column_sums[:, None, None], columns)[:, 0], body], 1).ravel()
+
+    step = max(_WEIGHTS_AT_A_TIME // (depth * columns), 1) * columns
+    pieces = [panels(slice(first, first + step)) for first in range(0, count, step)]
+    packed = allocate((_HEADER_BYTES + sum(map(len, pieces)),), np.dtype(np.uint8))
+    packed[:3] = has_zeros, has_short_scales, int(zeros[0, 0]) - lowest
+    np.concatenate(pieces, out=packed[_HEADER_BYTES:])
+    return packed
+
+
+def _words(steps: Array, blocks: int, block: int, has_nibbles: bool) -> Array:
+    """As [columns, blocks, words of a block]."""
+    padded = np.pad(steps, [(0, 0), (0, blocks * block - steps.shape[1])])
+    if has_nibbles:
+        halves = padded.reshape(len(steps), -1, 2, 4)
+        padded = halves[:, :, 0] | halves[:, :, 1] << 4
+    return np.ascontiguousarray(padded).reshape(len(steps), blocks, -1).view(np.uint32)
+
+
+def _by_panel(values: Array, columns: int) -> Array:
+    """From [columns, blocks, items] to the bytes of [panels, blocks, items, columns], with the last two merged."""
+    whole = np.zeros((len(values) + -len(values) % columns, *values.shape[1:]), values.dtype)
+    whole[: len(values)] = values
+    arranged = np.ascontiguousarray(whole.reshape(-1, columns, *values.shape[1:]).transpose(0, 2, 3, 1))
+    return arranged.reshape(*arranged.shape[:2], -1).view(np.uint8)

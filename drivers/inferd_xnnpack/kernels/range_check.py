@@ -1,0 +1,19 @@
+"""A stage that declines the run if a tensor holds a value out of range."""
+
+import math
+
+import numpy as np
+
+from inferd.graph import ElementType, Tensor
+from inferd_xnnpack.ranges import Range
+from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.stage import Stage
+
+
+def add_range_check(assembly: Assembly, x: Tensor, allowed: Range) -> None:
+    """A NaN is out of every range."""
+    largest = float(np.finfo(x.dtype.numpy).max)
+    bounds = [end if math.isinf(end) else min(max(end, -largest), largest) for end in (allowed.low, allowed.high)]
+    low, high = np.array(bounds, x.dtype.numpy).view(f"i{x.dtype.size}").tolist()
+    stage = Stage("range_check").fill(data=assembly.dense(x), count=assembly.shapes.count(x))
+    assembly.add(stage.fill(is_half=x.dtype is ElementType.FLOAT16, low=low, high=high))

@@ -1,0 +1,74 @@
+"""Resizing of images, and Fourier transforms."""
+
+import numpy as np
+
+from inferd.graph import Node, Tensor, ops, sizes
+from inferd_xnnpack.kernels.table import are_floats, kernel
+from inferd_xnnpack.native import native
+from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.stage import Stage
+
+#: The kernel has one row in each lane, so a longer one would leave the cache.
+_MAX_LENGTH = 2**14
+#: Its radices. Each costs as much for every element as its size.
+_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
+
+
+def _can_resize(op: ops.Resize, node: Node) -> bool:
+    x, y = node.inputs[0], node.output
+    return are_floats(x, y) if op.interpolation is ops.Interpolation.LINEAR else x.encoding == y.encoding
+
+
+@kernel(ops.Resize, takes=_can_resize, is_exact=False)
+def resize(op: ops.Resize, assembly: Assembly, node: Node) -> None:
+    source, output = assembly.dense(node.inputs[0]), assembly.result(node.output)
+    y, x = (
+        {"size": source.shape[axis], "output_size": output.shape[axis], "scale": scale}
+        for axis, scale in enumerate(op.scales or (0, 0), 1)
+    )
+    stage = Stage("resampling", [node], has_resize=True).fill(
+        input=source,
+        output=output,
+        images=source.shape[0],
+        channels=source.shape[3],
+        element_bytes=source.buffer.element_bytes,
+        y=y,
+        x=x,
+        sampling=getattr(native(), f"SAMPLING_{op.sampling.name}"),
+        is_linear=op.interpolation is ops.Interpolation.LINEAR,
+    )
+    assembly.add(stage)
+
+
+def _has_small_factors(op: ops.Fourier, node: Node) -> bool:
+    length = node.output.shape[-2]
+    if not (length and length <= _MAX_LENGTH and are_floats(*node.tensors)):
+        return False
+    for prime in _PRIMES:
+        while length % prime == 0:
+            length //= prime
+    return length == 1
+
+
+@kernel(ops.Fourier, takes=_has_small_factors, is_exact=False)
+def fourier(op: ops.Fourier, assembly: Assembly, node: Node) -> None:
+    add_fourier(assembly, [node], node, node.inputs[0])
+
+
+def add_fourier(assembly: Assembly, nodes: list[Node], transform: Node, x: Tensor) -> None:
+    """`x` is the transform's input, or else its real parts. The last node gives the first so many frequencies."""
+    assert isinstance(transform.op, ops.Fourier)
+    *outer, length, _ = assembly.shapes.shape(transform.output)
+    assert isinstance(length, int)
+    source, output = assembly.dense(x), assembly.result(nodes[-1].output)
+    stage = Stage("fourier", nodes, has_resize=True).fill(
+        input=source,
+        output=output,
+        roots=np.exp(-2j * np.pi * np.arange(length) / length).astype(np.complex64),
+        rows=sizes.product(outer),
+        length=length,
+        output_length=output.shape[-2],
+        is_real=x is not transform.inputs[0],
+        is_inverse=transform.op.inverse,
+    )
+    assembly.add(stage)

@@ -1,0 +1,45 @@
+"""The table that says, for each operation, when one of our kernels takes it and how it is added to a program."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from inferd.graph import ElementType, Node, Tensor, ops
+from inferd_xnnpack.runtime.assembly import Assembly
+
+#: As in `interface.h`.
+MAX_RANK = 8
+INDEX_TYPES = (ElementType.INT64, ElementType.INT32, ElementType.INT16, ElementType.INT8, ElementType.UINT8)
+
+#: Each takes the node's operation first, so that it can name its type.
+Add = Callable[[Any, Assembly, Node], None]
+Predicate = Callable[[Any, Node], bool]
+_Add = TypeVar("_Add", bound=Add)
+
+
+class Kernel(NamedTuple):
+    add: Add
+    takes: Predicate
+    #: Whether it is right for NaN and infinities, or declines them by itself. Its operands then need no checks.
+    is_exact: bool
+
+
+KERNELS: dict[type[ops.Operation], Kernel] = {}
+
+
+def kernel(
+    *kinds: type[ops.Operation], takes: Predicate = lambda op, node: True, is_exact: bool = True
+) -> Callable[[_Add], _Add]:
+    def register(add: _Add) -> _Add:
+        KERNELS.update(dict.fromkeys(kinds, Kernel(add, takes, is_exact)))
+        return add
+
+    return register
+
+
+def kernel_for(node: Node) -> Kernel | None:
+    entry = KERNELS.get(type(node.op))
+    return entry if entry and all(x.rank <= MAX_RANK for x in node.tensors) and entry.takes(node.op, node) else None
+
+
+def are_floats(*tensors: Tensor) -> bool:
+    return all(x.dtype is ElementType.FLOAT32 for x in tensors)

@@ -1,0 +1,1 @@
+"""Programs: stages, the memory between them, and the sizes that each request gives them."""
