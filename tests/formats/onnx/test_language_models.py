@@ -95,6 +95,24 @@ def test_only_accuracy_level_4_rounds_the_input(level, inputs, block, zero_point
     assert (layer.op.quantize_input, layer.op.input_block) == ((True, block) if level == 4 else (False, 0))
 
 
+def test_eight_bit_weights_at_accuracy_level_4(tmp_path):
+    # Small steps, with which ONNX Runtime's sums do not saturate without VNNI.
+    operands = Fed(noise(3, 64), free=(0,)), steps(np.uint8, 6, 2, 32) // 2, noise(6, 2), np.full(12, 64, np.uint8)
+    case = microsoft("MatMulNBits", *operands, K=64, N=6, bits=8, block_size=32, accuracy_level=4)
+    (layer,) = checked_graph(case, tmp_path).nodes
+    assert layer.op.input_block == 32
+
+
+def test_grouped_attention_in_float16(tmp_path):
+    x, keys, values, cos, sin = (
+        noise(*shape).astype(np.float16) for shape in [(1, 2, 128), *[(1, 2, 3, 16)] * 2, *[(9, 8)] * 2]
+    )
+    operands = Fed(x, (1,)), None, None, Fed(keys, (2,)), Fed(values, (2,)), Fed(np.int32([4])), pinned(np.int32(5))
+    settings = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3, "tolerance": 2e-3}
+    case = microsoft("GroupQueryAttention", *operands, cos, sin, **settings)
+    assert "span_attention" in labels(checked_graph(case, tmp_path))
+
+
 def test_an_embedding_and_its_head_are_one_constant(tmp_path):
     nodes = [
         make_node("Reshape", ["bytes", "shape"], ["table"]),

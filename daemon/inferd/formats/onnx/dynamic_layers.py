@@ -31,6 +31,8 @@ class _Writers:
 
 def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
     """`outputs` are those of the graph. Integer products that nothing reads any more are dropped."""
+    if all(node.op_type != "DynamicQuantizeLinear" for node in nodes):
+        return list(nodes)
     writers = _Writers(nodes)
     reads = Counter([*outputs, *(name for node in nodes for name in _names_read(node))])
     fused, replaced = [], set[str]()
