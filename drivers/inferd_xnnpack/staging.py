@@ -14,6 +14,7 @@ from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_lin
 from inferd_xnnpack.kernels.methods import Method
 from inferd_xnnpack.kernels.norm import add_norm
 from inferd_xnnpack.kernels.range_check import add_range_check
+from inferd_xnnpack.kernels.signals import add_fourier
 from inferd_xnnpack.kernels.table import kernel_for
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.ranges import Range
@@ -79,6 +80,9 @@ class Stager:
         if isinstance(node.op, ops.LayerNorm | ops.RmsNorm) and kernel_for(node):
             nodes = self._fuser.norm_at(node)
             return nodes, partial(add_norm, nodes=nodes)
+        if isinstance(node.op, ops.Fourier) and kernel_for(node):
+            around, x = self._fuser.fourier_at(node)
+            return around, partial(add_fourier, nodes=around, transform=node, x=x)
         is_linear, is_plain = is_quantized_linear(node), is_layer(node)
         if not (is_linear or is_plain):
             return None

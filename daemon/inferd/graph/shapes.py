@@ -39,7 +39,10 @@ def same_dim(first: Dim, second: Dim, what: str) -> Dim:
 
 def compatible(first: Shape, second: Shape) -> bool:
     """Whether one array could have both shapes."""
-    return len(first) == len(second) and all(a is None or b in (a, None) for a, b in zip(first, second, strict=True))
+    for a, b in zip(first, second, strict=False):  # every input of every request passes here
+        if a != b and a is not None and b is not None:
+            return False
+    return len(first) == len(second)
 
 
 def common_shape(first: Shape, second: Shape) -> Shape:

@@ -191,6 +191,22 @@ class Fuser:
                 return node, other
         return None, None
 
+    def fourier_at(self, transform: Node) -> tuple[list[Node], Tensor]:
+        """With the padding that makes real numbers complex, and the slice that keeps the first frequencies.
+
+        It also gives the transform's input, or else the real numbers.
+        """
+        (x,), y = transform.inputs, transform.output
+        nodes = [transform]
+        pad = self._graph.producers.get(x) if self._graph.use_counts[x] == 1 else None
+        if pad and pad.op == ops.Pad() and pad.inputs[1].integers() == (0,) * (2 * x.rank - 1) + (1,):
+            is_even = (x.shape[-2] or 1) % 2 == 0
+            nodes, x = ([pad, transform], pad.inputs[0]) if is_even else (nodes, x)
+        cut = self._readers.get(y) if self._graph.use_counts[y] == 1 else None
+        if cut and cut.op == ops.Slice((y.rank - 2,), (1,)) and cut.inputs[1].integers() == (0,):
+            nodes.append(cut)
+        return nodes, x
+
     def norm_at(self, norm: Node) -> tuple[Node, ...]:
         """With the addition before it, if that is of two like tensors and serves nothing else."""
         x = norm.inputs[0]

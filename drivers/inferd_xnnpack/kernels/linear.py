@@ -79,12 +79,21 @@ def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Arr
         np.broadcast_to(each.reshape(len(each) if each.ndim else 1, -1), (count, blocks))
         for each in (weights.quantization.scale, weights.quantization.zero_point)
     )
-    has_zeros = bool(np.ptp(zeros))
+    # A block with a negative scale comes mirrored. Turned back, it may have the zero point of all others.
+    last = weights.dtype.limits[1] - lowest
+    zeros = zeros - lowest
+    zero = int(zeros.max())
+    is_mirrored = zeros != zero
+    has_zeros = bool(np.any(is_mirrored & (zeros != last - zero)))
+    if not has_zeros:
+        scales = np.where(is_mirrored, -scales, scales)
     has_short_scales = np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
 
     def panels(part: slice) -> Array:
         steps = (weights.value[part].astype(np.int16) - lowest).astype(np.uint8)
-        own_zeros = (zeros[part] - lowest).astype(np.uint8)
+        own_zeros = (zeros[part] if has_zeros else np.full(zeros[part].shape, zero)).astype(np.uint8)
+        if not has_zeros and is_mirrored[part].any():
+            steps = np.where(is_mirrored[part].repeat(block, 1)[:, :depth], last - steps, steps)
         totals = np.add.reduceat(steps, np.arange(0, depth, block), 1, np.int64)
         lengths = np.minimum(block, depth - np.arange(0, depth, block))
         column_sums = ((totals - own_zeros * lengths) * scales[part].astype(np.float64)).sum(1).astype(np.float32)
@@ -97,7 +106,7 @@ def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Arr
     step = max(_WEIGHTS_AT_A_TIME // (depth * columns), 1) * columns
     pieces = [panels(slice(first, first + step)) for first in range(0, count, step)]
     packed = allocate((_HEADER_BYTES + sum(map(len, pieces)),), np.dtype(np.uint8))
-    packed[:3] = has_zeros, has_short_scales, int(zeros[0, 0]) - lowest
+    packed[:3] = has_zeros, has_short_scales, zero
     np.concatenate(pieces, out=packed[_HEADER_BYTES:])
     return packed
 

@@ -76,14 +76,20 @@ def pad(op: ops.Pad, assembly: Assembly, node: Node) -> None:
 
 
 def _repeated(op: ops.Pad, assembly: Assembly, node: Node, pairs: list[tuple[SymInt, SymInt]]) -> View:
-    """Gathers along one axis after the other."""
-    view = assembly.dense(node.inputs[0])
+    """Pads one axis after the other. The borders are gathered, and the rest is copied."""
+    source = assembly.dense(node.inputs[0])
+    element_bytes = source.buffer.element_bytes
     for axis, (before, after) in enumerate(pairs):
-        if (before, after) != (0, 0):
-            size = view.shape[axis]
-            indices = assembly.temporary([before + size + after], ElementType.INT64.size)
-            add_places(assembly, node, indices, ElementType.INT64, first=-before, mode=op.mode, size=size)
-            shape = (*view.shape[:axis], *indices.shape, *view.shape[axis + 1 :])
-            source, view = view, assembly.temporary(shape, view.buffer.element_bytes)
-            add_gather(assembly, node, source, range(axis, axis + 1), indices, ElementType.INT64, view)
-    return view
+        if (before, after) == (0, 0):
+            continue
+        outer, size, inner = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
+        padded = assembly.temporary((*outer, before + size + after, *inner), element_bytes)
+        for first, length in ((-before, before), (size, after)):
+            indices = assembly.temporary([length], ElementType.INT64.size)
+            border = assembly.temporary((*outer, length, *inner), element_bytes)
+            add_places(assembly, node, indices, ElementType.INT64, first=first, mode=op.mode, size=size)
+            add_gather(assembly, node, source, range(axis, axis + 1), indices, ElementType.INT64, border)
+            assembly.copy(border, padded.sliced(axis, before + first, length), node)
+        assembly.copy(source, padded.sliced(axis, before, size), node)
+        source = padded
+    return source

@@ -50,7 +50,7 @@ def _has_small_factors(op: ops.Fourier, node: Node) -> bool:
     return length == 1
 
 
-@kernel(ops.Fourier, takes=_has_small_factors, is_exact=False)
+@kernel(ops.Fourier, takes=_has_small_factors)
 def fourier(op: ops.Fourier, assembly: Assembly, node: Node) -> None:
     add_fourier(assembly, [node], node, node.inputs[0])
 

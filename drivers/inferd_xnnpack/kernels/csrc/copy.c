@@ -9,6 +9,7 @@ typedef struct { const copy *copy; walk walk; size_t piece_rows, piece_columns, 
 // Strides count elements.
 typedef struct { const char *from; char *to; size_t rows, columns; int64_t from_row, from_column, to_row, to_column; } piece;
 
+typedef uint64_t two_words __attribute__((aligned(4), may_alias));
 typedef uint32_t four_words __attribute__((vector_size(16), aligned(4), may_alias));
 
 INLINE void transpose_words(const uint32_t *from, int64_t from_column, uint32_t *to, int64_t to_row) {
@@ -41,7 +42,7 @@ INLINE void transpose_words(const uint32_t *from, int64_t from_column, uint32_t 
 DEFINE_COPY(copy_8_bits, uint8_t)
 DEFINE_COPY(copy_16_bits, uint16_t)
 DEFINE_COPY(copy_32_bits, uint32_t)
-DEFINE_COPY(copy_64_bits, uint64_t)
+DEFINE_COPY(copy_64_bits, two_words)
 
 static piece part_of(piece at, span rows, span columns, int64_t element) {
     at.from += ((int64_t)rows.first * at.from_row + (int64_t)columns.first * at.from_column) * element;
@@ -106,8 +107,24 @@ static void take_dense_axis_as_rows(walk *plan) {
     }
 }
 
+// A last axis of two words, such as a complex number, is moved as one element.
+static copy with_pairs_joined(copy self) {
+    const size_t last = self.shape.rank - 1;
+    bool joins = self.shape.rank > 0 && self.element_bytes == 4 && self.shape.sizes[last] == 2;
+    joins = joins && self.from.strides[last] == 1 && self.to.strides[last] == 1;
+    for (size_t axis = 0; joins && axis < last; axis++) joins = !((self.from.strides[axis] | self.to.strides[axis]) & 1);
+    if (!joins) return self;
+    self.element_bytes = 8;
+    self.shape.rank = last;
+    for (size_t axis = 0; axis < last; axis++) {
+        self.from.strides[axis] /= 2;
+        self.to.strides[axis] /= 2;
+    }
+    return self;
+}
+
 int run_copy(void *context, environment *shared) {
-    const copy *self = context;
+    const copy joined = with_pairs_joined(*(copy *)context), *self = &joined;
     const size_t count = count_of(&self->shape);
     if (!count || self->from.data == self->to.data) return 0;
     job work;
