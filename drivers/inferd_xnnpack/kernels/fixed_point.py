@@ -28,7 +28,7 @@ def is_fixed_point(layer: FusedLayer) -> bool:
 
 
 def in_fixed_point(layer: FusedLayer, scale: float) -> dict[str, int]:
-    """The fields of the C helper's epilogue that stand for the scale."""
+    """The fields of our kernels' epilogue that stand for the scale."""
     fraction, exponent = math.frexp(scale)
     if _has_depthwise_kernel(layer) or not _products_use_16_bits():
         right_shift = max(-exponent, 1)  # it is the shift that rounds
