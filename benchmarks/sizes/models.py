@@ -70,6 +70,7 @@ def smollm2_int4() -> Path:
 
 
 def smollm2_8da4w() -> Path:
+    """ExecuTorch takes about half an hour to export it."""
     return _made("smollm2_8da4w.pte", lambda target: _export_program("llama", target, _checkpoint()))
 
 
