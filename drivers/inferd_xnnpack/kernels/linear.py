@@ -17,6 +17,8 @@ _NIBBLES = (ElementType.INT4, ElementType.UINT4)
 _BYTES = (ElementType.INT8, ElementType.UINT8)
 #: So many products of two steps fit an int32.
 _MAX_BLOCK = 2**14
+#: Weights within so many steps of their zero point, as quantisers write them for AVX2, need fewer multiplications.
+_SMALL = 64
 #: Packed weights begin with their format, so that a worker need not read scales and zero points to learn it.
 _HEADER_BYTES = 64
 #: So many weights are packed at a time, which bounds the memory that packing takes.
@@ -43,7 +45,7 @@ def add_quantized_linear(assembly: Assembly, layer: FusedLayer) -> None:
     packed = assembly.resources.weights.packed(
         ("linear", columns, block, weights), lambda: _packed(weights, columns, block, has_nibbles)
     )
-    has_zeros, has_short_scales, zero = packed[:3].tolist()
+    has_zeros, has_small_bytes, has_short_scales, zero = packed[:4].tolist()
     source = assembly.dense(layer.input)
     stage = Stage("quantized_linear", layer.nodes, has_resize=True).fill(
         input=source,
@@ -54,6 +56,7 @@ def add_quantized_linear(assembly: Assembly, layer: FusedLayer) -> None:
         block=block,
         has_nibbles=has_nibbles,
         has_zeros=has_zeros,
+        has_small_bytes=has_small_bytes,
         has_short_scales=has_short_scales,
         zero=zero,
         epilogue=epilogue_of(assembly, layer, Method.IM2COL, assembly.result(layer.output)),
@@ -87,6 +90,9 @@ def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Arr
     has_zeros = bool(np.any(is_mirrored & (zeros != last - zero)))
     if not has_zeros:
         scales = np.where(is_mirrored, -scales, scales)
+    has_small_bytes = not (has_nibbles or has_zeros or block % 8) and _are_small(weights.value, zero + lowest)
+    has_small_bytes &= not is_mirrored.any()
+    shift = _SMALL - zero if has_small_bytes else 0
     has_short_scales = np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
 
     def panels(part: slice) -> Array:
@@ -99,16 +105,27 @@ def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Arr
         column_sums = ((totals - own_zeros * lengths) * scales[part].astype(np.float64)).sum(1).astype(np.float32)
         parts = [scales[part].astype(ml_dtypes.bfloat16 if has_short_scales else np.float32), *[own_zeros] * has_zeros]
         parts = [_by_panel(each[..., None], columns) for each in parts]
-        parts.append(_by_panel(_words(steps, blocks, block, has_nibbles), columns))
+        parts.append(_by_panel(_words(steps + np.uint8(shift % 256), blocks, block, has_nibbles), columns))
         body = np.concatenate(parts, 2).reshape(len(parts[0]), -1)
         return np.concatenate([_by_panel(column_sums[:, None, None], columns)[:, 0], body], 1).ravel()
 
     step = max(_WEIGHTS_AT_A_TIME // (depth * columns), 1) * columns
     pieces = [panels(slice(first, first + step)) for first in range(0, count, step)]
     packed = allocate((_HEADER_BYTES + sum(map(len, pieces)),), np.dtype(np.uint8))
-    packed[:3] = has_zeros, has_short_scales, zero
+    packed[:4] = has_zeros, has_small_bytes, has_short_scales, zero + shift
     np.concatenate(pieces, out=packed[_HEADER_BYTES:])
     return packed
+
+
+def _are_small(values: Array, zero_point: int) -> bool:
+    """Four products with -128 would overflow 16 bits only if all four weights were the lowest."""
+    lowest, highest = int(values.min()) - zero_point, int(values.max()) - zero_point
+    if lowest < -_SMALL or highest > _SMALL:
+        return False
+    is_lowest = (
+        np.pad(values == zero_point - _SMALL, [(0, 0), (0, -values.shape[1] % 8)]) if lowest == -_SMALL else None
+    )
+    return is_lowest is None or not is_lowest.reshape(len(values), -1, 2, 2, 2).all((2, 4)).any()
 
 
 def _words(steps: Array, blocks: int, block: int, has_nibbles: bool) -> Array:

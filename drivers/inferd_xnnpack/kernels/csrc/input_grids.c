@@ -66,6 +66,15 @@ INLINE int32_t round_block(const quantized_linear *self, const float *x, size_t 
     return total_of_ints(total);
 }
 
+// Each start serves a word of steps and the next one, and lies at the first one's place.
+static void store_starts(const quantized_linear *self, char *steps, size_t starts_offset) {
+    typedef uint64_t word_pairs __attribute__((vector_size(sizeof(ints))));
+    for (size_t i = 0; i < starts_offset; i += sizeof(ints)) {
+        const shorts parts = add_small_quads((shorts){0}, self->zero * 0x01010101 - (ints){0}, *(ints *)(steps + i));
+        *(shorts *)(steps + starts_offset + i) = -(parts + (shorts)((word_pairs)parts >> 32));
+    }
+}
+
 static void round_rows(void *context, size_t thread, size_t task) {
     (void)thread;
     const job *work = context;
@@ -82,6 +91,7 @@ static void round_rows(void *context, size_t thread, size_t task) {
             const int32_t total = round_block(&self, x + first, count, by, steps + first * step_bytes(&self));
             *terms = (block_terms){by.unit, total, -total * (self.zero - weight_bias(&self)), -by.zero * by.unit};
         }
+        if (sums_in_shorts(&self)) store_starts(&self, steps, work->rows.starts_offset);
     }
 }
 

@@ -183,6 +183,8 @@ typedef struct {
     const char *weights;
     size_t block;  // a multiple of the steps in a word
     bool has_nibbles, has_zeros;
+    // Whether the bytes are within 64 of a zero point of 64, and no four that are summed in 16 bits are all that far.
+    bool has_small_bytes;
     bool has_short_scales;  // whether the scales are bfloat16, and not float32
     int32_t zero;
     epilogue epilogue;

@@ -37,16 +37,7 @@ INLINE ints zeros_of(const job *work, const char *block, int vector) {
 
 INLINE ints spread_word(const char *at) { return *(const word *)at - (ints){0}; }
 
-// Adds the products of unsigned nibbles and signed bytes to 16-bit sums, of which each lane has two.
-INLINE shorts add_small_quads(shorts sums, ints nibbles, ints steps) {
-#if defined(__AVX512BW__)
-    return sums + (shorts)_mm512_maddubs_epi16((__m512i)nibbles, (__m512i)steps);
-#elif defined(__AVX2__)
-    return sums + (shorts)_mm256_maddubs_epi16((__m256i)nibbles, (__m256i)steps);
-#else
-    return sums + ((shorts)nibbles & 255) * ((shorts)steps << 8 >> 8) + ((shorts)nibbles >> 8) * ((shorts)steps >> 8);
-#endif
-}
+INLINE ints add_shorts(ints sums, shorts pairs) { return add_pairs(sums, (ints)pairs, 0x10001 - (ints){0}); }
 
 // Keeps a sum in its register. GCC would else reorder the additions, until the products no longer fit the registers.
 #if defined(__x86_64__)
@@ -84,6 +75,24 @@ INLINE void add_bytes(cursor *at, size_t words, ints sums[][PANEL_VECTORS], int 
         }
 }
 
+INLINE void add_small_bytes(cursor *at, size_t words, size_t starts_offset, ints sums[][PANEL_VECTORS], int rows) {
+    for (size_t i = 0; i < words; i += 2, next_word(at, 4), next_word(at, 4))
+        EACH_ROW {
+            const char *left = at->left + row * at->row_bytes;
+            shorts partial[PANEL_VECTORS];
+            EACH_VECTOR partial[vector] = (shorts)spread_word(left + starts_offset);
+            UNROLLED (int half = 0; half < 2; half++)
+                EACH_VECTOR {
+                    const ints weights = at->weights[half * PANEL_VECTORS + vector];
+                    partial[vector] = add_small_quads(partial[vector], weights, spread_word(left + 4 * half));
+                }
+            EACH_VECTOR {
+                sums[row][vector] = add_shorts(sums[row][vector], partial[vector]);
+                SETTLE(sums[row][vector]);
+            }
+        }
+}
+
 // It takes at most `SHORT_WORDS`.
 INLINE void add_nibbles(cursor *at, size_t words, ints sums[][PANEL_VECTORS], int rows) {
     shorts partial[TILE_ROWS][PANEL_VECTORS];
@@ -104,7 +113,7 @@ INLINE void add_nibbles(cursor *at, size_t words, ints sums[][PANEL_VECTORS], in
                 }
             }
         }
-    if (!HAS_QUADS) EACH_ROW EACH_VECTOR sums[row][vector] = add_pairs(sums[row][vector], (ints)partial[row][vector], 0x10001 - (ints){0});
+    if (!HAS_QUADS) EACH_ROW EACH_VECTOR sums[row][vector] = add_shorts(sums[row][vector], partial[row][vector]);
 }
 
 INLINE void finish(const job *work, floats sums, size_t row, size_t channel) {
@@ -115,7 +124,7 @@ INLINE void finish(const job *work, floats sums, size_t row, size_t channel) {
 }
 
 // How the blocks of a layer are summed. Callers pass it as a constant.
-typedef enum { BYTES, NIBBLES, SHORT_NIBBLES } block_kind;
+typedef enum { BYTES, SMALL_BYTES, NIBBLES, SHORT_NIBBLES } block_kind;
 
 INLINE void multiply_rounded_tile(const job *work, size_t panel, size_t first_row, cursor *at, block_kind kind, int rows) {
     const floats *column_sums = (const floats *)(work->layer.weights + panel * work->panel_bytes);
@@ -133,18 +142,19 @@ INLINE void multiply_rounded_tile(const job *work, size_t panel, size_t first_ro
         ints sums[TILE_ROWS][PANEL_VECTORS];
         EACH_ROW EACH_VECTOR sums[row][vector] = (ints){0};
         if (kind == BYTES) add_bytes(at, work->words, sums, rows);
+        else if (kind == SMALL_BYTES) add_small_bytes(at, work->words, work->rounded.starts_offset, sums, rows);
         else if (kind == SHORT_NIBBLES) add_nibbles(at, SHORT_WORDS, sums, rows);
         else for (size_t left = work->words, count; left; left -= count) {
             count = left >= SHORT_WORDS ? SHORT_WORDS : 1;
             count == 1 ? add_nibbles(at, 1, sums, rows) : add_nibbles(at, SHORT_WORDS, sums, rows);
         }
-        const bool has_zeros = kind != SHORT_NIBBLES && work->layer.has_zeros;
+        const bool has_zeros = (kind == BYTES || kind == NIBBLES) && work->layer.has_zeros;
         EACH_VECTOR {
             const floats scales = scales_of(work, header, vector);
             const ints zeros = zeros_of(work, header, vector) - weight_bias(&work->layer);
             EACH_ROW {
                 if (has_zeros) sums[row][vector] -= zeros * TERMS->total;
-                else sums[row][vector] += TERMS->correction;
+                else if (kind != SMALL_BYTES) sums[row][vector] += TERMS->correction;
                 totals[row][vector] += to_floats(sums[row][vector]) * (scales * TERMS->unit);
             }
         }
@@ -175,6 +185,7 @@ INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, bloc
     __attribute__((noinline)) static void name(const job *work, size_t panel, span rows) { multiply_rounded_rows(work, panel, rows, kind); }
 
 DEFINE_KIND(multiply_bytes, BYTES)
+DEFINE_KIND(multiply_small_bytes, SMALL_BYTES)
 DEFINE_KIND(multiply_nibbles, NIBBLES)
 DEFINE_KIND(multiply_short_nibbles, SHORT_NIBBLES)
 
@@ -251,6 +262,7 @@ static void run_task(void *context, size_t thread, size_t task) {
     const span rows = share_of(self->rows, work->row_tasks, task / work->panel_tasks);
     for (size_t panel = panels.first; panel < panels.first + panels.count; panel++)
         if (self->grid == GRID_NONE) multiply_floats(work, thread, panel, rows);
+        else if (sums_in_shorts(self)) multiply_small_bytes(work, panel, rows);
         else if (!self->has_nibbles) multiply_bytes(work, panel, rows);
         else if (work->words == SHORT_WORDS && !self->has_zeros) multiply_short_nibbles(work, panel, rows);
         else multiply_nibbles(work, panel, rows);
@@ -265,7 +277,8 @@ static job job_of(const quantized_linear *self, char *scratch) {
     work.panels = divide_up(self->epilogue.channels, PANEL);
     work.row_tasks = divide_up(self->rows, TASK_ROWS);
     work.rounded.data = scratch;
-    work.rounded.terms_offset = padded((work.blocks * self->block + LANES) * step_bytes(self), sizeof(block_terms));
+    work.rounded.starts_offset = padded((work.blocks * self->block + LANES) * step_bytes(self), sizeof(ints));
+    work.rounded.terms_offset = work.rounded.starts_offset * (1 + sums_in_shorts(self));
     work.rounded.row_bytes = padded(work.rounded.terms_offset + work.blocks * sizeof(block_terms), LINE_BYTES);
     return work;
 }

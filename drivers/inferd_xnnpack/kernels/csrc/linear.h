@@ -7,12 +7,28 @@
 // The correction is what the zero point of the weights takes from a sum of products, if all have the same one.
 typedef struct { float unit; int32_t total, correction; float offset; } block_terms;
 
-// A row has its signed steps, and then the terms of its blocks.
-typedef struct { char *data; size_t row_bytes, terms_offset; } rounded_rows;
+// A row has its signed steps, perhaps the starts of 16-bit sums, and then the terms of its blocks.
+typedef struct { char *data; size_t row_bytes, starts_offset, terms_offset; } rounded_rows;
 
-// With no dot product of bytes, weights of 8 bits are multiplied as 16-bit integers. That never saturates.
-INLINE size_t step_bytes(const quantized_linear *self) { return HAS_QUADS || self->has_nibbles ? 1 : 2; }
+// With no dot product of bytes, the products of small bytes are summed in 16 bits, four at a time. Those sums may wrap.
+// A row then also has what each must start from so that it ends at its true value, less the zero point's part.
+INLINE bool sums_in_shorts(const quantized_linear *self) { return !HAS_QUADS && self->has_small_bytes; }
+// Other bytes are then multiplied as 16-bit integers, which never saturates.
+INLINE size_t step_bytes(const quantized_linear *self) {
+    return HAS_QUADS || self->has_nibbles || self->has_small_bytes ? 1 : 2;
+}
 // So much is taken from each weight, where the dot product wants it signed.
 INLINE int32_t weight_bias(const quantized_linear *self) { return self->has_nibbles ? 0 : QUAD_BIAS; }
+
+// Adds the products of weights from 0 to 128 and signed steps to 16-bit sums, of which each lane has two.
+INLINE shorts add_small_quads(shorts sums, ints weights, ints steps) {
+#if defined(__AVX512BW__)
+    return sums + (shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)steps);
+#elif defined(__AVX2__)
+    return sums + (shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)steps);
+#else
+    return sums + ((shorts)weights & 255) * ((shorts)steps << 8 >> 8) + ((shorts)weights >> 8 & 255) * ((shorts)steps >> 8);
+#endif
+}
 
 void round_input(const quantized_linear *, rounded_rows, environment *);

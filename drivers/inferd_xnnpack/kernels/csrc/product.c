@@ -4,7 +4,7 @@
 // piece of the weights serves all rows from the nearest cache, while the next piece is being fetched.
 #include "kernels.h"
 
-enum { TILE_ROWS = 6 };
+enum { TILE_ROWS = 6, STREAMS = 4 };
 enum { PIECE_BYTES = 24576, PIECE_WORDS = PIECE_BYTES / (4 * PANEL) };
 
 // A float, two 16-bit integers, or four bytes.
@@ -91,9 +91,40 @@ INLINE void multiply_piece(tile at, size_t rows, size_t vectors, kind of) {
     else multiply_rows(at, rows, 1, of);
 }
 
+// One row is paced by reading the weights. Several panels at a time keep more reads in flight, and more sums.
+INLINE void multiply_one_row(const layer *self, const floats *weights, const float *left, float *sums, size_t pixel,
+                             size_t first_panel, size_t depth, int panels) {
+    floats totals[STREAMS][PANEL_VECTORS] = {0};
+    for (size_t i = 0; i < depth; i++, weights += PANEL_VECTORS)
+        UNROLLED (int panel = 0; panel < panels; panel++) {
+            const floats *own = weights + panel * depth * PANEL_VECTORS;
+            UNROLLED (int vector = 0; vector < PANEL_VECTORS; vector++) totals[panel][vector] += left[i] * own[vector];
+        }
+    const epilogue *last = &self->epilogue;
+    UNROLLED (int i = 0; i < panels * PANEL_VECTORS; i++) {
+        const size_t channel = first_panel * PANEL + i * LANES;
+        const floats total = totals[i / PANEL_VECTORS][i % PANEL_VECTORS];
+        if (channel >= last->channels) break;
+        if (!product_finishes(self)) store_sums(last, sums + channel, total);
+        else finish_floats(last, total, channel, pixel * last->channels + channel, LANES, last->residual.data);
+    }
+}
+
+static void multiply_row(const layer *self, const char *weights, const char *left, float *sums, size_t pixel,
+                         span panels, size_t depth) {
+#define PANELS_BY(count_at_once) \
+    for (; panels.count >= count_at_once; panels.first += count_at_once, panels.count -= count_at_once) \
+        multiply_one_row(self, (const floats *)weights + panels.first * depth * PANEL_VECTORS, (const float *)left, \
+                         sums, pixel, panels.first, depth, count_at_once);
+    PANELS_BY(STREAMS)
+    PANELS_BY(1)
+}
+
 void multiply_panels(const layer *self, const char *weights, const char *left, float *sums, span rows, span panels) {
     const bool of_bytes = HAS_QUADS && self->element_bytes == 1;
     const size_t words = divide_up((self->tile ? self->channels : depth_of(self)) * self->element_bytes, 4);
+    if (rows.count == 1 && self->element_bytes == sizeof(float))
+        return multiply_row(self, weights, left, sums, rows.first, panels, words);
     const size_t most = divide_up(words, divide_up(words, PIECE_WORDS)), terms = of_bytes ? 2 : 0;
     // The tiles of a piece share the fetching of the next one.
     const size_t step = least(LINE_BYTES, divide_up(4 * PANEL, divide_up(rows.count, TILE_ROWS)));
