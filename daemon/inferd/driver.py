@@ -161,7 +161,10 @@ class Executable(ABC):
         return None
 
     def undo(self) -> None:  # noqa: B027 (most executables overwrite no state)
-        """Put back the state that the last run has overwritten. A run that fails does that by itself."""
+        """Put back the state that the last run has overwritten. A run that fails does that by itself.
+
+        The caller still holds that run's outputs.
+        """
 
 
 _Options = TypeVar("_Options", bound=DriverOptions)

@@ -46,6 +46,14 @@ class StateBuffer(mmap.mmap):
         buffer._latest = weakref.ref(following)
         return buffer, following
 
+    @classmethod
+    def set_apart(cls, states: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+        """Copies each state whose buffer the run also reads under another name, which must not see it change."""
+        owners = [id(_owner_of(x)) for x in (*states, *inputs)]
+        if len(set(owners)) == len(owners):
+            return list(states)
+        return [x.copy() if isinstance(x.base, cls) and owners.count(id(x.base)) > 1 else x for x in states]
+
     @property
     def has_stale_holder(self) -> bool:
         """Whether the state that the last update overwrote is still held by someone."""
@@ -69,3 +77,9 @@ class StateBuffer(mmap.mmap):
         if axis is not None or np.ascontiguousarray(state).view(np.uint8).any():
             np.ndarray(state.shape, state.dtype, buffer, 0, buffer._strides)[...] = state
         return buffer
+
+
+def _owner_of(x: object) -> object:
+    while isinstance(x, np.ndarray) and x.base is not None:
+        x = x.base
+    return x

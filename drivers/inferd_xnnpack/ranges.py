@@ -10,12 +10,15 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from inferd.graph import ElementType, Tensor, ops
 
 #: About 1e15. Millions of products of two such numbers still sum to a finite float32.
 LARGEST = 2.0**50
+#: Of float32. Kernels take a smaller number as zero.
+_SMALLEST_NORMAL = 2.0**-126
 
 
 class Range(NamedTuple):
@@ -84,6 +87,8 @@ def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: Eleme
         return _hull([*operands[:2], Range(0, 0)])
     if isinstance(op, ops.Bitcast) or label in _UNBOUNDED:
         return ANYTHING
+    if isinstance(op, ops.LayerNorm | ops.RmsNorm) and op.epsilon < _SMALLEST_NORMAL:
+        return ANYTHING  # a row of zeros is divided by zero
     if any(operand.has_nan for operand in operands):
         return ANYTHING
     if isinstance(op, ops.Clamp):
@@ -133,7 +138,7 @@ def _as_stored(exact: Range, dtype: ElementType) -> Range:
     """It allows for rounding, and for subnormal numbers that are taken as zero."""
     if not exact.is_ordinary:
         return exact
-    limits = np.finfo(dtype.numpy)
+    limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     error, tiny = float(limits.eps), float(limits.tiny)
     low = 0 if 0 < exact.low < tiny else exact.low - error * abs(exact.low)
     high = 0 if -tiny < exact.high < 0 else exact.high + error * abs(exact.high)

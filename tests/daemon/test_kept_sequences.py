@@ -3,7 +3,9 @@
 import signal
 
 import numpy as np
+import pytest
 import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException
 
 from support.daemon import eventually, put, serving
 from support.models import assert_close
@@ -68,3 +70,22 @@ def test_tritons_state_takes_over_with_its_model(models, tmp_path):
     with serving(models, tmp_path) as daemon:
         daemon.logged("as it was before the restart")
         check_two_sequences(daemon, "decoder")
+
+
+def test_a_long_sequence_outgrows_its_memory_and_survives_rejected_requests(models, tmp_path):
+    put(models / "decoder.onnx", DECODER.SerializeToString())
+    put(config := tmp_path / "inferd.toml", TABLE)
+    pieces = [noise(1, length, 4) for length in (30, 1, 40, 1, 90, 2)]
+    with (
+        serving(models, tmp_path, f"--config={config}") as daemon,
+        triton.InferenceServerClient(f"127.0.0.1:{daemon.port}") as client,
+    ):
+
+        def infer(x, **flags):
+            tensor = triton.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)
+            return np.array(client.infer("decoder", [tensor], sequence_id=1, **flags).as_numpy("y"))
+
+        for turn, (x, want) in enumerate(zip(pieces, decoded_by_onnx_runtime(pieces), strict=True)):
+            assert_close([infer(x, sequence_start=turn == 0)], [want], 1e-5)
+            with pytest.raises(InferenceServerException, match="400"):
+                infer(noise(2, 1, 4))

@@ -21,7 +21,9 @@ def float_cases():
     cases = {}
     for case in all_cases():
         x = case.operands[0]
-        if x.dtype.is_float and not (x.is_constant or case.encoding or 0 in x.shape):
+        if x.dtype.is_float and not (
+            x.is_constant or case.encoding or 0 in x.shape or isinstance(case.op, ops.Fourier)
+        ):
             cases.setdefault((case.op, x.dtype), case)
     return [case for case in cases.values() if not (isinstance(case.op, ops.Reduce) and len(case.op.axes) != 1)]
 
@@ -98,6 +100,54 @@ def test_a_nan_that_arises_inside_is_kept(source, dtype, driver):
         (want,) = run(graph, [x])
         assert np.isnan(want).tolist() == [first == cause, False]
         assert_close(executor.run("forward", [x]), [want], 1e-2)
+
+
+def from_table(x):
+    """A table that is too large to be scanned."""
+    table = np.ones((10_000, 9), np.float32)
+    table[7] = np.nan
+    return Expr(x.builder, Tensor.constant(table)).add(ops.Gather(0), x.take(1, 0).to(ElementType.INT64))
+
+
+#: The same for what only XNNPACK's driver takes.
+OWN_SOURCES = {
+    "a negative logarithm": (lambda x: x.apply(UnaryFunction.LOG), -1),
+    "a root as a power": (lambda x: x.add(ops.Binary(ops.BinaryFunction.POWER), constant()), -1),
+    "the sine of infinity": (lambda x: x.apply(UnaryFunction.SIN), np.inf),
+    "the GELU of minus infinity": (lambda x: x.apply(UnaryFunction.GELU), -np.inf),
+    "a difference of expm1": (lambda x: x.apply(UnaryFunction.EXPM1) - (x + 1).apply(UnaryFunction.EXPM1), 200),
+    "a product that overflows": (lambda x: x.add(ops.Cumulative(Reduction.PRODUCT, 1)) * 0, 1e9),
+    "a choice": (lambda x: Expr(x.builder, Tensor.constant(np.float32(np.nan))).where(x < 0, x), -1),
+    "a row of a table": (from_table, 7),
+    "bits": (lambda x: (x.to(ElementType.INT32) * 2**22).add(ops.Bitcast(ElementType.FLOAT32)), -1),
+    "an RMS norm with no epsilon": (lambda x: x.add(ops.RmsNorm(0), constant(9)), 0),
+    "a layer norm with no epsilon": (lambda x: (x * constant(9)).add(ops.LayerNorm(1, 0), constant(9), constant(9)), 0),
+}
+
+
+@pytest.mark.parametrize("source", OWN_SOURCES)
+def test_a_nan_from_our_own_kernels_never_reaches_xnnpacks(source):
+    function, cause = OWN_SOURCES[source]
+    graph = graph_of(lambda x: function(x).reduce(Reduction.MAX, [1]), real(None, 9))
+    executor = executor_of(graph, drivers=("xnnpack",))
+    for first in (cause, 2):
+        x = np.float32([[first] * 9, [3] * 9])
+        (want,) = run(graph, [x])
+        assert np.isnan(want).tolist() == [first == cause, False]
+        assert_close(executor.run("forward", [x]), [want], 1e-5)
+        # This processor's kernel might have kept the NaN.
+        assert (REFERENCE in executor.seconds) == (first == cause)
+
+
+@pytest.mark.parametrize("value", ODD_VALUES)
+def test_a_fourier_transform_spoils_each_frequency_of_one_row(value):
+    """Which of a frequency's two parts are spoilt depends on the order of the sums."""
+    graph = graph_of(lambda x: x.add(ops.Fourier()), real(3, 12, 2))
+    for position in range(24):
+        (x,) = random_inputs(graph)
+        x[1].flat[position] = value
+        is_finite = np.isfinite(run(graph, [x], "xnnpack")[0]).all(2)
+        assert is_finite.tolist() == [[True] * 12, [False] * 12, [True] * 12]
 
 
 @pytest.mark.parametrize("dtype", [ElementType.FLOAT32, HALF])

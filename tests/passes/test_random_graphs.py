@@ -16,6 +16,35 @@ from support.graphs import executor_of, stored_executor_of
 from support.random_graphs import HalfMaker, Maker, QdqMaker, SizesMaker
 
 GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
+#: The length of a series of requests.
+SIZES = 8
+
+
+def requests_of(maker, graph):
+    """Those of a series of changing sizes that the graph takes, each with the reference driver's answer."""
+    plain, requests = None, []
+    for turn in range(SIZES if any(not x.is_fixed for x in graph.inputs) else 2):
+        sizes = [maker.pick(maker.other_sizes) for _ in maker.sizes] if turn else maker.sizes
+        # A size that one input fixes is mostly the only one that the other may have.
+        sizes = [
+            own if turn % 2 and any(x.shape[axis] for x in graph.inputs) else size
+            for axis, (own, size) in enumerate(zip(maker.sizes, sizes, strict=True))
+        ]
+        shapes = ([own or size for own, size in zip(x.shape, sizes, strict=True)] for x in graph.inputs)
+        inputs = [maker.constant(*shape).value for shape in shapes]
+        with suppress(OperandError):  # not every size fits
+            plain = plain or executor_of(graph, drivers=("reference",))
+            requests.append((inputs, [*map(np.array, plain.run("forward", inputs))]))
+    return requests
+
+
+def check_answer(executor, inputs, want, tolerance, message):
+    got = executor.run("forward", inputs)
+    assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
+    for ours, theirs in zip(got, want, strict=True):
+        # Reducing an empty axis can lead to NaN, which XNNPACK does not carry through everything.
+        at = ~np.isnan(theirs) if any(not x.size for x in inputs) else ...
+        np.testing.assert_allclose(ours[at], theirs[at], tolerance, tolerance, err_msg=message)
 
 
 @pytest.mark.parametrize(
@@ -25,14 +54,8 @@ GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
 )
 def test_answers_agree(kind, seed):
     maker = kind(seed)
-    original, plain = maker.graph(), None
-    requests = []
-    for sizes in (maker.sizes, [maker.pick(maker.other_sizes) for _ in maker.sizes]):
-        shapes = ([own or size for own, size in zip(x.shape, sizes, strict=True)] for x in original.inputs)
-        inputs = [maker.constant(*shape).value for shape in shapes]
-        with suppress(OperandError):  # not every size fits
-            plain = plain or executor_of(original, drivers=("reference",))
-            requests.append((inputs, [*map(np.array, plain.run("forward", inputs))]))
+    original = maker.graph()
+    requests = requests_of(maker, original)
     for level in OptimizationLevel if requests else ():
         graph = optimize(original, level, evaluate)
         validate(graph)
@@ -40,11 +63,26 @@ def test_answers_agree(kind, seed):
             assert all(size in (None, kept) for size, kept in zip(old.shape, new.shape, strict=True))
         for driver in DRIVERS:
             executor = stored_executor_of(graph, drivers=(driver, "reference"))
-            for inputs, want in requests:
-                got = executor.run("forward", inputs)
-                assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
-                message = f"{level} on {driver}: {original.nodes}"
-                for ours, theirs in zip(got, want, strict=True):
-                    # Reducing an empty axis can lead to NaN, which XNNPACK does not carry through everything.
-                    at = ~np.isnan(theirs) if any(not x.size for x in inputs) else ...
-                    np.testing.assert_allclose(ours[at], theirs[at], kind.tolerance, kind.tolerance, err_msg=message)
+            # OpenCL builds its kernels again for each shape, which is slow.
+            for inputs, want in requests if driver == "xnnpack" else requests[:2]:
+                check_answer(executor, inputs, want, kind.tolerance, f"{level} on {driver}: {original.nodes}")
+
+
+@pytest.mark.parametrize("kind", [Maker, SizesMaker])
+def test_most_new_shapes_need_no_new_preparation(kind):
+    are_prepared = []
+    for seed in range(40):
+        maker = kind(seed)
+        original = maker.graph()
+        by_shapes = {tuple(x.shape for x in inputs): inputs for inputs, _ in requests_of(maker, original)}
+        if len(by_shapes) < 2:
+            continue
+        executor = executor_of(optimize(original, OptimizationLevel.ALL, evaluate))
+        first, *others = by_shapes.values()
+        executor.run("forward", first)
+        for inputs in others:
+            before = executor.preparations
+            executor.run("forward", inputs)
+            are_prepared.append(executor.preparations == before)
+    assert len(are_prepared) > 50
+    assert np.mean(are_prepared) > 0.9

@@ -10,6 +10,7 @@ import numpy as np
 
 from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
+from inferd.graph.levels import need_of
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
 from inferd.registry import open_driver
 from support.graphs import build, constant, integers, quantized, random_inputs, real, run
@@ -38,7 +39,7 @@ class Case:
 
     def check(self, driver):
         graph = self.graph()
-        (refusal,) = open_driver(driver, OPTIONS).refusals(graph)
+        refusal = refusal_of(open_driver(driver, OPTIONS), graph)
         assert bool(refusal) == (driver in self.refused_by), refusal
         if not refusal:
             self.compare(driver, graph)
@@ -53,6 +54,12 @@ class Case:
             assert np.abs(got.astype(int) - want).max() <= 1
         else:
             assert_close([got], [want], 4e-3 if HALF in (x.dtype for x in graph.inputs + graph.outputs) else 1e-5)
+
+
+def refusal_of(driver, graph):
+    """For a graph of one node. A driver is never shown one above its level."""
+    (node,) = graph.nodes
+    return "it is above its level" if need_of(node).level > driver.feature_level else driver.refusals(graph)[0]
 
 
 def grid(scale=0.1, zero_point=-5, dtype=INT8):
@@ -188,3 +195,41 @@ def all_cases():
         for x in (real(3, 64), real(3, 64, dtype=HALF)):
             blocks = weights(5, 64, dtype=ElementType.INT4, block=block)
             yield Case(ops.FullyConnected(quantize_input=True), (x, blocks, constant(5)))
+    yield from decoding_cases()
+    yield from bookkeeping_cases()
+
+
+def not_in_opencl(op, *operands):
+    return Case(op, operands, refused_by=("opencl",))
+
+
+def decoding_cases():
+    for dtype in (ElementType.FLOAT32, HALF):
+        queries, keys, values, new = (real(2, *sizes, 6, dtype=dtype) for sizes in ((4, 3), (2, 5), (2, 5), (2, 1)))
+        yield not_in_opencl(ops.RmsNorm(1e-3), queries, constant(6))
+        for is_interleaved, entries in itertools.product((False, True), (3, 6)):
+            yield not_in_opencl(ops.Rotary(is_interleaved), queries, *(real(3, entries, dtype=dtype) for _ in range(2)))
+        yield not_in_opencl(ops.Attention(0.4, group_size=2), queries, keys, values)
+        yield not_in_opencl(ops.SpanAttention(0.4), queries, keys, values, integers(3, 4, 9), integers(0, 4, 1))
+        yield not_in_opencl(ops.UpdateCache(), keys, new, integers(5, 2), integers(7))
+    nibbles = weights(5, 64, dtype=ElementType.INT4, block=32)
+    for input_grid, block in ((ops.InputGrid.TENSOR, 0), (ops.InputGrid.BLOCKS, 32)):
+        yield not_in_opencl(ops.FullyConnected(input_grid, block, quantize_input=True), real(3, 64), nibbles)
+
+
+def bookkeeping_cases():
+    x, whole, truths = real(4, 5), real(4, 5, dtype=ElementType.INT32), real(4, 5, dtype=ElementType.BOOL)
+    places = Tensor.constant(np.array([[3, 0], [-1, 2], [1, 1]]))
+    yield from (Case(ops.Compare(function), (x, real(5))) for function in ops.Comparison)
+    yield Case(ops.Where(), (truths, x, real(5)))
+    yield Case(ops.Unary(UnaryFunction.NOT), (truths,))
+    for name in ("and", "or", "xor", "floor_divide", "modulo", "remainder"):
+        yield not_in_opencl(ops.Binary(BinaryFunction(name)), whole, whole.with_shape((5,)))
+    yield not_in_opencl(ops.Reduce(Reduction.PRODUCT, (1,)), whole)
+    yield from (not_in_opencl(ops.Cumulative(function, 1), x) for function in sorted(set(Reduction) - {Reduction.MEAN}))
+    yield not_in_opencl(ops.GatherNd(), x, places)
+    yield not_in_opencl(ops.GatherElements(1), x, places)
+    yield not_in_opencl(ops.ScatterNd(), x, places, real(3))
+    yield not_in_opencl(ops.Check("it never fails"), x, Tensor.constant([True, True]))
+    yield not_in_opencl(ops.Bitcast(ElementType.INT32), x)
+    yield from (not_in_opencl(ops.Fourier(inverse), real(3, 12, 2)) for inverse in (False, True))

@@ -50,7 +50,7 @@ def random_inputs(graph, seed=1):
         np.asarray(
             random.normal(size=x.shape)
             if x.dtype.is_float
-            else random.integers(*x.dtype.limits, x.shape, endpoint=True)
+            else random.integers(*(x.dtype.limits if x.dtype.is_integer else (0, 1)), x.shape, endpoint=True)
         ).astype(x.dtype.numpy)
         for x in graph.inputs
     ]

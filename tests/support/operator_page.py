@@ -9,7 +9,7 @@ from inferd.formats.pte import aten
 from inferd.formats.tflite import operators as tflite
 from inferd.graph import Graph, Node, ops
 from inferd.registry import open_driver
-from support.driver_cases import DRIVERS, OPTIONS, all_cases
+from support.driver_cases import DRIVERS, OPTIONS, all_cases, refusal_of
 
 HEAD = """# Operators
 
@@ -39,7 +39,7 @@ def driver_section(name):
     driver, answers = open_driver(name, OPTIONS), defaultdict(set)
     for case in all_cases():
         output = case.op.infer(*case.operands)
-        (refusal,) = driver.refusals(Graph.around([Node(case.op, case.operands, (output,))], [output]))
+        refusal = refusal_of(driver, Graph.around([Node(case.op, case.operands, (output,))], [output]))
         answers[str(case.op.label)].add(refusal)
     return section(f"Operations that `{name}` runs", [label for label, found in answers.items() if None in found])
 

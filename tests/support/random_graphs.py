@@ -20,7 +20,7 @@ class Maker:
     """Each `add_` method extends a graph by one idiom. All values stay small, and no rounding is near a tie."""
 
     dtype, tolerance = ElementType.FLOAT32, 1e-4
-    other_sizes = (0, 1, 1, 2, 5)
+    other_sizes = (0, 1, 1, 2, 3, 5, 7)
 
     def __init__(self, seed):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
@@ -256,7 +256,7 @@ class QdqMaker(Maker):
     """A few idioms between one quantisation and the next, so that answers are at most a step apart."""
 
     tolerance = 0.031
-    other_sizes = (1, 2, 5)  # the mean of nothing is NaN, which has no place on a grid
+    other_sizes = (1, 2, 3, 5, 7)  # the mean of nothing is NaN, which has no place on a grid
 
     def graph(self):
         self.made = [*map(self.qdq, self.made)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from inferd.graph import ops, sizes
 from inferd.graph.graph import Node
 from inferd.graph.limits import MAX_ELEMENTS
-from inferd.graph.sizes import SymInt, at_least, equal, less, maximum, minimum, select
+from inferd.graph.sizes import Function, SymInt, at_least, equal, less, maximum, minimum, real_call, select
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -91,7 +91,8 @@ def slice_spans(known: SymbolicShapes, node: Node) -> dict[int, Span]:
         first, end = (_clamped(known, bound, size, shift) for bound in (start, stop))
         distance = end - first if step > 0 else first - end
         distance = select(known.is_negative(distance), 0, distance) if distance == size else maximum(distance, 0)
-        spans[axis] = Span(first, (distance + abs(step) - 1) // abs(step))
+        stride = min(abs(step), MAX_ELEMENTS)  # a longer one takes the same, and would overflow a driver's 64 bits
+        spans[axis] = Span(first, (distance + stride - 1) // stride)
     return spans
 
 
@@ -275,7 +276,7 @@ def _random(op: ops.Random, site: _Site, _: SymShape) -> _Result:
 @_rule(ops.Range)
 def _range(op: ops.Range, site: _Site, *_: SymShape) -> _Result:
     if not site.node.output.real_type.is_integer:
-        return [None]
+        return [_length_of_real_range(site)]
     (start,), (stop,), (step,) = map(site.sizes_in, range(3))
     site.require(1 - equal(step, 0))
     length = -((start - stop) // step) if step != 0 else 0
@@ -284,6 +285,19 @@ def _range(op: ops.Range, site: _Site, *_: SymShape) -> _Result:
     if isinstance(step, int):
         site.known.extremes[site.node.output] = (start, last) if step > 0 else (last, start)
     return [length]
+
+
+def _length_of_real_range(site: _Site) -> SymInt | None:
+    bounds = [values.item() for values in map(site.known.values, site.node.inputs) if values is not None]
+    if len(bounds) < len(site.node.inputs):
+        return None
+    start, stop, step = bounds
+    steps = real_call(Function.REAL_DIVIDE, real_call(Function.REAL_SUBTRACT, stop, start), step)
+    site.require(equal(real_call(Function.REAL_SUBTRACT, steps, steps), 0))  # only a finite number leaves zero
+    length = real_call(Function.TRUNCATE, real_call(Function.REAL_CEIL, steps))
+    # Positive floats sort as their bits do. One past 64 bits would be truncated to 0.
+    site.require(less(steps, sizes.bits_of_real(2.0**63)))
+    return maximum(length, 0)
 
 
 def _natural(site: _Site, listed: list[SymInt]) -> list[SymInt]:

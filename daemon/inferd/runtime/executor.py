@@ -108,9 +108,11 @@ class Executor:
         return outputs
 
     def _run_plan(self, method: str, inputs: Sequence[Array], state: State | None) -> tuple[list[Array], State]:
-        """Gives the outputs, and the next state in arrays that outlast the run."""
+        """Gives the outputs, and the next state. For a sequence, that is in arrays that outlast the run."""
         signature = self.description.methods[method]
         before = state_before(signature, inputs, state or {}, self._model.initial_state) if signature.state else []
+        if before:
+            before = StateBuffer.set_apart(before, inputs)
         try:
             results = self._runners[method].run([*inputs, *before])
         except OperandError:
@@ -118,10 +120,12 @@ class Executor:
             if not is_trial and (reason := self.why_rejected(method, inputs, state)):
                 raise OperandError(reason) from None
             raise
-        count, after = len(signature.outputs), {}
+        count = len(signature.outputs)
+        # Even state that nobody keeps must be held, since undoing the run writes to it.
+        after = dict(zip(signature.state, results[count:], strict=True))
         if state is not None:
             names = dict(zip(map(id, before), signature.state, strict=True))
-            for name, x in zip(signature.state, results[count:], strict=True):
+            for name, x in after.items():
                 is_own = isinstance(x.base, StateBuffer) and names.get(id(x), name) == name
                 after[name] = x if is_own else np.array(x)
         return results[:count], after

@@ -196,7 +196,9 @@ class Preparation:
         try:
             if carried is None:
                 return self._instance.prepare(self._graph)
-            results = {at: self._output_slots[output] - self._first_result for at, output in carried.items()}
+            # Once nodes that do nothing are dropped, the old state may be an output itself.
+            replaced = {at: output for at, output in carried.items() if at not in self._output_slots}
+            results = {at: self._output_slots[output] - self._first_result for at, output in replaced.items()}
             own = {at: results[slot] for at, slot in enumerate(self._operand_slots) if results.get(slot, -1) >= 0}
             executable = self._instance.prepare_resizable(self._graph, own)
         except DriverError as error:

@@ -98,11 +98,13 @@ class _ControlStep:
         op, shared = self._op, self._shared
         shared.last_turns[self._step] = 0
         if not (shared.is_checked or shared.observer):
+            turns_left = shared.turns_left
             if isinstance(op, ops.Scan) and (results := self._scan_in_driver(op, operands)):
                 return results
             if isinstance(op, ops.While) and (results := self._while_in_driver(op, operands)):
                 return results
             shared.last_turns[self._step] = 0
+            shared.turns_left = turns_left
         return op.run(operands, self._bodies, self.outputs)
 
     def pack_weights(self) -> None:

@@ -13,6 +13,7 @@ from inferd_xnnpack.runtime.views import View
 _KINDS = (ops.Unary, ops.Binary, ops.Compare, ops.Where, ops.Clamp, ops.Convert)
 _TYPES = (ElementType.FLOAT32, ElementType.BOOL, *INDEX_TYPES)
 _NIBBLES = (ElementType.INT4, ElementType.UINT4)
+_DIVISIONS = ("divide", "floor_divide", "modulo", "remainder")
 #: An operand whose neighbours lie further apart is transposed first, which uses the cache better.
 _MAX_STEP = 4
 
@@ -41,6 +42,9 @@ def is_elementwise(node: Node) -> bool:
 
 
 def fits_one_formula(nodes: Sequence[Node]) -> bool:
+    """A formula's rejection is blamed on its last node, so no other may divide integers."""
+    if any(node.op.label in _DIVISIONS and node.output.dtype.is_integer for node in nodes[:-1]):
+        return False
     return bool(len(nodes) <= native().MAX_STEPS and len(_inputs_of(nodes)) <= native().MAX_OPERANDS)
 
 

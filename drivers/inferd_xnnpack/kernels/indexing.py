@@ -110,6 +110,7 @@ def update_cache(op: ops.UpdateCache, assembly: Assembly, node: Node) -> None:
         length=length,
         width=width,
         element_bytes=output.buffer.element_bytes,
+        is_in_place=assembly.is_kept(node.output),
     )
     stage.rejection = "position {value} is outside a past of {size} tokens"
     assembly.add(stage)

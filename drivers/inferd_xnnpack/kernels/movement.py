@@ -3,6 +3,7 @@
 import numpy as np
 
 from inferd.graph import ElementType, Node, SymInt, ops
+from inferd.graph.limits import MAX_ELEMENTS
 from inferd_xnnpack.kernels.indexing import add_gather
 from inferd_xnnpack.kernels.sequences import add_places
 from inferd_xnnpack.kernels.table import kernel
@@ -38,7 +39,8 @@ def take_slice(op: ops.Slice, assembly: Assembly, node: Node) -> None:
     view, spans = assembly.view(node.inputs[0]), assembly.shapes.spans(node)
     shape = assembly.shapes.shape(node.output)
     for axis, step in zip(op.axes, op.steps, strict=True):
-        view = view.sliced(axis, spans[axis].first, shape[axis], 1 if shape[axis] == 1 else step)
+        takes_one = shape[axis] == 1 or abs(step) >= MAX_ELEMENTS
+        view = view.sliced(axis, spans[axis].first, shape[axis], 1 if takes_one else step)
     assembly.alias(node.output, view)
 
 

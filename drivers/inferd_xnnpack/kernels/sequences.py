@@ -5,8 +5,11 @@ from inferd.graph.ops import Reduction
 from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel
 from inferd_xnnpack.native import native
 from inferd_xnnpack.runtime.assembly import Assembly, element_type
+from inferd_xnnpack.runtime.registers import UnboundSizeError
 from inferd_xnnpack.runtime.stage import Stage
 from inferd_xnnpack.runtime.views import View
+
+_REAL_TYPES = (ElementType.FLOAT32, ElementType.FLOAT64)
 
 
 def add_places(
@@ -25,10 +28,22 @@ def add_places(
     assembly.add(stage.fill(first=first, step=step, count=output.shape[0], type=element_type(dtype), output=output))
 
 
-@kernel(ops.Range, takes=lambda op, node: node.output.dtype in INDEX_TYPES)
+@kernel(ops.Range, takes=lambda op, node: node.output.dtype in (*INDEX_TYPES, *_REAL_TYPES))
 def make_range(op: ops.Range, assembly: Assembly, node: Node) -> None:
+    if node.output.dtype in _REAL_TYPES:
+        _add_real_range(assembly, node)
+        return
     (first,), _, (step,) = map(assembly.shapes.sizes_in, node.inputs)
     add_places(assembly, node, assembly.result(node.output), node.output.dtype, first=first, step=step)
+
+
+def _add_real_range(assembly: Assembly, node: Node) -> None:
+    first, _, step = map(assembly.shapes.values, node.inputs)
+    if first is None or step is None:
+        raise UnboundSizeError
+    output = assembly.result(node.output)
+    stage = Stage("real_range", [node]).fill(first=first.item(), step=step.item(), count=output.shape[0])
+    assembly.add(stage.fill(is_double=node.output.dtype is ElementType.FLOAT64, output=output))
 
 
 def _axes_of(op: ops.Reduce | ops.Cumulative) -> list[int]:

@@ -15,15 +15,34 @@ def padding_of(node: Node) -> tuple[ops.Padding, int]:
     image = node.inputs[0].shape[1:3]
     if None in image and window.fit is ops.Fit.SAME and window.strides != (1, 1):
         return ops.NO_PADDING, _SAME_PADDING
-    return window.resolve([_TYPICAL_SIZE if size is None else size for size in image], kernel), 0
+    resolved = window.resolve([_TYPICAL_SIZE if size is None else size for size in image], kernel)
+    height, width = (
+        (before, _room_after(window, axis, kernel[axis], before) if image[axis] is None else after)
+        for axis, (before, after) in enumerate(resolved)
+    )
+    return (height, width), 0
+
+
+def _room_after(window: ops.Window, axis: int, kernel: int, before: int) -> int:
+    """Padding that no window reaches changes nothing. So this much gives the right windows for every size."""
+    after, extent = window.padding[axis][1], window.extent(axis, kernel)
+    if window.fit is ops.Fit.CEIL:
+        return min(after + window.strides[axis], extent) - 1
+    return after if window.fit is ops.Fit.FLOOR else extent - 1 - before
 
 
 def padding_conditions(node: Node, shapes: SymbolicShapes) -> Iterator[SymInt]:
+    """The windows must start where they should, and be as many."""
     if not isinstance(node.op, ops.Conv | ops.Pool) or node.inputs[0].is_fixed:
         return
     padding, flags = padding_of(node)
-    for fixed, true in zip(padding, shapes.padding(node.inputs[0], *_window_of(node)), strict=True):
-        yield from () if flags else map(sizes.equal, fixed, true)
+    if flags:
+        return
+    x, (window, kernel) = node.inputs[0], _window_of(node)
+    for axis, (true_before, _) in enumerate(shapes.padding(x, window, kernel)):
+        slack = shapes.shape(x)[axis + 1] + sum(padding[axis]) - window.extent(axis, kernel[axis])
+        yield sizes.equal(padding[axis][0], true_before)
+        yield sizes.equal(slack // window.strides[axis] + 1, shapes.shape(node.output)[axis + 1])
 
 
 def sides(padding: ops.Padding) -> tuple[int, int, int, int]:

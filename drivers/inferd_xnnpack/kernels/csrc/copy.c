@@ -7,7 +7,12 @@ enum { SQUARE = 32, PIECE_COLUMNS = 4096 };
 
 typedef struct { const copy *copy; walk walk; size_t piece_rows, piece_columns, pieces, tasks; } job;
 // Strides count elements.
-typedef struct { const char *from; char *to; size_t rows, columns; int64_t from_row, from_column, to_row, to_column; } piece;
+typedef struct {
+    const char *from;
+    char *to;
+    size_t rows, columns;
+    int64_t from_row, from_column, to_row, to_column;
+} piece;
 
 typedef uint64_t two_words __attribute__((aligned(4), may_alias));
 typedef uint32_t four_words __attribute__((vector_size(16), aligned(4), may_alias));
@@ -112,7 +117,8 @@ static copy with_pairs_joined(copy self) {
     const size_t last = self.shape.rank - 1;
     bool joins = self.shape.rank > 0 && self.element_bytes == 4 && self.shape.sizes[last] == 2;
     joins = joins && self.from.strides[last] == 1 && self.to.strides[last] == 1;
-    for (size_t axis = 0; joins && axis < last; axis++) joins = !((self.from.strides[axis] | self.to.strides[axis]) & 1);
+    for (size_t axis = 0; joins && axis < last; axis++)
+        joins = !((self.from.strides[axis] | self.to.strides[axis]) & 1);
     if (!joins) return self;
     self.element_bytes = 8;
     self.shape.rank = last;

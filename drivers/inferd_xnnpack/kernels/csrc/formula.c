@@ -96,7 +96,10 @@ static void apply_to_floats(
 
 // The lowest integer over -1 would trap.
 INLINE int64_t quotient(int64_t x, int64_t y) { return y == -1 ? -x : x / y; }
-INLINE int64_t floor_quotient(int64_t x, int64_t y) { return quotient(x, y) - (quotient(x, y) * y != x && (x ^ y) < 0); }
+
+INLINE int64_t floor_quotient(int64_t x, int64_t y) {
+    return quotient(x, y) - (quotient(x, y) * y != x && (x ^ y) < 0);
+}
 
 static void apply_to_integers(
     const formula_step *step, void *restrict to, const int64_t *a, const int64_t *b, const int64_t *c, size_t count) {
@@ -162,7 +165,8 @@ typedef struct { const char *start; size_t rows, columns; } loaded;
 // Gives the input's part of the block as one run: where it lies if that is one, and else in the slot.
 static const void *operand_of(const job *work, size_t input, block part, slot *room, loaded *last) {
     const element_type type = work->formula->input_types[input];
-    const int64_t element = bytes_of(type), row = work->walk.strides[input].row, step = work->walk.strides[input].column;
+    const int64_t element = bytes_of(type);
+    const int64_t row = work->walk.strides[input].row, step = work->walk.strides[input].column;
     const int64_t offset = offset_at(&work->walk.stack, work->walk.strides[input].stack, part.matrix) +
                            (int64_t)part.rows.first * row + (int64_t)part.columns.first * step;
     const char *start = work->formula->inputs[input].data + offset * element;
@@ -198,8 +202,9 @@ static void run_block(job *work, block part, slot *slots, loaded *contents) {
             __atomic_store_n(&work->divides_by_zero, true, __ATOMIC_RELAXED);
             return;
         }
-        if (step->operation < INTEGER_ABS) apply_to_floats(step, to, values[step->a], values[step->b], values[step->c], count);
-        else apply_to_integers(step, to, values[step->a], values[step->b], values[step->c], count);
+        const void *a = values[step->a], *b = values[step->b], *c = values[step->c];
+        if (step->operation < INTEGER_ABS) apply_to_floats(step, to, a, b, c, count);
+        else apply_to_integers(step, to, a, b, c, count);
         if (step->type != FLOAT32) wrap(to, count, step->type);
         values[self->input_count + i] = to;
     }
@@ -237,7 +242,8 @@ int run_formula(void *context, environment *shared) {
     work.divides_by_zero = false;
     plan_walk(&work.walk, &self->shape, self->inputs, self->input_count);
     work.block_rows = greatest(1, BLOCK / work.walk.columns);
-    work.blocks = count_of(&work.walk.stack) * divide_up(work.walk.rows, work.block_rows) * divide_up(work.walk.columns, BLOCK);
+    work.blocks = count_of(&work.walk.stack) * divide_up(work.walk.rows, work.block_rows) *
+                  divide_up(work.walk.columns, BLOCK);
     void *pool = pool_for(shared, 2 * count * self->step_count);
     work.tasks = task_count(pool, work.blocks);
     // Subnormal numbers are not flushed, since a comparison or a logarithm would show that.

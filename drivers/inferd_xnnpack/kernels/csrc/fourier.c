@@ -106,7 +106,7 @@ static void run_rows(void *context, size_t thread, size_t task) {
             parts[0][lane] = inputs[lane][2 * i];
             parts[1][lane] = inputs[lane][2 * i + 1];
         }
-        data[i] = (complex){load(parts[0]), sign * load(parts[1])};
+        data[i] = (complex){load(parts[0]), (self.is_real ? 1 : sign) * load(parts[1])};
     }
     const complex *result = transform(on, data, data + on.length);
     for (size_t i = 0; i < self.output_length; i++) {

@@ -1,4 +1,5 @@
 // Elementary functions of vectors. Each is within a few units of the last place, and is right for infinities and NaN.
+// Near a result of zero the bound is absolute instead: 1e-10 for the sine, and 3e-7 for the two GELUs.
 #pragma once
 
 #include "kernels.h"

@@ -58,7 +58,8 @@ int run_gather(void *context, environment *shared) {
 
 int resize_scatter(void *context, environment *shared) {
     const lookup *self = context;
-    if (self->may_be_in_place) shared->journal_bytes += self->count * journal_entry_bytes(self->inner * self->element_bytes);
+    if (self->may_be_in_place)
+        shared->journal_bytes += self->count * journal_entry_bytes(self->inner * self->element_bytes);
     return 0;
 }
 
@@ -100,13 +101,12 @@ INLINE char *token_at(const strided *cache, int64_t entry, int64_t head, int64_t
 int run_update_cache(void *context, environment *shared) {
     const update_cache *self = context;
     const size_t element = self->element_bytes, size = self->width * element;
-    const bool is_in_place = self->past.data == self->output.data;
     for (size_t entry = 0; entry < self->batch; entry++) {
         const int64_t start = self->starts[entry];
         if (start < 0 || start > (int64_t)self->past_length) return reject(shared, start, self->past_length);
-        if (is_in_place && start < (int64_t)self->past_length && !shared->has_spare_state) return NOT_IN_PLACE;
+        if (self->is_in_place && start < (int64_t)self->past_length && !shared->has_spare_state) return NOT_IN_PLACE;
         for (size_t head = 0; head < self->heads; head++)
-            for (int64_t token = is_in_place ? start : 0; token < (int64_t)self->length; token++) {
+            for (int64_t token = self->is_in_place ? start : 0; token < (int64_t)self->length; token++) {
                 char *to = token_at(&self->output, entry, head, token, element);
                 if (token < start) memcpy(to, token_at(&self->past, entry, head, token, element), size);
                 else if (token - start >= (int64_t)self->fresh_length) memset(to, 0, size);

@@ -45,7 +45,8 @@ INLINE grid grid_of_block(range all) {
 // Within each four, the even steps come first. That is how the bytes of a word come apart into pairs.
 INLINE void store_wide_steps(int16_t *to, ints steps) {
     ints ordered;
-    UNROLLED (int lane = 0; lane < LANES; lane++) ordered[lane] = steps[lane % 4 == 1 ? lane + 1 : lane % 4 == 2 ? lane - 1 : lane];
+    UNROLLED (int lane = 0; lane < LANES; lane++)
+        ordered[lane] = steps[lane % 4 == 1 ? lane + 1 : lane % 4 == 2 ? lane - 1 : lane];
     *(few_shorts *)to = __builtin_convertvector(ordered, few_shorts);
 }
 

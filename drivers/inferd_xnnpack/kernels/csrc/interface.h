@@ -278,6 +278,11 @@ typedef struct { places_mode mode; int64_t first, step, count, size; element_typ
 
 int run_places(void *, environment *);
 
+// A range of float64, or else of float32. `first` and `step` are the bits of a float64.
+typedef struct { int64_t first, step; size_t count; bool is_double; char *output; } real_range;
+
+int run_real_range(void *, environment *);
+
 // Data is [outer, addressed axes, inner], and each of `count` positions has an index for each addressed axis.
 // A gather writes [outer, count, inner] to `rows`. A scatter reads that, and has no outer axis.
 typedef struct {
@@ -307,11 +312,12 @@ typedef struct {
 
 int run_gather_elements(void *, environment *);
 
-// Tensors are [batch, heads, tokens, width], with a dense last axis. The output may be the past's memory.
+// Tensors are [batch, heads, tokens, width], with a dense last axis.
 typedef struct {
     strided past, fresh, output;
     const int64_t *starts;
     size_t batch, heads, past_length, fresh_length, length, width, element_bytes;
+    bool is_in_place;  // whether the output is the past's memory
 } update_cache;
 
 int run_update_cache(void *, environment *);

@@ -50,7 +50,8 @@ int resize_resampling(void *context, environment *shared) {
 int run_resampling(void *context, environment *shared) {
     const resampling *self = context;
     position *columns = (position *)shared->scratch;
-    for (size_t column = 0; column < self->x.output_size; column++) columns[column] = position_of(self, &self->x, column);
+    for (size_t column = 0; column < self->x.output_size; column++)
+        columns[column] = position_of(self, &self->x, column);
     const size_t lines = self->images * self->y.output_size;
     void *pool = pool_for(shared, lines * self->x.output_size * self->channels);
     job work = {self, columns, task_count(pool, lines)};

@@ -19,8 +19,10 @@ int resize_segment(void *context, environment *shared) {
     for (size_t id = self->inputs; id < self->count; id++) self->is_empty &= !count_of(&self->values[id].shape);
     if (self->is_empty) return 0;
     int status = 0;
-    for (size_t id = 0; id < self->inputs && !status; id++)
-        status = xnn_reshape_external_value(self->runtime, id, self->values[id].shape.rank, self->values[id].shape.sizes);
+    for (size_t id = 0; id < self->inputs && !status; id++) {
+        const extents *shape = &self->values[id].shape;
+        status = xnn_reshape_external_value(self->runtime, id, shape->rank, shape->sizes);
+    }
     if (!status) status = xnn_reshape_runtime(self->runtime);
     // XNNPACK infers shapes for itself, and would overrun a buffer that ours made too small.
     for (size_t id = self->inputs; id < self->count && !status; id++) {

@@ -4,12 +4,9 @@
 int run_listing(void *context, environment *shared) {
     (void)shared;
     const listing *self = context;
-    for (size_t i = 0; i < self->count; i++) {
-        double real;
-        memcpy(&real, &self->values[i], sizeof real);
-        if (self->type == FLOAT32) ((float *)self->output)[i] = real;
+    for (size_t i = 0; i < self->count; i++)
+        if (self->type == FLOAT32) ((float *)self->output)[i] = real_of(self->values[i]);
         else store_integer(self->output, i, self->type, self->values[i]);
-    }
     return 0;
 }
 
@@ -29,6 +26,17 @@ int run_places(void *context, environment *shared) {
     const places self = *(places *)context;
     for (int64_t i = 0; i < self.count; i++)
         store_integer(self.output, i, self.type, source_of(self.mode, self.first + i * self.step, self.size));
+    return 0;
+}
+
+int run_real_range(void *context, environment *shared) {
+    (void)shared;
+    const real_range self = *(real_range *)context;
+    for (size_t i = 0; i < self.count; i++) {
+        volatile const double distance = i * real_of(self.step);  // or it would be fused with the addition
+        if (self.is_double) ((double *)self.output)[i] = real_of(self.first) + distance;
+        else ((float *)self.output)[i] = real_of(self.first) + distance;
+    }
     return 0;
 }
 

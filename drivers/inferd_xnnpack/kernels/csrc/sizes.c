@@ -1,14 +1,8 @@
 // From the sizes of a request's inputs to every size, stride and offset in a program.
-#include "kernels.h"
+#include "walk.h"
 
 #define MAX_ELEMENTS (INT64_C(1) << 32)
 enum { NONE = -1 };
-
-static double real_of(int64_t bits) {
-    double real;
-    memcpy(&real, &bits, sizeof real);
-    return real;
-}
 
 static int64_t bits_of(double real) {
     int64_t bits;

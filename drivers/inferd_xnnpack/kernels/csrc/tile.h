@@ -17,13 +17,15 @@ INLINE void multiply_tile(matrix left, const floats *right, floats *sums, size_t
             UNROLLED (int vector = 0; vector < PANEL_VECTORS; vector++)
                 totals[row][vector] += left.data[row * left.row] * right[vector];
     UNROLLED (int row = 0; row < rows; row++)
-        UNROLLED (int vector = 0; vector < PANEL_VECTORS; vector++) sums[row * PANEL_VECTORS + vector] = totals[row][vector];
+        UNROLLED (int vector = 0; vector < PANEL_VECTORS; vector++)
+            sums[row * PANEL_VECTORS + vector] = totals[row][vector];
 }
 
 // The sums are [rows, PANEL]. The product is added to them, or takes their place.
 static void multiply_panel(matrix left, const floats *right, floats *sums, size_t rows, size_t depth, bool adds) {
 #define TILES_OF(height, condition) \
-    for (; rows >= height && (condition); rows -= height, left.data += height * left.row, sums += height * PANEL_VECTORS) \
+    for (; rows >= height && (condition); \
+         rows -= height, left.data += height * left.row, sums += height * PANEL_VECTORS) \
         multiply_tile(left, right, sums, depth, adds, height);
     TILES_OF(TILE_ROWS, rows != 8)  // that is quicker as two middling tiles
     TILES_OF(4, true)

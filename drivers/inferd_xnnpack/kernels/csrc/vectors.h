@@ -116,11 +116,17 @@ INLINE floats pick(ints mask, floats yes, floats no) { return (floats)((mask & (
 INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
 #if defined(__AVX512BW__)
-INLINE ints widen_shorts(const uint16_t *from) { return (ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)); }
+INLINE ints widen_shorts(const uint16_t *from) {
+    return (ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
+}
 #elif defined(__AVX2__)
-INLINE ints widen_shorts(const uint16_t *from) { return (ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)); }
+INLINE ints widen_shorts(const uint16_t *from) {
+    return (ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from));
+}
 #else
-INLINE ints widen_shorts(const uint16_t *from) { return __builtin_convertvector(*(const few_shorts *)from, ints) & 0xffff; }
+INLINE ints widen_shorts(const uint16_t *from) {
+    return __builtin_convertvector(*(const few_shorts *)from, ints) & 0xffff;
+}
 #endif
 
 // These two give the second operand, or a NaN, if either is one.

@@ -72,6 +72,13 @@ INLINE void store_integer(char *data, size_t at, element_type type, int64_t valu
     }
 }
 
+// Registers hold a float as the bits of a float64.
+INLINE double real_of(int64_t bits) {
+    double real;
+    memcpy(&real, &bits, sizeof real);
+    return real;
+}
+
 // The common sizes are copied with no call.
 INLINE void copy_bytes(char *to, const char *from, size_t size) {
     if (size == 4) memcpy(to, from, 4);
