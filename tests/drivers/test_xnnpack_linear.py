@@ -76,6 +76,18 @@ def test_blocks_whose_zero_points_mirror_each_other(dtype, grid):
 
 
 @pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize(("dtype", "zero_point"), [(ElementType.INT8, 0), (ElementType.UINT8, 131)])
+def test_bytes_near_their_zero_point_overflow_no_short_sum(dtype, zero_point, grid):
+    """The first row of the input has nothing but the lowest step."""
+    random = np.random.default_rng(0)
+    x = np.float32([np.full(77, -1), random.choice([-1, 1], 77), random.normal(size=77)])
+    for choices in (range(-64, 65), (-63, 64), (-64, 64), (-63, 65), (64,), (-64,)):
+        stored = (random.choice(choices, (37, 77)) + zero_point).astype(dtype.numpy)
+        weights = Tensor.constant(stored, Quantization.of(random.uniform(0.5, 1, 37), zero_point, 0))
+        check_requests(graph_of(layer_op(grid, 32), real(None, 77), weights), [[x[:1]], [x]], 1e-4)
+
+
+@pytest.mark.parametrize("grid", GRIDS)
 def test_rows_of_zeros_and_rows_of_one_sign(grid):
     weights = weights_of(np.random.default_rng(0), ElementType.INT4, (9, 40), "block", 32)
     graph = graph_of(layer_op(grid, 32), real(None, 40), weights, constant(9))

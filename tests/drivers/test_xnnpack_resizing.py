@@ -226,6 +226,16 @@ def test_chains(strides, has_before, has_after, monkeypatch):
     assert "by-lines" in [stage.method for stage in check_images(build(chain, real(None, None, None, 19))).stages]
 
 
+@pytest.mark.usefixtures("each_build")
+@pytest.mark.parametrize("channels", [3, 64, 301, 336])
+def test_a_layer_of_floats_at_any_number_of_rows(channels):
+    def layer(builder, x, residual):
+        y = builder.add(ops.FullyConnected(activation=(-3, 3)), x, constant(channels, 37), constant(channels))
+        return builder.binary(BinaryFunction.ADD, y, builder.broadcast(residual, [builder.size(x, 0), channels]))
+
+    check_sizes(build(layer, real(None, 37), real(channels)), [1, 7, 0, 200, 1, 2], 1e-5, threads=2)
+
+
 def network(channels, dtype=ElementType.FLOAT32):
     """It has values within segments, values between stages, and scratch memory. Its output is like its input."""
 

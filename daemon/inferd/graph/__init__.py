@@ -6,6 +6,7 @@ from inferd.graph.enums import ElementType
 from inferd.graph.errors import InferdError, OperandError
 from inferd.graph.graph import Graph, Node
 from inferd.graph.levels import LATEST_FEATURE_LEVEL
+from inferd.graph.limits import MAX_ELEMENTS
 from inferd.graph.quantization import Array, Encoding, Quantization
 from inferd.graph.sizes import SymInt
 from inferd.graph.symbolic import SymbolicShapes
@@ -14,6 +15,7 @@ from inferd.graph.whole_numbers import whole_ranges
 
 __all__ = [
     "LATEST_FEATURE_LEVEL",
+    "MAX_ELEMENTS",
     "Array",
     "ElementType",
     "Encoding",

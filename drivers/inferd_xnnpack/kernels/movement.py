@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from inferd.graph import ElementType, Node, SymInt, ops
-from inferd.graph.limits import MAX_ELEMENTS
+from inferd.graph import MAX_ELEMENTS, ElementType, Node, SymInt, ops
 from inferd_xnnpack.kernels.indexing import add_gather
 from inferd_xnnpack.kernels.sequences import add_places
 from inferd_xnnpack.kernels.table import kernel

@@ -27,7 +27,8 @@ INLINE shorts add_small_quads(shorts sums, ints weights, ints steps) {
 #elif defined(__AVX2__)
     return sums + (shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)steps);
 #else
-    return sums + ((shorts)weights & 255) * ((shorts)steps << 8 >> 8) + ((shorts)weights >> 8 & 255) * ((shorts)steps >> 8);
+    const shorts left = (shorts)weights, right = (shorts)steps;
+    return sums + (left & 255) * (right << 8 >> 8) + (left >> 8 & 255) * (right >> 8);
 #endif
 }
 
