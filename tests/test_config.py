@@ -84,7 +84,7 @@ def test_a_file_from_windows_reads_the_same_and_its_paths_are_relative_to_it(tmp
         ("scheduler.workers=0", "expected int >= 1"),
         ("defaults.max_queue=0", "expected int >= 1"),
         ("defaults.drivers=xnnpack", "expected array, got str"),
-        ("drivers.xnnpack.feature_level=6", "'drivers.xnnpack.feature_level' cannot be 6: expected int <= 5"),
+        ("drivers.xnnpack.feature_level=7", "'drivers.xnnpack.feature_level' cannot be 7: expected int <= 6"),
         ("drivers.xnnpack.cpus=[5000]", "'drivers.xnnpack': cpus names [5000], and this process may use only"),
         ("drivers.xnnpack.threads=aut", "did you mean 'auto'?"),
         ("drivers.xnnpack.threads=0", "expected int >= 1"),

@@ -129,8 +129,16 @@ def _rule(*kinds: type[ops.Operation]) -> Callable[[_Rule], _Rule]:
     return register
 
 
-@_rule(ops.Convert, ops.Reinterpret, ops.Unary, ops.Clamp, ops.LogSoftmax, ops.Cumulative, ops.Check)
-def _same(op: Any, site: _Site, x: SymShape, *_: SymShape) -> _Result:
+@_rule(ops.Convert, ops.Reinterpret, ops.Unary, ops.Clamp, ops.LogSoftmax, ops.Cumulative)
+def _same(op: Any, site: _Site, x: SymShape) -> _Result:
+    return x
+
+
+@_rule(ops.Check)
+def _check(op: ops.Check, site: _Site, x: SymShape, _: SymShape) -> _Result:
+    truths = site.known.values(site.node.inputs[1])
+    for holds in () if truths is None else truths.flat:
+        site.require(holds)
     return x
 
 

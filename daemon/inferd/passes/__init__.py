@@ -34,6 +34,7 @@ from inferd.passes.simpler_arithmetic import simplify_arithmetic
 from inferd.passes.softmax_guards import recognize_softmax_guards
 from inferd.passes.squeezes import sink_squeezes
 from inferd.passes.transposes import sink_transposes
+from inferd.passes.upsampling import convolve_phases
 from inferd.passes.wide_quantization import emulate_wide_quantization
 
 _BASIC, _EXTENDED, _ALL = OptimizationLevel.BASIC, OptimizationLevel.EXTENDED, OptimizationLevel.ALL
@@ -71,6 +72,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (fuse_input_affine, _EXTENDED),
     (fuse_activations, _EXTENDED),
     (absorb_quantization, _EXTENDED),
+    (convolve_phases, _EXTENDED),
     (drop_identities, _EXTENDED),
     (merge_duplicates, _EXTENDED),
 )

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from inferd.graph import Node, sizes
+from inferd.graph import Node, ops, sizes
 from inferd.graph.limits import MAX_ELEMENTS
 from inferd.graph.model import Port, Signature
 from inferd.graph.sizes import Atom, Expression, Symbol, SymInt
@@ -78,7 +78,10 @@ class SizeRules:
         given = {axis.symbol: shapes[axis.position][axis.number] for axis in self._axes}
         results = sizes.evaluate([each.holds for each in self._conditions], given)
         broken = next((each for each, holds in zip(self._conditions, results, strict=True) if not holds), None)
-        return broken and _Rejection(self._axes, self._conditions, given, broken).reason()
+        if not broken:
+            return None
+        reason = _Rejection(self._axes, self._conditions, given, broken).reason()
+        return f"{reason} ({broken.node.op.message})" if isinstance(broken.node.op, ops.Check) else reason
 
 
 class _Rejection:

@@ -122,7 +122,7 @@ def test_large_layers_keep_float16_weights_and_the_range_of_float32(layer, x, we
             inputs = [(x * scale).astype(HALF)]
             assert_close(executor.run("forward", inputs), theirs(inputs), 2e-3)
     elsewhere = {operation for driver, operation in operations(tmp_path, model, x.shape) if driver != "xnnpack"}
-    assert elsewhere == ({"less", "where"} if "Conv" in layer else set())
+    assert not elsewhere
     assert large_constants(tmp_path, model) == {"float16"}
 
 

@@ -43,7 +43,7 @@ def test_other_wide_pools(case, tmp_path):
 
 def test_a_pool_two_strides_wider_than_its_input_is_an_error(tmp_path):
     model, inputs = one_node("MaxPool", noise(1, 1, 3), free=1, kernel_shape=[7], strides=[2])
-    with pytest.raises(OperandError, match="a size of 3 is too small for a window of 7"):
+    with pytest.raises(OperandError, match="axis 2 is 3, and this model takes at least 4"):
         load(saved(tmp_path, model)).run("forward", inputs)
 
 

@@ -173,7 +173,7 @@ def test_requests_that_litert_rejects(tmp_path, name):
 
 def test_a_batch_that_is_not_the_states_is_rejected(tmp_path):
     executor = executor_of(CASES["RNN-0"].net.content(free=True), tmp_path)
-    with pytest.raises(OperandError, match="cannot be reshaped"):
+    with pytest.raises(OperandError, match="axis 0 is 1, and this model takes at least 2"):
         executor.run("forward", [np.zeros((1, 5), np.float32)])
 
 
