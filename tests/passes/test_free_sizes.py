@@ -5,7 +5,7 @@ import pytest
 
 from inferd.formats.composites.arranging import pad_axis
 from inferd.formats.composites.expression import Expr
-from inferd.graph import ElementType, OperandError, ops
+from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import UnaryFunction
 from inferd.passes import optimize
@@ -142,3 +142,17 @@ def test_sizes_may_be_nested_deeply():
         return size
 
     assert labels(optimized(nested)).count("floor_divide") == 400
+
+
+def test_a_size_that_only_floats_hold_is_computed_as_they_do():
+    def model(builder, x):
+        x = Expr(builder, x)
+        stop = shape(x).take(0, 0).to(ElementType.FLOAT32) * 0.7
+        start, step = (Tensor.constant(np.float32(number)) for number in (0, 1))
+        return shape(Expr(builder, builder.add(ops.Range(), start, stop.tensor, step))).tensor
+
+    graph = build(model, real(None))
+    optimized = optimize(graph, OptimizationLevel.BASIC, evaluate)
+    for length in (1, 10, 33):
+        inputs = [np.zeros(length, np.float32)]
+        assert_close(run(optimized, inputs), run(graph, inputs), 0)

@@ -18,6 +18,16 @@ _ARITHMETIC = {
     Function.MINIMUM: BinaryFunction.MINIMUM,
     Function.MAXIMUM: BinaryFunction.MAXIMUM,
 }
+_REAL_ARITHMETIC = {
+    Function.REAL_ADD: ops.Binary(BinaryFunction.ADD),
+    Function.REAL_SUBTRACT: ops.Binary(BinaryFunction.SUBTRACT),
+    Function.REAL_MULTIPLY: ops.Binary(BinaryFunction.MULTIPLY),
+    Function.REAL_DIVIDE: ops.Binary(BinaryFunction.DIVIDE),
+    Function.REAL_FLOOR: ops.Unary(ops.UnaryFunction.FLOOR),
+    Function.REAL_CEIL: ops.Unary(ops.UnaryFunction.CEIL),
+}
+#: The type that each converts to.
+_CONVERSIONS = {Function.TO_SINGLE: ElementType.FLOAT32, Function.TRUNCATE: ElementType.INT64}
 _TESTS = {Function.IS_ZERO: Comparison.EQUAL, Function.IS_NEGATIVE: Comparison.LESS}
 
 
@@ -113,11 +123,23 @@ class BuilderShapes(FollowedShapes):
             return builder.add(ops.Where(), self._truth(atom.operands[0]), *map(self.tensor, atom.operands[1:]))
         if atom.function is Function.BROADCAST:
             return self._broadcast(atom.operands)
+        if atom.function is Function.TO_REAL:
+            return builder.convert(self.tensor(atom.operands[0]), ElementType.FLOAT64)
+        if atom.function in _CONVERSIONS:
+            return builder.convert(self._real(atom.operands[0]), _CONVERSIONS[atom.function])
+        if atom.function in _REAL_ARITHMETIC:
+            return builder.add(_REAL_ARITHMETIC[atom.function], *map(self._real, atom.operands))
         operands = list(map(self.tensor, atom.operands))
         if atom.function is Function.FLOOR_DIVIDE and (is_zero := equal(atom.operands[1], 0)) != 0:
             # A selection may leave the quotient unused, so a divisor of 0 must not be an error.
             operands = [self.tensor(select(is_zero, *pair)) for pair in zip((0, 1), atom.operands, strict=True)]
         return builder.binary(_ARITHMETIC[atom.function], *operands)
+
+    def _real(self, bits: SymInt) -> Tensor:
+        """A scalar of float64."""
+        if isinstance(bits, int):
+            return Tensor.constant(np.int64(bits).view(np.float64))
+        return self._builder.convert(self.tensor(bits), ElementType.FLOAT64)
 
     def _truth(self, condition: SymInt) -> Tensor:
         test = condition.atom if isinstance(condition, Expression) else None

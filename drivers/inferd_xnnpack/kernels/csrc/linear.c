@@ -165,10 +165,12 @@ INLINE void multiply_rounded_tile(const job *work, size_t panel, size_t first_ro
 INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, block_kind kind) {
     const int height = kind == BYTES ? TILE_ROWS : NIBBLE_ROWS;
     const size_t tiles = divide_up(rows.count, height);
-    // Several tiles share the fetching of the next panel.
+    // Several tiles share the fetching of the next panel. Past the last one there may be no page, which is slow.
+    const size_t next_panel = panel + 1 < work->panels ? panel + 1 : 0;
+    const size_t ahead = tiles > 1 ? next_panel * work->panel_bytes : panel * work->panel_bytes + AHEAD_BYTES;
     cursor at = {
         .row_bytes = work->rounded.row_bytes,
-        .ahead = work->layer.weights + panel * work->panel_bytes + (tiles > 1 ? work->panel_bytes : AHEAD_BYTES),
+        .ahead = work->layer.weights + ahead,
         .ahead_step = divide_up(PANEL * sizeof(word), tiles),
     };
 #define TILES_OF(height) \

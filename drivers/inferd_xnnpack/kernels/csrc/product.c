@@ -21,6 +21,8 @@ typedef struct {
     size_t pixel, channel;  // of the first sum
     const char *ahead;  // it is fetched, and moves on by its step at each word
     size_t ahead_step;
+    // Fetching from a page that is not mapped walks the page tables each time, which in a virtual machine is slow.
+    const char *weights_end;
 } tile;
 
 INLINE ints first_total(tile at, int row, int vector, kind of) {
@@ -74,6 +76,10 @@ INLINE void multiply_integers(tile at, int rows, int vectors, kind of) {
 INLINE void multiply_rows(tile at, size_t rows, int vectors, kind of) {
 #define TILES_OF(height, condition) \
     for (; rows >= height && (condition); rows -= height) { \
+        if (at.ahead + at.words * at.ahead_step >= at.weights_end) { \
+            at.ahead = (const char *)at.weights; \
+            at.ahead_step = 0; \
+        } \
         of == FLOATS ? multiply_floats(at, height, vectors) : multiply_integers(at, height, vectors, of); \
         at.left += height * left_row_bytes(at.layer), at.sums += height * at.layer->sums_stride; \
         at.ahead += at.words * at.ahead_step, at.pixel += height; \
@@ -139,6 +145,7 @@ void multiply_panels(const layer *self, const char *weights, const char *left, f
                 .is_first = !done, .is_last = is_last, .finishes = is_last && product_finishes(self),
                 .pixel = rows.first, .channel = panel * PANEL,
                 .ahead = (const char *)(piece + count * PANEL_VECTORS), .ahead_step = step,
+                .weights_end = self->weights + matrix_count(self) * self->weights_bytes,
             };
             if (of_bytes) multiply_piece(at, rows.count, vectors, QUADS);
             else if (self->element_bytes == 2) multiply_piece(at, rows.count, vectors, PAIRS);
