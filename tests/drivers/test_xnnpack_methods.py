@@ -177,6 +177,16 @@ def test_a_layer_of_several_blocks(size, taken, made, threads):
     )
 
 
+@pytest.mark.parametrize(("taps", "dilation", "taken", "made"), [(3, 1, 5, 17), (4, 2, 16, 3), (7, 12, 33, 32)])
+@pytest.mark.parametrize("length", [1, 30, 501])
+def test_a_kernel_that_is_one_line(taps, dilation, taken, made, length):
+    op = ops.Conv(ops.Window(dilations=(1, dilation), padding=((0, 0), (2, taps * dilation))), activation=(-9, 9))
+    weights = Tensor.constant(constant(made, 1, taps, taken).value / taken)
+    graph = build(lambda builder, x: builder.add(op, x, weights, constant(made)), real(2, 2, length, taken))
+    assert Method.WINOGRAD_LINE in methods_of(graph)
+    check_every_method(graph, threads=2)
+
+
 @st.composite
 def chains(draw):
     """A depthwise convolution of any geometry, with a layer before it, after it, or both."""

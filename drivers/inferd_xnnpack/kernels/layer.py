@@ -43,6 +43,7 @@ def _fields(assembly: Assembly, layer: FusedLayer, method: Method, unstored: Col
         "weights": weights,
         "weights_bytes": weights.nbytes // matrix_count(method),
         "tile": method.tile,
+        "is_line": method is Method.WINOGRAD_LINE,
         "element_bytes": method.element_bytes,
         "has_weight_zeros": method is Method.IM2COL_INT8 and bool(signed_zero_points(layer.weights).any()),
         "reads_in_place": is_pointwise and method.element_bytes == _FLOAT_BYTES and not x.quantization,

@@ -13,12 +13,13 @@ from inferd_xnnpack.lowering.weights import steps_of
 from inferd_xnnpack.native import native
 from inferd_xnnpack.packing import WeightsCache
 
-#: By tile. With infinity, these are the points of `csrc/winograd.c`.
+#: By tile. With infinity, these are the points of `csrc/winograd.h`.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 def matrix_count(method: Method) -> int:
-    return (method.tile + 2) ** 2 if method.tile else 1
+    axes = 1 if method is Method.WINOGRAD_LINE else 2
+    return int((method.tile + 2) ** axes) if method.tile else 1
 
 
 def packed_for(method: Method, layer: FusedLayer, cache: WeightsCache) -> Array:
@@ -55,6 +56,8 @@ def _panels(weights: Array, width: int, method: Method) -> Array:
     run = 4 // method.element_bytes
     if not method.tile:
         return _in_panels(weights, width, run)
+    if method is Method.WINOGRAD_LINE:
+        return readable(np.stack([_in_panels(matrix, width, run) for matrix in _transformed_line(weights)]))
     panels, runs = -(-len(weights) // width), -(-weights.shape[-1] // run)
     packed = allocate((matrix_count(method), panels, runs, width, run), weights.dtype)
     for target, matrix in zip(packed, _transformed(weights, method.tile), strict=True):
@@ -69,11 +72,24 @@ def _in_panels(weights: Array, width: int, run: int) -> Array:
     return readable(rows.reshape(len(rows) // width, width, -1, run).swapaxes(1, 2).copy())
 
 
-def _transformed(weights: Array, tile: int) -> Iterator[Array]:
-    """One matrix of [output channels, input channels] for each position of a tile, a column at a time."""
+def _transform(tile: int) -> Array:
+    """From three taps to the positions of a tile."""
     points = _POINTS[tile]
     finite = [np.array([1, p, p * p]) / math.prod(p - other for other in points if other != p) for p in points]
-    transform, taps = np.array([*finite, [0, 0, 1]]), np.moveaxis(weights, 0, 2).astype(np.float64)
+    return np.array([*finite, [0, 0, 1]])
+
+
+def _transformed_line(weights: Array) -> Array:
+    """One matrix of [output channels, groups of three taps, input channels] for each position of a tile."""
+    taps = np.pad(weights[:, 0], [(0, 0), (0, -weights.shape[2] % 3), (0, 0)])
+    groups = taps.reshape(len(taps), -1, 3, taps.shape[-1])
+    with np.errstate(all="ignore"):
+        return np.asarray(np.einsum("pt,ogti->pogi", _transform(4), groups), weights.dtype)
+
+
+def _transformed(weights: Array, tile: int) -> Iterator[Array]:
+    """One matrix of [output channels, input channels] for each position of a tile, a column at a time."""
+    transform, taps = _transform(tile), np.moveaxis(weights, 0, 2).astype(np.float64)
     if weights.dtype.kind == "i":
         transform *= 2  # it has halves, and this keeps the weights whole
     with np.errstate(all="ignore"):

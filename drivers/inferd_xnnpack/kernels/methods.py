@@ -29,6 +29,8 @@ class Method(enum.StrEnum):
     IM2COL_INT8 = "im2col-int8"
     WINOGRAD_2 = "winograd-2x2"
     WINOGRAD_4 = "winograd-4x4"
+    #: For a kernel that is one line of any length and dilation.
+    WINOGRAD_LINE = "winograd-1x4"
     #: For a quantised layer, in integers and therefore exact.
     WINOGRAD_2_INT16 = "winograd-2x2-int16"
     #: Our own depthwise convolution.
@@ -42,7 +44,8 @@ class Method(enum.StrEnum):
     @property
     def tile(self) -> int:
         """The outputs each way that Winograd's method makes at once, or 0."""
-        return {Method.WINOGRAD_2: 2, Method.WINOGRAD_2_INT16: 2, Method.WINOGRAD_4: 4}.get(self, 0)
+        tiles = {Method.WINOGRAD_2: 2, Method.WINOGRAD_2_INT16: 2, Method.WINOGRAD_4: 4, Method.WINOGRAD_LINE: 4}
+        return tiles.get(self, 0)
 
 
 def possible_methods(layer: FusedLayer) -> list[Method]:
@@ -69,6 +72,8 @@ def possible_methods(layer: FusedLayer) -> list[Method]:
         # Sums of whole floats must come out whole, and these would not.
         if not grid:
             methods += [Method.WINOGRAD_2, Method.WINOGRAD_4]
+    if isinstance(op, ops.Conv) and shape[1] == 1 and shape[2] >= 3 and not grid and not layer.is_quantized:
+        methods += [Method.WINOGRAD_LINE] * (op.window.strides == (1, 1) and op.window.padding[0] == (0, 0))
     return methods
 
 

@@ -39,6 +39,7 @@ static void choose_blocks(layer *self, size_t row_bytes, bool by_lines) {
 static size_t left_stride_of(const layer *self) {
     const size_t vector = LANES * sizeof(float) / self->element_bytes;
     if (self->reads_in_place) return depth_of(self);
+    if (self->is_line) return padded(matrix_depth(self) + vector - 1, LANES);
     if (self->tile) return padded(self->channels, vector);
     if (self->element_bytes == 1) return padded(depth_of(self) + vector - 1 + sizeof(row_terms), vector);
     return padded(depth_of(self) + vector - 1, LANES);
@@ -51,6 +52,7 @@ void plan_blocks(layer *self, size_t threads, bool by_lines) {
     const size_t tile = greatest(self->tile, 1);
     self->threads = threads;
     self->rows = self->images * divide_up(self->y.output_size, tile) * divide_up(self->x.output_size, tile);
+    if (self->is_line) self->rows = self->images * self->y.output_size * tiles_in_line(self);
     self->left_stride = left_stride_of(self);
     self->sums_stride = padded(self->epilogue.channels, LANES);
     const size_t left = left_row_bytes(self);

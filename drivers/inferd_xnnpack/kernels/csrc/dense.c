@@ -21,7 +21,10 @@ static void gather(void *context, size_t thread, size_t task) {
     const layer *self = work->layer;
     span part = share_of(work->rows.count, work->tasks, task);
     char *left = work->left + part.first * left_row_bytes(self);
-    (self->tile ? gather_tiles : gather_patches)(self, (span){work->rows.first + part.first, part.count}, left);
+    const span rows = {work->rows.first + part.first, part.count};
+    if (self->is_line) gather_line_tiles(self, rows, left);
+    else if (self->tile) gather_tiles(self, rows, left);
+    else gather_patches(self, rows, left);
 }
 
 // A task has some of the panels of all the matrices.
@@ -46,7 +49,8 @@ static void scatter(void *context, size_t thread, size_t task) {
     const layer *self = work->layer;
     span part = share_of(work->rows.count, work->tasks, task), rows = {work->rows.first + part.first, part.count};
     const char *sums = work->sums + part.first * self->sums_stride * sizeof(float);
-    if (self->tile) scatter_tiles(self, rows, sums, (float *)scratch_of(self, thread));
+    if (self->is_line) scatter_line_tiles(self, rows, sums);
+    else if (self->tile) scatter_tiles(self, rows, sums, (float *)scratch_of(self, thread));
     else finish_pixels(&self->epilogue, (const float *)sums, self->sums_stride, rows);
 }
 

@@ -145,6 +145,7 @@ typedef struct layer {
     // These are for a dense one. A row of its left matrix is a patch of the input, or else a Winograd tile of `tile`
     // outputs each way, which has one matrix for each of its positions.
     size_t tile;
+    bool is_line;  // whether the kernel and the tiles are one pixel high
     size_t weights_bytes;  // of one matrix
     // Of the left matrix and the weights: 4 for floats, 2 or 1 for integers.
     size_t element_bytes;

@@ -63,7 +63,19 @@ INLINE size_t tap_position(const axis *along, size_t output, size_t tap) {
 INLINE size_t depth_of(const layer *self) { return self->y.kernel * self->x.kernel * self->channels; }
 INLINE size_t left_row_bytes(const layer *self) { return self->left_stride * self->element_bytes; }
 
-INLINE size_t matrix_count(const layer *self) { return self->tile ? (self->tile + 2) * (self->tile + 2) : 1; }
+INLINE size_t matrix_count(const layer *self) {
+    return self->tile ? (self->tile + 2) * (self->is_line ? 1 : self->tile + 2) : 1;
+}
+
+// The length of a row of a left matrix.
+INLINE size_t matrix_depth(const layer *self) {
+    return self->tile ? self->channels * (self->is_line ? divide_up(self->x.kernel, 3) : 1) : depth_of(self);
+}
+
+INLINE size_t tiles_in_line(const layer *self) {
+    return divide_up(self->x.output_size, self->tile * self->x.dilation) * self->x.dilation;
+}
+
 INLINE size_t spare_bytes(const layer *self) { return self->tile * self->tile * self->sums_stride * sizeof(float); }
 
 // At the end of a left row of bytes: the byte that stands for 0, and the sum of the row.
@@ -84,6 +96,8 @@ void plan_blocks(layer *, size_t threads, bool by_lines);
 void run_dense_rows(const layer *, size_t thread, span rows);
 void gather_patches(const layer *, span rows, char *left);
 void gather_tiles(const layer *, span rows, char *left);
+void gather_line_tiles(const layer *, span rows, char *left);
+void scatter_line_tiles(const layer *, span rows, const char *sums);
 // `spare` has room for the sums of one tile.
 void scatter_tiles(const layer *, span rows, const char *sums, float *spare);
 void multiply_panels(const layer *, const char *weights, const char *left, float *sums, span rows, span panels);

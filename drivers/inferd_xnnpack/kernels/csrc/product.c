@@ -128,7 +128,7 @@ static void multiply_row(const layer *self, const char *weights, const char *lef
 
 void multiply_panels(const layer *self, const char *weights, const char *left, float *sums, span rows, span panels) {
     const bool of_bytes = HAS_QUADS && self->element_bytes == 1;
-    const size_t words = divide_up((self->tile ? self->channels : depth_of(self)) * self->element_bytes, 4);
+    const size_t words = divide_up(matrix_depth(self) * self->element_bytes, 4);
     if (rows.count == 1 && self->element_bytes == sizeof(float))
         return multiply_row(self, weights, left, sums, rows.first, panels, words);
     const size_t most = divide_up(words, divide_up(words, PIECE_WORDS)), terms = of_bytes ? 2 : 0;

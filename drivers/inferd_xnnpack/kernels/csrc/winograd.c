@@ -1,47 +1,8 @@
-// Winograd's transforms of inputs and of sums, for a 3x3 kernel and tiles of 2x2 or 4x4 outputs.
-//
-// Positions stand for the points 0, 1, -1 and infinity, or 0, A, -A, B, -B and infinity; `matrices.py` transforms the
-// weights to match. These points lose about a quarter as much to rounding as 1 and 2 would.
+// Winograd's method for a 3x3 kernel, with tiles of 2x2 or 4x4 outputs.
 //
 // A quantised layer has tiles of 2x2 and is exact: its transformed inputs are 16-bit integers, and so are its weights,
 // which are doubled along each axis.
-#include "kernels.h"
-
-#define A 0.625f
-#define B 1.5f
-enum { MOST = 6 };
-
-INLINE void transform_input(const floats *d, floats *out, int tile) {
-    if (tile == 2) {
-        out[0] = d[2] - d[0], out[1] = d[2] + d[1], out[2] = d[2] - d[1], out[3] = d[3] - d[1];
-        return;
-    }
-    floats even_a = d[4] - B * B * d[2], odd_a = d[3] - B * B * d[1];
-    floats even_b = d[4] - A * A * d[2], odd_b = d[3] - A * A * d[1];
-    out[0] = even_a - A * A * (d[2] - B * B * d[0]);
-    out[1] = even_a + A * odd_a, out[2] = even_a - A * odd_a;
-    out[3] = even_b + B * odd_b, out[4] = even_b - B * odd_b;
-    out[5] = d[5] - B * B * d[3] - A * A * odd_a;
-}
-
-// The vectors of a quantised layer hold int32.
-INLINE void transform_sums(const floats *m, floats *out, int tile, bool is_bytes) {
-    if (is_bytes) {
-        out[0] = (floats)(((ints)m[0] + (ints)m[1] + (ints)m[2]) >> 1);
-        out[1] = (floats)(((ints)m[1] - (ints)m[2] + (ints)m[3]) >> 1);
-        return;
-    }
-    floats even_a = m[1] + m[2], odd_a = m[1] - m[2];
-    if (tile == 2) {
-        out[0] = m[0] + even_a, out[1] = odd_a + m[3];
-        return;
-    }
-    floats even_b = m[3] + m[4], odd_b = m[3] - m[4];
-    out[0] = m[0] + even_a + even_b;
-    out[1] = A * odd_a + B * odd_b;
-    out[2] = A * A * even_a + B * B * even_b;
-    out[3] = A * A * A * odd_a + B * B * B * odd_b + m[5];
-}
+#include "winograd.h"
 
 typedef struct { size_t image, y, x; } corner;
 
@@ -62,7 +23,7 @@ INLINE void gather_float_tile(const layer *self, window at, char *left, int tile
     const float *input = self->input.data;
     const size_t channels = self->channels, height = self->y.size, width = self->x.size, step = self->left_bytes;
     for (size_t channel = 0; channel < channels; channel += LANES) {
-        floats across[MOST][MOST], line[MOST], out[MOST];
+        floats across[MAX_POSITIONS][MAX_POSITIONS], line[MAX_POSITIONS], out[MAX_POSITIONS];
         UNROLLED (int y = 0; y < tile + 2; y++) {
             UNROLLED (int x = 0; x < tile + 2; x++)
                 line[x] = is_inside || (at.top + y < height && at.first + x < width)
@@ -130,7 +91,7 @@ INLINE void scatter(const layer *self, span rows, const char *sums, float *spare
     const size_t height = self->y.output_size, width = self->x.output_size;
     for (size_t row = 0; row < rows.count; row++, sums += stride * sizeof(float)) {
         for (size_t channel = 0; channel < channels; channel += LANES) {
-            floats down[MOST][MOST], line[MOST], out[MOST];
+            floats down[MAX_POSITIONS][MAX_POSITIONS], line[MAX_POSITIONS], out[MAX_POSITIONS];
             const char *from = sums + channel * sizeof(float);
             UNROLLED (int x = 0; x < tile + 2; x++) {
                 UNROLLED (int y = 0; y < tile + 2; y++, from += step) line[y] = load((const float *)from);

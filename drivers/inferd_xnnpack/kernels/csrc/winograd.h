@@ -1,0 +1,43 @@
+// Winograd's transforms of inputs and of sums along one axis, for three taps and tiles of 2 or 4 outputs.
+//
+// Positions stand for the points 0, 1, -1 and infinity, or 0, A, -A, B, -B and infinity; `matrices.py` transforms the
+// weights to match. These points lose about a quarter as much to rounding as 1 and 2 would.
+#pragma once
+
+#include "kernels.h"
+
+#define A 0.625f
+#define B 1.5f
+enum { MAX_POSITIONS = 6 };
+
+INLINE void transform_input(const floats *d, floats *out, int tile) {
+    if (tile == 2) {
+        out[0] = d[2] - d[0], out[1] = d[2] + d[1], out[2] = d[2] - d[1], out[3] = d[3] - d[1];
+        return;
+    }
+    floats even_a = d[4] - B * B * d[2], odd_a = d[3] - B * B * d[1];
+    floats even_b = d[4] - A * A * d[2], odd_b = d[3] - A * A * d[1];
+    out[0] = even_a - A * A * (d[2] - B * B * d[0]);
+    out[1] = even_a + A * odd_a, out[2] = even_a - A * odd_a;
+    out[3] = even_b + B * odd_b, out[4] = even_b - B * odd_b;
+    out[5] = d[5] - B * B * d[3] - A * A * odd_a;
+}
+
+// The vectors of a quantised layer hold int32.
+INLINE void transform_sums(const floats *m, floats *out, int tile, bool is_bytes) {
+    if (is_bytes) {
+        out[0] = (floats)(((ints)m[0] + (ints)m[1] + (ints)m[2]) >> 1);
+        out[1] = (floats)(((ints)m[1] - (ints)m[2] + (ints)m[3]) >> 1);
+        return;
+    }
+    floats even_a = m[1] + m[2], odd_a = m[1] - m[2];
+    if (tile == 2) {
+        out[0] = m[0] + even_a, out[1] = odd_a + m[3];
+        return;
+    }
+    floats even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    out[0] = m[0] + even_a + even_b;
+    out[1] = A * odd_a + B * odd_b;
+    out[2] = A * A * even_a + B * B * even_b;
+    out[3] = A * A * A * odd_a + B * B * B * odd_b + m[5];
+}
