@@ -30,6 +30,9 @@ INT8 = (
     "onnx_yunet_qdq_int8",
 )
 INT4 = ("pte_encoder_8da4w", "pte_v16_encoder_dq4")
+KERNEL_TESTS = [
+    f"tests/drivers/test_xnnpack_{name}.py" for name in ("linear", "attention", "formulas", "movement", "signals")
+]
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +67,11 @@ def test_a_sample_of_the_driver_tests(arm, processor):
     assert passed(arm, processor, *files, "-k", "not opencl and not any_layer and not blocks", share=9) > 50
 
 
+@pytest.mark.parametrize(("processor", "variant"), [("cortex-a53", "base"), ("cortex-a76", "dotprod")])
+def test_a_sample_of_the_tests_of_our_own_kernels(arm, processor, variant):
+    assert passed(arm, processor, *KERNEL_TESTS, "-k", variant, share=7) > 40
+
+
 @on_each_processor
 def test_unsigned_layers_round_as_xnnpack_does_there(arm, processor):
     selected = "base and (each_kernel or (ties and uint8))"
@@ -76,6 +84,7 @@ def test_all_driver_tests(arm, processor):
     files = [
         f"tests/drivers/test_{name}.py" for name in ("cases", "not_finite", "reference", "xnnpack", "xnnpack_methods")
     ]
+    files += [*KERNEL_TESTS, "tests/drivers/test_xnnpack_resizing.py"]
     assert passed(arm, processor, *files, "-k", "not opencl") > 700
 
 

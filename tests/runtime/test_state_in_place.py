@@ -156,6 +156,12 @@ def test_sequences_and_methods_take_turns(pair):
     assert all(state["h"].base is buffer for (state, _), buffer in zip(sequences, buffers, strict=True))
 
 
+@pytest.mark.parametrize("given", [np.zeros((1, 2, ROWS, 3), np.int8), np.zeros((1, 1, ROWS, 3), np.float32)])
+def test_state_of_another_type_or_shape_is_never_run(pair, given):
+    with pytest.raises(OperandError, match="the sequence's state does not fit the model: input 'h': expected"):
+        pair.ours.run("forward", pair.request(0), {"h": given})
+
+
 def scatter_into(builder, table, at, x):
     return builder.add(ops.ScatterNd(), table, builder.reshape(at, [1]), x)
 

@@ -15,7 +15,7 @@ from inferd.planning.footprint import activation_bytes, weight_bytes
 from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
-from inferd.runtime.initial_state import state_before
+from inferd.runtime.initial_state import check_state, state_before, variables_of
 from inferd.runtime.preparations import Observer, Shared
 from inferd.runtime.rejections import SizeRules
 from inferd.runtime.steps import PlanRunner
@@ -53,6 +53,9 @@ class Executor:
         self.warm_shapes: dict[str, Shapes] = {}
         self._model, self._settings = model, settings
         self._size_rules: dict[str, SizeRules] = {}
+        self._variables = {
+            name: variables_of(self.description.methods[name], plan.inputs) for name, plan in model.plans.items()
+        }
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
         self._shared = Shared(drivers, self.host, settings.max_shapes, observer)
         self._runners = {
@@ -88,6 +91,9 @@ class Executor:
         signature = self.description.methods[method]
         for port, value in zip(signature.inputs, inputs, strict=True):
             port.check(value)
+        for port in self._variables[method]:
+            if state and port.name in state:
+                check_state(port, state[port.name])
         self._shared.seconds = defaultdict(float)
         self._shared.writers.clear()
         try:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from inferd.graph import Array, OperandError
-from inferd.graph.model import Signature
+from inferd.graph import Array, OperandError, Tensor
+from inferd.graph.model import Port, Signature
 
 
 def state_before(
@@ -20,8 +20,18 @@ def state_before(
         port = kept.port
         if port.name not in state:
             values[port.name] = np.full(kept.first_shape([x.shape for x in inputs]), port.zero_point, port.dtype.numpy)
-        try:
-            port.check(values[port.name])
-        except OperandError as error:
-            raise OperandError(f"the sequence's state does not fit the model: {error}") from None
+        check_state(port, values[port.name])
     return [values[name] for name in signature.state]
+
+
+def variables_of(signature: Signature, inputs: Sequence[Tensor]) -> list[Port]:
+    """The state that the model's file declares. `inputs` are those of the method's graph."""
+    count = len(signature.state) - len(signature.kept)
+    return [*map(Port.of, signature.state[:count], inputs[len(signature.inputs) :])]
+
+
+def check_state(port: Port, value: Array) -> None:
+    try:
+        port.check(value)
+    except OperandError as error:
+        raise OperandError(f"the sequence's state does not fit the model: {error}") from None
