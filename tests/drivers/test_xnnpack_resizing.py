@@ -208,6 +208,17 @@ def test_each_method_of_a_layer(window, shape, monkeypatch):
 
 
 @pytest.mark.usefixtures("each_build")
+@pytest.mark.parametrize(("taps", "dilation"), [(3, 1), (5, 3), (11, 2)])
+@pytest.mark.parametrize("fit", [Fit.FLOOR, Fit.SAME])
+def test_a_kernel_that_is_one_line(fit, taps, dilation, monkeypatch):
+    op = ops.Conv(Window(dilations=(1, dilation), fit=fit))
+    monkeypatch.setattr(Chooser, "method", lambda self, layer: Method.WINOGRAD_LINE)
+    graph = graph_of(op, real(None, None, None, 5), constant(19, 1, taps, 5), constant(19))
+    program = check_sizes(graph, [(1, 1, 21), (2, 3, 300), (0, 1, 30), (1, 1, 22), (1, 2, 1001)], 1e-5, threads=2)
+    assert Method.WINOGRAD_LINE in [stage.method for stage in program.stages]
+
+
+@pytest.mark.usefixtures("each_build")
 @pytest.mark.parametrize(("has_before", "has_after"), [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("strides", [(1, 1), (2, 2)])
 def test_chains(strides, has_before, has_after, monkeypatch):
