@@ -28,6 +28,7 @@ class Program(Executable):
         self._pool = assembly.resources.pool
         self._host = host
         self._arena = arena
+        self._arena_pointer: Any = None
         self._ports = Arena()
         self._journal = Arena()
         self._kept = [(state.input, state.output, state.axis) for state in assembly.kept]
@@ -80,21 +81,23 @@ class Program(Executable):
 
     def _take(self, inputs: Sequence[Array]) -> dict[int, Array]:
         """Tells the program where the inputs are. Returns the arrays that it will read, which it leaves as they are."""
-        read = self._staged.copy()
+        read = self._staged
         for at, room in self._staged.items():
-            value, address = inputs[at], self._null
-            is_large = room.nbytes >= _MIN_BYTES_IN_PLACE
-            if is_large and is_readable(value) and not np.may_share_memory(value, self._ports.memory):
-                read[at] = value
-                address = library().pointer(value)
+            value = inputs[at]
+            if room.nbytes < _MIN_BYTES_IN_PLACE:
+                room[...] = value
+            elif is_readable(value) and not np.may_share_memory(value, self._ports.memory):
+                read = read | {at: value}
+                self._linked.inputs[at].buffer.address = library().pointer(value)
             else:
                 room[...] = value
-            self._linked.inputs[at].buffer.address = address
+                self._linked.inputs[at].buffer.address = self._null
         return read
 
     def _ready(self) -> Any:
         """Another program may have moved the arena."""
-        self._c.regions[Region.ARENA] = self._arena.pointer
+        if self._arena_pointer is not self._arena.pointer:
+            self._c.regions[Region.ARENA] = self._arena_pointer = self._arena.pointer
         self._pool.use(self._host.threads)
         return self._c
 
@@ -147,6 +150,8 @@ class Program(Executable):
         self._c.regions[Region.PORTS] = self._ports.pointer
         self._c.environment.journal = self._journal.pointer
         self._staged = {at: self._array_of(self._linked.inputs[at]) for at in self._read}
+        for at in self._read:
+            self._linked.inputs[at].buffer.address = self._null
         self._outputs = [*map(self._array_of, self._linked.outputs)]
         self._sizes = sizes
 
