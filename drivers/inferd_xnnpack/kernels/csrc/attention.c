@@ -76,7 +76,8 @@ static void take_powers(const attention *self, panel *at, floats *scores, span k
             floats score = scores[i * PANEL_VECTORS + vector];
             unusual |= is_unusual(score);
             if (self->mask.data) score = masked(self, score, mask_at(self, at->rows + vector * LANES, key), &unusual);
-            if (self->stops.data) score = pick((at->starts[vector] <= key) & (key < at->stops[vector]), score, splat(-INFINITE));
+            const ints is_seen = (at->starts[vector] <= key) & (key < at->stops[vector]);
+            if (self->stops.data) score = pick(is_seen, score, splat(-INFINITE));
             largest = larger(largest, score);
             scores[i * PANEL_VECTORS + vector] = score;
         }
@@ -95,12 +96,14 @@ static void take_powers(const attention *self, panel *at, floats *scores, span k
 static span begin_panel(const attention *self, panel *at, size_t entry, span rows, float *queries) {
     int32_t first = INT32_MAX, end = 0;
     for (size_t lane = 0; lane < PANEL; lane++) {
-        const row own = at->rows[lane] = lane < rows.count ? row_at(self, entry, rows.first + lane) : at->rows[lane - 1];
+        const row own = lane < rows.count ? row_at(self, entry, rows.first + lane) : at->rows[lane - 1];
+        at->rows[lane] = own;
         at->starts[lane / LANES][lane % LANES] = own.start;
         at->stops[lane / LANES][lane % LANES] = own.stop;
         first = least(first, own.start);
         end = greatest(end, own.stop);
-        for (size_t i = 0; i < self->width; i++) queries[i * PANEL + lane] = own.query[(int64_t)i * ACROSS(queries)] * self->scale;
+        for (size_t i = 0; i < self->width; i++)
+            queries[i * PANEL + lane] = own.query[(int64_t)i * ACROSS(queries)] * self->scale;
     }
     at->unusual = (ints){0};
     for (int vector = 0; vector < PANEL_VECTORS; vector++) {
@@ -128,7 +131,10 @@ static bool attend_by_panel(const attention *self, size_t entry, span rows, floa
     }
     for (int vector = 0; vector < PANEL_VECTORS; vector++) {
         const floats factor = share_of_total(self, at.totals[vector]);
-        for (size_t i = 0; i < self->value_width; i++) at.unusual |= is_unusual(mixed[i * PANEL_VECTORS + vector] *= factor);
+        for (size_t i = 0; i < self->value_width; i++) {
+            mixed[i * PANEL_VECTORS + vector] *= factor;
+            at.unusual |= is_unusual(mixed[i * PANEL_VECTORS + vector]);
+        }
     }
     for (size_t lane = 0; lane < rows.count; lane++)
         for (size_t i = 0; i < self->value_width; i++)
@@ -143,8 +149,8 @@ INLINE void score_keys(const attention *self, const float *query, const float *k
     UNROLLED (int key = 0; key < count; key++) scores[key] = total_of(totals[key]) * self->scale;
 }
 
-INLINE ints mix_values(
-    const attention *self, const float *powers, size_t count, const float *values, floats factor, float *to, int vectors) {
+INLINE ints mix_values(const attention *self, const float *powers, size_t count, const float *values, floats factor,
+                       float *to, int vectors) {
     floats totals[2 * GROUP] = {0};
     ints unusual = {0};
     for (size_t key = 0; key < count; key++, values += DOWN(values))
@@ -162,7 +168,8 @@ static bool attend_by_row(const attention *self, size_t entry, size_t index, flo
     const float *keys = (float *)self->keys.data + ENTRY(keys) + own.start * DOWN(keys);
     const float *values = (float *)self->values.data + ENTRY(values) + own.start * DOWN(values);
     int64_t key = 0;
-    for (; key + GROUP <= (int64_t)count; key += GROUP) score_keys(self, own.query, keys + key * DOWN(keys), scores + key, GROUP);
+    for (; key + GROUP <= (int64_t)count; key += GROUP)
+        score_keys(self, own.query, keys + key * DOWN(keys), scores + key, GROUP);
     for (; key < (int64_t)count; key++) score_keys(self, own.query, keys + key * DOWN(keys), scores + key, 1);
 
     floats largest = splat(-INFINITE), total = splat(0);
@@ -179,7 +186,8 @@ static bool attend_by_row(const attention *self, size_t entry, size_t index, flo
         store(scores + i, score);
     }
     const floats pivot = pivot_of(splat(largest_of(largest)));
-    for (floats *each = (floats *)scores; each < (floats *)(scores + count); each++) total += *each = small_exp(*each - pivot);
+    for (floats *each = (floats *)scores; each < (floats *)(scores + count); each++)
+        total += *each = small_exp(*each - pivot);
 
     const floats factor = share_of_total(self, splat(total_of(total)));
     size_t i = 0;
@@ -204,7 +212,8 @@ static void run_unit(void *context, size_t thread, size_t index) {
     void *scratch = work->scratch + thread * thread_bytes(self);
     const size_t entry = index / work->units, unit = work->units - 1 - index % work->units;
     const span rows = {unit * PANEL, least(PANEL, self->group_size * self->query_count - unit * PANEL)};
-    const bool is_right = work->by_panels ? attend_by_panel(self, entry, rows, scratch) : attend_by_row(self, entry, unit, scratch);
+    const bool is_right =
+        work->by_panels ? attend_by_panel(self, entry, rows, scratch) : attend_by_row(self, entry, unit, scratch);
     if (!is_right) __atomic_store_n(&work->declines, true, __ATOMIC_RELAXED);
 }
 

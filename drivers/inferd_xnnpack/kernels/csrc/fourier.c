@@ -59,7 +59,8 @@ INLINE void run_pass(circle on, const complex *from, complex *to, size_t stride,
             for (size_t j = 1; j < radix; j++) in[j] = from[first + i + j * part];
             butterfly(in, out, radix, on);
             to[first * radix + i] = out[0];
-            for (size_t k = 1; k < radix; k++) to[first * radix + k * stride + i] = times(out[k], on.roots + on.step * first * k);
+            for (size_t k = 1; k < radix; k++)
+                to[first * radix + k * stride + i] = times(out[k], on.roots + on.step * first * k);
         }
 }
 
@@ -84,7 +85,8 @@ static complex *transform(circle on, complex *from, complex *to) {
 INLINE complex of_real_row(const fourier *self, const complex *halves, size_t frequency) {
     const size_t half = self->length / 2, at = frequency < half ? frequency : frequency - half;
     const complex own = halves[at], other = halves[at ? half - at : 0], mirrored = {other.real, -other.imaginary};
-    const complex twice = plus(plus(own, mirrored), times(times_minus_i(minus(own, mirrored)), self->roots + 2 * frequency));
+    const complex evens = plus(own, mirrored), odds = times_minus_i(minus(own, mirrored));
+    const complex twice = plus(evens, times(odds, self->roots + 2 * frequency));
     return (complex){0.5f * twice.real, 0.5f * twice.imaginary};
 }
 
@@ -99,7 +101,8 @@ static void run_rows(void *context, size_t thread, size_t task) {
     const span rows = {task * LANES, least(LANES, self.rows - task * LANES)};
     const float sign = self.is_inverse ? -1 : 1, factor = self.is_inverse ? 1.f / self.length : 1;
     const float *inputs[LANES];
-    for (size_t lane = 0; lane < LANES; lane++) inputs[lane] = self.input + (rows.first + least(lane, rows.count - 1)) * 2 * on.length;
+    for (size_t lane = 0; lane < LANES; lane++)
+        inputs[lane] = self.input + (rows.first + least(lane, rows.count - 1)) * 2 * on.length;
     for (size_t i = 0; i < on.length; i++) {
         float parts[2][LANES];
         UNROLLED (int lane = 0; lane < LANES; lane++) {

@@ -46,7 +46,13 @@ INLINE ints add_shorts(ints sums, shorts pairs) { return add_pairs(sums, (ints)p
 #define SETTLE(sum) __asm__("" : "+w"(sum))
 #endif
 
-typedef struct { const char *left; size_t row_bytes; const ints *weights; const char *ahead; size_t ahead_step; } cursor;
+typedef struct {
+    const char *left;
+    size_t row_bytes;
+    const ints *weights;
+    const char *ahead;  // it is fetched, and moves on by its step at each word
+    size_t ahead_step;
+} cursor;
 
 INLINE void next_word(cursor *at, size_t left_bytes) {
     for (size_t line = 0; line < PANEL * sizeof(word); line += LINE_BYTES) __builtin_prefetch(at->ahead + line, 0, 2);
@@ -126,7 +132,8 @@ INLINE void finish(const job *work, floats sums, size_t row, size_t channel) {
 // How the blocks of a layer are summed. Callers pass it as a constant.
 typedef enum { BYTES, SMALL_BYTES, NIBBLES, SHORT_NIBBLES } block_kind;
 
-INLINE void multiply_rounded_tile(const job *work, size_t panel, size_t first_row, cursor *at, block_kind kind, int rows) {
+INLINE void multiply_rounded_tile(
+    const job *work, size_t panel, size_t first_row, cursor *at, block_kind kind, int rows) {
     const floats *column_sums = (const floats *)(work->layer.weights + panel * work->panel_bytes);
     at->left = work->rounded.data + first_row * at->row_bytes;
     at->weights = (const ints *)(column_sums + PANEL_VECTORS);
@@ -159,7 +166,8 @@ INLINE void multiply_rounded_tile(const job *work, size_t panel, size_t first_ro
             }
         }
     }
-    for (int row = 0; row < rows; row++) EACH_VECTOR finish(work, totals[row][vector], first_row + row, panel * PANEL + vector * LANES);
+    for (int row = 0; row < rows; row++)
+        EACH_VECTOR finish(work, totals[row][vector], first_row + row, panel * PANEL + vector * LANES);
 }
 
 INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, block_kind kind) {
@@ -184,7 +192,9 @@ INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, bloc
 
 // Each kind has a function of its own, in which it has all registers.
 #define DEFINE_KIND(name, kind) \
-    __attribute__((noinline)) static void name(const job *work, size_t panel, span rows) { multiply_rounded_rows(work, panel, rows, kind); }
+    __attribute__((noinline)) static void name(const job *work, size_t panel, span rows) { \
+        multiply_rounded_rows(work, panel, rows, kind); \
+    }
 
 DEFINE_KIND(multiply_bytes, BYTES)
 DEFINE_KIND(multiply_small_bytes, SMALL_BYTES)
@@ -210,7 +220,8 @@ INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bo
         for (size_t i = 0; i < work->words; i++, words += PANEL_VECTORS, x += steps) {
             __builtin_prefetch((const char *)words + AHEAD_BYTES, 0, 2);
             UNROLLED (int step = 0; step < steps; step++)
-                EACH_VECTOR sums[step % 2][vector] += x[step] * decoded(words[vector], step, zeros[vector], has_nibbles);
+                EACH_VECTOR
+                    sums[step % 2][vector] += x[step] * decoded(words[vector], step, zeros[vector], has_nibbles);
         }
         EACH_VECTOR totals[vector] += (sums[0][vector] + sums[1][vector]) * scales_of(work, block, vector);
         block = (const char *)words;
@@ -233,7 +244,8 @@ INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats
                 const floats scales = scales_of(work, block, vector);
                 const ints zeros = zeros_of(work, block, vector);
                 UNROLLED (int step = 0; step < steps; step++)
-                    piece[(i + step) * PANEL_VECTORS + vector] = decoded(words[vector], step, zeros, has_nibbles) * scales;
+                    piece[(i + step) * PANEL_VECTORS + vector] =
+                        decoded(words[vector], step, zeros, has_nibbles) * scales;
             }
             if (++in_block < work->words) continue;
             in_block = 0;
@@ -289,7 +301,7 @@ int resize_quantized_linear(void *context, environment *shared) {
     const quantized_linear *self = context;
     const job work = job_of(self, NULL);
     if (self->grid != GRID_NONE) need_scratch(shared, self->rows * work.rounded.row_bytes);
-    else need_scratch(shared, greatest(shared->threads * SUMS_BYTES, padded(work.blocks * self->block * sizeof(float), LINE_BYTES)));
+    else need_scratch(shared, greatest(shared->threads * SUMS_BYTES, work.blocks * self->block * sizeof(float)));
     return 0;
 }
 
