@@ -52,7 +52,9 @@ def recogniser() -> Work:
 
 def piper() -> Work:
     """All ten sentences are timed, after a longer one."""
-    return _varied(PIPER, models.piper(), [*map(spoken, (*PHONEMES, f"{PHONEMES[-1]} {PHONEMES[0]}"))])
+    sentences = [*map(spoken, (*PHONEMES, f"{PHONEMES[-1]} {PHONEMES[0]}"))]
+    # The voice amplifies rounding: on these, ONNX Runtime differs from itself unoptimised by 5e-4 of the peak.
+    return _varied(PIPER, models.piper(), sentences, tolerance=5e-4)
 
 
 def stft() -> Work:
