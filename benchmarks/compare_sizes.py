@@ -134,7 +134,8 @@ def _compare_many_shapes(most_requests: int | None) -> None:
     print("|---|--:|--:|--:|--:|")
     with planned(work) as plan:
         for threads in THREADS:
-            sizes = (_memory_after(replace(plan, requests=requests), threads) for requests in (many[-1:], many))
+            # After a first request a worker drops the pages of its embedding table. The second one maps them again.
+            sizes = (_memory_after(replace(plan, requests=requests), threads) for requests in ([many[-1]] * 2, many))
             _print_row(INFERD, threads, *_memory_cells(*sizes))
 
 
