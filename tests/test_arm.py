@@ -56,7 +56,7 @@ def test_the_wheel_needs_no_newer_glibc_than_its_name_says(arm, tmp_path):
 
 
 @pytest.mark.parametrize(("processor", "variant"), [("cortex-a53", "base"), ("cortex-a76", "dotprod")])
-def test_the_helper_is_chosen_for_the_processor(arm, processor, variant):
+def test_the_build_is_chosen_for_the_processor(arm, processor, variant):
     code = "import platform, inferd_xnnpack.native as native; print(platform.machine(), native.widest_variant())"
     assert call(arm.program(processor), "-c", code).split() == ["aarch64", variant]
 

@@ -70,7 +70,8 @@ def test_a_profile_has_every_operation_once_with_its_work():
     view = json.loads(inferd(*arguments, "--json").stdout)
     assert sum(len(row["operations"]) for row in view["profile"]) == sum(step["operations"] for step in view["steps"])
     assert [row["macs"] for row in view["profile"] if row["macs"]] == [64 * 64, 64 * 10]
-    assert all(row["seconds"] > 0 for row in view["profile"])
+    # A reshape only gives a new view of its input.
+    assert [row["operations"] for row in view["profile"] if not row["seconds"]] == [["reshape"]]
     assert re.search(r"reference +arg_max +\[1\] +[\d.]+ +[\d.]+%", inferd(*arguments).stdout)
 
 

@@ -209,16 +209,16 @@ def test_a_fault_under_a_request_moves_the_model_and_fails_nothing(model, tmp_pa
 
 def test_exhausted_device_memory_moves_the_model_and_fails_nothing(models, tmp_path):
     nodes = [
-        helper.make_node("MatMul", ["x", "w"], ["wide"]),
+        helper.make_node("Conv", ["x", "w"], ["wide"]),
         helper.make_node("ReduceMax", ["wide"], ["y"], axes=[1]),
     ]
-    model = onnx_model(nodes, {"x": ["n", 1]}, ["y"], {"w": np.full((1, 2**16), 2, np.float32)})
+    model = onnx_model(nodes, {"x": ["n", 1, 1, 1]}, ["y"], {"w": np.full((2**16, 1, 1, 1), 2, np.float32)})
     put(models / "m.onnx", model.SerializeToString())
     with serving(
         models, tmp_path, *ORDERED, "drivers.opencl.device=Portable", environment={"POCL_MEMORY_LIMIT": "1"}
     ) as daemon:
         for rows, driver in ((2, "opencl"), (4100, "xnnpack")):  # just over that GiB
-            assert daemon.infer("m", request_of(*[3] * rows, shape=[rows, 1])).data == [6] * rows
+            assert daemon.infer("m", request_of(*[3] * rows, shape=[rows, 1, 1, 1])).data == [6] * rows
             assert drivers(daemon) == [driver]
         # Now that it is on the CPU it is tuned, which is no reason to trust the device again.
         daemon.logged("m: version 1 is tuned")
