@@ -69,7 +69,7 @@ def _pte(count: int) -> bytes:
 #: By what is shown: the file's suffix, and its content for a number of operators.
 LONG_MODELS: dict[str, tuple[str, Callable[[int], bytes]]] = {
     "ONNX, a chain of layers": (".onnx", lambda count: _onnx(_chain(count, "MatMul", "Tanh"))),
-    "ONNX, changing driver at every turn": (".onnx", lambda count: _onnx(_chain(count, "MatMul", "Sin"))),
+    "ONNX, changing driver at every turn": (".onnx", lambda count: _onnx(_chain(count, "MatMul", "Atan"))),
     "ONNX, a free batch and computed shapes": (
         ".onnx",
         lambda count: _onnx(_chain(count, "MatMul", "Tanh", "Shape", "Reshape"), "batch"),
