@@ -79,10 +79,10 @@ class Stager:
     def _fusion_at(self, node: Node, choose: Choices) -> tuple[Sequence[Node], _Add] | None:
         if isinstance(node.op, ops.LayerNorm | ops.RmsNorm) and kernel_for(node):
             nodes = self._fuser.norm_at(node)
-            return nodes, partial(add_norm, nodes=nodes)
+            return (nodes, partial(add_norm, nodes=nodes)) if len(nodes) > 1 else None
         if isinstance(node.op, ops.Fourier) and kernel_for(node):
             around, x = self._fuser.fourier_at(node)
-            return around, partial(add_fourier, nodes=around, transform=node, x=x)
+            return (around, partial(add_fourier, nodes=around, transform=node, x=x)) if len(around) > 1 else None
         is_linear, is_plain = is_quantized_linear(node), is_layer(node)
         if not (is_linear or is_plain):
             return None

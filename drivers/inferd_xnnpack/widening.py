@@ -28,11 +28,8 @@ def in_float32(node: Node) -> list[Node] | None:
     if isinstance(op, ops.FullyConnected | ops.Resize) and node.inputs[0].quantization and not table.refuse(node):
         return None
     narrow = [x for x in node.inputs[: 1 if is_layer else None] + node.outputs if _is_narrow(x)]
-    wide = {x: Tensor(ElementType.FLOAT32, x.shape) for x in narrow}
+    wide = {x: _as_float32(x) for x in narrow}
     inner = Node(op, tuple(wide.get(x, x) for x in node.inputs), (wide.get(node.output, node.output),), name=node.name)
-    if any(x.is_constant for x in narrow):
-        constants = {wide[x]: Tensor.constant(x.real_value().astype("f4")) for x in narrow if x.is_constant}
-        inner = Node(op, tuple(constants.get(x, x) for x in inner.inputs), inner.outputs, name=node.name)
     before = [Node(ops.Convert(), (x,), (wide[x],)) for x in wide if x is not node.output and not x.is_constant]
     after = [Node(ops.Convert(), inner.outputs, node.outputs)] if node.output in wide else []
     is_possible = has_own_kernel(inner) and not any(map(table.refuse, before + after))
@@ -41,3 +38,9 @@ def in_float32(node: Node) -> list[Node] | None:
 
 def _is_narrow(x: Tensor) -> bool:
     return x.dtype is not ElementType.FLOAT32 and can_store(x.encoding)
+
+
+def _as_float32(x: Tensor) -> Tensor:
+    if x.is_constant:
+        return Tensor.constant(x.real_value().astype(ElementType.FLOAT32.numpy))
+    return Tensor(ElementType.FLOAT32, x.shape)

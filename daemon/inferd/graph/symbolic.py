@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from inferd.graph import ops, sizes
+from inferd.graph.enums import ElementType
 from inferd.graph.graph import Graph, Node
 from inferd.graph.quantization import Array
 from inferd.graph.sizes import Atom, Expression, Symbol, SymInt
 from inferd.graph.symbolic_rules import Span, SymShape, shape_of_result, slice_spans, window_padding
 from inferd.graph.symbolic_values import values_of_constant, values_of_result
 from inferd.graph.tensor import Tensor
-
-_ANY_INT64 = (-(2**63), 2**63 - 1)
 
 
 class Condition(NamedTuple):
@@ -122,6 +121,6 @@ class SymbolicShapes:
 
     def _symbol(self, origin: Origin) -> Expression:
         name = f"s{len(self.origins)}"
-        symbol = Symbol(name, *_ANY_INT64) if origin.is_element else Symbol(name)
+        symbol = Symbol(name, *ElementType.INT64.limits) if origin.is_element else Symbol(name)
         self.origins[symbol] = origin
         return Expression.of(symbol)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from inferd.graph import ElementType, Node, Tensor, ops
-from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel, kernel_for
+from inferd_xnnpack.kernels.table import INDEX_TYPES, NIBBLE_TYPES, kernel, kernel_for
 from inferd_xnnpack.native import native
 from inferd_xnnpack.runtime.assembly import Assembly, element_type
 from inferd_xnnpack.runtime.stage import Fields, Stage, extents, strided
@@ -12,7 +12,6 @@ from inferd_xnnpack.runtime.views import View
 
 _KINDS = (ops.Unary, ops.Binary, ops.Compare, ops.Where, ops.Clamp, ops.Convert)
 _TYPES = (ElementType.FLOAT32, ElementType.BOOL, *INDEX_TYPES)
-_NIBBLES = (ElementType.INT4, ElementType.UINT4)
 _DIVISIONS = ("divide", "floor_divide", "modulo", "remainder")
 #: An operand whose neighbours lie further apart is transposed first, which uses the cache better.
 _MAX_STEP = 4
@@ -27,7 +26,7 @@ def _operation(node: Node) -> int | None:
 
 
 def _takes(op: ops.Operation, node: Node) -> bool:
-    readable = (*_TYPES, *_NIBBLES) if isinstance(op, ops.Convert) else _TYPES
+    readable = (*_TYPES, *NIBBLE_TYPES) if isinstance(op, ops.Convert) else _TYPES
     has_types = node.output.dtype in _TYPES and all(x.dtype in readable for x in node.inputs)
     return has_types and not any(x.quantization for x in node.tensors) and _operation(node) is not None
 

@@ -7,13 +7,12 @@ from inferd.graph import Array, ElementType, Node, Tensor, ops, sizes
 from inferd_xnnpack.kernels.epilogue import epilogue_of
 from inferd_xnnpack.kernels.fusion import FusedLayer
 from inferd_xnnpack.kernels.methods import Method
-from inferd_xnnpack.kernels.table import are_floats
+from inferd_xnnpack.kernels.table import NIBBLE_TYPES, are_floats
 from inferd_xnnpack.library import allocate
 from inferd_xnnpack.native import native
 from inferd_xnnpack.runtime.assembly import Assembly
 from inferd_xnnpack.runtime.stage import Stage
 
-_NIBBLES = (ElementType.INT4, ElementType.UINT4)
 _BYTES = (ElementType.INT8, ElementType.UINT8)
 #: So many products of two steps fit an int32.
 _MAX_BLOCK = 2**14
@@ -30,7 +29,7 @@ def is_quantized_linear(node: Node) -> bool:
         return False
     weights = node.inputs[1]
     grid = weights.quantization
-    if not (grid and weights.dtype in _NIBBLES + _BYTES and all(x.is_constant for x in node.inputs[1:])):
+    if not (grid and weights.dtype in NIBBLE_TYPES + _BYTES and all(x.is_constant for x in node.inputs[1:])):
         return False
     has_rows = grid.axis == 1 if grid.block_size else grid.axis in (None, 0)
     blocks = {grid.block_size, node.op.input_block} - {None, 0}
@@ -41,7 +40,7 @@ def add_quantized_linear(assembly: Assembly, layer: FusedLayer) -> None:
     op, weights = layer.op, layer.weights
     assert isinstance(op, ops.FullyConnected)
     block, columns = _block_of(op, weights), native().panel_columns()
-    has_nibbles = weights.dtype in _NIBBLES and block % 8 == 0
+    has_nibbles = weights.dtype in NIBBLE_TYPES and block % 8 == 0
     packed = assembly.resources.weights.packed(
         ("linear", columns, block, weights), lambda: _packed(weights, columns, block, has_nibbles)
     )

@@ -8,6 +8,7 @@ from inferd_xnnpack.runtime.assembly import Assembly
 
 #: As in `interface.h`.
 MAX_RANK = 8
+NIBBLE_TYPES = (ElementType.INT4, ElementType.UINT4)
 INDEX_TYPES = (ElementType.INT64, ElementType.INT32, ElementType.INT16, ElementType.INT8, ElementType.UINT8)
 
 #: Each takes the node's operation first, so that it can name its type.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from inferd.graph import SymInt, sizes
+from inferd.graph import ElementType, SymInt, sizes
 from inferd_xnnpack.native import native
 
-_INT64 = (-(2**63), 2**63 - 1)
+_LOWEST, _HIGHEST = ElementType.INT64.limits
 
 
 class UnboundSizeError(Exception):
@@ -64,5 +64,5 @@ class Registers:
         return self._of_calls[key]
 
     def _new(self, value: int) -> int:
-        self.initial.append(min(max(value, _INT64[0]), _INT64[1]))
+        self.initial.append(min(max(value, _LOWEST), _HIGHEST))
         return len(self.initial) - 1
