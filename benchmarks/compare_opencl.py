@@ -12,9 +12,9 @@ from unittest.mock import patch
 import numpy as np
 
 from exports import exported
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd.runtime.compiler import Compiler
 from inferd_opencl.api import cl
 from inferd_opencl.execution import Execution
 from peers import Arrays, Run

@@ -7,9 +7,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd.runtime.compiler import Compiler
 from long_models import LONG_MODELS
 
 _SIZES = (1_000, 10_000)

@@ -73,10 +73,10 @@ def _openvino(path: Path, threads: int) -> Run:
 
 def _inferd(path: Path, threads: int) -> Run:
     """The executor that a worker has once the model's lowerings have been measured."""
+    from inferd.compiler.compiler import Compiler
     from inferd.config import ModelSettings
     from inferd.files import ModelFiles
     from inferd.machine.cpus import read_topology
-    from inferd.runtime.compiler import Compiler
 
     compiler = Compiler(ModelFiles(path), ModelSettings(options={"xnnpack": {"threads": threads}}))
     method = compiler.plan(list(compiler.drivers)).description.method(None)

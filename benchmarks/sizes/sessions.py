@@ -16,7 +16,7 @@ from sizes.work import EXECUTORCH, GENAI, ONNX_RUNTIME, Request, Work
 
 Answer = NDArray[Any]
 #: The longest sequence of any work. onnxruntime-genai would otherwise allocate its caches for 8,192 tokens.
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 
 
 class Session:
@@ -36,9 +36,9 @@ def _settings(work: Work) -> Any:
 
 def write_plan(work: Work, path: Path) -> None:
     """The tuned plan that a daemon's compiler would put into the cache."""
+    from inferd.compiler.compiler import Compiler
     from inferd.files import ModelFiles
     from inferd.planning.plan_file import PlanWriter
-    from inferd.runtime.compiler import Compiler
 
     compiler = Compiler(ModelFiles(work.file), _settings(work))
     plan = compiler.plan(list(compiler.drivers))
@@ -108,7 +108,7 @@ class _Genai(Session):
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
         self._model = genai.Model(config)
         options = genai.GeneratorParams(self._model)
-        options.set_search_options(max_length=MOST_TOKENS)
+        options.set_search_options(max_length=MAX_TOKENS)
         self._generator = genai.Generator(self._model, options)
 
     def run(self, request: Request) -> Answer:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.compiler.model_file import ModelFile
 from inferd.config import load_config
 from inferd.graph import OperandError
 from inferd.graph.model import Port, Signature
-from inferd.runtime.model_file import ModelFile
 
 _Array = NDArray[Any]
 

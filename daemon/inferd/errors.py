@@ -1,4 +1,4 @@
-"""The service's errors. Each says whose fault it is; `inferd.api` maps them to statuses."""
+"""The service's errors. Each says whose fault it is; `inferd.server` maps them to statuses."""
 
 from inferd.graph.errors import InferdError
 

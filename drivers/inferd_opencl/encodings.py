@@ -9,13 +9,13 @@ HOST_TYPES = (ElementType.FLOAT32, ElementType.FLOAT16, ElementType.INT8, Elemen
 UNBOUNDED: ops.Bounds = (-np.inf, np.inf)
 
 #: GPUs may take a smaller number for zero.
-_LEAST_SCALE = float(np.finfo(np.float32).smallest_normal)
+_MIN_SCALE = float(np.finfo(np.float32).smallest_normal)
 
 
 def can_hold(tensor: Tensor) -> bool:
     """As a real value, without loss."""
     grid = tensor.quantization
-    return tensor.dtype in HOST_TYPES and (not grid or (grid.is_per_tensor and float(grid.scale) >= _LEAST_SCALE))
+    return tensor.dtype in HOST_TYPES and (not grid or (grid.is_per_tensor and float(grid.scale) >= _MIN_SCALE))
 
 
 def is_plain_integer(tensor: Tensor) -> bool:

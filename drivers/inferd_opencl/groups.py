@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inferd.driver import DriverError
 from inferd_opencl.api import cl
-from inferd_opencl.recipe import MOST_TEAMS, TEAM, Launch, in_groups
+from inferd_opencl.recipe import MAX_TEAMS, TEAM, Launch, in_groups
 
 Size = tuple[int, int]
 
@@ -34,7 +34,7 @@ class Bound:
             return list(dict.fromkeys(fitted))
         if self.limit < TEAM:
             raise DriverError(f"the device allows {self.launch.kernel} only groups of {self.limit} work items")
-        return [(TEAM, min(MOST_TEAMS, self.limit // TEAM))]
+        return [(TEAM, min(MAX_TEAMS, self.limit // TEAM))]
 
     def covering(self, group: Size) -> Size:
         """OpenCL 1.2 wants whole groups."""

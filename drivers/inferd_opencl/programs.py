@@ -11,7 +11,7 @@ from inferd_opencl.library import KernelLibrary, variant_name
 
 _logger = logging.getLogger("inferd.opencl")
 
-_MOST_LOG_CHARACTERS = 500
+_MAX_LOG_CHARACTERS = 500
 
 
 class Programs:
@@ -66,4 +66,4 @@ class Programs:
 def _gist(error: Exception) -> str:
     """On one line: the compiler's errors, or else the whole message."""
     lines = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
-    return " ".join("; ".join(lines).split())[:_MOST_LOG_CHARACTERS]
+    return " ".join("; ".join(lines).split())[:_MAX_LOG_CHARACTERS]

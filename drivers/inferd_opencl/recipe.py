@@ -14,9 +14,9 @@ from inferd.graph import Array, Tensor
 Shape = tuple[int, ...]
 
 #: As in team.cl.
-TEAM, MOST_TEAMS = 16, 4
+TEAM, MAX_TEAMS = 16, 4
 #: A buffer cannot be empty.
-_LEAST_BYTES = 16
+_MIN_BYTES = 16
 
 
 def in_groups(count: int, size: int = 4) -> int:
@@ -102,7 +102,7 @@ class Recipe:
         self._values: dict[Tensor, Value] = {}
         self.launches: list[Launch] = []
         #: The outputs begin with the flag for an overflow.
-        self.inputs, self.outputs = Block(_LEAST_BYTES), Block(_LEAST_BYTES)
+        self.inputs, self.outputs = Block(_MIN_BYTES), Block(_MIN_BYTES)
         self.input_slots: list[Slot] = []
         self.output_slots: list[Slot] = []
 
@@ -119,7 +119,7 @@ class Recipe:
     def blank(self, shape: Shape, is_float: bool = False) -> Value:
         """`is_float` is for values that half precision must not hold."""
         value = Value(block := Block(0), shape)
-        block.size = max(value.rows * value.slices * 4 * (4 if is_float else self._stored.itemsize), _LEAST_BYTES)
+        block.size = max(value.rows * value.slices * 4 * (4 if is_float else self._stored.itemsize), _MIN_BYTES)
         return value
 
     def result(self, tensor: Tensor) -> Value:
@@ -138,7 +138,7 @@ class Recipe:
                 stored = np.ascontiguousarray(real, dtype)
             if dtype != real.dtype and np.any(np.isinf(stored) & np.isfinite(real)):
                 raise DriverError(f"a constant, {tensor}, overflows half precision")
-            return stored if stored.size else np.zeros(_LEAST_BYTES, np.uint8)
+            return stored if stored.size else np.zeros(_MIN_BYTES, np.uint8)
 
         return Constant(self._weights.key(layout, dtype.name, tensor), make)
 

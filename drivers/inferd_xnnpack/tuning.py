@@ -26,13 +26,13 @@ from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.threads import thread_pool
 
 #: A graph with fewer multiply-adds in its layers is answered in less time than HTTP takes.
-_LEAST_WORK = 2_000_000
+_MIN_WORK = 2_000_000
 _ROUNDS = 7
 #: Larger weights must pay for themselves: a method's time counts so much more for each doubling of their size.
 _COST_OF_DOUBLING = 1.04
 _SMALL_WEIGHT_BYTES = 2**17
 #: Between two runs of a layer, the rest of the model pushes its weights out of the caches. So much stands in for that.
-_LEAST_SWEEP, _MOST_SWEEP = 2**21, 2**26
+_MIN_SWEEP, _MAX_SWEEP = 2**21, 2**26
 _JOINED, _APART = "joined", "apart"
 
 _Way = TypeVar("_Way", bound=str)
@@ -49,7 +49,7 @@ def methods_to_try(layer: FusedLayer, may_enlarge: bool) -> list[Method]:
 def is_worth_tuning(graph: Graph, may_enlarge: bool) -> bool:
     fuser = Fuser(graph, SymbolicShapes())
     heads = [node for node in graph.nodes if is_layer(node) and methods_to_try(fuser.layer_at(node), may_enlarge)]
-    return sum(node.multiply_adds if node.output.is_fixed else math.inf for node in heads) >= _LEAST_WORK
+    return sum(node.multiply_adds if node.output.is_fixed else math.inf for node in heads) >= _MIN_WORK
 
 
 class Chooser:
@@ -130,7 +130,7 @@ class Chooser:
     @cached_property
     def _sweep(self) -> Array:
         size = 2 * sum(x.value.nbytes for x in self._graph.use_counts if x.is_constant)
-        return np.ones(min(max(size, _LEAST_SWEEP), _MOST_SWEEP), np.uint8)
+        return np.ones(min(max(size, _MIN_SWEEP), _MAX_SWEEP), np.uint8)
 
 
 class _Unkept(PackedWeights):

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from inferd.api.access import Gate
 from inferd.config import load_config
 from inferd.errors import ConfigError
+from inferd.protocols.http.access import Gate
 from support.daemon import INFERD, put, request_of, serving
 from support.models import adder
 

@@ -16,8 +16,8 @@ from click.testing import CliRunner
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
-from inferd.api.routes import make_router
 from inferd.cli.commands import commands
+from inferd.protocols.http.routes import make_router
 from support.daemon import put, request_of, serving
 from support.models import ROOT, adder
 from support.vision import NAMES, onnx_detector, picture, saved
@@ -56,9 +56,9 @@ def test_status_with_no_daemon(tmp_path):
 
 def test_the_openapi_document_is_valid_and_has_exactly_the_routes(daemon):
     openapi_spec_validator.validate(document := daemon.get("/openapi.json").json)
-    service = MagicMock(dispatcher=SimpleNamespace(cores=SimpleNamespace(topology=SimpleNamespace(most_threads=1))))
+    service = MagicMock(dispatcher=SimpleNamespace(cores=SimpleNamespace(topology=SimpleNamespace(max_threads=1))))
     assert {path: {*map(str.upper, methods)} for path, methods in document["paths"].items()} == {
-        path: set(methods) for path, methods in make_router(service).routes.items()
+        path: set(methods) for path, methods in make_router(service, MagicMock()).routes.items()
     }
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from inferd.repository.layout import scan_directory
+from inferd.repository.source.layout import scan_directory
 from support.daemon import eventually, put, request_of, serving
 from support.models import adder, model_file
 

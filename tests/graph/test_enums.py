@@ -3,7 +3,6 @@ import logging
 import numpy as np
 import pytest
 
-from inferd.api.tensors import DATATYPES
 from inferd.formats.pte.program import SCALAR_TYPES
 from inferd.graph import ElementType
 from inferd.graph.enums import (
@@ -17,6 +16,7 @@ from inferd.graph.enums import (
     ValueType,
 )
 from inferd.graph.errors import UnsupportedError
+from inferd.protocols.http.tensors import DATATYPES
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
 from inferd.graph import OperandError, ops
 from inferd.graph.errors import ModelError
 from inferd.planning.cache import PlanCache
 from inferd.planning.plan_file import MappedPlan
-from inferd.runtime.compiler import Compiler
 from support.models import load, model_file
 from support.onnx_graphs import parsed, saved
 

@@ -46,7 +46,7 @@ def test_a_hybrid_intel_processor_and_one_that_tells_nothing(tmp_path):
 def test_a_cpu_quota(rk3588, monkeypatch, membership, files, threads):
     member_of(rk3588, monkeypatch, membership)
     write(rk3588 / "fs/cgroup", files)
-    assert read_topology(rk3588, range(8)).most_threads == threads
+    assert read_topology(rk3588, range(8)).max_threads == threads
 
 
 def test_a_memory_limit(tmp_path, monkeypatch):

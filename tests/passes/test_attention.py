@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd.runtime.compiler import Compiler
 from support.graphs import labels
 from support.models import assert_close, load
 from support.onnx_graphs import EACH_DRIVER, noise, onnx_runtime, parsed, saved

@@ -2,9 +2,9 @@
 
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd.runtime.compiler import Compiler
 from support.graphs import labels
 from support.onnx_graphs import assert_like_onnx_runtime, noise, parsed, saved
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
 from inferd.graph import OperandError
-from inferd.runtime.compiler import Compiler
 from support.graphs import labels
 from support.models import load
 from support.onnx_graphs import noise, parsed, saved

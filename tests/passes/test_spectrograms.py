@@ -2,10 +2,10 @@
 
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
 from inferd.graph import ElementType, OperandError
-from inferd.runtime.compiler import Compiler
 from support.graphs import labels
 from support.models import load, model_file
 from support.onnx_graphs import assert_like_onnx_runtime, noise, parsed, saved

@@ -142,7 +142,7 @@ DEPENDENT = {
 def test_the_obstacle_is_named(tmp_path, name):
     nodes, reason = DEPENDENT[name]
     batching = loaded(tmp_path, nodes).description.batching["forward"]
-    assert batching.most_rows == 1
+    assert batching.max_rows == 1
     assert reason in batching.obstacle
 
 
@@ -156,7 +156,7 @@ def test_a_model_from_quantize_dynamic_is_not_proved(tmp_path):
     quantize_dynamic(saved(tmp_path, model), tmp_path / "quantized.onnx")
     assert load(tmp_path / "model.onnx").description.batching["forward"].obstacle is None
     for level in ("basic", "all"):
-        assert load(tmp_path / "quantized.onnx", optimization=level).description.batching["forward"].most_rows == 1
+        assert load(tmp_path / "quantized.onnx", optimization=level).description.batching["forward"].max_rows == 1
 
 
 @pytest.mark.parametrize(

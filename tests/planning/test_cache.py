@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
 from inferd.graph.enums import OptimizationLevel
 from inferd.packed_weights import StoredWeights
 from inferd.planning.cache import PlanCache
 from inferd.planning.plan_file import MappedPlan
-from inferd.runtime.compiler import Compiler
 from inferd.runtime.executor import Executor
 from inferd_xnnpack import XnnpackDriver
 from support.models import FIXTURES, RUNNABLE, assert_close, model_file, recorded_cases

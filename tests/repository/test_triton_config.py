@@ -8,7 +8,7 @@ from inferd.graph.model import Port, Signature
 from inferd.labels import Labels
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.repository.side_files import DirectoryReader
+from inferd.repository.source.side_files import DirectoryReader
 from support.daemon import put
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.driver import Driver, DriverError, OptionsMap
 from inferd.files import ModelFiles
@@ -8,7 +9,6 @@ from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.errors import ModelError
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.registry import open_driver
-from inferd.runtime.compiler import Compiler
 from inferd_xnnpack import XnnpackDriver
 from support.graphs import build, constant, executor_of, real
 from support.models import assert_close, load, model_file, recorded_cases

@@ -32,7 +32,7 @@ def shape(grant):
 )
 def test_a_lone_request_has_all_its_cores_of_the_fastest_type(topology, limits, wanted):
     assert shape(take(Cores(topology), limits)) == wanted
-    assert limits.most_threads(topology) >= wanted[0]
+    assert limits.max_threads(topology) >= wanted[0]
 
 
 def test_under_load_each_has_one_core_and_the_big_ones_fill_first():

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd.runtime.compiler import Compiler
 
 ROOT = Path(__file__).parents[2]
 SHARED = Path(os.environ.get("INFERD_SHARED", ROOT.parent / "shared"))

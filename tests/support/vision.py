@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 from formats.tflite.network import Net, Spec
 from inferd.config.schema import ImageSettings
 from inferd.labels import Labels
-from inferd.vision.pictures import to_input
-from inferd.vision.predictions import Wanted, predictions
-from inferd.vision.recipe import make_recipe
+from inferd.tasks.vision.pictures import to_input
+from inferd.tasks.vision.predictions import Wanted, predictions
+from inferd.tasks.vision.recipe import make_recipe
 from support.models import load, onnx_model
 
 WIDTH, HEIGHT = 160, 128

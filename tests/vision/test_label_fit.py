@@ -6,7 +6,7 @@ from inferd.config.schema import ImageSettings
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature, Vision
 from inferd.labels import Labels
-from inferd.vision.label_fit import label_misfit
+from inferd.tasks.vision.label_fit import label_misfit
 
 PICTURE = Port("x", ElementType.FLOAT32, (None, 3, 64, 64))
 FEATURES = Port("x", ElementType.FLOAT32, (None, 4))

@@ -10,8 +10,8 @@ from inferd.config.schema import ImageSettings
 from inferd.errors import BadRequestError, HttpError, SetupError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
-from inferd.vision.pictures import to_input
-from inferd.vision.recipe import make_recipe
+from inferd.tasks.vision.pictures import to_input
+from inferd.tasks.vision.recipe import make_recipe
 from support.vision import picture, saved
 
 SCORES = Port("y", ElementType.FLOAT32, (1, 3))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from formats.test_pte_by_hand import program, tensor
+from inferd.compiler.compiler import Compiler
 from inferd.config.schema import ModelSettings
 from inferd.errors import SetupError
 from inferd.files import METADATA_FILE, ModelFiles
-from inferd.runtime.compiler import Compiler
 from support.vision import picture, predicted, saved
 
 METADATA = """\

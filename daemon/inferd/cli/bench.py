@@ -13,10 +13,10 @@ from rich.table import Table
 
 from inferd.cli.sizes import SizeFlags
 from inferd.cli.workload import Workload, workload_for
+from inferd.compiler.model_file import ModelFile
 from inferd.graph import InferdError
-from inferd.runtime.model_file import ModelFile
 
-_LEAST_RUNS = 5
+_MIN_RUNS = 5
 _PERCENTILES = (50, 90, 99)
 
 
@@ -70,7 +70,7 @@ def _measure(file: ModelFile, driver: str, workload: Workload, seconds: float, p
         times.append(time.perf_counter() - before)
         own += executor.seconds.get(driver, 0) / (sum(executor.seconds.values()) or 1)
         progress.update(task, advance=times[-1])
-        if len(times) >= _LEAST_RUNS and time.perf_counter() - start >= seconds:
+        if len(times) >= _MIN_RUNS and time.perf_counter() - start >= seconds:
             break
     progress.remove_task(task)
     if not own:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
-from inferd.api.access import Gate
 from inferd.config import Config
 from inferd.config.loading import Source, config_from
 from inferd.config.origins import Setting, daemon_settings, model_settings
 from inferd.log import printable
-from inferd.repository.layout import Scan
-from inferd.repository.side_files import DirectoryReader, Listing
+from inferd.protocols.http.access import Gate
+from inferd.repository.source.layout import Scan
+from inferd.repository.source.side_files import DirectoryReader, Listing
 
 _REMARK_COLUMN = 48
 

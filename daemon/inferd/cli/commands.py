@@ -70,14 +70,16 @@ def serve(
         raise ConfigError("no model directory: give DIR, or set repository.path")
     configure_logging(settings.log.level)
 
-    from inferd.runtime.spawner import Spawner
+    from inferd.ipc.spawner import Spawner
 
     with closing(Spawner(settings.log.level)) as spawner:
         import uvloop
 
-        from inferd.api import server
+        from inferd.protocols.installed import PROTOCOLS
+        from inferd.server import daemon
 
-        uvloop.run(server.serve(settings.repository.path.absolute(), settings, read_config, spawner, manager))
+        root = settings.repository.path.absolute()
+        uvloop.run(daemon.serve(root, settings, read_config, spawner, manager, PROTOCOLS))
 
 
 @commands.command()

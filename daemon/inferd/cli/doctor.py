@@ -17,7 +17,6 @@ from rich.table import Table
 from rich.text import Text
 
 from inferd import __version__
-from inferd.api.access import Gate
 from inferd.config import Config
 from inferd.driver import DriverError, Finding
 from inferd.errors import ConfigError
@@ -25,8 +24,9 @@ from inferd.log import printable
 from inferd.machine.cpus import clock_domains, read_topology
 from inferd.machine.memory import available_memory, default_budget, format_size, memory_limit
 from inferd.machine.thermal import read_thermals
+from inferd.protocols.http.access import Gate
 from inferd.registry import driver_type, installed_drivers
-from inferd.repository.side_files import DirectoryReader
+from inferd.repository.source.side_files import DirectoryReader
 
 _SECONDS_FOR_A_DRIVER = 60
 _THROTTLING_FIXES = {"under_voltage": "use a stronger power supply"}

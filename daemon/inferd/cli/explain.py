@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.table import Table
 
 from inferd.cli.inputs import given_or_invented
+from inferd.compiler.model_file import ModelFile, OfflineModel
 from inferd.graph.model import Port
 from inferd.graph.shapes import format_shape
 from inferd.machine.memory import format_size
 from inferd.planning.plan import StepReport
-from inferd.runtime.model_file import ModelFile, OfflineModel
 from inferd.runtime.profiling import OperationTime, profile
 from inferd.runtime.trials import Shapes
 
-_MOST_NUMBERS_SHOWN = 8
+_MAX_NUMBERS_SHOWN = 8
 
 
 def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_profile: bool, as_json: bool) -> None:
@@ -108,7 +108,7 @@ def _described(port: Port) -> str:
 def _numbers(values: ArrayLike) -> str:
     """Each with all the digits that its type has. Of a long list, only the first."""
     numbers = np.ravel(values)
-    return " ".join([*map(str, numbers[:_MOST_NUMBERS_SHOWN]), *["..."] * (len(numbers) > _MOST_NUMBERS_SHOWN)])
+    return " ".join([*map(str, numbers[:_MAX_NUMBERS_SHOWN]), *["..."] * (len(numbers) > _MAX_NUMBERS_SHOWN)])
 
 
 def _table(steps: list[StepReport]) -> Table:

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from inferd.api.body import Body
-from inferd.api.inference import InferRequest, Output, decode_request, for_model
-from inferd.api.regions import Regions
 from inferd.config.schema import Server
 from inferd.errors import ConfigError
 from inferd.graph import Array
 from inferd.graph.model import Signature
+from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.triton_config import TritonConfig
+from inferd.protocols.http.body import Body
+from inferd.protocols.http.inference import InferRequest, Output, decode_request, for_model
+from inferd.protocols.http.regions import Regions
 from inferd.runtime.executor import Executor
-from inferd.runtime.pieces import Pieces
 
 
 def read_request(interface: Interface, arguments: Sequence[str]) -> InferRequest:
@@ -30,7 +30,7 @@ def read_request(interface: Interface, arguments: Sequence[str]) -> InferRequest
             )
             return replace(request, outputs=[replace(each, is_binary=False) for each in request.outputs])
         everything = [Output(position) for position in interface.default_outputs]
-        inputs = [*map(Pieces.of, _read_arrays(interface.signature, arguments))]
+        inputs = [*map(ChunkedTensor.of, _read_arrays(interface.signature, arguments))]
         return InferRequest(None, for_model(inputs, interface), everything)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import click
 
-from inferd.api.access import Gate
 from inferd.cli import sandbox
 from inferd.cli.service_files import (
     CONFIG,
@@ -25,6 +24,7 @@ from inferd.cli.service_files import (
 )
 from inferd.config.loading import Source, config_from, parse_file, read_file
 from inferd.errors import ConfigError
+from inferd.protocols.http.access import Gate
 
 _UNIT_NAMES = (SOCKET.name, SERVICE.name)
 

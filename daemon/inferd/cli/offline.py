@@ -3,15 +3,15 @@
 import logging
 from pathlib import Path
 
+from inferd.compiler.model_file import ModelFile, OfflineModel
 from inferd.config import Config
 from inferd.files import is_model_file, version_folder
 from inferd.log import configure_logging
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.repository.layout import Found
-from inferd.repository.side_files import DirectoryReader
-from inferd.runtime.model_file import ModelFile, OfflineModel
+from inferd.repository.source.layout import Found
+from inferd.repository.source.side_files import DirectoryReader
 
 _logger = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ import click
 import msgspec
 import numpy as np
 
-from inferd.api.replies import best_classes, encode_reply
 from inferd.cli.inputs import read_request
 from inferd.cli.offline import interface_for, side_files_for
+from inferd.compiler.model_file import ModelFile
 from inferd.config import Config
 from inferd.errors import ConfigError
 from inferd.graph import Array
-from inferd.runtime.model_file import ModelFile
-from inferd.vision.drawing import draw
-from inferd.vision.pictures import to_input, upright
-from inferd.vision.predictions import Wanted, predictions, report
-from inferd.vision.recipe import make_recipe
+from inferd.protocols.http.replies import best_classes, encode_reply
+from inferd.tasks.vision.drawing import draw
+from inferd.tasks.vision.pictures import to_input, upright
+from inferd.tasks.vision.predictions import Wanted, predictions, report
+from inferd.tasks.vision.recipe import make_recipe
 
 _TENSOR_SUFFIXES = (".json", ".npy", ".npz")
 

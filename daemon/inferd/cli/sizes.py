@@ -16,8 +16,8 @@ from inferd.graph.shapes import format_shape
 from inferd.runtime.trials import Shapes, is_batch, noise
 
 _SIZES = re.compile(r"(\d{1,18})(?:\.\.(\d{1,18})(?::(\d{1,18}))?)?", re.ASCII)
-_MOST_RUNS = 100_000
-_MOST_NAMES_SHOWN = 12
+_MAX_RUNS = 100_000
+_MAX_NAMES_SHOWN = 12
 
 #: A size from each range. Equal ranges are one key, so their axes change together.
 Choice = dict[range, int]
@@ -74,7 +74,7 @@ class SizedInputs:
         """All but the middle one, each once, and in the same shuffled order at every call."""
         count = math.prod(map(len, self._ranges))
         generator, seen = random.Random(0), {tuple(self.middle.values())}
-        while len(seen) < min(count, _MOST_RUNS):
+        while len(seen) < min(count, _MAX_RUNS):
             sizes = tuple(map(generator.choice, self._ranges))
             if sizes not in seen:
                 seen.add(sizes)
@@ -139,7 +139,7 @@ def _assignments(flag: str, arguments: Sequence[str], names: Collection[str], ki
             raise ConfigError(f"{flag} {argument}: expected a name and '=' before it")
         if name not in names:
             known = list(dict.fromkeys(names))
-            shown = ", ".join(known[:_MOST_NAMES_SHOWN] + ["..."] * (len(known) > _MOST_NAMES_SHOWN))
+            shown = ", ".join(known[:_MAX_NAMES_SHOWN] + ["..."] * (len(known) > _MAX_NAMES_SHOWN))
             raise ConfigError(f"{flag}: the model has no {kind} named {name!r}; its names are: {shown or 'none'}")
         if name in given:
             raise ConfigError(f"{flag}: {name} is given twice")

@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from inferd.api.access import read_token
-from inferd.api.status import ModelStatus, Status
 from inferd.config.schema import Server
 from inferd.errors import UnavailableError
 from inferd.log import printable
+from inferd.protocols.http.access import read_token
+from inferd.server.status import ModelStatus, Status
 
 _SECONDS = 10
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 
 from inferd.errors import HttpError
-from inferd.http.head import MOST_HEAD_BYTES, ChunkedBody, check_beginning, parse_head
+from inferd.http.head import MAX_HEAD_BYTES, ChunkedBody, check_beginning, parse_head
 from inferd.http.request import Request
 from inferd.http.response import Response, error_response, head_of
 from inferd.pacing import Bytes, Pace, in_slices
@@ -24,7 +24,7 @@ _IDLE_SECONDS = 3600
 _SLOWEST_BODY = 1024
 #: Heads and small bodies are read into this, and copied out at once. A larger body is read to where it stays.
 _SHARED = memoryview(bytearray(2**14))
-_MOST_UNREAD = 2**20
+_MAX_UNREAD = 2**20
 #: A reply up to this size is joined and written at once. Of a larger one, only small parts are joined.
 _SMALL_REPLY, _SMALL_PART = 2**16, 2**12
 _CLOSE, _KEEP_ALIVE = b"Connection: close\r\n", b"Connection: keep-alive\r\n"
@@ -96,7 +96,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def get_buffer(self, size_hint: int) -> memoryview:
         if self._missing > len(_SHARED) and not self._room:
-            self._room = np.empty(min(self._missing, _MOST_UNREAD), np.uint8).data
+            self._room = np.empty(min(self._missing, _MAX_UNREAD), np.uint8).data
         return self._room or _SHARED
 
     def buffer_updated(self, size: int) -> None:
@@ -135,9 +135,9 @@ class Connection(asyncio.BufferedProtocol):
     def _take_head(self, data: bytes) -> bytes:
         """Returns what follows it."""
         text = self._ahead + data if self._ahead else data.lstrip(b"\r\n")
-        if (end := text.find(b"\r\n\r\n", max(len(self._ahead) - 3, 0), MOST_HEAD_BYTES) + 4) < 4:
-            if len(text) >= MOST_HEAD_BYTES:
-                raise HttpError(431, f"the request's line and headers are over {MOST_HEAD_BYTES} bytes")
+        if (end := text.find(b"\r\n\r\n", max(len(self._ahead) - 3, 0), MAX_HEAD_BYTES) + 4) < 4:
+            if len(text) >= MAX_HEAD_BYTES:
+                raise HttpError(431, f"the request's line and headers are over {MAX_HEAD_BYTES} bytes")
             if text and not self._ahead:
                 self.deadline = monotonic() + self._clients.timeout
                 check_beginning(text)
@@ -170,7 +170,7 @@ class Connection(asyncio.BufferedProtocol):
                 self._end_body(self._request)
                 return
         self.deadline = min(self.deadline + len(chunk) / _SLOWEST_BODY, monotonic() + self._clients.timeout)
-        if self._request.unread >= _MOST_UNREAD:
+        if self._request.unread >= _MAX_UNREAD:
             self._pause()
 
     def _end_body(self, request: Request) -> None:

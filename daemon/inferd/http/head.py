@@ -10,7 +10,7 @@ import httptools
 
 from inferd.errors import HttpError
 
-MOST_HEAD_BYTES = 2**15
+MAX_HEAD_BYTES = 2**15
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -21,7 +21,7 @@ class Topology:
     #: The cores of each type, the fastest type first.
     types: tuple[tuple[int, ...], ...]
     #: How many threads can be busy at once: the number of cores, or less under a CPU quota.
-    most_threads: int
+    max_threads: int
 
     def within(self, cpus: Collection[int]) -> list[tuple[int, ...]]:
         """The types, with only these cores. With none given, or none of them left, they have all."""
@@ -30,7 +30,7 @@ class Topology:
 
     def __str__(self) -> str:
         types = ", then ".join(str(list(cores)) for cores in self.types)
-        return types + (f", {self.most_threads} at a time" if self.most_threads < sum(map(len, self.types)) else "")
+        return types + (f", {self.max_threads} at a time" if self.max_threads < sum(map(len, self.types)) else "")
 
 
 def read_topology(sysfs: Path, allowed: Iterable[int] | None = None) -> Topology:

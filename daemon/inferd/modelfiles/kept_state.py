@@ -15,7 +15,7 @@ from inferd.graph.model import InputAxis, KeptInput, Method, Model, Port, Signat
 from inferd.graph.rewriting import replay
 from inferd.graph.shapes import compatible
 
-_MOST_NAMES_SHOWN = 8
+_MAX_NAMES_SHOWN = 8
 
 
 class _Pair(NamedTuple):
@@ -49,7 +49,7 @@ def _filled(pattern: str, texts: tuple[str, ...]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    shown, more = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN])), len(names) - _MOST_NAMES_SHOWN
+    shown, more = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN])), len(names) - _MAX_NAMES_SHOWN
     return f"{shown} and {more} more" if more > 0 else shown or "none"
 
 

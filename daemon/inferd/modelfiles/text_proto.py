@@ -6,7 +6,7 @@ from typing import Any
 
 _TOKEN = re.compile(r"""\s+|#[^\n]*|(?P<token>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|.)""")
 _CLOSERS = {"{": "}", "<": ">"}
-_MOST_DEPTH = 32
+_MAX_DEPTH = 32
 
 #: Every field is taken for a repeated one. Numbers, names and strings are all text.
 Message = dict[str, list[Any]]
@@ -26,7 +26,7 @@ class _Parser:
     def message(self, closer: str, depth: int) -> Message:
         fields: Message = {}
         while not self._skip(closer):
-            if not self._token.isidentifier() or depth > _MOST_DEPTH:
+            if not self._token.isidentifier() or depth > _MAX_DEPTH:
                 raise self._expected(f"a field's name{closer and ' or ' + closer}")
             values = fields.setdefault(self._advance(), [])
             has_colon = self._skip(":")

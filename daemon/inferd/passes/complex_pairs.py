@@ -7,7 +7,7 @@ from inferd.graph.limits import MAX_RANK
 from inferd.passes.context import Context
 from inferd.passes.matching import Matcher, number
 
-_MOST_MOVES = 8
+_MAX_MOVES = 8
 
 
 def rejoin_complex_pairs(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -16,7 +16,7 @@ def rejoin_complex_pairs(context: Context, node: Node, operands: Sequence[Tensor
     if not node.output.dtype.is_float:
         return None
     builder = context.builder
-    pairs = _stacked(builder, operands[0], operands[1], _MOST_MOVES)
+    pairs = _stacked(builder, operands[0], operands[1], _MAX_MOVES)
     return pairs and builder.squeeze(pairs, [-2])
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from inferd.graph import Encoding, GraphBuilder, Node, Tensor, ops
 from inferd.passes.context import Context
 
-_MOST_MOVES = 3
+_MAX_MOVES = 3
 
 
 def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -55,7 +55,7 @@ def _moved(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
 def _reinterpreted(builder: GraphBuilder, x: Tensor, encoding: Encoding) -> Tensor:
     moves: list[Node] = []
     source = builder.producer(x)
-    while source and isinstance(source.op, ops.Reshape | ops.Transpose) and len(moves) < _MOST_MOVES:
+    while source and isinstance(source.op, ops.Reshape | ops.Transpose) and len(moves) < _MAX_MOVES:
         moves.append(source)
         source = builder.producer(source.inputs[0])
     can_move = not (moves and encoding.quantization and not encoding.quantization.is_per_tensor)

@@ -14,7 +14,7 @@ from inferd.passes.context import Context
 from inferd.passes.matching import Matcher, number
 
 #: Weights stay within this factor of their size, so that they lose nothing in half precision.
-_MOST_SCALE = 64
+_MAX_SCALE = 64
 
 
 def fuse_input_affine(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -28,7 +28,7 @@ def fuse_input_affine(context: Context, node: Node, operands: Sequence[Tensor]) 
     leaky = match.node(x, "leaky_relu") if _is_read_once(context, x) else None
     shift, scaled = (0.0, leaky.inputs[0]) if leaky else _unshifted(context, x)
     scale, source = _unscaled(context, scaled)
-    if source is scaled or not 1 / _MOST_SCALE <= (scale if leaky else abs(scale)) <= _MOST_SCALE:
+    if source is scaled or not 1 / _MAX_SCALE <= (scale if leaky else abs(scale)) <= _MAX_SCALE:
         return None
     with np.errstate(all="ignore"):
         constants = [weights.value * np.float32(scale), *(each.value for each in bias)]

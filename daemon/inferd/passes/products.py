@@ -18,7 +18,7 @@ from inferd.passes.context import Context
 from inferd.passes.matching import Matcher
 
 #: Each position in a kernel becomes a slice, so a larger one would bloat the graph.
-_MOST_TAPS = 256
+_MAX_TAPS = 256
 
 
 def normalize_products(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -73,7 +73,7 @@ def _with_computed_operands(
 
 def _can_unfold(op: ops.Conv, x: Tensor, weights: Tensor) -> bool:
     has_padding = op.window.fit is ops.Fit.FLOOR or None not in x.shape[1:3]
-    return has_padding and not op.quantize_input and np.prod(weights.fixed_shape[1:3]).item() <= _MOST_TAPS
+    return has_padding and not op.quantize_input and np.prod(weights.fixed_shape[1:3]).item() <= _MAX_TAPS
 
 
 def _unfolded(builder: GraphBuilder, op: ops.Conv, x: Tensor, weights: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.passes.context import Context
 from inferd.passes.matching import Matcher, is_plain, number
 
-_MOST_TERMS = 16
+_MAX_TERMS = 16
 _POWERS: dict[float | None, Callable[[GraphBuilder, Tensor], Tensor]] = {
     1: lambda builder, x: x,
     2: lambda builder, x: builder.unary(UnaryFunction.SQUARE, x),
@@ -32,7 +32,7 @@ def simplify_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]
     if node.op.label == "multiply" and x is other:
         return context.builder.unary(UnaryFunction.SQUARE, x)
     if node.op.label == "convert" and x.dtype.is_integer:
-        floats = _as_floats(Matcher(context.builder), x, node.output.dtype, _MOST_TERMS)
+        floats = _as_floats(Matcher(context.builder), x, node.output.dtype, _MAX_TERMS)
         return floats and context.without_negative_zero(floats)
     return None
 

@@ -6,7 +6,7 @@ from inferd.graph import Node
 from inferd.planning.plan import Plan
 
 #: Of a method's multiply-adds.
-_LEAST_SHARE = 0.1
+_MIN_SHARE = 0.1
 
 
 def light_work(plans: Iterable[Plan], devices: Collection[str]) -> dict[Node, str]:
@@ -18,7 +18,7 @@ def light_work(plans: Iterable[Plan], devices: Collection[str]) -> dict[Node, st
             if step.driver not in devices:
                 continue
             nodes = step.graph.nodes
-            if not load or load < _LEAST_SHARE * sum(loads.values()):
+            if not load or load < _MIN_SHARE * sum(loads.values()):
                 light |= dict.fromkeys(nodes, "its step there has too little work to pay for the transfers")
                 continue
             heavy = [position for position, node in enumerate(nodes) if node.multiply_adds]

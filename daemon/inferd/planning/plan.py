@@ -84,8 +84,8 @@ class CpuLimits(msgspec.Struct, frozen=True):
     #: None of them means all.
     cpus: frozenset[int] = frozenset()
 
-    def most_threads(self, topology: Topology) -> int:
-        widest = min(max(map(len, topology.within(self.cpus))), topology.most_threads)
+    def max_threads(self, topology: Topology) -> int:
+        widest = min(max(map(len, topology.within(self.cpus))), topology.max_threads)
         return min(widest, self.threads or widest)
 
 
@@ -93,7 +93,7 @@ class Batching(msgspec.Struct, frozen=True):
     """What has been proved of joining a method's requests along their first axis."""
 
     #: Up to so many rows, a joined run gives each request the answer that it would get alone.
-    most_rows: int = 1
+    max_rows: int = 1
     #: Why requests may not be joined, if that is so.
     obstacle: str | None = None
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from inferd.files import Stamp, stamp
 from inferd.modelfiles.side_files import SideFiles
-from inferd.repository.writers import Writers
+from inferd.repository.source.writers import Writers
 
 Stamps = dict[Path, Stamp]
 

@@ -11,10 +11,10 @@ from inferd.config.schema import VersionPolicy
 from inferd.errors import NotFoundError, UnavailableError
 from inferd.repository import policy
 from inferd.repository.attempts import Attempt, Delay
-from inferd.repository.layout import Scan
 from inferd.repository.policy import Standing
-from inferd.repository.side_files import Listing
-from inferd.repository.snapshots import Key
+from inferd.repository.source.layout import Scan
+from inferd.repository.source.side_files import Listing
+from inferd.repository.source.snapshots import Key
 from inferd.scheduling.served import ServedModel
 
 

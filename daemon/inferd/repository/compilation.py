@@ -9,15 +9,15 @@ from inferd.config import Config, ModelSettings
 from inferd.errors import ProcessError
 from inferd.files import Sources
 from inferd.graph.errors import ModelError
+from inferd.ipc import messages
+from inferd.ipc.channel import Delivery
+from inferd.ipc.child import ChildEndedError
+from inferd.ipc.spawner import Spawner
 from inferd.machine.cpus import Topology
 from inferd.machine.memory import default_budget
 from inferd.planning.verdict import Verdict
 from inferd.repository.attempts import Reading
-from inferd.repository.snapshots import Key
-from inferd.runtime import messages
-from inferd.runtime.channel import Delivery
-from inferd.runtime.child import ChildEndedError
-from inferd.runtime.spawner import Spawner
+from inferd.repository.source.snapshots import Key
 from inferd.scheduling.served import ServedModel
 
 #: The compiler ends itself at its time limit. This is for one that has been stopped, or is stuck in the kernel.

@@ -11,21 +11,21 @@ from inferd.config import Config
 from inferd.errors import BadRequestError, NotFoundError
 from inferd.files import real_path
 from inferd.graph import InferdError
+from inferd.ipc.spawner import Spawner
 from inferd.modelfiles.triton_config import TritonConfig
 from inferd.repository.attempts import Attempt, Look
 from inferd.repository.catalog import Catalog
-from inferd.repository.layout import Scan
 from inferd.repository.loader import Loader
 from inferd.repository.placement import Placer
 from inferd.repository.promotion import Promoter
-from inferd.repository.side_files import DirectoryReader, Listing
-from inferd.repository.snapshots import Key, Snapshots
+from inferd.repository.source.layout import Scan
+from inferd.repository.source.side_files import DirectoryReader, Listing
+from inferd.repository.source.snapshots import Key, Snapshots
+from inferd.repository.source.watcher import Watcher
+from inferd.repository.source.writers import Writers
 from inferd.repository.tuning import Tuner
 from inferd.repository.update_guard import UpdateGuard
-from inferd.repository.watcher import Watcher
-from inferd.repository.writers import Writers
 from inferd.restarting import keep_running
-from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.timers import is_set_within
 

@@ -12,6 +12,7 @@ from inferd.config import ModelSettings
 from inferd.errors import reason_of
 from inferd.files import Sources
 from inferd.graph.errors import ModelError
+from inferd.ipc.spawner import Spawner
 from inferd.modelfiles.side_files import SideFiles
 from inferd.registry import installed_drivers
 from inferd.repository import policy
@@ -21,14 +22,13 @@ from inferd.repository.compilation import compile_in_child
 from inferd.repository.placement import Placer
 from inferd.repository.policy import Standing
 from inferd.repository.promotion import OverBudgetError, Promoter
-from inferd.repository.side_files import FoundSideFiles
-from inferd.repository.snapshots import Key, Snapshot, Snapshots
+from inferd.repository.source.side_files import FoundSideFiles
+from inferd.repository.source.snapshots import Key, Snapshot, Snapshots
+from inferd.repository.source.updates import SECONDS_FOR_SIDE_FILES
+from inferd.repository.source.watcher import Watcher
+from inferd.repository.source.writers import Writers
 from inferd.repository.tuning import Tuner
 from inferd.repository.update_guard import HeldBackError, UpdateGuard
-from inferd.repository.updates import SECONDS_FOR_SIDE_FILES
-from inferd.repository.watcher import Watcher
-from inferd.repository.writers import Writers
-from inferd.runtime.spawner import Spawner
 from inferd.scheduling.served import Phase, ServedModel
 
 _logger = logging.getLogger(__name__)

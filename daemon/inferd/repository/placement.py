@@ -7,13 +7,13 @@ from collections.abc import Coroutine
 from typing import TypeVar
 
 from inferd.errors import reason_of
+from inferd.ipc.spawner import Spawner
 from inferd.planning.cache import PlanCache
 from inferd.planning.verdict import Cause, Verdict, remember
 from inferd.repository.catalog import Catalog
 from inferd.repository.compilation import place_in_child
 from inferd.repository.promotion import Promoter
 from inferd.repository.tuning import Tuner
-from inferd.runtime.spawner import Spawner
 from inferd.scheduling.dispatcher import Dispatcher
 from inferd.scheduling.served import Phase, ServedModel
 from inferd.scheduling.timers import is_set_within

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from weakref import WeakSet
 
 from inferd.errors import reason_of
+from inferd.ipc.spawner import Spawner
 from inferd.repository.catalog import Catalog
 from inferd.repository.compilation import tune_in_child
 from inferd.repository.promotion import Promoter
-from inferd.runtime.spawner import Spawner
 from inferd.scheduling.served import Phase, ServedModel
 
 _logger = logging.getLogger(__name__)

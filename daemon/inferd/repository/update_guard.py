@@ -16,13 +16,13 @@ from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
 from inferd.repository.attempts import Circumstances, Reading, Stamps
 from inferd.repository.catalog import Catalog
-from inferd.repository.provenance import Provenance, ProvenanceTracker
-from inferd.repository.side_files import FoundSideFiles
-from inferd.repository.snapshots import FileRecord, Key, Snapshot, Snapshots
-from inferd.repository.updates import Update
-from inferd.repository.watcher import Watcher
+from inferd.repository.source.provenance import Provenance, ProvenanceTracker
+from inferd.repository.source.side_files import FoundSideFiles
+from inferd.repository.source.snapshots import FileRecord, Key, Snapshot, Snapshots
+from inferd.repository.source.updates import Update
+from inferd.repository.source.watcher import Watcher
 from inferd.scheduling.served import ServedModel
-from inferd.vision.label_fit import label_misfit
+from inferd.tasks.vision.label_fit import label_misfit
 
 
 class HeldBackError(ModelError):

@@ -1,1 +1,1 @@
-"""Runs plans: in one process through `executor`, and for the daemon in compiler and worker processes."""
+"""The executor, which runs a plan's steps on their drivers."""

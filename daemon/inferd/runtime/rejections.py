@@ -16,8 +16,8 @@ from inferd.graph.symbolic import SymbolicShapes
 from inferd.planning.plan import Plan
 
 #: A search that needs more proofs gives up, so that a bad request never holds a worker for long.
-_MOST_PROOFS = 100
-_MOST_AXES_SHOWN = 4
+_MAX_PROOFS = 100
+_MAX_AXES_SHOWN = 4
 
 
 class _Axis(NamedTuple):
@@ -143,7 +143,7 @@ class _Rejection:
             return _first_open(conditions, _symbols(axes), first, end, anything | ranges) is None
 
         read = self._read(group)
-        choices = [*([axis] for axis in read[:_MOST_AXES_SHOWN]), read]
+        choices = [*([axis] for axis in read[:_MAX_AXES_SHOWN]), read]
         if not (axes := next((axes for axes in choices if holds_for(axes, others)), None)):
             return None
         for other in tuple(others):
@@ -175,8 +175,8 @@ class _Rejection:
 
 def _listed(items: Iterable[str]) -> str:
     texts = list(items)
-    more = len(texts) - _MOST_AXES_SHOWN
-    return " and ".join([*texts[:_MOST_AXES_SHOWN], f"{more} more"] if more > 0 else texts)
+    more = len(texts) - _MAX_AXES_SHOWN
+    return " and ".join([*texts[:_MAX_AXES_SHOWN], f"{more} more"] if more > 0 else texts)
 
 
 def _symbols(axes: Iterable[_Axis]) -> list[Symbol]:
@@ -206,7 +206,7 @@ def _first_open(conditions: list[SymInt], moved: list[Symbol], start: int, end: 
     if are_refuted(start, end):
         return None
     direction, width = 1 if end > start else -1, 1
-    for _ in range(_MOST_PROOFS):
+    for _ in range(_MAX_PROOFS):
         width = min(width, abs(end - start) + 1)
         last = start + direction * (width - 1)
         if are_refuted(start, last):

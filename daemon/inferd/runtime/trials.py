@@ -18,8 +18,8 @@ Shapes = list[tuple[int, ...]]
 #: Many a model needs more than 1: an image that survives its strides, a signal that fills a window.
 _FREE_SIZES = (1, 32, 224, 512)
 #: Of the inputs with free dimensions together: at those sizes, and at the largest that their file states.
-_MOST_ELEMENTS, _MOST_STATED_ELEMENTS = 2**20, 2**24
-_MOST_BYTES = 256 * 2**20
+_MAX_ELEMENTS, _MAX_STATED_ELEMENTS = 2**20, 2**24
+_MAX_BYTES = 256 * 2**20
 #: A size that takes more is tried only if the model rejects all that take less.
 _PREFERRED_MULTIPLY_ADDS = 16e9
 
@@ -36,7 +36,7 @@ class Allowance:
     step is charged before it runs, when the sizes that depend on data are known too.
     """
 
-    memory: int = _MOST_BYTES
+    memory: int = _MAX_BYTES
     multiply_adds: float = math.inf
     _charged: set[object] = field(default_factory=set, init=False)
 
@@ -78,7 +78,7 @@ def trials(
 def trial_shapes(ports: Sequence[Port]) -> Iterator[Shapes]:
     """From the least, in which each free dimension is 1. A batch stays 1, unless the file states its largest size."""
     least, *larger = ([_shape(port, size, ports) for port in ports] for size in _FREE_SIZES)
-    bounded = [(shapes, _MOST_ELEMENTS) for shapes in larger] + [(_largest_stated(ports), _MOST_STATED_ELEMENTS)]
+    bounded = [(shapes, _MAX_ELEMENTS) for shapes in larger] + [(_largest_stated(ports), _MAX_STATED_ELEMENTS)]
     yield (last := least)
     for shapes, most in bounded:
         if _free_elements(ports, last) < _free_elements(ports, shapes) <= most:

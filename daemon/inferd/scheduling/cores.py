@@ -27,7 +27,7 @@ class Cores:
 
     def reshape(self, topology: Topology, workers: int | None) -> None:
         """`workers` is how many requests may run at once; by default, one for each core. Grants stay valid."""
-        self.topology, self.capacity = topology, workers or topology.most_threads
+        self.topology, self.capacity = topology, workers or topology.max_threads
         self._owners_per_core = math.ceil(self.capacity / sum(map(len, topology.types)))
 
     @property
@@ -58,6 +58,6 @@ class Cores:
 
     def _width(self, limits: CpuLimits, allowed: tuple[int, ...], others_waiting: int) -> int:
         demand = min(self._running + others_waiting + 1, self.capacity)
-        unused = min(sum(not self._used[core] for core in allowed), self.topology.most_threads - self._used.total())
-        share = min(len(allowed), self.topology.most_threads) // demand
+        unused = min(sum(not self._used[core] for core in allowed), self.topology.max_threads - self._used.total())
+        share = min(len(allowed), self.topology.max_threads) // demand
         return max(1, min(unused, share, limits.threads or share))

@@ -11,10 +11,10 @@ from functools import partial
 from inferd.config import Config
 from inferd.errors import BadRequestError, DeadlineError, DroppedError, ProcessError, WithdrawnError
 from inferd.graph import InferdError
+from inferd.ipc import messages
+from inferd.ipc.child import ChildEndedError
+from inferd.ipc.spawner import Spawner
 from inferd.machine.cpus import Topology
-from inferd.runtime import messages
-from inferd.runtime.child import ChildEndedError
-from inferd.runtime.spawner import Spawner
 from inferd.scheduling.cores import Cores
 from inferd.scheduling.faults import CRASH_WINDOW_SECONDS
 from inferd.scheduling.jobs import Inference, Job, Request, joined_inputs, joined_kind, split_outputs
@@ -244,7 +244,7 @@ class Dispatcher:
         model.crashes.note_success()
         if model.offload.twin and runs == 1:
             # As if it had had all its threads, so that a busy CPU does not make the device look fast.
-            share = threads / model.description.cpu_limits.most_threads(self.cores.topology)
+            share = threads / model.description.cpu_limits.max_threads(self.cores.topology)
             self.offloader.follow(
                 model, joined_kind(batch), inputs, sum(reply.seconds.values()) * share if grant else None
             )

@@ -11,18 +11,18 @@ import numpy as np
 
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.graph import Array
+from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.pacing import COPY_BYTES, Pace
 from inferd.planning.verdict import RequestKind
-from inferd.runtime.pieces import Pieces
 from inferd.scheduling.queues import Batchable, Ticket
 from inferd.scheduling.sequences import SequenceRequest
 from inferd.scheduling.served import ServedModel
 
 #: Waiting requests that take no longer together go to a worker in one message, which costs more than each of them.
-_BUNDLE_SECONDS, _MOST_BUNDLED = 0.001, 32
+_BUNDLE_SECONDS, _MAX_BUNDLED = 0.001, 32
 
 
-class Wishes(msgspec.Struct, frozen=True):
+class RequestOptions(msgspec.Struct, frozen=True):
     sequence: SequenceRequest | None = None
     #: For both, 0 stands for the model's own. The timeout is in seconds.
     priority: int = 0
@@ -31,10 +31,10 @@ class Wishes(msgspec.Struct, frozen=True):
 
 class Request(msgspec.Struct, frozen=True):
     method: str
-    inputs: Sequence[Pieces]
+    inputs: Sequence[ChunkedTensor]
     #: On the monotonic clock.
     arrived: float
-    wishes: Wishes
+    wishes: RequestOptions
 
 
 class Inference(msgspec.Struct, frozen=True):
@@ -75,15 +75,15 @@ class Job(Ticket):
             return job
         if settings.queue == "newest":
             job.stream = (request.method, sequence and sequence.id)
-        if (most_rows := model.most_rows(request.method)) > 1 and (rows := _rows_to_join(request)):
+        if (max_rows := model.max_rows(request.method)) > 1 and (rows := _rows_to_join(request)):
             kind = (request.method, *(value.shape[1:] for value in request.inputs))
-            job.batchable = Batchable(kind, rows, most_rows, request.arrived + settings.batch_delay)
+            job.batchable = Batchable(kind, rows, max_rows, request.arrived + settings.batch_delay)
         elif (
             (most := _BUNDLE_SECONDS // model.last_seconds.get(request.method, math.inf)) > 1
             and not model.offload.twin
             and model.last_shapes[request.method] == [value.shape for value in request.inputs]
         ):
-            job.batchable, job.is_bundled = Batchable(request.method, 1, min(int(most), _MOST_BUNDLED), 0), True
+            job.batchable, job.is_bundled = Batchable(request.method, 1, min(int(most), _MAX_BUNDLED), 0), True
         return job
 
     @property
@@ -106,12 +106,12 @@ def _rows_to_join(request: Request) -> int | None:
     return None if others or any(0 in value.shape for value in request.inputs) else rows
 
 
-def joined_inputs(batch: Sequence[Job]) -> Sequence[Pieces]:
+def joined_inputs(batch: Sequence[Job]) -> Sequence[ChunkedTensor]:
     if len(batch) == 1:
         return batch[0].request.inputs
     if batch[0].is_bundled:
         return [value for job in batch for value in job.request.inputs]
-    return [Pieces.stacked(parts) for parts in zip(*(job.request.inputs for job in batch), strict=True)]
+    return [ChunkedTensor.stacked(parts) for parts in zip(*(job.request.inputs for job in batch), strict=True)]
 
 
 def joined_kind(batch: Sequence[Job]) -> RequestKind:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from inferd.errors import BadRequestError, ProcessError, WrongAnswerError
+from inferd.ipc import messages
+from inferd.ipc.child import ChildEndedError
+from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.planning.verdict import Cause, RequestKind
-from inferd.runtime import messages
-from inferd.runtime.child import ChildEndedError
-from inferd.runtime.pieces import Pieces
 from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.served import Phase, ServedModel
 from inferd.scheduling.trust import CHECKS_BEFORE_USE
@@ -66,7 +66,7 @@ class Offloader:
             self._leave(model, twin)
 
     def follow(
-        self, model: ServedModel, kind: RequestKind, inputs: Sequence[Pieces], cpu_seconds: float | None
+        self, model: ServedModel, kind: RequestKind, inputs: Sequence[ChunkedTensor], cpu_seconds: float | None
     ) -> None:
         """For a run that has succeeded. If a lane is free and a check is due, it gets a copy."""
         twin, trust = model.offload.twin, model.offload.trust
@@ -80,7 +80,7 @@ class Offloader:
             lane.start(partial(self._check, lane, model, twin, kind, inputs))
 
     async def _check(
-        self, lane: Worker, model: ServedModel, twin: ServedModel, kind: RequestKind, inputs: Sequence[Pieces]
+        self, lane: Worker, model: ServedModel, twin: ServedModel, kind: RequestKind, inputs: Sequence[ChunkedTensor]
     ) -> None:
         offload, trust = model.offload, model.offload.trust
         try:

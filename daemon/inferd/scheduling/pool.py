@@ -14,10 +14,10 @@ from typing import Protocol
 
 from inferd.config import Config
 from inferd.errors import ProcessError, UnavailableError, WithdrawnError
+from inferd.ipc import messages
+from inferd.ipc.child import ChildEndedError
+from inferd.ipc.spawner import Spawner
 from inferd.planning.plan import StepReport
-from inferd.runtime import messages
-from inferd.runtime.child import ChildEndedError
-from inferd.runtime.spawner import Spawner
 from inferd.scheduling.cores import Cores
 from inferd.scheduling.faults import BackOff
 from inferd.scheduling.sequences import OpenSequence
@@ -175,7 +175,7 @@ class WorkerPool:
         self, worker: Worker, model: ServedModel, on_failure: Callable[[ProcessError], None] | None = None
     ) -> "asyncio.Task[None]":
         """The task raises a failure only if there is no `on_failure` to take it."""
-        threads = model.description.cpu_limits.most_threads(self._cores.topology)
+        threads = model.description.cpu_limits.max_threads(self._cores.topology)
         cpus = self._cores.topology.within(model.description.cpu_limits.cpus)[0]
         cache = messages.CacheFolder.of(self.config)
         request = messages.Load(model.id, model.settings, cache, threads, cpus, model.last_shapes)

@@ -21,7 +21,7 @@ class Batchable(NamedTuple):
     #: Equal for requests that can be joined.
     kind: Hashable
     rows: int
-    most_rows: int
+    max_rows: int
     #: Until then, it waits for a full batch.
     due: float
 
@@ -151,11 +151,11 @@ def _batch(head: _Ticket, tickets: deque[_Ticket], now: float) -> list[_Ticket]:
     batch, rows = list[_Ticket](), 0
     for ticket in tickets:
         if ticket.batchable and ticket.batchable.kind == own.kind:
-            if batch and rows + ticket.batchable.rows > own.most_rows:
+            if batch and rows + ticket.batchable.rows > own.max_rows:
                 return batch
             batch.append(ticket)
             rows += ticket.batchable.rows
-    return batch if rows >= own.most_rows or now >= own.due else []
+    return batch if rows >= own.max_rows or now >= own.due else []
 
 
 def _count_down(counter: Counter[Hashable], key: Hashable) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from inferd.errors import BadRequestError, DroppedError
-from inferd.runtime.messages import SequenceId, Turn
+from inferd.ipc.messages import SequenceId, Turn
 
 _LOSSES_REMEMBERED = 4096
 

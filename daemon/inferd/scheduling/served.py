@@ -16,7 +16,7 @@ from inferd.scheduling.faults import BackOff, CrashRecord
 from inferd.scheduling.offload import Offload
 
 #: A plan may have no step at all.
-_LEAST_SECONDS = 1e-6
+_MIN_SECONDS = 1e-6
 _ids = itertools.count(1)
 
 
@@ -71,9 +71,9 @@ class ServedModel:
         shown = self.offload.shown
         return self.offload.twin if self.offload.twin and shown and shown.cause.is_in_favour else self
 
-    def most_rows(self, method: str) -> int:
+    def max_rows(self, method: str) -> int:
         """Of a batch. It is 1 if requests are not joined."""
-        return min(self.settings.max_batch, self.description.batching[method].most_rows)
+        return min(self.settings.max_batch, self.description.batching[method].max_rows)
 
     def set_side_files(self, side_files: SideFiles) -> None:
         """`config.pbtxt` describes the default method. Raises `ModelError` if it rules the model out."""
@@ -110,7 +110,7 @@ class ServedModel:
     def note_run(self, method: str, shapes: list[tuple[int, ...]], seconds: float) -> None:
         if self.last_shapes.get(method) == shapes:  # one slow run has most likely been interrupted
             seconds = min(seconds, 2 * self.last_seconds.get(method, seconds))
-        self.last_shapes[method], self.last_seconds[method] = shapes, max(seconds, _LEAST_SECONDS)
+        self.last_shapes[method], self.last_seconds[method] = shapes, max(seconds, _MIN_SECONDS)
 
     def close(self) -> None:
         self.phase = Phase.CLOSED

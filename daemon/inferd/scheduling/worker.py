@@ -11,10 +11,10 @@ from itertools import zip_longest
 from typing import TypeVar
 
 from inferd.errors import BadRequestError, ProcessError, WrongAnswerError
-from inferd.runtime import messages
-from inferd.runtime.child import Child, ChildEndedError
-from inferd.runtime.shared_memory import TensorBuffer
-from inferd.runtime.spawner import Spawner
+from inferd.ipc import messages
+from inferd.ipc.child import Child, ChildEndedError
+from inferd.ipc.shared_memory import TensorBuffer
+from inferd.ipc.spawner import Spawner
 from inferd.scheduling.served import ServedModel
 
 #: The first includes the start of the spawner.

@@ -2,10 +2,10 @@
 // store nothing.
 
 #define TEAM 16
-#define MOST_TEAMS 4
+#define MAX_TEAMS 4
 
 #define JOIN_TEAM(member, row) \
-    local float4 exchange[TEAM * MOST_TEAMS]; \
+    local float4 exchange[TEAM * MAX_TEAMS]; \
     const int member = get_local_id(0), row = min((int)get_global_id(1), work.y - 1)
 #define IS_SPARE_TEAM ((int)get_global_id(1) >= work.y)
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd.runtime.compiler import Compiler
 from support.models import assert_close, load
 from support.onnx_graphs import assert_answers, each_executor, ints, noise, one_node, onnx_runtime, parsed, saved
 

@@ -5,10 +5,10 @@ import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
 
+from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
 from inferd.graph import ops
-from inferd.runtime.compiler import Compiler
 from support.graphs import labels
 from support.onnx_graphs import ints
 from support.onnx_layers import MICROSOFT, Case, Fed, check, microsoft, node, noise, pinned, seven_bits, steps, uniform

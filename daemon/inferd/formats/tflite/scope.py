@@ -19,7 +19,7 @@ Operands: TypeAlias = Sequence[Value | None]
 Lower: TypeAlias = Callable[["Scope", Operator, Operands], Sequence[Value]]
 
 #: How often each operator of a file may be lowered, on average. It keeps the time of a load linear in the file.
-_MOST_USES = 256
+_MAX_USES = 256
 
 
 class Context:
@@ -28,7 +28,7 @@ class Context:
     def __init__(self, program: Program, lower: Lower) -> None:
         self.program, self.variables, self.lower = program, Variables(program), lower
         size = sum(map(_size, program.subgraphs.values()))
-        self._limit = self._left = min(_MOST_USES * size, 4 * MAX_NODES)
+        self._limit = self._left = min(_MAX_USES * size, 4 * MAX_NODES)
 
     def charge(self, subgraph: Subgraph) -> None:
         self._left -= _size(subgraph)

@@ -25,7 +25,7 @@ _STORED_AS = {"complex64": "float32", "complex128": "float64", "int2": "int4", "
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _BLOCK_WISE = 2
 #: Stands in for the scale of a channel or a tensor that is all zeros, which converters may give as 0.
-_LEAST_SCALE = np.float32(1e-20)
+_MIN_SCALE = np.float32(1e-20)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Declarations:
         sizes = tensor.fixed_shape
         quantization = self._quantization(table.table(4), sizes) if tensor.dtype.is_integer else None
         if name == "int16" and not quantization and len(_scales(table)) and self._is_16x8:
-            quantization = Quantization.of(_LEAST_SCALE)
+            quantization = Quantization.of(_MIN_SCALE)
         if not tensor.is_constant and (signature := table.integers(7)):
             shape = tuple(None if size == -1 else size for size in signature) + (2,) * name.startswith("complex")
             tensor = tensor.with_shape(shape)
@@ -164,7 +164,7 @@ def _is_any_set(scales: Array) -> bool:
 
 
 def _usable(scales: Array) -> Array:
-    return np.where((scales >= 0) & (scales < _LEAST_SCALE), _LEAST_SCALE, scales)
+    return np.where((scales >= 0) & (scales < _MIN_SCALE), _MIN_SCALE, scales)
 
 
 def _elements(data: memoryview, type_name: str, dtype: ElementType, count: int) -> Array:

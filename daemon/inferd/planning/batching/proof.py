@@ -17,7 +17,7 @@ from inferd.planning.batching.settling import body_of_settling_loop
 from inferd.planning.plan import Batching
 
 #: Exporters write "to the end" as a large number, which must be known to exceed the rows.
-_MOST_ROWS = 2**16
+_MAX_ROWS = 2**16
 
 
 class _ObstacleError(Exception):
@@ -43,11 +43,11 @@ def prove_batching(method: Method) -> Batching:
         return Batching(obstacle="it has state")
     if not graph.inputs or any(x.shape[:1] != (None,) for x in graph.inputs):
         return Batching(obstacle="the first dimension of each input must be free")
-    most_rows = min([_MOST_ROWS, *(port.max_shape[0] for port in signature.inputs if port.max_shape)])
-    if most_rows < 2:
+    max_rows = min([_MAX_ROWS, *(port.max_shape[0] for port in signature.inputs if port.max_shape)])
+    if max_rows < 2:
         return Batching(obstacle="it was exported for one row at most")
 
-    row_count = Expression.of(Symbol("rows", 1, most_rows))
+    row_count = Expression.of(Symbol("rows", 1, max_rows))
     inputs = [_Value(Rows(0), [row_count, *_other_sizes(x)]) for x in graph.inputs]
     try:
         outputs = _walk(graph, row_count, inputs)
@@ -56,7 +56,7 @@ def prove_batching(method: Method) -> Batching:
     for port, output in zip(signature.outputs, outputs, strict=True):
         if output.layout != (Rows(0), row_count):
             return Batching(obstacle=f"its output {port.name!r} does not have one row for each row of input")
-    return Batching(most_rows)
+    return Batching(max_rows)
 
 
 def _other_sizes(x: Tensor) -> list[SymInt]:

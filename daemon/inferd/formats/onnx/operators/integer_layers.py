@@ -20,7 +20,7 @@ from inferd.graph.shapes import require
 _EXACT_UP_TO = 2**24
 #: Of an 8-bit integer from any other, and so from its zero point.
 _FARTHEST = 255
-_MOST_PIECES = 64
+_MAX_PIECES = 64
 
 
 @operator("QLinearConv")
@@ -77,7 +77,7 @@ def _exact_sums(
     if _largest_sum(weights, summed) <= _EXACT_UP_TO:
         return whole(x, weights)
     if split_axis is not None and (size := weights.shape[summed[0]]):
-        for count in range(2, min(size, _MOST_PIECES) + 1):
+        for count in range(2, min(size, _MAX_PIECES) + 1):
             cut = partial(_pieces, builder, size=size, length=-(-size // count))
             parts = cut(weights, summed[0])
             if all(_largest_sum(part, summed) <= _EXACT_UP_TO for part in parts):

@@ -12,7 +12,7 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
-_LEAST_ENERGY = 1e-12
+_MIN_ENERGY = 1e-12
 #: Of the elements of a window or a filter bank, which are made from a few numbers in the file.
 _LARGEST_TABLE = 2**24
 
@@ -49,7 +49,7 @@ def _mfcc(call: Call) -> Expr:
     filters = _mel_filters(np.linspace(0, rates[0] / 2, bins), low, high, bands)
     cosines = np.sqrt(2 / bands) * np.cos(np.outer(np.arange(count), np.arange(bands) + 0.5) * np.pi / bands)
     energies = call.expr(0).apply(UnaryFunction.SQRT).add(ops.FullyConnected(), _real(filters))
-    return energies.maximum(_LEAST_ENERGY).apply(UnaryFunction.LOG).add(ops.FullyConnected(), _real(cosines))
+    return energies.maximum(_MIN_ENERGY).apply(UnaryFunction.LOG).add(ops.FullyConnected(), _real(cosines))
 
 
 def _mel_filters(frequencies: Array, low: int, high: int, bands: int) -> Array:

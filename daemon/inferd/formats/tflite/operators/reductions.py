@@ -32,7 +32,7 @@ _WINDOW_FUNCTIONS = {
     5: (Reduction.MIN, BinaryFunction.AND),
     6: (Reduction.MAX, BinaryFunction.OR),
 }
-_LEAST_NORM = 1e-6
+_MIN_NORM = 1e-6
 
 
 @operator(*_REDUCTIONS)
@@ -107,7 +107,7 @@ def _l2_normalization(call: Call) -> Expr:
         raise UnsupportedError("a fused activation")
     x = call.real(0)
     norm = x.apply(UnaryFunction.SQUARE).reduce(Reduction.SUM, [-1], keep_dims=True).apply(UnaryFunction.SQRT)
-    return x / norm.maximum(_LEAST_NORM)
+    return x / norm.maximum(_MIN_NORM)
 
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")

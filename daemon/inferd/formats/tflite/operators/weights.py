@@ -12,7 +12,7 @@ from inferd.graph import ElementType, Encoding, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 
-_LEAST_STEP = 1e-37
+_MIN_STEP = 1e-37
 
 
 def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
@@ -23,7 +23,7 @@ def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
 def on_own_grid(x: Expr, axes: Sequence[int]) -> Expr:
     """What `quantize_input` does in a layer: each row is rounded to 256 steps that span it, one of them zero."""
     low = x.reduce(Reduction.MIN, axes, keep_dims=True).minimum(0)
-    step = ((x.reduce(Reduction.MAX, axes, keep_dims=True).maximum(0) - low) / 255).maximum(_LEAST_STEP)
+    step = ((x.reduce(Reduction.MAX, axes, keep_dims=True).maximum(0) - low) / 255).maximum(_MIN_STEP)
     last = (low / step).apply(UnaryFunction.ROUND) + 255
     return (x / step).apply(UnaryFunction.ROUND).minimum(last) * step
 

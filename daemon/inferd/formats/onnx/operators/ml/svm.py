@@ -33,7 +33,7 @@ from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
 #: These are libsvm's. Its iteration stops early, so other values would give other probabilities.
-_LEAST_PROBABILITY = 1e-7
+_MIN_PROBABILITY = 1e-7
 _COUPLING_TOLERANCE = 0.005
 _MAX_SWEEPS = 100
 
@@ -70,7 +70,7 @@ def svm_classifier(call: Call) -> list[Expr]:
     if slopes.size or intercepts.size:
         require(len(slopes) == len(intercepts) == scores.tensor.shape[1], "prob_a and prob_b do not fit the classes")
         chances = (-(scores * Tensor.constant(slopes) + Tensor.constant(intercepts))).apply(UnaryFunction.SIGMOID)
-        chances = chances.add(ops.Clamp((_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)))
+        chances = chances.add(ops.Clamp((_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)))
         return [label, transformed(_couple(_against_each_class(chances, len(classes)), len(classes)), transform)]
     if len(classes) == 2:
         return [label, both_classes(scores, transform, is_probability=transform is not Transform.NONE)]

@@ -1,1 +1,0 @@
-"""The HTTP API: the Open Inference Protocol, the plan route and metrics."""

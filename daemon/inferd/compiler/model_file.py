@@ -1,0 +1,88 @@
+"""A model file, compiled and loaded in this process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inferd.compiler.compiler import Compiler
+from inferd.compiler.placement_benchmark import PlacementBenchmark
+from inferd.config import Config, ModelSettings
+from inferd.driver import DriverError
+from inferd.files import ModelFiles, version_folder
+from inferd.graph.model import Signature
+from inferd.machine.cpus import confine_process, read_topology
+from inferd.planning.cache import PlanCache
+from inferd.planning.verdict import Verdict
+from inferd.runtime.executor import Executor
+from inferd.runtime.trials import Shapes
+
+
+@dataclass(frozen=True)
+class OfflineModel:
+    name: str
+    version: int
+    executor: Executor
+    method: str
+    verdict: Verdict | None
+
+    @property
+    def signature(self) -> Signature:
+        return self.executor.description.methods[self.method]
+
+
+class ModelFile:
+    """With the settings that a daemon would give it."""
+
+    def __init__(self, path: Path, config: Config, *, owns_process: bool = False) -> None:
+        """If it owns the process, that is moved to the model's cores."""
+        self.path, self._owns_process = path.absolute(), owns_process
+        self.name, self.version = _identify(self.path, config)
+        self.settings, self._topology = config.settings_for(self.name), read_topology(config.scheduler.sysfs)
+        self._files, self._cache = ModelFiles(path), PlanCache(config.cache.dir, config.cache.max_size)
+
+    def compiler(self, settings: ModelSettings | None = None) -> Compiler:
+        return Compiler(self._files, settings or self.settings, self._cache)
+
+    def load(self, method: str | None, measure_at: Mapping[str, Shapes] | None = None) -> OfflineModel:
+        """Unless it may measure, it is not tuned, and on a device only if the driver list puts it there."""
+        compiler = self.compiler()
+        executor, verdict = compiler.compile(self._topology, measure_at).executor, None
+        if executor.description.untried_devices and (measure_at is not None or self.settings.placement == "ordered"):
+            contest = PlacementBenchmark(compiler, self._topology, measure_at, self._owns_process)
+            verdict = contest.remembered(self._cache, compiler.files.sources)
+            if not verdict or verdict.cause.is_in_favour:  # only a daemon can have seen it fail on a real request
+                verdict, winner = contest.decide()
+                executor = winner.executor if winner else executor
+        return OfflineModel(
+            self.name, self.version, self._confined(executor), executor.description.method(method), verdict
+        )
+
+    def on_driver(self, driver: str, shapes: Mapping[str, Shapes]) -> Executor:
+        """Tuned. What the driver cannot run goes to those after it in the list. Raises `DriverError`."""
+        listed = self.settings.drivers
+        compiler = self.compiler(replace(self.settings, drivers=listed[listed.index(driver) :]))
+        compiler.open_devices()
+        if driver not in compiler.passed_over:
+            executor = compiler.compile(self._topology, shapes).executor
+        if driver in compiler.passed_over:
+            raise DriverError(compiler.passed_over[driver])
+        return self._confined(executor)
+
+    def _confined(self, executor: Executor) -> Executor:
+        if self._owns_process:
+            confine_process(self._topology.within(executor.description.cpu_limits.cpus)[0])
+        return executor
+
+
+def _identify(path: Path, config: Config) -> tuple[str, int]:
+    """The name and version that a daemon would give it, so that its table in the config applies.
+
+    That depends on which folder above it is served, so a reading that the config has a table for comes first.
+    """
+    folder = version_folder(path)
+    in_folder = [(folder.parent.name, int(folder.name))] if folder.name.isdecimal() else []
+    in_folder.append((folder.name, 1))
+    readings = in_folder if path.stem.lower() == "model" else [(path.stem, 1), *in_folder]
+    return next((reading for reading in readings if reading[0] in config.models), readings[0])

@@ -1,0 +1,142 @@
+"""Decides whether a model runs on a device: by the driver list, or by checking and timing the candidates."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from inferd.compiler.compiler import Compiler, PlanFile, Tried, find_plan
+from inferd.files import Sources
+from inferd.graph import Array
+from inferd.machine.cpus import Topology, confine_process
+from inferd.planning.cache import PlanCache, digest_of
+from inferd.planning.mixing import light_work
+from inferd.planning.plan import CompiledModel
+from inferd.planning.verdict import CPU, MIXED, Cause, Verdict, remember
+from inferd.runtime.executor import Executor
+from inferd.runtime.preparations import StepError, WrongResultError
+from inferd.runtime.trials import Shapes
+
+#: Of the CPU's time. A device that saves less is not worth its memory.
+_MARGIN = 0.9
+_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 30, 2
+
+
+class PlacementBenchmark:
+    """It opens the compiler's devices. `likely` has, by method, the input shapes of real requests."""
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        topology: Topology,
+        likely: Mapping[str, Shapes] | None = None,
+        owns_process: bool = True,
+    ) -> None:
+        self._owns_process = owns_process
+        self._compiler, self._topology, self._likely = compiler, topology, likely or {}
+        listed = compiler.open_devices()
+        self._devices = [name for name in listed if name in compiler.drivers]
+        self._verdict = Verdict(tuple(self._devices or listed), Cause.PENDING, "")
+
+    def plan_file(self, cache: PlanCache, sources: Sources, may_measure: bool) -> tuple[Verdict, PlanFile | None]:
+        """As remembered, or else as decided now. There is a file if the verdict is in the device's favour."""
+        compiler, verdict = self._compiler, self.remembered(cache, sources)
+        key = digest_of(compiler.key(sources), "on a device")
+        if verdict and not verdict.cause.is_in_favour:
+            return verdict, None
+        if verdict and (found := find_plan(cache, key, sources.__eq__)):
+            return verdict, found
+        if not may_measure:
+            return self._verdict.changed(Cause.PENDING, "it waits for a request to show the shapes of the inputs"), None
+        if not compiler.files.match(sources):
+            return self._verdict.changed(Cause.FAILED, "the model's files are no longer those that are served"), None
+        verdict, winner = self.decide()
+        file = compiler.store(cache, key, winner.model) if winner else None
+        if not verdict.cause.may_pass:
+            remember(cache, verdict)
+        return verdict, file
+
+    def remembered(self, cache: PlanCache, sources: Sources) -> Verdict | None:
+        if not self._devices:
+            return self._unavailable()
+        key = f"verdict {self._compiler.key(sources)} {digest_of(sources)}"
+        self._verdict = msgspec.structs.replace(self._verdict, key=key)
+        return msgspec.json.decode(note, type=Verdict) if (note := cache.get(key)) else None
+
+    def decide(self) -> tuple[Verdict, Tried | None]:
+        if not self._devices:
+            return self._unavailable(), None
+        try:
+            return self._obey() if self._compiler.settings.placement == "ordered" else self._measure()
+        except StepError as error:
+            cause = Cause.WRONG if isinstance(error, WrongResultError) else Cause.FAILED
+            return self._verdict.changed(cause, error.cause), None
+
+    def _unavailable(self) -> Verdict:
+        reasons = (self._compiler.passed_over[name] for name in self._verdict.drivers)
+        return self._verdict.changed(Cause.UNAVAILABLE, "; ".join(reasons))
+
+    @property
+    def _device_names(self) -> str:
+        return " and ".join(self._compiler.drivers[name].device_name for name in self._devices)
+
+    def _obey(self) -> tuple[Verdict, Tried | None]:
+        compiled = self._compiler.plan(list(self._compiler.drivers))
+        if not compiled.description.needs_device:
+            return self._verdict.changed(Cause.UNSUITED, "the driver list leaves it no operation that it can run"), None
+        reason = f'placement is "ordered", and the device is {self._device_names}'
+        return self._verdict.changed(Cause.ORDERED, reason), self._compiler.try_out(compiled)
+
+    def _measure(self) -> tuple[Verdict, Tried | None]:
+        compiler, verdict = self._compiler, self._verdict
+        if any(method.signature.state for method in compiler.model.methods.values()):
+            return verdict.changed(Cause.UNSUITED, "the model has state, which a fault of the device would lose"), None
+        if compiler.model.is_statically_quantized:
+            reason = 'the model is quantised, and a device would change its answers; placement = "ordered" allows that'
+            return verdict.changed(Cause.UNSUITED, reason), None
+        others = [name for name in compiler.drivers if name not in self._devices]
+        if not (plans := self._candidates(others)):
+            return verdict.changed(Cause.UNSUITED, "it can run no part of the model that is worth a transfer"), None
+        on_cpu = compiler.compile_on(others, self._topology, self._likely).executor
+        if self._owns_process:
+            confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
+        candidates = {name: compiler.try_out(plan) for name, plan in plans.items()}
+        method = next(iter(self._likely), None) or on_cpu.description.method(None)
+        if (inputs := on_cpu.accepted_noise(method, self._likely.get(method))) is None:
+            reason = "the model rejects invented input, so only real requests are timed"
+            return verdict.changed(Cause.FASTER, reason), next(iter(candidates.values()))
+        for candidate in candidates.values():
+            candidate.executor.try_out(method, inputs, is_checked=True)
+        seconds = _race({CPU: on_cpu} | {name: each.executor for name, each in candidates.items()}, method, inputs)
+        verdict = msgspec.structs.replace(verdict, seconds=seconds, timed=(method, tuple(x.shape for x in inputs)))
+        best = min(candidates, key=seconds.__getitem__)
+        reason = f"{seconds[best] * 1e3:.3g} ms on {self._device_names}, against {seconds[CPU] * 1e3:.3g} ms on the CPU"
+        if seconds[best] < _MARGIN * seconds[CPU]:
+            return verdict.changed(Cause.FASTER, reason), candidates[best]
+        return verdict.changed(Cause.SLOWER, reason), None
+
+    def _candidates(self, others: Sequence[str]) -> dict[str, CompiledModel]:
+        order = [*self._devices, *others]
+        plans = {self._verdict.driver: (whole := self._compiler.plan(order))}
+        if light := light_work(whole.plans.values(), self._devices):
+            plans[MIXED] = self._compiler.plan(order, light)
+        return {name: plan for name, plan in plans.items() if plan.description.needs_device}
+
+
+def _race(executors: Mapping[str, Executor], method: str, inputs: Sequence[Array]) -> dict[str, float]:
+    """The best time of each, in turns.
+
+    This process has a low priority, so on a busy board the CPU's clock time would favour the device. It counts as no
+    more than the processor time of the calling thread, which works or spins throughout a run.
+    """
+    best, deadline = dict.fromkeys(executors, math.inf), time.monotonic() + _SECONDS
+    for done in range(_MAX_ROUNDS):
+        if done >= _MIN_ROUNDS and time.monotonic() > deadline:
+            break
+        for name, executor in executors.items():
+            start, own_start = time.perf_counter(), time.thread_time()
+            executor.try_out(method, inputs)
+            own = time.thread_time() - own_start if name == CPU else math.inf
+            best[name] = min(best[name], time.perf_counter() - start, own)
+    return best

@@ -1,0 +1,1 @@
+"""How the front starts its child processes, and how messages and tensors pass between them."""

@@ -1,0 +1,70 @@
+"""Tensors between two processes, in memory that has no name and so cannot outlive them."""
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from inferd.graph import Array, ElementType
+from inferd.ipc.chunked_tensor import ChunkedTensor
+from inferd.ipc.messages import Slot
+from inferd.pacing import Pace, in_slices
+
+_ALIGNMENT = 64
+_GRANULE = 2**20
+#: After a larger request, the memory past this goes back to the system with the next small one.
+_KEPT_BYTES = 16 * _GRANULE
+
+
+class TensorBuffer:
+    """One side writes and the other reads, in turns. It grows as needed."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = os.memfd_create("inferd-tensors") if descriptor is None else descriptor
+        if descriptor is None:
+            os.ftruncate(self.descriptor, _GRANULE)
+        self._mapping = mmap.mmap(self.descriptor, 0)
+        self._used = 0
+
+    def close(self) -> None:
+        """The mapping goes with the last array that views it."""
+        os.close(self.descriptor)
+        del self._mapping
+
+    def write(self, arrays: Sequence[Array]) -> list[Slot]:
+        slots = self._make_room([(ElementType.of(array.dtype), array.shape) for array in arrays])
+        for target, array in zip(self.read(slots), arrays, strict=True):
+            target[...] = array
+        return slots
+
+    async def gather(self, tensors: Sequence[ChunkedTensor]) -> list[Slot]:
+        """`write`, for the event loop."""
+        slots, pace = self._make_room([(tensor.dtype, tensor.shape) for tensor in tensors]), Pace()
+        for slot, tensor in zip(slots, tensors, strict=True):
+            offset = slot.offset
+            for buffer in in_slices(tensor.buffers):
+                self._mapping[offset : (offset := offset + len(buffer))] = buffer
+                await pace.keep()
+        return slots
+
+    def read(self, slots: Sequence[Slot]) -> list[Array]:
+        """Views, which the next write changes."""
+        if slots and slots[-1].offset + math.prod(slots[-1].shape) * slots[-1].dtype.size > len(self._mapping):
+            self._mapping = mmap.mmap(self.descriptor, 0)
+        return [np.ndarray(slot.shape, slot.dtype.numpy, self._mapping, slot.offset) for slot in slots]
+
+    def _make_room(self, tensors: Sequence[tuple[ElementType, tuple[int, ...]]]) -> list[Slot]:
+        slots, end = [], 0
+        for dtype, shape in tensors:
+            slots.append(Slot(dtype, shape, end))
+            end += math.prod(shape) * dtype.size
+            end += -end % _ALIGNMENT
+        if end > len(self._mapping):
+            os.ftruncate(self.descriptor, end + -end % _GRANULE)
+            self._mapping = mmap.mmap(self.descriptor, 0)
+        elif end <= _KEPT_BYTES < self._used:
+            self._mapping.madvise(mmap.MADV_REMOVE, _KEPT_BYTES)
+        self._used = end
+        return slots

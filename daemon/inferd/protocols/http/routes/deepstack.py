@@ -1,0 +1,93 @@
+"""DeepStack's object detection, as Frigate and Home Assistant call it."""
+
+import time
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from inferd.errors import NotFoundError, SetupError, UnavailableError
+from inferd.http.request import Request
+from inferd.http.response import Response, json_response
+from inferd.http.router import Router
+from inferd.protocols.http.call import Call
+from inferd.protocols.http.intake import Hold
+from inferd.protocols.http.json_text import MAX_BYTES
+from inferd.protocols.http.routes.pictures import PictureRoutes
+from inferd.protocols.http.state import HttpState
+from inferd.protocols.http.uploads import Upload, number_in
+from inferd.scheduling.jobs import RequestOptions
+from inferd.server.service import Service
+from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.recipe import finds_boxes
+
+
+class DeepStackRoutes:
+    """Puts the picture route's boxes into DeepStack's form."""
+
+    def __init__(self, service: Service, state: HttpState, pictures: PictureRoutes) -> None:
+        self._state = state
+        self._service = service
+        self._pictures = pictures
+
+    def add_to(self, router: Router) -> None:
+        router.add("POST", "/v1/vision/detection", self._detect)
+        router.add("POST", "/v1/vision/custom/list", self._list)
+        router.add("POST", "/v1/vision/custom/{name}", self._detect)
+
+    async def _list(self, request: Request) -> Response:
+        await self._admitted(request)
+        return json_response({"success": True, "models": self._detectors()})
+
+    async def _detect(self, request: Request, name: str | None = None) -> Response:
+        """Frigate stops at the first prediction that it has no use for, and has room for 20."""
+        (upload, hold), settings = await self._admitted(request), self._service.config.deepstack
+        with Call(self._service, request, name or settings.model or self._only_detector(), None, hold) as call:
+            started, recipe = time.monotonic(), self._pictures.recipe(call)
+            if not recipe.finds_boxes:
+                raise SetupError(f"model '{call.model.name}' finds no boxes")
+            if not recipe.labels:
+                raise SetupError(
+                    f"model '{call.model.name}' has no labels: give it a labels.txt, or set its key 'labels'"
+                )
+            threshold = number_in(upload.fields, "min_confidence", 0, 1)
+            if threshold is None:
+                threshold = max(settings.min_confidence, recipe.stated_threshold or 0)
+            allowed = {label.lower() for label in settings.labels}
+            wanted = Wanted(settings.max_predictions, threshold, allowed)
+            found, _ = await self._pictures.find(call, upload, wanted, RequestOptions())
+            boxes = [
+                {key: value for key, value in msgspec.structs.asdict(each).items() if key != "index"} for each in found
+            ]
+            milliseconds = round((time.monotonic() - started) * 1e3)
+            return call.reply(json_response({"success": True, "predictions": boxes, "inferenceMs": milliseconds}))
+
+    async def _admitted(self, request: Request) -> tuple[Upload, Hold]:
+        """Before any model is looked up, so that a stranger learns nothing about them."""
+        service, hold = self._service, Hold(request, self._service.held, "", is_urgent=False)
+        upload = await self._pictures.upload(request, await hold.read(service.config.server.max_request_size))
+        if self._state.gate.wants_token and not self._state.gate.has_token(request.head):
+            # A request with no file has its fields encoded as a URL's are.
+            plain = dict(parse_qsl((upload.picture or b"")[:MAX_BYTES].decode("latin-1"))) if not upload.fields else {}
+            self._state.gate.check_key(upload.fields.get("api_key") or plain.get("api_key", "").encode())
+        if upload.picture and upload.picture.startswith(b"api_key="):
+            upload.picture = None  # An error quotes the start of what is no picture, and a token must not be logged.
+        return upload, hold
+
+    def _detectors(self) -> list[str]:
+        found = (self._service.catalog.find(name, None) for name in sorted(self._service.catalog.serving))
+        return [
+            model.name
+            for model, method in found
+            if finds_boxes(model.description.methods[method], model.settings.image)
+        ]
+
+    def _only_detector(self) -> str:
+        if len(names := self._detectors()) > 1:
+            raise SetupError(f"there are several detectors: set deepstack.model to one of {names}")
+        if not self._service.repository.is_ready:  # another may be among them
+            raise UnavailableError("models are still loading")
+        if not names:
+            raise NotFoundError(
+                "no model that is served finds boxes; for one that does not say so, set its image.decoder"
+            )
+        return names[0]

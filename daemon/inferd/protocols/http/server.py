@@ -1,0 +1,74 @@
+"""The HTTP server, as one of the daemon's protocols."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Sequence
+
+from inferd.config import Address, Config
+from inferd.http.connection import Clients
+from inferd.http.server import HttpServer
+from inferd.protocols.http.access import Gate
+from inferd.protocols.http.regions import Regions
+from inferd.protocols.http.routes import make_handler
+from inferd.protocols.http.state import HttpState
+from inferd.server.protocol import Protocol
+from inferd.server.service import Service
+
+_logger = logging.getLogger(__name__)
+
+_SECONDS_TO_HOLD = 10
+
+
+class HttpProtocol(Protocol):
+    """Serves on `server.listen`, or on the sockets that systemd has passed if there are any."""
+
+    def __init__(self, service: Service, sockets: Sequence[socket.socket]) -> None:
+        settings = service.config.server
+        self._service = service
+        self._sockets = sockets
+        self._passed = [*map(Address.of, sockets)]
+        self._state = HttpState(Gate(settings, self._passed), Regions(settings))
+        self._check_address(service.config)
+        handler = make_handler(service, self._state)
+        self._server = HttpServer(Clients(handler, settings.client_timeout, settings.max_connections))
+        self._adoption: asyncio.Task[None] | None = None
+
+    async def listen(self) -> list[Address]:
+        if self._sockets:
+            self._adoption = asyncio.create_task(self._adopt())
+            return self._passed
+        return [await self._server.listen(self._service.config.server.listen, self._state.gate.tls)]
+
+    def prepare_reload(self, config: Config) -> Callable[[], None]:
+        self._check_address(config)
+        gate = Gate(config.server, self._passed, self._state.gate)
+
+        def apply() -> None:
+            self._state.gate = gate
+            self._state.regions.follow(config.server)
+            self._server.clients.timeout = config.server.client_timeout
+            self._server.clients.limit = config.server.max_connections
+
+        return apply
+
+    async def drain(self, seconds: float) -> None:
+        if self._adoption:
+            self._adoption.cancel()
+        await self._server.drain(seconds)
+
+    async def close(self) -> None:
+        self._server.close()
+
+    async def _adopt(self) -> None:
+        """Clients that came during a restart wait a little longer, rather than hear that their model is loading."""
+        await self._service.repository.wait_until_ready(_SECONDS_TO_HOLD)
+        for each in self._sockets:
+            await self._server.adopt(each, self._state.gate.tls)
+
+    def _check_address(self, config: Config) -> None:
+        wanted = config.server.listen
+        if self._passed and {*map(str, wanted.resolved())}.isdisjoint(map(str, self._passed)):
+            _logger.warning(
+                "server.listen is %s, but the socket unit decides: run `inferd install-service` to change that", wanted
+            )

@@ -1,0 +1,184 @@
+"""Finds the models in a directory: `NAME/VERSION/model.EXT`, `NAME/model.EXT` and `NAME.EXT`."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+
+from inferd.files import ONNX_MODEL, is_model_file, real_path
+
+# `/v2/models/stats` is a route of the protocol.
+_RESERVED_NAME = "stats"
+_MAX_LINKS = 8
+
+
+@dataclass(frozen=True)
+class Found:
+    """One version of a model."""
+
+    path: Path
+    #: The folder that stands for the version. For a bare file, it is the model directory.
+    folder: Path
+    #: Why it cannot be loaded: other files claim to be the same version, or the one that is named is missing.
+    conflict: str | None = None
+
+
+@dataclass
+class Scan:
+    models: dict[str, dict[int, Found]] = field(default_factory=dict)
+    #: By model name: the model files that will not be served, and the folders that cannot be read.
+    skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    #: The names of the models with a folder that cannot be read.
+    unreadable: set[str] = field(default_factory=set)
+    #: Those in which a change matters.
+    folders: list[Path] = field(default_factory=list)
+    #: Those below the model directory.
+    version_folders: set[Path] = field(default_factory=set)
+    #: By name and version: the version folders that have files, and no model among them yet.
+    unfinished: set[tuple[str, int]] = field(default_factory=set)
+    #: Every model file that has been seen, served or not.
+    files: set[Path] = field(default_factory=set)
+
+    def skip(self, name: str, text: str) -> None:
+        self.skipped[_printable(name)].append(_printable(text))
+
+    def has(self, name: str, version: int, path: Path) -> bool:
+        return version in self.models.get(name, ()) and self.models[name][version].path == path
+
+    def problems(self) -> list[str]:
+        conflicts = [found.conflict for versions in self.models.values() for found in versions.values()]
+        return [*filter(None, conflicts), *(text for texts in self.skipped.values() for text in texts)]
+
+
+def scan_directory(root: Path, model_filename: Callable[[str], str | None]) -> Scan:
+    """Raises `OSError` if the directory itself cannot be read.
+
+    `model_filename` is asked once about each model's folder, for the file that its configuration names.
+    """
+    return _Scanner(root, model_filename).run()
+
+
+class _Scanner:
+    def __init__(self, root: Path, model_filename: Callable[[str], str | None]) -> None:
+        self._root, self._model_filename = root, model_filename
+        self._scan = Scan()
+        self._claims: dict[tuple[str, int], list[Found]] = defaultdict(list)
+        #: The folders that are not empty.
+        self._occupied: set[Path] = set()
+
+    def run(self) -> Scan:
+        files, folders = self._list(self._root)
+        for file in files:
+            self._claim(file.stem, 1, [Found(file, self._root)])
+        for folder in folders:
+            self._model_folder(folder)
+        for (name, version), (found, *others) in sorted(self._claims.items()):
+            if others:
+                names = " and ".join(self._show(each.path) for each in (found, *others))
+                found = replace(found, conflict=f"{names} claim to be the same version: keep one")
+            self._scan.models.setdefault(name, {})[version] = found
+        # A link changes when it is pointed elsewhere, and when its target does. It may lead through others.
+        paths = [*(found.path for found in chain(*self._claims.values())), *self._scan.folders]
+        self._scan.folders += [folder for link in filter(os.path.islink, paths) for folder in _folders_behind(link)]
+        return self._scan
+
+    def _model_folder(self, folder: Path) -> None:
+        name, named = folder.name, self._model_filename(folder.name)
+        files, subfolders = self._try_list(name, folder)
+        if not named or files or os.path.lexists(folder / named):
+            self._version_folder(name, 1, folder, files, named)
+        for subfolder in subfolders:
+            if subfolder.name == (named or ONNX_MODEL):
+                continue
+            files, deeper = self._try_list(name, subfolder)
+            if re.fullmatch("[1-9][0-9]{0,17}", subfolder.name):
+                is_claimed = self._version_folder(name, int(subfolder.name), subfolder, files, named)
+                if not is_claimed and subfolder in self._occupied:
+                    self._scan.unfinished.add((name, int(subfolder.name)))
+            else:
+                self._skip(name, files, "its folder's name is not a version number, such as 1")
+                is_claimed = bool(files)
+            for inner in deeper if not is_claimed else ():
+                self._skip(name, self._try_list(name, inner)[0], "it lies too deep")
+
+    def _version_folder(self, name: str, version: int, folder: Path, files: list[Path], named: str | None) -> bool:
+        """Of several files, the one that is named is meant, or else the one called `model`. False if it has none."""
+        path = folder / (named or ONNX_MODEL)
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises without permission)
+        if is_folder:
+            self._try_list(name, path)
+            path /= ONNX_MODEL
+        is_there = bool(named or is_folder) and os.path.lexists(path)
+        if named:
+            missing = None if is_there else f"config.pbtxt names {self._show(path)}, which does not exist"
+            self._scan.folders.append(path.parent)
+            chosen = [Found(path, folder, missing)]
+        else:
+            called_model = [file for file in files if file.stem.lower() == "model"] + [path] * is_there
+            chosen = [Found(file, folder) for file in called_model or files]
+        if self._claim(name, version, chosen):
+            others = [file for file in files if all(file != found.path for found in chosen)]
+            self._skip(name, others, f"{chosen[0].path.relative_to(folder)} is served instead")
+        return bool(chosen)
+
+    def _claim(self, name: str, version: int, chosen: list[Found]) -> bool:
+        files = [found.path for found in chosen]
+        if name == _RESERVED_NAME:
+            self._skip(name, files, f"a model cannot be called '{name}'")
+        elif any(_printable(text) != text for text in (name, *(file.name for file in files))):
+            self._skip(name, files, "its name is not UTF-8")
+        elif chosen:
+            self._claims[name, version] += chosen
+            self._scan.files.update(files)
+            return True
+        return False
+
+    def _skip(self, name: str, files: list[Path], why: str) -> None:
+        for file in files:
+            self._scan.skip(name, f"{self._show(file)} is skipped: {why}")
+
+    def _try_list(self, name: str, folder: Path) -> tuple[list[Path], list[Path]]:
+        try:
+            return self._list(folder)
+        except FileNotFoundError:
+            pass  # removed since its parent was listed
+        except OSError as error:
+            self._scan.unreadable.add(name)
+            self._scan.skip(name, f"cannot read {self._show(folder)}: {error.strerror}")
+        return [], []
+
+    def _list(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        """Its model files and its folders."""
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        folders = [entry for entry in entries if os.path.isdir(entry)]  # noqa: PTH112 (Path's raises without permission)
+        self._scan.folders.append(folder)
+        files = [entry for entry in entries if is_model_file(entry) and entry not in folders]
+        self._scan.files.update(files)
+        if entries:
+            self._occupied.add(folder)
+        if folder != self._root:
+            self._scan.version_folders.add(folder)
+        return files, folders
+
+    def _show(self, path: Path) -> str:
+        return _printable(str(path.relative_to(self._root)))
+
+
+def _folders_behind(link: Path) -> list[Path]:
+    """Those that hold the links on the way from it to its target, and the target."""
+    folders = [real_path(link).parent]
+    with suppress(OSError):
+        for _ in range(_MAX_LINKS):
+            if not (step := next(filter(os.path.islink, [*reversed(link.parents), link]), None)):
+                break
+            folders.append(step.parent)
+            link = step.parent / step.readlink() / link.relative_to(step)
+    return folders
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,102 @@
+"""What YOLO's heads share: a table of anchors and their values, which converters store either way round."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from inferd.graph import Array
+from inferd.graph.model import anchor_counts
+from inferd.graph.shapes import Shape
+from inferd.tasks.vision.decoders.base import Detector, Layout, MisfitError
+
+#: Anchor-free heads have one for each cell of a feature map, and the others three.
+_ANCHORS_PER_CELL = (1, 3)
+
+
+class AnchorTable(Detector):
+    """Each anchor has some leading values, a score for each class, and perhaps mask coefficients or keypoints."""
+
+    resize = "letterbox"
+    needs_suppression = True
+    leading_values: ClassVar[int]
+    #: The family's own exporter puts an anchor's values along this axis, which is 1 or 2.
+    usual_axis: ClassVar[int]
+    anchors_per_cell: ClassVar[int]
+
+    def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
+        (shape,) = shapes
+        located = self._locate(shape, layout)
+        return located[1] if located else layout.classes
+
+    def columns(self, table: Array, layout: Layout) -> Array:
+        """Gives a view with a column for each anchor, which ends with the last class's score."""
+        located = self._locate(table.shape, layout)
+        assert located, "no size is free"
+        axis, classes = located
+        columns: Array = table[0] if axis == 1 else table[0].T
+        return columns[: self.leading_values + classes]
+
+    def _locate(self, shape: Shape, layout: Layout) -> tuple[int, int] | None:
+        """Gives the axis of the values and the number of classes, or None if they depend on free sizes."""
+        if len(shape) != 3 or shape[0] not in (1, None):
+            raise self._misfit(layout)
+        if named := self._fit_names(shape, layout):
+            return named
+        if shape[self.usual_axis] is None or (layout.classes and None in shape[1:]):
+            return None
+        if layout.classes and layout.extra_values is not None:
+            raise self._misfit(layout)
+
+        axis = self._axis_beside_anchors(shape, layout)
+        room = (shape[axis] or 0) - self.leading_values - (layout.extra_values or 0)
+        if room < (layout.classes or 1):
+            raise self._misfit(layout)
+        if not layout.extra_values and 0 < layout.prototypes < room:
+            raise MisfitError(
+                f"{room} classes, or {room - layout.prototypes} if its other output holds prototypes of masks: "
+                "name every class, in a labels.txt or the model's key 'labels'"
+            )
+        return axis, layout.classes or room
+
+    def _fit_names(self, shape: Shape, layout: Layout) -> tuple[int, int] | None:
+        classes = layout.classes or layout.label_count
+        if not classes or layout.extra_values is None:
+            return None
+        for extra_values in (0, layout.prototypes) if layout.prototypes else (layout.extra_values,):
+            for axis in (self.usual_axis, 3 - self.usual_axis):
+                if shape[axis] == self.leading_values + classes + extra_values:
+                    return axis, classes
+        return None
+
+    def _axis_beside_anchors(self, shape: Shape, layout: Layout) -> int:
+        """Gives the usual axis of the values, unless its size is a number of anchors and the other's is not."""
+        usual, other = self.usual_axis, 3 - self.usual_axis
+        if not (size := layout.picture_size) or shape[other] is None:
+            return usual
+        of_this_family = anchor_counts(size, self.anchors_per_cell)
+        of_any = set().union(*(anchor_counts(size, per_cell) for per_cell in _ANCHORS_PER_CELL))
+        if shape[other] in of_this_family or shape[usual] not in of_any:
+            return usual
+        if shape[usual] in of_this_family:
+            return other
+        raise MisfitError(
+            f"no table with {shape[usual]} anchors along axis {usual}, which is another family's. "
+            "If the decoder is right, name every class, in a labels.txt or the model's key 'labels'"
+        )
+
+    def _misfit(self, layout: Layout) -> MisfitError:
+        scores = f"the scores of the {layout.classes} classes that the file names" if layout.classes else "class scores"
+        extra = f", and {layout.extra_values} values of masks or keypoints" if layout.extra_values else ""
+        return MisfitError(f"one table that has, for each anchor, {self.leading_values} values, {scores}{extra}")
+
+
+def corners_of(centred: Array) -> Array:
+    """Turns rows of centre and size into rows of left, top, right and bottom."""
+    centres, halves = centred[:, :2], centred[:, 2:] / 2
+    return np.concatenate([centres - halves, centres + halves], 1)
+
+
+def worth_reading(scores: Array, threshold: float) -> Array:
+    """Gives the anchors that reach the threshold, and those whose score is negative or NaN, so that it is noticed."""
+    return np.flatnonzero(~((scores >= 0) & (scores < threshold)))

@@ -1,0 +1,56 @@
+"""The head of a YOLO that needs no suppression, or that was exported with it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from inferd.graph import Array
+from inferd.graph.shapes import Shape
+from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MisfitError
+
+_VALUES = 6
+#: A box has so many more values with the usual masks, and with COCO's keypoints.
+_USUAL_EXTRA_VALUES = (32, 17 * 3)
+
+
+class YoloEnd2End(Detector):
+    """Reads a row for each finished box: corners, score and class. Mask coefficients or keypoints may follow."""
+
+    name = "yolo-end2end"
+    resize = "letterbox"
+
+    def settled(self, declared: Sequence[Shape], layout: Layout) -> Layout:
+        (shape,) = declared
+        if len(shape) != 3 or shape[1:] == (None, None):
+            return layout
+        return replace(layout, is_transposed=_looks_transposed(shape, layout))
+
+    def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
+        (shape,) = shapes
+        if len(shape) != 3 or shape[0] not in (1, None):
+            raise MisfitError("one table with a row for each box")
+        width = shape[1 if layout.is_transposed else 2]
+        if width is not None and width < _VALUES:
+            raise MisfitError("four edges, a score and a class for each box")
+        if layout.classes and layout.extra_values is not None and width not in (None, *_widths(layout)):
+            raise MisfitError(f"{_VALUES + layout.extra_values} values for each box")
+        if layout.is_transposed is None and _looks_transposed(shape, layout):
+            raise MisfitError("a row for each box, unless the file fixes a size. If these are rows, set 'keypoints'")
+        return layout.classes
+
+    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
+        (table,) = values
+        rows = table[0].T if layout.is_transposed else table[0]
+        rows = rows[rows[:, 5] != -1]  # Some exporters pad the list with this class.
+        return Boxes(rows[:, :4], rows[:, 5], rows[:, 4])
+
+
+def _widths(layout: Layout) -> set[int]:
+    return {_VALUES + (layout.extra_values or 0), _VALUES + layout.prototypes}
+
+
+def _looks_transposed(shape: Shape, layout: Layout) -> bool:
+    """A list of six boxes with masks or keypoints has six rows too."""
+    _, rows, columns = shape
+    is_width_known = layout.extra_values or (layout.classes and layout.extra_values is not None)
+    unstated = () if is_width_known else [_VALUES + extra for extra in _USUAL_EXTRA_VALUES]
+    return rows in _widths(layout) and columns not in (*_widths(layout), *unstated)

@@ -1,0 +1,22 @@
+"""YOLOv5's head, which YOLOv7 has too."""
+
+from collections.abc import Sequence
+
+from inferd.graph import Array
+from inferd.tasks.vision.decoders.anchor_table import AnchorTable, corners_of, worth_reading
+from inferd.tasks.vision.decoders.base import Boxes, Layout
+
+
+class YoloV5(AnchorTable):
+    """Reads a row for each anchor: centre, size, objectness, and a score for each class."""
+
+    name = "yolo-v5"
+    leading_values = 5
+    usual_axis = 2
+    anchors_per_cell = 3
+
+    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
+        columns = self.columns(values[0], layout)
+        rows = columns.T[worth_reading(columns[4], threshold)]
+        objectness, scores = rows[:, 4], rows[:, 5:]
+        return Boxes(corners_of(rows[:, :4]), scores.argmax(1), scores.max(1) * objectness)

@@ -1,0 +1,89 @@
+"""From a picture's file to a model's input. Pillow and NumPy do the work without the GIL."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from inferd.graph import Array
+from inferd.tasks.vision.boxes import Framing
+from inferd.tasks.vision.intake import Intake
+from inferd.tasks.vision.picture_files import decoded, open_picture
+
+_TURN = Image.Transpose
+#: What YOLO is trained with.
+_LETTERBOX_GREY = 114
+#: Of one side of a stretched JPEG, where that spares decoding four times the pixels.
+_MAX_ENLARGEMENT = 9 / 8
+
+
+def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Framing]:
+    """Raises `BadRequestError`, or `HttpError` for too many pixels."""
+    picture, turn = open_picture(content, max_pixels)
+    is_sideways = turn in (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
+    width, height = picture.size[::-1] if is_sideways else picture.size
+    left, top, right, bottom = place = _place(width, height, intake)
+    shown = min(round(right - left), intake.width), min(round(bottom - top), intake.height)
+    needed, stored_size = (math.ceil(right - left), math.ceil(bottom - top)), shown
+    if is_sideways:
+        needed, stored_size = needed[::-1], shown[::-1]
+    mode = "RGB" if intake.channels == 3 else "L"
+    drafted = picture.draft(mode, _least_decoded(picture.size, needed))  # a JPEG may shrink by 2, 4 or 8
+    _, _, across, down = drafted[1] if drafted else (0, 0, *picture.size)
+    kept = (intake.width / max(right - left, intake.width), intake.height / max(bottom - top, intake.height))
+    margins = [
+        size * (1 - share) / 2 for size, share in zip((across, down), kept[::-1] if is_sideways else kept, strict=True)
+    ]
+    box = (margins[0], margins[1], across - margins[0], down - margins[1])
+    small = decoded(picture, mode).resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
+    small = small if turn is None else small.transpose(turn)
+    if shown != (intake.width, intake.height):
+        canvas = Image.new(mode, (intake.width, intake.height), (_LETTERBOX_GREY,) * intake.channels)
+        canvas.paste(small, (round(left), round(top)))
+        small = canvas
+    return _normalized(small, intake), Framing(width, height, place)
+
+
+def upright(content: bytes, max_pixels: int) -> Image.Image:
+    picture, turn = open_picture(content, max_pixels)
+    whole = decoded(picture, "RGB")
+    return whole if turn is None else whole.transpose(turn)
+
+
+def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[int, int]:
+    """As many pixels as are needed, in the stored proportions."""
+    across, down = stored[0] / needed[0], stored[1] / needed[1]
+    reduction = min(math.sqrt(across * down), min(across, down) * _MAX_ENLARGEMENT)
+    return max(1, int(stored[0] / reduction)), max(1, int(stored[1] / reduction))
+
+
+def _place(width: int, height: int, intake: Intake) -> tuple[float, float, float, float]:
+    scales = intake.width / width, intake.height / height
+    if intake.resize == "crop":
+        left, top = (intake.width - width * max(scales)) / 2, (intake.height - height * max(scales)) / 2
+        return left, top, intake.width - left, intake.height - top
+    if intake.resize == "stretch":
+        return 0, 0, intake.width, intake.height
+    across, down = (max(1, round(size * min(scales))) for size in (width, height))
+    left, top = (intake.width - across) // 2, (intake.height - down) // 2
+    return left, top, left + across, top + down
+
+
+def _normalized(picture: Image.Image, intake: Intake) -> Array:
+    dtype, size = intake.port.dtype, (intake.height, intake.width)
+    result = np.empty((1, intake.channels, *size) if intake.is_planar else (1, *size, intake.channels), dtype.numpy)
+    planes, bands = result[0] if intake.is_planar else np.moveaxis(result[0], 2, 0), picture.split()
+    for plane, band, gain, offset in zip(
+        planes, bands[::-1] if intake.is_bgr else bands, intake.gains, intake.offsets, strict=True
+    ):
+        table = np.arange(256) * gain + offset
+        table = (np.clip(table.round(), *dtype.limits) if dtype.is_integer else table).astype(dtype.numpy)
+        if dtype.size == 1:
+            plane[...] = np.asarray(band.point(table.view(np.uint8).tolist())).view(dtype.numpy)
+        elif dtype.numpy == np.float32:  # quicker than the table
+            np.multiply(np.asarray(band), np.float32(gain), out=plane)
+            if offset:
+                plane += np.float32(offset)
+        else:
+            plane[...] = table[np.asarray(band)]
+    return result

@@ -1,0 +1,81 @@
+"""All that is needed to give one model a picture and to read its answer. Nothing in it is guessed."""
+
+from dataclasses import dataclass
+
+from inferd.config.schema import ImageSettings
+from inferd.errors import SetupError
+from inferd.graph.model import BoxUnits, Signature
+from inferd.labels import OutputLabels
+from inferd.tasks.vision.decoders import DECODERS
+from inferd.tasks.vision.decoders.base import Detector
+from inferd.tasks.vision.head import Head, decoder_name, make_head
+from inferd.tasks.vision.intake import Intake, make_intake
+from inferd.tasks.vision.keys import not_known
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """It is made once for a version, its settings and its labels."""
+
+    intake: Intake
+    head: Head
+    #: None means that only a run can tell, or nothing can.
+    classes: int | None
+    #: The names of the classes, by the numbers that the model reports.
+    labels: tuple[str, ...]
+    box_units: BoxUnits | None
+    softmax: bool
+    settings: ImageSettings
+
+    @property
+    def finds_boxes(self) -> bool:
+        return isinstance(self.head.decoder, Detector)
+
+    @property
+    def stated_threshold(self) -> float | None:
+        """The least confidence that the model's file recommends, unless the config gives another."""
+        if self.settings.min_confidence is not None:
+            return None
+        return self.head.ports[self.head.decoder.scored_output].score_threshold
+
+
+def make_recipe(name: str, signature: Signature, settings: ImageSettings, labels: OutputLabels) -> Recipe:
+    """Raises `SetupError`, which names the key that is missing."""
+    if not takes_pictures(signature):
+        inputs = ", ".join(f"{port.name} {port.published_shape}" for port in signature.inputs)
+        raise SetupError(
+            f"model '{name}' takes no picture: that needs one input of rank 4 with a batch of 1, and it has {inputs}"
+        )
+    head = make_head(name, signature, settings, labels)
+    box_units = _box_units(head, signature, settings)
+    classes = head.count_classes()
+    names = head.names(classes)
+    try:
+        intake = make_intake(name, signature, settings, head.decoder.resize)
+    except SetupError as error:
+        if signature.vision.problem:
+            raise SetupError(f"{error} ({signature.vision.problem})") from None
+        raise
+    softmax = signature.vision.gives_logits if settings.softmax is None else settings.softmax
+    return Recipe(intake, head, classes, names, box_units, softmax, settings)
+
+
+def takes_pictures(signature: Signature) -> bool:
+    return len(signature.inputs) == 1 and len(shape := signature.inputs[0].shape) == 4 and shape[0] in (1, None)
+
+
+def finds_boxes(signature: Signature, settings: ImageSettings) -> bool:
+    """This is known also if something else about the model is not."""
+    name = decoder_name(signature, settings, {})
+    return name is not None and isinstance(DECODERS[name], Detector)
+
+
+def _box_units(head: Head, signature: Signature, settings: ImageSettings) -> BoxUnits | None:
+    if not isinstance(head.decoder, Detector):
+        return None
+    told = signature.vision
+    is_as_told = head.decoder.name == told.decoder and head.positions == told.outputs
+    units = settings.box_units or (told.box_units if is_as_told else None) or head.decoder.box_units
+    if not units:
+        raise not_known(head.model, "the units of its boxes", "box_units", '"pixels", or "relative" for 0 to 1')
+    return units

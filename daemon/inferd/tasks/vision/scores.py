@@ -1,0 +1,72 @@
+"""From the scores that a model gives to confidences from 0 to 1."""
+
+import numpy as np
+
+from inferd.errors import SetupError
+from inferd.graph import Array
+from inferd.graph.model import Port, ScoreCalibration
+from inferd.tasks.vision.head import Head
+
+#: A float output may have been quantised inside the model, whose rounding then takes a score this far past 0 or 1.
+_ROUNDING = 0.01
+#: The logarithm of a lower score is taken to be that of this one.
+_MIN_SCORE_FOR_LOG = 1e-16
+
+
+def class_confidences(head: Head, scores: Array, softmax: bool) -> Array:
+    """Takes one score for each class. Their range cannot tell logits from other numbers, so it is not asked."""
+    (port,) = head.ports
+    if not np.isfinite(scores).all():
+        raise SetupError("the model gave scores that are not finite; check how its pixels are normalised")
+    if port.calibration and not softmax:
+        return _calibrated(head, port.calibration, scores, np.arange(len(scores)), len(scores))
+    if not softmax:
+        return scores
+    powers = np.exp(scores - scores.max())
+    probabilities: Array = powers / powers.sum()
+    return probabilities
+
+
+def box_confidences(head: Head, scores: Array, classes: Array) -> Array:
+    """Takes the score of each box, and its class counted from 0. Raises `SetupError` for one outside 0 to 1."""
+    port = head.ports[head.decoder.scored_output]
+    if port.calibration:
+        scores = _calibrated(head, port.calibration, scores, classes, head.layout.classes)
+    is_confidence = _are_confidences(scores, port)
+    if not is_confidence.all():
+        raise head.misread(
+            f"a box has the confidence {scores[~is_confidence][0]:.4g}, which is outside 0 to 1. "
+            f"The head may give logits, or keypoints that {head.key('keypoints')} does not state"
+        )
+    return scores.clip(0, 1)
+
+
+def _are_confidences(scores: Array, port: Port) -> Array:
+    half_step = port.scale / 2 if port.scale != 1 else 0
+    slack = max(half_step, _ROUNDING)
+    return (scores >= -slack) & (scores <= 1 + slack)
+
+
+def _calibrated(head: Head, calibration: ScoreCalibration, scores: Array, classes: Array, count: int | None) -> Array:
+    """Applies each class's sigmoid, as TFLite's metadata schema defines it."""
+    sigmoids = calibration.sigmoids
+    needed = count or int(classes.max(initial=0)) + 1
+    if len(sigmoids) < needed or (count and any(sigmoids[count:])):
+        raise SetupError(f"the score calibration of model '{head.model}' is damaged, or is not for its classes")
+
+    entries = [sigmoids[index] for index in classes.tolist()]
+    rows = [(each.scale, each.slope, each.offset, each.min_score) if each else (0, 0, 0, None) for each in entries]
+    scale, slope, offset, min_score = np.array(rows, np.float64).reshape(-1, 4).T  # None becomes NaN.
+    has_sigmoid = np.array([each is not None for each in entries], bool)
+
+    x = scores.astype(np.float64)
+    if calibration.transformation != "identity":
+        x = _log(x) - (_log(1 - x) if calibration.transformation == "inverse_logistic" else 0)
+    with np.errstate(all="ignore"):
+        fitted = scale / (1 + np.exp(-(slope * x + offset)))
+    return np.where(has_sigmoid & ~(scores < min_score), fitted, calibration.default_score).astype(np.float32)
+
+
+def _log(x: Array) -> Array:
+    logarithms: Array = np.log(np.maximum(x, _MIN_SCORE_FOR_LOG))
+    return logarithms
