@@ -19,7 +19,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 EXECUTORCH_VERSION = "1.6.0"
-PLATFORM, OLDEST_GLIBC = "manylinux_2_28", (2, 28)
+PLATFORM = "manylinux_2_28"
+OLDEST_GLIBC = (2, 28)
 # Of the cp311 wheels. The libraries do not link to Python, so they serve every version of it.
 WHEEL_SHA256 = {
     "x86_64": "b63361e9d0b4702f4ff9a4e01471595f3913aa40e05160ae164ad7594dccc72f",
@@ -51,7 +52,8 @@ KERNEL_VARIANTS = {
 
 class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        root, is_editable = Path(self.root), version == "editable"
+        root = Path(self.root)
+        is_editable = version == "editable"
         machine = target_machine(is_editable)
         self._scratch = tempfile.TemporaryDirectory()
         # A wheel's libraries stay out of the checkout, which may be running on another processor's.

@@ -11,7 +11,8 @@ from compare_sizes import NAMES, compare_sizes
 from picture_cost import time_pictures
 from suite import of_corpus, standard
 
-SERVERS, PICTURES = "servers", "pictures"
+SERVERS = "servers"
+PICTURES = "pictures"
 
 
 def main() -> None:

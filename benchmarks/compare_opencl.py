@@ -43,7 +43,9 @@ def host_time(run: Run, inputs: Arrays) -> str:
     """The calling thread's processor time, which leaves out its wait: for each launch, and for all else in a run."""
     with patch.object(cl, "enqueue_nd_range_kernel", wraps=cl.enqueue_nd_range_kernel) as launch:
         run(inputs)
-    enqueue, launching, whole = Execution._enqueue, list[float](), list[float]()
+    enqueue = Execution._enqueue
+    launching = list[float]()
+    whole = list[float]()
     with patch.object(Execution, "_enqueue", lambda self: launching.append(thread_seconds(lambda: enqueue(self)))):
         whole += [thread_seconds(lambda: run(inputs)) for _ in range(51)]
     rest = statistics.median(np.subtract(whole, launching))

@@ -39,7 +39,9 @@ class _Apart:
     """A runtime in another process, which it shares with no other's threads and libraries."""
 
     def __init__(self, process: ProcessPoolExecutor, load: _Load, inputs: Arrays) -> None:
-        self._process, self._load, self._inputs = process, load, inputs
+        self._process = process
+        self._load = load
+        self._inputs = inputs
         self.answer = process.submit(_answer, load, inputs).result()
 
     def seconds(self, calls: int) -> float:
@@ -82,12 +84,14 @@ def compare_runtimes(entries: Iterable[Entry], rounds: int) -> None:
         for threads in THREADS:
             if (times := _measure(entry, threads, rounds)) is None:
                 break
-            ours, medians = times.pop(INFERD), {name: statistics.median(each) for name, each in times.items()}
+            ours = times.pop(INFERD)
+            medians = {name: statistics.median(each) for name, each in times.items()}
             best = times[min(medians, key=medians.__getitem__)]
             ratios[threads][entry.name] = median_ratio(ours, best)
             peers = ", ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in medians.items())
             own = f"{statistics.median(ours) * 1e3:.3g}"
             print(f"| {entry.name} | {threads} | {peers} | {own} | {ratio_of(ours, best)} |", flush=True)
     for threads, by_model in ratios.items():
-        worst, mean = max(by_model, key=by_model.__getitem__), statistics.geometric_mean(by_model.values())
+        worst = max(by_model, key=by_model.__getitem__)
+        mean = statistics.geometric_mean(by_model.values())
         print(f"\nWith {threads} thread(s): geometric mean {mean:.2f}, worst {by_model[worst]:.2f} ({worst}).")

@@ -116,10 +116,8 @@ def _set_up(names: Sequence[str], file: Path, threads: int, scratch: Path) -> di
 
 def _compare_tiny(threads: int, rounds: int, scratch: Path) -> None:
     TINY.save(file := scratch / "tiny.onnx")
-    servers, question = (
-        _set_up([INFERD, TRITON, MLSERVER], file, threads, scratch),
-        _Question.of(file, TINY.example(), False),
-    )
+    servers = _set_up([INFERD, TRITON, MLSERVER], file, threads, scratch)
+    question = _Question.of(file, TINY.example(), False)
     with _serving(servers, question):
         _compare(
             f"Tiny model, one connection: median ms | {threads}",
@@ -137,8 +135,10 @@ def _compare_tiny(threads: int, rounds: int, scratch: Path) -> None:
 
 def _compare_mobilenet(threads: int, rounds: int, scratch: Path) -> None:
     """MLServer has no binary tensors."""
-    file, picture = exported("mobilenet_v2.onnx"), np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
-    servers, question = _set_up([INFERD, TRITON], file, threads, scratch), _Question.of(file, picture, True)
+    file = exported("mobilenet_v2.onnx")
+    picture = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
+    servers = _set_up([INFERD, TRITON], file, threads, scratch)
+    question = _Question.of(file, picture, True)
     with _serving(servers, question):
         _compare(
             f"MobileNetV2, four clients: requests/s | {threads}",

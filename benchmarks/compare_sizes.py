@@ -17,7 +17,8 @@ from sizes.apart import Apart, Player, apart, planned
 from sizes.work import Work
 from timing import PAUSE_SECONDS, check_agreement, median_ratio, ratio_of
 
-_NEW_SHAPE, _MANY_SHAPES = "sizes/new_shape", "sizes/many_shapes"
+_NEW_SHAPE = "sizes/new_shape"
+_MANY_SHAPES = "sizes/many_shapes"
 _WORKS: dict[str, Callable[[], Work]] = {
     _NEW_SHAPE: encoders.minilm_twice,
     "sizes/minilm": encoders.minilm,
@@ -56,7 +57,8 @@ def compare_sizes(names: Sequence[str], rounds: int, most_requests: int | None =
 def _compare_times(names: Sequence[str], rounds: int, most_requests: int | None) -> None:
     print("\n| Work | Threads | Peer | Peer, ms | inferd, ms | Over the peer (quartiles) |\n|---|--:|---|--:|--:|---|")
     ratios: dict[int, dict[str, float]] = {threads: {} for threads in THREADS}
-    notes, memory = [], []
+    notes = []
+    memory = []
     for name in names:
         work = _shortened(_WORKS[name](), most_requests)
         with planned(work) as plan:
@@ -119,7 +121,8 @@ def _round(work: Work, ours: Apart, theirs: Apart) -> dict[Apart, list[float]]:
 
 
 def _by_row(work: Work, times: Sequence[float]) -> dict[str, float]:
-    total, units = defaultdict[str, float](float), Counter[str]()
+    total = defaultdict[str, float](float)
+    units = Counter[str]()
     for request, seconds in zip(work.requests, times, strict=True):
         if request.row:
             total[request.row] += seconds
@@ -148,7 +151,8 @@ def _memory_after(plan: Work, threads: int) -> int:
 
 def _shortened(work: Work, most: int | None) -> Work:
     """With only the first requests of each row. A sequence loses its end, so what is left of it stays valid."""
-    seen, kept = Counter[str | None](), []
+    seen = Counter[str | None]()
+    kept = []
     for request in work.requests:
         seen[request.row] += 1
         if most is None or request.row is None or seen[request.row] <= most:

@@ -22,7 +22,8 @@ def _peak_mib() -> float:
 def _load(small: Path, path: Path) -> tuple[float, float]:
     """Seconds of processor time, and the growth of the peak in MiB. The small model pays for the imports."""
     Compiler(ModelFiles(small), ModelSettings()).compile()
-    before, start = _peak_mib(), time.process_time()
+    before = _peak_mib()
+    start = time.process_time()
     Compiler(ModelFiles(path), ModelSettings()).compile()
     return time.process_time() - start, _peak_mib() - before
 

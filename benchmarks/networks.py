@@ -13,7 +13,8 @@ from torch import nn
 class _Residual(nn.Module):  # type: ignore[misc]
     def __init__(self, main: Any, shortcut: Any) -> None:
         super().__init__()
-        self.main, self.shortcut = main, shortcut
+        self.main = main
+        self.shortcut = shortcut
 
     def forward(self, x: Any) -> Any:
         return self.main(x) + self.shortcut(x)
@@ -29,7 +30,8 @@ def _classifier(channels: int) -> list[Any]:
 
 
 def _mobilenet_v2() -> Any:
-    layers, channels = [_conv(3, 32, 3, 2), nn.ReLU6()], 32
+    layers = [_conv(3, 32, 3, 2), nn.ReLU6()]
+    channels = 32
     stages = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
     for expansion, outputs, blocks, first_stride in stages:
         for stride in (first_stride, *[1] * (blocks - 1)):
@@ -46,7 +48,8 @@ def _stem() -> list[Any]:
 
 
 def _resnet_18() -> Any:
-    layers, channels = _stem(), 64
+    layers = _stem()
+    channels = 64
     for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
         stride = outputs // channels
         main = nn.Sequential(_conv(channels, outputs, 3, stride), nn.ReLU(), _conv(outputs, outputs, 3))
@@ -56,7 +59,8 @@ def _resnet_18() -> Any:
 
 
 def _resnet_50() -> Any:
-    layers, channels = _stem(), 64
+    layers = _stem()
+    channels = 64
     for narrow, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
         for stride in (first_stride, *[1] * (blocks - 1)):
             wide = 4 * narrow
@@ -77,7 +81,8 @@ NETWORKS: dict[str, Callable[[], Any]] = {
 def export(name: str, path: Path) -> None:
     """The weights are the same in every format."""
     torch.manual_seed(0)
-    network, example = NETWORKS[name](), (torch.randn(1, 3, 224, 224),)
+    network = NETWORKS[name]()
+    example = (torch.randn(1, 3, 224, 224),)
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):  # without a shift, random layers amplify each rounding
             nn.init.constant_(module.bias, 1)

@@ -26,7 +26,8 @@ def _frame(photo: Path) -> bytes:
 def _round(daemon: Running, model: str, frame: bytes) -> tuple[float, float]:
     """The mean milliseconds of a request, and of the model in it."""
     connection = http.client.HTTPConnection("127.0.0.1", daemon.port)
-    before, start = daemon.metric("compute_duration_seconds_sum"), time.perf_counter()
+    before = daemon.metric("compute_duration_seconds_sum")
+    start = time.perf_counter()
     for _ in range(_REQUESTS):
         connection.request("POST", f"/v1/models/{model}/predict", frame)
         if b'"label"' not in (reply := connection.getresponse().read()):

@@ -18,9 +18,11 @@ from peers import INFERD
 from running import free_port
 
 MODEL = "model"
-TRITON, MLSERVER = "Triton", "MLServer"
+TRITON = "Triton"
+MLSERVER = "MLServer"
 
-_ADAPTERS, _BUILD = Path(__file__).with_name("adapters"), Path(__file__).parents[1] / "build"
+_ADAPTERS = Path(__file__).with_name("adapters")
+_BUILD = Path(__file__).parents[1] / "build"
 _PYTHON = sysconfig.get_python_version()
 
 
@@ -66,16 +68,15 @@ def _inferd(file: Path, threads: int, folder: Path) -> Server:
 def _triton(file: Path, threads: int, folder: Path) -> Server:
     """Its Python backend, the only one in the `nvidia-pytriton` wheel, with as many instances as fill the cores."""
     packages = _BUILD / "triton" / "lib" / f"python{_PYTHON}" / "site-packages"
-    home, version = packages / "pytriton" / "tritonserver", _made(folder / "models" / MODEL / "1")
+    home = packages / "pytriton" / "tritonserver"
+    version = _made(folder / "models" / MODEL / "1")
     shutil.copy(file, version / "model.onnx")
     shutil.copy(_ADAPTERS / "for_triton.py", version / "model.py")
     (stub := home / "backends" / "python" / "triton_python_backend_stub").unlink(missing_ok=True)
     shutil.copy(home / "python_backend_stubs" / _PYTHON / stub.name, stub)
     stub.chmod(0o755)
-    graph, instances = (
-        onnx.shape_inference.infer_shapes(onnx.load(file)).graph,
-        max(1, len(os.sched_getaffinity(0)) // threads),
-    )
+    graph = onnx.shape_inference.infer_shapes(onnx.load(file)).graph
+    instances = max(1, len(os.sched_getaffinity(0)) // threads)
     lines = ['backend: "python"', f"instance_group {{ kind: KIND_CPU count: {instances} }}"]
     for role, values in (("input", graph.input), ("output", graph.output)):
         for value in values:

@@ -13,7 +13,8 @@ from exports import exported
 from peers import Arrays
 from timing import QUANTIZED_TOLERANCE, check_agreement
 
-_MINILM, _TOKENS = "Xenova/all-MiniLM-L6-v2", 128
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Entry:
 
 
 def standard() -> Iterator[Entry]:
-    random, roughly = np.random.default_rng(0), partial(check_agreement, tolerance=QUANTIZED_TOLERANCE)
+    random = np.random.default_rng(0)
+    roughly = partial(check_agreement, tolerance=QUANTIZED_TOLERANCE)
     picture = [random.normal(size=(1, 3, 224, 224)).astype(np.float32)]
     for name in ("mobilenet_v2", "resnet_18", "resnet_50"):
         yield Entry(name, partial(_exported, f"{name}.onnx", f"{name}.pte"), picture)
@@ -48,10 +50,12 @@ def of_corpus(shared: Path) -> Iterator[Entry]:
     import check_corpus
 
     for file in sorted(shared.glob("corpus/*/about.json")):
-        about, folder = json.loads(file.read_text()), file.parent
+        about = json.loads(file.read_text())
+        folder = file.parent
         if about.keys().isdisjoint(("refuse", "stateful", "case_methods")) and not any(folder.glob("*.ptd")):
             inputs, _ = check_corpus.load_case(folder / "case0.npz")
-            check, is_float = partial(check_corpus.compare, about=about), "int8" not in folder.name
+            check = partial(check_corpus.compare, about=about)
+            is_float = "int8" not in folder.name
             yield Entry(folder.name, partial(sorted, [*folder.glob("model.*")]), inputs, is_float, check, 1e-3)
 
 

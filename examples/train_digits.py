@@ -13,7 +13,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 Floats = NDArray[np.float32]
 
-GRID, HIDDEN, DRAWINGS, BATCH, STEPS = 8, 64, 40_000, 256, 6000
+GRID = 8
+HIDDEN = 64
+DRAWINGS = 40_000
+BATCH = 256
+STEPS = 6000
 TARGET = Path(__file__).with_name("models") / "digits.onnx"
 # Ways to write each digit: pen paths through points "xy" of a 5 by 9 lattice, with y pointing down.
 PATHS = (

@@ -23,7 +23,9 @@ class Player:
     """It lives in the other process, and runs a work's requests there."""
 
     def __init__(self, runtime: str, work: Work, threads: int) -> None:
-        self._runtime, self._work, self._threads = runtime, work, threads
+        self._runtime = runtime
+        self._work = work
+        self._threads = threads
         self._session: Session | None = None
         self._bare = _resident_bytes()
 
@@ -53,7 +55,8 @@ class Player:
         if self._work.is_decoder:
             answer = answer.reshape(-1, answer.shape[-1])[-1]
             answer.argmax()
-        seconds, answer = time.perf_counter() - start, answer.copy()
+        seconds = time.perf_counter() - start
+        answer = answer.copy()
         self._session.tidy()
         return seconds, answer
 

@@ -13,12 +13,16 @@ from sizes.sentences import PASSAGE, PHONEMES
 from sizes.work import EXECUTORCH, GENAI, ONNX_RUNTIME, Request, Work
 from timing import QUANTIZED_TOLERANCE
 
-PROMPT, DECODING = "SmolLM2-135M int4, a token of a prompt", "SmolLM2-135M int4, a token"
+PROMPT = "SmolLM2-135M int4, a token of a prompt"
+DECODING = "SmolLM2-135M int4, a token"
 _CACHES = {"past_key_values.*.key": "present.*.key", "past_key_values.*.value": "present.*.value"}
 _DECODER_CACHES = {f"past_key_values.*.decoder.{kind}": f"present.*.decoder.{kind}" for kind in ("key", "value")}
-_CONTEXT, _TIMED_TOKENS = 32, 64
-_LONGEST_PROMPT, _PROMPTS = 128, (97, 23, 64, 41, 120)
-_PIPER_RATE, _WHISPER_RATE = 22_050, 16_000
+_CONTEXT = 32
+_TIMED_TOKENS = 64
+_LONGEST_PROMPT = 128
+_PROMPTS = (97, 23, 64, 41, 120)
+_PIPER_RATE = 22_050
+_WHISPER_RATE = 16_000
 _WHISPER_START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 
 #: From tokens, and the number of those before them, to the model's inputs.
@@ -34,7 +38,8 @@ def smollm2() -> Work:
 
 
 def smollm2_int4() -> Work:
-    work, text = _decoding(DECODING, models.smollm2_int4(), GENAI, _with_mask), _passage()
+    work = _decoding(DECODING, models.smollm2_int4(), GENAI, _with_mask)
+    text = _passage()
     prompts = [Request(_with_mask(text[:length], 0), PROMPT, units=length) for length in _PROMPTS]
     requests = [Request(_with_mask(text[:_LONGEST_PROMPT], 0)), *prompts, *work.requests]
     return replace(work, requests=requests, state=_CACHES, tolerance=QUANTIZED_TOLERANCE)
@@ -50,9 +55,11 @@ def llama_8da4w() -> Work:
 
 def whisper() -> Work:
     """It transcribes Piper's sentences. The encoder's keys and values are plain inputs of every request."""
-    folder, tokenizer = models.whisper(), models.tokenizer(models.WHISPER)
+    folder = models.whisper()
+    tokenizer = models.tokenizer(models.WHISPER)
     encoded = onnx_session(folder / "encoder_model.onnx", 1).run(None, {"input_features": _speech(folder)})[0]
-    decoder, tokens = onnx_session(folder / "decoder_model.onnx", 1), [*map(tokenizer.token_to_id, _WHISPER_START)]
+    decoder = onnx_session(folder / "decoder_model.onnx", 1)
+    tokens = [*map(tokenizer.token_to_id, _WHISPER_START)]
     crossed = [port.name for port in decoder.get_outputs() if ".encoder." in port.name]
     while len(tokens) < len(_WHISPER_START) + _TIMED_TOKENS:
         given = {"input_ids": np.array([tokens]), "encoder_hidden_states": encoded}

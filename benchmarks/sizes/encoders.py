@@ -14,9 +14,12 @@ from sizes.sentences import PASSAGE, PHONEMES, SENTENCES
 from sizes.work import EXECUTORCH, ONNX_RUNTIME, Request, Work
 from timing import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE
 
-MINILM, MINILM_QUANTIZED = "MiniLM, a sentence", "MiniLM quantised, a sentence"
-RECOGNISER, PIPER = "PP-OCRv4's recogniser, a line", "Piper, a sentence"
-NEW, REPEATED = "MiniLM, a new shape", "MiniLM, the same shape again"
+MINILM = "MiniLM, a sentence"
+MINILM_QUANTIZED = "MiniLM quantised, a sentence"
+RECOGNISER = "PP-OCRv4's recogniser, a line"
+PIPER = "Piper, a sentence"
+NEW = "MiniLM, a new shape"
+REPEATED = "MiniLM, the same shape again"
 _LINE_HEIGHT = 48
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from exports import FOLDER
 
-MINILM, SMOLLM2, WHISPER = "Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M", "openai/whisper-tiny"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+WHISPER = "openai/whisper-tiny"
 #: In an environment of its own, since it needs an older `transformers` than onnxruntime-genai's builder does.
 _OPTIMUM = FOLDER.parent / "optimum" / "bin" / "optimum-cli"
 

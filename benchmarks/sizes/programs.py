@@ -83,7 +83,8 @@ def export_llama(target: Path, checkpoint: Path) -> None:
 def _llama_weights(checkpoint: Path, head_size: int) -> dict[str, Any]:
     weights = {}
     for name, stored in load_file(checkpoint / "model.safetensors").items():
-        renamed, weight = name, stored.float()
+        renamed = name
+        weight = stored.float()
         for theirs, ours in _RENAMED.items():
             renamed = renamed.replace(theirs, ours)
         if renamed.endswith(("wq.weight", "wk.weight")):  # Llama rotates neighbours, and `transformers` halves.

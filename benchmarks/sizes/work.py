@@ -7,7 +7,9 @@ from pathlib import Path
 from peers import Arrays
 from timing import FLOAT_TOLERANCE
 
-ONNX_RUNTIME, GENAI, EXECUTORCH = "ONNX Runtime", "onnxruntime-genai", "ExecuTorch"
+ONNX_RUNTIME = "ONNX Runtime"
+GENAI = "onnxruntime-genai"
+EXECUTORCH = "ExecuTorch"
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ def _encode(x: Floats) -> tuple[bytes, dict[str, str]]:
 
 
 def ask(connection: HTTPConnection, model: str, x: Floats) -> Answer:
-    request, started = _encode(x), time.monotonic()
+    request = _encode(x)
+    started = time.monotonic()
     try:
         connection.request("POST", f"/v2/models/{model}/infer", *request)
         body = (reply := connection.getresponse()).read()
@@ -92,7 +93,9 @@ def flood(port: int, model: str, x: Floats, rate: float, seconds: float) -> Coun
             return 0
 
     async def send_all() -> Counter[int]:
-        connector, sent, start = aiohttp.TCPConnector(limit=0), [], time.monotonic()
+        connector = aiohttp.TCPConnector(limit=0)
+        sent = []
+        start = time.monotonic()
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as session:
             for number in range(int(rate * seconds)):
                 await asyncio.sleep(start + number / rate - time.monotonic())

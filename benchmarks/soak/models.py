@@ -22,7 +22,8 @@ class Dense:
 
     @cached_property
     def weights(self) -> list[Floats]:
-        random, shape = np.random.default_rng(self.seed), (self.width, self.width)
+        random = np.random.default_rng(self.seed)
+        shape = (self.width, self.width)
         return [random.normal(0, self.width**-0.5, shape).astype(np.float32) for _ in range(self.layers)]
 
     def example(self, seed: int = 0) -> Floats:

@@ -13,7 +13,8 @@ from soak.clients import Answer, asking, flood
 from soak.figures import Figure
 from soak.models import Dense
 
-_BULK, _URGENT = Dense(128, 256, 256), Dense(16, 256, 64)
+_BULK = Dense(128, 256, 256)
+_URGENT = Dense(16, 256, 64)
 _MAX_QUEUE = 32
 
 
@@ -26,10 +27,14 @@ def ten_times_capacity(seconds: float = 60) -> list[Figure]:
         parts = (f"compute_duration_seconds_{part}" for part in ("sum", "count"))
         return np.array([daemon.metric(part, model="bulk") for part in parts])
 
-    alone, saturated, urgent = list[Answer](), list[Answer](), list[Answer]()
+    alone = list[Answer]()
+    saturated = list[Answer]()
+    urgent = list[Answer]()
     settings = ("models.urgent.priority=1", f"defaults.max_queue={_MAX_QUEUE}")
     with running(fill, *settings) as daemon, ProcessPoolExecutor(1, get_context("spawn")) as other_process:
-        port, cores, stretch = daemon.port, int(daemon.metric("cores")), max(seconds / 10, 1)
+        port = daemon.port
+        cores = int(daemon.metric("cores"))
+        stretch = max(seconds / 10, 1)
         with asking(port, "urgent", [_URGENT.example()], lambda _, answer: alone.append(answer), pause=0.05):
             time.sleep(stretch)
         with asking(port, "bulk", [_BULK.example()] * 2 * cores, lambda _, answer: saturated.append(answer)):
@@ -39,15 +44,19 @@ def ten_times_capacity(seconds: float = 60) -> list[Figure]:
         flooding = other_process.submit(flood, port, "bulk", _BULK.example(), 10 * capacity, seconds)
         while not (daemon.metric("requests_dropped_total") or flooding.done()):
             time.sleep(0.1)
-        before, memory, waiting = compute_so_far(), list[float](), []
+        before = compute_so_far()
+        memory = list[float]()
+        waiting = []
         with asking(port, "urgent", [_URGENT.example()], lambda _, answer: urgent.append(answer), pause=0.05):
             while not (memory and flooding.done()):
                 waiting.append(daemon.metric("queue_length", model="bulk"))
                 time.sleep(stretch)
                 memory.append(daemon.pss())
-        statuses, (spent, runs) = flooding.result(), compute_so_far() - before
+        statuses = flooding.result()
+        spent, runs = compute_so_far() - before
 
-    own, inference = statistics.median(answer.seconds for answer in alone) * 1000, spent / runs * 1000
+    own = statistics.median(answer.seconds for answer in alone) * 1000
+    inference = spent / runs * 1000
     p99 = float(np.percentile([answer.seconds for answer in urgent], 99)) * 1000
     return [
         Figure("Capacity for the bulk model", capacity, "a second"),
@@ -64,7 +73,9 @@ def ten_times_capacity(seconds: float = 60) -> list[Figure]:
 
 def dropped_frames(seconds: float = 20) -> list[Figure]:
     """Frames of 4 MB come far faster than they can be served, and the newest wins."""
-    model, bound, memory = Dense(4096, 256, 16), 32, list[float]()
+    model = Dense(4096, 256, 16)
+    bound = 32
+    memory = list[float]()
     settings = ("defaults.queue=newest", f"server.max_held_size={bound}MB", "scheduler.workers=1")
     with (
         running(lambda folder: model.save(folder / "camera.onnx"), *settings) as daemon,

@@ -33,7 +33,10 @@ def idle_and_steady(seconds: float = 130) -> list[Figure]:
         wait_until(lambda: len(daemon.processes()) == 3)
         time.sleep(1)
         os.sync()  # a write to a page that is dirty already would not be counted
-        disk, cpu, start, connections = written(daemon), daemon.cpu_seconds(), time.monotonic(), set[str]()
+        disk = written(daemon)
+        cpu = daemon.cpu_seconds()
+        start = time.monotonic()
+        connections = set[str]()
         while time.monotonic() < start + seconds:
             connections |= _internet_sockets(daemon)
             time.sleep(0.1)
@@ -62,7 +65,8 @@ def memory() -> list[Figure]:
         wait_until(lambda: len(daemon.processes()) == 3)
         idle = _memory_alone(daemon)
         _spread(daemon, "tiny", TINY.example(), lambda: len(daemon.processes("worker")) >= _WORKERS)
-        with_workers, workers = _memory_alone(daemon), len(daemon.processes("worker"))
+        with_workers = _memory_alone(daemon)
+        workers = len(daemon.processes("worker"))
 
         save_large(daemon.models / "large.onnx")
         wait_until(lambda: daemon.answers("/v2/models/large/ready"))
@@ -70,7 +74,8 @@ def memory() -> list[Figure]:
         _spread(daemon, "large", np.ones(LARGE_SHAPE, np.float32), lambda: _holders(daemon) >= _WORKERS)
         more_workers = len(daemon.processes("worker")) - workers
         each_worker = (with_workers - idle) / (workers - 1)
-        added, holders = _memory_alone(daemon) - with_workers - more_workers * each_worker, _holders(daemon)
+        added = _memory_alone(daemon) - with_workers - more_workers * each_worker
+        holders = _holders(daemon)
         reported = {name: size / 1e6 for name, size in daemon.get("/v2/models/large/plan")["memory"].items()}
     allowed = 1.3 * reported["packed_weights"] + holders * reported["activations"]
     return [

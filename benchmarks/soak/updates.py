@@ -20,8 +20,10 @@ from soak.models import TINY, Dense, Floats, save_large
 def swaps_and_kills(swaps: int = 100, kills: int = 20) -> list[Figure]:
     """Every other swap is a new version's folder, and the rest overwrite the live file. Each has weights of its own."""
     models = [Dense(32, 256, 4, seed) for seed in range(swaps + 1)]
-    inputs, chance = [models[0].example(seed) for seed in range(4)], random.Random(0)
-    counts, newest_seen = Counter[str](), [0] * len(inputs)
+    inputs = [models[0].example(seed) for seed in range(4)]
+    chance = random.Random(0)
+    counts = Counter[str]()
+    newest_seen = [0] * len(inputs)
 
     @cache
     def right(swap: int, client: int) -> Floats:
@@ -49,7 +51,8 @@ def swaps_and_kills(swaps: int = 100, kills: int = 20) -> list[Figure]:
                     time.sleep(chance.random())  # to land in any stage of the swap
                     _kill_a_worker(daemon, chance)
                 wait_until(lambda swap=swap: min(newest_seen) == swap)  # type: ignore[misc]
-        deaths, retries = daemon.metric("worker_deaths_total"), daemon.metric("retries_total")
+        deaths = daemon.metric("worker_deaths_total")
+        retries = daemon.metric("retries_total")
     return [
         Figure(f"Replies during {swaps} swaps, with four clients", counts["replies"]),
         Figure("Workers killed", deaths, at_least=kills),
@@ -72,7 +75,8 @@ def loading_beside_traffic(loads: int = 5) -> list[Figure]:
     """Stretches with and without a load alternate. A load lasts from the file's rename until the model is ready."""
     figures = []
     for kind, other in (("tiny", TINY), ("two-thread", Dense(64, 512, 16))):
-        answers, stretches = list[Answer](), []
+        answers = list[Answer]()
+        stretches = []
         with (
             running(lambda folder: other.save(folder / "other.onnx"), "repository.removal_delay=0") as daemon,  # noqa: B023
             asking(daemon.port, "other", [other.example()], lambda _, answer: answers.append(answer), pause=0.002),  # noqa: B023

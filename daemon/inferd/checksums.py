@@ -14,7 +14,8 @@ _LINES = [
 def stated_digests(content: bytes, name: str) -> tuple[set[str], set[str]]:
     """Those on the lines that name the file, in whatever folder; and all of them."""
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    named, every = set(), set()
+    named = set()
+    every = set()
     for line in content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").splitlines():
         if found := next(filter(None, (form.search(line.strip()) for form in _LINES)), None):
             every.add(found["digest"].lower())

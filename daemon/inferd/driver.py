@@ -187,7 +187,8 @@ class Driver(ABC, Generic[_Options]):
 
     def __init__(self, options: _Options, host: Host) -> None:
         """Raises `DriverError` if the driver cannot work on this machine; models are then planned without it."""
-        self.options, self.host = options, host
+        self.options = options
+        self.host = host
 
     @classmethod
     def preload(cls) -> None:
@@ -257,10 +258,13 @@ class Driver(ABC, Generic[_Options]):
 
     def profile(self, graph: Graph, inputs: Sequence[Array], runs: int) -> list[Timing]:
         """The median time of each part of a graph that `prepare` takes. By default, of each node prepared alone."""
-        values, timings = dict(zip(graph.inputs, inputs, strict=True)), []
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        timings = []
         for node in graph.nodes:
             alone = Graph.around([node], node.outputs)
-            executable, operands, seconds = self.prepare(alone), [values[x] for x in alone.inputs], []
+            executable = self.prepare(alone)
+            operands = [values[x] for x in alone.inputs]
+            seconds = []
             for _ in range(runs):
                 start = time.perf_counter()
                 results = executable.run(operands)

@@ -37,7 +37,8 @@ class Model:
         self, path: str | os.PathLike[str], *, config: str | os.PathLike[str] | None = None, tune: bool = False
     ) -> None:
         file = ModelFile(Path(path), load_config(None if config is None else Path(config)))
-        self._executor, self._turn = file.load(None, {} if tune else None).executor, threading.Lock()
+        self._executor = file.load(None, {} if tune else None).executor
+        self._turn = threading.Lock()
 
     @property
     def methods(self) -> tuple[str, ...]:

@@ -12,7 +12,8 @@ class HttpError(InferdError):
 
     def __init__(self, status: int, text: str, headers: bytes = b"") -> None:
         super().__init__(text)
-        self.status, self.headers = status, headers
+        self.status = status
+        self.headers = headers
 
 
 class BadRequestError(InferdError):

@@ -58,7 +58,8 @@ def find_gaps(path: Path) -> Gaps:
 
 
 def _unwritten(file: BinaryIO) -> Iterator[range]:
-    size, offset = os.fstat(file.fileno()).st_size, 0
+    size = os.fstat(file.fileno()).st_size
+    offset = 0
     while offset < size and (start := file.seek(offset, os.SEEK_HOLE)) < size:
         try:
             offset = file.seek(start, os.SEEK_DATA)

@@ -147,7 +147,8 @@ class ModelFiles:
 
     def _stated_digests(self, name: str) -> list[tuple[str, str]]:
         """Each after the file that states it: its own, or one of the model's, which may list several files."""
-        own, stated = name + CHECKSUM_SUFFIX, list[tuple[str, str]]()
+        own = name + CHECKSUM_SUFFIX
+        stated = list[tuple[str, str]]()
         for file in dict.fromkeys([own, *checksum_files(self.path)]):
             if (content := self._read(file)) is None:
                 continue

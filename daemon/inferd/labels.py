@@ -114,7 +114,8 @@ class Labels:
 
     def _numbered(self, classes: int | None, spare: int) -> dict[int, str] | None:
         """Gives the names by index, or None if the lines are names. The list may have `spare` more at each end."""
-        filled, matches = self._filled(), self._numbered_lines()
+        filled = self._filled()
+        matches = self._numbered_lines()
         names = {int(match["number"]): match["name"] for match in matches}
         is_marked = all(match["mark"] for match in matches)
         is_one_unit = len(matches) > 1 and len({match["name"].removesuffix("s") for match in matches}) == 1

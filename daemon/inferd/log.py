@@ -97,7 +97,8 @@ def printable(text: str) -> str:
 
 
 def configure_logging(level: LogLevel, settings: LogSettings | None = None) -> None:
-    settings, handler = settings or LogSettings.of(level), logging.StreamHandler()
+    settings = settings or LogSettings.of(level)
+    handler = logging.StreamHandler()
     style = "%Y-%m-%dT%H:%M:%S%z" if settings.log_format == "ISO8601" else "%Y-%m-%d %H:%M:%S"
     handler.setFormatter(
         _ForJournal() if _goes_to_journal() else _OneLine("%(asctime)s %(levelname)s %(message)s", style)

@@ -12,7 +12,8 @@ _LONGEST_PAUSE = 60
 
 async def keep_running(what: str, loop: Callable[[], Awaitable[None]]) -> None:
     """Runs it until it returns or is cancelled. After an error it starts again, less often if errors follow closely."""
-    clock, pause = asyncio.get_running_loop().time, _FIRST_PAUSE
+    clock = asyncio.get_running_loop().time
+    pause = _FIRST_PAUSE
     while True:
         started = clock()
         try:

@@ -18,7 +18,8 @@ class Manager:
 
     def __init__(self) -> None:
         """Raises `ConfigError`."""
-        given, own = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}, str(os.getpid())
+        given = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
+        own = str(os.getpid())
         address = given.get("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
         # Opened now, since a daemon that is short of descriptors must still be heard.

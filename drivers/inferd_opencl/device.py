@@ -19,14 +19,16 @@ class Allocation:
     """A buffer that counts against the device's memory for as long as this lives."""
 
     def __init__(self, buffer: cl.Buffer) -> None:
-        self.buffer, self.size = buffer, int(buffer.size)
+        self.buffer = buffer
+        self.size = int(buffer.size)
 
 
 class Device:
     """Several threads may use it."""
 
     def __init__(self, handle: cl.Device) -> None:
-        self.handle, self.name = handle, handle.name.strip()
+        self.handle = handle
+        self.name = handle.name.strip()
         self.context = cl.Context([handle])
         platform = handle.platform
         #: A Mali gives its driver's version as "3.0", and the build only in the device's.
@@ -57,7 +59,8 @@ class Device:
         """One copy serves every shape, queue and model that has this key."""
         with self._lock:
             if (allocation := self._constants.get(key)) is None:
-                content, flags = make(), cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+                content = make()
+                flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
                 allocation = self._constants[key] = self.allocate(content.nbytes, flags, content)
         return allocation
 

@@ -53,7 +53,8 @@ def convert(op: ops.Convert, recipe: Recipe, node: Node) -> None:
 @lowering(ops.Reinterpret, takes_integers=True)
 def reinterpret(op: ops.Reinterpret, recipe: Recipe, node: Node) -> None:
     """By way of the number of steps, since the ratio of the scales may not fit a float."""
-    (old_scale, old_zero), (new_scale, new_zero) = grid_of(node.inputs[0]), grid_of(node.output)
+    old_scale, old_zero = grid_of(node.inputs[0])
+    new_scale, new_zero = grid_of(node.output)
     value = recipe[node.inputs[0]]
     if old_scale != 1:
         value = mapped(recipe, "affine", value, stage(alpha=1 / old_scale))

@@ -35,7 +35,8 @@ def floats(*values: float) -> Array:
 
 def stage(result: Tensor | None = None, bounds: ops.Bounds = UNBOUNDED, alpha: float = 0, beta: float = 0) -> Array:
     """What `settle` in common.cl takes: values are clamped, then rounded to the result's grid if it has one."""
-    scale, steps = 0.0, [0, 0]
+    scale = 0.0
+    steps = [0, 0]
     if result and result.dtype.is_integer:
         scale, zero_point = grid_of(result)
         steps = [limit - zero_point for limit in result.dtype.limits]

@@ -21,8 +21,10 @@ _FLAG_BYTES = 4
 
 class Execution(Executable):
     def __init__(self, recipe: Recipe, device: Device, queue: cl.CommandQueue, programs: Programs) -> None:
-        self._device, self._queue = device, queue
-        self._input_slots, self._output_slots = recipe.input_slots, recipe.output_slots
+        self._device = device
+        self._queue = queue
+        self._input_slots = recipe.input_slots
+        self._output_slots = recipe.output_slots
         kind = Mapped if device.shares_memory else Copied
         self._inputs = kind(device, queue, recipe.inputs.size, is_for_inputs=True)
         self._outputs = kind(device, queue, recipe.outputs.size, is_for_inputs=False)
@@ -71,7 +73,8 @@ class Execution(Executable):
         return _views(self._outputs.view, self._output_slots)
 
     def _enqueue(self) -> None:
-        queue, enqueue = self._queue, cl.enqueue_nd_range_kernel
+        queue = self._queue
+        enqueue = cl.enqueue_nd_range_kernel
         for burst in self._bursts:
             for kernel, items, group in burst:
                 enqueue(queue, kernel, items, group)
@@ -91,7 +94,8 @@ class Execution(Executable):
         cl.enqueue_copy(self._queue, self._outputs.allocation.buffer, np.zeros(_FLAG_BYTES, np.uint8))
 
     def _bind(self, launch: Launch, programs: Programs, blocks: dict[Block, Allocation]) -> Bound:
-        kernel, device = programs.kernel(launch.kernel, launch.defines), self._device
+        kernel = programs.kernel(launch.kernel, launch.defines)
+        device = self._device
         arguments: list[Array | cl.Buffer | None] = [np.array(launch.work, np.int32), self._outputs.allocation.buffer]
         for argument in launch.arguments:
             if isinstance(argument, Constant):

@@ -47,14 +47,17 @@ def fuse(graph: Graph) -> list[tuple[Node, Ending | None]]:
 def _take_activation(ending: Ending, readers: dict[Tensor, list[Node]]) -> list[Node]:
     match nodes := readers[ending.result]:
         case [Node(ops.Clamp(bounds)) as last]:
-            ending.activation, ending.after_activation = "identity", stage(last.output, bounds)
+            ending.activation = "identity"
+            ending.after_activation = stage(last.output, bounds)
         case [Node(ops.Unary(function, alpha)) as last] if function in ACTIVATIONS:
-            ending.activation, ending.after_activation = function, stage(last.output, alpha=alpha)
+            ending.activation = function
+            ending.after_activation = stage(last.output, alpha=alpha)
         case [
             Node(ops.Unary(ops.UnaryFunction.SIGMOID)) as gate,
             Node(ops.Binary(function=ops.BinaryFunction.MULTIPLY, activation=bounds)) as last,
         ] if readers[gate.output] == [last] and not gate.output.quantization:
-            ending.activation, ending.after_activation = "swish", stage(last.output, bounds)
+            ending.activation = "swish"
+            ending.after_activation = stage(last.output, bounds)
         case _:
             return []
     ending.result = last.output
@@ -67,6 +70,7 @@ def _take_residual(ending: Ending, readers: dict[Tensor, list[Node]], absorbed: 
             left.shape == right.shape and addition not in absorbed
         ):
             ending.residual = right if left is ending.result else left
-            ending.result, ending.after_residual = addition.output, stage(addition.output, bounds)
+            ending.result = addition.output
+            ending.after_residual = stage(addition.output, bounds)
             return [addition]
     return []

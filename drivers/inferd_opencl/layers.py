@@ -37,8 +37,10 @@ def _refuse_layer(op: ops.Weighted, node: Node) -> str | None:
 
 class _Layer:
     def __init__(self, op: ops.Weighted, recipe: Recipe, node: Node, ending: Ending) -> None:
-        self.recipe, (x, self.weights, *bias) = recipe, node.inputs
-        self.x, self.result = recipe[x], recipe.result(ending.result)
+        self.recipe = recipe
+        x, self.weights, *bias = node.inputs
+        self.x = recipe[x]
+        self.result = recipe.result(ending.result)
         if op.quantize_input:
             self.x = _rounded(recipe, self.x, op.row_rank(self.weights.shape))
         self.defines = [f"ACTIVATION={ending.activation.upper()}"] if ending.activation else []
@@ -58,7 +60,8 @@ class _Layer:
         return tiling, self.recipe.packed(self.weights, f"tiles of {groups} groups", tiling.arrange)
 
     def convolve(self, groups: int, geometry: _Pairs, lines: int, items_in_row: int, *defines: str) -> None:
-        recipe, (tiling, weights) = self.recipe, self.tiles(groups)
+        recipe = self.recipe
+        tiling, weights = self.tiles(groups)
         tables = recipe.table(np.zeros(4 * tiling.depth, np.int32)), recipe.table(tiling.first_slices)
         sizes = (self.x.slices, tiling.depth, (tiling.group_inputs, tiling.group_outputs))
         arguments = (self.x, weights, *tables, *sizes, *geometry, items_in_row, *self.ending)
@@ -70,7 +73,8 @@ class _Layer:
         weights = self.recipe.packed(self.weights, "taps", lambda real: padded(real.reshape(len(real), -1).T, 1))
         taps, stride, dilation = (pair[0] for pair in geometry[2:5])
         unrolled = [f"TAPS={taps}", f"STRIDE={stride}"] if (taps, stride) in _UNROLLED and dilation == 1 else []
-        work, defines = (self.x.slices, lines * items_in_row), self.defines + unrolled
+        work = (self.x.slices, lines * items_in_row)
+        defines = self.defines + unrolled
         self.recipe.launch(
             "convolve_depthwise", work, self.x, weights, *geometry, items_in_row, *self.ending, defines=defines
         )
@@ -87,7 +91,8 @@ class _Layer:
 
 
 def _rounded(recipe: Recipe, x: Value, row_rank: int) -> Value:
-    result, runs = recipe.blank(x.shape), math.prod(x.shape[:-row_rank])
+    result = recipe.blank(x.shape)
+    runs = math.prod(x.shape[:-row_rank])
     recipe.launch_teams("round_to_own_grid", runs, x, result, math.prod(x.shape[-row_rank:-1]) * x.slices)
     return result
 
@@ -100,10 +105,13 @@ def fully_connected(op: ops.FullyConnected, recipe: Recipe, node: Node, ending: 
 @lowering(ops.Conv, refusal=_refuse_layer)
 def conv(op: ops.Conv, recipe: Recipe, node: Node, ending: Ending) -> None:
     layer = _Layer(op, recipe, node, ending)
-    x, result, taps = layer.x, layer.result, layer.weights.fixed_shape[1:3]
+    x = layer.x
+    result = layer.result
+    taps = layer.weights.fixed_shape[1:3]
     padding = op.window.resolve(x.shape[1:3], taps)
     geometry = _geometry(x, result, taps, op.window, padding)
-    lines, items_in_row = math.prod(result.shape[:2]), in_groups(result.shape[2], _PIXELS)
+    lines = math.prod(result.shape[:2])
+    items_in_row = in_groups(result.shape[2], _PIXELS)
     if op.groups == x.width == result.width:
         layer.convolve_depthwise(geometry, lines, items_in_row)
     elif taps == op.window.strides == (1, 1) and padding == ops.NO_PADDING:
@@ -114,7 +122,8 @@ def conv(op: ops.Conv, recipe: Recipe, node: Node, ending: Ending) -> None:
 
 @lowering(ops.ConvTranspose, refusal=_refuse_layer)
 def conv_transpose(op: ops.ConvTranspose, recipe: Recipe, node: Node, ending: Ending) -> None:
-    layer, stride = _Layer(op, recipe, node, ending), op.window.strides[1]
+    layer = _Layer(op, recipe, node, ending)
+    stride = op.window.strides[1]
     geometry = _geometry(layer.x, layer.result, layer.weights.fixed_shape[1:3], op.window, op.window.padding)
     images, height, width, _ = layer.result.shape
     layer.convolve(op.groups, geometry, images * height, in_groups(width, _PIXELS * stride) * stride, "TRANSPOSED")
@@ -122,25 +131,31 @@ def conv_transpose(op: ops.ConvTranspose, recipe: Recipe, node: Node, ending: En
 
 @lowering(ops.MaxPool, ops.AveragePool)
 def pool(op: ops.Pool, recipe: Recipe, node: Node) -> None:
-    x, result = recipe[node.inputs[0]], recipe.result(node.output)
+    x = recipe[node.inputs[0]]
+    result = recipe.result(node.output)
     geometry = _geometry(x, result, op.kernel, op.window, op.window.resolve(x.shape[1:3], op.kernel))
     counts_padding = isinstance(op, ops.AveragePool) and op.count_padding
     (top, bottom), (left, right) = op.window.padding if counts_padding else ops.NO_PADDING
     counted = -left, -top, x.shape[2] + right, x.shape[1] + bottom
-    is_average, settling = isinstance(op, ops.AveragePool), stage(node.output, op.activation)
+    is_average = isinstance(op, ops.AveragePool)
+    settling = stage(node.output, op.activation)
     recipe.launch("pool", result.work, x, result, result.width, *geometry, is_average, counted, settling)
 
 
 @lowering(ops.Resize)
 def resize(op: ops.Resize, recipe: Recipe, node: Node) -> None:
-    x, shape, is_linear = recipe[node.inputs[0]], node.output.fixed_shape, op.interpolation is ops.Interpolation.LINEAR
+    x = recipe[node.inputs[0]]
+    shape = node.output.fixed_shape
+    is_linear = op.interpolation is ops.Interpolation.LINEAR
 
     def positions(axis: int) -> Array:
-        source, target = x.shape[axis], shape[axis]
+        source = x.shape[axis]
+        target = shape[axis]
         return np.arange(target) if is_linear and source == target else op.positions(axis - 1, source, target)
 
     if is_linear:
-        result, tables = recipe.result(node.output), [recipe.table(positions(axis), np.float32) for axis in (2, 1)]
+        result = recipe.result(node.output)
+        tables = [recipe.table(positions(axis), np.float32) for axis in (2, 1)]
         recipe.launch("resize", result.work, x, result, x.width, _size(x), _size(result), *tables, stage(node.output))
         return
     nearest = picked(recipe, x, {axis: positions(axis).astype(np.int64) for axis in (1, 2)})

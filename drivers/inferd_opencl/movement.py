@@ -75,7 +75,8 @@ def broadcast(op: ops.Broadcast, recipe: Recipe, node: Node) -> None:
 
 @lowering(ops.Slice, takes_integers=True)
 def take_slice(op: ops.Slice, recipe: Recipe, node: Node) -> None:
-    value, (starts, stops) = recipe[node.inputs[0]], (bound.value.tolist() for bound in node.inputs[1:])
+    value = recipe[node.inputs[0]]
+    starts, stops = (bound.value.tolist() for bound in node.inputs[1:])
     bounds = zip(op.axes, starts, stops, op.steps, strict=True)
     indices = {axis: np.arange(value.shape[axis])[start:stop:step] for axis, start, stop, step in bounds}
     recipe[node.output] = picked(recipe, value, indices)
@@ -83,7 +84,9 @@ def take_slice(op: ops.Slice, recipe: Recipe, node: Node) -> None:
 
 @lowering(ops.Pad, takes_integers=True)
 def pad(op: ops.Pad, recipe: Recipe, node: Node) -> None:
-    value, result, indices = recipe[node.inputs[0]], node.output, {}
+    value = recipe[node.inputs[0]]
+    result = node.output
+    indices = {}
     for axis, (size, amounts) in enumerate(zip(value.shape, node.inputs[1].value.reshape(2, -1).T, strict=True)):
         if op.mode is ops.PadMode.CONSTANT:
             indices[axis] = np.pad(np.arange(size), amounts, constant_values=-1)
@@ -108,14 +111,16 @@ def _refuse_gather(op: ops.Gather, node: Node) -> str | None:
 
 @lowering(ops.Gather, refusal=_refuse_gather, takes_integers=True)
 def gather(op: ops.Gather, recipe: Recipe, node: Node) -> None:
-    value, indices = recipe[node.inputs[0]], node.inputs[1].value.astype(np.int64).ravel()
+    value = recipe[node.inputs[0]]
+    indices = node.inputs[1].value.astype(np.int64).ravel()
     flat = picked(recipe, value, {op.axis: indices % max(value.shape[op.axis], 1)})
     recipe[node.output] = reshaped(recipe, flat, node.output.fixed_shape)
 
 
 @lowering(ops.Concat, takes_integers=True)
 def concat(op: ops.Concat, recipe: Recipe, node: Node) -> None:
-    result, start = recipe.result(node.output), 0
+    result = recipe.result(node.output)
+    start = 0
     is_of_channels = op.axis == len(result.shape) - 1
     for part in (recipe[tensor] for tensor in node.inputs if 0 not in tensor.shape):
         part_run, run = (math.prod(value.shape[op.axis : -1]) for value in (part, result))

@@ -18,8 +18,10 @@ def _multiply(recipe: Recipe, left: Value, right: Value, result: Value, settling
         strides = [int(np.prod(operand.shape[axis + 1 : -1])) for axis in range(len(batch))]
         return broadcast_offsets(batch, strides, result.shape[:-2])
 
-    starts, rows = np.stack([first_rows(left), first_rows(right)], axis=1), result.shape[-2]
-    work, sizes = (result.slices, len(starts) * in_groups(rows)), (rows, left.width, result.width)
+    starts = np.stack([first_rows(left), first_rows(right)], axis=1)
+    rows = result.shape[-2]
+    work = (result.slices, len(starts) * in_groups(rows))
+    sizes = (rows, left.width, result.width)
     recipe.launch(
         "multiply_matrices", work, left, right, recipe.table(starts), result, *sizes, settling, defines=defines
     )
@@ -41,7 +43,8 @@ def _refuse_attention(op: ops.Attention, node: Node) -> str | None:
 def attention(op: ops.Attention, recipe: Recipe, node: Node) -> None:
     queries, keys, values, *mask = node.inputs
     shape = op.scores(queries, keys, *mask).fixed_shape
-    scores, shares = recipe.blank(shape, is_float=True), recipe.blank(shape)
+    scores = recipe.blank(shape, is_float=True)
+    shares = recipe.blank(shape)
     _multiply(recipe, recipe[queries], recipe[keys], scores, stage(), _SCORES)
     masking = spread(recipe, recipe[mask[0]], shape) if mask else NO_SPREAD
     options = floats(op.scale), False, *masking_of(op), stage()

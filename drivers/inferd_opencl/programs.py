@@ -16,7 +16,9 @@ _MAX_LOG_CHARACTERS = 500
 
 class Programs:
     def __init__(self, device: Device, library: KernelLibrary, cache: DriverCache) -> None:
-        self._device, self._library, self._cache = device, library, cache
+        self._device = device
+        self._library = library
+        self._cache = cache
         self._by_variant: dict[str, cl.Program] = {}
 
     def kernel(self, name: str, defines: Sequence[str]) -> cl.Kernel:
@@ -36,7 +38,8 @@ class Programs:
                 return self._load(supplied, options)
             except cl.Error as error:
                 raise DriverError(f"{variant}.bin in kernel_path cannot be loaded: {_gist(error)}") from None
-        source, known = self._library.source(program), self._device.programs
+        source = self._library.source(program)
+        known = self._device.programs
         if (key := "\n".join((self._device.identity, *options, source))) not in known:
             known[key] = self._cached(key, options) or self._build(key, source, options, variant)
         return known[key]

@@ -97,12 +97,14 @@ class Slot(NamedTuple):
 class Recipe:
     def __init__(self, precision: Sequence[str], weights: PackedWeights) -> None:
         """`precision` are the defines that every program gets."""
-        self._precision, self._weights = tuple(precision), weights
+        self._precision = tuple(precision)
+        self._weights = weights
         self._stored = np.dtype(np.float16 if "HALF_STORAGE" in precision else np.float32)
         self._values: dict[Tensor, Value] = {}
         self.launches: list[Launch] = []
         #: The outputs begin with the flag for an overflow.
-        self.inputs, self.outputs = Block(_MIN_BYTES), Block(_MIN_BYTES)
+        self.inputs = Block(_MIN_BYTES)
+        self.outputs = Block(_MIN_BYTES)
         self.input_slots: list[Slot] = []
         self.output_slots: list[Slot] = []
 

@@ -21,7 +21,8 @@ _EMPTY_ROWS = (ops.EmptyRows.BY_SCORES, ops.EmptyRows.BY_MASK, ops.EmptyRows.BY_
 @lowering(ops.Reduce)
 def reduce(op: ops.Reduce, recipe: Recipe, node: Node) -> None:
     """One launch for each run of neighbouring axes. The last axis is a run of its own."""
-    value, runs = recipe[node.inputs[0]], list[range]()
+    value = recipe[node.inputs[0]]
+    runs = list[range]()
     for axis in sorted(op.axes):
         is_neighbour = runs and runs[-1].stop == axis < len(value.shape) - 1
         runs.append(range(runs.pop().start if is_neighbour else axis, axis + 1))
@@ -34,12 +35,14 @@ def reduce(op: ops.Reduce, recipe: Recipe, node: Node) -> None:
 
 def _reduced(recipe: Recipe, function: ops.Reduction, value: Value, run: range, settling: Array) -> Value:
     result = recipe.blank(tuple(1 if axis in run else size for axis, size in enumerate(value.shape)))
-    count, is_mean = math.prod(value.shape[run.start : run.stop]), function is ops.Reduction.MEAN
+    count = math.prod(value.shape[run.start : run.stop])
+    is_mean = function is ops.Reduction.MEAN
     if run.stop == len(value.shape):
         places = value.slices, 1, value.width
     else:
         places = count, value.strides[run.stop - 1] // 4, 0
-    code, divisor = _REDUCTIONS.index(ops.Reduction.SUM if is_mean else function), floats(count if is_mean else 1)
+    code = _REDUCTIONS.index(ops.Reduction.SUM if is_mean else function)
+    divisor = floats(count if is_mean else 1)
     teams = result.rows * result.slices
     recipe.launch_teams("reduce", teams, value, result, result.width, code, *places, divisor, settling)
     return result

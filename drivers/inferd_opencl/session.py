@@ -24,7 +24,8 @@ from inferd_opencl.translation import translate
 
 class Session:
     def __init__(self, options: OpenclOptions, host: Host) -> None:
-        self._options, self._host = options, host
+        self._options = options
+        self._host = host
         self.device = open_device(options.device, options.allow_cpu_device)
         self._library = KernelLibrary(Path(options.kernel_path) if options.kernel_path else None)
         self._programs = Programs(self.device, self._library, host.cache)

@@ -18,7 +18,8 @@ class Staging(ABC):
 
     def __init__(self, device: Device, queue: cl.CommandQueue, size: int, is_for_inputs: bool) -> None:
         self.allocation = device.allocate(size, self._flags)
-        self._queue, self._is_for_inputs = queue, is_for_inputs
+        self._queue = queue
+        self._is_for_inputs = is_for_inputs
 
     @abstractmethod
     def to_host(self) -> cl.Event | None: ...
@@ -34,7 +35,8 @@ class Mapped(Staging):
 
     def to_host(self) -> cl.Event:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION if self._is_for_inputs else cl.map_flags.READ
-        buffer, shape = self.allocation.buffer, (self.allocation.size,)
+        buffer = self.allocation.buffer
+        shape = (self.allocation.size,)
         # Its type stub leaves out the event.
         mapping: Any = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, shape, np.dtype("u1"), is_blocking=False)
         self.view, event = mapping

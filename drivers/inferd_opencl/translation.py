@@ -24,6 +24,7 @@ def translate(graph: Graph, recipe: Recipe) -> None:
 def _transfer(recipe: Recipe, kernel: str, host: Block, tensor: Tensor, value: Value) -> Slot:
     slot = Slot(tensor, host.size)
     host.size += in_groups(math.prod(value.shape) * tensor.dtype.size, _ALIGNMENT) * _ALIGNMENT
-    kind, grid = HOST_TYPES.index(tensor.dtype), floats(*grid_of(tensor))
+    kind = HOST_TYPES.index(tensor.dtype)
+    grid = floats(*grid_of(tensor))
     recipe.launch(kernel, value.work, host, slot.offset, kind, grid, value, value.width)
     return slot

@@ -14,8 +14,10 @@ def _taps(x: Array, window: ops.Window, size: Sequence[int], fill: float) -> Ite
     padded = np.pad(x, [(0, 0), *window.resolve(x.shape[1:3], size), (0, 0)], constant_values=fill)
     spans = [padded.shape[axis + 1] - window.extent(axis, size[axis]) + 1 for axis in (0, 1)]
     for row, column in np.ndindex(*size):
-        top, left = row * window.dilations[0], column * window.dilations[1]
-        rows, columns = slice(top, top + spans[0], window.strides[0]), slice(left, left + spans[1], window.strides[1])
+        top = row * window.dilations[0]
+        left = column * window.dilations[1]
+        rows = slice(top, top + spans[0], window.strides[0])
+        columns = slice(left, left + spans[1], window.strides[1])
         yield row, column, padded[:, rows, columns]
 
 
@@ -36,14 +38,16 @@ def _as_input(op: ops.Weighted, x: Array, weights: Array) -> Array:
     if isinstance(op, ops.FullyConnected) and op.input_grid is not ops.InputGrid.ROWS:
         return _rounded_by_blocks(x, op.input_block) if op.input_block else _rounded_as_a_whole(x)
     axes = tuple(range(-op.row_rank(weights.shape), 0))
-    low, high = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
+    low = x.min(axes, keepdims=True, initial=0)
+    high = x.max(axes, keepdims=True, initial=0)
     steps_per_unit = np.where(low == high, 1, 255 / (high - low))
     zero_point = np.rint(-128 - low * steps_per_unit)
     return np.asarray((np.clip(np.rint(x * steps_per_unit) + zero_point, -128, 127) - zero_point) / steps_per_unit)
 
 
 def _rounded_as_a_whole(x: Array) -> Array:
-    low, high = x.min(initial=0), x.max(initial=0)
+    low = x.min(initial=0)
+    high = x.max(initial=0)
     scale = 1 if low == high else (high - low) / 255
     zero_point = np.rint(-low / scale).clip(0, 255)
     return np.asarray(((np.rint(x / scale) + zero_point).clip(0, 255) - zero_point) * scale)
@@ -68,7 +72,8 @@ def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> A
 
 @kernel(ops.ConvTranspose)
 def conv_transpose(op: ops.ConvTranspose, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    x, window = _as_input(op, x, weights), op.window
+    x = _as_input(op, x, weights)
+    window = op.window
     spans = [(x.shape[axis + 1] - 1) * window.strides[axis] + 1 for axis in (0, 1)]
     height, width = (spans[i] - 1 + window.extent(i, weights.shape[i + 1]) + op.output_padding[i] for i in (0, 1))
     total = np.zeros((len(x), height, width, len(weights)), x.dtype)

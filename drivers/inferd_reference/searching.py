@@ -15,7 +15,8 @@ def non_zero(op: ops.NonZero, x: Array) -> Array:
 
 @kernel(ops.TopK)
 def top_k(op: ops.TopK, x: Array, count: Array) -> Array:
-    rows, wanted = np.moveaxis(x, op.axis, -1), int(count[0])
+    rows = np.moveaxis(x, op.axis, -1)
+    wanted = int(count[0])
     order = np.empty((*rows.shape[:-1], wanted), np.int64)
     if wanted and rows.shape[-1] > max(1024, 4 * wanted):
         for at in np.ndindex(*rows.shape[:-1]):
@@ -71,7 +72,8 @@ def non_max_suppression(
                 scores = scores * np.exp(-0.5 / softness * shares * shares)
             stays = ~(shares >= overlap if op.drops_at_limit else shares > overlap) & (scores > floor)
             stays[best] = False
-            left, scores = left[stays], scores[stays]
+            left = left[stays]
+            scores = scores[stays]
 
     found = [
         ((image, kind, box), score)

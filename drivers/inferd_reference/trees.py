@@ -62,7 +62,9 @@ def _find_leaves(rows: Array, roots: Array, features: Array, intervals: Array, c
             kept = np.flatnonzero(has_moved)
             if not len(kept):
                 return leaves
-            pairs, row_starts, nodes = pairs[kept], row_starts[kept], nodes[kept]
+            pairs = pairs[kept]
+            row_starts = row_starts[kept]
+            nodes = nodes[kept]
     leaves[pairs] = nodes
     return leaves
 

@@ -41,7 +41,8 @@ class XnnpackDriver(Driver[XnnpackOptions]):
 
     def __init__(self, options: XnnpackOptions, host: Host) -> None:
         super().__init__(options, host)
-        self._weights, self._arena = WeightsCache(host.packed_weights), Arena()
+        self._weights = WeightsCache(host.packed_weights)
+        self._arena = Arena()
         # A model's runtimes run one at a time, so they share the memory of their intermediate values.
         self._workspace = library().create("create_workspace", "release_workspace")
 

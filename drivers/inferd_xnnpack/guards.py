@@ -59,7 +59,8 @@ class _Analysis:
         self._origins: dict[Tensor, Tensor] = {}
 
     def add(self, node: Node) -> None:
-        op, output = node.op, node.output
+        op = node.op
+        output = node.output
         if isinstance(op, ops.Reshape | ops.Transpose):
             self._origins[output] = self._origin(node.inputs[0])
         elif output.dtype.is_float:  # integers hold no NaN, in the makers' runtimes either

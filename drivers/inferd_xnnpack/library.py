@@ -152,7 +152,8 @@ class Library:
     def __init__(self) -> None:
         ffi = declarations()
         try:
-            self.ffi, self.c = ffi, ffi.dlopen(str(LIBRARIES / "libexecutorch_backend_xnnpack.so"))
+            self.ffi = ffi
+            self.c = ffi.dlopen(str(LIBRARIES / "libexecutorch_backend_xnnpack.so"))
         except OSError as error:
             raise DriverError(f"cannot load XNNPACK: {error}") from None
         self.call("initialize", ffi.NULL)
@@ -196,7 +197,8 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 def is_readable(array: Array) -> bool:
     """Whether it is dense, and an overread stays in its last page or in the memory that it is a view of."""
-    end, whole = array.ctypes.data + array.nbytes, array.base
+    end = array.ctypes.data + array.nbytes
+    whole = array.base
     has_room = -end % _SMALLEST_PAGE >= _OVERREAD
     if not has_room and isinstance(whole, mmap.mmap | np.ndarray):
         memory = np.frombuffer(whole, np.uint8) if isinstance(whole, mmap.mmap) else whole

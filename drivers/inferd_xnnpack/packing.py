@@ -56,7 +56,8 @@ class WeightsCache:
         self.provider: Any = ffi.new("weights_provider*", self._callbacks)
 
     def layer(self, node: Node, make_bias: Callable[[], Array]) -> Layer:
-        what, weights = (node.op, node.inputs[0].encoding, node.output.encoding), node.inputs[1:]
+        what = (node.op, node.inputs[0].encoding, node.output.encoding)
+        weights = node.inputs[1:]
         if (layer := self._by_key.get(key := (what, weights))) is None:
             values = make_bias()
             layer = Layer(self._stored.key("xnnpack", *what, *weights), allocate(values.shape, values.dtype))

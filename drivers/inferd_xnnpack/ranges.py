@@ -67,14 +67,16 @@ def range_of_constant(x: Tensor) -> Range:
     if x.value.size == 1:  # most are, and reductions are slow to start
         low = high = x.value.item()
     else:
-        low, high = float(x.value.min()), float(x.value.max())
+        low = float(x.value.min())
+        high = float(x.value.max())
     return ANYTHING if math.isnan(low) else Range(low, high)
 
 
 @lru_cache(1024)  # a model asks the same of each of its blocks
 def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: ElementType) -> Range:
     """Of floats, before the activation. An operation that is not named here makes ordinary numbers of such."""
-    label, x = op.label, operands[0]
+    label = op.label
+    x = operands[0]
     if isinstance(op, ops.Pad):
         return _hull([x, ANYTHING if math.isnan(op.value) else Range(op.value, op.value)])
     if isinstance(op, ops.Concat):
@@ -110,7 +112,8 @@ def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: Eleme
 
 
 def _of_ordinary(label: str, operands: Sequence[Range]) -> Range:
-    x, last = operands[0], operands[-1]
+    x = operands[0]
+    last = operands[-1]
     if label == "divide" and last.low <= 0 <= last.high:
         return ANYTHING
     if label in _ARITHMETIC:
@@ -139,7 +142,8 @@ def _as_stored(exact: Range, dtype: ElementType) -> Range:
     if not exact.is_ordinary:
         return exact
     limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-    error, tiny = float(limits.eps), float(limits.tiny)
+    error = float(limits.eps)
+    tiny = float(limits.tiny)
     low = 0 if 0 < exact.low < tiny else exact.low - error * abs(exact.low)
     high = 0 if -tiny < exact.high < 0 else exact.high + error * abs(exact.high)
     return Range(max(low, -LARGEST), min(high, LARGEST))

@@ -83,7 +83,8 @@ class Stager:
         if isinstance(node.op, ops.Fourier) and kernel_for(node):
             around, x = self._fuser.fourier_at(node)
             return (around, partial(add_fourier, nodes=around, transform=node, x=x)) if len(around) > 1 else None
-        is_linear, is_plain = is_quantized_linear(node), is_layer(node)
+        is_linear = is_quantized_linear(node)
+        is_plain = is_layer(node)
         if not (is_linear or is_plain):
             return None
         layer = self._fuser.layer_at(node)

@@ -33,7 +33,8 @@ _COST_OF_DOUBLING = 1.04
 _SMALL_WEIGHT_BYTES = 2**17
 #: Between two runs of a layer, the rest of the model pushes its weights out of the caches. So much stands in for that.
 _MIN_SWEEP, _MAX_SWEEP = 2**21, 2**26
-_JOINED, _APART = "joined", "apart"
+_JOINED = "joined"
+_APART = "apart"
 
 _Way = TypeVar("_Way", bound=str)
 _AddStage = Callable[[Assembly], None]
@@ -56,7 +57,9 @@ class Chooser:
     """For one graph. A choice holds for every size of input, so that a layer's weights are packed only once."""
 
     def __init__(self, graph: Graph, host: Host, resources: Resources, may_enlarge: bool) -> None:
-        self._graph, self._resources, self._may_enlarge = graph, resources, may_enlarge
+        self._graph = graph
+        self._resources = resources
+        self._may_enlarge = may_enlarge
         self._stored = host.packed_weights
         # A measurement needs sizes. What it decides then serves every size.
         self._is_tuning = host.is_tuning and all(x.is_fixed for x in graph.inputs)

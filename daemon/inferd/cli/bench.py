@@ -38,7 +38,8 @@ def bench(
 ) -> None:
     plain = file.compiler().compile().executor
     method = plain.description.method(method)
-    workload, results = workload_for(plain, method, arguments, flags), []
+    workload = workload_for(plain, method, arguments, flags)
+    results = []
     del plain
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:
         for driver in file.settings.drivers:
@@ -63,7 +64,9 @@ def _measure(file: ModelFile, driver: str, workload: Workload, seconds: float, p
     executor = file.on_driver(driver, {workload.method: workload.shapes})
     workload.run(executor, workload.first)
     progress.update(task, total=seconds)
-    times, own, start = list[float](), 0.0, time.perf_counter()
+    times = list[float]()
+    own = 0.0
+    start = time.perf_counter()
     for inputs in workload.timed():
         before = time.perf_counter()
         workload.run(executor, inputs)
@@ -87,6 +90,7 @@ def _table(results: Sequence[Result]) -> Table:
         table.add_column(title, justify="right")
     for result in results:
         latencies = (f"{seconds * 1e3:.3f}" for seconds in result.seconds.values())
-        rate, share = f"{result.runs_per_second:,.1f}", f"{result.share:.0%}"
+        rate = f"{result.runs_per_second:,.1f}"
+        share = f"{result.share:.0%}"
         table.add_row(result.driver, str(result.threads), str(result.runs), *latencies, rate, share)
     return table

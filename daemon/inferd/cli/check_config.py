@@ -33,7 +33,8 @@ def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
     for name, each in listing.triton.items():
         if each.state:
             tables[name] = each.settings | {"state": msgspec.to_builtins(each.state)}
-    config, sources = config.with_tables(tables), [Source("config.pbtxt", {"models": tables}), *sources]
+    config = config.with_tables(tables)
+    sources = [Source("config.pbtxt", {"models": tables}), *sources]
     _show(daemon_settings(config, sources))
     for name in sorted(scan.models.keys() | config.models.keys()):
         click.echo(f"\n[models.{_dotted([name])}]")

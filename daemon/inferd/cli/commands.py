@@ -65,7 +65,8 @@ def serve(
         return load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    manager, settings = Manager(), read_config()
+    manager = Manager()
+    settings = read_config()
     if settings.repository.path is None:
         raise ConfigError("no model directory: give DIR, or set repository.path")
     configure_logging(settings.log.level)

@@ -66,7 +66,8 @@ def doctor(config: Config) -> bool:
 def _system() -> Iterator[Finding]:
     libc = " ".join(platform.libc_ver())
     yield Finding(f"inferd {__version__}, Python {platform.python_version()}, {libc}, {platform.machine()}")
-    user, groups = str(os.geteuid()), []
+    user = str(os.geteuid())
+    groups = []
     with suppress(KeyError):
         user = pwd.getpwuid(os.geteuid()).pw_name
         groups = [grp.getgrgid(group).gr_name for group in sorted({os.getegid(), *os.getgroups()})]

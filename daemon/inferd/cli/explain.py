@@ -24,7 +24,8 @@ _MAX_NUMBERS_SHOWN = 8
 
 
 def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_profile: bool, as_json: bool) -> None:
-    inputs, shapes = None, {}
+    inputs = None
+    shapes = {}
     if arguments or with_profile:
         plain = file.load(method)
         inputs = given_or_invented(plain.executor, plain.method, arguments)
@@ -126,7 +127,8 @@ def _table(steps: list[StepReport]) -> Table:
 
 
 def _profile_table(times: Sequence[OperationTime]) -> Table:
-    table, total = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_footer=True), sum(each.seconds for each in times)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_footer=True)
+    total = sum(each.seconds for each in times)
     for title in ("driver", "operation", "result"):
         table.add_column(title, no_wrap=title != "operation")
     for title, footer in (("ms", f"{total * 1e3:.3f}"), ("share", ""), ("GMAC/s", "")):

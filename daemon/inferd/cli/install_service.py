@@ -107,7 +107,8 @@ class Installer:
         return None
 
     def _write(self, path: Path, text: str) -> None:
-        actual, present = self._actual(path), self._content(path)
+        actual = self._actual(path)
+        present = self._content(path)
         if present == text.encode():
             self._say(f"keep {actual}")
         elif present is not None and not is_unedited(present):

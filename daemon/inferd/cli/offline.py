@@ -32,7 +32,8 @@ def side_files_for(file: ModelFile, config: Config) -> SideFiles:
 
 def _find_side_files(file: ModelFile, config: Config) -> tuple[SideFiles, str | None]:
     """As a daemon would, with their fault. A folder's only model may also be served as that folder."""
-    path, folder = file.path, version_folder(file.path)
+    path = file.path
+    folder = version_folder(file.path)
     home = folder.parent if folder.name == str(file.version) and folder.parent.name == file.name else folder
     is_bare = home.name != file.name or (path.stem == file.name and path.with_suffix(".labels.txt").exists())
     found = Found(path, folder)

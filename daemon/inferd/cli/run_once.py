@@ -35,7 +35,8 @@ def run_once(
     model = file.load(method)
     side_files = side_files_for(file, config)
     interface = interface_for(model, side_files)
-    ports, request = interface.signature.outputs, read_request(interface, arguments)
+    ports = interface.signature.outputs
+    request = read_request(interface, arguments)
     inputs = [tensor.joined() for tensor in request.inputs]
     outputs = interface.outputs_for_client(model.executor.run(model.method, inputs))
     if output:

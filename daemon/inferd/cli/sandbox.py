@@ -15,7 +15,8 @@ import inferd
 from inferd.config import Config
 from inferd.files import real_path
 
-USER, CACHE = "inferd", Path("/var/cache/inferd")
+USER = "inferd"
+CACHE = Path("/var/cache/inferd")
 #: With the setting that hides each.
 _HIDDEN = {
     **dict.fromkeys(("/home", "/root", "/run/user"), "ProtectHome"),

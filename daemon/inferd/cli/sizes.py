@@ -35,7 +35,8 @@ class SizedInputs:
     """Raises `ConfigError` unless the flags give every free dimension but the batch, which is otherwise 1."""
 
     def __init__(self, ports: Sequence[Port], flags: SizeFlags) -> None:
-        self._ports, inputs = ports, {port.name: port for port in ports}
+        self._ports = ports
+        inputs = {port.name: port for port in ports}
         names = [term for port in ports for axis in _free_axes(port) for term in _terms(port, axis)]
         sizes = _assignments("--size", flags.sizes, names, "free dimension")
         self._named = {name: _parse_sizes(f"--size {name}", text) for name, text in sizes.items()}
@@ -73,7 +74,8 @@ class SizedInputs:
     def others(self) -> Iterator[Choice]:
         """All but the middle one, each once, and in the same shuffled order at every call."""
         count = math.prod(map(len, self._ranges))
-        generator, seen = random.Random(0), {tuple(self.middle.values())}
+        generator = random.Random(0)
+        seen = {tuple(self.middle.values())}
         while len(seen) < min(count, _MAX_RUNS):
             sizes = tuple(map(generator.choice, self._ranges))
             if sizes not in seen:
@@ -157,7 +159,9 @@ def _parse_shape(port: Port, text: str) -> list[range]:
 
 def _parse_sizes(where: str, text: str) -> range:
     if match := _SIZES.fullmatch(text.strip()):
-        low, high, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+        low = int(match[1])
+        high = int(match[2] or match[1])
+        step = int(match[3] or 1)
         if low <= high and step:
             return range(low, high + 1, step)
     raise ConfigError(

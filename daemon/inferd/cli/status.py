@@ -48,7 +48,8 @@ def show_status(server: Server, as_json: bool) -> None:
 
 def _table(rows: list[ModelStatus]) -> Table:
     table = Table("model", "ver.", "state", "drivers", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.columns[0].overflow, table.columns[2].no_wrap = "fold", True
+    table.columns[0].overflow = "fold"
+    table.columns[2].no_wrap = True
     for title in ("requests", "failed", "per s", "p50 ms", "p99 ms"):
         table.add_column(title, justify="right")
     for row in rows:
@@ -92,5 +93,6 @@ def _fetch(server: Server) -> bytes:
 def _trusting(server: Server) -> ssl.SSLContext:
     """The daemon's own certificate, under whatever name."""
     context = ssl.create_default_context(cafile=server.tls_certificate)
-    context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = False
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
     return context

@@ -78,7 +78,8 @@ def workload_for(executor: Executor, method: str, arguments: Sequence[str], flag
     if arguments:
         raise ConfigError("give the inputs in files, or by --size, --shape and --value, and not both")
     sized = SizedInputs(executor.description.methods[method].inputs, flags)
-    room, largest = available_memory(), sized.shapes(sized.largest)
+    room = available_memory()
+    largest = sized.shapes(sized.largest)
     try:
         if sum(map(math.prod, largest)) * _BYTES_OF_AN_INVENTED_ELEMENT > room:
             raise MemoryError

@@ -59,7 +59,9 @@ class Compiler:
     """
 
     def __init__(self, files: ModelFiles, settings: ModelSettings, cache: DriverCache | None = None) -> None:
-        self.files, self.settings, self._cache = files, settings, cache
+        self.files = files
+        self.settings = settings
+        self._cache = cache
         #: In the order of the list.
         self.drivers: dict[str, Driver[Any]] = {}
         self.passed_over: dict[str, str] = {}
@@ -68,7 +70,8 @@ class Compiler:
 
     def open_devices(self) -> tuple[str, ...]:
         """Returns the drivers that were still to be opened. Those that fail are then in `passed_over`."""
-        names, self._untried_devices = self._untried_devices, ()
+        names = self._untried_devices
+        self._untried_devices = ()
         self._open(names, with_devices=True)
         return names
 
@@ -169,7 +172,8 @@ class Compiler:
 
     def key(self, sources: Sources) -> str:
         """Only the model's own file counts here. Which others it needs is known only once it has been read."""
-        name, settings = self.files.path.name, self.settings
+        name = self.files.path.name
+        settings = self.settings
         builds = [(name, driver.build, driver.feature_level, driver.options) for name, driver in self.drivers.items()]
         choices = (settings.placement, settings.optimization, settings.strict_slices, settings.state or {})
         return cache_key(name, sources.get(name), choices, builds, self.passed_over, self._untried_devices)

@@ -37,10 +37,13 @@ class ModelFile:
 
     def __init__(self, path: Path, config: Config, *, owns_process: bool = False) -> None:
         """If it owns the process, that is moved to the model's cores."""
-        self.path, self._owns_process = path.absolute(), owns_process
+        self.path = path.absolute()
+        self._owns_process = owns_process
         self.name, self.version = _identify(self.path, config)
-        self.settings, self._topology = config.settings_for(self.name), read_topology(config.scheduler.sysfs)
-        self._files, self._cache = ModelFiles(path), PlanCache(config.cache.dir, config.cache.max_size)
+        self.settings = config.settings_for(self.name)
+        self._topology = read_topology(config.scheduler.sysfs)
+        self._files = ModelFiles(path)
+        self._cache = PlanCache(config.cache.dir, config.cache.max_size)
 
     def compiler(self, settings: ModelSettings | None = None) -> Compiler:
         return Compiler(self._files, settings or self.settings, self._cache)
@@ -48,7 +51,8 @@ class ModelFile:
     def load(self, method: str | None, measure_at: Mapping[str, Shapes] | None = None) -> OfflineModel:
         """Unless it may measure, it is not tuned, and on a device only if the driver list puts it there."""
         compiler = self.compiler()
-        executor, verdict = compiler.compile(self._topology, measure_at).executor, None
+        executor = compiler.compile(self._topology, measure_at).executor
+        verdict = None
         if executor.description.untried_devices and (measure_at is not None or self.settings.placement == "ordered"):
             contest = PlacementBenchmark(compiler, self._topology, measure_at, self._owns_process)
             verdict = contest.remembered(self._cache, compiler.files.sources)

@@ -20,7 +20,9 @@ from inferd.runtime.trials import Shapes
 
 #: Of the CPU's time. A device that saves less is not worth its memory.
 _MARGIN = 0.9
-_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 30, 2
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 30
+_SECONDS = 2
 
 
 class PlacementBenchmark:
@@ -34,14 +36,17 @@ class PlacementBenchmark:
         owns_process: bool = True,
     ) -> None:
         self._owns_process = owns_process
-        self._compiler, self._topology, self._likely = compiler, topology, likely or {}
+        self._compiler = compiler
+        self._topology = topology
+        self._likely = likely or {}
         listed = compiler.open_devices()
         self._devices = [name for name in listed if name in compiler.drivers]
         self._verdict = Verdict(tuple(self._devices or listed), Cause.PENDING, "")
 
     def plan_file(self, cache: PlanCache, sources: Sources, may_measure: bool) -> tuple[Verdict, PlanFile | None]:
         """As remembered, or else as decided now. There is a file if the verdict is in the device's favour."""
-        compiler, verdict = self._compiler, self.remembered(cache, sources)
+        compiler = self._compiler
+        verdict = self.remembered(cache, sources)
         key = digest_of(compiler.key(sources), "on a device")
         if verdict and not verdict.cause.is_in_favour:
             return verdict, None
@@ -89,7 +94,8 @@ class PlacementBenchmark:
         return self._verdict.changed(Cause.ORDERED, reason), self._compiler.try_out(compiled)
 
     def _measure(self) -> tuple[Verdict, Tried | None]:
-        compiler, verdict = self._compiler, self._verdict
+        compiler = self._compiler
+        verdict = self._verdict
         if any(method.signature.state for method in compiler.model.methods.values()):
             return verdict.changed(Cause.UNSUITED, "the model has state, which a fault of the device would lose"), None
         if compiler.model.is_statically_quantized:
@@ -130,12 +136,14 @@ def _race(executors: Mapping[str, Executor], method: str, inputs: Sequence[Array
     This process has a low priority, so on a busy board the CPU's clock time would favour the device. It counts as no
     more than the processor time of the calling thread, which works or spins throughout a run.
     """
-    best, deadline = dict.fromkeys(executors, math.inf), time.monotonic() + _SECONDS
+    best = dict.fromkeys(executors, math.inf)
+    deadline = time.monotonic() + _SECONDS
     for done in range(_MAX_ROUNDS):
         if done >= _MIN_ROUNDS and time.monotonic() > deadline:
             break
         for name, executor in executors.items():
-            start, own_start = time.perf_counter(), time.thread_time()
+            start = time.perf_counter()
+            own_start = time.thread_time()
             executor.try_out(method, inputs)
             own = time.thread_time() - own_start if name == CPU else math.inf
             best[name] = min(best[name], time.perf_counter() - start, own)

@@ -12,7 +12,8 @@ class Address:
     """`HOST:PORT`, or `unix:PATH`, which has no port."""
 
     def __init__(self, host: str, port: int | None) -> None:
-        self.host, self.port = host, port
+        self.host = host
+        self.port = port
 
     def __str__(self) -> str:
         if self.port is None:

@@ -35,7 +35,8 @@ class Table:
     __slots__ = ("_buffer", "_position", "_slots", "_vtable")
 
     def __init__(self, buffer: memoryview, position: int) -> None:
-        self._buffer, self._position = buffer, position
+        self._buffer = buffer
+        self._position = position
         self._vtable: int = position - _unpack(buffer, "i", position)
         self._slots: int = (_unpack(buffer, "H", self._vtable) - 4) // 2
 

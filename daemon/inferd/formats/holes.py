@@ -39,7 +39,8 @@ def check_holes(files: ModelFiles) -> None:
     for name, holes in files.holes.items():
         if spans is None:
             raise incomplete_copy(name, holes[0].start)
-        content, status = files.beside(name), files.stamps[name]
+        content = files.beside(name)
+        status = files.stamps[name]
         assert content is not None
         assert status
         # A file that is older than its birth has been given its source's time, which is done once a copy is whole.

@@ -13,7 +13,8 @@ from inferd.graph.quantization import Quantization
 
 
 def with_port_quantization(method: Method) -> Method:
-    signature, graph = method.signature, method.graph
+    signature = method.signature
+    graph = method.graph
     # The graph's lists go on with the state.
     inputs = (_described(port, _of_input(graph, x)) for port, x in zip(signature.inputs, graph.inputs, strict=False))
     outputs = (
@@ -44,5 +45,6 @@ def _described(port: Port, grid: Quantization | None) -> Port:
         return port
     if grid.axis is None:
         return structs.replace(port, quantization=PortQuantization(float(grid.scale), int(grid.zero_point)))
-    scales, zero_points = tuple(grid.scale.tolist()), tuple(grid.zero_point.tolist())
+    scales = tuple(grid.scale.tolist())
+    zero_points = tuple(grid.zero_point.tolist())
     return structs.replace(port, quantization=PortQuantization(scales, zero_points, grid.axis))

@@ -159,7 +159,8 @@ def _extra_values(signature: Signature, table: Port, export: Export) -> int | No
         return export.keypoint_values
     if export.task == "segment":
         return mask_coefficients(signature)
-    classes, widths = len(export.names), table.shape[1:]
+    classes = len(export.names)
+    widths = table.shape[1:]
     if export.task or _width("yolo-v5", classes, 0) in widths or _width("yolo-v8", classes, 0) in widths:
         return 0
     # A YOLOv5 segmenter shows in its shapes alone, and its prototypes may have been cut off.

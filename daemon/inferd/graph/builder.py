@@ -41,7 +41,8 @@ class GraphBuilder:
         self._nodes: list[Node] = []
         self._producers: dict[Tensor, Node] = {}
         self._sizes: dict[tuple[Tensor, int], Size] = {}
-        self._depth, self._added = 0, count(1)
+        self._depth = 0
+        self._added = count(1)
         #: The name that the nodes added from now on get.
         self.node_name = ""
 
@@ -50,14 +51,16 @@ class GraphBuilder:
         if self._depth == MAX_NESTING:
             raise ModelError(f"branches and loops are nested deeper than the limit of {MAX_NESTING}")
         inner = type(self)(self._evaluate, self._fold_limit)
-        inner._depth, inner._added = self._depth + 1, self._added
+        inner._depth = self._depth + 1
+        inner._added = self._added
         inner.node_name = self.node_name
         return inner
 
     @contextmanager
     def naming(self, name: str) -> Iterator[None]:
         """The nodes that are added meanwhile stand for the file's node of this name."""
-        outer, self.node_name = self.node_name, name[:MAX_NAME_LENGTH]
+        outer = self.node_name
+        self.node_name = name[:MAX_NAME_LENGTH]
         try:
             yield
         finally:

@@ -15,7 +15,8 @@ class UnsupportedError(ModelError):
     """Something valid that we do not implement. `features` names each such thing."""
 
     def __init__(self, *features: str, node: str = "") -> None:
-        self.features, self.node = tuple(dict.fromkeys(features)), node
+        self.features = tuple(dict.fromkeys(features))
+        self.node = node
         place = f", in node {node!r}" if node else ""
         super().__init__(f"unsupported {', '.join(self.features)}{place}")
 

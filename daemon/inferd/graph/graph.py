@@ -63,7 +63,8 @@ class Graph:
     @classmethod
     def around(cls, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> Graph:
         """The graph of these nodes, whose inputs are whatever they need and do not make."""
-        nodes, outputs = tuple(nodes), tuple(outputs)
+        nodes = tuple(nodes)
+        outputs = tuple(outputs)
         made = {tensor for node in nodes for tensor in node.outputs}
         needed = dict.fromkeys([*(tensor for node in nodes for tensor in node.inputs), *outputs])
         return cls(tuple(tensor for tensor in needed if tensor not in made and not tensor.is_constant), nodes, outputs)
@@ -87,7 +88,8 @@ class Graph:
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, ...]:
     """The nodes that the outputs depend on, in their order."""
-    needed, kept = set(outputs), []
+    needed = set(outputs)
+    kept = []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)

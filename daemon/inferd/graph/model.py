@@ -213,7 +213,8 @@ def mask_coefficients(signature: Signature) -> int | None:
     shapes = sorted((port.shape for port in signature.outputs), key=len)
     if [len(shape) for shape in shapes] != [3, 4]:
         return None
-    picture, maps = signature.inputs[0].shape, shapes[1]
+    picture = signature.inputs[0].shape
+    maps = shapes[1]
     count = maps[3 if picture[-1] in (1, 3) else 1]
     is_coarse = picture[2] and maps[2] and maps[2] < picture[2] // _MAX_PROTOTYPE_STRIDE
     return count if count and count >= _MIN_PROTOTYPES and not is_coarse else None

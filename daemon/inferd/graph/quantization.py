@@ -33,7 +33,8 @@ class Quantization:
     def of(
         cls, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None, block_size: int | None = None
     ) -> "Quantization":
-        scales, zero_points = np.asarray(scale, np.float32), np.asarray(zero_point)
+        scales = np.asarray(scale, np.float32)
+        zero_points = np.asarray(zero_point)
         require(np.all(np.isfinite(scales) & (scales > 0)), "a quantisation scale is not a positive number")
         require(np.all(np.abs(zero_points.astype(np.float64)) < 2**31), "a zero point is out of range")
         require(zero_points.shape in ((), scales.shape), "scales and zero points differ in number")
@@ -73,7 +74,8 @@ class Quantization:
         )
 
     def dequantize(self, stored: Array) -> Array:
-        scale, zero_point = self._spread(self.scale, stored.shape), self._spread(self.zero_point, stored.shape)
+        scale = self._spread(self.scale, stored.shape)
+        zero_point = self._spread(self.zero_point, stored.shape)
         return np.asarray((stored.astype(np.float32) - zero_point.astype(np.float32)) * scale)
 
     def quantize(self, real: Array, dtype: ElementType) -> Array:

@@ -153,7 +153,8 @@ class Expression:
     def __mul__(self, other: SymInt) -> SymInt:
         if isinstance(other, int):
             return self if other == 1 else other and Expression({atoms: k * other for atoms, k in self.terms.items()})
-        ours, theirs = self.terms, _terms(other)
+        ours = self.terms
+        theirs = _terms(other)
         degree = max(map(len, ours)) + max(map(len, theirs))
         if len(ours) * len(theirs) > _MAX_TERMS or degree > _MAX_DEGREE:
             return _call(Function.MULTIPLY, _ordered([self, other]), *_range_of_product(bounds(self), bounds(other)))
@@ -186,7 +187,8 @@ def bounds(x: SymInt) -> tuple[int, int]:
     low = high = 0
     for monomial, factor in x.terms.items():
         least, most = _range_of_term(monomial, factor)
-        low, high = low + least, high + most
+        low = low + least
+        high = high + most
     return (max(low, _least_of_rising(x, low)) if low < 0 else low), high
 
 

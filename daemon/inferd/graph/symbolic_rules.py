@@ -87,7 +87,8 @@ def slice_spans(known: SymbolicShapes, node: Node) -> dict[int, Span]:
     x, starts, stops = node.inputs
     spans = {}
     for axis, start, stop, step in zip(op.axes, known.sizes_in(starts), known.sizes_in(stops), op.steps, strict=True):
-        size, shift = known.shape(x)[axis], int(step < 0)
+        size = known.shape(x)[axis]
+        shift = int(step < 0)
         first, end = (_clamped(known, bound, size, shift) for bound in (start, stop))
         distance = end - first if step > 0 else first - end
         distance = select(known.is_negative(distance), 0, distance) if distance == size else maximum(distance, 0)
@@ -107,7 +108,9 @@ def _clamped(known: SymbolicShapes, bound: SymInt, size: SymInt, shift: int) -> 
 
 def window_padding(window: ops.Window, axis: int, size: SymInt, kernel: int) -> tuple[SymInt, SymInt]:
     """As `Window.resolve`, for one axis."""
-    (before, after), stride, extent = window.padding[axis], window.strides[axis], window.extent(axis, kernel)
+    before, after = window.padding[axis]
+    stride = window.strides[axis]
+    extent = window.extent(axis, kernel)
     if window.fit is ops.Fit.FLOOR:
         if not window.may_overhang:
             return before, after
@@ -322,7 +325,8 @@ def _keep_extremes(site: _Site) -> None:
 @_rule(ops.Reshape)
 def _reshape(op: ops.Reshape, site: _Site, x: SymShape, _: SymShape) -> _Result:
     _keep_extremes(site)
-    listed, total = site.sizes_in(1), sizes.product(x)
+    listed = site.sizes_in(1)
+    total = sizes.product(x)
     if all(site.known.is_negative(size) == 0 for size in listed):
         site.same(total, sizes.product(listed))
         return listed
@@ -330,7 +334,8 @@ def _reshape(op: ops.Reshape, site: _Site, x: SymShape, _: SymShape) -> _Result:
     given = _natural(
         site, [select(is_inferred, 1, size) for is_inferred, size in zip(are_inferred, listed, strict=True)]
     )
-    inferred_count, divisor = sum(are_inferred), sizes.product(given)
+    inferred_count = sum(are_inferred)
+    divisor = sizes.product(given)
     site.require(at_least(1, inferred_count))
     site.require(select(inferred_count, at_least(divisor, 1), 1))
     quotient = sizes.floor_divide(total, divisor) if inferred_count != 0 else 1

@@ -146,7 +146,8 @@ def _moved(known: SymbolicShapes, node: Node, x: Array, *others: Array) -> Array
 
 
 def _computed(known: SymbolicShapes, node: Node, *operands: Array) -> Array | None:
-    op, source = node.op, node.inputs[0].dtype if node.inputs else None
+    op = node.op
+    source = node.inputs[0].dtype if node.inputs else None
     if isinstance(op, ops.Reduce) and source not in _REAL and operands[0].size and op.function in _REDUCTIONS:
         result = operands[0]
         for axis in op.axes:
@@ -162,7 +163,8 @@ def _computed(known: SymbolicShapes, node: Node, *operands: Array) -> Array | No
 
 
 def _formula(node: Node) -> _Formula | None:
-    op, target = node.op, node.output.dtype
+    op = node.op
+    target = node.output.dtype
     if isinstance(op, ops.Where):
         return select
     if isinstance(op, ops.Convert):

@@ -27,7 +27,8 @@ _SHARED = memoryview(bytearray(2**14))
 _MAX_UNREAD = 2**20
 #: A reply up to this size is joined and written at once. Of a larger one, only small parts are joined.
 _SMALL_REPLY, _SMALL_PART = 2**16, 2**12
-_CLOSE, _KEEP_ALIVE = b"Connection: close\r\n", b"Connection: keep-alive\r\n"
+_CLOSE = b"Connection: close\r\n"
+_KEEP_ALIVE = b"Connection: keep-alive\r\n"
 
 
 @dataclass
@@ -44,7 +45,8 @@ class Clients:
 
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, clients: Clients) -> None:
-        self._clients, self._loop = clients, asyncio.get_running_loop()
+        self._clients = clients
+        self._loop = asyncio.get_running_loop()
         #: While it waits for the client.
         self.deadline = monotonic() + _IDLE_SECONDS
         self._request: Request | None = None
@@ -52,7 +54,9 @@ class Connection(asyncio.BufferedProtocol):
         #: The beginning of the next request.
         self._ahead = b""
         #: Of the body that is arriving: its bytes that are to come, the room for them, and its parser.
-        self._missing, self._room, self._chunked = 0, _SHARED[:0], cast(ChunkedBody | None, None)
+        self._missing = 0
+        self._room = _SHARED[:0]
+        self._chunked = cast(ChunkedBody | None, None)
         self._owes_continue = self._is_paused = False
         #: What arrives from now on is dropped. To close with bytes unread could destroy the last reply.
         self._is_deaf = False
@@ -104,7 +108,8 @@ class Connection(asyncio.BufferedProtocol):
             return
         try:
             if self._room:
-                chunk, self._room = self._room[:size], self._room[size:] if size < len(self._room) else _SHARED[:0]
+                chunk = self._room[:size]
+                self._room = self._room[size:] if size < len(self._room) else _SHARED[:0]
                 self._add_to_body(chunk)
             else:
                 self._take(_SHARED[:size].tobytes())
@@ -126,7 +131,8 @@ class Connection(asyncio.BufferedProtocol):
             self._take_chunked(self._chunked, data)
             return
         if self._missing:
-            chunk, data = data[: self._missing], data[self._missing :]
+            chunk = data[: self._missing]
+            data = data[self._missing :]
             self._add_to_body(chunk)
         if data:
             self._ahead += data
@@ -143,10 +149,12 @@ class Connection(asyncio.BufferedProtocol):
                 check_beginning(text)
             self._ahead = text
             return b""
-        self._ahead, head = b"", parse_head(text[:end])
+        self._ahead = b""
+        head = parse_head(text[:end])
         self._request = request = Request(head, self._on_body_wanted)
         self._task = self._loop.create_task(self._answer(request))
-        self.deadline, self._owes_continue = monotonic() + self._clients.timeout, head.expects_continue
+        self.deadline = monotonic() + self._clients.timeout
+        self._owes_continue = head.expects_continue
         if head.length is None:
             self._chunked = ChunkedBody(self._add_to_body)
         elif head.length:
@@ -187,7 +195,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def _pause(self) -> None:
         if not self._is_paused:
-            self._is_paused, self.deadline = True, math.inf
+            self._is_paused = True
+            self.deadline = math.inf
             self._transport.pause_reading()
 
     def _resume(self) -> None:
@@ -205,7 +214,11 @@ class Connection(asyncio.BufferedProtocol):
             self._hang_up()
 
     def _go_deaf(self) -> None:
-        self._is_deaf, self._ahead, self._missing, self._room, self._chunked = True, b"", 0, _SHARED[:0], None
+        self._is_deaf = True
+        self._ahead = b""
+        self._missing = 0
+        self._room = _SHARED[:0]
+        self._chunked = None
         self.deadline = math.inf
         self._resume()
 
@@ -258,7 +271,8 @@ class Connection(asyncio.BufferedProtocol):
         if self._is_paused:
             self._resume()
         if self._ahead and not self._transport.is_closing():
-            ahead, self._ahead = self._ahead, b""
+            ahead = self._ahead
+            self._ahead = b""
             try:
                 self._take(ahead)
             except HttpError as error:

@@ -31,14 +31,17 @@ class Head:
 
 class _Fields:
     def __init__(self) -> None:
-        self.url, self.headers, self.keeps_alive = b"", dict[str, str](), False
+        self.url = b""
+        self.headers = dict[str, str]()
+        self.keeps_alive = False
         self.parser = httptools.HttpRequestParser(self)
 
     def on_url(self, url: bytes) -> None:
         self.url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip()
+        key = name.decode("latin-1").lower()
+        text = value.decode("latin-1").strip()
         self.headers[key] = f"{self.headers[key]}, {text}" if key in self.headers else text
 
     def on_headers_complete(self) -> None:
@@ -54,7 +57,8 @@ def check_beginning(text: bytes) -> None:
 def parse_head(text: bytes) -> Head:
     """With its empty line. Clients send the same one again and again, so it is remembered. Raises `HttpError`."""
     _feed(parser := (fields := _Fields()).parser, text)
-    headers, version = fields.headers, parser.get_http_version()
+    headers = fields.headers
+    version = parser.get_http_version()
     if version not in ("1.0", "1.1"):
         raise HttpError(505, "only HTTP/1.1 and HTTP/1.0 are spoken here")
     if (coding := headers.get("transfer-encoding")) is not None and coding.lower() != "chunked":

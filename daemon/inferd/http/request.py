@@ -12,8 +12,10 @@ class Request:
     __slots__ = ("_arrival", "_chunks", "_error", "_on_wanted", "head", "is_complete", "on_end", "unread")
 
     def __init__(self, head: Head, on_wanted: Callable[[], None]) -> None:
-        self.head, self._on_wanted = head, on_wanted
-        self.is_complete, self.unread = False, 0
+        self.head = head
+        self._on_wanted = on_wanted
+        self.is_complete = False
+        self.unread = 0
         #: Called once the reply has been written, or never will be.
         self.on_end: Callable[[], None] | None = None
         self._chunks: list[Bytes] = []
@@ -28,7 +30,9 @@ class Request:
             self._arrival = asyncio.get_running_loop().create_future()
             self._on_wanted()
             await self._arrival
-        chunks, self._chunks, self.unread = self._chunks, [], 0
+        chunks = self._chunks
+        self._chunks = []
+        self.unread = 0
         return chunks
 
     def add(self, chunk: Bytes) -> None:
@@ -38,7 +42,8 @@ class Request:
             self._wake()
 
     def end(self, error: HttpError | None = None) -> None:
-        self.is_complete, self._error = error is None, error
+        self.is_complete = error is None
+        self._error = error
         if self._arrival:
             self._wake()
 

@@ -13,7 +13,8 @@ from inferd.errors import ConfigError
 from inferd.http.connection import Clients, Connection
 
 _BACKLOG = 1024
-_SECONDS_BETWEEN_LOOKS, _SECONDS_OF_QUIET = 0.02, 1
+_SECONDS_BETWEEN_LOOKS = 0.02
+_SECONDS_OF_QUIET = 1
 
 
 class HttpServer:
@@ -22,11 +23,13 @@ class HttpServer:
         self._listeners: list[asyncio.Server] = []
         self._files: list[Path] = []
         self._sweep: asyncio.TimerHandle | None = None
-        self._has_handshakes, self._last_accept = False, 0.0
+        self._has_handshakes = False
+        self._last_accept = 0.0
 
     async def listen(self, address: Address, tls: ssl.SSLContext | None) -> Address:
         """Returns the address with the port that was chosen, if it was 0. Raises `ConfigError`."""
-        loop, options = asyncio.get_running_loop(), self._options(tls)
+        loop = asyncio.get_running_loop()
+        options = self._options(tls)
         try:
             if address.port is not None:
                 listener = await loop.create_server(self._accept, address.host, address.port, **options)
@@ -48,7 +51,8 @@ class HttpServer:
 
     async def drain(self, seconds: float) -> None:
         """Stops listening. Returns once no request is under way or to be expected, or after so long."""
-        self.clients.is_draining, deadline = True, time.monotonic() + seconds
+        self.clients.is_draining = True
+        deadline = time.monotonic() + seconds
         self._stop_listening()
         while time.monotonic() < deadline:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)  # also for the connections that have just been accepted
@@ -89,7 +93,8 @@ class HttpServer:
         self._sweep = asyncio.get_running_loop().call_later(min(self.clients.timeout / 4, 1), self._time_out_the_late)
 
     def _time_out_the_late(self) -> None:
-        self._sweep, now = None, time.monotonic()
+        self._sweep = None
+        now = time.monotonic()
         if self.clients.connections:
             self._sweep_later()
         for connection in [each for each in self.clients.connections if each.deadline < now]:

@@ -11,7 +11,8 @@ from inferd.ipc.messages import AnyMessage
 _LENGTH_BYTES = 4
 _CHUNK = 65536
 _MAX_DESCRIPTORS = 3
-_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(AnyMessage).decode
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(AnyMessage).decode
 
 #: A message, and the descriptors that came with it, which the receiver owns.
 Delivery = tuple[AnyMessage, list[int]]
@@ -47,7 +48,8 @@ class Channel:
         if len(self._received) < _LENGTH_BYTES + int.from_bytes(self._received[:_LENGTH_BYTES], "little"):
             return None
         delivery = _decode(self._received[_LENGTH_BYTES:]), self._descriptors
-        self._received, self._descriptors = bytearray(), []
+        self._received = bytearray()
+        self._descriptors = []
         return delivery
 
     def receive(self) -> Delivery:

@@ -32,7 +32,10 @@ class Child:
     def __init__(
         self, role: str, connection: socket.socket, leash: socket.socket, on_death: Callable[[ChildEndedError], None]
     ) -> None:
-        self._role, self._channel, self._leash, self._on_death = role, Channel(connection), leash, on_death
+        self._role = role
+        self._channel = Channel(connection)
+        self._leash = leash
+        self._on_death = on_death
         self._loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[Delivery] | None = None
         self._end: ChildEndedError | None = None
@@ -71,7 +74,8 @@ class Child:
     def close(self) -> None:
         if not self._end:
             for lane in self._lanes:
-                lane._end, lane.is_alive = ChildEndedError(self._role), False
+                lane._end = ChildEndedError(self._role)
+                lane.is_alive = False
             for each in (*(lane._channel.socket for lane in self._lanes), self._leash):
                 self._loop.remove_reader(each)
                 each.close()

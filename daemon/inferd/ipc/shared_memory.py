@@ -41,7 +41,8 @@ class TensorBuffer:
 
     async def gather(self, tensors: Sequence[ChunkedTensor]) -> list[Slot]:
         """`write`, for the event loop."""
-        slots, pace = self._make_room([(tensor.dtype, tensor.shape) for tensor in tensors]), Pace()
+        slots = self._make_room([(tensor.dtype, tensor.shape) for tensor in tensors])
+        pace = Pace()
         for slot, tensor in zip(slots, tensors, strict=True):
             offset = slot.offset
             for buffer in in_slices(tensor.buffers):
@@ -56,7 +57,8 @@ class TensorBuffer:
         return [np.ndarray(slot.shape, slot.dtype.numpy, self._mapping, slot.offset) for slot in slots]
 
     def _make_room(self, tensors: Sequence[tuple[ElementType, tuple[int, ...]]]) -> list[Slot]:
-        slots, end = [], 0
+        slots = []
+        end = 0
         for dtype, shape in tensors:
             slots.append(Slot(dtype, shape, end))
             end += math.prod(shape) * dtype.size

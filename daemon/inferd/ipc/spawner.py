@@ -42,7 +42,8 @@ class Spawner:
             self._socket.close()
             self._start(by_fork=False)
         with ExitStack() as theirs, ExitStack() as ours:
-            near, far = [], []
+            near = []
+            far = []
             for _ in ("connection", "leash"):
                 one, other = socket.socketpair()
                 near.append(ours.enter_context(one))
@@ -54,7 +55,8 @@ class Spawner:
 
     def has_answered(self) -> bool:
         """Asks whether it is alive, and tells whether it has answered since the last call. A dead one is no fault."""
-        has_answered, self._is_new = self._is_new, False
+        has_answered = self._is_new
+        self._is_new = False
         with suppress(OSError):
             while self._socket.recv(len(PING)):
                 has_answered = True
@@ -82,10 +84,12 @@ class Spawner:
                     _become_spawner(theirs)
                 self._pid = pid
             else:
-                command, as_input = [sys.executable, "-P", "-m", _MODULE], (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)
+                command = [sys.executable, "-P", "-m", _MODULE]
+                as_input = (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)
                 self._pid = os.posix_spawn(sys.executable, command, os.environ | _ENVIRONMENT, file_actions=[as_input])
         ours.setblocking(False)
-        self._socket, self._is_new = ours, True
+        self._socket = ours
+        self._is_new = True
 
     def _has_ended(self) -> bool:
         try:

@@ -107,7 +107,8 @@ class _Ports:
 
     def _apply(self, position: int, port: Port, entry: PortConfig) -> str | None:
         """Returns why the entry does not fit the port, if it does not."""
-        dims, reshape = entry.dims, entry.reshape
+        dims = entry.dims
+        reshape = entry.reshape
         if dims is None:
             return None
         # Triton has no scalars, and gives one as a tensor whose sizes are all 1.

@@ -49,12 +49,14 @@ def _filled(pattern: str, texts: tuple[str, ...]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    shown, more = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN])), len(names) - _MAX_NAMES_SHOWN
+    shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
+    more = len(names) - _MAX_NAMES_SHOWN
     return f"{shown} and {more} more" if more > 0 else shown or "none"
 
 
 def _pairs(signature: Signature, entries: Mapping[str, StateOutput]) -> list[_Pair]:
-    outputs, pairs = [port.name for port in signature.outputs], []
+    outputs = [port.name for port in signature.outputs]
+    pairs = []
     for position, port in enumerate(signature.inputs):
         matches = {pattern: match for pattern in entries if (match := _match(pattern, port.name))}
         if len(matches) > 1:
@@ -73,7 +75,8 @@ def _pairs(signature: Signature, entries: Mapping[str, StateOutput]) -> list[_Pa
 def _with_state(method: Method, pairs: list[_Pair], evaluate: Evaluator) -> Method:
     if not pairs:
         return method
-    signature, graph = method.signature, method.graph
+    signature = method.signature
+    graph = method.graph
     taken = {pair.input for pair in pairs}
     hidden = {pair.output for pair in pairs} - {pair.output for pair in pairs if pair.entry.publish}
     plain_inputs = [at for at in range(len(signature.inputs)) if at not in taken]
@@ -108,8 +111,10 @@ def _renumbered(vision: Vision, outputs: list[int], graph: Graph) -> Vision:
 
 
 def _kept_input(method: Method, pair: _Pair, request: tuple[Port, ...]) -> KeptInput:
-    port, result = method.signature.inputs[pair.input], method.signature.outputs[pair.output]
-    before, after = method.graph.inputs[pair.input], method.graph.outputs[pair.output]
+    port = method.signature.inputs[pair.input]
+    result = method.signature.outputs[pair.output]
+    before = method.graph.inputs[pair.input]
+    after = method.graph.outputs[pair.output]
     if before.encoding != after.encoding or not compatible(before.shape, after.shape):
         scales = "" if str(before) != str(after) else ", with another scale or zero point"
         raise ModelError(
@@ -143,8 +148,10 @@ def _given_sizes(port: Port, entry: StateOutput) -> tuple[int | None, ...]:
 
 def _first_size(method: Method, pair: _Pair, axis: int, request: tuple[Port, ...]) -> int | InputAxis:
     """The size of a free axis when a sequence starts."""
-    port, result = method.signature.inputs[pair.input], method.signature.outputs[pair.output]
-    name, later_name = port.dim_names[axis], result.dim_names[axis]
+    port = method.signature.inputs[pair.input]
+    result = method.signature.outputs[pair.output]
+    name = port.dim_names[axis]
+    later_name = result.dim_names[axis]
     # The graph comes first, since some exporters give a cache's length one name before and after it has grown.
     if _is_appended_to(method.graph, method.graph.inputs[pair.input], method.graph.outputs[pair.output], axis):
         return 0

@@ -19,8 +19,10 @@ def parse_text_proto(text: str) -> Message:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._text, self._matches = text, (match for match in _TOKEN.finditer(text) if match["token"])
-        self._token, self._offset = "", 0
+        self._text = text
+        self._matches = (match for match in _TOKEN.finditer(text) if match["token"])
+        self._token = ""
+        self._offset = 0
         self._advance()
 
     def message(self, closer: str, depth: int) -> Message:
@@ -60,7 +62,8 @@ class _Parser:
         return is_there
 
     def _advance(self) -> str:
-        passed, match = self._token, next(self._matches, None)
+        passed = self._token
+        match = next(self._matches, None)
         self._token, self._offset = (match["token"], match.start()) if match else ("", len(self._text))
         return passed
 

@@ -149,7 +149,8 @@ def _state(config: Message, max_batch_size: int) -> StateTable:
     table: StateTable = {}
     for batching in _messages(config, "sequence_batching"):
         for state in _messages(batching, "state"):
-            name, output = _text(state, "input_name"), _text(state, "output_name")
+            name = _text(state, "input_name")
+            output = _text(state, "output_name")
             try:
                 if not (name and output) or "*" in name + output:
                     raise ValueError("it needs an input_name and an output_name, with no * in them")
@@ -166,7 +167,8 @@ def _state(config: Message, max_batch_size: int) -> StateTable:
 
 def _first_shape(state: Message, max_batch_size: int) -> tuple[int, ...] | None:
     """Triton starts a sequence with one row and, if it is given no initial state, with 1 for each free size."""
-    dims, batch = _shape(state, "dims"), (1,) if max_batch_size else ()
+    dims = _shape(state, "dims")
+    batch = (1,) if max_batch_size else ()
     match _messages(state, "initial_state"):
         case [] if "dims" not in state:
             return None

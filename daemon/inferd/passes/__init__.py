@@ -37,7 +37,9 @@ from inferd.passes.transposes import sink_transposes
 from inferd.passes.upsampling import convolve_phases
 from inferd.passes.wide_quantization import emulate_wide_quantization
 
-_BASIC, _EXTENDED, _ALL = OptimizationLevel.BASIC, OptimizationLevel.EXTENDED, OptimizationLevel.ALL
+_BASIC = OptimizationLevel.BASIC
+_EXTENDED = OptimizationLevel.EXTENDED
+_ALL = OptimizationLevel.ALL
 
 #: In the order in which they run, each with the lowest level that has it. Every one also drops dead nodes.
 PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
@@ -97,7 +99,8 @@ def _rewritten(rewrite: Pass, context: Context, inputs: Sequence[Tensor]) -> Gra
         if not isinstance(node.op, ops.ControlFlow):
             return rewrite(context, node, operands)
         # What has become constant moves into the bodies, where drivers need their weights so.
-        own, captured = operands[: node.op.first_captured], operands[node.op.first_captured :]
+        own = operands[: node.op.first_captured]
+        captured = operands[node.op.first_captured :]
         try:
             bodies = [rewritten_body(body, captured) for body in node.bodies]
         except OperandError:  # a body that rejects its constants may never run

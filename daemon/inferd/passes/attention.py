@@ -10,7 +10,8 @@ from inferd.passes.matching import Matcher, is_plain
 def recognize_attention(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not (isinstance(node.op, ops.Matmul) and is_plain(node)):
         return None
-    builder, match = context.builder, Matcher(context.builder)
+    builder = context.builder
+    match = Matcher(context.builder)
     softmax = context.sole_producer(node, operands, 0)
     if not (softmax and isinstance(softmax.op, ops.Softmax) and is_plain(softmax)):
         return None

@@ -15,12 +15,15 @@ def fuse_channel_affine(context: Context, node: Node, operands: Sequence[Tensor]
     op = node.op
     if not isinstance(op, ops.Binary) or op.label not in _ARITHMETIC:
         return None
-    position, scales_weights = int(operands[0].is_constant), op.label in ("multiply", "divide")
-    (layer, reshaped), term = context.layer_before(node, operands, position), operands[1 - position]
+    position = int(operands[0].is_constant)
+    scales_weights = op.label in ("multiply", "divide")
+    layer, reshaped = context.layer_before(node, operands, position)
+    term = operands[1 - position]
     if not (layer and isinstance(layer.op, ops.Weighted) and layer.op.activation == ops.UNBOUNDED):
         return None
     x, weights, *bias = layer.inputs
-    shape, channels = operands[position].shape, weights.shape[0]
+    shape = operands[position].shape
+    channels = weights.shape[0]
     if not (
         (position == 0 or op.label in ("add", "multiply"))
         and all(tensor.is_constant for tensor in (weights, *bias, term))
@@ -30,7 +33,8 @@ def fuse_channel_affine(context: Context, node: Node, operands: Sequence[Tensor]
         and (term.value.size == 1 or term.value.size == term.shape[-1] == shape[-1] == channels)
     ):
         return None
-    combine, per_channel = _ARITHMETIC[op.label], np.broadcast_to(term.real_value().ravel(), weights.fixed_shape[:1])
+    combine = _ARITHMETIC[op.label]
+    per_channel = np.broadcast_to(term.real_value().ravel(), weights.fixed_shape[:1])
     with np.errstate(all="ignore"):
         new_bias = combine(bias[0].real_value().astype(np.float32) if bias else np.float32(0), per_channel)
         weights = Tensor.constant(combine(weights.value.T, per_channel).T) if scales_weights else weights

@@ -25,7 +25,8 @@ def _stacked(builder: GraphBuilder, real: Tensor, imaginary: Tensor, moves: int)
     first, second = (Matcher(builder).node(x, "gather", "reshape", "slice", "transpose") for x in (real, imaginary))
     if not (moves and first and second and first.op == second.op and real.rank < MAX_RANK):
         return None
-    op, (source, *settings) = first.op, first.inputs
+    op = first.op
+    source, *settings = first.inputs
     if isinstance(op, ops.Gather):
         is_parted = op.axis == real.rank and source.shape[real.rank :] == (2,) and source is second.inputs[0]
         return source if is_parted and [number(node.inputs[1]) for node in (first, second)] == [0, 1] else None

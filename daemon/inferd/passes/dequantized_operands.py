@@ -21,7 +21,8 @@ def is_8_bit(tensor: Tensor) -> bool:
 
 
 def absorb_dequantization(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    builder, op = context.builder, node.op
+    builder = context.builder
+    op = node.op
     sources = [_source(builder, operand) for operand in operands]
     if sources == operands:
         return None

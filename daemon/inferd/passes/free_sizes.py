@@ -23,7 +23,8 @@ from inferd.passes.matching import has_many_scales
 def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if len(node.outputs) > 1 or all(x.is_fixed and not _holds_sizes(context, x) for x in operands):
         return None
-    builder, shapes = context.builder, context.shapes
+    builder = context.builder
+    shapes = context.shapes
     if isinstance(node.op, ops.Check):
         holds = shapes.values(operands[1])
         if holds is not None and all(each == 1 for each in holds.flat):
@@ -65,7 +66,8 @@ def _anew(context: Context, x: Tensor) -> Tensor:
 
 def _without_inference(context: Context, node: Node, operands: Sequence[Tensor], result: Tensor) -> list[SymInt] | None:
     """The sizes for a reshape that would infer one. With them it also takes an empty input, which it could not."""
-    shapes, (x, shape) = context.shapes, operands
+    shapes = context.shapes
+    x, shape = operands
     if result.is_fixed or shapes.values(shape) is None or shapes.is_checked(shape):
         return None
     listed = shapes.sizes_in(shape)

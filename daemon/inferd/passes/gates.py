@@ -23,7 +23,8 @@ _GELUS = {
 def recognize_gates(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if node.op.label not in ("multiply", "divide") or not node.output.dtype.is_float:
         return None
-    match, (result,) = Matcher(context.builder), context.builder.carry_over(node, operands)
+    match = Matcher(context.builder)
+    (result,) = context.builder.carry_over(node, operands)
     outer, product = match.unscaled(result)
     for value, gate in match.either_way(product, "multiply"):
         gate_scale, gate = match.unscaled(gate)

@@ -16,7 +16,8 @@ _MAX_MOVES = 3
 
 
 def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    builder, x = context.builder, operands[0]
+    builder = context.builder
+    x = operands[0]
     before = builder.producer(x)
     match node.op:
         case ops.Convert() if x.encoding == node.output.encoding:
@@ -27,7 +28,8 @@ def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) ->
             return _moved(context, node, operands)
         case ops.Transpose(permutation):
             if before and isinstance(before.op, ops.Transpose):
-                x, permutation = before.inputs[0], tuple(before.op.permutation[axis] for axis in permutation)
+                x = before.inputs[0]
+                permutation = tuple(before.op.permutation[axis] for axis in permutation)
             moved = [axis for axis in permutation if x.shape[axis] != 1]
             if moved == sorted(moved) and len(moved) < x.rank:
                 return context.shapes.reshape(x, [context.shapes.shape(x)[axis] for axis in permutation])
@@ -36,7 +38,9 @@ def drop_identities(context: Context, node: Node, operands: Sequence[Tensor]) ->
 
 
 def _moved(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
-    builder, shapes, x = context.builder, context.shapes, operands[0]
+    builder = context.builder
+    shapes = context.shapes
+    x = operands[0]
     (result,) = builder.carry_over(node, operands)
     if result.is_constant or (isinstance(node.op, ops.Slice) and min(node.op.steps, default=1) < 0):
         return result

@@ -24,7 +24,8 @@ def fuse_input_affine(context: Context, node: Node, operands: Sequence[Tensor]) 
     x, weights, *bias = operands
     if not (all(each.dtype is ElementType.FLOAT32 for each in operands) and all(c.is_constant for c in operands[1:])):
         return None
-    builder, match = context.builder, Matcher(context.builder)
+    builder = context.builder
+    match = Matcher(context.builder)
     leaky = match.node(x, "leaky_relu") if _is_read_once(context, x) else None
     shift, scaled = (0.0, leaky.inputs[0]) if leaky else _unshifted(context, x)
     scale, source = _unscaled(context, scaled)

@@ -23,9 +23,11 @@ class _Statistics(NamedTuple):
 def recognize_layer_norm(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if node.op.label not in ("add", "multiply", "divide") or not (node.output.dtype.is_float and is_plain(node)):
         return None
-    builder, match = context.builder, Matcher(context.builder)
+    builder = context.builder
+    match = Matcher(context.builder)
     for side in (0, 1) if node.op.label != "divide" else (0,):
-        first, second = operands[side], operands[1 - side]
+        first = operands[side]
+        second = operands[1 - side]
         if second.is_constant:
             result = _with_constant(builder, context.sole_producer(node, operands, side), node.op.label, second)
         elif node.op.label == "add":
@@ -75,14 +77,16 @@ def _statistics(match: Matcher, root: Tensor, is_inverse: bool) -> _Statistics |
     """Of the tensor whose deviation, or its inverse, this is."""
     rank = root.rank  # a number may have added axes
     if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
-        root, is_inverse = quotient[1], False
+        root = quotient[1]
+        is_inverse = False
     for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
         for variance, small in match.either_way(total, "add"):
             if (epsilon := number(small)) is None or not (outer := match.node(variance, "reduce_mean")):
                 continue
             (centred,) = match.operands(outer.inputs[0], "square") or (variance,)
             x, mean = match.operands(centred, "subtract") or (centred, centred)
-            inner, op = match.node(mean, "reduce_mean"), outer.op
+            inner = match.node(mean, "reduce_mean")
+            op = outer.op
             if inner and inner.op == op and inner.inputs == (x,) and isinstance(op, ops.Reduce) and op.keep_dims:
                 axis = x.rank - len(op.axes)
                 if op.axes and min(op.axes) == axis and rank == x.rank:

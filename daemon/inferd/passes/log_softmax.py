@@ -10,10 +10,12 @@ from inferd.passes.matching import Matcher, is_plain
 def recognize_log_softmax(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if node.op.label != "subtract" or not is_plain(node):
         return None
-    match, (shifted, logarithm) = Matcher(context.builder), operands
+    match = Matcher(context.builder)
+    shifted, logarithm = operands
     x, largest = match.operands(shifted, "subtract") or (shifted, shifted)
     for total in match.operands(logarithm, "log"):
-        top, summed = match.node(largest, "reduce_max"), match.node(total, "reduce_sum")
+        top = match.node(largest, "reduce_max")
+        summed = match.node(total, "reduce_sum")
         if not (top and summed and top.inputs == (x,) and match.operands(summed.inputs[0], "exp") == (shifted,)):
             return None
         for axis in range(x.rank):

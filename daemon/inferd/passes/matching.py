@@ -29,7 +29,8 @@ def has_many_scales(tensor: Tensor) -> bool:
 
 def is_near(got: object, want: object, in_half_precision: bool) -> bool:
     """Whether constants are the wanted ones, as far as a file of that precision can hold them."""
-    first, second = np.asarray(got), np.asarray(want)
+    first = np.asarray(got)
+    second = np.asarray(want)
     return first.shape == second.shape and np.allclose(first, second, 1e-3 if in_half_precision else 1e-6, 0)
 
 
@@ -70,7 +71,8 @@ class Matcher:
                 steps = [(division[0], 1 / divisor)]
             if not steps or steps[0][0].shape != tensor.shape or not np.isfinite(steps[0][1]):
                 break
-            tensor, scale = steps[0][0], scale * steps[0][1]
+            tensor = steps[0][0]
+            scale = scale * steps[0][1]
         return scale, tensor
 
     def polynomial(self, tensor: Tensor, x: Tensor, depth: int = _DEPTH) -> list[float] | None:

@@ -20,7 +20,9 @@ def gather_narrowed(context: Context, node: Node, operands: Sequence[Tensor]) ->
     first, stop = (_only_element(match, bounds) for bounds in cut.inputs[1:])
     if stop.rank or stop.dtype is not ElementType.INT64 or context.shapes.values(first) is not None:
         return None
-    (axis,), x, shape = cut.op.axes, cut.inputs[0], operands[1]
+    (axis,) = cut.op.axes
+    x = cut.inputs[0]
+    shape = operands[1]
     for start, length in match.either_way(stop, "add"):
         if _only_element(match, start) is first and _demands(context, shape, x, axis, length):
             rows = context.builder.add(ops.Gather(axis), x, _places(context.builder, start, stop, length))
@@ -40,7 +42,8 @@ def _only_element(match: Matcher, x: Tensor) -> Tensor:
 
 def _demands(context: Context, shape: Tensor, x: Tensor, axis: int, length: Tensor) -> bool:
     """Whether only a part of `x` with that length has the elements for the shape."""
-    lengths, wanted = context.shapes.values(length), context.shapes.values(shape)
+    lengths = context.shapes.values(length)
+    wanted = context.shapes.values(shape)
     others = element_count([size for at, size in enumerate(x.shape) if at != axis])
     if lengths is None or wanted is None or not others:
         return False

@@ -18,7 +18,8 @@ _NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), 
 def drop_neutral_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not (isinstance(node.op, ops.Unary | ops.Binary) and is_plain(node)):
         return None
-    builder, spreads = context.builder, [_spread(context, x) for x in operands]
+    builder = context.builder
+    spreads = [_spread(context, x) for x in operands]
     if isinstance(node.op, ops.Unary):
         (spread,) = spreads
         return builder.add(spread.op, builder.add(node.op, spread.inputs[0]), spread.inputs[1]) if spread else None
@@ -39,7 +40,8 @@ def _unchanged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tens
     """The operand that is also the result."""
     neutral, positions = _NEUTRAL.get(node.op.label, (0, ()))
     for position in positions:
-        other, x = operands[position], operands[1 - position]
+        other = operands[position]
+        x = operands[1 - position]
         if number(other) == neutral and other.rank <= x.rank:
             is_exact = neutral == 1 or not x.dtype.is_float
             return x if is_exact or not context.shows_sign_of_zero(node.output) else None

@@ -12,7 +12,8 @@ def fuse_padding(context: Context, node: Node, operands: Sequence[Tensor]) -> Te
     op = node.op
     if not isinstance(op, ops.Conv) or op.window.fit is not ops.Fit.FLOOR or op.quantize_input:
         return None
-    builder, order = context.builder, [0, 1, 2, 3]
+    builder = context.builder
+    order = [0, 1, 2, 3]
     pad = builder.producer(operands[0])
     if pad and isinstance(pad.op, ops.Transpose):  # as at the start of an NCHW network
         order = list(pad.op.permutation)

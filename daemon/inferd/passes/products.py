@@ -26,7 +26,8 @@ def normalize_products(context: Context, node: Node, operands: Sequence[Tensor])
         return None
     if isinstance(node.op, ops.Weighted):
         return _with_computed_operands(context.builder, node.op, node, operands)
-    builder, (x, matrix) = context.builder, operands
+    builder = context.builder
+    x, matrix = operands
     if matrix.is_constant and matrix.value.size and matrix.rank <= x.rank + 1 and set(matrix.shape[:-2]) <= {1}:
         with suppress(OperandError):  # not all scales survive a reshape
             weights = builder.transpose(builder.reshape(matrix, matrix.fixed_shape[-2:]), (1, 0))
@@ -36,7 +37,8 @@ def normalize_products(context: Context, node: Node, operands: Sequence[Tensor])
 
 
 def _unmerged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    builder, shape = context.builder, context.shapes.shape
+    builder = context.builder
+    shape = context.shapes.shape
     sources = [source for x in operands for source in Matcher(builder).operands(x, "reshape")[:1]]
     if len(sources) != 2 or any(map(context.shapes.can_reject, operands)):
         return None

@@ -21,7 +21,9 @@ def absorb_quantization(context: Context, node: Node, operands: Sequence[Tensor]
 
 
 def _quantized(context: Context, old: Tensor, new: Tensor, encoding: Encoding, reach: int) -> Tensor:
-    builder, node, original = context.builder, context.builder.producer(new), context.graph.producers.get(old)
+    builder = context.builder
+    node = context.builder.producer(new)
+    original = context.graph.producers.get(old)
     if node and isinstance(node.op, ops.Convert) and is_8_bit(node.inputs[0]):
         return builder.convert(node.inputs[0], encoding)
     if node and original and context.graph.use_counts[old] == 1:

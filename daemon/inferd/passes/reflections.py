@@ -14,7 +14,10 @@ from inferd.passes.matching import Matcher, is_plain
 def recognize_reflection(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not (isinstance(node.op, ops.Gather) and is_plain(node)):
         return None
-    builder, match, (x, indices), axis = context.builder, Matcher(context.builder), operands, node.op.axis
+    builder = context.builder
+    match = Matcher(context.builder)
+    x, indices = operands
+    axis = node.op.axis
     lasts = []
     for _ in range(2):
         difference = match.operands(indices, "subtract")
@@ -28,7 +31,8 @@ def recognize_reflection(context: Context, node: Node, operands: Sequence[Tensor
     start, stop, *others = (_value(context, scalar) for scalar in (*bounds, *lasts))
     if not isinstance(start, int) or stop is None or others != [1, last, last]:
         return None
-    before, after = -start, stop - last - 1
+    before = -start
+    after = stop - last - 1
     if not isinstance(after, int) or min(before, after) < 0 or sizes.at_least(last, max(before, after)) == 0:
         return None
     if not isinstance(last, int):

@@ -15,9 +15,11 @@ from inferd.passes.matching import Matcher, is_plain, number
 def recognize_rms_norm(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if node.op.label not in ("multiply", "divide") or not (node.output.dtype.is_float and is_plain(node)):
         return None
-    builder, is_product = context.builder, node.op.label == "multiply"
+    builder = context.builder
+    is_product = node.op.label == "multiply"
     for side in (0, 1) if is_product else (0,):
-        x, other = operands[side], operands[1 - side]
+        x = operands[side]
+        other = operands[1 - side]
         if (epsilon := _epsilon(Matcher(builder), x, other, is_inverse=is_product)) is not None:
             return builder.add(ops.RmsNorm(epsilon), x, scalar(1, x.dtype))
         norm = context.sole_producer(node, operands, side)
@@ -41,7 +43,8 @@ def _epsilon(match: Matcher, x: Tensor, root: Tensor, is_inverse: bool) -> float
     if root.rank != x.rank:  # a number may have added axes
         return None
     if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
-        root, is_inverse = quotient[1], False
+        root = quotient[1]
+        is_inverse = False
     over_rows = ops.Reduce(ops.Reduction.MEAN, (x.rank - 1,), keep_dims=True)
     for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
         for mean_square, small in match.either_way(total, "add"):

@@ -47,7 +47,9 @@ def _of_halves(context: Context, left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def _of_neighbours(context: Context, left: Tensor, right: Tensor) -> Tensor | None:
-    builder, shapes, match = context.builder, context.shapes, Matcher(context.builder)
+    builder = context.builder
+    shapes = context.shapes
+    match = Matcher(context.builder)
     sources = [_before_new_axis(context, column) for column in (left, right)]
     if not (sources[0] and sources[1]):
         return None
@@ -77,7 +79,8 @@ def _cut(context: Context, part: Tensor) -> tuple[Tensor, range] | None:
     node = Matcher(context.builder).node(part, "slice")
     if not (node and isinstance(node.op, ops.Slice) and set(node.op.steps) == {1} and part.rank - 1 in node.op.axes):
         return None
-    x, position = node.inputs[0], node.op.axes.index(part.rank - 1)
+    x = node.inputs[0]
+    position = node.op.axes.index(part.rank - 1)
     start, stop = ((bounds.integers() or ())[position] for bounds in node.inputs[1:])
     # A delegate's slices name every axis, also those that they leave whole.
     if (
@@ -94,7 +97,8 @@ def _halved(context: Context, first: Tensor, second: Tensor) -> Tensor | None:
     """The tensor whose halves these are."""
     if not (cut := _cut(context, first)):
         return None
-    x, half = cut[0], len(cut[1])
+    x = cut[0]
+    half = len(cut[1])
     fits = x.shape[-1] == 2 * half and cut[1] == range(half) and _cut(context, second) == (x, range(half, 2 * half))
     return x if fits else None
 

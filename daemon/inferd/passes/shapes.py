@@ -50,7 +50,8 @@ class BuilderShapes(FollowedShapes):
 
     def pack(self, sizes: Sequence[SymInt]) -> Tensor:
         """A shape operand."""
-        key, builder = tuple(sizes), self._builder
+        key = tuple(sizes)
+        builder = self._builder
         if None not in (numbers := stated(key)):
             return Tensor.constant(np.array(numbers, np.int64))
         if key not in self._lists:
@@ -94,7 +95,8 @@ class BuilderShapes(FollowedShapes):
             self._values[made] = np.array(size, object)
 
     def _read(self, origin: Origin) -> Size:
-        builder, x = self._builder, origin.tensor
+        builder = self._builder
+        x = origin.tensor
         if not origin.is_element:
             return builder.size(x, origin.position)
         if x.rank:
@@ -144,9 +146,11 @@ class BuilderShapes(FollowedShapes):
     def _truth(self, condition: SymInt) -> Tensor:
         test = condition.atom if isinstance(condition, Expression) else None
         if isinstance(test, Call) and test.function in _TESTS:
-            comparison, tested = _TESTS[test.function], test.operands[0]
+            comparison = _TESTS[test.function]
+            tested = test.operands[0]
         else:
-            comparison, tested = Comparison.NOT_EQUAL, condition
+            comparison = Comparison.NOT_EQUAL
+            tested = condition
         return self._builder.add(ops.Compare(comparison), self.tensor(tested), self.tensor(0))
 
     def _broadcast(self, sizes: Sequence[SymInt]) -> Size:

@@ -45,14 +45,17 @@ def _ungathered(source: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, int
 
 
 def _unmerged(context: Context, x: Tensor, spread: Tensor, axis: int, token_axis: int) -> tuple[Tensor, int] | None:
-    shapes, match = context.shapes, Matcher(context.builder)
+    shapes = context.shapes
+    match = Matcher(context.builder)
     if not (broadcast := match.operands(spread, "broadcast")) or (source := broadcast[0]).rank != spread.rank:
         return None
-    shape, wide = list(shapes.shape(x)), shapes.shape(spread)
+    shape = list(shapes.shape(x))
+    wide = shapes.shape(spread)
     grown = [at for at, size in enumerate(shapes.shape(source)) if size != wide[at]]
     if len(grown) != 1 or source.shape[grown[0]] != 1:
         return None
-    copies, heads = spread.shape[grown[0]], x.shape[axis] or 0
+    copies = spread.shape[grown[0]]
+    heads = x.shape[axis] or 0
     # The copies must be the fastest part of the heads' index.
     if not copies or heads % copies or sizes.product(wide[: grown[0] + 1]) != sizes.product(shape[: axis + 1]):
         return None

@@ -26,7 +26,8 @@ _POWERS: dict[float | None, Callable[[GraphBuilder, Tensor], Tensor]] = {
 def simplify_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if not (isinstance(node.op, ops.Binary | ops.Convert) and node.output.dtype.is_float and is_plain(node)):
         return None
-    x, other = operands[0], operands[-1]
+    x = operands[0]
+    other = operands[-1]
     if node.op.label == "power" and other.rank <= x.rank and (power := _POWERS.get(number(other))):
         return power(context.builder, x)
     if node.op.label == "multiply" and x is other:
@@ -41,7 +42,8 @@ def _as_floats(match: Matcher, integers: Tensor, dtype: ElementType, terms: int)
     for real in match.operands(integers, "convert"):
         return real if real.dtype is dtype and _survives(match, real, integers.dtype) else None
     if terms and integers.dtype is ElementType.INT32 and (parts := match.operands(integers, "add")):
-        left, right = _as_floats(match, parts[0], dtype, terms - 1), _as_floats(match, parts[1], dtype, 0)
+        left = _as_floats(match, parts[0], dtype, terms - 1)
+        right = _as_floats(match, parts[1], dtype, 0)
         if left and (right or not dtype.is_half):  # else it is a bias
             return match.builder.binary(BinaryFunction.ADD, left, right or match.builder.convert(parts[1], dtype))
     return None

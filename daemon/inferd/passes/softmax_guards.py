@@ -26,14 +26,17 @@ def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Te
 
 
 def _with_mask(context: Context, op: ops.Softmax, operands: Sequence[Tensor]) -> Tensor | None:
-    builder, match, masked = context.builder, Matcher(context.builder), operands[0]
+    builder = context.builder
+    match = Matcher(context.builder)
+    masked = operands[0]
     if len(operands) > 1 or masked.dtype is not ElementType.FLOAT32 or op.axis != masked.rank - 1:
         return None
     if not (selection := match.operands(masked, "where")):
         return None
     condition, *choices = selection
     for side in (0, 1):
-        fill, scores = number(choices[side]), choices[1 - side]
+        fill = number(choices[side])
+        scores = choices[1 - side]
         if fill is not None and fill <= -1 and match.node(match.unscaled(scores)[1], "matmul"):
             choices[1 - side] = scalar(0, masked.dtype)
             shares = builder.add(replace(op, mask_replaces=True), scores, builder.add(ops.Where(), condition, *choices))

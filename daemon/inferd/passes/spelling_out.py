@@ -17,9 +17,12 @@ from inferd.passes.context import Context
 #: The highest feature level among the nodes that are left.
 SPELLED_OUT_LEVEL = 5
 
-_ADD, _SUBTRACT = BinaryFunction.ADD, BinaryFunction.SUBTRACT
-_MULTIPLY, _DIVIDE = BinaryFunction.MULTIPLY, BinaryFunction.DIVIDE
-_LAST_UNSIGNED_STEP, _LAST_SIGNED_STEP = 255.0, 127.0
+_ADD = BinaryFunction.ADD
+_SUBTRACT = BinaryFunction.SUBTRACT
+_MULTIPLY = BinaryFunction.MULTIPLY
+_DIVIDE = BinaryFunction.DIVIDE
+_LAST_UNSIGNED_STEP = 255.0
+_LAST_SIGNED_STEP = 127.0
 
 
 def spell_out(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -93,9 +96,11 @@ def _span_attention(
 ) -> Tensor:
     """Heads that share their keys become more rows of one product."""
     queries, keys, values = heads
-    (batch, count, tokens, width), (_, groups, length, _) = builder.sizes(queries), builder.sizes(keys)
+    batch, count, tokens, width = builder.sizes(queries)
+    _, groups, length, _ = builder.sizes(keys)
     copies = builder.compute_size(BinaryFunction.FLOOR_DIVIDE, count, groups)
-    rows, places = builder.product([copies, tokens]), _positions(builder, length)
+    rows = builder.product([copies, tokens])
+    places = _positions(builder, length)
 
     def compared(comparison: Comparison, bound: Tensor) -> Tensor:
         each = builder.broadcast(builder.convert(bound, ElementType.INT64), [batch, tokens])
@@ -119,7 +124,8 @@ def _updated_cache(builder: GraphBuilder, past: Tensor, new: Tensor, starts: Ten
     """One gather of rows, from a table that has for each head its past, its new tokens and a row of zeros."""
     both = builder.add(ops.Pad(), builder.add(ops.Concat(2), past, new), builder.pack([0, 0, 0, 0, 0, 0, 1, 0]))
     batch, heads, stored, width = builder.sizes(both)
-    old_count, lanes = builder.size(past, 2), builder.product([batch, heads])
+    old_count = builder.size(past, 2)
+    lanes = builder.product([batch, heads])
     starts = builder.reshape(builder.convert(starts, ElementType.INT64), [batch, 1, 1])
     inside = builder.binary(BinaryFunction.MINIMUM, builder.binary(BinaryFunction.MAXIMUM, starts, 0), old_count)
     fits = builder.add(ops.Compare(Comparison.EQUAL), inside, starts)

@@ -17,23 +17,27 @@ _ELEMENTWISE = ops.Unary | ops.Clamp | ops.Convert | ops.Reinterpret | ops.Binar
 
 def sink_squeezes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     """The memo holds the image of each squeezed tensor."""
-    builder, images = context.builder, context.memo
+    builder = context.builder
+    images = context.memo
     if isinstance(node.op, ops.Reshape):
         return _reshaped(context, node, *operands)
     if not any(x in images for x in operands) or len(node.outputs) > 1 or node.output.rank != 3:
         return None
     if any(map(has_many_scales, node.tensors)) or any(_is_product(context, x) for x in operands):
         return None
-    op, widened = node.op, len(operands)
+    op = node.op
+    widened = len(operands)
     match op:
         case ops.Concat(axis) | ops.LayerNorm(axis) if axis:
             op = replace(op, axis=axis + 1)
         case ops.Slice(axes) if operands[0] in images:
-            op, widened = replace(op, axes=tuple(axis + (axis > 0) for axis in axes)), 1
+            op = replace(op, axes=tuple(axis + (axis > 0) for axis in axes))
+            widened = 1
         case ops.Pad() if operands[1].is_constant:
             batch, *rest = operands[1].value.reshape(2, 3).T.tolist()
             amounts = [pair[side] for side in (0, 1) for pair in (batch, (0, 0), *rest)]
-            operands, widened = [operands[0], builder.pack(amounts)], 1
+            operands = [operands[0], builder.pack(amounts)]
+            widened = 1
         case _ if not isinstance(op, _ELEMENTWISE):
             return None
     sources = [_image(context, x) for x in operands[:widened]]
@@ -46,7 +50,9 @@ def sink_squeezes(context: Context, node: Node, operands: Sequence[Tensor]) -> T
 
 
 def _reshaped(context: Context, node: Node, x: Tensor, shape: Tensor) -> Tensor | None:
-    builder, shapes, layer = context.builder, context.shapes, context.builder.producer(x)
+    builder = context.builder
+    shapes = context.shapes
+    layer = context.builder.producer(x)
     if image := context.memo.get(x):
         result = builder.add(node.op, image, shape)
         return image if shapes.has_shape(image, shapes.shape(result)) and not shapes.can_reject(result) else result

@@ -59,7 +59,8 @@ def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) ->
 
 
 def _through_elementwise(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    builder, rank = context.builder, node.output.rank
+    builder = context.builder
+    rank = node.output.rank
     full_axes = [sum(size != 1 for size in x.shape) * (not x.is_constant) for x in operands]
     most = 1 if isinstance(node.op, ops.Concat) else max(full_axes)
     orders = {_order_of(builder, x) for x, count in zip(operands, full_axes, strict=True) if count >= most}
@@ -72,13 +73,16 @@ def _through_elementwise(context: Context, node: Node, operands: Sequence[Tensor
 
 def _across_reshape(context: Context, op: ops.Transpose, x: Tensor) -> Tensor | None:
     """Makes one transpose of two, if the reshape between them merges only axes that one of them leaves together."""
-    builder, shapes, reshape = context.builder, context.shapes, context.builder.producer(x)
+    builder = context.builder
+    shapes = context.shapes
+    reshape = context.builder.producer(x)
     if not (reshape and isinstance(reshape.op, ops.Reshape)):
         return None
     first = builder.producer(reshape.inputs[0])
     if not (first and isinstance(first.op, ops.Transpose)) or shapes.can_reject(x):
         return None
-    source, shape = first.inputs[0], shapes.shape(x)
+    source = first.inputs[0]
+    shape = shapes.shape(x)
     stored = _stored_order(shapes.shape(source), first.op.permutation, shape)
     wanted = [shape[axis] for axis in op.permutation]
     if stored is None:
@@ -101,14 +105,17 @@ def _stored_order(source: Sequence[SymInt], order: _Order, shape: Sequence[SymIn
     old_counts = list(accumulate((source[full[place]] for place in old), mul))
     # A run of old axes and a run of new ones have the same elements if the counts agree at both ends.
     runs: dict[int, list[int]] = {}
-    start, new = 0, []
+    start = 0
+    new = []
     for axis, count in enumerate(accumulate(shape, mul)):
         new.append(axis)
         if count in old_counts[start:]:
             stop = old_counts.index(count, start) + 1
             if old[start:stop] != list(range(old[start], old[start] + stop - start)):
                 return None
-            runs[old[start]], start, new = new, stop, []
+            runs[old[start]] = new
+            start = stop
+            new = []
     is_complete = start == len(old) and all(shape[axis] == 1 for axis in new)
     return [axis for place in sorted(runs) for axis in runs[place]] + new if is_complete else None
 

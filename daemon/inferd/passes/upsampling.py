@@ -17,15 +17,18 @@ def convolve_phases(context: Context, node: Node, operands: Sequence[Tensor]) ->
     op = node.op
     if not (isinstance(op, ops.ConvTranspose) and _has_phases(op, node, operands)):
         return None
-    builder, (x, weights, *bias) = context.builder, operands
+    builder = context.builder
+    x, weights, *bias = operands
     channels, _, width, inputs = weights.fixed_shape
-    stride, (before, after) = op.window.strides[1], op.window.padding[1]
+    stride = op.window.strides[1]
+    before, after = op.window.padding[1]
     taps = width // stride
     phases = weights.value.reshape(channels, taps, stride, inputs)[:, ::-1].transpose(2, 0, 1, 3)
     constants = [phases.reshape(stride * channels, 1, taps, inputs), *(np.tile(each.value, stride) for each in bias)]
 
     images, _, length, _ = context.shapes.shape(x)
-    spread, cropped = (length + taps - 1) * stride, after - op.output_padding[1]
+    spread = (length + taps - 1) * stride
+    cropped = after - op.output_padding[1]
     has_output = sizes.at_least(sizes.minimum(length, spread - before - cropped), 1)
     if has_output != 1:
         holds = builder.convert(context.shapes.tensor(has_output), ElementType.BOOL)

@@ -22,7 +22,8 @@ def emulate_wide_quantization(context: Context, node: Node, operands: Sequence[T
         return None
     if isinstance(node.op, ops.Indexed) and operands[0].is_constant:  # the table would double in size
         return None
-    builder, output = context.builder, node.output
+    builder = context.builder
+    output = node.output
     reals = [_real(context, x) if _is_wide(x) else x for x in operands]
     if isinstance(node.op, ops.Convert):
         return builder.convert(reals[0], output.encoding)
@@ -31,7 +32,8 @@ def emulate_wide_quantization(context: Context, node: Node, operands: Sequence[T
 
 
 def _real(context: Context, x: Tensor) -> Tensor:
-    builder, source = context.builder, context.builder.producer(x)
+    builder = context.builder
+    source = context.builder.producer(x)
     assert x.quantization
     if x.is_constant:
         return Tensor.constant(x.real_value())

@@ -26,7 +26,9 @@ from inferd.machine.cpus import processor_identity
 
 _logger = logging.getLogger(__name__)
 
-_SUFFIX, _NOTE, _UNFINISHED = ".plan", ".note", ".inferd-part"
+_SUFFIX = ".plan"
+_NOTE = ".note"
+_UNFINISHED = ".inferd-part"
 _KEY_LENGTH = _SEAL_BYTES = 32
 _ANY_KEY = "[0-9a-f]" * _KEY_LENGTH
 
@@ -62,7 +64,8 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> BinaryI
     """The file appears whole or not at all, also if the power fails. It is returned open and locked."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
-    unfinished, file = Path(name), os.fdopen(descriptor, "w+b")
+    unfinished = Path(name)
+    file = os.fdopen(descriptor, "w+b")
     try:
         _lock(file, fcntl.LOCK_SH)
         write(file)
@@ -90,7 +93,8 @@ class PlanCache(DriverCache):
     """
 
     def __init__(self, folder: Path, max_size: int) -> None:
-        self._folder, self._max_size = folder, max_size
+        self._folder = folder
+        self._max_size = max_size
 
     def entries(self, key: str) -> Iterator[tuple[str, BinaryIO]]:
         """Those with this first key, each with its second. They are the caller's to check, and to close."""
@@ -123,7 +127,8 @@ class PlanCache(DriverCache):
 
     def get(self, key: str) -> bytes | None:
         with suppress(OSError), open_regular(self._folder / f"{digest_of(key)}{_NOTE}") as file:
-            seal, content = file.read(_SEAL_BYTES), file.read(self._max_size)
+            seal = file.read(_SEAL_BYTES)
+            content = file.read(self._max_size)
             if seal == _seal(key, content):
                 self.mark_used(file)
                 return content

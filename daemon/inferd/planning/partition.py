@@ -148,7 +148,10 @@ class _Assembler:
     def __init__(
         self, graph: Graph, arithmetic: set[Node], choices: Mapping[Node, _Choice], plan_body: Callable[[Graph], Plan]
     ) -> None:
-        self._graph, self._arithmetic, self._choices, self._plan_body = graph, arithmetic, choices, plan_body
+        self._graph = graph
+        self._arithmetic = arithmetic
+        self._choices = choices
+        self._plan_body = plan_body
         self._order = {node: index for index, node in enumerate(graph.nodes)}
         self._needed: set[Tensor] = set(graph.outputs)
 

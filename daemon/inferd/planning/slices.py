@@ -38,7 +38,8 @@ class Slicer:
     """
 
     def __init__(self, graph: Graph, strict: bool = False) -> None:
-        self._graph, self._strict = graph, strict
+        self._graph = graph
+        self._strict = strict
         self.needs = [need_of(node) for node in graph.nodes]
         self._own_level = max((need.level for need in self.needs), default=1)
         self._slices: dict[int, Slice | None] = {}

@@ -19,7 +19,8 @@ def run_compile_job(channel: Channel) -> None:
     job, _ = channel.receive()
     assert isinstance(job, Compile)
     _limit(job)
-    files, may_pass = ModelFiles(Path(os.fsdecode(job.path))), False
+    files = ModelFiles(Path(os.fsdecode(job.path)))
+    may_pass = False
     try:
         if job.serving and files.match(job.serving):
             channel.send(Unchanged(files.stamps, files.checksums))
@@ -28,7 +29,8 @@ def run_compile_job(channel: Channel) -> None:
             channel.send(reply, [plan.fileno()] if plan else [])
         return
     except InferdError as error:
-        reason, may_pass = str(error), isinstance(error, ReadError)
+        reason = str(error)
+        may_pass = isinstance(error, ReadError)
     except MemoryError:
         reason = f"compiling it needs more than {job.memory >> 20} MiB (repository.compile_memory)"
     except ConnectionError:  # the front has gone

@@ -71,7 +71,8 @@ class _Spawner:
             return False
         if not order:
             return False
-        sockets, parent = [socket.socket(fileno=descriptor) for descriptor in descriptors], os.getpid()
+        sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        parent = os.getpid()
         try:
             connection, leash = sockets
             child = os.fork()

@@ -38,7 +38,8 @@ class _Model:
 
 class _Worker:
     def __init__(self, inputs: TensorBuffer, outputs: TensorBuffer) -> None:
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs = inputs
+        self._outputs = outputs
         self._models: dict[int, _Model] = {}
         self._cpus: tuple[int, ...] = ()
 
@@ -85,7 +86,9 @@ class _Worker:
         self._models[request.model] = _Model(plan, executor)
 
     def _infer(self, request: messages.Infer) -> messages.Inferred:
-        model, turn, state = self._models[request.model], request.turn, None
+        model = self._models[request.model]
+        turn = request.turn
+        state = None
         self._move_to(request.cpus)
         model.executor.host.threads = request.threads
         if request.runs > 1:
@@ -105,7 +108,9 @@ class _Worker:
         return reply
 
     def _infer_each(self, executor: Executor, request: messages.Infer) -> messages.Inferred:
-        inputs, outputs, seconds = self._inputs.read(request.inputs), list[Array](), defaultdict[str, float](float)
+        inputs = self._inputs.read(request.inputs)
+        outputs = list[Array]()
+        seconds = defaultdict[str, float](float)
         each = len(inputs) // request.runs
         for run in range(request.runs):
             outputs += map(np.array, executor.run(request.method, inputs[run * each : (run + 1) * each]))

@@ -118,7 +118,8 @@ class Catalog:
 
     def has_newer_pending(self, name: str, version: int) -> bool:
         """Whether a higher version that the policy would serve is on its way, or has been refused."""
-        rule, serving = self.policy(name), self.versions(name)
+        rule = self.policy(name)
+        serving = self.versions(name)
         unfinished = {other: Standing.ARRIVING for each, other in self.scan.unfinished if each == name}
         return name in self.receiving or any(
             standing in (Standing.ARRIVING, Standing.REFUSED) or other not in serving
@@ -139,14 +140,16 @@ class Catalog:
 
     def why_not_loaded(self, name: str) -> str | None:
         """None if each version that the policy would choose is served as its files are now."""
-        entries, first_choice = list(self.entries_of(name)), policy.chosen(self.policy(name), self.standings(name))
+        entries = list(self.entries_of(name))
+        first_choice = policy.chosen(self.policy(name), self.standings(name))
         for entry in [entry for entry in entries if entry.version and int(entry.version) in first_choice] or entries:
             if entry.state != "READY" or entry.reason:
                 return entry.reason or "it is still loading"
         return None
 
     def _standing(self, name: str, version: int) -> Standing:
-        attempt, delay = self.attempts.get((name, version)), self.delays.get((name, version))
+        attempt = self.attempts.get((name, version))
+        delay = self.delays.get((name, version))
         if self.refusal(name, version):
             return Standing.REFUSED
         if attempt and attempt.holds and version in self.versions(name):
@@ -161,24 +164,32 @@ class Catalog:
 
     def entries_of(self, name: str) -> Iterator[IndexEntry]:
         """From the highest version down."""
-        found, serving, rule = self.standings(name), self.versions(name), self.policy(name)
+        found = self.standings(name)
+        serving = self.versions(name)
+        rule = self.policy(name)
         if not (found or serving) and name in self.scan.skipped:
             yield IndexEntry(name=name, state="UNAVAILABLE", reason="; ".join(self.scan.skipped[name]))
         wanted = policy.wanted(rule, found, serving)
         awaited = policy.wanted(rule, found, [*serving, *(each for each in found if found[each] is Standing.ARRIVING)])
         for version in sorted(found.keys() | serving.keys(), reverse=True):
-            refusal, delay = self.refusal(name, version), self.delays.get((name, version))
+            refusal = self.refusal(name, version)
+            delay = self.delays.get((name, version))
             waits = delay.reason if delay and not delay.is_brief else None
             state: Literal["LOADING", "READY", "UNAVAILABLE"]
             if version in serving:
-                state, news = "READY", refusal or waits
+                state = "READY"
+                news = refusal or waits
                 reason = news and f"still serving the files as they were; the new ones: {news}"
             elif version in wanted | awaited:
-                state, reason = "LOADING", waits
+                state = "LOADING"
+                reason = waits
             elif name in self.unloaded:
-                state, reason = "UNAVAILABLE", "unloaded"
+                state = "UNAVAILABLE"
+                reason = "unloaded"
             elif isinstance(rule, tuple):
-                state, reason = "UNAVAILABLE", refusal or f"it is not among the configured versions, {list(rule)}"
+                state = "UNAVAILABLE"
+                reason = refusal or f"it is not among the configured versions, {list(rule)}"
             else:
-                state, reason = "UNAVAILABLE", refusal or f"superseded by version {max(wanted | awaited)}"
+                state = "UNAVAILABLE"
+                reason = refusal or f"superseded by version {max(wanted | awaited)}"
             yield IndexEntry(name=name, version=str(version), state=state, reason=reason)

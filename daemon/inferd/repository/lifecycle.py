@@ -46,7 +46,8 @@ class ModelRepository:
     def __init__(self, root: Path, config: Config, spawner: Spawner, dispatcher: Dispatcher) -> None:
         """Scans the directory, so that the index is complete from the start. Raises `ConfigError` if it cannot."""
         self._root = root
-        self._config, self._reader = config, DirectoryReader(root)
+        self._config = config
+        self._reader = DirectoryReader(root)
         #: By model name: what a client has given in the place of its `config.pbtxt`.
         self._overrides: dict[str, TritonConfig] = {}
         #: The models that clients are waiting for in `load`.
@@ -54,7 +55,8 @@ class ModelRepository:
         self._scans_begun = self._scans_ended = 0
         self.catalog = Catalog(config, self._reader.read_first(config))
         self.catalog.config = self._merged_config()
-        self._changed, self._scanned = asyncio.Event(), asyncio.Event()
+        self._changed = asyncio.Event()
+        self._scanned = asyncio.Event()
         self._tasks, self._watcher = asyncio.TaskGroup(), Watcher(self._changed.set)
         self.promoter = Promoter(self.catalog, dispatcher, self._tasks)
         self.promoter.on_retired.append(lambda model: self._retry_those_that_lacked_memory())
@@ -73,7 +75,8 @@ class ModelRepository:
             self._guard,
             self._changed.set,
         )
-        dispatcher.on_set_aside, dispatcher.on_damaged = self._loader.set_aside, self._loader.repair
+        dispatcher.on_set_aside = self._loader.set_aside
+        dispatcher.on_damaged = self._loader.repair
         #: From the last scan.
         self._looks: dict[Key, Look] = {}
         self._reported: set[str] = set()
@@ -121,7 +124,8 @@ class ModelRepository:
             self._asked_for.remove(name)
 
     async def _load(self, name: str) -> None:
-        catalog, deadline = self.catalog, time.monotonic() + self._config.repository.compile_timeout
+        catalog = self.catalog
+        deadline = time.monotonic() + self._config.repository.compile_timeout
         await self._rescan(deadline)
         for key, look in self._looks.items():
             if key[0] == name and (not look.delay or look.delay.is_brief):
@@ -183,7 +187,8 @@ class ModelRepository:
     async def _keep_scanning(self) -> None:
         while True:
             self._changed.clear()
-            attempts, pause = dict(self.catalog.attempts), self.catalog.config.repository.rescan_interval
+            attempts = dict(self.catalog.attempts)
+            pause = self.catalog.config.repository.rescan_interval
             self._scans_begun, unclosed = self._scans_begun + 1, self._watcher.unclosed()
             try:
                 survey = await asyncio.to_thread(self._survey, self._config, {**self._overrides}, attempts, unclosed)
@@ -204,7 +209,8 @@ class ModelRepository:
         self, config: Config, overrides: dict[str, TritonConfig], attempts: dict[Key, Attempt], unclosed: list[Path]
     ) -> _Survey:
         """Reads the disk, in a thread."""
-        writers, looks = Writers(unclosed), {}
+        writers = Writers(unclosed)
+        looks = {}
         listing = self._reader.read(config, writers, overrides, self._asked_for)
         scan = listing.scan
         for (name, version), side_files in listing.side_files.items():
@@ -218,9 +224,12 @@ class ModelRepository:
         return _Survey(listing, looks, {name for name in scan.models if writers.is_receiving(self._root, name)})
 
     def _apply(self, survey: _Survey, attempts_then: dict[Key, Attempt]) -> None:
-        catalog, now, delays = self.catalog, time.monotonic(), {}
+        catalog = self.catalog
+        now = time.monotonic()
+        delays = {}
         listing, looks, catalog.receiving = survey
-        catalog.listing, scan = listing, listing.scan
+        catalog.listing = listing
+        scan = listing.scan
         self._looks = looks
         for key, side_files in listing.side_files.items():
             if key[0] in catalog.receiving:
@@ -252,7 +261,8 @@ class ModelRepository:
 
     def _follow_missing(self, now: float) -> None:
         """Another file that has come to stand for the version, such as a spare one in its folder, has to wait too."""
-        catalog, scan = self.catalog, self.catalog.scan
+        catalog = self.catalog
+        scan = self.catalog.scan
         paths = {(model.name, model.version): model.path for model in catalog.models()}
         missing = {
             key for key, path in paths.items() if path not in scan.files or key not in catalog.listing.side_files
@@ -265,10 +275,12 @@ class ModelRepository:
         }
         if gone - self._gone:  # it may stay as a stand-in, but it now makes way
             self._retry_those_that_lacked_memory()
-        self._gone, catalog.lingering = gone, missing - gone
+        self._gone = gone
+        catalog.lingering = missing - gone
 
     def _seconds_until_due(self) -> float:
-        catalog, now = self.catalog, time.monotonic()
+        catalog = self.catalog
+        now = time.monotonic()
         retries = (attempt.retry_at - now for attempt in catalog.attempts.values() if attempt.holds)
         delay = catalog.config.repository.removal_delay
         ends = (since + delay - now for key, since in self._missing_since.items() if key not in self._gone)

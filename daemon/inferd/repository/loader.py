@@ -51,9 +51,15 @@ class Loader:
         guard: UpdateGuard,
         rescan: Callable[[], None],
     ) -> None:
-        self._catalog, self._promoter, self._placer, self._spawner = catalog, promoter, placer, spawner
-        self._watcher, self._tuner, self._rescan = watcher, tuner, rescan
-        self._snapshots, self._guard = snapshots, guard
+        self._catalog = catalog
+        self._promoter = promoter
+        self._placer = placer
+        self._spawner = spawner
+        self._watcher = watcher
+        self._tuner = tuner
+        self._rescan = rescan
+        self._snapshots = snapshots
+        self._guard = guard
 
     async def make_round(self) -> bool:
         """At most one load for each model. True if none has any left, but for files whose writer has stalled."""
@@ -71,7 +77,8 @@ class Loader:
         return is_done
 
     def set_aside(self, model: ServedModel, reason: str) -> None:
-        key, is_serving = (model.name, model.version), model in self._catalog.versions(model.name).values()
+        key = (model.name, model.version)
+        is_serving = model in self._catalog.versions(model.name).values()
         self._promoter.retire(model)
         if is_serving:
             _logger.error("%s: version %d is %s", *key, reason)
@@ -136,8 +143,11 @@ class Loader:
 
     async def _advance(self, name: str) -> bool:
         """False if the model has nothing left to load."""
-        catalog, earlier = self._catalog, self._snapshots.restorable(name)
-        rule, found, serving = catalog.policy(name), catalog.standings(name), catalog.versions(name)
+        catalog = self._catalog
+        earlier = self._snapshots.restorable(name)
+        rule = catalog.policy(name)
+        found = catalog.standings(name)
+        serving = catalog.versions(name)
         if version := max(policy.to_restore(rule, found, serving, earlier), default=None):
             self._placer.hold_back()
             await self._restore((name, version))
@@ -154,7 +164,8 @@ class Loader:
         return bool(untried)
 
     async def _restore(self, key: Key) -> None:
-        snapshot, started = self._snapshots.get(key), time.monotonic()
+        snapshot = self._snapshots.get(key)
+        started = time.monotonic()
         try:
             assert snapshot
             settings = self._settings(key, snapshot.side_files)
@@ -168,8 +179,11 @@ class Loader:
 
     async def _try(self, key: Key) -> None:
         """No failure leaves this, since one model must not keep the others from loading."""
-        catalog, config, started = self._catalog, self._catalog.config, time.monotonic()
-        path, side = catalog.scan.models[key[0]][key[1]].path, catalog.listing.side_files[key]
+        catalog = self._catalog
+        config = self._catalog.config
+        started = time.monotonic()
+        path = catalog.scan.models[key[0]][key[1]].path
+        side = catalog.listing.side_files[key]
         last = catalog.attempts.get(key) or Attempt(path)
         attempt = Attempt(path, dict(side.stamps), side.content)
         try:

@@ -32,7 +32,10 @@ class Placer:
     def __init__(
         self, catalog: Catalog, dispatcher: Dispatcher, promoter: Promoter, tuner: Tuner, spawner: Spawner
     ) -> None:
-        self._catalog, self._dispatcher, self._promoter, self._spawner = catalog, dispatcher, promoter, spawner
+        self._catalog = catalog
+        self._dispatcher = dispatcher
+        self._promoter = promoter
+        self._spawner = spawner
         self._tuner = tuner
         #: By the drivers and their options.
         self._unavailable: dict[str, Verdict] = {}
@@ -103,7 +106,8 @@ class Placer:
             twin.close()
             if model.phase is not Phase.OPEN:
                 return
-            verdict, twin = verdict.changed(Cause.FAILED, shortage or ""), None
+            verdict = verdict.changed(Cause.FAILED, shortage or "")
+            twin = None
         if twin:
             model.offload.verdict = verdict.changed(Cause.PENDING, "it is being loaded")
             if not await self._dispatcher.offloader.adopt(model, twin):

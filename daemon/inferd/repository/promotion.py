@@ -22,7 +22,9 @@ class Promoter:
     """A new version takes traffic only once it is warm, and the old one finishes its requests before it goes."""
 
     def __init__(self, catalog: Catalog, dispatcher: Dispatcher, tasks: asyncio.TaskGroup) -> None:
-        self._catalog, self._dispatcher, self._tasks = catalog, dispatcher, tasks
+        self._catalog = catalog
+        self._dispatcher = dispatcher
+        self._tasks = tasks
         self._draining: set[asyncio.Task[None]] = set()
         #: Each is called with a model whose memory has been given back.
         self.on_retired: list[Callable[[ServedModel], None]] = []
@@ -39,14 +41,16 @@ class Promoter:
 
     def memory_of(self, model: ServedModel, twin: ServedModel | None = None) -> int:
         """With its second plan. Where the driver list puts it on a device, the two are never loaded together."""
-        footprint, twin = model.description.footprint, twin or model.offload.twin
+        footprint = model.description.footprint
+        twin = twin or model.offload.twin
         own = model.weight_bytes + footprint.device + footprint.activations * self._dispatcher.pool_of(model).capacity
         second = self.memory_of(twin) if twin else 0
         return max(own, second) if model.offload.is_ordered else own + second
 
     def shortage_for(self, twin: ServedModel) -> str | None:
         """Why the second plan of a model that is serving does not fit, if it does not."""
-        need, room = self.memory_of(twin), self.room
+        need = self.memory_of(twin)
+        room = self.room
         return None if need <= room else f"it needs {format_size(need)} more, and {self._holding(self.budget - room)}"
 
     def fits(self, model: ServedModel) -> bool:
@@ -58,7 +62,8 @@ class Promoter:
 
     async def promote(self, model: ServedModel, twin: ServedModel | None) -> None:
         """If it fails, the model is closed and everything serves as before."""
-        leaving, paused = self._replaced_by(model), []
+        leaving = self._replaced_by(model)
+        paused = []
         try:
             if self._draining:  # so that updates which come fast cannot pile up in memory
                 await asyncio.wait(self._draining)
@@ -85,7 +90,8 @@ class Promoter:
             self.retire(old)
 
     def retire_surplus(self, name: str) -> None:
-        serving, found = self._catalog.versions(name), self._catalog.standings(name)
+        serving = self._catalog.versions(name)
+        found = self._catalog.standings(name)
         for version in policy.surplus(self._catalog.policy(name), found, serving):
             why = "the version policy no longer wants it" if version in found else "its files are gone"
             _logger.info("%s: version %d is unloaded, since %s", name, version, why)
@@ -107,7 +113,8 @@ class Promoter:
             task.add_done_callback(self._draining.discard)
 
     def _replaced_by(self, model: ServedModel) -> list[ServedModel]:
-        serving, found = self._catalog.versions(model.name), self._catalog.standings(model.name)
+        serving = self._catalog.versions(model.name)
+        found = self._catalog.standings(model.name)
         gone = policy.surplus(self._catalog.policy(model.name), found, {*serving, model.version})
         return [serving[version] for version in sorted(gone | {model.version}) if version in serving]
 
@@ -117,7 +124,8 @@ class Promoter:
         def used_without(gone: list[ServedModel]) -> int:
             return sum(self.memory_of(each) for each in self._catalog.models() if each not in gone)
 
-        budget, found = self.budget, self._catalog.standings(model.name)
+        budget = self.budget
+        found = self._catalog.standings(model.name)
         first = [old for old in leaving if model.settings.unload_first or old.phase is Phase.PAUSED]
         for gone in (first, [old for old in leaving if old in first or old.version not in found]):
             if need + used_without(gone) <= budget:

@@ -18,7 +18,10 @@ class Tuner:
     """A version is tried once. If that fails it serves as it is, until it is next loaded."""
 
     def __init__(self, catalog: Catalog, promoter: Promoter, spawner: Spawner, wake_loader: Callable[[], None]) -> None:
-        self._catalog, self._promoter, self._spawner, self._wake_loader = catalog, promoter, spawner, wake_loader
+        self._catalog = catalog
+        self._promoter = promoter
+        self._spawner = spawner
+        self._wake_loader = wake_loader
         self._tried = WeakSet[ServedModel]()
         #: By the version that each is to replace.
         self._ready: dict[ServedModel, ServedModel] = {}

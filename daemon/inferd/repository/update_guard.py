@@ -60,7 +60,9 @@ class UpdateGuard:
     """
 
     def __init__(self, catalog: Catalog, snapshots: Snapshots, watcher: Watcher) -> None:
-        self._catalog, self._snapshots, self._watcher = catalog, snapshots, watcher
+        self._catalog = catalog
+        self._snapshots = snapshots
+        self._watcher = watcher
         self._tracker = ProvenanceTracker()
         self._interims = defaultdict[Key, _Interim](_Interim)
 
@@ -89,7 +91,8 @@ class UpdateGuard:
 
     async def judge(self, key: Key, model: ServedModel, reading: Reading, side: FoundSideFiles) -> Decision:
         """The files must have stayed as they were read."""
-        old, folder = self._snapshots.get(key), reading.path.parent
+        old = self._snapshots.get(key)
+        folder = reading.path.parent
         names = [name for name, digest in model.sources.items() if digest and name != METADATA_FILE]
         traced = await self._trace(reading, [folder / name for name in names])
         provenance = {name: traced[folder / name] for name in names}
@@ -99,14 +102,16 @@ class UpdateGuard:
         is_confirmed = interim.confirmed is not None and _agree(interim.confirmed, reading.stamps)
         update = old and Update(old, new, provenance, interim.held)
         if update and not is_confirmed and (reason := update.why_incomplete()):
-            interim.was_disturbed, interim.held = True, new
+            interim.was_disturbed = True
+            interim.held = new
             return Decision(None, HeldBackError(reason))
         if not update or update.has_model_come or is_confirmed:
             self._end_transfers(model.name)
         # An update that was begun and then undone leaves no file ahead of the next one.
         if update and update.old.sources == new.sources and not interim.was_disturbed:
             new = update.with_early_files_noted()
-        interim.was_disturbed, interim.held = False, None
+        interim.was_disturbed = False
+        interim.held = None
 
         decision = await self._judge_side_files(key, model, new)
         predecessor = self.circumstances(key).predecessor
@@ -143,7 +148,8 @@ class UpdateGuard:
     async def tidy(self) -> None:
         """Forgets what has left the directory, and lets go of the files of versions that have been superseded."""
         catalog = self._catalog
-        found, serving = catalog.listing.side_files.keys(), catalog.serving_keys()
+        found = catalog.listing.side_files.keys()
+        serving = catalog.serving_keys()
         self._snapshots.keep_only(found, serving, catalog.scan.version_folders)
         for key in self._interims.keys() - found:
             del self._interims[key]

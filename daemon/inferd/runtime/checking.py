@@ -38,7 +38,8 @@ class Expectation:
     """
 
     def __init__(self, graph: Graph, operands: Sequence[Array], driver: Driver[Any]) -> None:
-        self._graph, self._tolerance = graph, driver.tolerance
+        self._graph = graph
+        self._tolerance = driver.tolerance
         if any(tensor.dtype.is_half for tensor in graph.producers):
             self._tolerance = max(self._tolerance, _HALF_TOLERANCE)
         self._is_chaotic = any(map(_is_discontinuous, graph.nodes))
@@ -90,7 +91,8 @@ def _errors(tensor: Tensor, got: Array, wanted: Array) -> Array:
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         raise MismatchError(f"it gave {got.dtype}{list(got.shape)} for {tensor}")
     with np.errstate(invalid="ignore"):
-        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        got = got.astype(np.float64)
+        wanted = wanted.astype(np.float64)
         finite = wanted[np.isfinite(wanted)]
         # Values that are nearly equal still differ by their last bits.
         span = max(np.ptp(finite), np.abs(finite).max() / 4) if finite.size else 0

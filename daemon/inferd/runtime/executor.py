@@ -51,7 +51,8 @@ class Executor:
         )
         #: By method: the input shapes that its warm-up succeeded with.
         self.warm_shapes: dict[str, Shapes] = {}
-        self._model, self._settings = model, settings
+        self._model = model
+        self._settings = settings
         self._size_rules: dict[str, SizeRules] = {}
         self._variables = {
             name: variables_of(self.description.methods[name], plan.inputs) for name, plan in model.plans.items()
@@ -152,13 +153,17 @@ class Executor:
         self, method: str, inputs: Sequence[Array], is_checked: bool = False, allowance: Allowance | None = None
     ) -> list[Array]:
         """`run`, for input that no client waits on. A checked run raises `WrongResultError` if a device is wrong."""
-        self._shared.turns_left, self._shared.is_checked = _TRIAL_TURNS, is_checked
-        self._shared.allowance, self.host.most_tensor_bytes = allowance, allowance.for_one_tensor if allowance else None
+        self._shared.turns_left = _TRIAL_TURNS
+        self._shared.is_checked = is_checked
+        self._shared.allowance = allowance
+        self.host.most_tensor_bytes = allowance.for_one_tensor if allowance else None
         try:
             return self.run(method, inputs)
         finally:
-            self._shared.turns_left, self._shared.is_checked = math.inf, False
-            self._shared.allowance, self.host.most_tensor_bytes = None, None
+            self._shared.turns_left = math.inf
+            self._shared.is_checked = False
+            self._shared.allowance = None
+            self.host.most_tensor_bytes = None
 
     def check_on_noise(self) -> None:
         """Each method, at the two smallest invented sizes that it takes, since a size of 1 hides much."""
@@ -199,14 +204,16 @@ class Executor:
 
     def footprint(self) -> Footprint:
         """After the warm-up."""
-        drivers, reporters = self._shared.drivers, [self._reporter(method, None) for method in self._model.plans]
+        drivers = self._shared.drivers
+        reporters = [self._reporter(method, None) for method in self._model.plans]
         steps = [pair for reporter in reporters for pair in zip(reporter.steps, reporter.graphs, strict=True)]
         on_cpu = [graph for step, graph in steps if not drivers[step.driver].uses_device]
         on_devices = sum(driver.device_bytes for driver in drivers.values())
         return Footprint(weight_bytes(self._model), activation_bytes(on_cpu), on_devices)
 
     def _reporter(self, method: str, shapes: Sequence[Shape] | None) -> Reporter:
-        plan, ports = self._model.plans[method], self.description.methods[method].inputs
+        plan = self._model.plans[method]
+        ports = self.description.methods[method].inputs
         reporter = Reporter(self._shared.last_shapes, self._shared.last_turns, evaluate)
         given = shapes or self.warm_shapes.get(method) or [port.max_shape or port.shape for port in ports]
         kept = [each.first_shape(given) for each in self.description.methods[method].kept]

@@ -37,7 +37,8 @@ class StepError(DriverError):
 
     def __init__(self, driver: str, cause: DriverError) -> None:
         super().__init__(f"driver {driver}: {cause}")
-        self.driver, self.cause = driver, str(cause)
+        self.driver = driver
+        self.cause = str(cause)
 
 
 class WrongResultError(StepError):
@@ -102,7 +103,8 @@ class DriverStep:
 
     def pack_weights(self) -> None:
         """Also if no run has reached the step: behind a branch, or after a selection that was empty."""
-        step, shared = self._step, self._shared
+        step = self._step
+        shared = self._shared
         if self._only or not (step.driver and any(isinstance(node.op, ops.Weighted) for node in step.graph.nodes)):
             return
         if shared.host.is_tuning or not self._resizable:
@@ -136,7 +138,8 @@ class DriverStep:
         return None
 
     def _prepared_for(self, shapes: Shapes) -> "Preparation":
-        recent, key = self._shared.recent, (self._step, shapes)
+        recent = self._shared.recent
+        key = (self._step, shapes)
         if key in recent:
             recent.move_to_end(key)
         else:

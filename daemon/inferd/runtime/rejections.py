@@ -90,7 +90,9 @@ class _Rejection:
     def __init__(
         self, axes: list[_Axis], conditions: list[_Condition], given: dict[Symbol, int], broken: _Condition
     ) -> None:
-        self._conditions, self._given, self._broken = conditions, given, broken
+        self._conditions = conditions
+        self._given = given
+        self._broken = broken
         alike = defaultdict(list)
         for axis in axes:
             alike[axis.name, given[axis.symbol]].append(axis)
@@ -153,7 +155,8 @@ class _Rejection:
         return self._sentence(axes, limit, is_upper, others)
 
     def _sentence(self, axes: list[_Axis], limit: int, is_upper: bool, held: list[list[_Axis]]) -> str:
-        first, each = axes[0], " in each" if len(axes) > 1 else ""
+        first = axes[0]
+        each = " in each" if len(axes) > 1 else ""
         is_outgrown = is_upper and first.is_state
         subject = "the sequence is too long to go on" if is_outgrown else _listed(axis.owner for axis in axes)
         size = f"{first.name} is {self._given[first.symbol]}{each}"
@@ -205,14 +208,16 @@ def _first_open(conditions: list[SymInt], moved: list[Symbol], start: int, end: 
 
     if are_refuted(start, end):
         return None
-    direction, width = 1 if end > start else -1, 1
+    direction = 1 if end > start else -1
+    width = 1
     for _ in range(_MAX_PROOFS):
         width = min(width, abs(end - start) + 1)
         last = start + direction * (width - 1)
         if are_refuted(start, last):
             if last == end:
                 return None
-            start, width = last + direction, width * 2
+            start = last + direction
+            width = width * 2
         elif width == 1:
             break
         else:

@@ -45,7 +45,8 @@ class PlanRunner:
 
         It gives the number of turns, and the carried values and stacks after them. A `while` may take fewer.
         """
-        plan, step = self._plan, self._steps[0] if len(self._steps) == 1 else None
+        plan = self._plan
+        step = self._steps[0] if len(self._steps) == 1 else None
         if not isinstance(step, DriverStep):
             return None
         unchanged = {at for at in range(op.carried) if plan.outputs[at] is plan.inputs[at]}
@@ -74,7 +75,8 @@ def _carried_state(plan: Plan, step: Step, state_count: int) -> dict[int, int]:
     for other in plan.steps:
         readers = [] if other is step else [node for node in other.graph.nodes if not isinstance(node.op, ops.ShapeOf)]
         read_elsewhere.update(x for node in readers for x in node.inputs)
-    inputs, outputs = step.graph.inputs, step.graph.outputs
+    inputs = step.graph.inputs
+    outputs = step.graph.outputs
     replacements = plan.outputs[-state_count:]
     return {
         inputs.index(x): outputs.index(y)
@@ -95,7 +97,8 @@ class _ControlStep:
         self._bodies = [partial(self._turn, runner) for runner in self._runners]
 
     def run(self, operands: Sequence[Array]) -> Sequence[Array]:
-        op, shared = self._op, self._shared
+        op = self._op
+        shared = self._shared
         shared.last_turns[self._step] = 0
         if not (shared.is_checked or shared.observer):
             turns_left = shared.turns_left
@@ -119,7 +122,8 @@ class _ControlStep:
 
     def _while_in_driver(self, op: ops.While, operands: Sequence[Array]) -> list[Array] | None:
         """If the driver gives up at any turn, the caller starts again from the first."""
-        carried, fixed = list(operands[: op.carried]), operands[op.carried :]
+        carried = list(operands[: op.carried])
+        fixed = operands[op.carried :]
         pieces: list[Sequence[Array]] = []
         number = _FIRST_TURNS
         while carried[0]:

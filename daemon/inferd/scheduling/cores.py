@@ -21,13 +21,15 @@ class Grant(NamedTuple):
 
 class Cores:
     def __init__(self, topology: Topology, workers: int | None = None) -> None:
-        self._owned, self._used = Counter[int](), Counter[int]()
+        self._owned = Counter[int]()
+        self._used = Counter[int]()
         self._running = 0
         self.reshape(topology, workers)
 
     def reshape(self, topology: Topology, workers: int | None) -> None:
         """`workers` is how many requests may run at once; by default, one for each core. Grants stay valid."""
-        self.topology, self.capacity = topology, workers or topology.max_threads
+        self.topology = topology
+        self.capacity = workers or topology.max_threads
         self._owners_per_core = math.ceil(self.capacity / sum(map(len, topology.types)))
 
     @property

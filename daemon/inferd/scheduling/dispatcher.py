@@ -179,7 +179,8 @@ class Dispatcher:
 
     def _start(self, batch: list[Job], now: float) -> bool:
         """Whether the queues have changed."""
-        head, model = batch[0], batch[0].model
+        head = batch[0]
+        model = batch[0].model
         if gone := [job for job in batch if job.outcome.done()]:
             return any([self._dismiss(job) for job in gone])  # noqa: C419 (all of them)
         if model.phase is not Phase.OPEN or self._pause_if_damaged(model):
@@ -189,7 +190,8 @@ class Dispatcher:
         if not (seat := self._seating.find(batch)):
             return False
         try:
-            sequence, limit = head.request.wishes.sequence if head.sequence else None, model.settings.max_sequences
+            sequence = head.request.wishes.sequence if head.sequence else None
+            limit = model.settings.max_sequences
             turn = self.sequences[model.name].begin(model.id, sequence, seat.worker, limit) if sequence else None
         except InferdError as error:
             return self._dismiss(head, error)
@@ -202,7 +204,8 @@ class Dispatcher:
         return True
 
     async def _run(self, seat: Seat, batch: list[Job], turn: messages.Turn | None) -> None:
-        model, succeeded = batch[0].model, False
+        model = batch[0].model
+        succeeded = False
         try:
             await self._exchange(seat, batch, turn)
             succeeded = True
@@ -223,8 +226,11 @@ class Dispatcher:
             self._progress.set()
 
     async def _exchange(self, seat: Seat, batch: list[Job], turn: messages.Turn | None) -> None:
-        (plan, worker, grant), model, started = seat, batch[0].model, time.monotonic()
-        method, inputs = batch[0].request.method, joined_inputs(batch)
+        plan, worker, grant = seat
+        model = batch[0].model
+        started = time.monotonic()
+        method = batch[0].request.method
+        inputs = joined_inputs(batch)
         threads, cpus = (len(grant.cores), grant.allowed) if grant else (1, ())
         runs = len(batch) if batch[0].is_bundled else 1
         request = messages.Infer(model.id, method, await worker.inputs.gather(inputs), runs, turn, threads, cpus)
@@ -264,7 +270,8 @@ class Dispatcher:
 
     def _recover(self, batch: Sequence[Job], error: Exception) -> None:
         """The requests of a batch are tried again one by one, so that each gets only its own error."""
-        model, has_died = batch[0].model, isinstance(error, ChildEndedError)
+        model = batch[0].model
+        has_died = isinstance(error, ChildEndedError)
         # A model that cannot leave its device is set aside if that keeps failing.
         if isinstance(error, ProcessError) and (has_died or model.description.needs_device):
             self.on_crash(model, error, batch[0].has_been_retried)
@@ -273,7 +280,8 @@ class Dispatcher:
             if not may_retry:
                 job.fail(error)
             elif self._run_again(job):
-                job.has_been_retried, job.batchable = has_died, None
+                job.has_been_retried = has_died
+                job.batchable = None
                 self.retries += has_died
 
     def _run_again(self, job: Job) -> bool:

@@ -4,7 +4,8 @@ import math
 
 CRASH_WINDOW_SECONDS = 300
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 5.0
 _HEALTHY_LIFETIME = 2.0
 _SECONDS_BETWEEN_KILLS = 1.0
 
@@ -21,7 +22,8 @@ class BackOff:
             return  # it is no replacement, but one more of those that died together
         if lifetime > _HEALTHY_LIFETIME:
             self._pause = 0
-        self._last_failure, self.not_before = now, now + self._pause
+        self._last_failure = now
+        self.not_before = now + self._pause
         self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
 

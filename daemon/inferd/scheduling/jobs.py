@@ -61,7 +61,9 @@ class Job(Ticket):
 
     @classmethod
     def of(cls, model: ServedModel, request: Request) -> "Job":
-        settings, wishes, sequence = model.settings, request.wishes, request.wishes.sequence
+        settings = model.settings
+        wishes = request.wishes
+        sequence = request.wishes.sequence
         job = cls(
             model=model,
             priority=wishes.priority or settings.priority,
@@ -71,7 +73,8 @@ class Job(Ticket):
         )
         if sequence and model.description.has_state:
             # With a priority of its own, a request could overtake the one before it.
-            job.sequence, job.priority = (model, sequence.id), settings.priority
+            job.sequence = (model, sequence.id)
+            job.priority = settings.priority
             return job
         if settings.queue == "newest":
             job.stream = (request.method, sequence and sequence.id)
@@ -83,7 +86,8 @@ class Job(Ticket):
             and not model.offload.twin
             and model.last_shapes[request.method] == [value.shape for value in request.inputs]
         ):
-            job.batchable, job.is_bundled = Batchable(request.method, 1, min(int(most), _MAX_BUNDLED), 0), True
+            job.batchable = Batchable(request.method, 1, min(int(most), _MAX_BUNDLED), 0)
+            job.is_bundled = True
         return job
 
     @property
@@ -133,7 +137,9 @@ async def split_outputs(batch: Sequence[Job], outputs: Sequence[Array]) -> list[
 
 
 async def _copied(array: Array, pace: Pace) -> Array:
-    source, copy, step = array.reshape(-1), np.empty(array.size, array.dtype), COPY_BYTES // array.itemsize
+    source = array.reshape(-1)
+    copy = np.empty(array.size, array.dtype)
+    step = COPY_BYTES // array.itemsize
     for start in range(0, array.size, step):
         copy[start : start + step] = source[start : start + step]
         await pace.keep()

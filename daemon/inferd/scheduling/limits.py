@@ -15,7 +15,8 @@ class HeldBytes:
     """Of request bodies and replies, from their first byte to their last."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.total = limit, 0
+        self.limit = limit
+        self.total = 0
         self._by_model = dict[str, int]()
 
     def check(self, model: str, is_urgent: bool, more: int, own: int = 0) -> None:

@@ -42,7 +42,8 @@ class Offload:
         return self.verdict
 
     def settle(self, verdict: Verdict, now: float) -> None:
-        self.verdict, self.retry_at = verdict, math.inf
+        self.verdict = verdict
+        self.retry_at = math.inf
         if verdict.cause.may_pass:
             self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
             self.retry_at = now + self._pause
@@ -50,13 +51,16 @@ class Offload:
             self.fallbacks[verdict.cause] += 1
 
     def attach(self, twin: "ServedModel") -> None:
-        self.twin, self.trust, self._first_kill = twin, Trust(twin.settings.max_shapes), None
+        self.twin = twin
+        self.trust = Trust(twin.settings.max_shapes)
+        self._first_kill = None
         if self.verdict and self.verdict.timed:
             seconds = self.verdict.seconds
             self.trust.note_race(self.verdict.timed, seconds[CPU], min(seconds.values()))
 
     def detach(self) -> "ServedModel | None":
-        twin, self.twin = self.twin, None
+        twin = self.twin
+        self.twin = None
         return twin
 
     def forgives(self, kill: Exception) -> bool:

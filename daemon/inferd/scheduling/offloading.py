@@ -23,7 +23,8 @@ _logger = logging.getLogger(__name__)
 class Offloader:
     def __init__(self, lanes: WorkerPool, on_left: Callable[[ServedModel], None]) -> None:
         """`on_left` is called once no lane has the second plan of a model that goes on without it."""
-        self._lanes, self._on_left = lanes, on_left
+        self._lanes = lanes
+        self._on_left = on_left
         #: By second plan.
         self.owners: dict[ServedModel, ServedModel] = {}
         #: The requests on the device, by model.
@@ -69,7 +70,8 @@ class Offloader:
         self, model: ServedModel, kind: RequestKind, inputs: Sequence[ChunkedTensor], cpu_seconds: float | None
     ) -> None:
         """For a run that has succeeded. If a lane is free and a check is due, it gets a copy."""
-        twin, trust = model.offload.twin, model.offload.trust
+        twin = model.offload.twin
+        trust = model.offload.trust
         if not twin:
             return
         trust.note_request(kind, cpu_seconds)
@@ -82,7 +84,8 @@ class Offloader:
     async def _check(
         self, lane: Worker, model: ServedModel, twin: ServedModel, kind: RequestKind, inputs: Sequence[ChunkedTensor]
     ) -> None:
-        offload, trust = model.offload, model.offload.trust
+        offload = model.offload
+        trust = model.offload.trust
         try:
             request = messages.Check(twin.id, kind[0], await lane.inputs.gather(inputs))
             reply = await lane.call(request, messages.Inferred, model.settings.hang_timeout)

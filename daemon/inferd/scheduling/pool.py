@@ -44,7 +44,9 @@ class PoolListener(Protocol):
 class WorkerPool:
     def __init__(self, spawner: Spawner, config: Config, cores: Cores, listener: PoolListener) -> None:
         self.config = config
-        self._spawner, self._cores, self._listener = spawner, cores, listener
+        self._spawner = spawner
+        self._cores = cores
+        self._listener = listener
         #: Oldest first. Requests go to the first that fits, so that the others fall idle and retire.
         self.workers: list[Worker] = []
         #: By how they ended.
@@ -190,7 +192,8 @@ class WorkerPool:
                     raise
                 on_failure(error)
             else:
-                worker.models[model], model.back_off = True, BackOff()
+                worker.models[model] = True
+                model.back_off = BackOff()
 
         worker.models[model] = False
         return worker.start(load)

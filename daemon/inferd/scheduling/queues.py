@@ -53,7 +53,8 @@ class Queues(Generic[_Ticket]):
     def __init__(self) -> None:
         #: The one whose turn was longest ago comes first.
         self._lanes: dict[tuple[Hashable, int], _Lane[_Ticket]] = {}
-        self._waiting, self._running = Counter[Hashable](), Counter[Hashable]()
+        self._waiting = Counter[Hashable]()
+        self._running = Counter[Hashable]()
         self._running_sequences: set[Hashable] = set()
         self._may_rescue = True
 
@@ -80,7 +81,8 @@ class Queues(Generic[_Ticket]):
         if ticket.stream is not None and (lane := self._lanes.get((ticket.model, ticket.priority))):
             for position, older in enumerate(lane.tickets):
                 if older.stream == ticket.stream:
-                    lane.tickets[position], ticket.passed_over_at = ticket, older.passed_over_at
+                    lane.tickets[position] = ticket
+                    ticket.passed_over_at = older.passed_over_at
                     if ticket.batchable and older.batchable:  # or a steady stream would put the run off for ever
                         ticket.batchable = ticket.batchable._replace(due=older.batchable.due)
                     return older
@@ -148,7 +150,8 @@ def _batch(head: _Ticket, tickets: deque[_Ticket], now: float) -> list[_Ticket]:
     """Empty while it is worth waiting for more."""
     if not (own := head.batchable):
         return [head]
-    batch, rows = list[_Ticket](), 0
+    batch = list[_Ticket]()
+    rows = 0
     for ticket in tickets:
         if ticket.batchable and ticket.batchable.kind == own.kind:
             if batch and rows + ticket.batchable.rows > own.max_rows:

@@ -36,7 +36,8 @@ class Seating(NamedTuple):
 
     def find(self, batch: Sequence[Job]) -> Seat | None:
         """None if it has to wait, perhaps for a load that this begins."""
-        model, running = batch[0].model, self.offloader.running
+        model = batch[0].model
+        running = self.offloader.running
         if model.resident.description.needs_device:
             return self._in_lane(batch[0], model.resident)
         twin = model.offload.twin
@@ -56,7 +57,8 @@ class Seating(NamedTuple):
         return Seat(plan, lane, None) if (lane := self._worker_for(job, plan, self.lanes)) else None
 
     def _on_cpu(self, batch: Sequence[Job]) -> Seat | None:
-        head, limits = batch[0], batch[0].model.description.cpu_limits
+        head = batch[0]
+        limits = batch[0].model.description.cpu_limits
         grant = self.cores.offer(limits, head.is_urgent, len(self.queues) - len(batch))
         if not (grant and (worker := self._worker_for(head, head.model, self.pool))):
             return None

@@ -93,7 +93,9 @@ class ServedModel:
     def carry_on_from(self, earlier: "ServedModel") -> None:
         """For a new plan of the same version, which keeps its record of crashes and its standing with the devices."""
         assert not earlier.offload.twin
-        self.path, self.settings, self.crashes = earlier.path, earlier.settings, earlier.crashes
+        self.path = earlier.path
+        self.settings = earlier.settings
+        self.crashes = earlier.crashes
         self.offload = replace(earlier.offload)
 
     @property
@@ -110,7 +112,8 @@ class ServedModel:
     def note_run(self, method: str, shapes: list[tuple[int, ...]], seconds: float) -> None:
         if self.last_shapes.get(method) == shapes:  # one slow run has most likely been interrupted
             seconds = min(seconds, 2 * self.last_seconds.get(method, seconds))
-        self.last_shapes[method], self.last_seconds[method] = shapes, max(seconds, _MIN_SECONDS)
+        self.last_shapes[method] = shapes
+        self.last_seconds[method] = max(seconds, _MIN_SECONDS)
 
     def close(self) -> None:
         self.phase = Phase.CLOSED

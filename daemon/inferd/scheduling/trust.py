@@ -64,7 +64,8 @@ class Trust:
 
     def note_agreement(self, kind: RequestKind, device_seconds: float, now: float) -> None:
         if record := self._find(kind):
-            record.agreements, record.checked_at = record.agreements + 1, now
+            record.agreements = record.agreements + 1
+            record.checked_at = now
             if not record.was_raced:
                 record.device_seconds = min(record.device_seconds, device_seconds)
 

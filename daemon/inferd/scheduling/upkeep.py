@@ -23,7 +23,8 @@ _TICKS_BETWEEN_TOPOLOGIES = 10
 async def keep_up(dispatcher: Dispatcher, current_config: Callable[[], Config]) -> None:
     for tick in itertools.count(1):
         config = current_config()
-        sysfs, celsius = config.scheduler.sysfs, None
+        sysfs = config.scheduler.sysfs
+        celsius = None
         with suppress(OSError):  # out of descriptors: the last readings stand
             if config.scheduler.max_temperature is not None:
                 celsius = max((await asyncio.to_thread(read_thermals, sysfs)).celsius.values(), default=None)

@@ -39,7 +39,8 @@ class Worker:
             self._child = connect(lambda error: on_death(self, error))
             self._buffers = stack.pop_all()
         self._on_idle = on_idle
-        self._turn, self._is_closed = asyncio.Lock(), False
+        self._turn = asyncio.Lock()
+        self._is_closed = False
         self._chores: set[asyncio.Task[object]] = set()
         #: False for one that is still to be loaded.
         self.models: dict[ServedModel, bool] = {}
@@ -52,7 +53,8 @@ class Worker:
         cls, spawner: Spawner, role: str, count: int, on_idle: Callable[[], None], on_death: _OnOwnDeath
     ) -> list["Worker"]:
         """Raises `OSError` if there are not enough descriptors."""
-        workers, far_ends = [cls(partial(spawner.spawn, role), on_idle, on_death)], []
+        workers = [cls(partial(spawner.spawn, role), on_idle, on_death)]
+        far_ends = []
         with ExitStack() as undo:
             undo.callback(workers[0].close)
             for _ in range(count - 1):

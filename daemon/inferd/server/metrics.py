@@ -20,7 +20,8 @@ _Samples = Iterable[tuple[Sequence[object], float]]
 
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
-        self._service, self._thermals = service, Thermals()
+        self._service = service
+        self._thermals = Thermals()
 
     async def render(self) -> bytes:
         self._thermals = await asyncio.to_thread(read_thermals, self._service.config.scheduler.sysfs)
@@ -49,7 +50,8 @@ class Metrics(Collector):
         yield _histogram("compute", "Spent in a driver for one request.", [*_MODEL, "driver"], runs)
 
     def _of_models(self) -> Iterator[Metric]:
-        catalog, dispatcher = self._service.catalog, self._service.dispatcher
+        catalog = self._service.catalog
+        dispatcher = self._service.dispatcher
         index = {(entry.name, entry.version or ""): entry for entry in catalog.index()}
         models = {(model.name, model.version): model for model in catalog.models()}
         ready = ((key, entry.state == "READY") for key, entry in index.items())
@@ -80,7 +82,9 @@ class Metrics(Collector):
         yield _counts("fallbacks", "Faults of a device that left a version on the CPU.", labels, fallbacks)
 
     def _of_daemon(self) -> Iterator[Metric]:
-        service, dispatcher, thermals = self._service, self._service.dispatcher, self._thermals
+        service = self._service
+        dispatcher = self._service.dispatcher
+        thermals = self._thermals
         for name, text, value in (
             ("workers", "Worker processes.", len(dispatcher.pool.workers)),
             ("cores", "Cores that can be busy at once.", dispatcher.cores.topology.max_threads),

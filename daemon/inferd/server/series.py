@@ -10,7 +10,8 @@ from inferd.errors import DroppedError
 from inferd.log import printable
 from inferd.scheduling.jobs import Inference
 
-_RECENT, _LONGEST_ERROR = 256, 500
+_RECENT = 256
+_LONGEST_ERROR = 500
 _BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 2) for step in (1, 2.5, 5)]
 
 
@@ -18,7 +19,8 @@ class Durations:
     __slots__ = ("_counts", "seconds")
 
     def __init__(self) -> None:
-        self._counts, self.seconds = [0] * (len(_BOUNDS) + 1), 0.0
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self.seconds = 0.0
 
     def add(self, seconds: float) -> None:
         self._counts[bisect_left(_BOUNDS, seconds)] += 1

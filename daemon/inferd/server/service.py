@@ -75,7 +75,8 @@ class Service:
 
     def set_logging(self, settings: LogSettings) -> None:
         """Processes that are running keep their level."""
-        self.log_settings, self._spawner.log_level = settings, settings.level
+        self.log_settings = settings
+        self._spawner.log_level = settings.level
         configure_logging(settings.level, settings)
 
     def _forget(self, model: ServedModel) -> None:
@@ -85,7 +86,8 @@ class Service:
 
     def _with_fixed_keys(self, config: Config) -> Config:
         for table, key in _FIXED_KEYS:
-            old, section = getattr(getattr(self.config, table), key), getattr(config, table)
+            old = getattr(getattr(self.config, table), key)
+            section = getattr(config, table)
             if str(getattr(section, key)) != str(old):
                 _logger.warning("%s.%s stays %s until the daemon is restarted", table, key, old)
                 config = replace(config, **{table: replace(section, **{key: old})})

@@ -50,15 +50,16 @@ def status(service: Service) -> Status:
 def _of_version(service: Service, entry: IndexEntry) -> ModelStatus:
     row = ModelStatus(entry.name, entry.version, entry.state, entry.reason)
     if model := service.catalog.versions(entry.name).get(int(entry.version or 0)):
-        description, series = model.preferred.description, service.series.get((model.name, model.version)) or Series()
-        row.drivers, row.takes_pictures = (
-            description.drivers,
-            takes_pictures(description.methods[description.method(None)]),
-        )
-        row.requests, row.failures = series.requests.total(), series.requests.total() - series.requests[200]
+        description = model.preferred.description
+        series = service.series.get((model.name, model.version)) or Series()
+        row.drivers = description.drivers
+        row.takes_pictures = takes_pictures(description.methods[description.method(None)])
+        row.requests = series.requests.total()
+        row.failures = series.requests.total() - series.requests[200]
         row.last_error = series.last_error and LastError(*series.last_error)
         if seconds := sorted(seconds for _, seconds in series.recent):
-            row.p50_seconds, row.p99_seconds = seconds[len(seconds) // 2], seconds[len(seconds) * 99 // 100]
+            row.p50_seconds = seconds[len(seconds) // 2]
+            row.p99_seconds = seconds[len(seconds) * 99 // 100]
             ages = [age for end, _ in series.recent if (age := time.monotonic() - end) < _RATE_SECONDS]
             row.requests_per_second = len(ages) / (ages[0] if len(ages) == series.recent.maxlen else _RATE_SECONDS)
     return row

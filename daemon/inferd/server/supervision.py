@@ -21,7 +21,9 @@ _SECONDS_OF_GRACE = 60
 
 class Supervision:
     def __init__(self, manager: Manager, service: Service, spawner: Spawner) -> None:
-        self._manager, self._service, self._spawner = manager, service, spawner
+        self._manager = manager
+        self._service = service
+        self._spawner = spawner
         self._has_started = False
 
     async def run(self) -> None:
@@ -29,7 +31,8 @@ class Supervision:
 
         A hung worker and a hung model directory are not its business: the daemon outlives both.
         """
-        manager, shown = self._manager, None
+        manager = self._manager
+        shown = None
         if not manager.is_listening:
             return
         tick = min(_TICK_SECONDS, manager.watchdog_seconds / 4 or math.inf)

@@ -49,10 +49,12 @@ def fits_one_formula(nodes: Sequence[Node]) -> bool:
 
 def add_formula(assembly: Assembly, nodes: Sequence[Node]) -> None:
     """Only the last node's result is stored. The others are computed at its shape."""
-    inputs, y = _inputs_of(nodes), nodes[-1].output
+    inputs = _inputs_of(nodes)
+    y = nodes[-1].output
     numbers = {x: number for number, x in enumerate([*inputs, *(node.output for node in nodes)])}
     views = [_operand(assembly, x).broadcast(assembly.shapes.shape(y)) for x in inputs]
-    stage, output = Stage("formula", nodes), assembly.result(y)
+    stage = Stage("formula", nodes)
+    output = assembly.result(y)
     stage.rejection = "an integer is divided by zero"
     stage.fill(
         shape=extents(output.shape),
@@ -79,9 +81,11 @@ def _operand(assembly: Assembly, x: Tensor) -> View:
 
 
 def _step(node: Node, numbers: dict[Tensor, int]) -> Fields:
-    op, operands = node.op, [numbers[x] for x in node.inputs]
+    op = node.op
+    operands = [numbers[x] for x in node.inputs]
     condition = operands.pop(0) if isinstance(op, ops.Where) else operands[0]
-    low, high = -math.inf, math.inf
+    low = -math.inf
+    high = math.inf
     if isinstance(op, ops.Unary):
         low = op.alpha
     elif isinstance(op, ops.Binary | ops.Clamp):

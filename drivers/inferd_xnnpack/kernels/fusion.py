@@ -159,7 +159,8 @@ class Fuser:
     def _is_narrow(self, x: Tensor) -> bool:
         if x not in self._ranges:
             return False
-        (low, high), node = self._ranges[x], self._graph.producers[x]
+        low, high = self._ranges[x]
+        node = self._graph.producers[x]
         is_shifted = node.op.label in ("add", "subtract") and set(node.inputs[1].shape) <= {1}
         keeps_distances = is_shifted or isinstance(node.op, ops.Reshape | ops.Transpose | ops.Slice)
         return high - low <= LARGEST_STEP or (keeps_distances and self._is_narrow(node.inputs[0]))
@@ -178,7 +179,8 @@ class Fuser:
         for label, fits, role in steps:
             node, other = self._next(layer, label, fits)
             if node and _is_plain(node):
-                scale, shift = other if role == "scale" else layer.scale, other if role == "shift" else layer.shift
+                scale = other if role == "scale" else layer.scale
+                shift = other if role == "shift" else layer.shift
                 layer = replace(layer, nodes=(*layer.nodes, node), scale=scale, shift=shift)
         return layer
 
@@ -196,7 +198,8 @@ class Fuser:
 
         It also gives the transform's input, or else the real numbers.
         """
-        (x,), y = transform.inputs, transform.output
+        (x,) = transform.inputs
+        y = transform.output
         nodes = [transform]
         pad = self._graph.producers.get(x) if self._graph.use_counts[x] == 1 else None
         if pad and pad.op == ops.Pad() and pad.inputs[1].integers() == (0,) * (2 * x.rank - 1) + (1,):

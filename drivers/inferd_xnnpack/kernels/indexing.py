@@ -51,7 +51,8 @@ def _addressed_axes(indices: Tensor) -> range:
 def gather(op: ops.Gather | ops.GatherNd, assembly: Assembly, node: Node) -> None:
     x, indices = node.inputs
     if isinstance(op, ops.Gather) and indices.is_constant and not indices.rank:
-        view, index = assembly.view(x), int(indices.value)
+        view = assembly.view(x)
+        index = int(indices.value)
         size = view.shape[op.axis]
         if not isinstance(size, int) or index in op.valid_indices(size):
             position: SymInt = index + size if index < 0 and op.wrap_negative else index
@@ -59,7 +60,8 @@ def gather(op: ops.Gather | ops.GatherNd, assembly: Assembly, node: Node) -> Non
             assembly.alias(node.output, view.at(op.axis, position))
             return
     axes = range(op.axis, op.axis + 1) if isinstance(op, ops.Gather) else _addressed_axes(indices)
-    data, positions = _table(assembly, x), assembly.dense(indices)
+    data = _table(assembly, x)
+    positions = assembly.dense(indices)
     add_gather(assembly, node, data, axes, positions, indices.dtype, assembly.result(node.output))
 
 
@@ -67,7 +69,9 @@ def gather(op: ops.Gather | ops.GatherNd, assembly: Assembly, node: Node) -> Non
 def scatter(op: ops.ScatterNd, assembly: Assembly, node: Node) -> None:
     """Kept state is its own result, so its copy does nothing."""
     x, indices, updates = node.inputs
-    source, positions, rows = assembly.view(x), assembly.dense(indices), assembly.dense(updates)
+    source = assembly.view(x)
+    positions = assembly.dense(indices)
+    rows = assembly.dense(updates)
     output = assembly.result(node.output)
     assembly.copy(source, output, node)
     stage = _lookup("scatter", node, output, _addressed_axes(indices), positions, indices.dtype, rows)
@@ -77,7 +81,8 @@ def scatter(op: ops.ScatterNd, assembly: Assembly, node: Node) -> None:
 @kernel(ops.GatherElements, takes=_has_plain_indices)
 def gather_elements(op: ops.GatherElements, assembly: Assembly, node: Node) -> None:
     x, indices = node.inputs
-    data, positions = assembly.view(x), assembly.dense(indices)
+    data = assembly.view(x)
+    positions = assembly.dense(indices)
     stage = Stage("gather_elements", [node]).fill(
         shape=extents(positions.shape),
         data=strided(data),
@@ -96,7 +101,8 @@ def gather_elements(op: ops.GatherElements, assembly: Assembly, node: Node) -> N
 @kernel(ops.UpdateCache, takes=lambda op, node: node.inputs[2].dtype is ElementType.INT64)
 def update_cache(op: ops.UpdateCache, assembly: Assembly, node: Node) -> None:
     past, fresh = map(assembly.with_dense_rows, node.inputs[:2])
-    starts, output = assembly.dense(node.inputs[2]), assembly.result(node.output)
+    starts = assembly.dense(node.inputs[2])
+    output = assembly.result(node.output)
     batch, heads, length, width = output.shape
     stage = Stage("update_cache", [node]).fill(
         past=strided(past),

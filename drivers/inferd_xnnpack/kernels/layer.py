@@ -34,7 +34,8 @@ def add_chain(assembly: Assembly, chain: Chain) -> None:
 
 
 def _fields(assembly: Assembly, layer: FusedLayer, method: Method, unstored: Collection[Tensor] = ()) -> Fields:
-    x, y = layer.input, layer.output
+    x = layer.input
+    y = layer.output
     weights = packed_for(method, layer, assembly.resources.weights)
     is_pointwise = layer.op.row_rank(layer.weights.shape) == 1
     return {
@@ -59,7 +60,8 @@ def _geometry(assembly: Assembly, layer: FusedLayer) -> Fields:
         images: object = 1
         axes: list[tuple[object, ...]] = [(1, 1, 1, 1, 1, 0), (pixels, pixels, 1, 1, 1, 0)]
     else:
-        window, kernel = layer.op.window, layer.weights.fixed_shape[1:3]
+        window = layer.op.window
+        kernel = layer.weights.fixed_shape[1:3]
         before = [pair[0] for pair in assembly.shapes.padding(layer.input, window, kernel)]
         made = assembly.shapes.shape(layer.output)[1:3]
         images = outer[0]

@@ -37,9 +37,11 @@ def is_quantized_linear(node: Node) -> bool:
 
 
 def add_quantized_linear(assembly: Assembly, layer: FusedLayer) -> None:
-    op, weights = layer.op, layer.weights
+    op = layer.op
+    weights = layer.weights
     assert isinstance(op, ops.FullyConnected)
-    block, columns = _block_of(op, weights), native().panel_columns()
+    block = _block_of(op, weights)
+    columns = native().panel_columns()
     has_nibbles = weights.dtype in NIBBLE_TYPES and block % 8 == 0
     packed = assembly.resources.weights.packed(
         ("linear", columns, block, weights), lambda: _packed(weights, columns, block, has_nibbles)
@@ -75,7 +77,8 @@ def _block_of(op: ops.FullyConnected, weights: Tensor) -> int:
 
 def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Array:
     assert weights.quantization
-    (count, depth), lowest = weights.fixed_shape, weights.dtype.limits[0]
+    count, depth = weights.fixed_shape
+    lowest = weights.dtype.limits[0]
     blocks = -(-depth // block)
     scales, zeros = (
         np.broadcast_to(each.reshape(len(each) if each.ndim else 1, -1), (count, blocks))
@@ -118,7 +121,8 @@ def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Arr
 
 def _are_small(values: Array, zero_point: int) -> bool:
     """Four products with -128 would overflow 16 bits only if all four weights were the lowest."""
-    lowest, highest = int(values.min()) - zero_point, int(values.max()) - zero_point
+    lowest = int(values.min()) - zero_point
+    highest = int(values.max()) - zero_point
     if lowest < -_SMALL or highest > _SMALL:
         return False
     is_lowest = (

@@ -45,7 +45,8 @@ def signed_zero_points(weights: Tensor) -> Array:
 
 
 def _byte_panels(weights: Tensor, width: int) -> Array:
-    steps, zero_points = steps_of(weights), signed_zero_points(weights)
+    steps = steps_of(weights)
+    zero_points = signed_zero_points(weights)
     terms = _in_panels(np.stack([steps.sum(1, np.int32), zero_points], 1), width, 1).view(np.int8)
     values = _in_panels((steps + zero_points[:, None].astype(np.int16)).astype(np.int8), width, 4)
     return readable(np.concatenate([terms, values], 1))
@@ -58,7 +59,8 @@ def _panels(weights: Array, width: int, method: Method) -> Array:
         return _in_panels(weights, width, run)
     if method is Method.WINOGRAD_LINE:
         return readable(np.stack([_in_panels(matrix, width, run) for matrix in _transformed_line(weights)]))
-    panels, runs = -(-len(weights) // width), -(-weights.shape[-1] // run)
+    panels = -(-len(weights) // width)
+    runs = -(-weights.shape[-1] // run)
     packed = allocate((matrix_count(method), panels, runs, width, run), weights.dtype)
     for target, matrix in zip(packed, _transformed(weights, method.tile), strict=True):
         target[...] = _in_panels(matrix, width, run)
@@ -89,7 +91,8 @@ def _transformed_line(weights: Array) -> Array:
 
 def _transformed(weights: Array, tile: int) -> Iterator[Array]:
     """One matrix of [output channels, input channels] for each position of a tile, a column at a time."""
-    transform, taps = _transform(tile), np.moveaxis(weights, 0, 2).astype(np.float64)
+    transform = _transform(tile)
+    taps = np.moveaxis(weights, 0, 2).astype(np.float64)
     if weights.dtype.kind == "i":
         transform *= 2  # it has halves, and this keeps the weights whole
     with np.errstate(all="ignore"):

@@ -53,7 +53,8 @@ def possible_methods(layer: FusedLayer) -> list[Method]:
 
     For a quantised layer, they are those whose sums are exact for every input.
     """
-    op, shape = layer.op, layer.weights.fixed_shape
+    op = layer.op
+    shape = layer.weights.fixed_shape
     depth = math.prod(shape[1:])
     can_use_floats = not layer.is_quantized or depth * LARGEST_STEP * _largest_weight(layer) <= _EXACT_IN_FLOATS
     if isinstance(op, ops.Conv) and op.groups > 1:

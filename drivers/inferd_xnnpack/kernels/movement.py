@@ -12,7 +12,8 @@ from inferd_xnnpack.runtime.views import View
 
 @kernel(ops.Reshape)
 def reshape(op: ops.Reshape, assembly: Assembly, node: Node) -> None:
-    x, shape = node.inputs[0], assembly.shapes.shape(node.output)
+    x = node.inputs[0]
+    shape = assembly.shapes.shape(node.output)
     view = assembly.view(x).reshaped(shape) or assembly.dense(x).reshaped(shape)
     assert view
     assembly.alias(node.output, view)
@@ -35,7 +36,8 @@ def broadcast(op: ops.Broadcast, assembly: Assembly, node: Node) -> None:
 
 @kernel(ops.Slice)
 def take_slice(op: ops.Slice, assembly: Assembly, node: Node) -> None:
-    view, spans = assembly.view(node.inputs[0]), assembly.shapes.spans(node)
+    view = assembly.view(node.inputs[0])
+    spans = assembly.shapes.spans(node)
     shape = assembly.shapes.shape(node.output)
     for axis, step in zip(op.axes, op.steps, strict=True):
         takes_one = shape[axis] == 1 or abs(step) >= MAX_ELEMENTS
@@ -46,7 +48,8 @@ def take_slice(op: ops.Slice, assembly: Assembly, node: Node) -> None:
 @kernel(ops.Concat)
 def concat(op: ops.Concat, assembly: Assembly, node: Node) -> None:
     """Kept state lies at the start of its result already, so its copy does nothing."""
-    parts, output = [*map(assembly.view, node.inputs)], assembly.result(node.output)
+    parts = [*map(assembly.view, node.inputs)]
+    output = assembly.result(node.output)
     first: SymInt = 0
     for part in parts:
         assembly.copy(part, output.sliced(op.axis, first, part.shape[op.axis]), node)
@@ -83,7 +86,9 @@ def _repeated(op: ops.Pad, assembly: Assembly, node: Node, pairs: list[tuple[Sym
     for axis, (before, after) in enumerate(pairs):
         if (before, after) == (0, 0):
             continue
-        outer, size, inner = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
+        outer = source.shape[:axis]
+        size = source.shape[axis]
+        inner = source.shape[axis + 1 :]
         padded = assembly.temporary((*outer, before + size + after, *inner), element_bytes)
         for first, length in ((-before, before), (size, after)):
             indices = assembly.temporary([length], ElementType.INT64.size)

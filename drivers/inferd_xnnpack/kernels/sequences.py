@@ -52,7 +52,8 @@ def _axes_of(op: ops.Reduce | ops.Cumulative) -> list[int]:
 
 def _is_simple_reduction(op: ops.Reduce | ops.Cumulative, node: Node) -> bool:
     """Of neighbouring axes. XNNPACK has the reductions of floats."""
-    x, axes = node.inputs[0], _axes_of(op)
+    x = node.inputs[0]
+    axes = _axes_of(op)
     types = (*INDEX_TYPES, ElementType.BOOL, *[ElementType.FLOAT32] * isinstance(op, ops.Cumulative))
     is_plain = x.dtype in types and x.encoding == node.output.encoding and not x.quantization
     return is_plain and bool(axes) and axes[-1] - axes[0] == len(axes) - 1
@@ -60,7 +61,8 @@ def _is_simple_reduction(op: ops.Reduce | ops.Cumulative, node: Node) -> bool:
 
 @kernel(ops.Reduce, ops.Cumulative, takes=_is_simple_reduction)
 def reduce(op: ops.Reduce | ops.Cumulative, assembly: Assembly, node: Node) -> None:
-    (x,), axes = node.inputs, _axes_of(op)
+    (x,) = node.inputs
+    axes = _axes_of(op)
     source = assembly.dense(x)
     lowest, highest = x.dtype.limits if x.dtype.is_integer else (0, 1)
     initial = {Reduction.SUM: 0, Reduction.PRODUCT: 1, Reduction.MAX: lowest, Reduction.MIN: highest}

@@ -15,13 +15,15 @@ _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 
 
 def _can_resize(op: ops.Resize, node: Node) -> bool:
-    x, y = node.inputs[0], node.output
+    x = node.inputs[0]
+    y = node.output
     return are_floats(x, y) if op.interpolation is ops.Interpolation.LINEAR else x.encoding == y.encoding
 
 
 @kernel(ops.Resize, takes=_can_resize, is_exact=False)
 def resize(op: ops.Resize, assembly: Assembly, node: Node) -> None:
-    source, output = assembly.dense(node.inputs[0]), assembly.result(node.output)
+    source = assembly.dense(node.inputs[0])
+    output = assembly.result(node.output)
     y, x = (
         {"size": source.shape[axis], "output_size": output.shape[axis], "scale": scale}
         for axis, scale in enumerate(op.scales or (0, 0), 1)
@@ -60,7 +62,8 @@ def add_fourier(assembly: Assembly, nodes: list[Node], transform: Node, x: Tenso
     assert isinstance(transform.op, ops.Fourier)
     *outer, length, _ = assembly.shapes.shape(transform.output)
     assert isinstance(length, int)
-    source, output = assembly.dense(x), assembly.result(nodes[-1].output)
+    source = assembly.dense(x)
+    output = assembly.result(nodes[-1].output)
     stage = Stage("fourier", nodes, has_resize=True).fill(
         input=source,
         output=output,

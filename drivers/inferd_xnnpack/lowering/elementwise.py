@@ -62,7 +62,8 @@ def _only_sign_differs(x: Tensor, output: Tensor) -> bool:
 
 @lowering(ops.Convert, takes_quantized=always)
 def convert(op: ops.Convert, subgraph: Subgraph, node: Node) -> None:
-    x, output = node.inputs[0], node.output
+    x = node.inputs[0]
+    output = node.output
     if x.encoding != output.encoding and output.dtype is not ElementType.FLOAT32 and not _only_sign_differs(x, output):
         x = subgraph.converted(x, ElementType.FLOAT32)
     (subgraph.copy if x.encoding == output.encoding else subgraph.convert)(x, output)
@@ -119,7 +120,8 @@ def reduce(op: ops.Reduce, subgraph: Subgraph, node: Node) -> None:
 @lowering(ops.LayerNorm, takes_half=False)  # squares would overflow
 def layer_norm(op: ops.LayerNorm, subgraph: Subgraph, node: Node) -> None:
     apply = partial(emit, subgraph)
-    add, multiply = ops.Binary(BinaryFunction.ADD), ops.Binary(BinaryFunction.MULTIPLY)
+    add = ops.Binary(BinaryFunction.ADD)
+    multiply = ops.Binary(BinaryFunction.MULTIPLY)
     x, scale, shift = node.inputs
     mean = ops.Reduce(Reduction.MEAN, tuple(range(op.axis, x.rank)), keep_dims=True)
     centred = apply(ops.Binary(BinaryFunction.SUBTRACT), x, apply(mean, x))

@@ -31,7 +31,9 @@ def _is_integer(op: ops.Weighted, node: Node) -> bool:
 
 @lowering(ops.Conv, ops.ConvTranspose, ops.FullyConnected, refusal=_refuse_weighted, takes_quantized=_is_integer)
 def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
-    x, output, arithmetic = node.inputs[0], node.output, arithmetic_of(op, node)
+    x = node.inputs[0]
+    output = node.output
+    arithmetic = arithmetic_of(op, node)
     if arithmetic in ACTIVATION_TYPES:  # the weights decide whether the kernel is signed
         x, output = (stored_as(tensor, ACTIVATION_TYPES[arithmetic]) for tensor in (x, output))
         if x is not node.inputs[0]:
@@ -59,8 +61,10 @@ def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
 
 def _rounded_by_rows(subgraph: Subgraph, x: Tensor, row_rank: int) -> Tensor:
     """Dynamic quantisation and back, for weights that have no kernel for it."""
-    apply, real = partial(combine, subgraph), subgraph.converted(x, ElementType.FLOAT32)
-    axes, rounded = tuple(range(x.rank - row_rank, x.rank)), partial(emit, subgraph, ops.Unary(UnaryFunction.ROUND))
+    apply = partial(combine, subgraph)
+    real = subgraph.converted(x, ElementType.FLOAT32)
+    axes = tuple(range(x.rank - row_rank, x.rank))
+    rounded = partial(emit, subgraph, ops.Unary(UnaryFunction.ROUND))
     low = apply(BinaryFunction.MINIMUM, emit(subgraph, ops.Reduce(Reduction.MIN, axes, True), real), 0)
     high = apply(BinaryFunction.MAXIMUM, emit(subgraph, ops.Reduce(Reduction.MAX, axes, True), real), 0)
     per_unit = apply(BinaryFunction.DIVIDE, 255, apply(BinaryFunction.SUBTRACT, high, low, bounds=(1e-30, math.inf)))

@@ -8,7 +8,8 @@ from inferd.graph import Array, ElementType, Encoding, Graph, Tensor
 from inferd_xnnpack.library import NO_ID, Datatype, library, readable
 from inferd_xnnpack.packing import WeightsCache
 
-_EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 1, 2
+_EXTERNAL_INPUT = 1
+_EXTERNAL_OUTPUT = 2
 _CONVERT = 5
 
 FLOATS = {ElementType.FLOAT32: Datatype.FP32, ElementType.FLOAT16: Datatype.FP16}

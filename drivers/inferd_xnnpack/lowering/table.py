@@ -63,7 +63,8 @@ def refuse(node: Node) -> str | None:
 
 
 def define(subgraph: Subgraph, node: Node) -> None:
-    entry, activations = _LOWERINGS[type(node.op)], _activations(node)
+    entry = _LOWERINGS[type(node.op)]
+    activations = _activations(node)
     if any(tensor.quantization for tensor in activations):
         is_taken = entry.takes_quantized(node.op, node)
     else:

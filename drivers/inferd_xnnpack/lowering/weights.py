@@ -55,7 +55,8 @@ def arithmetic_of(op: ops.Weighted, node: Node) -> Arithmetic:
 def _accumulator_suffices(node: Node) -> bool:
     """Whether an int32 holds the bias to a fraction of the output's step, and no input can then make it wrap."""
     x, weights = node.inputs[:2]
-    scales, step = _accumulator_scales(x, weights), scale_of(node.output)
+    scales = _accumulator_scales(x, weights)
+    step = scale_of(node.output)
     if not np.all(np.isfinite(real := _real_bias(node))):
         return False
     bias = integer_bias(node).astype(np.float64)

@@ -25,7 +25,8 @@ def padding_of(node: Node) -> tuple[ops.Padding, int]:
 
 def _room_after(window: ops.Window, axis: int, kernel: int, before: int) -> int:
     """Padding that no window reaches changes nothing. So this much gives the right windows for every size."""
-    after, extent = window.padding[axis][1], window.extent(axis, kernel)
+    after = window.padding[axis][1]
+    extent = window.extent(axis, kernel)
     if window.fit is ops.Fit.CEIL:
         return min(after + window.strides[axis], extent) - 1
     return after if window.fit is ops.Fit.FLOOR else extent - 1 - before
@@ -38,7 +39,8 @@ def padding_conditions(node: Node, shapes: SymbolicShapes) -> Iterator[SymInt]:
     padding, flags = padding_of(node)
     if flags:
         return
-    x, (window, kernel) = node.inputs[0], _window_of(node)
+    x = node.inputs[0]
+    window, kernel = _window_of(node)
     for axis, (true_before, _) in enumerate(shapes.padding(x, window, kernel)):
         slack = shapes.shape(x)[axis + 1] + sum(padding[axis]) - window.extent(axis, kernel[axis])
         yield sizes.equal(padding[axis][0], true_before)

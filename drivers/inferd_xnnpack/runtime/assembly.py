@@ -121,7 +121,8 @@ class Assembly:
             view = self.view(y)
             if not self.is_kept(y):
                 if not view.is_dense or view.buffer in inputs or view.buffer.region is Region.NO_REGION:
-                    source, view = view, self._new_view(y)
+                    source = view
+                    view = self._new_view(y)
                     self.copy(source, view, self.graph.producers.get(y))
                 view.buffer.region = Region.PORTS
             views.append(view)
@@ -134,7 +135,8 @@ class Assembly:
         """Stores the values that have been computed from sizes, for a kernel that reads them as data."""
         values = self.shapes.values(x)
         assert values is not None
-        stage, view = Stage("listing"), self._new_view(x)
+        stage = Stage("listing")
+        view = self._new_view(x)
         # The registers hold the bits of a float64 as they are.
         stored_as = ElementType.INT64 if x.dtype is ElementType.FLOAT64 else x.dtype
         listed = stage.array("int64_t", list(values.flat))

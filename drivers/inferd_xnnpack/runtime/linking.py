@@ -26,7 +26,8 @@ class Linked:
     """Raises `UnboundSizeError` if some size does not follow from those of the inputs."""
 
     def __init__(self, assembly: Assembly) -> None:
-        graph, origins = assembly.graph, assembly.shapes.origins
+        graph = assembly.graph
+        origins = assembly.shapes.origins
         outputs = assembly.outputs()
         positions = {x: at for at, x in enumerate(graph.inputs)}
         bound = {symbol: at for symbol, at in origins.items() if at.tensor in positions and not at.is_element}

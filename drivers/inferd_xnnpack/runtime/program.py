@@ -104,7 +104,8 @@ class Program(Executable):
     def _failure(self, status: int) -> Exception:
         if status != native().REJECTED:
             check("a run", status)
-        stage, shared = self.stages[self._c.failed_stage], self._c.environment
+        stage = self.stages[self._c.failed_stage]
+        shared = self._c.environment
         node: Node = stage.nodes[-1]
         problem = stage.rejection.replace("{value}", str(shared.rejected_value))
         return node.blamed(f"{node}: {problem.replace('{size}', str(shared.rejected_size))}")

@@ -26,12 +26,14 @@ def kept_states(
 ) -> list[KeptState]:
     found = []
     for at, target in carried.items():
-        x, y = graph.inputs[at], graph.outputs[target]
+        x = graph.inputs[at]
+        y = graph.outputs[target]
         node = graph.producers[y]
         if not _updates(node, x, readers[x]):
             continue
         axis = node.op.axis if isinstance(node.op, ops.Concat) else _TOKEN_AXIS
-        room, capacity = list(shapes.shape(y)), None
+        room = list(shapes.shape(y))
+        capacity = None
         if not isinstance(node.op, ops.ScatterNd):
             capacity = sizes.Symbol("capacity")
             room[axis] = sizes.Expression.of(capacity)

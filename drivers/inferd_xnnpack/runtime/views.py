@@ -51,7 +51,8 @@ class View:
 
     def sliced(self, axis: int, first: SymInt, length: SymInt, step: int = 1) -> "View":
         stride = self.strides[axis]
-        shape, strides = _with(self.shape, axis, length), _with(self.strides, axis, stride * step)
+        shape = _with(self.shape, axis, length)
+        strides = _with(self.strides, axis, stride * step)
         return View(self.buffer, shape, strides, self.offset + first * stride)
 
     def at(self, axis: int, index: SymInt) -> "View":
@@ -61,7 +62,8 @@ class View:
 
     def split(self, axis: int, outer: SymInt, inner: SymInt) -> "View":
         stride = self.strides[axis]
-        shape, strides = _with(self.shape, axis, outer, inner), _with(self.strides, axis, stride * inner, stride)
+        shape = _with(self.shape, axis, outer, inner)
+        strides = _with(self.strides, axis, stride * inner, stride)
         return replace(self, shape=shape, strides=strides)
 
     def broadcast(self, shape: Sequence[SymInt]) -> "View":

@@ -41,14 +41,16 @@ def stack(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def split(builder: GraphBuilder, x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
     """The lengths must add up to the axis."""
-    edges, fits = [Expr(builder, 0)], Expr(builder, scalar(True, ElementType.BOOL))
+    edges = [Expr(builder, 0)]
+    fits = Expr(builder, scalar(True, ElementType.BOOL))
     for length in lengths:
         edges.append(edges[-1] + length)
         fits &= edges[-1] >= edges[-2]
     fits &= edges[-1].equal(builder.size(x, axis))
     # Every part depends on the check through a bound, where it is shape arithmetic and cuts no step in two.
     end = edges[-1].checked(fits, "the lengths of the parts do not add up to the axis")
-    axis, sizes = positive_axis(axis, x.rank), builder.sizes(x)
+    axis = positive_axis(axis, x.rank)
+    sizes = builder.sizes(x)
     whole = x if end.tensor.is_constant else builder.slice(x, axis, 0, end.size)
     parts = [builder.slice(whole, axis, start.size, stop.size) for start, stop in pairwise(edges)]
     if whole.is_fixed and all(isinstance(length, int) for length in lengths):
@@ -65,7 +67,8 @@ def reverse(builder: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def reverse_sequences(builder: GraphBuilder, x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
     """Reverses the first `lengths[b]` steps of each entry of the batch."""
-    batch_axis, time_axis = positive_axis(batch_axis, x.rank), positive_axis(time_axis, x.rank)
+    batch_axis = positive_axis(batch_axis, x.rank)
+    time_axis = positive_axis(time_axis, x.rank)
     require(batch_axis != time_axis and lengths.rank == 1, "it needs two axes, and a list of lengths")
     steps = builder.size(x, time_axis)
     ends = Expr(builder, lengths).to(ElementType.INT64)
@@ -146,7 +149,8 @@ def dilate(builder: GraphBuilder, x: Tensor, axis: int, factor: int, value: Tens
     require(factor > 0, "a dilation must be positive")
     if factor == 1:
         return x
-    axis, sizes = positive_axis(axis, x.rank), builder.sizes(x)
+    axis = positive_axis(axis, x.rank)
+    sizes = builder.sizes(x)
     gaps = [(factor - 1) * (at == axis + 1) for at in range(x.rank + 1)]
     spaced = pad(builder, builder.unsqueeze(x, [axis + 1]), [0] * len(gaps), gaps, value)
     sizes[axis] = builder.product([sizes[axis], factor])

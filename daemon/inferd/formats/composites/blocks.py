@@ -44,6 +44,7 @@ def _divided(builder: GraphBuilder, size: Size, divisor: int) -> Size:
 
 
 def _regroup(builder: GraphBuilder, x: Tensor, source: str, target: str, factors: Mapping[str, Size]) -> Tensor:
-    before, after = source.replace(" ", ""), target.replace(" ", "")
+    before = source.replace(" ", "")
+    after = target.replace(" ", "")
     moved = builder.transpose(builder.reshape(x, [factors[name] for name in before]), [*map(before.index, after)])
     return builder.reshape(moved, [builder.product(factors[name] for name in axis) for axis in target.split()])

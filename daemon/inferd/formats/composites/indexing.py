@@ -16,7 +16,8 @@ def scatter_elements(
 ) -> Tensor:
     """Writes where `GatherElements` would read. The updates have the shape of the indices."""
     require(indices.rank == x.rank, "input and indices differ in rank")
-    axis, sizes = positive_axis(axis, x.rank), builder.sizes(indices)
+    axis = positive_axis(axis, x.rank)
+    sizes = builder.sizes(indices)
     columns = [
         builder.convert(indices, ElementType.INT64)
         if at == axis
@@ -55,12 +56,15 @@ class Distinct(NamedTuple):
 
 def distinct_rows(builder: GraphBuilder, matrix: Tensor, is_sorted: bool) -> Distinct:
     """In lexical order, or else in the order of first occurrence."""
-    rows, ranks = builder.size(matrix, 0), Expr(builder, matrix).add(ops.DenseRank())
-    places, index = ranks.unsqueeze(1).tensor, iota(builder, rows)
+    rows = builder.size(matrix, 0)
+    ranks = Expr(builder, matrix).add(ops.DenseRank())
+    places = ranks.unsqueeze(1).tensor
+    index = iota(builder, rows)
     earliest = Expr(builder, builder.broadcast(Expr(builder, rows).tensor, [rows]))
     earliest = earliest.add(ops.ScatterNd(combine=Reduction.MIN), places, index)
     if is_sorted:
-        first, inverse = earliest.take(0, (earliest < rows).add(ops.NonZero()).reshape([-1])), ranks
+        first = earliest.take(0, (earliest < rows).add(ops.NonZero()).reshape([-1]))
+        inverse = ranks
     else:
         own = earliest.take(0, ranks)
         is_first = own.equal(index)
@@ -82,7 +86,8 @@ def frames(builder: GraphBuilder, x: Tensor, axis: int, count: Size, length: Siz
     places = iota(builder, count, 0, 2) * stride + iota(builder, runs.size, 1, 2)
     if run == 1:
         return Expr(builder, x).take(axis, places).tensor
-    before, after = builder.sizes(x)[:axis], builder.sizes(x)[axis + 1 :]
+    before = builder.sizes(x)[:axis]
+    after = builder.sizes(x)[axis + 1 :]
     whole_runs = (Expr(builder, builder.size(x, axis)) // run).size
     used = Expr(builder, builder.slice(x, axis, 0, builder.product([whole_runs, run])))
     rows = used.reshape([*before, whole_runs, builder.product([run, *after])])

@@ -34,7 +34,8 @@ def group_norm(
 ) -> Tensor:
     """Over groups of the channels in axis 1, and all later axes. Scale and shift have one value for each channel."""
     require(x.rank >= 2, "group norm needs a channel axis")
-    wide, sizes = Expr(builder, widened(builder, x)), builder.sizes(x)
+    wide = Expr(builder, widened(builder, x))
+    sizes = builder.sizes(x)
     dtype = wide.tensor.real_type
     rows = wide.reshape([sizes[0], groups, (Expr(builder, sizes[1]) // groups * builder.product(sizes[2:])).size])
     result = rows.add(ops.LayerNorm(2, epsilon), scalar(1, dtype), scalar(0, dtype)).reshape(sizes)
@@ -50,7 +51,8 @@ def local_response_norm(
 ) -> Tensor:
     """`x / (bias + alpha * sum of squares) ** beta`, summed over `reach` channels before and after each."""
     last = Expr(builder, move_axis(builder, widened(builder, x), axis, -1))
-    sizes, length = builder.sizes(last.tensor), sum(reach) + 1
+    sizes = builder.sizes(last.tensor)
+    length = sum(reach) + 1
     squares = last.apply(UnaryFunction.SQUARE).reshape([1, builder.product(sizes[:-1]), sizes[-1], 1])
     means = squares.add(ops.AveragePool((1, length), ops.Window(padding=((0, 0), reach)), count_padding=True))
     result = last * (means.reshape(sizes) * (alpha * length) + bias) ** -beta

@@ -25,7 +25,8 @@ class Filter(NamedTuple):
 
 
 def _cubic_weight(a: float, distance: Expr) -> Expr:
-    near, far = distance.minimum(1), distance.maximum(1).minimum(2)
+    near = distance.minimum(1)
+    far = distance.maximum(1).minimum(2)
     # Both pieces are zero at 1, and the outer one at 2, so their sum needs no choice between them.
     return (near - 1) * (((a + 2) * near - 1) * near - 1) + a * (far - 1) * (far - 2) * (far - 2)
 
@@ -77,8 +78,10 @@ def interpolate(
     To antialias, `stretch`, a scalar of at least 1, widens the filter. Taps beyond the ends read the pixel at the end,
     or with `exclude_outside` do not count.
     """
-    axis, wide = positive_axis(axis, x.rank), Expr(builder, widened(builder, x))
-    size, stretch = builder.size(x, axis), _real(1, positions) if stretch is None else stretch
+    axis = positive_axis(axis, x.rank)
+    wide = Expr(builder, widened(builder, x))
+    size = builder.size(x, axis)
+    stretch = _real(1, positions) if stretch is None else stretch
     before = positions.apply(UnaryFunction.FLOOR)
     # Samples that all lie on pixels need one tap, which keeps an axis that is not resized cheap and exact.
     blends = (before.not_equal(positions) | (stretch > 1)).reduce(Reduction.MAX, [0])
@@ -105,7 +108,8 @@ def axis_taps(
     positions: Expr, size: Size, kernel: Filter | None, outside: Outside, align_corners: bool = False
 ) -> Taps:
     """Adds an axis of taps to the positions. With no filter the nearest pixel is taken, of two the even one."""
-    builder, positions = positions.builder, positions.unsqueeze(-1)
+    builder = positions.builder
+    positions = positions.unsqueeze(-1)
     if kernel:
         steps = (iota(builder, 2 * kernel.radius) + (1 - kernel.radius)).to(positions.tensor.real_type)
         pixels = positions.apply(UnaryFunction.FLOOR) + steps
@@ -128,9 +132,11 @@ def joined_taps(images: Expr, sizes: Sequence[Size], axes: Sequence[Taps]) -> Ta
         *samples, ours, theirs = builder.sizes(pairs.tensor)
         return pairs.reshape([*samples, builder.product([ours, theirs])])
 
-    rows, weights = images.unsqueeze(-1), _real(1, axes[0].weights).unsqueeze(0)
+    rows = images.unsqueeze(-1)
+    weights = _real(1, axes[0].weights).unsqueeze(0)
     for size, taps in zip(sizes, axes, strict=True):
-        outer, inner = rows.unsqueeze(-1), taps.indices.unsqueeze(-2)
+        outer = rows.unsqueeze(-1)
+        inner = taps.indices.unsqueeze(-2)
         rows = flat((outer * size + inner).where((outer >= 0) & (inner >= 0), NO_PIXEL))
         weights = flat(weights.unsqueeze(-1) * taps.weights.unsqueeze(-2))
     return Taps(rows, weights)
@@ -169,7 +175,8 @@ def grid_sample(
     points = Expr(builder, widened(builder, grid)).reshape([batch, builder.product(samples), len(space)])
 
     def taps(axis: int) -> Taps:
-        shifted, length = points.take(2, len(space) - 1 - axis) + 1, _real(space[axis], points)
+        shifted = points.take(2, len(space) - 1 - axis) + 1
+        length = _real(space[axis], points)
         positions = shifted / 2 * (length - 1) if align_corners else (shifted * length - 1) / 2
         if reflect_first and outside is Outside.REFLECTION:
             positions = _reflected(positions, space[axis], align_corners)

@@ -37,7 +37,8 @@ class Geometry:
     @property
     def window(self) -> ops.Window:
         """Of one or two axes."""
-        (top, left), (bottom, right) = _pair(self.before, 0), _pair(self.after, 0)
+        top, left = _pair(self.before, 0)
+        bottom, right = _pair(self.after, 0)
         padding = (top, bottom), (left, right)
         return ops.Window(_pair(self.strides, 1), _pair(self.dilations, 1), padding, self.fit, self.may_overhang)
 
@@ -45,10 +46,12 @@ class Geometry:
         """Explicit, or as SAME chooses it. What a last window overhangs is not in it."""
         if self.fit in (ops.Fit.FLOOR, ops.Fit.CEIL):
             return self.before[axis], self.after[axis]
-        stride, length = self.strides[axis], Expr(builder, size)
+        stride = self.strides[axis]
+        length = Expr(builder, size)
         reach = (Expr(builder, kernel) - 1) * self.dilations[axis]
         total = ((length - 1) // stride * stride + reach + 1 - length).maximum(0)
-        less, more = (total // 2).size, (total - total // 2).size
+        less = (total // 2).size
+        more = (total - total // 2).size
         return (less, more) if self.fit is ops.Fit.SAME else (more, less)
 
 
@@ -128,7 +131,8 @@ def _product_of_patches(
     per_group = (Expr(builder, channels) // groups).checked(fits, "the channels of the operands do not fit").size
 
     # Each spatial axis becomes two: the windows, and the steps within one.
-    patches, windows = x, []
+    patches = x
+    windows = []
     for axis, (size, length) in enumerate(zip(sizes, kernel, strict=True)):
         before, after = geometry.padding(builder, axis, size, length)
         slack = Expr(builder, size) + before + after - (Expr(builder, length) - 1) * geometry.dilations[axis] - 1
@@ -141,7 +145,8 @@ def _product_of_patches(
 
     last = patches.rank - 1
     by_window = Expr(builder, patches).transpose([0, *range(1, last, 2), *range(2, last, 2), last])
-    rows, taps = builder.product([batch, *windows]), builder.product(kernel)
+    rows = builder.product([batch, *windows])
+    taps = builder.product(kernel)
     depth = builder.product([taps, group_channels])
     left = by_window.reshape([rows, taps, groups, group_channels]).transpose((2, 0, 1, 3))
     right = Expr(builder, weights).to(x.real_type).reshape([groups, per_group, depth]).transpose((0, 2, 1))
@@ -160,14 +165,20 @@ def _sum_over_depth(
     output_padding: Sequence[int] | None,
 ) -> Tensor:
     """One convolution of the later axes for each step of the kernel along the first, which joins the batch."""
-    dtype, depth = x.real_type, weights.fixed_shape[1]
+    dtype = x.real_type
+    depth = weights.fixed_shape[1]
     x = builder.convert(x, ElementType.FLOAT32 if dtype.is_half else dtype)
-    stride, dilation = geometry.strides[0], geometry.dilations[0]
-    reach, taps = (depth - 1) * dilation, range(depth)
+    stride = geometry.strides[0]
+    dilation = geometry.dilations[0]
+    reach = (depth - 1) * dilation
+    taps = range(depth)
     before, after = geometry.padding(builder, 0, builder.size(x, 1), depth)
     if output_padding is not None:
-        x, stride, taps = dilate(builder, x, 1, stride), 1, taps[::-1]
-        before, after = reach - geometry.before[0], reach - geometry.after[0] + output_padding[0]
+        x = dilate(builder, x, 1, stride)
+        stride = 1
+        taps = taps[::-1]
+        before = reach - geometry.before[0]
+        after = reach - geometry.after[0] + output_padding[0]
     x = pad_axis(builder, x, 1, before, after)
     span = Expr(builder, builder.size(x, 1)) - reach
     span = span.checked(span > 0, "the input is too small for the kernel")
@@ -217,16 +228,20 @@ def positions_of_maxima(
 ) -> Tensor:
     """For each result of a max pool, the row-major position in its image of the first pixel that holds it."""
     space = range(x.rank - 2)
-    pixels, position, is_inside = Expr(builder, x), Expr(builder, 0), Expr(builder, 0).equal(0)
+    pixels = Expr(builder, x)
+    position = Expr(builder, 0)
+    is_inside = Expr(builder, 0).equal(0)
     # Each spatial axis becomes two: the windows, and the steps within one.
     for axis in space:
-        size, rank = builder.size(x, axis + 1), 2 * len(space) + 2
+        size = builder.size(x, axis + 1)
+        rank = 2 * len(space) + 2
         starts = iota(builder, builder.size(pooled, axis + 1), 0, 2) * geometry.strides[axis]
         steps = iota(builder, kernel[axis], 1, 2) * geometry.dilations[axis]
         at = starts + steps - geometry.padding(builder, axis, size, kernel[axis])[0]
         pixels = pixels.take(2 * axis + 1, at.maximum(0).minimum(Expr(builder, size) - 1))
         at = at.unsqueeze(*range(2 * axis + 1), *range(2 * axis + 3, rank))
-        position, is_inside = position * size + at, is_inside & (at >= 0) & (at < size)
+        position = position * size + at
+        is_inside = is_inside & (at >= 0) & (at < size)
     within = [2 * axis + 2 for axis in space]
     wins = pixels.equal(Expr(builder, pooled).unsqueeze(*within)) | pixels.not_equal(pixels)  # a NaN wins, too
     return position.where(wins & is_inside, TO_THE_END).reduce(ops.Reduction.MIN, within).tensor

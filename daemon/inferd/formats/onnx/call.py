@@ -36,8 +36,12 @@ class Call:
         self.builder = builder
         #: Of the default domain.
         self.opset = opset
-        self.input_count, self.output_count = len(inputs), len(outputs)
-        self._inputs, self._outputs, self._attributes, self._subgraphs = inputs, outputs, attributes, subgraphs
+        self.input_count = len(inputs)
+        self.output_count = len(outputs)
+        self._inputs = inputs
+        self._outputs = outputs
+        self._attributes = attributes
+        self._subgraphs = subgraphs
         self._unread = {f"attribute {name}" for name in attributes}
         self._unread |= {f"input {position}" for position, value in enumerate(inputs) if value}
 

@@ -64,8 +64,10 @@ def single_tensor(builder: GraphBuilder, value: Value, rank: int | None, role: s
 
 class _Branch:
     def __init__(self, builder: GraphBuilder, condition: Tensor, is_fork: bool, keeps_lengths: bool = True) -> None:
-        self._builder, self._condition = builder, condition
-        self._is_fork, self._keeps_lengths = is_fork, keeps_lengths
+        self._builder = builder
+        self._condition = condition
+        self._is_fork = is_fork
+        self._keeps_lengths = keeps_lengths
         self._inner = builder.nested(), builder.nested()
 
     def build(self, *arms: Arm) -> Sequence[Value]:

@@ -35,7 +35,8 @@ def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> l
         return list(nodes)
     writers = _Writers(nodes)
     reads = Counter([*outputs, *(name for node in nodes for name in _names_read(node))])
-    fused, replaced = [], set[str]()
+    fused = []
+    replaced = set[str]()
     for node in nodes:
         layer = _from_integer_product(writers, node, reads) or _from_float_product(writers, node)
         fused.append(layer[0] if layer else node)

@@ -16,7 +16,8 @@ from inferd.graph import Array, ElementType, Encoding, Graph, GraphBuilder, Tens
 from inferd.graph.builder import SHAPE_FOLD_LIMIT, Evaluator, scalar
 from inferd.graph.ops import BinaryFunction, Comparison, Reduction, UnaryFunction
 
-_HALF, _SINGLE = ElementType.FLOAT16, ElementType.FLOAT32
+_HALF = ElementType.FLOAT16
+_SINGLE = ElementType.FLOAT32
 #: A layer with more weights keeps them in float16. In a smaller one, guarding the range would cost more than it saves.
 _MAX_WIDENED_WEIGHTS = 2**16
 #: Half of float16's range, which leaves room for the rounding of partial sums.
@@ -51,7 +52,8 @@ class Float16Builder(GraphBuilder):
 
     def nested(self) -> "Float16Builder":
         inner = self.of(super().nested())
-        inner._results, inner.unpacked = self._results, self.unpacked
+        inner._results = self._results
+        inner.unpacked = self.unpacked
         return inner
 
     def add_node(

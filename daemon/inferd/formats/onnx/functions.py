@@ -17,7 +17,8 @@ from inferd.graph.shapes import require
 
 class Function:
     def __init__(self, proto: onnx.FunctionProto, files: ModelFiles, defaults: Sequence[AttributeProto] = ()) -> None:
-        self.block, self.opsets = Block(proto, files), versions_of(proto.opset_import)
+        self.block = Block(proto, files)
+        self.opsets = versions_of(proto.opset_import)
         self.defaults = {str(x.name): Attribute(x, files) for x in (*defaults, *proto.attribute_proto)}
         self.parameters = {*map(str, proto.attribute), *self.defaults}
 

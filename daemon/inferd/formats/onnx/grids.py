@@ -109,7 +109,8 @@ class Grid:
         parameters = [self.scale, self.zero_point or scalar(0, ElementType.INT32)]
         if not all(parameter.is_constant for parameter in parameters):
             return None
-        scale, zero_point = self.scale.value.astype(np.float32), parameters[1].value.astype(np.int64)
+        scale = self.scale.value.astype(np.float32)
+        zero_point = parameters[1].value.astype(np.int64)
         if not np.all(np.isfinite(scale) & (scale > 0)):
             return None
         if scale.size == zero_point.size == 1:

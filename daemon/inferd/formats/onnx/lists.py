@@ -119,7 +119,8 @@ def _known(builder: GraphBuilder, x: Tensor, depth: int = 2) -> Sequence[Dim] | 
         return None
     if x.is_constant or x.known:
         return x.known or x.value.ravel().tolist()
-    length, node = x.fixed_shape[0] if x.rank else 1, builder.producer(x)
+    length = x.fixed_shape[0] if x.rank else 1
+    node = builder.producer(x)
     if not (x.rank and depth and node and isinstance(node.op, ops.Binary | ops.Compare | ops.Where)):
         return [None] * length
     columns = [_known(builder, operand, depth - 1) or [None] for operand in node.inputs]

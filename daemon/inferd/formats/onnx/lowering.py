@@ -85,7 +85,9 @@ class Lowering:
     """Of one model."""
 
     def __init__(self, model: onnx.ModelProto, files: ModelFiles) -> None:
-        self.main, self._opsets, self._files = Block(model.graph, files), versions_of(model.opset_import), files
+        self.main = Block(model.graph, files)
+        self._opsets = versions_of(model.opset_import)
+        self._files = files
         self._functions = {
             (qualified_name(proto.domain, proto.name), str(proto.overload)): Function(proto, files)
             for proto in model.functions
@@ -95,7 +97,8 @@ class Lowering:
     def missing(self) -> Iterator[str]:
         """The opsets and operators that the model uses and that we lack."""
         newest = onnx.defs.onnx_opset_version()
-        pending, seen = [(self.main, self._opsets)], set()
+        pending = [(self.main, self._opsets)]
+        seen = set()
         while pending:
             block, opsets = pending.pop()
             if not 0 < (version := opsets.get("", newest)) <= newest:
@@ -186,7 +189,8 @@ class Lowering:
         self, function: Function | None, statement: Statement, scope: _Scope, inputs: Sequence[Value | None]
     ) -> dict[int, Value | None]:
         """Without a function of the model's own, it is the schema's."""
-        bound, is_expansion = scope.bind(statement), not function
+        bound = scope.bind(statement)
+        is_expansion = not function
         if not function:
             if statement.name not in expandable():  # met inside another expansion
                 raise UnsupportedError("no lowering")

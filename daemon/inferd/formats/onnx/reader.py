@@ -24,7 +24,8 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     lowering = Lowering(parsed, files)
     metadata = {entry.key: entry.value for entry in parsed.metadata_props}
     refuse_all(lowering.missing())
-    main, builder = lowering.main, Float16Builder(evaluate)
+    main = lowering.main
+    builder = Float16Builder(evaluate)
     inputs = [*map(read_input, main.declared_inputs)]
     input_ports = _ports(main.declared_inputs, inputs)
     results = zip(main.outputs, lowering.outputs(builder, inputs), main.output_ranks, strict=True)

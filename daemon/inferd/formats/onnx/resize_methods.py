@@ -15,7 +15,8 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
-_FLOAT, _DOUBLE = ElementType.FLOAT32, ElementType.FLOAT64
+_FLOAT = ElementType.FLOAT32
+_DOUBLE = ElementType.FLOAT64
 #: The relative error of a scale or a region that is given in float32, and of a few operations in float64.
 _FLOAT_ERROR, _DOUBLE_ERROR = 2.0**-24, 2.0**-49
 CROP = "tf_crop_and_resize"
@@ -56,7 +57,8 @@ class Axis:
     @property
     def is_exact(self) -> bool:
         """Whether the scale is known to be the target's size over the source's."""
-        scale, source = self.known_scale, self.source.size
+        scale = self.known_scale
+        source = self.source.size
         return self.is_ratio or (
             scale is not None and (scale * (source if isinstance(source, int) else 1)).is_integer()
         )
@@ -74,7 +76,8 @@ def _symmetric(at: Expr, axis: Axis) -> Expr:
 def _cropped(at: Expr, axis: Axis) -> Expr:
     if not axis.region:
         raise UnsupportedError(f"{CROP} and no roi")
-    (start, end), last = axis.region, axis.real(axis.source - 1)
+    start, end = axis.region
+    last = axis.real(axis.source - 1)
     spread = start * last + at * (end - start) * last / axis.real(axis.target - 1)
     return spread.where(axis.target > 1, 0.5 * (start + end) * last)
 
@@ -158,12 +161,15 @@ def _as_images(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: M
     # In the order of the layers around it, so that the transposes cancel.
     is_channels_first = x.rank > 2 and x.rank - 1 in by_axis and 1 not in by_axis
     if is_channels_first:
-        x, order = move_axis(builder, x, 1, -1), [0, *order[2:], 1]
+        x = move_axis(builder, x, 1, -1)
+        order = [0, *order[2:], 1]
     for last in reversed(range(x.rank)):
         if width := by_axis.pop(order[last], None):
             height = by_axis.pop(order[last - 1], None) if last else None
-            sizes, first = builder.sizes(x), last - bool(height)
-            outer, inner = sizes[:first], sizes[last + 1 :]
+            sizes = builder.sizes(x)
+            first = last - bool(height)
+            outer = sizes[:first]
+            inner = sizes[last + 1 :]
             if x.rank == 4 and (first, last) == (1, 2):
                 x = _resize_images(builder, x, height, width, method)
             else:

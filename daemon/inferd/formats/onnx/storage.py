@@ -18,7 +18,8 @@ _SOUGHT_BYTES = 256
 
 
 def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
-    content, position = files.model(), 0
+    content = files.model()
+    position = 0
     spans = defaultdict[str, list[Span]](list)
     for tensor in _tensors(parse(content).graph):
         is_float32 = tensor.data_type == onnx.TensorProto.FLOAT

@@ -30,7 +30,8 @@ def versions_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 class Attribute:
     def __init__(self, proto: AttributeProto, files: ModelFiles) -> None:
-        self.proto, self._files = proto, files
+        self.proto = proto
+        self._files = files
         is_graph = proto.type == AttributeProto.GRAPH and not proto.ref_attr_name
         self.block = Block(proto.g, files) if is_graph else None
 
@@ -46,8 +47,10 @@ class Statement:
     """A node. An empty name is an input that is left out, or an output that is left out or that nothing reads."""
 
     def __init__(self, proto: onnx.NodeProto, files: ModelFiles) -> None:
-        self.domain, self.op_type = canonical_domain(proto.domain), str(proto.op_type)
-        self.name, self.overload = qualified_name(self.domain, self.op_type), str(proto.overload)
+        self.domain = canonical_domain(proto.domain)
+        self.op_type = str(proto.op_type)
+        self.name = qualified_name(self.domain, self.op_type)
+        self.overload = str(proto.overload)
         self.inputs: tuple[str, ...] = tuple(proto.input)
         self.outputs: tuple[str, ...] = tuple(proto.output)
         #: What people call it. A node with no name goes by its first result.
@@ -73,9 +76,11 @@ class Block:
         self.output_ranks = [*map(declared_rank, graph.output)]
         self.declared_outputs = list(graph.output)
         if isinstance(proto, onnx.GraphProto):
-            self.inputs, self.outputs = [x.name for x in self.declared_inputs], [x.name for x in graph.output]
+            self.inputs = [x.name for x in self.declared_inputs]
+            self.outputs = [x.name for x in graph.output]
         else:
-            self.inputs, self.outputs = list(proto.input), list(proto.output)
+            self.inputs = list(proto.input)
+            self.outputs = list(proto.output)
         statements = [Statement(node, files) for node in fuse_dynamic_layers(proto.node, self.outputs)]
         own: set[str] = set()
         for name in filter(None, [*self.inputs, *constants, *(name for x in statements for name in x.outputs)]):
@@ -111,7 +116,8 @@ def _in_order(statements: Sequence[Statement]) -> list[Statement]:
         for name in written.intersection(statement.reads):
             readers[name].append(index)
             waits[index] += 1
-    ready, ordered = [index for index, count in enumerate(waits) if not count], []
+    ready = [index for index, count in enumerate(waits) if not count]
+    ordered = []
     while ready:
         ordered.append(statements[heappop(ready)])
         for index in (index for name in ordered[-1].outputs for index in readers[name]):

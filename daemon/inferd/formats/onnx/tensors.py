@@ -58,7 +58,8 @@ def read_constant(proto: onnx.TensorProto, files: ModelFiles) -> Tensor:
 
 
 def _elements(proto: onnx.TensorProto, files: ModelFiles) -> Array:
-    dtype, shape = element_type(proto.data_type), checked_sizes(proto.dims)
+    dtype = element_type(proto.data_type)
+    shape = checked_sizes(proto.dims)
     if proto.HasField("segment"):
         raise UnsupportedError(f"tensor '{proto.name}' in segments")
     try:
@@ -92,7 +93,8 @@ def read_sparse(proto: onnx.SparseTensorProto, files: ModelFiles) -> Tensor:
 def external_bytes(proto: onnx.TensorProto, files: ModelFiles) -> tuple[str, int, memoryview]:
     """The file that has the tensor, its offset there, and its bytes."""
     fields = {entry.key: entry.value for entry in proto.external_data}
-    location, offset = str(fields.get("location", "")), int(fields.get("offset", 0))
+    location = str(fields.get("location", ""))
+    offset = int(fields.get("offset", 0))
     if (content := files.beside(location)) is None:
         raise ModelError(f"tensor '{proto.name}' is in {location}, which does not exist")
     length = int(fields.get("length", max(len(content) - offset, 0)))

@@ -72,7 +72,9 @@ class State:
 
 class Memory:
     def __init__(self, program: Program, container: Container, builder: GraphBuilder) -> None:
-        self._program, self._container, self._builder = program, container, builder
+        self._program = program
+        self._container = container
+        self._builder = builder
         self._contents: dict[_Location, _Content] = {}
         #: For each value that was read or written: the content that it saw, and how it saw it.
         self._views: dict[int, tuple[_Content, _Held]] = {}
@@ -87,8 +89,10 @@ class Memory:
         """A copy for the body of a branch or loop."""
         inner = copy(self)
         inner._builder = builder
-        inner._contents, inner._views = dict(self._contents), dict(self._views)
-        inner._aliases, inner._scalars = dict(self._aliases), dict(self._scalars)
+        inner._contents = dict(self._contents)
+        inner._views = dict(self._views)
+        inner._aliases = dict(self._aliases)
+        inner._scalars = dict(self._scalars)
         return inner
 
     def forget_writes_of(self, inner: "Memory") -> None:
@@ -121,7 +125,8 @@ class Memory:
         return view
 
     def _read(self, index: int) -> Tensor | Complex:
-        declared, location = self._program.tensor(index), self._location(index)
+        declared = self._program.tensor(index)
+        location = self._location(index)
         content = self._contents.get(location) or self._first_content(index, location)
         seen, view = self._views.get(index, (None, None))
         if seen is not content:
@@ -132,7 +137,8 @@ class Memory:
         return view
 
     def write(self, index: int, tensor: _Held) -> None:
-        declared, location = self._program.tensor(index), self._location(index)
+        declared = self._program.tensor(index)
+        location = self._location(index)
         content = self._contents[location] = _Content(tensor)
         self._views[index] = content, tensor
         if isinstance(location, tuple):
@@ -152,7 +158,8 @@ class Memory:
             declared = self._program.tensor(state.value)
             if not declared.place:
                 continue
-            (arena, start), size = declared.place, _byte_size(declared)
+            arena, start = declared.place
+            size = _byte_size(declared)
             for (other_arena, other), other_size in self._extents.items():
                 if other_arena == arena and other != start and other < start + size and start < other + other_size:
                     raise UnsupportedError("view of a part of a tensor's memory")
@@ -195,7 +202,8 @@ class Memory:
         return stored.transpose((-1,) * declared.is_complex + inverse_permutation(declared.dim_order))
 
     def _view(self, content: _Content, declared: Declared, earlier: _Held | None) -> _Held:
-        tensor, builder = content.tensor, self._builder
+        tensor = content.tensor
+        builder = self._builder
         if isinstance(tensor, Absent):
             return tensor
         if isinstance(tensor, Complex) != declared.is_complex:

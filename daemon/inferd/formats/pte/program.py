@@ -121,7 +121,8 @@ class Program:
     def __init__(self, table: Table) -> None:
         self.name = table.string(0)
         self.values = [_value(*value.union(0, "a value")) for value in table.tables(2)]
-        self.inputs, self.outputs = table.integers(3), table.integers(4)
+        self.inputs = table.integers(3)
+        self.outputs = table.integers(4)
         self.delegates = table.tables(7)
         operators = [".".join(filter(None, (entry.string(0), entry.string(1)))) for entry in table.tables(6)]
         chains = table.tables(5)
@@ -171,12 +172,15 @@ def _value(tag: int, table: Table) -> Value:
 
 
 def _tensor(table: Table) -> Declared:
-    sizes, dim_order = checked_sizes(table.integers(2)), table.integers(3, "B")
+    sizes = checked_sizes(table.integers(2))
+    dim_order = table.integers(3, "B")
     if sorted(dim_order) != list(range(len(sizes))):
         raise ModelError(f"corrupt file: a tensor of rank {len(sizes)} has the axis order {list(dim_order)}")
     if table.integer(1, "i"):
         raise UnsupportedError("tensor with a storage offset")
-    plan, extra, dynamism = table.table(6), table.table(9), table.integer(8, "b")
+    plan = table.table(6)
+    extra = table.table(9)
+    dynamism = table.integer(8, "b")
     scalar_type = table.integer(0, "b")
     return Declared(
         dtype=_COMPLEX_TYPES.get(scalar_type) or SCALAR_TYPES.decode(scalar_type),

@@ -64,7 +64,8 @@ def _trace(
     tracer = Tracer(program, delegates, builder, memory)
     inputs: dict[Tensor, Port] = {}
     for position, index in enumerate(program.inputs):
-        name, value = f"input_{position}", program.value(index)
+        name = f"input_{position}"
+        value = program.value(index)
         if isinstance(value, Declared):
             if value.is_complex:
                 raise UnsupportedError("complex numbers as an input")

@@ -40,7 +40,10 @@ class Tracer:
         memory: Memory,
         iterations: Size | None = None,
     ) -> None:
-        self._program, self._delegates, self._builder, self._memory = program, delegates, builder, memory
+        self._program = program
+        self._delegates = delegates
+        self._builder = builder
+        self._memory = memory
         #: Of the loop whose body this is.
         self._iterations = iterations
 
@@ -99,7 +102,8 @@ class Tracer:
 
     def _call_kernel(self, instruction: KernelCall) -> None:
         """Arguments are the operator's own, then its out tensors, then the slot of its return value."""
-        name, arguments = instruction.operator, instruction.arguments
+        name = instruction.operator
+        arguments = instruction.arguments
         operator = aten.OPERATORS.get(name)
         if not operator or len(arguments) <= operator.arity:
             raise ModelError(f"corrupt file: {name} is called with {len(arguments)} arguments")
@@ -149,7 +153,8 @@ class Tracer:
         flags = self._builder.convert(self.tensor(branch.condition), ElementType.BOOL)
         condition = self._builder.add(ops.Reduce(ops.Reduction.MIN, tuple(range(flags.rank))), flags)
         targets = list(dict.fromkeys(move.target for arm in branch.arms for move in arm if isinstance(move, Move)))
-        tracers, bodies = [self._nested(None), self._nested(None)], []
+        tracers = [self._nested(None), self._nested(None)]
+        bodies = []
         for tracer, arm in zip(tracers, branch.arms, strict=True):
             # Results are taken where they are moved from: a target's planned memory may hold another result still.
             tracer.run([block for block in arm if not isinstance(block, Move)])
@@ -159,14 +164,16 @@ class Tracer:
 
     def _loop(self, loop: Loop) -> None:
         """Carries the counter, the tensors that the body copies into, and those that it stacks rows in."""
-        builder, count = self._builder, self.tensor(loop.limit)
+        builder = self._builder
+        count = self.tensor(loop.limit)
         iterations: Size = int(count.value) if count.is_constant else count
         start = {loop.counter: self.tensor(loop.counter)}
         shapes = {loop.counter: start[loop.counter].shape}
         for block in loop.body:
             match block:
                 case KernelCall("aten::copy_", (target, *_)):
-                    start[target], shapes[target] = self.tensor(target), self._program.tensor(target).shape
+                    start[target] = self.tensor(target)
+                    shapes[target] = self._program.tensor(target).shape
                 case KernelCall(operator, (stack, row, _)) if operator == _STORE_ROW:
                     declared = self._program.tensor(row)
                     zero = scalar(0, declared.dtype)

@@ -32,10 +32,8 @@ def parse_header(payload: bytes | memoryview) -> Header | None:
     magic, graph_start, graph_size, constants_start, constants_size = _LAYOUT.unpack_from(payload)
     if magic != _MAGIC:
         return None
-    graph, constants = (
-        slice(graph_start, graph_start + graph_size),
-        slice(constants_start, constants_start + constants_size),
-    )
+    graph = slice(graph_start, graph_start + graph_size)
+    constants = slice(constants_start, constants_start + constants_size)
     if graph_size < _SMALLEST_FLATBUFFER:
         raise CorruptHeaderError(f"corrupt XNNPACK header: a graph of {graph_size} bytes")
     for name, part in (("graph", graph), ("constants", constants)):

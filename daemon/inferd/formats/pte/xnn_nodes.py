@@ -26,7 +26,9 @@ class NodeReader:
     def __init__(
         self, builder: GraphBuilder, node: Table, values: Mapping[int, XnnValue], tensors: dict[int, Tensor]
     ) -> None:
-        self.builder, self._values, self._tensors = builder, values, tensors
+        self.builder = builder
+        self._values = values
+        self._tensors = tensors
         self.kind, self.table = node.union(0, "an XNNPACK node")
         bounds = node.table(3)
         self.bounds = (bounds.real(0), bounds.real(1)) if bounds else ops.UNBOUNDED
@@ -125,10 +127,8 @@ def _matmul(node: NodeReader) -> None:
 
 
 def _convolution(node: NodeReader, is_depthwise: bool = False, is_transposed: bool = False) -> None:
-    window, groups = (
-        node.window(node.flags(19, _SAME_PADDING | _FLOAT32_WEIGHTS | _FLOAT32_BIAS)),
-        node.table.integer(12),
-    )
+    window = node.window(node.flags(19, _SAME_PADDING | _FLOAT32_WEIGHTS | _FLOAT32_BIAS))
+    groups = node.table.integer(12)
     weights = node.builder.transpose(node.input(16), (3, 1, 2, 0)) if is_depthwise else node.input(16)
     require(weights.shape[1:3] == node.pair(4), f"weights of {weights} are given a kernel of {node.pair(4)}")
     op = ops.ConvTranspose(window, groups, node.pair(13)) if is_transposed else ops.Conv(window, groups)
@@ -143,7 +143,8 @@ def _pool(kind: type[ops.Pool], node: NodeReader) -> None:
 
 
 def _global_average_pool(node: NodeReader) -> None:
-    x, keep_dims = node.input(0), bool(node.flags(2, _KEEP_DIMS))
+    x = node.input(0)
+    keep_dims = bool(node.flags(2, _KEEP_DIMS))
     mean = ops.Reduce(ops.Reduction.MEAN, (x.rank - 3, x.rank - 2), keep_dims)
     if node.bounds == ops.UNBOUNDED:
         node.emit(1, mean, x)
@@ -155,7 +156,9 @@ def _arg_max_pool(node: NodeReader) -> None:
     """Windows do not overlap, and an index counts down the columns of its window."""
     if node.flags(9, _SAME_PADDING | _KEEP_DIMS) & _SAME_PADDING or any(map(node.table.integer, range(4))):
         raise UnsupportedError("XNNPACK ArgMaxPooling2d with padding")
-    builder, x, kernel = node.builder, node.input(6), node.pair(4)
+    builder = node.builder
+    x = node.input(6)
+    kernel = node.pair(4)
     values = builder.add(ops.MaxPool(kernel, ops.Window(strides=kernel)), x)
     batch, rows, columns, channels = builder.sizes(values)
     x = builder.slice(x, 1, 0, builder.product([rows, kernel[0]]))
@@ -189,7 +192,9 @@ def _pad(node: NodeReader) -> None:
 
 
 def _slice(node: NodeReader) -> None:
-    builder, starts, sizes = node.builder, node.table.integers(1, "I"), node.table.integers(2, "I")
+    builder = node.builder
+    starts = node.table.integers(1, "I")
+    sizes = node.table.integers(2, "I")
     require(len(starts) == len(sizes), "a slice has offsets and sizes of different ranks")
     stops = builder.pack([start + size for start, size in zip(starts, sizes, strict=True)])
     op = ops.Slice(tuple(range(len(sizes))), (1,) * len(sizes))

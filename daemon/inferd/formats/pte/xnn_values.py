@@ -27,9 +27,14 @@ _DATATYPES = {
     12: ElementType.INT32,
     14: ElementType.BFLOAT16,
 }
-_PLAIN, _QUANTIZED = 1, 2
-_PER_CHANNEL, _PER_TENSOR, _DYNAMIC, _PER_GROUP = 1, 2, 3, 4
-_INPUT, _OUTPUT = 1, 2
+_PLAIN = 1
+_QUANTIZED = 2
+_PER_CHANNEL = 1
+_PER_TENSOR = 2
+_DYNAMIC = 3
+_PER_GROUP = 4
+_INPUT = 1
+_OUTPUT = 2
 _NIBBLE_ZERO = 8
 #: The runtime rounds old float32 group scales to bfloat16 by this factor and a truncation.
 _BFLOAT16_ROUNDING = np.float32(1.00389105)
@@ -59,7 +64,8 @@ class XnnValue:
 class ValueReader:
     def __init__(self, graph: Table, payload_constants: memoryview | None, shared: Constants) -> None:
         """`payload_constants` is None for a payload with no header, whose constants are inside the graph."""
-        self._region, self._shared = payload_constants, shared
+        self._region = payload_constants
+        self._shared = shared
         self._entries = graph.tables(6 if payload_constants is None else 8)
 
     def read(self, entry: Table) -> XnnValue:
@@ -70,7 +76,9 @@ class ValueReader:
         tensor = _tensor_of(kind, table)
         if (dtype := _DATATYPES.get(tensor.integer(0, "h"))) is None:
             raise UnsupportedError(f"XNNPACK datatype {tensor.integer(0, 'h')}")
-        dims, flags, data_index = checked_sizes(tensor.integers(2, "I")), tensor.integer(5), tensor.integer(3)
+        dims = checked_sizes(tensor.integers(2, "I"))
+        flags = tensor.integer(5)
+        data_index = tensor.integer(3)
         if flags & ~(_INPUT | _OUTPUT):
             raise UnsupportedError(f"XNNPACK value flags {flags:#x}")
         quantization = self._quantization(scheme, parameters, dtype, dims)
@@ -110,12 +118,14 @@ class ValueReader:
         if scheme == _PER_TENSOR:
             return Quantization.of(table.real(0), table.integer(1, "i"))
         if scheme == _PER_CHANNEL:
-            axis, index = table.integer(1, "i"), table.integer(2)
+            axis = table.integer(1, "i")
+            index = table.integer(2)
             scales = self._array(index, ElementType.FLOAT32, (table.integer(3),)) if index else table.array(0, "f")
             return Quantization.of(scales, zero_point, axis)
         if scheme != _PER_GROUP:
             raise UnsupportedError(f"XNNPACK quantisation kind {scheme}")
-        group, index = table.integer(2, "i"), table.integer(4)
+        group = table.integer(2, "i")
+        index = table.integer(4)
         if len(dims) != 2 or group <= 0 or dims[1] % group:
             raise ModelError(f"corrupt file: weights of {list(dims)} have groups of {group}")
         shape = (dims[0], dims[1] // group)
@@ -149,7 +159,8 @@ def _decode(data: memoryview, dtype: ElementType, dims: tuple[int, ...]) -> Arra
     if dtype is not ElementType.UINT4:
         return array_from(data, dtype, dims)
     # Two to a byte, the even index in the low half, and each row padded to whole bytes.
-    rows, columns = math.prod(dims[:-1]), dims[-1] if dims else 1
+    rows = math.prod(dims[:-1])
+    columns = dims[-1] if dims else 1
     pairs = array_from(data, ElementType.UINT8, (rows, (columns + 1) // 2))
     nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(rows, 2 * pairs.shape[1])[:, :columns]
     return nibbles.reshape(dims).astype(dtype.numpy)

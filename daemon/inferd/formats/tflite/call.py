@@ -92,7 +92,8 @@ class Call:
 
     def copied(self, position: int) -> Tensor:
         """For kernels that pick among stored elements: the input's own, under the output's quantisation."""
-        x, quantization = self.input(position), self.encoding.quantization
+        x = self.input(position)
+        quantization = self.encoding.quantization
         require(x.dtype is self.encoding.dtype, f"it cannot copy {x} into a tensor of {self.encoding}")
         if quantization and not quantization.is_per_tensor:
             return self.stored(position)
@@ -124,7 +125,8 @@ class Call:
 
     def clamped(self, x: Expr) -> Tensor:
         """The fused activation, for a result that no single operation gives."""
-        (low, high), is_real = self.activation, x.tensor.real_type.is_float
+        low, high = self.activation
+        is_real = x.tensor.real_type.is_float
         if (low, high) == ops.UNBOUNDED:
             return x.tensor
         if is_real:

@@ -41,11 +41,13 @@ _SECOND_VERSIONS = ("Landmarks2TransformMatrix", "TransformLandmarks", "Transfor
 def operator_name(code: Table) -> str:
     """As the table of lowerings and messages have it. An unknown version is in the name, so that nothing lowers it."""
     # Old files set only the first field, and new ones cap it at 127.
-    number, version = max(code.integer(0, "b"), code.integer(3, "i")), code.integer(2, "i", 1)
+    number = max(code.integer(0, "b"), code.integer(3, "i"))
+    version = code.integer(2, "i", 1)
     if not 0 <= number < len(BUILTINS):
         return f"with code {number}"
     if (name := BUILTINS[number]) == "CUSTOM":
-        name, is_known = f"{code.string(1)} (custom)", version == (2 if code.string(1) in _SECOND_VERSIONS else 1)
+        name = f"{code.string(1)} (custom)"
+        is_known = version == (2 if code.string(1) in _SECOND_VERSIONS else 1)
     else:
         is_known = 1 <= version <= _LATEST[name]
     return name if is_known else f"{name} in version {version}"

@@ -31,7 +31,8 @@ class Metadata:
     """The `TFLITE_METADATA` of a program, and the files in the archive that follows it."""
 
     def __init__(self, program: Program) -> None:
-        self._content, self._program = program.content, program
+        self._content = program.content
+        self._program = program
         self._subgraphs: list[Table] = []
         self._bytes_left = _MAX_LABEL_BYTES
         with suppress(ModelError):
@@ -56,10 +57,8 @@ class Metadata:
     def _as_in_schema(self, signature: Signature, subgraph: int) -> Signature:
         with suppress(ModelError):
             table = item(self._subgraphs, subgraph, "subgraph")
-            inputs, outputs = (
-                self._ports(signature.inputs, table.tables(2)),
-                self._ports(signature.outputs, table.tables(3)),
-            )
+            inputs = self._ports(signature.inputs, table.tables(2))
+            outputs = self._ports(signature.outputs, table.tables(3))
             return replace(signature, inputs=inputs, outputs=outputs)
         return signature
 

@@ -27,8 +27,12 @@ _CALLEES = {
 
 class Operator:
     def __init__(self, name: str, table: Table, file: memoryview) -> None:
-        self.name, self._table, self._file = name, table, file
-        self.inputs, self.outputs, self.intermediates = table.integers(1), table.integers(2), table.integers(8)
+        self.name = name
+        self._table = table
+        self._file = file
+        self.inputs = table.integers(1)
+        self.outputs = table.integers(2)
+        self.intermediates = table.integers(8)
         self.options = Options(name, table)
         self.callees = tuple(self.options[field] for field in _CALLEES.get(name, ()))
         if name == "STABLEHLO_CASE":
@@ -50,7 +54,8 @@ class Subgraph:
 
 class Program:
     def __init__(self, content: bytes) -> None:
-        self.content, self._file = content, memoryview(content)
+        self.content = content
+        self._file = memoryview(content)
         self.root = Table.root(self._file, [b"TFL3"], "a TFLite model")
         if self.root.integer(0) != _SCHEMA_VERSION:
             raise UnsupportedError(f"TFLite schema version {self.root.integer(0)}")

@@ -45,7 +45,8 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
 
 def _initialize(context: Context, evaluate: Evaluator) -> None:
     """Runs now what CALL_ONCE would run in the first call. The values that it assigns are the initial state."""
-    variables, subgraphs = context.variables, context.program.subgraphs.values()
+    variables = context.variables
+    subgraphs = context.program.subgraphs.values()
     calls = (operator for subgraph in subgraphs for operator in subgraph.operators if operator.name == "CALL_ONCE")
     for index in dict.fromkeys(operator.callees[0] for operator in calls):
         state = State(variables.start_of)
@@ -59,7 +60,8 @@ class _MethodReader:
     """A variable that no method writes is a constant. The others are state, which all methods share."""
 
     def __init__(self, context: Context, evaluate: Evaluator, mutable: set[str]) -> None:
-        self._context, self._evaluate = context, evaluate
+        self._context = context
+        self._evaluate = evaluate
         #: A method that gives a variable another shape frees those dimensions here, and all must be read again.
         self.state_shapes = {name: start.shape for name, start in context.variables.initial.items() if name in mutable}
 
@@ -77,7 +79,8 @@ class _MethodReader:
         for index in (*subgraph.inputs, *subgraph.outputs):
             if (type_name := subgraph.tensors[index].type_name) in _NOT_ON_THE_WIRE:
                 raise UnsupportedError(f"input or output of type {type_name}")
-        builder, state = GraphBuilder(self._evaluate), State(variable)
+        builder = GraphBuilder(self._evaluate)
+        state = State(variable)
         taken = _names(subgraph, subgraph.inputs, signature.tables(0) if signature else [], "input")
         declared = (subgraph.tensors[index].tensor for index in subgraph.inputs)
         inputs = [Tensor(x.dtype, x.shape, x.quantization, name=name) for x, name in zip(declared, taken, strict=True)]

@@ -26,7 +26,9 @@ class Context:
     """What all the scopes of one model share."""
 
     def __init__(self, program: Program, lower: Lower) -> None:
-        self.program, self.variables, self.lower = program, Variables(program), lower
+        self.program = program
+        self.variables = Variables(program)
+        self.lower = lower
         size = sum(map(_size, program.subgraphs.values()))
         self._limit = self._left = min(_MAX_USES * size, 4 * MAX_NODES)
 
@@ -71,7 +73,8 @@ class Scope:
     """The values of a subgraph's tensors during one call of it."""
 
     def __init__(self, caller: Caller, subgraph: Subgraph) -> None:
-        self.caller, self.subgraph = caller, subgraph
+        self.caller = caller
+        self.subgraph = subgraph
         self._variables = caller.context.variables.tensors[subgraph.index]
         self._values: dict[int, Value] = {}
         #: For each tensor that an operator gave: that operator, and what it read.
@@ -91,7 +94,8 @@ class Scope:
                 # Outputs past the results are scratch space, which nothing may read.
                 for index, result in zip(operator.outputs, results, strict=False):
                     if index != ABSENT:
-                        self[index], self.writers[index] = result, (operator, operands)
+                        self[index] = result
+                        self.writers[index] = (operator, operands)
         return [self[index] for index in self.subgraph.outputs]
 
     def __getitem__(self, index: int) -> Value:

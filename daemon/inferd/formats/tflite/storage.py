@@ -7,8 +7,12 @@ from inferd.formats.tflite.program import Program
 # These are the slots of a model's, a subgraph's, a tensor's and a quantisation's fields.
 _SUBGRAPHS = 2
 _TENSORS = 0
-_SHAPE, _TYPE, _BUFFER, _QUANTIZATION = 0, 1, 2, 4
-_SCALES, _ZERO_POINTS = 2, 3
+_SHAPE = 0
+_TYPE = 1
+_BUFFER = 2
+_QUANTIZATION = 4
+_SCALES = 2
+_ZERO_POINTS = 3
 
 _FLOAT32 = 0
 

@@ -59,7 +59,8 @@ class Declarations:
     """Each is read when it is first used, so that a tensor that nothing reads cannot refuse a model."""
 
     def __init__(self, tables: list[Table], buffer: Callable[[int], memoryview]) -> None:
-        self._tables, self._buffer = tables, buffer
+        self._tables = tables
+        self._buffer = buffer
         self._read: dict[int, Declared] = {}
 
     def __getitem__(self, index: int) -> Declared:
@@ -75,7 +76,8 @@ class Declarations:
         return bool(item(self._tables, index, "tensor").integer(5, "B"))
 
     def _declared(self, table: Table) -> Declared:
-        name, tensor = _type_name(table), self._plain(table)
+        name = _type_name(table)
+        tensor = self._plain(table)
         sizes = tensor.fixed_shape
         quantization = self._quantization(table.table(4), sizes) if tensor.dtype.is_integer else None
         if name == "int16" and not quantization and len(_scales(table)) and self._is_16x8:
@@ -104,7 +106,8 @@ class Declarations:
         sizes = checked_sizes(table.integers(0) + (2,) * name.startswith("complex"))
         data = self._buffer(table.integer(2))
         if sparsity := table.table(6):
-            positions, dense = stored_positions(sparsity, sizes), np.zeros(sizes, dtype.numpy)
+            positions = stored_positions(sparsity, sizes)
+            dense = np.zeros(sizes, dtype.numpy)
             dense.reshape(-1)[positions] = _elements(data, name, dtype, len(positions))
             return Tensor.constant(dense)
         if data or 0 in sizes:
@@ -141,7 +144,8 @@ class Declarations:
                 raise ModelError("corrupt file: a tensor lacks the scales or zero points of its blocks")
             return values.reshape(*sizes[:-1], sizes[-1] // block)
 
-        scales, zero_points = per_block(table.integer(0, "i")), table.integer(1, "i")
+        scales = per_block(table.integer(0, "i"))
+        zero_points = table.integer(1, "i")
         zero_point = 0 if zero_points == -1 else per_block(zero_points)
         with np.errstate(all="ignore"):
             return Quantization.of(_usable(scales.astype(np.float32)), zero_point, len(sizes) - 1, block)

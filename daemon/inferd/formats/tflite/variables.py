@@ -47,7 +47,8 @@ class Variables:
 
     def _find_tensors(self, subgraph: Subgraph) -> dict[int, str]:
         """One that is marked as a variable is state only if it is read before anything is written to it."""
-        seen, names = {ABSENT, *subgraph.inputs}, {}
+        seen = {ABSENT, *subgraph.inputs}
+        names = {}
         starts: dict[int, Tensor] = {}
         for operator in subgraph.operators:
             if start := _dequantized_start(subgraph, operator):

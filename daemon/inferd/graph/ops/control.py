@@ -75,7 +75,8 @@ class Loop(ControlFlow, frozen=True):
     def _infer_turns(self, inputs: Sequence[Tensor], bodies: Sequence[Graph], turns: Dim) -> tuple[Tensor, ...]:
         require(len(bodies) == 1 and 0 <= self.carried <= len(inputs), "it needs one body, and what that carries")
         (body,) = bodies
-        carried, rows = body.inputs[: self.carried], body.outputs[self.carried :]
+        carried = body.inputs[: self.carried]
+        rows = body.outputs[self.carried :]
         _require_fit(inputs, body.inputs, "the inputs of a loop")
         _require_fit(body.outputs[: self.carried], carried, "the results of a loop")
         return (*(x.with_shape(x.shape) for x in carried), *(x.with_shape((turns, *x.shape)) for x in rows))
@@ -101,7 +102,9 @@ class While(Loop, frozen=True):
         return self._infer_turns(operands, bodies, None)
 
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
-        carried, fixed, turns = operands[: self.carried], operands[self.carried :], []
+        carried = operands[: self.carried]
+        fixed = operands[self.carried :]
+        turns = []
         while carried[0]:
             results = [*map(np.array, bodies[0]([*carried, *fixed]))]
             carried = results[: self.carried]
@@ -124,7 +127,8 @@ class Scan(Loop, frozen=True):
 
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
         end = self.first_captured
-        sequences, turns = operands[self.carried : end], None
+        sequences = operands[self.carried : end]
+        turns = None
         require(0 < self.scanned == len(sequences) and all(x.rank for x in sequences), "it needs a sequence to scan")
         for sequence in sequences:
             turns = same_dim(turns, sequence.shape[0], "the lengths of the sequences")
@@ -133,7 +137,10 @@ class Scan(Loop, frozen=True):
 
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
         end = self.first_captured
-        carried, sequences, fixed, turns = operands[: self.carried], operands[self.carried : end], operands[end:], []
+        carried = operands[: self.carried]
+        sequences = operands[self.carried : end]
+        fixed = operands[end:]
+        turns = []
         require(len({len(sequence) for sequence in sequences}) == 1, "the sequences of a scan differ in length")
         for turn in range(len(sequences[0])):
             results = [*map(np.array, bodies[0]([*carried, *(x[turn, ...] for x in sequences), *fixed]))]

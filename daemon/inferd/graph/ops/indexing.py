@@ -32,7 +32,8 @@ class Gather(Indexed, frozen=True):
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
         check_axes([self.axis], x.rank)
         require_indices(indices)
-        positions, known = indices.integers(), None
+        positions = indices.integers()
+        known = None
         if x.known and x.rank == 1 and positions:
             valid = self.valid_indices(len(x.known))
             known = tuple(x.known[at] if at is not None and at in valid else None for at in positions)

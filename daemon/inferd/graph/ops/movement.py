@@ -60,8 +60,10 @@ class Reshape(Movement, frozen=True):
 
     def infer(self, x: Tensor, shape: Tensor) -> Tensor:
         sizes = sizes_in(shape, "shape")
-        total, given = element_count(x.shape), element_count([size for size in sizes if size != -1])
-        fits, inferred = sizes.count(-1) <= 1 and all(size is None or size >= -1 for size in sizes), None
+        total = element_count(x.shape)
+        given = element_count([size for size in sizes if size != -1])
+        fits = sizes.count(-1) <= 1 and all(size is None or size >= -1 for size in sizes)
+        inferred = None
         if fits and total is not None and given is not None:
             fits = given > 0 and total % given == 0 if -1 in sizes else total == given
             inferred = given and total // given
@@ -118,7 +120,8 @@ class Slice(Movement, frozen=True):
         check_axes(self.axes, x.rank)
         require(len(self.steps) == len(self.axes) and 0 not in self.steps, "each axis needs a step that is not 0")
         bounds = sizes_in(starts, "start", len(self.axes)), sizes_in(stops, "stop", len(self.axes))
-        shape, known = list(x.shape), None
+        shape = list(x.shape)
+        known = None
         for axis, start, stop, step in zip(self.axes, *bounds, self.steps, strict=True):
             size = shape[axis]
             if size is None or start is None or stop is None:

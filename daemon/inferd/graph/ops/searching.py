@@ -38,7 +38,8 @@ class TopK(Operation, frozen=True):
 
     def infer(self, x: Tensor, count: Tensor) -> Tensor:
         check_axes([self.axis], x.rank)
-        (wanted,), size = sizes_in(count, "count", 1), x.shape[self.axis]
+        (wanted,) = sizes_in(count, "count", 1)
+        size = x.shape[self.axis]
         require(wanted is None or size is None or wanted <= size, f"it cannot take {wanted} of {size} elements")
         return Tensor(ElementType.INT64, (*x.shape[: self.axis], wanted, *x.shape[self.axis + 1 :]))
 

@@ -58,7 +58,9 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
         return slack // self.strides[axis] + 1
 
     def _pads(self, axis: int, size: int, kernel: int) -> Pair:
-        (before, after), stride, extent = self.padding[axis], self.strides[axis], self.extent(axis, kernel)
+        before, after = self.padding[axis]
+        stride = self.strides[axis]
+        extent = self.extent(axis, kernel)
         if self.fit is Fit.FLOOR:
             overhang = extent - (before + size + after)
             return before, after + (overhang if self.may_overhang and 0 < overhang < stride else 0)

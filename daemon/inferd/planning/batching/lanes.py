@@ -10,7 +10,8 @@ Lanes = Sequence[int | None]
 
 def lanes_of(node: Node) -> list[Lanes]:
     """Those of the first operands. Later operands have none, and neither has an operation that is not listed here."""
-    x, rank = node.inputs[0], node.outputs[0].rank
+    x = node.inputs[0]
+    rank = node.outputs[0].rank
     match op := node.op:
         case ops.Convert() | ops.Reinterpret() | ops.Unary() | ops.Clamp() | ops.Binary() | ops.Compare() | ops.Where():
             return _aligned(node.inputs, rank)

@@ -38,7 +38,8 @@ class _Value(NamedTuple):
 
 
 def prove_batching(method: Method) -> Batching:
-    signature, graph = method.signature, method.graph
+    signature = method.signature
+    graph = method.graph
     if signature.state:
         return Batching(obstacle="it has state")
     if not graph.inputs or any(x.shape[:1] != (None,) for x in graph.inputs):
@@ -127,7 +128,8 @@ def _branch(scope: Scope, node: Node, condition: _Value, *captured: _Value) -> l
 def _loop(scope: Scope, op: ops.While | ops.Scan, body: Graph, operands: Sequence[_Value]) -> list[_Value]:
     """By induction: a turn must leave the rows of each carried value where it found them."""
     carried = [*map(_on_any_turn, operands[: op.carried])]
-    sequences, captured = operands[op.carried : op.first_captured], operands[op.first_captured :]
+    sequences = operands[op.carried : op.first_captured]
+    captured = operands[op.first_captured :]
     if isinstance(op, ops.While):
         _require_shared(carried[0])
     results = _walk(body, scope.row_count, [*carried, *map(_one_step, sequences), *captured])

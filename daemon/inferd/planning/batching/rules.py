@@ -81,7 +81,8 @@ def _add_shape(scope: Scope, node: Node) -> None:
 
 def _along_lanes(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows:
     """The rows of all operands must run along one axis of the result, where the other operands must not vary."""
-    lanes, found = lanes_of(node), set[tuple[Rows, SymInt]]()
+    lanes = lanes_of(node)
+    found = set[tuple[Rows, SymInt]]()
     for position, (x, role) in enumerate(zip(node.inputs, roles, strict=True)):
         if isinstance(role, Rows):
             if position >= len(lanes) or (axis := lanes[position][role.axis]) is None:
@@ -200,7 +201,8 @@ def _shape_of_one_row(scope: Scope, node: Node, count: SymInt) -> tuple[int, lis
 def _with_row_numbers(scope: Scope, node: Node, roles: Sequence[Role]) -> Role:
     """Exporters spell `x[i, indices[i]]` with `range(rows)` as a column of the positions."""
     numbered = [(position, role) for position, role in enumerate(roles) if isinstance(role, RowNumbers)]
-    (position, numbers), op = numbered[0], node.op
+    position, numbers = numbered[0]
+    op = node.op
     plain = [role.rows if isinstance(role, RowNumbers) else role for role in roles]
     if len(numbered) > 1:
         raise NotProvedError(USES_ROW_NUMBERS)

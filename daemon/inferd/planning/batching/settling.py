@@ -39,7 +39,8 @@ def body_of_settling_loop(graph: Graph, node: Node, with_rows: Collection[int]) 
 
 def _split_condition(body: Graph) -> tuple[Tensor, Tensor] | None:
     """Gives `is_open` and the further condition."""
-    first, second = body.outputs[0], Tensor.constant(True)
+    first = body.outputs[0]
+    second = Tensor.constant(True)
     if (last := body.producers.get(first)) and last.op == ops.Binary(ops.BinaryFunction.AND):
         first, second = last.inputs
     for term, further in ((first, second), (second, first)):
@@ -50,7 +51,8 @@ def _split_condition(body: Graph) -> tuple[Tensor, Tensor] | None:
 
 def _is_kept_unless(body: Graph, position: int, is_open: Tensor) -> bool:
     """With more than one free size, a broadcast could change the shape of a row that keeps its values."""
-    old, node = body.inputs[position], body.producers.get(body.outputs[position])
+    old = body.inputs[position]
+    node = body.producers.get(body.outputs[position])
     if not (node and isinstance(node.op, ops.Where)):
         return False
     return node.inputs[0] is is_open and node.inputs[2] is old and old.shape.count(None) == 1

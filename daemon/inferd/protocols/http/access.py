@@ -62,7 +62,8 @@ class Gate:
                     401, "send the token from server.token_file as 'Authorization: Bearer TOKEN'", _CHALLENGE
                 )
             return
-        host, origin = head.headers.get("host", "").lower(), head.headers.get("origin")
+        host = head.headers.get("host", "").lower()
+        origin = head.headers.get("origin")
         remedy = "add it to server.allowed_hosts, or set server.token_file and send the token"
         # A page whose own name has been pointed at this machine would count as of the same origin.
         if host and not (

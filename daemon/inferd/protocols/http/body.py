@@ -31,7 +31,8 @@ class Body:
     async def take_joined(self, size: int) -> bytes | bytearray:
         if len(chunks := self.take(size)) == 1:
             return bytes(chunks[0])
-        joined, pace = bytearray(), Pace()
+        joined = bytearray()
+        pace = Pace()
         for chunk in in_slices(chunks):
             joined += chunk
             await pace.keep()

@@ -45,7 +45,9 @@ class Call:
         self, service: Service, request: Request, name: str, version: str | None, hold: Hold | None = None
     ) -> None:
         """With a `hold`, the body has been read already."""
-        self._service, self._address, self._arrived = service, (name, version), monotonic()
+        self._service = service
+        self._address = (name, version)
+        self._arrived = monotonic()
         self._find()
         self.hold = hold or Hold(request, service.held, self.model.name, self.model.settings.priority < NORMAL_PRIORITY)
 
@@ -53,7 +55,8 @@ class Call:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        series, now = self._service.series_of(self.model), monotonic()
+        series = self._service.series_of(self.model)
+        now = monotonic()
         if error is None:
             series.add_success(self._inference, self._rows, now, now - self._arrived)
         else:
@@ -76,7 +79,9 @@ class Call:
 
     async def infer(self, inputs: Sequence[ChunkedTensor], wishes: jobs.RequestOptions) -> jobs.Inference | None:
         """None if a version with another signature has taken over, for which the inputs must be made anew."""
-        service, interface, signature = self._service, self.interface, self.signature
+        service = self._service
+        interface = self.interface
+        signature = self.signature
         if self._changes != service.catalog.changes:
             self._find()
         while self.interface is interface or (self.interface, self.signature) == (interface, signature):
@@ -98,6 +103,7 @@ class Call:
 
     def _find(self) -> None:
         catalog = self._service.catalog
-        (self.model, self.method), self._changes = catalog.find(*self._address), catalog.changes
+        self.model, self.method = catalog.find(*self._address)
+        self._changes = catalog.changes
         self.signature = self.model.description.methods[self.method]
         self.interface, self.labels = self.model.interfaces[self.method], self.model.side_files.labels

@@ -84,7 +84,8 @@ class InferRequest(msgspec.Struct, frozen=True):
     decoded_bytes: int = 0
 
 
-_NO_PARAMETERS, _NO_OPTIONS = RequestParameters(), RequestOptions()
+_NO_PARAMETERS = RequestParameters()
+_NO_OPTIONS = RequestOptions()
 _decode_plainly = msgspec.json.Decoder(RequestBody).decode
 
 
@@ -107,7 +108,8 @@ async def decode_request(
         body = _decode_plainly(text)
     except (msgspec.DecodeError, ValueError):
         body = _typed(parse_leniently(text))
-    parameters, binary_bytes = body.parameters or _NO_PARAMETERS, len(content)
+    parameters = body.parameters or _NO_PARAMETERS
+    binary_bytes = len(content)
     inputs = await _inputs(body.inputs, lifted, content, signature.inputs, regions)
     return InferRequest(
         body.id,
@@ -178,7 +180,8 @@ async def _inputs(
 ) -> list[ChunkedTensor]:
     arrays: dict[int, ChunkedTensor] = {}
     for tensor, position in zip(tensors, _positions(tensors, ports, "input"), strict=True):
-        port, size = ports[position], tensor.parameters.binary_data_size if tensor.parameters else None
+        port = ports[position]
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
         if tensor.datatype != (datatype := DATATYPES.encode(port.dtype)):
             raise BadRequestError(f"input '{port.name}': expected datatype {datatype}, got {tensor.datatype}")
         port.check_shape(tensor.shape)

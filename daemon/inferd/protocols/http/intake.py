@@ -19,7 +19,11 @@ class Hold:
     __slots__ = ("_held", "_is_urgent", "_model", "_request", "_size")
 
     def __init__(self, request: Request, held: HeldBytes, model: str, is_urgent: bool) -> None:
-        self._request, self._held, self._model, self._is_urgent, self._size = request, held, model, is_urgent, 0
+        self._request = request
+        self._held = held
+        self._model = model
+        self._is_urgent = is_urgent
+        self._size = 0
         request.on_end = self._release
 
     def grow(self, size: int) -> None:
@@ -34,7 +38,8 @@ class Hold:
 
     async def read(self, limit: int) -> list[Bytes]:
         """Inflated. A length that is announced is checked at once, but only what has arrived is counted."""
-        request, chunks = self._request, list[Bytes]()
+        request = self._request
+        chunks = list[Bytes]()
         encoding = request.head.headers.get("content-encoding", "identity").lower()
         _check_size(announced := request.head.length or 0, limit)
         if request.is_complete and announced and encoding == "identity":
@@ -43,7 +48,9 @@ class Hold:
         if encoding not in _ENCODINGS:
             raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
         self._held.check(self._model, self._is_urgent, announced)
-        inflater, pace, received = None if encoding == "identity" else _Inflater(), Pace(), 0
+        inflater = None if encoding == "identity" else _Inflater()
+        pace = Pace()
+        received = 0
         while arrived := await request.read_some():
             _check_size(received := received + sum(map(len, arrived)), limit)
             for chunk in inflater.inflate(arrived) if inflater else arrived:

@@ -20,7 +20,8 @@ from inferd.pacing import Pace
 from inferd.protocols.http.json_text import parse_leniently
 from inferd.protocols.http.tensors import DATATYPES
 
-_SLICE_BYTES, _SLICE_ELEMENTS = 2**15, 2**12
+_SLICE_BYTES = 2**15
+_SLICE_ELEMENTS = 2**12
 #: In the standard sizes of `struct`, which checks every range.
 _CODES = {kind: kind.numpy.char.replace("l", "q").replace("L", "Q") for kind in ELEMENT_TYPES}
 _COMMA = re.compile(b",")
@@ -41,7 +42,9 @@ def from_values(port: Port, data: object, shape: tuple[int, ...]) -> ChunkedTens
 
 async def from_text(port: Port, text: memoryview, shape: tuple[int, ...]) -> ChunkedTensor:
     """The same for an array that has not been parsed. No list of all its elements is ever made."""
-    buffers, outline, pace = [], bytearray(), Pace()
+    buffers = []
+    outline = bytearray()
+    pace = Pace()
     for part in _between_commas(text[1:-1]):
         if b"[" in part or b"]" in part:
             outline += _outline(port, part, shape)
@@ -98,12 +101,15 @@ def _is_outline_of(shape: Sequence[int], outline: bytearray) -> bool:
 
 def _decoded(port: Port, elements: bytes) -> bytes:
     """The quick way takes only what is plainly right. The slow one has the last word, and says what is wrong."""
-    text, dtype = b"[%b]" % elements, port.dtype
+    text = b"[%b]" % elements
+    dtype = port.dtype
     values: list[Any]
     try:
-        values, pack = msgspec.json.decode(text, type=_LISTS[dtype]), _packed
+        values = msgspec.json.decode(text, type=_LISTS[dtype])
+        pack = _packed
     except msgspec.DecodeError:
-        values, pack = parse_leniently(text), _checked
+        values = parse_leniently(text)
+        pack = _checked
     if not values:
         raise BadRequestError(f"input '{port.name}': its data lacks a value")
     return pack(port, values)

@@ -46,13 +46,19 @@ def lift_data(text: Text) -> tuple[Text, dict[str, memoryview]]:
     """
     if len(text) < _MIN_LIFTED and text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
         return text, {}
-    kept, lifted, size, done, searched = [], dict[str, memoryview](), 0, 0, 0
+    kept = []
+    lifted = dict[str, memoryview]()
+    size = 0
+    done = 0
+    searched = 0
     while match := _DATA.search(text, searched, done + MAX_BYTES - size):
         start = searched = match.end()
         if (end := _end_of_numbers(text, start)) - start >= _MIN_LIFTED:
             lifted[name := f"\0{len(lifted)}"] = memoryview(text)[start:end]
             kept += [text[done:start], msgspec.json.encode(name)]
-            size, done, searched = size + start - done, end, end
+            size = size + start - done
+            done = end
+            searched = end
     _check_size(size + len(text) - done)
     _check_depth(rest := b"".join([*kept, text[done:]]))
     return rest, lifted

@@ -40,8 +40,10 @@ def max_batch_size(model: ServedModel, method: str, interface: Interface) -> int
 
 def configuration(name: str, model: ServedModel, method: str) -> dict[str, object]:
     """perf_analyzer takes the mere presence of a kind of batching for its use."""
-    interface, settings = model.interfaces[method], model.settings
-    signature, triton = interface.signature, interface.config
+    interface = model.interfaces[method]
+    settings = model.settings
+    signature = interface.signature
+    triton = interface.config
     rows = max_batch_size(model, method, interface)
 
     view = {
@@ -63,13 +65,15 @@ def configuration(name: str, model: ServedModel, method: str) -> dict[str, objec
 
 
 def _input_view(interface: Interface, position: int, rows: int) -> dict[str, object]:
-    port, reshape = interface.signature.inputs[position], interface.input_reshapes.get(position)
+    port = interface.signature.inputs[position]
+    reshape = interface.input_reshapes.get(position)
     layout = next((entry.format for entry in interface.config.inputs if entry.name == port.name), None)
     return _port_view(port, reshape.target if reshape else None, rows) | {"format": layout or "FORMAT_NONE"}
 
 
 def _output_view(interface: Interface, position: int, rows: int) -> dict[str, object]:
-    port, reshape = interface.signature.outputs[position], interface.output_reshapes.get(position)
+    port = interface.signature.outputs[position]
+    reshape = interface.output_reshapes.get(position)
     file = next((entry.label_filename for entry in interface.config.outputs if entry.name == port.name), None)
     return _port_view(port, reshape.source if reshape else None, rows) | {"label_filename": file or ""}
 

@@ -47,7 +47,8 @@ def _picture(**fields: _Schema) -> _Schema:
     return form | {f"image/{kind}": {"schema": _BYTES} for kind in ("jpeg", "png", "webp")}
 
 
-_ANY, _EMPTY = {"type": "object"}, _json(_object())
+_ANY = {"type": "object"}
+_EMPTY = _json(_object())
 _DATATYPE = {"enum": [*map(DATATYPES.encode, DATATYPES), "BYTES"]}
 _QUANTIZATION = _object(
     scale={"oneOf": [_NUMBER, _list(_NUMBER)]}, zero_point={"oneOf": [_WHOLE, _list(_WHOLE)]}, axis_=_WHOLE

@@ -42,7 +42,8 @@ class Window:
                 413, f"the tensor in region '{self.name}' is over {self.max_bytes} bytes (server.max_request_size)"
             )
         self._check(size)
-        chunks, pace = list[Bytes](), Pace()
+        chunks = list[Bytes]()
+        pace = Pace()
         for done in range(0, size, COPY_BYTES):
             chunks.append(os.pread(self.file.fileno(), min(COPY_BYTES, size - done), self.start + done))
             await pace.keep()
@@ -50,12 +51,14 @@ class Window:
 
     async def write(self, content: memoryview) -> None:
         self._check(len(content))
-        offset, pace = self.start, Pace()
+        offset = self.start
+        pace = Pace()
         for part in in_slices([content]):
             try:
                 while part:
                     written = os.pwrite(self.file.fileno(), part, offset)
-                    part, offset = part[written:], offset + written
+                    part = part[written:]
+                    offset = offset + written
             except OSError as error:
                 raise BadRequestError(f"cannot write to region '{self.name}': {error.strerror}") from None
             await pace.keep()
@@ -97,7 +100,8 @@ class Regions:
             raise BadRequestError(
                 f"cannot open the key {registration.key!r:.100}: {getattr(error, 'strerror', error)}"
             ) from None
-        status, end = os.fstat(file.fileno()), registration.offset + registration.byte_size
+        status = os.fstat(file.fileno())
+        end = registration.offset + registration.byte_size
         if not stat.S_ISREG(status.st_mode) or status.st_size < end:
             file.close()
             raise BadRequestError(f"region '{name}' ends at {end}, and its key has {status.st_size} bytes")

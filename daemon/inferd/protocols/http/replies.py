@@ -27,9 +27,11 @@ async def encode_reply(
     """The parts of the body and, if binary tensors follow its JSON, the length of that."""
     echo = {} if request.id is None else {"id": request.id}
     text: list[Bytes] = [_opened({"model_name": model, "model_version": str(version), **echo}), b',"outputs":[']
-    binary, pace = list[Bytes](), Pace()
+    binary = list[Bytes]()
+    pace = Pace()
     for number, wanted in enumerate(request.outputs):
-        port, array = ports[wanted.position], outputs[wanted.position]
+        port = ports[wanted.position]
+        array = outputs[wanted.position]
         if number:
             text.append(b",")
         if wanted.classes:
@@ -64,11 +66,10 @@ def best_classes(
     if len(rows) * (count := min(count, rows.shape[1])) > _MAX_CLASSES:
         raise BadRequestError(f"classification gives at most {_MAX_CLASSES} classes at once")
     # Several rows that are not declared a batch count as one, as in Triton.
-    classes, file = (
-        (array.shape[-1] if rows.shape[1] not in array.shape and array.ndim else rows.shape[1]),
-        files.get(port.name) or files.get(None),
-    )
-    labels, texts = file.fitted(classes) if file and count else () if port.labels_name_values else port.labels, []
+    classes = array.shape[-1] if rows.shape[1] not in array.shape and array.ndim else rows.shape[1]
+    file = files.get(port.name) or files.get(None)
+    labels = file.fitted(classes) if file and count else () if port.labels_name_values else port.labels
+    texts = []
     for row in rows if count else ():
         keys = -row.astype(np.float64)
         best = np.flatnonzero(~(keys > np.partition(keys, count - 1)[count - 1]))

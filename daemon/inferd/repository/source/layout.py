@@ -64,7 +64,8 @@ def scan_directory(root: Path, model_filename: Callable[[str], str | None]) -> S
 
 class _Scanner:
     def __init__(self, root: Path, model_filename: Callable[[str], str | None]) -> None:
-        self._root, self._model_filename = root, model_filename
+        self._root = root
+        self._model_filename = model_filename
         self._scan = Scan()
         self._claims: dict[tuple[str, int], list[Found]] = defaultdict(list)
         #: The folders that are not empty.
@@ -87,7 +88,8 @@ class _Scanner:
         return self._scan
 
     def _model_folder(self, folder: Path) -> None:
-        name, named = folder.name, self._model_filename(folder.name)
+        name = folder.name
+        named = self._model_filename(folder.name)
         files, subfolders = self._try_list(name, folder)
         if not named or files or os.path.lexists(folder / named):
             self._version_folder(name, 1, folder, files, named)

@@ -97,11 +97,13 @@ class DirectoryReader:
 
         A `config.pbtxt` that has gone stays in force for a while, unless a client has just asked for its model.
         """
-        self._used, self._being_written = set(), being_written
+        self._used = set()
+        self._being_written = being_written
         triton = dict(overrides)
         faults: dict[str, str] = {}
 
-        now, earlier_gaps = time.monotonic(), self._missing_until
+        now = time.monotonic()
+        earlier_gaps = self._missing_until
         self._missing_until = {}
 
         def model_filename(name: str) -> str | None:
@@ -161,7 +163,8 @@ class DirectoryReader:
         self, name: str, model: Found, config: Config, triton: TritonConfig, found: FoundSideFiles
     ) -> dict[str | None, Labels]:
         def read(path: Path, parse: _Parser = Labels.parse) -> Labels | None:
-            file, shown = self._checked(path, parse, model, found), self._shown(path)
+            file = self._checked(path, parse, model, found)
+            shown = self._shown(path)
             if file.stamp:
                 found.statuses[shown] = file.stamp
             return Labels(shown, problem=file.error) if file.error else file.value
@@ -213,7 +216,8 @@ class DirectoryReader:
         return file
 
     def _file(self, path: Path, parse: _Parser) -> _File:
-        now, known = stamp(path), self._files.get((path, parse))
+        now = stamp(path)
+        known = self._files.get((path, parse))
         if not known or (known.stamp != now and path not in self._being_written):
             known = self._files[path, parse] = self._read(path, now, parse) if now else _File(None)
         self._used.add((path, parse))

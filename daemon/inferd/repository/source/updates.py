@@ -27,7 +27,8 @@ class Update:
 
     def why_incomplete(self) -> str | None:
         """None if the graph and its weights are whole, or if their owner has touched them to say so."""
-        old, new = self.old, self.new
+        old = self.old
+        new = self.new
         changed = self._changed()
         is_another_choice = new.side_files.triton.model_filename != old.side_files.triton.model_filename
         if not changed or new.folder != old.folder or (is_another_choice and new.path != old.path):
@@ -55,7 +56,8 @@ class Update:
 
     def waits_for_side_files(self) -> bool:
         """Whether a model has come without its side files, or side files without their model."""
-        old, new = self.old, self.new
+        old = self.old
+        new = self.new
         if (new.path, new.sources, new.side_files) == (old.path, old.sources, old.side_files):
             return False
         if not self.has_model_come:
@@ -86,7 +88,8 @@ class Update:
         return [name for name, file in self.new.files.items() if has_changed(name, file)]
 
     def _may_be_cut_off(self, name: str) -> bool:
-        new, provenance = self.new.files[name], self.provenance[name]
+        new = self.new.files[name]
+        provenance = self.provenance[name]
         if new.checksums or provenance.looks_touched:
             return False
         earlier = [snapshot.files.get(name) for snapshot in (self.old, self.held) if snapshot]
@@ -98,7 +101,8 @@ class Update:
 
     def _was_delivered(self, name: str) -> bool:
         """Whether it has been copied, touched or vouched for since the old snapshot. `chmod` does not count."""
-        old, new = self.old.files.get(name), self.new.files[name]
+        old = self.old.files.get(name)
+        new = self.new.files[name]
         if not old:
             last_change = max(file.status.changed_ns for file in self.old.files.values())
             return max(_delivered_ns(new), new.written_at * 1e9) >= last_change

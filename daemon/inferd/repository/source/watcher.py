@@ -110,7 +110,8 @@ class Watcher:
         self._on_change()
 
     def _note_activity(self, entry: _Entry, mask: Mask) -> None:
-        now, known = time.time(), self._activities.get(entry, Activity())
+        now = time.time()
+        known = self._activities.get(entry, Activity())
         if mask & (Mask.DELETE | Mask.MOVED_FROM):
             self._activities.pop(entry, None)
         elif mask & (Mask.CREATE | Mask.MOVED_TO):

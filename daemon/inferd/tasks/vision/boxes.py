@@ -29,7 +29,8 @@ def non_max_suppression(corners: Array, classes: Array, max_overlap: float, limi
     remaining = np.arange(len(corners))
     kept: list[int] = []
     while len(remaining) and len(kept) < limit:
-        best, others = remaining[0], remaining[1:]
+        best = remaining[0]
+        others = remaining[1:]
         kept.append(best)
         sides = np.minimum(corners[others, 2:], corners[best, 2:]) - np.maximum(corners[others, :2], corners[best, :2])
         shared = sides.clip(0).prod(1)

@@ -13,10 +13,12 @@ _GOLDEN_ANGLE = 137
 def draw(picture: Image.Image, predictions: Sequence[Prediction]) -> None:
     """Labels that have no box are listed in the corner."""
     line = max(2, round(max(picture.size) / 300))
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(6 * line)
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(6 * line)
     for rank, each in reversed(list(enumerate(predictions))):
         colour = ImageColor.getrgb(f"hsl({each.index * _GOLDEN_ANGLE % 360}, 90%, 65%)")
-        left, top = 0, rank * 8 * line
+        left = 0
+        top = rank * 8 * line
         if each.x_min is not None and each.y_min is not None and each.x_max and each.y_max:
             pen.rectangle((left := each.x_min, top := each.y_min, each.x_max, each.y_max), outline=colour, width=line)
         text = f"{each.label or each.index} {each.confidence:.2f}"

@@ -169,7 +169,8 @@ def _fits_its_metadata(signature: Signature, settings: ImageSettings) -> bool:
 
 
 def _positions(model: str, decoder: Decoder, signature: Signature, settings: ImageSettings) -> tuple[int, ...]:
-    told, wanted = signature.vision, settings.output
+    told = signature.vision
+    wanted = settings.output
     names = [port.name for port in signature.outputs]
     if wanted:
         chosen = [wanted] if isinstance(wanted, str) else wanted

@@ -80,7 +80,8 @@ def _structure(content: bytes) -> _Structure:
     segments_among_scans = data_end = 0
     found = _MARKER.search(content, len(_START_OF_IMAGE))
     while found and not (headers and found[0] in (_START_OF_IMAGE, _END_OF_IMAGE)):
-        marker, start = found[0], found.end()
+        marker = found[0]
+        start = found.end()
         end = start + int.from_bytes(content[start : start + 2], "big")
         found = _MARKER.search(content, end)
         is_huffman_coded |= marker in _HUFFMAN_FRAMES

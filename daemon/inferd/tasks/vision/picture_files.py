@@ -125,7 +125,8 @@ def _check_size(what: str, width: int, height: int, max_pixels: int) -> None:
 
 
 def _check_tiff(picture: TiffImagePlugin.TiffImageFile, max_pixels: int) -> None:
-    tags, names = picture.tag_v2, ExifTags.Base
+    tags = picture.tag_v2
+    names = ExifTags.Base
     tile = tags.get(names.TileWidth), tags.get(names.TileLength)
     if isinstance(tile[0], int) and isinstance(tile[1], int):  # A tile is decoded whole, however small the picture.
         _check_size("a tile of the picture", tile[0], tile[1], max_pixels)

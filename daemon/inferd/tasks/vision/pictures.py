@@ -24,9 +24,11 @@ def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Fr
     width, height = picture.size[::-1] if is_sideways else picture.size
     left, top, right, bottom = place = _place(width, height, intake)
     shown = min(round(right - left), intake.width), min(round(bottom - top), intake.height)
-    needed, stored_size = (math.ceil(right - left), math.ceil(bottom - top)), shown
+    needed = (math.ceil(right - left), math.ceil(bottom - top))
+    stored_size = shown
     if is_sideways:
-        needed, stored_size = needed[::-1], shown[::-1]
+        needed = needed[::-1]
+        stored_size = shown[::-1]
     mode = "RGB" if intake.channels == 3 else "L"
     drafted = picture.draft(mode, _least_decoded(picture.size, needed))  # a JPEG may shrink by 2, 4 or 8
     _, _, across, down = drafted[1] if drafted else (0, 0, *picture.size)
@@ -52,7 +54,8 @@ def upright(content: bytes, max_pixels: int) -> Image.Image:
 
 def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[int, int]:
     """As many pixels as are needed, in the stored proportions."""
-    across, down = stored[0] / needed[0], stored[1] / needed[1]
+    across = stored[0] / needed[0]
+    down = stored[1] / needed[1]
     reduction = min(math.sqrt(across * down), min(across, down) * _MAX_ENLARGEMENT)
     return max(1, int(stored[0] / reduction)), max(1, int(stored[1] / reduction))
 
@@ -60,19 +63,23 @@ def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[in
 def _place(width: int, height: int, intake: Intake) -> tuple[float, float, float, float]:
     scales = intake.width / width, intake.height / height
     if intake.resize == "crop":
-        left, top = (intake.width - width * max(scales)) / 2, (intake.height - height * max(scales)) / 2
+        left = (intake.width - width * max(scales)) / 2
+        top = (intake.height - height * max(scales)) / 2
         return left, top, intake.width - left, intake.height - top
     if intake.resize == "stretch":
         return 0, 0, intake.width, intake.height
     across, down = (max(1, round(size * min(scales))) for size in (width, height))
-    left, top = (intake.width - across) // 2, (intake.height - down) // 2
+    left = (intake.width - across) // 2
+    top = (intake.height - down) // 2
     return left, top, left + across, top + down
 
 
 def _normalized(picture: Image.Image, intake: Intake) -> Array:
-    dtype, size = intake.port.dtype, (intake.height, intake.width)
+    dtype = intake.port.dtype
+    size = (intake.height, intake.width)
     result = np.empty((1, intake.channels, *size) if intake.is_planar else (1, *size, intake.channels), dtype.numpy)
-    planes, bands = result[0] if intake.is_planar else np.moveaxis(result[0], 2, 0), picture.split()
+    planes = result[0] if intake.is_planar else np.moveaxis(result[0], 2, 0)
+    bands = picture.split()
     for plane, band, gain, offset in zip(
         planes, bands[::-1] if intake.is_bgr else bands, intake.gains, intake.offsets, strict=True
     ):

@@ -53,7 +53,8 @@ class Wanted(NamedTuple):
 
 def predictions(recipe: Recipe, outputs: Sequence[Array], framing: Framing, wanted: Wanted) -> list[Prediction]:
     """Gives the most confident first. Raises `SetupError` if the outputs are not of the decoder's kind."""
-    head, settings = recipe.head, recipe.settings
+    head = recipe.head
+    settings = recipe.settings
     values = [port.real(outputs[position]) for position, port in zip(head.positions, head.ports, strict=True)]
     classes = head.count_classes([value.shape for value in values])
     if classes != recipe.classes:
@@ -103,7 +104,8 @@ def _candidates(
 
     is_kept = (scores >= threshold) & (scores > 0) & np.isfinite(corners).all(1)
     corners = _in_input_pixels(recipe, corners[is_kept])
-    classes, scores = classes[is_kept], scores[is_kept]
+    classes = classes[is_kept]
+    scores = scores[is_kept]
     order = np.argsort(-scores, kind="stable")
     if labels is not None:
         order = order[np.isin(classes[order], _classes_named(recipe, labels))]

@@ -74,14 +74,16 @@ def _clip(call: Call) -> Expr:
 
 
 def _clipped(call: Call, x: Expr) -> Expr:
-    builder, dtype = call.builder, x.tensor.real_type
+    builder = call.builder
+    dtype = x.tensor.real_type
     limits = _finite_range(dtype)
     if call.opset < 11:
         low, high = (scalar(call.real(name, limit), dtype) for name, limit in zip(("min", "max"), limits, strict=True))
     else:
         low, high = (builder.reshape(call.optional(at + 1) or scalar(limits[at], dtype), []) for at in (0, 1))
         if dtype is not call.input(0).real_type:
-            low, high = builder.convert(low, dtype), builder.convert(high, dtype)
+            low = builder.convert(low, dtype)
+            high = builder.convert(high, dtype)
     if dtype.is_float and low.is_constant and high.is_constant:
         bounds = float(low.real_value()), float(high.real_value())
         if bounds[0] <= bounds[1]:
@@ -131,7 +133,8 @@ def _thresholded_relu(call: Call, x: Expr) -> Expr:
 
 @_rounded_once("Shrink")
 def _shrink(call: Call, x: Expr) -> Expr:
-    bias, threshold = call.real("bias", 0.0), call.real("lambd", 0.5)
+    bias = call.real("bias", 0.0)
+    threshold = call.real("lambd", 0.5)
     x = x if x.tensor.real_type.is_float else x.to(ElementType.FLOAT64)
     return (x + bias).where(x < -threshold, (x - bias).where(x > threshold, 0))
 
@@ -151,7 +154,8 @@ def _hardmax(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
 
 def _along_axis(function: Callable[[GraphBuilder, Tensor, int], Tensor], call: Call) -> Tensor:
     """Before opset 13, all the axes from `axis` on count as one."""
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     axis = positive_axis(call.integer("axis", -1 if call.opset >= 13 else 1), x.rank)
     if call.opset >= 13 or axis == x.rank - 1:
         return function(builder, x, axis)

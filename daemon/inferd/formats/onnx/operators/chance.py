@@ -62,7 +62,9 @@ def _multinomial(call: Call) -> Expr:
 
 @operator("Dropout")
 def _dropout(call: Call) -> list[Tensor | Expr]:
-    builder, x, training = call.builder, call.input(0), call.optional(2)
+    builder = call.builder
+    x = call.input(0)
+    training = call.optional(2)
     given = call.optional(1) or scalar(call.real("ratio", 0.5), ElementType.FLOAT32)
     seed = call.integer("seed") % 2**64 if call.has("seed") else None
     if not training or (training.is_constant and not training.value.any()):
@@ -70,5 +72,6 @@ def _dropout(call: Call) -> list[Tensor | Expr]:
         return [x, full(builder, builder.sizes(x), 1, mask_type)] if call.wants(1) else [x]
     ratio = Expr(builder, given).reshape([]).to(ElementType.FLOAT32).where(builder.reshape(training, []), 0)
     ratio = ratio.checked((ratio >= 0) & (ratio < 1), "the ratio must be from 0 up to, and without, 1")
-    mask, wide = _draw(call, builder.sizes(x), seed) >= ratio, Expr(builder, widened(builder, x))
+    mask = _draw(call, builder.sizes(x), seed) >= ratio
+    wide = Expr(builder, widened(builder, x))
     return [(wide / (1 - ratio).to(wide.tensor.real_type)).where(mask, 0).to(x.real_type), mask]

@@ -23,7 +23,8 @@ _MAX_UNROLLED_TURNS = 1024
 
 @operator("If")
 def _if(call: Call) -> Sequence[Value]:
-    if_true, if_false = call.subgraph("then_branch").lower, call.subgraph("else_branch").lower
+    if_true = call.subgraph("then_branch").lower
+    if_false = call.subgraph("else_branch").lower
     return either(call.builder, call.input(0), lambda inner: if_true(inner, []), lambda inner: if_false(inner, []))
 
 
@@ -82,7 +83,9 @@ class _Loop:
 
 @operator("Loop")
 def _loop(call: Call) -> Sequence[Value]:
-    builder, parts, turns = call.builder, _Loop(call), scalar(0, ElementType.INT64)
+    builder = call.builder
+    parts = _Loop(call)
+    turns = scalar(0, ElementType.INT64)
     going = parts.goes_on(builder, call.optional(1) or _TRUE, turns)
     carried = [call.value(position) for position in range(2, call.input_count)]
     tensors = [x for x in carried if isinstance(x, Tensor)]
@@ -107,7 +110,9 @@ def _directed(builder: GraphBuilder, sequences: Sequence[Tensor], directions: Se
 
 @operator("Scan")
 def _scan(call: Call) -> Sequence[Tensor]:
-    builder, body, scanned = call.builder, call.subgraph("body"), call.integer("num_scan_inputs")
+    builder = call.builder
+    body = call.subgraph("body")
+    scanned = call.integer("num_scan_inputs")
     inputs = [call.input(position) for position in range(call.opset < 9, call.input_count)]
     require(0 < scanned <= len(inputs), "num_scan_inputs does not fit the inputs")
     carried = len(inputs) - scanned
@@ -124,7 +129,9 @@ def _scan(call: Call) -> Sequence[Tensor]:
 
 def _batched_scan(call: Call, body: Subgraph, states: list[Tensor], sequences: list[Tensor]) -> Sequence[Tensor]:
     """In opset 8, everything has a batch axis first, and each entry may have its own length. The rest is zeros."""
-    lengths, directions, carried = call.optional(0), _each(call, "directions", len(sequences)), len(states)
+    lengths = call.optional(0)
+    directions = _each(call, "directions", len(sequences))
+    carried = len(states)
 
     def entry(builder: GraphBuilder, rows: Sequence[Tensor]) -> Sequence[Tensor]:
         own = rows[carried : carried + len(sequences)]

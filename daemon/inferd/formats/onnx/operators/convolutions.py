@@ -53,8 +53,10 @@ def _kernel(call: Call, x: Tensor, weights: Tensor) -> list[Size]:
 
 def convolution(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     """With the node's attributes, and in ONNX's order of axes."""
-    builder, geometry = call.builder, read_geometry(call, len(_kernel(call, x, weights)))
-    x, weights = to_channels_last(builder, x), to_channels_last(builder, weights)
+    builder = call.builder
+    geometry = read_geometry(call, len(_kernel(call, x, weights)))
+    x = to_channels_last(builder, x)
+    weights = to_channels_last(builder, weights)
     return to_channels_first(builder, convolve(builder, x, weights, bias, geometry, call.integer("group", 1)))
 
 
@@ -65,13 +67,18 @@ def conv(call: Call) -> Tensor:
 
 @operator("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
-    builder, x, bias, groups = call.builder, call.input(0), call.optional(2), call.integer("group", 1)
+    builder = call.builder
+    x = call.input(0)
+    bias = call.optional(2)
+    groups = call.integer("group", 1)
     kernel = _kernel(call, x, call.input(1))
-    geometry, none = read_geometry(call, len(kernel)), [0] * len(kernel)
+    geometry = read_geometry(call, len(kernel))
+    none = [0] * len(kernel)
     extra = call.integers("output_padding", ()) or none
     require(len(extra) == len(kernel) and min(extra) >= 0, "output_padding does not fit the input")
     before, after = _crops(call, builder.sizes(x)[2:], kernel, geometry, extra)
-    x, weights = to_channels_last(builder, x), transposed_weights(builder, call.input(1), groups)
+    x = to_channels_last(builder, x)
+    weights = transposed_weights(builder, call.input(1), groups)
     first, last = ([amount for amount in side if isinstance(amount, int)] for side in (before, after))
     if len(first) == len(last) == len(kernel):
         net = [more - less for more, less in zip(extra, last, strict=True)]
@@ -94,7 +101,8 @@ def _crops(
     if not wanted and geometry.fit is ops.Fit.FLOOR:
         return geometry.before, geometry.after
     require(len(wanted) in (0, len(kernel), len(kernel) + 2), "output_shape does not fit the input")
-    before, after = [], []
+    before = []
+    after = []
     for axis, stride in enumerate(geometry.strides):
         overhang = (Expr(call.builder, kernel[axis]) - 1) * geometry.dilations[axis] + 1 + extra[axis] - stride
         total = overhang.maximum(0)
@@ -110,28 +118,33 @@ def _window_pixels(
     builder: GraphBuilder, geometry: Geometry, axis: int, sizes: Sequence[Size], kernel: Sequence[Size]
 ) -> tuple[Size, Expr]:
     """How many windows an axis has, and its index under each step of each, in [*kernel, *windows]."""
-    stride, dilation, before = geometry.strides[axis], geometry.dilations[axis], geometry.before[axis]
+    stride = geometry.strides[axis]
+    dilation = geometry.dilations[axis]
+    before = geometry.before[axis]
     slack = (
         Expr(builder, sizes[axis]) + before + geometry.after[axis] - (Expr(builder, kernel[axis]) - 1) * dilation - 1
     )
     count = (slack.checked(slack >= 0, "the image is too small for the kernel") // stride + 1).size
-    steps, windows = (
-        iota(builder, kernel[axis], axis, 2 * len(sizes)),
-        iota(builder, count, len(sizes) + axis, 2 * len(sizes)),
-    )
+    steps = iota(builder, kernel[axis], axis, 2 * len(sizes))
+    windows = iota(builder, count, len(sizes) + axis, 2 * len(sizes))
     return count, steps * dilation + windows * stride - before
 
 
 @operator("Col2Im")
 def columns_to_image(call: Call) -> Expr:
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     sizes, block = (elements(builder, counted(call.input(position), "sizes")) for position in (1, 2))
     require(x.rank == 3 and len(sizes) == len(block), "it needs an input of rank 3, and a block of the image's rank")
-    geometry, area = read_geometry(call, len(sizes)), builder.product(sizes)
-    place, is_inside, windows = Expr(builder, 0), Expr(builder, 0).equal(0), []
+    geometry = read_geometry(call, len(sizes))
+    area = builder.product(sizes)
+    place = Expr(builder, 0)
+    is_inside = Expr(builder, 0).equal(0)
+    windows = []
     for axis, size in enumerate(sizes):
         count, pixels = _window_pixels(builder, geometry, axis, sizes, block)
-        place, is_inside = place * size + pixels, is_inside & (pixels >= 0) & (pixels < size)
+        place = place * size + pixels
+        is_inside = is_inside & (pixels >= 0) & (pixels < size)
         windows.append(count)
     batch, rows, length = builder.sizes(x)
     channels = Expr(builder, rows) // builder.product(block)
@@ -150,14 +163,20 @@ def columns_to_image(call: Call) -> Expr:
 @operator("DeformConv")
 def deformable_conv(call: Call) -> Tensor:
     """Lays the samples of each window side by side, in an image that a plain convolution reads."""
-    builder, x, weights = call.builder, call.input(0), call.input(1)
-    kernel, fields = _kernel(call, x, weights), call.integer("offset_group", 1)
+    builder = call.builder
+    x = call.input(0)
+    weights = call.input(1)
+    kernel = _kernel(call, x, weights)
+    fields = call.integer("offset_group", 1)
     require(fields > 0, "offset_group must be positive")
-    geometry, (batch, channels, *sizes) = read_geometry(call, len(kernel)), builder.sizes(x)
+    geometry = read_geometry(call, len(kernel))
+    batch, channels, *sizes = builder.sizes(x)
     windows, pixels = zip(
         *(_window_pixels(builder, geometry, at, sizes, kernel) for at in range(len(kernel))), strict=True
     )
-    images, steps, area = builder.product([batch, fields]), builder.product(kernel), builder.product(windows)
+    images = builder.product([batch, fields])
+    steps = builder.product(kernel)
+    area = builder.product(windows)
 
     def per_window(position: int, sizes: Sequence[Size]) -> Expr:
         """An input that has values for each window, which it shows by its later axes."""
@@ -180,6 +199,7 @@ def deformable_conv(call: Call) -> Tensor:
         samples *= per_window(4, [area, 1])
     columns = samples.to(x.dtype).reshape([batch, fields, steps, area, field_channels]).transpose((0, 3, 2, 1, 4))
     row = builder.reshape(to_channels_last(builder, weights), [builder.size(weights, 0), 1, steps, -1])
-    image, unpadded = columns.reshape([batch, area, steps, channels]).tensor, Geometry([1, 1], [1, 1], [0, 0], [0, 0])
+    image = columns.reshape([batch, area, steps, channels]).tensor
+    unpadded = Geometry([1, 1], [1, 1], [0, 0], [0, 0])
     result = convolve(builder, image, row, call.optional(3), unpadded, call.integer("group", 1))
     return to_channels_first(builder, builder.reshape(result, [batch, *windows, builder.size(weights, 0)]))

@@ -75,15 +75,20 @@ def _contract(left: _Factor, right: _Factor, keep: str) -> _Factor:
         left, right = right, left
     builder, left, right = left.values.builder, left.summed(right.letters + keep), right.summed(left.letters + keep)
     shared = _among(left.letters, right.letters)
-    batch, inner = _among(shared, keep), _among(shared, keep, False)
-    rows, columns = _among(left.letters, shared, False), _among(right.letters, shared, False)
-    first, second = left.arranged(batch + rows + inner), right.arranged(batch + inner + columns)
+    batch = _among(shared, keep)
+    inner = _among(shared, keep, False)
+    rows = _among(left.letters, shared, False)
+    columns = _among(right.letters, shared, False)
+    first = left.arranged(batch + rows + inner)
+    second = right.arranged(batch + inner + columns)
     middle = len(batch) + len(rows)
     if not inner:
         product = first.unsqueeze(*range(middle, middle + len(columns))) * second.unsqueeze(*range(len(batch), middle))
         return _Factor(product, batch + rows + columns)
-    ours, theirs = builder.sizes(first.tensor), builder.sizes(second.tensor)
-    heights, widths = ours[len(batch) : middle], theirs[len(batch) + len(inner) :]
+    ours = builder.sizes(first.tensor)
+    theirs = builder.sizes(second.tensor)
+    heights = ours[len(batch) : middle]
+    widths = theirs[len(batch) + len(inner) :]
     depths = [*map(partial(_broadcast_size, builder), ours[middle:], theirs[len(batch) :])]
     result = _as_matrices(first, heights, depths).add(ops.Matmul(), _as_matrices(second, depths, widths))
     return _Factor(result.reshape([*builder.sizes(result.tensor)[:-2], *heights, *widths]), batch + rows + columns)
@@ -92,14 +97,17 @@ def _contract(left: _Factor, right: _Factor, keep: str) -> _Factor:
 @operator("Einsum")
 def einsum(call: Call) -> Expr:
     """Contracts the operands from left to right."""
-    equation, operands = call.text("equation", "").replace(" ", ""), call.inputs()
+    equation = call.text("equation", "").replace(" ", "")
+    operands = call.inputs()
     match = _EQUATION.fullmatch(equation) if call.has("equation") else None
     if not match or len(terms := match[1].split(",")) != len(operands):
         raise OperandError(f"'{equation}' is no equation for {len(operands)} operands")
-    factors, widest = [], ""
+    factors = []
+    widest = ""
     for term, x in zip(terms, operands, strict=True):
         unnamed = _UNNAMED[len(_UNNAMED) - (x.rank - len(term) + 3) :] if "..." in term else ""
-        letters, widest = term.replace("...", unnamed), max(widest, unnamed, key=len)
+        letters = term.replace("...", unnamed)
+        widest = max(widest, unnamed, key=len)
         require(len(letters) == x.rank, f"'{term}' does not name the axes of {x}")
         factors.append(_Factor(Expr(call.builder, widened(call.builder, x)), letters).diagonal())
     once = "".join(sorted(letter for letter in match[1] if letter.isalpha() and match[1].count(letter) == 1))

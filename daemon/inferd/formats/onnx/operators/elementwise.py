@@ -70,15 +70,18 @@ def _reciprocal(call: Call) -> Expr:
 
 @operator("Erf")
 def _erf(call: Call) -> Expr:
-    x, dtype = call.expr(0), call.input(0).real_type
+    x = call.expr(0)
+    dtype = call.input(0).real_type
     return (x if dtype.is_float else x.to(ElementType.FLOAT64)).apply(UnaryFunction.ERF).to(dtype)
 
 
 @operator("Pow")
 def _pow(call: Call) -> Expr:
     """The exponent may be of any type; the result has that of the base."""
-    base, exponent = call.input(0), call.input(1)
-    x, dtype = call.expr(0), base.real_type
+    base = call.input(0)
+    exponent = call.input(1)
+    x = call.expr(0)
+    dtype = base.real_type
     if exponent.is_constant and exponent.value.size == 1 and exponent.rank <= base.rank:
         if exponent.real_value().item() == 2:
             return x.apply(UnaryFunction.SQUARE)
@@ -112,7 +115,8 @@ def _is_nan(call: Call) -> Expr:
 def _is_inf(call: Call) -> Expr:
     """Models ask this to find out whether float16 has overflowed, so it reads the rounded value."""
     x = Expr(call.builder, Float16Builder.of(call.builder).rounded(call.input(0)))
-    negative, positive = call.flag("detect_negative", True), call.flag("detect_positive", True)
+    negative = call.flag("detect_negative", True)
+    positive = call.flag("detect_positive", True)
     if negative and positive:
         return abs(x).equal(math.inf)
     return x.equal(-math.inf if negative else math.inf) if negative or positive else x > math.inf
@@ -139,6 +143,7 @@ def _cast_like(call: Call) -> Tensor:
 
 @operator("BitCast")
 def _bit_cast(call: Call) -> Expr:
-    source, target = call.input(0).real_type, element_type(call.integer("to"))
+    source = call.input(0).real_type
+    target = element_type(call.integer("to"))
     require(source.size == target.size, f"{source} and {target} differ in width")
     return call.expr(0).to(source).add(ops.Bitcast(target))

@@ -38,7 +38,8 @@ def _constant(call: Call) -> Tensor:
 
 @operator("ConstantOfShape")
 def _constant_of_shape(call: Call) -> Tensor:
-    builder, value = call.builder, call.tensor("value") if call.has("value") else scalar(0, ElementType.FLOAT32)
+    builder = call.builder
+    value = call.tensor("value") if call.has("value") else scalar(0, ElementType.FLOAT32)
     shape = builder.reshape(counted(call.input(0), "sizes"), [-1])
     return builder.add(ops.Broadcast(), builder.reshape(value, []), shape)
 
@@ -46,7 +47,8 @@ def _constant_of_shape(call: Call) -> Tensor:
 @operator("Range")
 def _range(call: Call) -> Expr:
     start, stop, step = (call.expr(position).reshape([]) for position in range(3))
-    dtype, stash = start.tensor.real_type, element_type(call.integer("stash_type", 1))
+    dtype = start.tensor.real_type
+    stash = element_type(call.integer("stash_type", 1))
     if dtype.is_half and stash is not ElementType.FLOAT32:
         raise UnsupportedError(f"stash_type {stash}")
     return start.add(ops.Range(), stop, step)
@@ -67,19 +69,24 @@ def _eye_like(call: Call) -> Expr:
 
 @operator("Trilu")
 def _trilu(call: Call) -> Expr:
-    diagonals, first = _diagonals(call.builder, call.input(0)), call.number(1) if call.optional(1) else 0
+    diagonals = _diagonals(call.builder, call.input(0))
+    first = call.number(1) if call.optional(1) else 0
     return call.expr(0).where(diagonals >= first if call.flag("upper", True) else diagonals <= first, 0)
 
 
 @operator("AffineGrid")
 def _affine_grid(call: Call) -> Expr:
-    builder, align_corners = call.builder, call.flag("align_corners")
-    theta, shape = widened(builder, call.input(0)), elements(builder, counted(call.input(1), "sizes"))
+    builder = call.builder
+    align_corners = call.flag("align_corners")
+    theta = widened(builder, call.input(0))
+    shape = elements(builder, counted(call.input(1), "sizes"))
     require(len(shape) in (4, 5), "the size must be that of a batch of images or volumes")
-    (batch, _, *sizes), dtype = shape, theta.real_type
+    batch, _, *sizes = shape
+    dtype = theta.real_type
 
     def coordinates(axis: int, size: Size) -> Tensor:
-        index, count = iota(builder, size, axis, len(sizes)).to(dtype), Expr(builder, size).to(dtype)
+        index = iota(builder, size, axis, len(sizes)).to(dtype)
+        count = Expr(builder, size).to(dtype)
         share = index / (count - 1).maximum(1) if align_corners else (index + 0.5) / count
         return builder.broadcast((share * 2 - 1).tensor, sizes)
 

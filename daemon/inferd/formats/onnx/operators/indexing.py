@@ -55,7 +55,9 @@ def _gather_nd(call: Call) -> Expr:
 
 def _scatter(call: Call, x: Tensor, write: _Write, read: Callable[[Tensor], Tensor]) -> Tensor:
     """`read` gives, for each update, what a tensor like `x` has at the place that it goes to."""
-    builder, updates, combine = call.builder, call.input(2), call.one_of("reduction", "none", _REDUCTIONS)
+    builder = call.builder
+    updates = call.input(2)
+    combine = call.one_of("reduction", "none", _REDUCTIONS)
     if combine is not Reduction.MEAN:
         return write(ops.ScatterNd(combine=combine), x, updates)
     require(x.dtype is updates.dtype is not ElementType.BOOL, "a mean takes numbers of one type")
@@ -75,7 +77,9 @@ def _scatter(call: Call, x: Tensor, write: _Write, read: Callable[[Tensor], Tens
 
 @operator("ScatterElements", "Scatter")
 def _scatter_elements(call: Call) -> Tensor:
-    builder, axis, indices = call.builder, _axis(call), call.input(1)
+    builder = call.builder
+    axis = _axis(call)
+    indices = call.input(1)
     return _scatter(
         call,
         call.input(0),
@@ -86,7 +90,9 @@ def _scatter_elements(call: Call) -> Tensor:
 
 @operator("ScatterND")
 def _scatter_nd(call: Call) -> Tensor:
-    builder, x, positions = call.builder, call.input(0), _positions(call)
+    builder = call.builder
+    x = call.input(0)
+    positions = _positions(call)
     is_whole = positions.shape[-1] == 0
     if is_whole:  # an empty position means the whole tensor, which is the only entry of a new first axis
         x = builder.unsqueeze(x, [0])
@@ -102,7 +108,10 @@ def _scatter_nd(call: Call) -> Tensor:
 
 @operator("TensorScatter")
 def _tensor_scatter(call: Call) -> Tensor:
-    builder, cache, update, axis = call.builder, call.input(0), call.input(1), _axis(call, -2)
+    builder = call.builder
+    cache = call.input(0)
+    update = call.input(1)
+    axis = _axis(call, -2)
     require(axis, "the axis must not be that of the batch")
     sizes = [builder.size(cache, 0), builder.size(update, axis)]
     starts = call.optional(2) or full(builder, sizes[:1], 0, ElementType.INT64)
@@ -116,8 +125,10 @@ def _tensor_scatter(call: Call) -> Tensor:
 
 @operator("OneHot")
 def _one_hot(call: Call) -> Expr:
-    indices, depth = call.expr(0).to(ElementType.INT64), call.expr(1).reshape([]).to(ElementType.INT64)
-    rank, values = indices.tensor.rank + 1, call.expr(2).reshape([2])
+    indices = call.expr(0).to(ElementType.INT64)
+    depth = call.expr(1).reshape([]).to(ElementType.INT64)
+    rank = indices.tensor.rank + 1
+    values = call.expr(2).reshape([2])
     axis = positive_axis(call.integer("axis", -1), rank)
     depth = depth.checked(depth >= 0, "the depth is negative")
     if call.opset >= 11:

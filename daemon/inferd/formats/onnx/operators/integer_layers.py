@@ -25,7 +25,9 @@ _MAX_PIECES = 64
 
 @operator("QLinearConv")
 def quantized_conv(call: Call) -> Tensor:
-    inputs, weights, bias = Grid.at(call, 1), Grid.at(call, 4, axis=0), call.optional(8)
+    inputs = Grid.at(call, 1)
+    weights = Grid.at(call, 4, axis=0)
+    bias = call.optional(8)
     real = convolution(
         call, inputs.read(call.input(0)), weights.read(call.input(3)), bias and inputs.of_sums(weights).read(bias)
     )
@@ -88,7 +90,8 @@ def _exact_sums(
 
 def _centred(call: Call, input_axis: int | None, weights_axis: int, broadcasts: bool) -> tuple[Tensor, Tensor]:
     """Input and weights less their zero points."""
-    x, weights = call.input(0), call.input(1)
+    x = call.input(0)
+    weights = call.input(1)
     for operand in (x, weights):
         require(operand.dtype in (ElementType.INT8, ElementType.UINT8), f"{operand} must be 8-bit integers")
     grid = Grid.of_integers(call, 3, weights_axis, broadcasts)

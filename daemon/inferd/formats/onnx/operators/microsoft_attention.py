@@ -29,12 +29,14 @@ from inferd.graph.shapes import require
 
 def _unpadded_keys(mask: Expr, batch: Size, keys: Size) -> Expr:
     """From 0 for padding, or from where the keys of each entry end, and perhaps after that where they start."""
-    builder, rank = mask.builder, mask.tensor.rank
+    builder = mask.builder
+    rank = mask.tensor.rank
     if rank in (2, 3):
         return (mask > 0).unsqueeze(*range(1, 5 - rank))
     if rank != 1:
         raise UnsupportedError(f"a mask of rank {rank}")
-    count, both = Expr(builder, size_of(mask, 0)), Expr(builder, batch) * 2
+    count = Expr(builder, size_of(mask, 0))
+    both = Expr(builder, batch) * 2
     missing = (both - count).checked(
         count.equal(batch) | count.equal(both), "a mask must have ends, or ends and starts"
     )
@@ -47,8 +49,10 @@ def _attend(
     call: Call, heads: Sequence[Expr], past: Sequence[Expr], mask: Tensor | None, bias: Tensor | None
 ) -> tuple[Expr, Expr, Expr, Expr]:
     """From query, key and value, and perhaps the past of the last two: the result, their present, and the scores."""
-    builder, (query, key, value) = call.builder, heads
-    terms, masked_value = [Expr(builder, bias)] if bias else [], call.real("mask_filter_value", -10000.0)
+    builder = call.builder
+    query, key, value = heads
+    terms = [Expr(builder, bias)] if bias else []
+    masked_value = call.real("mask_filter_value", -10000.0)
     if past:
         key, value = (old.add(ops.Concat(2), new) for old, new in zip(past, (key, value), strict=True))
     if mask:
@@ -83,7 +87,8 @@ def _self_attention(call: Call, merged: Expr, mask: Tensor | None, past: Tensor 
 
 @operator("com.microsoft.Attention")
 def attention(call: Call) -> Results:
-    merged, bias = call.expr(0).add(ops.Matmul(), call.input(1)), call.optional(2)
+    merged = call.expr(0).add(ops.Matmul(), call.input(1))
+    bias = call.optional(2)
     return _self_attention(call, merged + bias if bias else merged, *map(call.optional, (3, 4, 5)))
 
 
@@ -97,7 +102,8 @@ def quantized_attention(call: Call) -> Results:
 
 @operator("com.microsoft.MultiHeadAttention")
 def multi_head_attention(call: Call) -> Results:
-    builder, count = call.builder, head_count(call, "num_heads")
+    builder = call.builder
+    count = head_count(call, "num_heads")
     if not (call.optional(1) and call.optional(2)):
         raise UnsupportedError("packed inputs")
     parts = [call.expr(position) for position in range(3)]

@@ -56,7 +56,9 @@ def _blockwise(packed: Array, scale: Array, zero_point: Array, bits: int, column
 
     A block with a negative scale is mirrored, which keeps its values.
     """
-    rows, block, last = len(packed), packed.shape[2] * 8 // bits, 2**bits - 1
+    rows = len(packed)
+    block = packed.shape[2] * 8 // bits
+    last = 2**bits - 1
     if zero_point.dtype != np.uint8 or not np.isfinite(scale).all():
         with np.errstate(all="ignore"):
             real = (_unpacked(packed, bits) - zero_point.astype(np.float32)[..., None]) * scale[..., None]
@@ -75,7 +77,8 @@ def _packed_matrix(call: Call, position: int, rows: int, columns: int, block: in
 
     A language model's embedding and its head may be the same bytes, and are then one constant.
     """
-    bits, blocks = _bits(call), -(-columns // block)
+    bits = _bits(call)
+    blocks = -(-columns // block)
     given = [_constant(call, at) for at in (position, 2, 3) if at != 3 or call.optional(3)]
     packed = _rows(given[0], rows, blocks * block * bits // 8, "weights").reshape(rows, blocks, -1)
     scale = _rows(given[1], rows, blocks, "scales").astype(np.float32, copy=False)
@@ -96,7 +99,9 @@ def _packed_matrix(call: Call, position: int, rows: int, columns: int, block: in
 @operator("com.microsoft.MatMulBnb4")
 def matmul_with_coded_weights(call: Call) -> Expr:
     """The codes are not evenly spaced, so the weights become floats. Blocks run on from one row into the next."""
-    rows, columns, block = call.integer("N"), call.integer("K"), call.integer("block_size")
+    rows = call.integer("N")
+    columns = call.integer("K")
+    block = call.integer("block_size")
     call.flag("training_mode")  # it concerns only gradients
     if (book := _CODE_BOOKS.get(call.integer("quant_type"))) is None or not call.flag("transB", True):
         raise UnsupportedError("this quant_type, or transB off")
@@ -110,11 +115,14 @@ def matmul_with_coded_weights(call: Call) -> Expr:
 
 @operator("com.microsoft.MatMulNBits")
 def matmul_with_packed_weights(call: Call) -> Expr:
-    rows, columns, block = call.integer("N"), call.integer("K"), call.integer("block_size")
+    rows = call.integer("N")
+    columns = call.integer("K")
+    block = call.integer("block_size")
     require(min(rows, columns, block) > 0 and block % 8 == 0, "N, K or block_size is out of range")
     if call.integer("weight_prepacked", 0) or not _constant(call, 1).size:
         raise UnsupportedError("weights that are empty, or packed for a GPU")
-    weights, op = _packed_matrix(call, 1, rows, columns, block), ops.FullyConnected()
+    weights = _packed_matrix(call, 1, rows, columns, block)
+    op = ops.FullyConnected()
     # The level is the least that is allowed, so floats meet every one. Only integer weights gain by less.
     if call.integer("accuracy_level", 0) == _INT8_ACCURACY and weights.quantization:
         op = ops.FullyConnected(quantize_input=True, input_grid=ops.InputGrid.BLOCKS, input_block=block)
@@ -124,12 +132,15 @@ def matmul_with_packed_weights(call: Call) -> Expr:
 @operator("com.microsoft.GatherBlockQuantized")
 def gather_block_quantized(call: Call) -> Expr:
     """Only what is gathered is dequantised. An index that is out of range gives zeros."""
-    builder, rank, block = call.builder, call.input(0).rank, call.integer("block_size", 128)
+    builder = call.builder
+    rank = call.input(0).rank
+    block = call.integer("block_size", 128)
     require(rank > 0 and block > 0, "the data must not be a scalar, and block_size must be positive")
     axis = positive_axis(call.integer("gather_axis", 0), rank)
     blocked = positive_axis(call.integer("quantize_axis", 1), rank)
     data, scale, zero_point = _table(call, blocked, block)
-    wanted, size = call.expr(1).to(ElementType.INT64), data.shape[axis]
+    wanted = call.expr(1).to(ElementType.INT64)
+    size = data.shape[axis]
     indices = wanted.maximum(-size).minimum(size - 1)
     is_valid = indices.equal(wanted).unsqueeze(*range(wanted.tensor.rank, wanted.tensor.rank + rank - axis - 1))
 
@@ -137,7 +148,9 @@ def gather_block_quantized(call: Call) -> Expr:
         return Expr(builder, Tensor.constant(values)).take(axis, at).to(ElementType.FLOAT32)
 
     places = indices % size // block if axis == blocked else indices
-    steps, scales, zero_points = picked(data, indices), picked(scale, places), picked(zero_point, places)
+    steps = picked(data, indices)
+    scales = picked(scale, places)
+    zero_points = picked(zero_point, places)
     scales = scales.where(is_valid, 0)
     if axis == blocked:
         return ((steps - zero_points) * scales).to(call.input(2).dtype)
@@ -147,7 +160,9 @@ def gather_block_quantized(call: Call) -> Expr:
 
 def _table(call: Call, blocked: int, block: int) -> tuple[Array, Array, Array]:
     """The integers, and a scale and a zero point for each block along that axis."""
-    data, scale, bits = _constant(call, 0), _constant(call, 2), _bits(call)
+    data = _constant(call, 0)
+    scale = _constant(call, 2)
+    bits = _bits(call)
     zero_point = _constant(call, 3) if call.optional(3) else np.zeros(scale.shape, data.dtype)
     require(data.ndim == scale.ndim == zero_point.ndim, "data, scales and zero points differ in rank")
     require(call.input(0).dtype.is_integer and call.input(2).dtype.is_float, "it needs integers, and real scales")
@@ -159,7 +174,8 @@ def _table(call: Call, blocked: int, block: int) -> tuple[Array, Array, Array]:
             matrix = _packed_matrix(call, 0, len(data), columns, block)
             if grid := matrix.quantization:
                 return matrix.value, grid.scale, grid.zero_point
-        data, middle = _unpacked(data, bits), np.full(scale.shape, 2 ** (bits - 1), np.uint8)
+        data = _unpacked(data, bits)
+        middle = np.full(scale.shape, 2 ** (bits - 1), np.uint8)
         zero_point = _unpacked(zero_point, bits)[..., : scale.shape[-1]] if call.optional(3) else middle
     shape = (*data.shape[:blocked], -(-data.shape[blocked] // block), *data.shape[blocked + 1 :])
     require(scale.shape == zero_point.shape == shape, "it needs a scale and a zero point for each block")
@@ -167,7 +183,8 @@ def _table(call: Call, blocked: int, block: int) -> tuple[Array, Array, Array]:
 
 
 def _scaled_blocks(steps: Expr, scales: Expr, zero_points: Expr, axis: int, block: int) -> Expr:
-    builder, sizes = steps.builder, steps.builder.sizes(steps.tensor)
+    builder = steps.builder
+    sizes = steps.builder.sizes(steps.tensor)
     length = steps.tensor.shape[axis] or 0
     if length % block:
         blocks = iota(builder, length) // block

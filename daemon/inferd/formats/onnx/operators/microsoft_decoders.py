@@ -28,12 +28,15 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
-_BEFORE_SOFTMAX, _AFTER_SOFTMAX = 1, 2
+_BEFORE_SOFTMAX = 1
+_AFTER_SOFTMAX = 2
 
 
 @operator("com.microsoft.GroupQueryAttention")
 def group_query_attention(call: Call) -> Results:
-    builder, count, groups = call.builder, head_count(call, "num_heads"), head_count(call, "kv_num_heads")
+    builder = call.builder
+    count = head_count(call, "num_heads")
+    groups = head_count(call, "kv_num_heads")
     require(count % groups == 0, "num_heads must be a multiple of kv_num_heads")
     refuse_if_set(call, "sliding_window_cache")
     if call.integer("smooth_softmax", 0) > 0 or {call.text(f"{x}_quant_type", "NONE") for x in "kv"} != {"NONE"}:
@@ -64,7 +67,8 @@ def group_query_attention(call: Call) -> Results:
 
 
 def _grouped_heads(call: Call, count: int, groups: int) -> list[Expr]:
-    builder, query = call.builder, call.expr(0)
+    builder = call.builder
+    query = call.expr(0)
     if call.optional(1):
         return [as_heads(query, count), *(as_heads(call.expr(at), groups) for at in (1, 2))]
     packed = as_heads(query, count + 2 * groups).tensor
@@ -73,7 +77,8 @@ def _grouped_heads(call: Call, count: int, groups: int) -> list[Expr]:
 
 
 def _with_positions(call: Call, heads: Sequence[Expr], places: Expr, has_past: Expr) -> Sequence[Expr]:
-    tables, is_interleaved = [*filter(None, map(call.optional, (7, 8)))], call.flag("rotary_interleaved")
+    tables = [*filter(None, map(call.optional, (7, 8)))]
+    is_interleaved = call.flag("rotary_interleaved")
     if not call.flag("do_rotary"):
         return heads
     require(len(tables) == 2, "it needs cosines and sines")
@@ -86,7 +91,8 @@ def _with_positions(call: Call, heads: Sequence[Expr], places: Expr, has_past: E
 
 def _updated_cache(call: Call, position: int, new: Expr, starts: Expr, total: Expr) -> Expr:
     """A past that is longer than the total is a buffer of a fixed size, which it keeps."""
-    builder, (batch, heads, _, width) = call.builder, call.builder.sizes(new.tensor)
+    builder = call.builder
+    batch, heads, _, width = call.builder.sizes(new.tensor)
     past = call.input(position) if call.optional(3) else full(builder, [batch, heads, 0, width], 0, new.tensor.dtype)
     length = builder.pack([total.maximum(builder.size(past, 2)).size])
     return Expr(builder, past).add(ops.UpdateCache(), new, starts, length)
@@ -101,10 +107,12 @@ def _span(call: Call, places: Expr, ends: Expr) -> list[Expr]:
 
 
 def _attended(call: Call, query: Expr, present: Sequence[Expr], span: Sequence[Expr]) -> Expr:
-    scale, width = call.real("scale", 0.0), size_of(query, 3)
+    scale = call.real("scale", 0.0)
+    width = size_of(query, 3)
     if not scale and isinstance(width, Tensor):
         factor = Expr(call.builder, width).to(ElementType.FLOAT32).apply(UnaryFunction.RSQRT)
-        query, scale = query * factor.to(query.tensor.dtype), 1.0
+        query = query * factor.to(query.tensor.dtype)
+        scale = 1.0
     elif not scale and isinstance(width, int):
         scale = max(width, 1) ** -0.5
     return query.add(ops.SpanAttention(scale), *present, *span)
@@ -120,8 +128,10 @@ def _repeated(x: Expr, copies: int) -> Expr:
 
 def _masked_scores(call: Call, query: Expr, key: Expr, span: Sequence[Expr]) -> tuple[Expr, Expr]:
     """With their soft cap and their bias; and which of them lie in the span."""
-    builder, length = call.builder, size_of(key, 2)
-    scores, at = scaled_scores(call, query, key), iota(builder, length)
+    builder = call.builder
+    length = size_of(key, 2)
+    scores = scaled_scores(call, query, key)
+    at = iota(builder, length)
     if cap := call.real("softcap", 0.0):
         scores = (scores / cap).apply(UnaryFunction.TANH) * cap
     is_allowed = at < span[0].unsqueeze(1, 3)

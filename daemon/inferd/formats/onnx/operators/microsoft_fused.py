@@ -21,7 +21,8 @@ _EPSILON = 1e-12
 
 def _biased(call: Call, position: int) -> Expr:
     """The first input, plus the one at that position if it is given."""
-    x, bias = call.expr(0), call.optional(position)
+    x = call.expr(0)
+    bias = call.optional(position)
     return x + bias if bias else x
 
 
@@ -64,9 +65,11 @@ def fused_gemm(call: Call) -> Expr:
 
 @operator("com.microsoft.FusedConv")
 def fused_conv(call: Call) -> Expr:
-    result, term = Expr(call.builder, conv(call)), call.optional(3)
+    result = Expr(call.builder, conv(call))
+    term = call.optional(3)
     result = result + term if term else result
-    name, parameters = call.text("activation", ""), iter(call.reals("activation_params", ()))
+    name = call.text("activation", "")
+    parameters = iter(call.reals("activation_params", ()))
     return named_activation(name, parameters, parameters)(result) if name else result
 
 
@@ -103,7 +106,9 @@ def quantized_embed_layer_norm(call: Call) -> Results:
 
 
 def _embedded(call: Call, table: Callable[[int], Tensor], positions: Tensor | None) -> list[Expr | Tensor]:
-    builder, words, mask = call.builder, call.input(0), call.optional(7)
+    builder = call.builder
+    words = call.input(0)
+    mask = call.optional(7)
     require(words.rank == 2, "the ids must have rank 2")
 
     def rows(position: int, ids: Tensor) -> Expr:

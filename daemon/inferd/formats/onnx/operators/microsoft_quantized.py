@@ -45,8 +45,10 @@ def leaky_relu(call: Call) -> Tensor:
 
 @operator("com.microsoft.QLinearSoftmax")
 def softmax(call: Call) -> Tensor:
-    builder, x = call.builder, _real(call, 0)
-    axis, sizes = positive_axis(call.integer("axis", -1), x.tensor.rank), builder.sizes(x.tensor)
+    builder = call.builder
+    x = _real(call, 0)
+    axis = positive_axis(call.integer("axis", -1), x.tensor.rank)
+    sizes = builder.sizes(x.tensor)
     if call.integer("opset") < 13 and axis < len(sizes) - 1:  # over all axes from that one on
         rows = x.reshape([*sizes[:axis], builder.product(sizes[axis:])])
         return _stored(call, rows.add(ops.Softmax(axis)).reshape(sizes), 3)
@@ -55,7 +57,8 @@ def softmax(call: Call) -> Tensor:
 
 @operator("com.microsoft.QLinearAveragePool")
 def average_pool(call: Call) -> Tensor:
-    builder, x = call.builder, _real(call, 0).tensor
+    builder = call.builder
+    x = _real(call, 0).tensor
     if call.flag("channels_last"):
         return _stored(call, Expr(builder, average_channels_last(call, x)), 3)
     pooled = to_channels_first(builder, average_channels_last(call, to_channels_last(builder, x)))
@@ -64,7 +67,8 @@ def average_pool(call: Call) -> Tensor:
 
 @operator("com.microsoft.QLinearGlobalAveragePool")
 def global_average_pool(call: Call) -> Tensor:
-    x, shift = _real(call, 0), call.flag("channels_last")
+    x = _real(call, 0)
+    shift = call.flag("channels_last")
     return _stored(call, x.reduce(ops.Reduction.MEAN, range(2 - shift, x.tensor.rank - shift), keep_dims=True), 3)
 
 
@@ -74,7 +78,9 @@ def _requantized(call: Call, position: int, target: int) -> Tensor:
 
 @operator("com.microsoft.QLinearConcat")
 def concat(call: Call) -> Tensor:
-    builder, grid, count = call.builder, Grid.at(call, 0), len(call.inputs())
+    builder = call.builder
+    grid = Grid.at(call, 0)
+    count = len(call.inputs())
     require(count > 2 and count % 3 == 2, "each part needs a scale and a zero point")
     parts = [_requantized(call, position, 0) for position in range(2, count, 3)]
     op = ops.Concat(positive_axis(call.integer("axis"), parts[0].rank))
@@ -88,7 +94,9 @@ def where(call: Call) -> Tensor:
 
 @operator("com.microsoft.QGemm")
 def gemm(call: Call) -> Tensor:
-    builder, inputs, columns = call.builder, Grid.at(call, 1), Grid.at(call, 4, axis=0)
+    builder = call.builder
+    inputs = Grid.at(call, 1)
+    columns = Grid.at(call, 4, axis=0)
     require(call.input(0).rank == call.input(3).rank == 2, "it takes matrices")
     x = Expr(builder, swapped(builder, inputs.read(call.input(0)), call.integer("transA", 0)))
     weights = columns.read(swapped(builder, call.input(3), not call.integer("transB", 0)))
@@ -121,7 +129,11 @@ def integer_matmul_to_float(call: Call) -> Expr:
 @operator("com.microsoft.DynamicQuantizeMatMul")
 def dynamically_quantized_matmul(call: Call) -> Expr:
     """It also stands for a layer that the file spells out, whose scale may be anything that broadcasts."""
-    builder, x, stored, scale, bias = call.builder, call.expr(0), call.input(1), call.input(2), call.optional(4)
+    builder = call.builder
+    x = call.expr(0)
+    stored = call.input(1)
+    scale = call.input(2)
+    bias = call.optional(4)
     require(stored.dtype in (ElementType.INT8, ElementType.UINT8), f"{stored} must be 8-bit integers")
     weights = _layer_weights(Grid.at(call, 2, axis=-1), stored)
     if weights and x.tensor.dtype is scale.dtype is ElementType.FLOAT32:

@@ -16,7 +16,8 @@ _DEPTH_FIRST = {"DCR": True, "CRD": False}
 
 @operator("Transpose")
 def _transpose(call: Call) -> Tensor:
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     order = call.integers("perm", range(x.rank)[::-1])
     return rearranged(builder, x, lambda x: builder.transpose(x, order))
 
@@ -36,7 +37,10 @@ def _concat(call: Call) -> Tensor:
 
 @operator("Split")
 def _split(call: Call) -> list[Tensor]:
-    builder, x, axis, count = call.builder, call.input(0), call.integer("axis", 0), call.output_count
+    builder = call.builder
+    x = call.input(0)
+    axis = call.integer("axis", 0)
+    count = call.output_count
     lengths = listed(call, "split", 1, 13, ())
     require(count and call.integer("num_outputs", count) == count, "num_outputs is not the number of outputs")
     if not lengths:
@@ -50,8 +54,10 @@ def _split(call: Call) -> list[Tensor]:
 
 @operator("Slice")
 def _slice(call: Call) -> Tensor:
-    starts, stops = listed(call, "starts", 1, 10), listed(call, "ends", 2, 10)
-    axes, steps = listed(call, "axes", 3, 10, range(len(starts))), listed(call, "steps", 4, 10, [1] * len(starts))
+    starts = listed(call, "starts", 1, 10)
+    stops = listed(call, "ends", 2, 10)
+    axes = listed(call, "axes", 3, 10, range(len(starts)))
+    steps = listed(call, "steps", 4, 10, [1] * len(starts))
     return sliced(call.builder, call.input(0), starts, stops, axes, steps)
 
 
@@ -61,10 +67,8 @@ def sliced(
     require(len(starts) == len(stops) == len(axes) == len(steps), "its lists differ in length")
     if (known_axes := all_known(axes)) is None:
         known_axes = [*range(x.rank)]
-        starts, stops = (
-            by_axis(builder, axes, starts, [0] * x.rank),
-            by_axis(builder, axes, stops, [TO_THE_END] * x.rank),
-        )
+        starts = by_axis(builder, axes, starts, [0] * x.rank)
+        stops = by_axis(builder, axes, stops, [TO_THE_END] * x.rank)
         steps = by_axis(builder, axes, steps, [1] * x.rank) if any(step != 1 for step in steps) else [1] * x.rank
     known_axes = positive_axes(known_axes, x.rank)
     if (known_steps := all_known(steps)) is None:
@@ -74,13 +78,15 @@ def sliced(
     for at, (axis, step) in enumerate(zip(known_axes, known_steps, strict=True)):
         if step < 0 and starts[at] != -1:  # a start before the axis is its first element here, and nothing in Python
             starts[at] = Expr(builder, starts[at]).maximum(-Expr(builder, builder.size(x, axis))).size
-    op, bounds = ops.Slice(tuple(known_axes), tuple(known_steps)), (builder.pack(starts), builder.pack(stops))
+    op = ops.Slice(tuple(known_axes), tuple(known_steps))
+    bounds = (builder.pack(starts), builder.pack(stops))
     return rearranged(builder, x, lambda x: builder.add(op, x, *bounds)) if known_axes else x
 
 
 def _positions(builder: GraphBuilder, size: Size, start: Size, stop: Size, step: Size) -> Tensor:
     """What a slice takes of an axis."""
-    length, stride = Expr(builder, size), Expr(builder, step)
+    length = Expr(builder, size)
+    stride = Expr(builder, step)
     back = (stride < 0).to(ElementType.INT64)
     first, last = ((x + length).where(x < 0, x) for x in (Expr(builder, start), Expr(builder, stop)))
     return (
@@ -93,11 +99,13 @@ def _positions(builder: GraphBuilder, size: Size, start: Size, stop: Size, step:
 
 @operator("Pad")
 def _pad(call: Call) -> Tensor:
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     mode = call.one_of(
         "mode", "constant", {name: ops.PadMode(name) for name in ("constant", "edge", "reflect", "wrap")}
     )
-    amounts, axes = listed(call, "pads", 1, 11), listed(call, "axes", 3, 0, range(x.rank))
+    amounts = listed(call, "pads", 1, 11)
+    axes = listed(call, "axes", 3, 0, range(x.rank))
     before, after = (
         by_axis(builder, axes, half, [0] * x.rank) for half in (amounts[: len(axes)], amounts[len(axes) :])
     )
@@ -118,11 +126,13 @@ def _reverse_sequence(call: Call) -> Tensor:
 
 @operator("DepthToSpace")
 def _depth_to_space(call: Call) -> Tensor:
-    block, depth_first = call.integer("blocksize"), call.one_of("mode", "DCR", _DEPTH_FIRST)
+    block = call.integer("blocksize")
+    depth_first = call.one_of("mode", "DCR", _DEPTH_FIRST)
     return blocks.depth_to_space(call.builder, call.input(0), block, channels_first=True, depth_first=depth_first)
 
 
 @operator("SpaceToDepth")
 def _space_to_depth(call: Call) -> Tensor:
-    block, depth_first = call.integer("blocksize"), call.one_of("mode", "DCR", _DEPTH_FIRST)
+    block = call.integer("blocksize")
+    depth_first = call.one_of("mode", "DCR", _DEPTH_FIRST)
     return blocks.space_to_depth(call.builder, call.input(0), block, channels_first=True, depth_first=depth_first)

@@ -35,7 +35,8 @@ def _one_for_each_channel(x: Tensor, *parameters: Tensor) -> None:
 
 @operator("BatchNormalization")
 def batch_normalization(call: Call) -> Results:
-    builder, momentum = call.builder, call.real("momentum", 0.9)
+    builder = call.builder
+    momentum = call.real("momentum", 0.9)
     x, *parameters = map(call.input, range(5))
     sizes = builder.sizes(x)
     require(sizes, "the input must not be a scalar")
@@ -44,10 +45,12 @@ def batch_normalization(call: Call) -> Results:
         parameters = [builder.reshape(parameter, [-1]) for parameter in parameters]
     _one_for_each_channel(x, *parameters)
     scale, shift, *statistics = parameters
-    running, saved = [], []
+    running = []
+    saved = []
     # Before opset 14, a node trains if it has the outputs of training, even if nothing reads them.
     if call.flag("training_mode") or (call.opset < 14 and call.output_count > 1):
-        values, axes = Expr(builder, widened(builder, x)), [0, *range(2, x.rank)]
+        values = Expr(builder, widened(builder, x))
+        axes = [0, *range(2, x.rank)]
         mean = values.reduce(Reduction.MEAN, axes, keep_dims=True)
         variance = (values - mean).apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes)
         current = [mean.reshape([-1]), variance]
@@ -72,7 +75,8 @@ def instance_normalization(call: Call) -> Tensor:
 
 @operator("GroupNormalization")
 def group_normalization(call: Call) -> Tensor:
-    builder, groups = call.builder, call.integer("num_groups")
+    builder = call.builder
+    groups = call.integer("num_groups")
     x, scale, shift = map(call.input, range(3))
     _check_stash_type(call)
     require(groups > 0 and x.rank >= 2, "it needs channels, and groups of them")
@@ -115,7 +119,9 @@ def rms_norm(x: Expr, axis: int, epsilon: float, scale: Tensor) -> tuple[Expr, E
 
 @operator("LayerNormalization")
 def layer_normalization(call: Call) -> Results:
-    x, axis, epsilon = call.expr(0), call.integer("axis", -1), _epsilon(call)
+    x = call.expr(0)
+    axis = call.integer("axis", -1)
+    epsilon = _epsilon(call)
     _check_stash_type(call)
     result = layer_norm(x, axis, epsilon, call.input(1), call.optional(2))
     if not (call.wants(1) or call.wants(2)):
@@ -146,11 +152,9 @@ def mean_variance_normalization(call: Call) -> Expr:
 
 @operator("LpNormalization")
 def lp_normalization(call: Call) -> Expr:
-    x, axes, p = (
-        Expr(call.builder, widened(call.builder, call.input(0))),
-        [call.integer("axis", -1)],
-        call.integer("p", 2),
-    )
+    x = Expr(call.builder, widened(call.builder, call.input(0)))
+    axes = [call.integer("axis", -1)]
+    p = call.integer("p", 2)
     if p not in (1, 2):
         raise UnsupportedError(f"p = {p}")
     require(x.tensor.dtype.is_float, "it takes real numbers")
@@ -165,5 +169,7 @@ def lp_normalization(call: Call) -> Expr:
 def local_response_normalization(call: Call) -> Tensor:
     size = call.integer("size")
     require(0 < size <= MAX_WINDOW, "the size is out of range")
-    bias, alpha, beta = call.real("bias", 1.0), call.real("alpha", 1e-4), call.real("beta", 0.75)
+    bias = call.real("bias", 1.0)
+    alpha = call.real("alpha", 1e-4)
+    beta = call.real("beta", 0.75)
     return local_response_norm(call.builder, call.input(0), 1, ((size - 1) // 2, size // 2), bias, alpha / size, beta)

@@ -47,7 +47,8 @@ class _Blocks:
 
     def spread(self, groups: Expr) -> Expr:
         """One value for each group of a block of 256, as one for each element."""
-        (_, count), builder = groups.tensor.fixed_shape, groups.builder
+        _, count = groups.tensor.fixed_shape
+        builder = groups.builder
         copies = builder.broadcast(groups.unsqueeze(2).tensor, [self.count, count, 256 // count])
         return Expr(builder, copies).reshape([self.count, 256])
 
@@ -62,7 +63,8 @@ def _five_bits(blocks: _Blocks, start: int) -> Expr:
 
 def _q2_k(blocks: _Blocks) -> Expr:
     codes = blocks.fields(0, 16, 8)
-    scales, minima = blocks.numbers(80) * (codes % 16), blocks.numbers(82) * (codes // 16)
+    scales = blocks.numbers(80) * (codes % 16)
+    minima = blocks.numbers(82) * (codes // 16)
     return blocks.spread(scales) * blocks.fields(16, 64, 2, run=32) - blocks.spread(minima)
 
 
@@ -125,8 +127,10 @@ _FORMATS: Mapping[str, tuple[int, int, Callable[[_Blocks], Expr]]] = {
 def dequantize_packed(call: Call) -> Expr:
     if (name := call.text("format", "")) not in _FORMATS:
         raise UnsupportedError(f"the format '{name}'")
-    (elements, size, decode), x = _FORMATS[name], call.input(0)
-    shape, dtype = checked_sizes(call.integers("shape")), element_type(call.integer("output_dtype", 1))
+    elements, size, decode = _FORMATS[name]
+    x = call.input(0)
+    shape = checked_sizes(call.integers("shape"))
+    dtype = element_type(call.integer("output_dtype", 1))
     require(x.dtype is ElementType.UINT8 and x.rank == 1 and dtype.is_float, "it makes real numbers of a list of bytes")
     require(shape and shape[-1] % elements == 0, f"the last axis must be a multiple of {elements}")
     count = math.prod(shape) // elements

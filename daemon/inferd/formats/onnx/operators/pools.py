@@ -37,7 +37,8 @@ def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
 
 @operator("MaxPool")
 def max_pool(call: Call) -> Results:
-    builder, by_columns = call.builder, call.flag("storage_order")
+    builder = call.builder
+    by_columns = call.flag("storage_order")
     real = as_real(builder, call.input(0))
     x = to_channels_last(builder, real)
     kernel, geometry = _read_window(call, x)
@@ -48,7 +49,8 @@ def max_pool(call: Call) -> Results:
     batch, channels, *space = builder.sizes(real)
     within = Expr(builder, to_channels_first(builder, positions_of_maxima(builder, x, pooled, kernel, geometry)))
     if by_columns:
-        rest, within = within, Expr(builder, 0)
+        rest = within
+        within = Expr(builder, 0)
         for size in reversed(space):
             rest, within = rest // size, within * size + rest % size
     plane = iota(builder, batch, 0, x.rank) * channels + iota(builder, channels, 1, x.rank)
@@ -60,7 +62,8 @@ def _mean_with_zeros(builder: GraphBuilder, x: Tensor, kernel: Sequence[int], ge
     if geometry.fit in (ops.Fit.SAME, ops.Fit.SAME_LOWER):
         amounts = [geometry.padding(builder, axis, builder.size(x, axis + 1), size) for axis, size in enumerate(kernel)]
         before, after = zip((0, 0), *amounts, (0, 0), strict=True)
-        x, geometry = pad(builder, x, before, after), replace(geometry, fit=ops.Fit.FLOOR)
+        x = pad(builder, x, before, after)
+        geometry = replace(geometry, fit=ops.Fit.FLOOR)
     return pool(builder, ops.AveragePool, x, kernel, geometry, count_padding=True)
 
 
@@ -98,7 +101,8 @@ def average_pool(call: Call) -> Tensor:
 
 
 def _powers(call: Call, x: Tensor) -> tuple[Expr, int]:
-    values, p = Expr(call.builder, widened(call.builder, x)), call.integer("p", 2)
+    values = Expr(call.builder, widened(call.builder, x))
+    p = call.integer("p", 2)
     require(p > 0, "p must be positive")
     return values.apply(UnaryFunction.SQUARE) if p == 2 else abs(values) if p == 1 else abs(values) ** p, p
 
@@ -122,7 +126,8 @@ def _over_space(x: Expr, reduction: Reduction) -> Expr:
     require(x.tensor.rank >= 2, "the input has no channel axis")
     result = x.reduce(reduction, range(2, x.tensor.rank), keep_dims=True)
     # A pool before this one may have left nothing. The check is on a size, where it cuts no step in two.
-    builder, sizes = x.builder, x.builder.sizes(result.tensor)
+    builder = x.builder
+    sizes = x.builder.sizes(result.tensor)
     has_pixels = Expr(builder, builder.product(builder.sizes(x.tensor)[2:])) > 0
     last = Expr(builder, sizes[-1]).checked(has_pixels, "the image is empty")
     return result.reshape([*sizes[:-1], last.size]).reshape(sizes)
@@ -146,14 +151,18 @@ def global_lp_pool(call: Call) -> Expr:
 
 @operator("MaxUnpool")
 def max_unpool(call: Call) -> Expr:
-    builder, x = call.builder, call.input(0)
-    (kernel, geometry), sizes = _read_window(call, to_channels_last(builder, x)), builder.sizes(x)
+    builder = call.builder
+    x = call.input(0)
+    kernel, geometry = _read_window(call, to_channels_last(builder, x))
+    sizes = builder.sizes(x)
     if shape := call.optional(2):
         sizes = elements(builder, builder.reshape(shape, [x.rank]))
     else:
         for axis, size in enumerate(kernel):
             spread = (Expr(builder, sizes[axis + 2]) - 1) * geometry.strides[axis] + size
             sizes[axis + 2] = (spread - geometry.before[axis] - geometry.after[axis]).size
-    count, zeros = builder.product(builder.sizes(x)), Expr(builder, full(builder, [builder.product(sizes)], 0, x.dtype))
-    places, values = builder.reshape(call.input(1), [count, 1]), builder.reshape(x, [count])
+    count = builder.product(builder.sizes(x))
+    zeros = Expr(builder, full(builder, [builder.product(sizes)], 0, x.dtype))
+    places = builder.reshape(call.input(1), [count, 1])
+    values = builder.reshape(x, [count])
     return zeros.add(ops.ScatterNd(wrap_negative=False), places, values).reshape(sizes)

@@ -12,7 +12,8 @@ from inferd.graph.shapes import require
 
 def matrix_product(builder: GraphBuilder, left: Tensor, right: Tensor) -> Tensor:
     """As in NumPy: a vector is a row on the left and a column on the right, and that axis is dropped."""
-    rows, columns = [0] * (left.rank == 1), [1] * (right.rank == 1)
+    rows = [0] * (left.rank == 1)
+    columns = [1] * (right.rank == 1)
     product = builder.add(ops.Matmul(), builder.unsqueeze(left, rows), builder.unsqueeze(right, columns))
     return builder.squeeze(product, [-2] * len(rows) + [-1] * len(columns))
 
@@ -35,11 +36,16 @@ def matmul(call: Call) -> Tensor:
 
 @operator("Gemm")
 def gemm(call: Call) -> Expr:
-    builder, left, right, term = call.builder, call.input(0), call.input(1), call.optional(2)
+    builder = call.builder
+    left = call.input(0)
+    right = call.input(1)
+    term = call.optional(2)
     require(left.rank > 0 and right.rank == 2, f"{left} and {right} are no rows and their matrix")
-    left, right = swapped(builder, left, call.integer("transA", 0)), swapped(builder, right, call.integer("transB", 0))
+    left = swapped(builder, left, call.integer("transA", 0))
+    right = swapped(builder, right, call.integer("transB", 0))
     product = matrix_product(builder, widened(builder, left), widened(builder, right))
-    result, beta = scaled(Expr(builder, product), call.real("alpha", 1.0)), call.real("beta", 1.0)
+    result = scaled(Expr(builder, product), call.real("alpha", 1.0))
+    beta = call.real("beta", 1.0)
     if term and beta:
         result += scaled(Expr(builder, widened(builder, term)), beta)
         if term.rank > 1 or product.shape[-1] in (1, None):  # it must not widen the product

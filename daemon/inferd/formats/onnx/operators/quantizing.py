@@ -45,7 +45,8 @@ def _saturated(x: Expr) -> Expr:
 
 def _calibrate(x: Expr) -> tuple[Expr, Expr]:
     axes = range(x.tensor.rank)
-    low, high = x.reduce(Reduction.MIN, axes).minimum(0), x.reduce(Reduction.MAX, axes).maximum(0)
+    low = x.reduce(Reduction.MIN, axes).minimum(0)
+    high = x.reduce(Reduction.MAX, axes).maximum(0)
     span = high - low
     # The second term makes the scale of all zeros 1, with no comparison, which not every driver has.
     scale = span / _LAST_STEP + (1 - span.apply(UnaryFunction.CEIL).minimum(1))

@@ -73,7 +73,8 @@ def _backwards(call: Call) -> Sequence[bool]:
 
 
 def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes: bool = False) -> list[_Direction]:
-    builder, count = call.builder, len(_backwards(call))
+    builder = call.builder
+    count = len(_backwards(call))
     require(all(call.input(position).rank == 3 for position in range(3)), "the input and the weights must have rank 3")
     if not (call.input(1).is_fixed and call.input(2).is_fixed):
         raise UnsupportedError("weights that have a free dimension")
@@ -83,7 +84,8 @@ def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes:
     require(
         len(names) == len(defaults) * count or (gates, len(names)) == (1, 2), "it has the wrong number of activations"
     )
-    alphas, betas = iter(call.reals("activation_alpha", ())), iter(call.reals("activation_beta", ()))
+    alphas = iter(call.reals("activation_alpha", ()))
+    betas = iter(call.reals("activation_beta", ()))
     activations = [named_activation(name, alphas, betas) for name in names]
     clip = call.real("clip") if call.has("clip") else None
 
@@ -95,7 +97,8 @@ def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes:
         return Grid(builder, scale, zero_point, axis=0).read(builder.transpose(stored, (1, 0)))
 
     def direction(index: int) -> _Direction:
-        weights, recurrence = matrix(1, index), matrix(2, index)
+        weights = matrix(1, index)
+        recurrence = matrix(2, index)
         rows, width = recurrence.fixed_shape
         require(call.integer("hidden_size", width) == width, "hidden_size is not that of the weights")
         require(rows == gates * width == weights.shape[0], f"the weights must have {gates * width} rows")
@@ -111,8 +114,11 @@ def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes:
 
 
 def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor], states: int, cell: _Cell) -> Results:
-    builder, backwards, lengths = call.builder, _backwards(call), call.optional(4)
-    dtype, is_batch_first = call.input(0).dtype, call.flag("layout")
+    builder = call.builder
+    backwards = _backwards(call)
+    lengths = call.optional(4)
+    dtype = call.input(0).dtype
+    is_batch_first = call.flag("layout")
 
     def swapped(x: Tensor) -> Tensor:
         return move_axis(builder, x, 0, 1) if is_batch_first else x
@@ -123,7 +129,8 @@ def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor],
         return reverse_sequences(builder, x, lengths, 1, 0) if lengths else reverse(builder, x, [0])
 
     x = _widened(builder, swapped(call.input(0)))
-    (steps, batch, _), width = builder.sizes(x), directions[0].width
+    steps, batch, _ = builder.sizes(x)
+    width = directions[0].width
 
     def initial(index: int, state: int) -> Tensor:
         if not (given := call.optional(5 + state)):
@@ -142,7 +149,8 @@ def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor],
         is_running = iota(builder, steps, 0, 3) < ends
 
     def turn(inner: GraphBuilder, values: Sequence[Tensor]) -> list[Tensor]:
-        carried, rows = values[: states * len(indices)], values[states * len(indices) :]
+        carried = values[: states * len(indices)]
+        rows = values[states * len(indices) :]
         following: list[Tensor] = []
         for index in indices:
             old = [Expr(inner, state) for state in carried[index * states :][:states]]
@@ -178,10 +186,12 @@ def rnn(call: Call) -> Results:
 @operator("GRU")
 def gru(call: Call) -> Results:
     """The gates are update, reset, candidate."""
-    directions, resets_last = _read_directions(call, 3, ["Sigmoid", "Tanh"]), call.flag("linear_before_reset")
+    directions = _read_directions(call, 3, ["Sigmoid", "Tanh"])
+    resets_last = call.flag("linear_before_reset")
 
     def cell(index: int, row: Expr, states: Sequence[Expr]) -> list[Expr]:
-        layer, (hidden,) = directions[index], states
+        layer = directions[index]
+        (hidden,) = states
         if resets_last:
             memory = layer.project(hidden, layer.recurrence, layer.recurrent_bias)
             gates = layer.activate(0, layer.gates(row, 0, 2) + layer.gates(memory, 0, 2))
@@ -200,14 +210,17 @@ def gru(call: Call) -> Results:
 
 def _lstm(call: Call, quantizes: bool) -> Results:
     """The gates are input, output, forget, candidate."""
-    builder, directions = call.builder, _read_directions(call, 4, ["Sigmoid", "Tanh", "Tanh"], quantizes)
-    is_coupled, peepholes = call.flag("input_forget"), []
+    builder = call.builder
+    directions = _read_directions(call, 4, ["Sigmoid", "Tanh", "Tanh"], quantizes)
+    is_coupled = call.flag("input_forget")
+    peepholes = []
     if given := call.optional(7):
         table = builder.reshape(given, [3 * len(directions), directions[0].width])
         peepholes = [_row(builder, table, index) for index in range(3 * len(directions))]
 
     def cell(index: int, row: Expr, states: Sequence[Expr]) -> list[Expr]:
-        layer, (hidden, memory) = directions[index], states
+        layer = directions[index]
+        hidden, memory = states
         sums = row + layer.project(hidden, layer.recurrence)
 
         def gate(which: int, memory: Expr) -> Expr:

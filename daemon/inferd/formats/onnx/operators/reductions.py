@@ -22,8 +22,10 @@ class _Axes:
     """Those of one node, which may be known only at run time."""
 
     def __init__(self, call: Call, since: int) -> None:
-        self._builder, self._rank = call.builder, call.input(0).rank
-        self._keep_dims, none_means_none = call.flag("keepdims", True), call.flag("noop_with_empty_axes")
+        self._builder = call.builder
+        self._rank = call.input(0).rank
+        self._keep_dims = call.flag("keepdims", True)
+        none_means_none = call.flag("noop_with_empty_axes")
         self._axes: Sequence[Size] = listed(call, "axes", 1, since, ()) or range(0 if none_means_none else self._rank)
         known = all_known(self._axes)
         self._known = None if known is None else {positive_axis(axis, self._rank) for axis in known}
@@ -38,7 +40,8 @@ class _Axes:
         """Each axis stays, with a size of 1."""
         if self._known is not None:
             return x.reduce(function, self._known, keep_dims=True) if self._known else x
-        uses, result = axis_matches(self._builder, self._axes, self._rank).reduce(Reduction.SUM, [0]), x.tensor
+        uses = axis_matches(self._builder, self._axes, self._rank).reduce(Reduction.SUM, [0])
+        result = x.tensor
 
         def arm(axes: tuple[int, ...], x: Tensor, builder: GraphBuilder) -> list[Tensor]:
             return [builder.add(ops.Reduce(function, axes, keep_dims=True), x) if axes else x]
@@ -68,7 +71,8 @@ def _squares(x: Expr) -> Expr:
 def _mean(axes: _Axes, x: Expr) -> Expr:
     if x.tensor.real_type.is_float:
         return axes.reduce(Reduction.MEAN, x)
-    builder, wide = x.builder, x if x.tensor.dtype.size == 8 else x.to(ElementType.INT64)
+    builder = x.builder
+    wide = x if x.tensor.dtype.size == 8 else x.to(ElementType.INT64)
     total = axes.reduce(Reduction.SUM, wide)
     terms, sums = (Expr(builder, builder.product(builder.sizes(part.tensor))) for part in (x, total))
     return total / (terms // sums.maximum(1)).maximum(1).to(wide.tensor.dtype)
@@ -102,7 +106,8 @@ def _reduce(name: str, call: Call) -> Expr:
 
 
 def _arg_reduce(function: Reduction, call: Call) -> Tensor | Expr:
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     op = ops.ArgReduce(function, positive_axis(call.integer("axis", 0), x.rank), call.flag("keepdims", True))
     if not call.flag("select_last_index"):
         return builder.add(op, x)
@@ -110,7 +115,9 @@ def _arg_reduce(function: Reduction, call: Call) -> Tensor | Expr:
 
 
 def _cumulative(function: Reduction, call: Call) -> Tensor:
-    x, is_exclusive, is_reversed = call.input(0), call.flag("exclusive"), call.flag("reverse")
+    x = call.input(0)
+    is_exclusive = call.flag("exclusive")
+    is_reversed = call.flag("reverse")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
         return cumulative(builder, function, x, axis, is_exclusive, is_reversed)

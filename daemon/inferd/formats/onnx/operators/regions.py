@@ -29,7 +29,9 @@ from inferd.graph.shapes import compatible, require
 
 @operator("NonMaxSuppression")
 def non_max_suppression(call: Call) -> Tensor:
-    builder, boxes, real = call.builder, call.expr(0), call.input(1).dtype
+    builder = call.builder
+    boxes = call.expr(0)
+    real = call.input(1).dtype
     if call.flag("center_point_box"):
         centres, sides = (Expr(builder, builder.slice(boxes.tensor, -1, start, start + 2)) for start in (0, 2))
         require(boxes.tensor.shape[-1] in (4, None), "a box must have 4 numbers")
@@ -54,7 +56,8 @@ def _most(counts: Expr) -> Size:
 
 def _pool_regions(x: Expr, images: Expr, axes: Sequence[Taps], reduction: Reduction) -> Tensor:
     """Takes [regions, bins, taps] for rows and for columns. One region at a time, since all taps together are huge."""
-    builder, (batch, channels, *space) = x.builder, x.builder.sizes(x.tensor)
+    builder = x.builder
+    batch, channels, *space = x.builder.sizes(x.tensor)
     images = images.checked((images >= 0) & (images < batch), "a region is in no image of the batch")
     shaped = [Taps(*(part.unsqueeze(2 - axis) for part in taps)) for axis, taps in enumerate(axes)]
     joined = joined_taps(images.unsqueeze(1, 2), space, shaped)
@@ -70,8 +73,12 @@ def _pool_regions(x: Expr, images: Expr, axes: Sequence[Taps], reduction: Reduct
 
 @operator("RoiAlign")
 def align_regions(call: Call) -> Tensor:
-    builder, x, regions = call.builder, call.input(0), _read_regions(call, 4)
-    mode, ratio, real = call.text("mode", "avg"), call.integer("sampling_ratio", 0), regions.tensor.dtype
+    builder = call.builder
+    x = call.input(0)
+    regions = _read_regions(call, 4)
+    mode = call.text("mode", "avg")
+    ratio = call.integer("sampling_ratio", 0)
+    real = regions.tensor.dtype
     origin = call.text("coordinate_transformation_mode", "half_pixel" if call.opset >= 16 else "output_half_pixel")
     if mode not in ("avg", "max") or origin not in ("half_pixel", "output_half_pixel"):
         raise UnsupportedError(f"the modes {mode} and {origin}")
@@ -83,7 +90,9 @@ def align_regions(call: Call) -> Tensor:
         length = (end - start if origin == "half_pixel" else (end - start).maximum(1)) / bins
         count = Expr(builder, scalar(ratio, real)) if ratio else length.apply(UnaryFunction.CEIL)
         # Every region has as many samples as the largest. The spare ones repeat its last, and add nothing to a mean.
-        most, divisor, size = _most(count), count.maximum(1), builder.size(x, axis + 2)
+        most = _most(count)
+        divisor = count.maximum(1)
+        size = builder.size(x, axis + 2)
         sample = iota(builder, most, 2, 3).to(real)
         offsets = (sample.minimum(divisor - 1) + 0.5) * length / divisor
         positions = start + iota(builder, bins, 1, 3).to(real) * length + offsets
@@ -101,15 +110,19 @@ def align_regions(call: Call) -> Tensor:
 
 @operator("MaxRoiPool")
 def max_pool_regions(call: Call) -> Tensor:
-    builder, x, regions = call.builder, call.input(0), _read_regions(call, 5)
-    shape, real = call.integers("pooled_shape"), regions.tensor.dtype
+    builder = call.builder
+    x = call.input(0)
+    regions = _read_regions(call, 5)
+    shape = call.integers("pooled_shape")
+    real = regions.tensor.dtype
     require(len(shape) == 2 and min(shape) > 0, "pooled_shape must be a height and a width")
     scaled = regions * call.real("spatial_scale", 1.0)
     corners = (abs(scaled) + 0.5).apply(UnaryFunction.FLOOR) * scaled.apply(UnaryFunction.SIGN)  # ties away from zero
 
     def taps(axis: int, bins: int) -> Taps:
         start, end = (corners.take(1, column - axis).unsqueeze(1, 2) for column in (2, 4))
-        length, index = (end - start + 1).maximum(1) / bins, iota(builder, bins, 1, 3).to(real)
+        length = (end - start + 1).maximum(1) / bins
+        index = iota(builder, bins, 1, 3).to(real)
         edges = (index * length).apply(UnaryFunction.FLOOR), ((index + 1) * length).apply(UnaryFunction.CEIL)
         first, stop = ((start + at).to(ElementType.INT64).maximum(0).minimum(builder.size(x, axis + 2)) for at in edges)
         indices = (first + iota(builder, _most(stop - first), 2, 3)).minimum(stop - 1).where(stop > first, NO_PIXEL)

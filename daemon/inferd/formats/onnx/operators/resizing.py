@@ -29,7 +29,8 @@ def _reals(builder: GraphBuilder, values: Tensor, count: int, role: str) -> list
 
 def _by_scales(builder: GraphBuilder, x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Axis]:
     def scaled(index: int, scale: Expr) -> Axis:
-        source, scale = Expr(builder, builder.size(x, index)), scale.checked(scale > 0, "scales must be positive")
+        source = Expr(builder, builder.size(x, index))
+        scale = scale.checked(scale > 0, "scales must be positive")
         return Axis(index, source, (source.to(_FLOAT) * scale).to(ElementType.INT64), scale, is_floor=True)
 
     return [*map(scaled, axes, _reals(builder, scales, len(axes), "scales"))]
@@ -44,9 +45,11 @@ def _copied_size(builder: GraphBuilder, sizes: Tensor, at: int) -> tuple[Tensor,
             case ops.Convert() | ops.Reshape(), [source, *_] if sizes.dtype in (ElementType.INT32, ElementType.INT64):
                 sizes = source
             case ops.Gather(), [source, indices] if indices.is_constant and source.rank == 1:
-                sizes, at = source, int(indices.value.flat[at])
+                sizes = source
+                at = int(indices.value.flat[at])
             case ops.Slice(steps=(1,)), [source, start, _] if start.is_constant and start.value[0] >= 0:
-                sizes, at = source, at + int(start.value[0])
+                sizes = source
+                at = at + int(start.value[0])
             case ops.Concat(), parts if sizes.known:
                 sizes, at = [(part, index) for part in parts for index in range(part.fixed_shape[0])][at]
             case _:
@@ -64,7 +67,8 @@ def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], given: Tensor) -> list
     measured = Float16Builder.of(call.builder).unrounded(x)
     for at, index in enumerate(axes):
         if _copied_size(call.builder, given, at) == (measured, index):
-            targets[at], scales[at] = sources[at], Expr(call.builder, scalar(1, _FLOAT))
+            targets[at] = sources[at]
+            scales[at] = Expr(call.builder, scalar(1, _FLOAT))
     policies = {"stretch": None, "not_larger": Expr.minimum, "not_smaller": Expr.maximum}
     if (pick := call.one_of("keep_aspect_ratio_policy", "stretch", policies)) and scales:
         scales = [reduce(pick, scales)] * len(axes)
@@ -84,7 +88,8 @@ def upsample(call: Call) -> Tensor:
 def resize(call: Call) -> Tensor:
     if call.opset < 11:
         return upsample(call)
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     kernels = {"nearest": None, "linear": LINEAR, "cubic": cubic(call.real("cubic_coeff_a", -0.75))}
     method = Method(
         call.one_of("coordinate_transformation_mode", "half_pixel", {name: name for name in POSITIONS}),

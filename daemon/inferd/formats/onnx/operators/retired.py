@@ -53,7 +53,8 @@ def _parametric_softplus(call: Call) -> Expr:
 
 @operator("ImageScaler")
 def _image_scaler(call: Call) -> Expr:
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     require(x.rank == 4 and x.dtype.is_float, f"{x} is not a batch of real images")
     result = Expr(builder, widened(builder, x)) * call.real("scale", 1.0)
     if bias := call.reals("bias", ()):
@@ -67,8 +68,10 @@ def _image_scaler(call: Call) -> Expr:
 @operator("Crop")
 def _crop(call: Call) -> Tensor:
     """`border` is left, top, right and bottom. `scale` is a height and a width, which replace the last two."""
-    builder, x = call.builder, call.input(0)
-    border, lengths = call.integers("border"), call.integers("scale", ())
+    builder = call.builder
+    x = call.input(0)
+    border = call.integers("border")
+    lengths = call.integers("scale", ())
     require(x.rank == 4, f"{x} is not a batch of images")
     require(len(border) == 4 and len(lengths) in (0, 2), "it needs four borders, and two sizes or none")
     require(min(*border, *lengths) >= 0, "a border or a size is negative")
@@ -83,6 +86,7 @@ def _crop(call: Call) -> Tensor:
 
 @operator("DynamicSlice")
 def _dynamic_slice(call: Call) -> Tensor:
-    starts, stops = listed(call, "starts", 1), listed(call, "ends", 2)
+    starts = listed(call, "starts", 1)
+    stops = listed(call, "ends", 2)
     axes = listed(call, "axes", 3, default=range(len(starts)))
     return sliced(call.builder, call.input(0), starts, stops, axes, [1] * len(starts))

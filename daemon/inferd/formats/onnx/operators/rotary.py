@@ -43,7 +43,8 @@ def _features(x: Expr, start: Size, stop: Size) -> Expr:
 
 def _rotated_pair_by_pair(x: Expr, angles: Sequence[Expr], half: Size, is_interleaved: bool) -> Expr:
     """For a free width, which the operation does not take."""
-    builder, sizes = x.builder, x.builder.sizes(x.tensor)
+    builder = x.builder
+    sizes = x.builder.sizes(x.tensor)
     axis, shape = (4, [*sizes[:3], half, 2]) if is_interleaved else (3, [*sizes[:3], 2, half])
     pairs = Expr(builder, move_axis(builder, x.reshape(shape).tensor, axis, 4))
     result = pairs.add(ops.Rotary(), *(table.unsqueeze(4) for table in angles))
@@ -63,7 +64,9 @@ def _embedded(call: Call, heads: Expr, angles: Sequence[Expr]) -> Expr:
 
 @operator("RotaryEmbedding")
 def rotary_embedding(call: Call) -> Expr:
-    builder, x, tables = call.builder, call.expr(0), [call.input(1), call.input(2)]
+    builder = call.builder
+    x = call.expr(0)
+    tables = [call.input(1), call.input(2)]
     call.integer("num_heads", 0)  # heads that have their own axis need no count
     heads = x if x.tensor.rank == 4 else as_heads(x, head_count(call, "num_heads"))
     half = _turned_pairs(call, heads)
@@ -77,11 +80,14 @@ def rotary_embedding(call: Call) -> Expr:
 
 @operator("com.microsoft.RotaryEmbedding")
 def microsoft_rotary_embedding(call: Call) -> Expr:
-    builder, x, positions = call.builder, call.expr(0), call.expr(1)
+    builder = call.builder
+    x = call.expr(0)
+    positions = call.expr(1)
     refuse_if_set(call, "is_packed_batching")
     if call.real("scale", 1.0) != 1:
         raise UnsupportedError("attribute scale")
-    tables, count = [call.input(2), call.input(3)], call.integer("num_heads", 0)
+    tables = [call.input(2), call.input(3)]
+    count = call.integer("num_heads", 0)
     require(count >= 0, "num_heads must not be negative")
     width = Expr(builder, builder.size(tables[0], -1)) * 2
     heads = x if x.tensor.rank == 4 else as_heads(x, count or (Expr(builder, size_of(x, -1)) // width).size)

@@ -35,7 +35,8 @@ def _compress(call: Call) -> Expr:
 
 @operator("Unique")
 def _unique(call: Call) -> list[Expr | Tensor]:
-    builder, (x, axis) = call.builder, _with_axis(call)
+    builder = call.builder
+    x, axis = _with_axis(call)
     rows = move_axis(builder, x.tensor, axis, 0)
     count, *others = builder.sizes(rows)
     matrix = builder.reshape(rows, [count, builder.product(others)])

@@ -57,7 +57,8 @@ def _length(call: Call) -> Expr:
 def _at(call: Call) -> Tensor:
     if isinstance(parts := call.value(0), Parts):
         return _part(call.builder, parts, call.number(1))
-    items, position = call.sequence(0), call.number(1).size
+    items = call.sequence(0)
+    position = call.number(1).size
     if isinstance(position, Tensor) and len({x.rank for x in items}) > 1:
         raise UnsupportedError("a position that is known only at run time, among items of different ranks")
     return select(call.builder, position, len(items), lambda _, at: items[at], "position")
@@ -85,8 +86,11 @@ def _concat(call: Call) -> Tensor:
 
 @operator("SplitToSequence")
 def _split(call: Call) -> Value:
-    builder, x, given = call.builder, call.input(0), call.optional(1)
-    axis, keep_dims = positive_axis(call.integer("axis", 0), x.rank), call.flag("keepdims", True)
+    builder = call.builder
+    x = call.input(0)
+    given = call.optional(1)
+    axis = positive_axis(call.integer("axis", 0), x.rank)
+    keep_dims = call.flag("keepdims", True)
     if given and given.rank:
         return TensorList(tuple(split(builder, x, axis, listed(call, "lengths", 1))))
     length = call.number(1) if given else Expr(builder, 1)

@@ -27,7 +27,8 @@ def _identity(call: Call) -> Value:
 @operator("Shape")
 def _shape(call: Call) -> Tensor:
     x = call.input(0)
-    shape, axes = call.builder.add(ops.ShapeOf(), x), range(x.rank)
+    shape = call.builder.add(ops.ShapeOf(), x)
+    axes = range(x.rank)
     wanted = axes[call.integer("start", 0) : call.integer("end", x.rank)]
     return shape if wanted == axes else call.builder.slice(shape, 0, wanted.start, wanted.stop)
 
@@ -40,7 +41,9 @@ def _size(call: Call) -> Expr:
 @operator("Reshape")
 def _reshape(call: Call) -> Tensor:
     """A size of 0 copies the input's, unless `allowzero` is set."""
-    builder, x, shape = call.builder, call.input(0), counted(call.input(1), "sizes")
+    builder = call.builder
+    x = call.input(0)
+    shape = counted(call.input(1), "sizes")
     require(shape.rank == 1, "the shape must be a list")
     sizes = elements(builder, shape)
     if call.flag("allowzero"):
@@ -62,14 +65,19 @@ def _reshape(call: Call) -> Tensor:
 
 @operator("Flatten")
 def _flatten(call: Call) -> Tensor:
-    builder, x, axis = call.builder, call.input(0), call.integer("axis", 1)
-    axis, sizes = axis if axis == x.rank else positive_axis(axis, x.rank), builder.sizes(x)
+    builder = call.builder
+    x = call.input(0)
+    axis = call.integer("axis", 1)
+    axis = axis if axis == x.rank else positive_axis(axis, x.rank)
+    sizes = builder.sizes(x)
     return builder.reshape(x, [builder.product(sizes[:axis]), builder.product(sizes[axis:])])
 
 
 @operator("Unsqueeze")
 def _unsqueeze(call: Call) -> Tensor:
-    builder, x, axes = call.builder, call.input(0), listed(call, "axes", 1, 13)
+    builder = call.builder
+    x = call.input(0)
+    axes = listed(call, "axes", 1, 13)
     rank = x.rank + len(axes)
     if (known := all_known(axes)) is not None:
         return builder.unsqueeze(x, positive_axes(known, rank))
@@ -80,7 +88,9 @@ def _unsqueeze(call: Call) -> Tensor:
 
 @operator("Squeeze")
 def _squeeze(call: Call) -> Tensor | Sequence[Value]:
-    builder, x, axes = call.builder, call.input(0), listed(call, "axes", 1, 13, ())
+    builder = call.builder
+    x = call.input(0)
+    axes = listed(call, "axes", 1, 13, ())
     if not axes:
         if x.shape.count(None) > _MAX_FREE_AXES_TO_SQUEEZE:
             raise UnsupportedError(f"no axes, on more than {_MAX_FREE_AXES_TO_SQUEEZE} free dimensions")

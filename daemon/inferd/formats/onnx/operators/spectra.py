@@ -22,8 +22,10 @@ def _positive(call: Call, position: int, role: str) -> Expr:
 
 def _fitted(x: Expr, axis: int, length: Size) -> Expr:
     """Cut to that length, or filled up with zeros."""
-    builder, sizes = x.builder, x.builder.sizes(x.tensor)
-    missing, sizes[axis] = (Expr(builder, length) - sizes[axis]).size, length
+    builder = x.builder
+    sizes = x.builder.sizes(x.tensor)
+    missing = (Expr(builder, length) - sizes[axis]).size
+    sizes[axis] = length
     return Expr(builder, pad_axis(builder, x.tensor, axis, 0, missing)).reshape(sizes)
 
 
@@ -53,11 +55,14 @@ def _real_signal(half: Expr, length: Expr) -> Expr:
 
 @operator("DFT")
 def fourier_transform(call: Call) -> Tensor:
-    builder, x = call.builder, call.input(0)
-    is_inverse, is_one_sided = call.flag("inverse"), call.flag("onesided")
+    builder = call.builder
+    x = call.input(0)
+    is_inverse = call.flag("inverse")
+    is_one_sided = call.flag("onesided")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
-        signal, size = Expr(builder, move_axis(builder, x, axis, -2)), Expr(builder, builder.size(x, axis))
+        signal = Expr(builder, move_axis(builder, x, axis, -2))
+        size = Expr(builder, builder.size(x, axis))
         length = Expr(builder, given) if given else 2 * (size - 1) if is_inverse and is_one_sided else size
         if is_inverse and is_one_sided:
             result = _real_signal(signal, length)
@@ -86,10 +91,13 @@ def fourier_transform(call: Call) -> Tensor:
 
 @operator("STFT")
 def short_time_fourier_transform(call: Call) -> Expr:
-    builder, x, window = call.builder, call.input(0), call.optional(2)
+    builder = call.builder
+    x = call.input(0)
+    window = call.optional(2)
     require(x.rank in (2, 3) and not (window and window.rank != 1), "the signal or the window has the wrong rank")
     signal = Expr(builder, x).unsqueeze(*[2] * (x.rank == 2))
-    step, samples = _positive(call, 1, "frame_step"), Expr(builder, builder.size(x, 1))
+    step = _positive(call, 1, "frame_step")
+    samples = Expr(builder, builder.size(x, 1))
     length = Expr(builder, builder.size(window, 0)) if window else samples
     length = _positive(call, 3, "frame_length") if call.optional(3) else length
     slack = (samples - length).checked(samples >= length, "the signal is shorter than a frame")
@@ -102,7 +110,8 @@ def short_time_fourier_transform(call: Call) -> Expr:
 @operator("MelWeightMatrix")
 def mel_weight_matrix(call: Call) -> Expr:
     """Triangles whose corners lie on whole bins."""
-    builder, wide = call.builder, ElementType.FLOAT64
+    builder = call.builder
+    wide = ElementType.FLOAT64
     bands, length, rate = (_positive(call, *each) for each in enumerate(("num_mel_bins", "dft_length", "sample_rate")))
     edges = [call.expr(position).reshape([]).to(wide) for position in (3, 4)]
     # Mels, but for a factor, which cancels.

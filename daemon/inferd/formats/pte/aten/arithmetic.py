@@ -94,7 +94,8 @@ def elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -
 
 @operator("clamp.out", "hardtanh.out", "clamp.Tensor_out")
 def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
-    x, bounds = call.cast(x), (-math.inf if low is None else low, math.inf if high is None else high)
+    x = call.cast(x)
+    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
     match bounds:
         case (int() | float() as least, int() | float() as most) if x.dtype.is_float and least <= most:
             return call.builder.add(ops.Clamp((float(least), float(most))), x)

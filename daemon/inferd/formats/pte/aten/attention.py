@@ -36,7 +36,8 @@ def attend(
     heads = [call.wide(x).transpose(_SWAP_POSITIONS_AND_HEADS) for x in (queries, keys, values)]
     features = keys.shape[3] or queries.shape[3]
     if scale is None and not features:
-        heads[0], scale = heads[0] * call.wide(builder.size(queries, 3)).apply(UnaryFunction.RSQRT), 1.0
+        heads[0] = heads[0] * call.wide(builder.size(queries, 3)).apply(UnaryFunction.RSQRT)
+        scale = 1.0
     factor = (features or 1) ** -0.5 if scale is None else float(scale)
     seen = call.wide(mask) if mask else _stops(call, start, builder.size(queries, 1), builder.size(keys, 1), is_causal)
     attended = _attended if queries.shape[2] and keys.shape[2] else _attended_as_rows
@@ -58,7 +59,8 @@ def _attended_as_rows(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
     batch, count, length, features = builder.sizes(heads[0].tensor)
     _, shared, capacity, _ = builder.sizes(heads[1].tensor)
     sharing = (Expr(builder, count) // shared).size
-    entries, rows = builder.product([batch, shared]), builder.product([sharing, length])
+    entries = builder.product([batch, shared])
+    rows = builder.product([sharing, length])
     queries = heads[0].reshape([entries, 1, rows, features])
     keys, values = (x.reshape([entries, 1, capacity, features]) for x in heads[1:])
     columns = [capacity] if seen.tensor.dtype.is_float else []
@@ -68,7 +70,8 @@ def _attended_as_rows(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
 
 def _stops(call: Call, start: Int, length: Size, capacity: Size, is_causal: bool) -> Expr:
     """How many positions of the cache each query sees."""
-    first, message = call.expr(start), "the positions are outside the cache"
+    first = call.expr(start)
+    message = "the positions are outside the cache"
     first = first.checked(first >= 0, message).checked(first <= Expr(call.builder, capacity) - length, message)
     return first + (iota(call.builder, length) + 1 if is_causal else length)
 
@@ -111,5 +114,6 @@ def attend_with_cache(
     is_causal: bool,
     scale: float | None,
 ) -> list[Expr | Tensor]:
-    keys, values = _appended(call, key_cache, start, keys), _appended(call, value_cache, start, values)
+    keys = _appended(call, key_cache, start, keys)
+    values = _appended(call, value_cache, start, values)
     return [attend(call, queries, keys, values, start, mask, dropout, is_causal, scale), keys, values]

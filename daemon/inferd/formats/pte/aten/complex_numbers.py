@@ -121,7 +121,8 @@ def _precise_parts(call: Call, x: Complex | Operand) -> list[Expr]:
 @complex_form("abs.out")
 def magnitude(call: Call, x: Complex) -> Expr:
     """The parts are brought to about 1 first, so that their squares neither overflow nor vanish."""
-    real, imaginary = call.wide(x.real), call.wide(x.imaginary)
+    real = call.wide(x.real)
+    imaginary = call.wide(x.imaginary)
     limits = np.finfo(real.tensor.dtype.numpy)
     # The bounds keep the reciprocal a normal number too, in case a driver multiplies by that.
     size = abs(real).maximum(abs(imaginary)).add(ops.Clamp((float(limits.tiny), float(1 / limits.tiny))))
@@ -142,6 +143,7 @@ def multiply(call: Call, left: Complex | Operand, right: Complex | Operand) -> C
 
 @complex_form("div.out", "div.Scalar_out")
 def divide(call: Call, left: Complex | Operand, right: Complex | Operand) -> Complex:
-    (a, b), (c, d) = _precise_parts(call, left), _precise_parts(call, right)
+    a, b = _precise_parts(call, left)
+    c, d = _precise_parts(call, right)
     size = c * c + d * d
     return Complex(((a * c + b * d) / size).tensor, ((b * c - a * d) / size).tensor)

@@ -137,15 +137,18 @@ def _axis_by_axis(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]
 def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     if gathered := _axis_by_axis(call.builder, x, indices):
         return gathered
-    builder, address = call.builder, _address(call.builder, x, indices)
+    builder = call.builder
+    address = _address(call.builder, x, indices)
     found = builder.add(ops.GatherNd(), builder.transpose(x, address.order), address.positions)
     return builder.transpose(found, address.result_order)
 
 
 @operator("index_put.out", "index_put_")
 def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
-    builder, address = call.builder, _address(call.builder, x, indices)
-    x, positions = builder.transpose(x, address.order), address.positions
+    builder = call.builder
+    address = _address(call.builder, x, indices)
+    x = builder.transpose(x, address.order)
+    positions = address.positions
     shape = builder.sizes(positions)[:-1] + builder.sizes(x)[positions.shape[-1] :]
     if values.rank > len(shape):
         values = builder.squeeze(values, range(values.rank - len(shape)))

@@ -62,8 +62,11 @@ def permute(call: Call, x: Tensor, dims: list[int]) -> Tensor:
 
 @operator("transpose_copy.int_out", lifts_scalars=True)
 def swap_axes(call: Call, x: Tensor, first: int, second: int) -> Tensor:
-    order, first, second = list(range(x.rank)), positive_axis(first, x.rank), positive_axis(second, x.rank)
-    order[first], order[second] = second, first
+    order = list(range(x.rank))
+    first = positive_axis(first, x.rank)
+    second = positive_axis(second, x.rank)
+    order[first] = second
+    order[second] = first
     return call.builder.transpose(x, order)
 
 
@@ -104,7 +107,8 @@ def take_slice(call: Call, x: Tensor, dim: int, start: Int | None, stop: Int | N
 
 @operator("narrow_copy.out")
 def narrow(call: Call, x: Tensor, dim: int, start: Int, length: Int) -> Tensor:
-    first, total = call.expr(start), call.length(x, dim)
+    first = call.expr(start)
+    total = call.length(x, dim)
     first = (first + total).where(first < 0, first)
     stop = first + size(length)
     stop = stop.checked((first >= 0) & (first <= stop) & (stop <= total), "the part is not inside the axis")
@@ -177,9 +181,13 @@ def lower_triangle(call: Call, x: Tensor, diagonal: Int) -> Expr:
 
 @operator("diagonal_copy.out")
 def diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Expr:
-    builder, axes = call.builder, (positive_axis(first, x.rank), positive_axis(second, x.rank))
+    builder = call.builder
+    axes = (positive_axis(first, x.rank), positive_axis(second, x.rank))
     matrices = builder.transpose(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
-    rows, columns, top, left = call.length(x, first), call.length(x, second), max(-offset, 0), max(offset, 0)
+    rows = call.length(x, first)
+    columns = call.length(x, second)
+    top = max(-offset, 0)
+    left = max(offset, 0)
     steps = iota(builder, (rows - top).minimum(columns - left).maximum(0).size)
     flat = call.expr(matrices).reshape([*builder.sizes(matrices)[:-2], (rows * columns).size])
     return flat.take(-1, (steps + top) * columns + steps + left)
@@ -203,7 +211,8 @@ def _as_stored(call: Call, x: Tensor) -> Tensor:
 
 @operator("as_strided_copy.out")
 def as_strided(call: Call, x: Tensor, shape: list[Int], strides: list[Int], offset: Int | None) -> Tensor:
-    builder, stored = call.builder, _as_stored(call, x)
+    builder = call.builder
+    stored = _as_stored(call, x)
     require(len(shape) == len(strides), "it needs one stride for each axis")
     is_dense = all(
         length == 1 or stride == builder.product(sizes(shape[axis + 1 :]))

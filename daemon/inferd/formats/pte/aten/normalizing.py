@@ -68,7 +68,9 @@ def inference_batch_norm(
     epsilon: float,
 ) -> list[Tensor]:
     """It computes no statistics, and gives empty ones."""
-    scale, shift, empty = scale or call.cast(1), shift or call.cast(0), full(call.builder, [0], 0, call.dtype)
+    scale = scale or call.cast(1)
+    shift = shift or call.cast(0)
+    empty = full(call.builder, [0], 0, call.dtype)
     return [normalizing.batch_norm(call.builder, x, scale, shift, mean, variance, epsilon), empty, empty]
 
 
@@ -95,7 +97,8 @@ def batch_norm_by_own_statistics(
 ) -> list[Expr]:
     """Instance norm is exported as this."""
     require(is_training and x.rank >= 2, "it needs a channel axis, and has no statistics but the input's")
-    values, per_channel = call.wide(x), [-1] + [1] * (x.rank - 2)
+    values = call.wide(x)
+    per_channel = [-1] + [1] * (x.rank - 2)
     mean, inverse = _statistics(values, (0, *range(2, x.rank)), eps)
     result = (values - mean) * (inverse * call.wide(scale).reshape(per_channel) if scale else inverse)
     if shift:

@@ -22,7 +22,8 @@ def _geometry(space: int, strides: list[int], padding: list[int], dilations: lis
 def _channels_last(call: Call, x: Tensor, space: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The input as a batch of real numbers, and the way back for a result."""
     require(x.rank - space in (1, 2), f"{x} does not have channels and {space} spatial axes")
-    builder, added = call.builder, [0] * (space + 2 - x.rank)
+    builder = call.builder
+    added = [0] * (space + 2 - x.rank)
     batch = windows.to_channels_last(builder, builder.unsqueeze(call.real(x), added))
     return batch, lambda result: builder.squeeze(windows.to_channels_first(builder, result), added)
 
@@ -37,7 +38,8 @@ def _max_pool(
     dilations: list[int],
     ceil: bool,
 ) -> list[Tensor]:
-    geometry, kernel = _geometry(space, strides or kernel, padding, dilations, ceil), per_axis(kernel, space)
+    geometry = _geometry(space, strides or kernel, padding, dilations, ceil)
+    kernel = per_axis(kernel, space)
     batch, restore = _channels_last(call, x, space)
     pooled = windows.pool(call.builder, ops.MaxPool, batch, kernel, geometry)
     return [restore(pooled), restore(windows.positions_of_maxima(call.builder, batch, pooled, kernel, geometry))]
@@ -55,7 +57,8 @@ def _average_pool(
     divisor: int | None,
 ) -> Tensor:
     builder = call.builder
-    geometry, kernel = _geometry(space, strides or kernel, padding, [1], ceil), per_axis(kernel, space)
+    geometry = _geometry(space, strides or kernel, padding, [1], ceil)
+    kernel = per_axis(kernel, space)
     if not x.dtype.is_float and (divisor is not None or space > 2):
         raise UnsupportedError("integers")  # a quotient in several steps can fall just short of a whole number
     batch, restore = _channels_last(call, x, space)
@@ -92,9 +95,12 @@ def _adaptive_average_pool(space: int, call: Call, x: Tensor, shape: list[Int]) 
 
 def _adaptive_means(call: Call, x: Expr, axis: int, count: Expr) -> Expr:
     """Each window is gathered at the length of the longest, and what lies past its end is masked."""
-    builder, length, rank = call.builder, call.length(x.tensor, axis), x.tensor.rank - axis + 1
+    builder = call.builder
+    length = call.length(x.tensor, axis)
+    rank = x.tensor.rank - axis + 1
     window = iota(builder, count.size, 0, rank)
-    starts, stops = window * length // count, -(-(window + 1) * length // count)
+    starts = window * length // count
+    stops = -(-(window + 1) * length // count)
     longest = (length + count - 1) // count + (length % count).minimum(1)
     at = starts + iota(builder, longest.size, 1, rank)
     pixels = x.take(axis, at.minimum(length - 1).reshape([count.size, longest.size])).where(at < stops, 0)

@@ -30,14 +30,19 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Tensor:
-    builder, space = call.builder, x.rank - 2
+    builder = call.builder
+    space = x.rank - 2
     strides, dilations, padding = (per_axis(values, space) for values in (strides, dilations, padding))
     geometry = windows.Geometry(strides, dilations, padding, padding)
-    x, weights, bias = windows.to_channels_last(builder, call.real(x)), call.real(weights), bias and call.real(bias)
+    x = windows.to_channels_last(builder, call.real(x))
+    weights = call.real(weights)
+    bias = bias and call.real(bias)
     if transposed:
-        weights, extra = windows.transposed_weights(builder, weights, groups), per_axis(output_padding or [0], space)
+        weights = windows.transposed_weights(builder, weights, groups)
+        extra = per_axis(output_padding or [0], space)
     else:
-        weights, extra = windows.to_channels_last(builder, weights), None
+        weights = windows.to_channels_last(builder, weights)
+        extra = None
     return windows.to_channels_first(builder, windows.convolve(builder, x, weights, bias, geometry, groups, extra))
 
 
@@ -89,7 +94,8 @@ def distances(call: Call, left: Tensor, right: Tensor, order: float, compute_mod
 @operator("_pdist_forward.out")
 def pairwise_distances(call: Call, x: Tensor, order: float) -> Expr:
     require(x.rank == 2, "the input must be a matrix")
-    count, rows = call.length(x, 0), call.wide(x)
+    count = call.length(x, 0)
+    rows = call.wide(x)
     is_pair = iota(call.builder, count.size, 0, 2) < iota(call.builder, count.size, 1, 2)
     pairs = is_pair.add(ops.NonZero()).reshape([(count * (count - 1) // 2).size, 2])
     return _norm(rows.take(0, pairs.take(1, 0)) - rows.take(0, pairs.take(1, 1)), order)

@@ -34,7 +34,8 @@ def _static(x: Tensor, dtype: ElementType, scale: Tensor, zero_point: Tensor, ax
     if not (scale.is_constant and zero_point.is_constant and dtype.is_integer) or None in shape:
         return None
     with np.errstate(over="ignore"):
-        scales, zero_points = scale.value.astype(np.float32).ravel(), zero_point.value.astype(np.float64).ravel()
+        scales = scale.value.astype(np.float32).ravel()
+        zero_points = zero_point.value.astype(np.float64).ravel()
     count = x.shape[axis] if axis is not None else 1
     require(scales.size == count and zero_points.size in (1, count), f"it needs {count} scales and zero points")
     is_whole = np.array_equal(zero_points, zero_points.round().clip(*dtype.limits))
@@ -56,13 +57,16 @@ def _round_to_grid(call: Call, x: Tensor, scale: Expr, zero_point: Expr, low: in
 
 
 def _quantize(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int | None, low: int, high: int) -> Expr:
-    builder, encoding = call.builder, _static(x, call.dtype, scale, zero_point, axis)
+    builder = call.builder
+    encoding = _static(x, call.dtype, scale, zero_point, axis)
     if not (encoding and encoding.quantization):
         return _round_to_grid(call, x, _spread(call, scale, x, axis), _spread(call, zero_point, x, axis), low, high)
-    real, is_narrow = call.cast(x, _FLOAT), (low, high) != call.dtype.limits
+    real = call.cast(x, _FLOAT)
+    is_narrow = (low, high) != call.dtype.limits
     if is_narrow and axis is None:
         least, most = encoding.quantization.dequantize(np.array([low, high])).tolist()
-        real, is_narrow = builder.add(ops.Clamp((least, most)), real), False
+        real = builder.add(ops.Clamp((least, most)), real)
+        is_narrow = False
     stored = call.expr(builder.reinterpret(builder.convert(real, encoding), Encoding(call.dtype)))
     return stored.maximum(low).minimum(high) if is_narrow else stored
 
@@ -132,7 +136,8 @@ def _choose_parameters(rows: Expr, low: int, high: int) -> list[Expr]:
     """The scale and the zero point that fit each row's range, and zero, into the integers' range."""
     require(low < high, "the range of the integers is empty")
     least, most = (rows.reduce(end, [-1], True).to(ElementType.FLOAT64) for end in (Reduction.MIN, Reduction.MAX))
-    least, most = least.minimum(0), most.maximum(0)
+    least = least.minimum(0)
+    most = most.maximum(0)
     scale = (most - least) / (high - low)
     has_range = scale >= 1 / float(np.finfo(np.float32).max)
     zero_point = (low - least / scale).where(has_range, low if abs(low) < abs(high) else high)
@@ -183,7 +188,9 @@ def _mixed_weights(call: Call, weights: Tensor, scales: Tensor, zero_points: Ten
     require(weights.rank == 2 and scales.rank in (1, 2), "it needs a matrix, with scales for its rows")
     if scales.rank == 1:
         return _dequantize(call, weights, scales, None, 0)
-    builder, columns, groups = call.builder, call.length(weights, 1), call.length(scales, 1)
+    builder = call.builder
+    columns = call.length(weights, 1)
+    groups = call.length(scales, 1)
     length = -(-columns // groups)
     whole = call.expr(pad_axis(builder, weights, 1, 0, (groups * length - columns).size)).to(_FLOAT)
     scaled = whole.reshape([-1, groups.size, length.size]) * call.expr(scales).to(_FLOAT).unsqueeze(2)
@@ -206,7 +213,8 @@ def _look_up(call: Call, bits: int, table: Tensor, scales: Tensor, zero_points: 
     """Only the rows that are asked for are unpacked. Scales are for whole rows, or for equal groups in each."""
     builder = call.builder
     require(table.rank == 2 and scales.rank in (1, 2), "it needs a matrix, with scales for its rows")
-    leading, groups = builder.sizes(ids), builder.product(builder.sizes(scales)[1:])
+    leading = builder.sizes(ids)
+    groups = builder.product(builder.sizes(scales)[1:])
     width = call.length(table, 1) * (8 // bits)
 
     def rows_of(x: Tensor) -> Expr:

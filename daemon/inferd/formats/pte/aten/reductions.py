@@ -62,7 +62,8 @@ def any_at_all(call: Call, x: Tensor) -> Expr:
 
 @operator("var_mean.correction_out")
 def variance_and_mean(call: Call, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool) -> list[Expr]:
-    values, axes = call.wide(x), _axes(x, dims)
+    values = call.wide(x)
+    axes = _axes(x, dims)
     squares = (values - values.reduce(Reduction.MEAN, axes, keep_dims=True)).apply(UnaryFunction.SQUARE)
     count = call.wide(call.builder.product(call.builder.size(x, axis) for axis in axes))
     freedom = (count - (1 if correction is None else correction)).maximum(0)
@@ -88,7 +89,8 @@ def _extreme(function: Reduction, call: Call, x: Tensor, dim: int, keep_dims: bo
 
 def _running_extreme(function: Reduction, call: Call, x: Tensor, dim: int) -> list[Expr]:
     """Of equal elements, and of NaNs, the index is that of the latest."""
-    axis, values = positive_axis(dim, x.rank), call.expr(x)
+    axis = positive_axis(dim, x.rank)
+    values = call.expr(x)
     values = values.to(ElementType.UINT8) if x.dtype is ElementType.BOOL else values
     extremes = values.add(ops.Cumulative(function, axis))
     steps = iota(call.builder, call.builder.size(x, axis), axis, x.rank)
@@ -130,5 +132,6 @@ def bucketize(call: Call, x: Operand, boundaries: Tensor, as_int32: bool, right:
     """Counts the boundaries that are not above, so NaN lands after the last."""
     require(boundaries.rank == 1, "the boundaries must be a list")
     dtype = comparison_type(x, boundaries)
-    values, edges = call.expr(call.cast(x, dtype)).unsqueeze(-1), call.expr(boundaries).to(dtype)
+    values = call.expr(call.cast(x, dtype)).unsqueeze(-1)
+    edges = call.expr(boundaries).to(dtype)
     return (~(edges > values if right else edges >= values)).to(call.dtype).reduce(Reduction.SUM, [-1])

@@ -23,7 +23,8 @@ def _resize(
     interpolation: ops.Interpolation,
     grid: ops.Sampling,
 ) -> Tensor:
-    builder, scales = call.builder, None
+    builder = call.builder
+    scales = None
     require(x.rank == 4 and len(shape or factors or ()) == 2, "it needs an image, and two sizes or two factors")
     if factors and not shape:
         source = call.expr(builder.pack(builder.sizes(x)[2:])).to(ElementType.FLOAT64)
@@ -67,7 +68,8 @@ def _antialiased(
         raise UnsupportedError("integers")
     x = call.widen(x)
     for axis, count, factor in ((3, shape[1], horizontal), (2, shape[0], vertical)):
-        source, target = call.wide(call.builder.size(x, axis)), call.wide(count)
+        source = call.wide(call.builder.size(x, axis))
+        target = call.wide(count)
         if align:  # PyTorch aligns the corners in the step alone
             step = ((source - 1) / (target - 1).maximum(1)).where(target > 1, 0)
         else:

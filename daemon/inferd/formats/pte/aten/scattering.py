@@ -54,7 +54,9 @@ def scatter_reduce(
 ) -> Expr:
     if name not in _REDUCTIONS:
         raise UnsupportedError(f"the reduction '{name}'")
-    combine, x, one = _REDUCTIONS[name], call.widen(x), call.widen(1)
+    combine = _REDUCTIONS[name]
+    x = call.widen(x)
+    one = call.widen(1)
     if not include_self:
         # Any of the updates is a start that changes no maximum or minimum.
         start = {Reduction.SUM: call.widen(0), Reduction.PRODUCT: one}.get(combine, source)
@@ -117,7 +119,8 @@ def fold(
     strides: list[int],
 ) -> Expr:
     """From [batch, channels * kernel, windows], or the same without a batch, to the sum of the windows."""
-    builder, counts = call.builder, {len(shape), *map(len, (kernel, dilations, padding, strides))}
+    builder = call.builder
+    counts = {len(shape), *map(len, (kernel, dilations, padding, strides))}
     require(x.rank in (2, 3) and counts == {2}, "it needs columns, and two of each setting")
     require(min(*kernel, *dilations, *strides) > 0, "strides, dilations and kernel must be positive")
     require(min(padding) >= 0, "padding must not be negative")
@@ -125,7 +128,8 @@ def fold(
     positions = call.expr(0)
     for axis, length in enumerate(padded):
         windows = (length - (kernel[axis] - 1) * dilations[axis] - 1) // strides[axis] + 1
-        steps, starts = iota(builder, kernel[axis], axis, 4), iota(builder, windows.size, axis + 2, 4)
+        steps = iota(builder, kernel[axis], axis, 4)
+        starts = iota(builder, windows.size, axis + 2, 4)
         positions = positions * length + steps * dilations[axis] + starts * strides[axis]
     planes = [*builder.sizes(x)[:-2], (call.length(x, -2) // math.prod(kernel)).size]
     columns = call.wide(x).reshape([builder.product(planes), -1]).transpose((1, 0))

@@ -16,7 +16,8 @@ def _transformed(call: Call, signal: Tensor, dims: list[int], normalization: int
     """Of pairs, whose last axis holds the two parts. `dims` do not count that axis."""
     if normalization not in _POWERS:
         raise UnsupportedError(f"normalisation {normalization}")
-    builder, axes = call.builder, [positive_axis(dim, signal.rank - 1) for dim in dims]
+    builder = call.builder
+    axes = [positive_axis(dim, signal.rank - 1) for dim in dims]
     length = builder.product(builder.size(signal, axis) for axis in axes)
     for axis in axes:
         spectrum = builder.add(ops.Fourier(inverse=not is_forward), move_axis(builder, signal, axis, -2))

@@ -88,7 +88,9 @@ class Operator:
 
         `mutates`: the positions of arguments that it writes to. Their new contents follow its results.
         """
-        self._lower, self._lifts_scalars, self.mutates = lower, lifts_scalars, mutates
+        self._lower = lower
+        self._lifts_scalars = lifts_scalars
+        self.mutates = mutates
         _, *self._parameters = inspect.signature(lower).parameters.values()
         self.arity = len(self._parameters)
 

@@ -24,8 +24,10 @@ def _real(values: Array) -> Tensor:
 @operator("AudioSpectrogram (custom)")
 def _spectrogram(call: Call) -> Expr:
     """From [samples, channels] to [channels, frames, frequencies]."""
-    builder, options = call.builder, call.operator.custom_options
-    length, stride = options.integer("window_size"), options.integer("stride")
+    builder = call.builder
+    options = call.operator.custom_options
+    length = options.integer("window_size")
+    stride = options.integer("stride")
     require(2 <= length <= _LARGEST_TABLE and 0 < stride < 2**31, "the window or the stride is out of range")
     sound = call.expr(0).transpose((1, 0))
     count = ((Expr(builder, builder.size(sound.tensor, 1)) - length) // stride + 1).maximum(0)
@@ -38,9 +40,12 @@ def _spectrogram(call: Call) -> Expr:
 
 @operator("Mfcc (custom)")
 def _mfcc(call: Call) -> Expr:
-    options, rates = call.operator.custom_options, call.constants(1, "a sample rate")
-    bands, count = options.integer("filterbank_channel_count"), options.integer("dct_coefficient_count")
-    low, high = options.integer("lower_frequency_limit"), options.integer("upper_frequency_limit")
+    options = call.operator.custom_options
+    rates = call.constants(1, "a sample rate")
+    bands = options.integer("filterbank_channel_count")
+    count = options.integer("dct_coefficient_count")
+    low = options.integer("lower_frequency_limit")
+    high = options.integer("upper_frequency_limit")
     require(call.input(0).rank == 3 and len(rates) == 1, "it needs a spectrogram and one sample rate")
     if (bins := call.input(0).shape[2]) is None:
         raise UnsupportedError("a free number of frequencies")

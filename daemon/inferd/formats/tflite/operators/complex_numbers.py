@@ -34,7 +34,9 @@ def real_transform(x: Expr) -> Expr:
 
 @complex_operator("RFFT2D")
 def _rfft_2d(call: Call) -> Expr:
-    builder, x, lengths = call.builder, call.input(0), call.sizes(1)
+    builder = call.builder
+    x = call.input(0)
+    lengths = call.sizes(1)
     require(x.rank >= 2 and len(lengths) == 2 and not call.declared(0).is_complex, "it needs two real axes")
     sizes = builder.sizes(x)
     after = [(Expr(builder, length) - size).size for length, size in zip(lengths, sizes[-2:], strict=True)]
@@ -63,7 +65,8 @@ def _complex_abs(call: Call) -> Expr:
 def _multiply(call: Call) -> Tensor:
     if call.activation != ops.UNBOUNDED:
         raise UnsupportedError("a fused activation on complex numbers")
-    (a, b), (c, d) = _parts(call, 0), _parts(call, 1)
+    a, b = _parts(call, 0)
+    c, d = _parts(call, 1)
     return stack(call.builder, [(a * c - b * d).tensor, (a * d + b * c).tensor], -1)
 
 

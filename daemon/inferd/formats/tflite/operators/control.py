@@ -45,7 +45,9 @@ def _composite(call: Call) -> Sequence[Value]:
 @operator("IF", "STABLEHLO_CASE")
 def _choose(call: Call) -> Sequence[Value]:
     """A case whose index is out of range takes its last branch."""
-    caller, names, count = call.scope.caller, _changed_variables(call), len(call.operator.outputs)
+    caller = call.scope.caller
+    names = _changed_variables(call)
+    count = len(call.operator.outputs)
     callees = call.operator.callees
     require(callees, "it has no branches")
 
@@ -58,7 +60,8 @@ def _choose(call: Call) -> Sequence[Value]:
     def among(start: int, stop: int, body: GraphBuilder) -> Sequence[Tensor]:
         if stop - start == 1:
             return arm(start, body)
-        index, middle = Expr(body, call.input(0)), (start + stop) // 2
+        index = Expr(body, call.input(0))
+        middle = (start + stop) // 2
         is_early = index if call.operator.name == "IF" else (index >= 0) & (index < middle)
         return branch(body, is_early.tensor, partial(among, start, middle), partial(among, middle, stop))
 
@@ -69,7 +72,9 @@ def _choose(call: Call) -> Sequence[Value]:
 
 @operator("WHILE")
 def _while(call: Call) -> Sequence[Value]:
-    caller, arguments, names = call.scope.caller, _arguments(call), _changed_variables(call)
+    caller = call.scope.caller
+    arguments = _arguments(call)
+    names = _changed_variables(call)
     condition_index, body_index = call.operator.callees
     body = caller.context.program.subgraphs[body_index]
     require(len(body.inputs) == len(body.outputs) == len(arguments), "the body must take and give each input")

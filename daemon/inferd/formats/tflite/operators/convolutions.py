@@ -38,7 +38,8 @@ def _require_rank(rank: int, x: Tensor, weights: Tensor) -> None:
 
 @operator("CONV_2D")
 def _conv(call: Call) -> Tensor:
-    x, weights = call.input(0), call.input(1)
+    x = call.input(0)
+    weights = call.input(1)
     _require_rank(4, x, weights)
     groups = _channels(call, 0) // weights.fixed_shape[3] or 1
     op = ops.Conv(_geometry(call).window, groups, activation=call.activation)
@@ -47,7 +48,8 @@ def _conv(call: Call) -> Tensor:
 
 @operator("DEPTHWISE_CONV_2D")
 def _depthwise_conv(call: Call) -> Tensor:
-    x, weights = call.input(0), call.input(1)
+    x = call.input(0)
+    weights = call.input(1)
     _require_rank(4, x, weights)
     groups = _channels(call, weights.fixed_shape[3] // max(call.options["depth_multiplier"], 1))
     op = ops.Conv(_geometry(call).window, groups, activation=call.activation)
@@ -90,13 +92,16 @@ def _to_given_shape(
     call: Call, weights: Tensor, geometry: Geometry, spread_out: Callable[[Geometry, Sequence[int]], Tensor]
 ) -> Tensor:
     """The first input is the output's shape. The forward convolution must lead from it to the shape of the third."""
-    builder, shape, x = call.builder, call.sizes(0), call.input(2)
+    builder = call.builder
+    shape = call.sizes(0)
+    x = call.input(2)
     _require_rank(len(geometry.strides) + 2, x, weights)
     require(len(shape) == x.rank, "the output's shape differs in rank from the input")
     geometry.check(x)
     spreads = []
     for axis, (stride, dilation) in enumerate(zip(geometry.strides, geometry.dilations, strict=True), 1):
-        size, extent = Expr(builder, builder.size(x, axis)), (weights.fixed_shape[axis] - 1) * dilation + 1
+        size = Expr(builder, builder.size(x, axis))
+        extent = (weights.fixed_shape[axis] - 1) * dilation + 1
         forward = (Expr(builder, shape[axis]) - (1 if geometry.fit is ops.Fit.SAME else extent)) // stride + 1
         spreads.append(((size - 1) * stride + extent).checked(forward.equal(size), "the output's shape does not fit"))
     result = transposed(builder, geometry, spreads, shape[1:-1], spread_out)

@@ -26,7 +26,9 @@ def _filled(builder: GraphBuilder, found: Tensor, length: Size, filler: int) -> 
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def _non_max_suppression(call: Call) -> list[Expr]:
-    builder, most, is_soft = call.builder, call.size(2), call.operator.name.endswith("V5")
+    builder = call.builder
+    most = call.size(2)
+    is_soft = call.operator.name.endswith("V5")
     limits = [call.expr(position).reshape([]).tensor for position in range(2, 5 + is_soft)]
     operands = [builder.unsqueeze(call.input(0), [0]), builder.unsqueeze(call.input(1), [0, 1]), *limits]
     found, scores = builder.add_node(ops.NonMaxSuppression(drops_at_limit=True), operands)
@@ -48,9 +50,12 @@ class _Detections:
 
 @operator("TFLite_Detection_PostProcess (custom)")
 def _detection_post_process(call: Call) -> list[Expr]:
-    builder, options = call.builder, call.operator.custom_options
-    most, per_box = options.integer("max_detections"), options.integer("max_classes_per_detection")
-    classes, boxes = options.integer("num_classes"), _decoded_boxes(call)
+    builder = call.builder
+    options = call.operator.custom_options
+    most = options.integer("max_detections")
+    per_box = options.integer("max_classes_per_detection")
+    classes = options.integer("num_classes")
+    boxes = _decoded_boxes(call)
     require(all(0 < count < 2**31 for count in (most, per_box, classes, most * per_box)), "a count is out of range")
     require(all(call.output(at).tensor.dtype is _REAL for at in range(4)), "its four outputs must be float32")
     require(call.input(1).rank == 3, "the scores must have rank 3")
@@ -74,7 +79,8 @@ def _detection_post_process(call: Call) -> list[Expr]:
 
 def _decoded_boxes(call: Call) -> Expr:
     """From offsets to anchors of (y, x, height, width), to (top, left, bottom, right)."""
-    builder, options = call.builder, call.operator.custom_options
+    builder = call.builder
+    options = call.operator.custom_options
     require(call.input(0).rank == 3 and call.input(2).rank == 2, "boxes must have rank 3, and anchors rank 2")
     count = builder.size(call.input(2), 0)
     offsets = call.real(0).reshape([count, builder.size(call.input(0), 2)]).tensor
@@ -93,7 +99,8 @@ def _decoded_boxes(call: Call) -> Expr:
 def _suppressed(call: Call, boxes: Expr, scores: Expr, most: int, length: int) -> tuple[Expr, Expr, Expr]:
     """Scores are [classes, boxes]. Gives `length` classes, as many boxes, and which of those were taken."""
     options = call.operator.custom_options
-    overlap, least = options.real("nms_iou_threshold"), scalar(options.real("nms_score_threshold"), _REAL)
+    overlap = options.real("nms_iou_threshold")
+    least = scalar(options.real("nms_score_threshold"), _REAL)
     require(0 < overlap <= 1, "nms_iou_threshold must be above 0 and at most 1")
     with np.errstate(all="ignore"):
         floor = Tensor.constant(np.nextafter(least.value, np.float32(-np.inf)))  # a score at the threshold counts
@@ -105,7 +112,8 @@ def _suppressed(call: Call, boxes: Expr, scores: Expr, most: int, length: int) -
 
 def _by_best_class(call: Call, boxes: Expr, scores: Expr, most: int, per_box: int, classes: int) -> _Detections:
     """Boxes compete with their best score. Each that is taken fills `per_box` places with its best classes."""
-    builder, kept = call.builder, min(per_box, classes)
+    builder = call.builder
+    kept = min(per_box, classes)
     _, anchors, is_taken = _suppressed(call, boxes, scores.reduce(Reduction.MAX, [1]).unsqueeze(0), most, most)
     best, best_classes = top_k(builder, scores.take(0, anchors).tensor, 1, kept)
 

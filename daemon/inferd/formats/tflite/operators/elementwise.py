@@ -109,7 +109,9 @@ def _right_shift(call: Call) -> Expr:
 
 @operator("SELECT", "SELECT_V2")
 def _select(call: Call) -> Tensor:
-    condition, if_true, if_false = call.input(0), call.copied(1), call.copied(2)
+    condition = call.input(0)
+    if_true = call.copied(1)
+    if_false = call.copied(2)
     if call.operator.name == "SELECT" and condition.rank == 1 < if_true.rank:  # it chooses whole rows
         same_dim(condition.shape[0], if_true.shape[0], "the lengths of condition and input")
         condition = call.builder.unsqueeze(condition, range(1, if_true.rank))
@@ -118,7 +120,8 @@ def _select(call: Call) -> Tensor:
 
 @operator("QUANTIZE", "DEQUANTIZE")
 def _change_encoding(call: Call) -> Tensor:
-    x, encoding = call.builder.reinterpret(call.input(0), call.declared(0).scaled), call.output().scaled
+    x = call.builder.reinterpret(call.input(0), call.declared(0).scaled)
+    encoding = call.output().scaled
     require(x.real_type.is_float and (encoding.quantization or encoding.dtype.is_float), "a tensor lacks its scale")
     if x.is_constant and encoding.dtype is ElementType.FLOAT32:
         # At every optimisation level: these are weights, and lowerings and drivers need them constant.
@@ -135,11 +138,13 @@ def _densify(call: Call) -> Tensor:
 @operator("CAST")
 def cast(call: Call) -> Expr:
     """Of the stored elements. Real numbers saturate in an integer type, and NaN becomes its highest value."""
-    x, dtype = Expr(call.builder, call.stored(0)), call.encoding.dtype
+    x = Expr(call.builder, call.stored(0))
+    dtype = call.encoding.dtype
     if not (x.tensor.dtype.is_float and dtype.is_integer):
         return x.to(dtype)
     x = x.to(ElementType.FLOAT32) if x.tensor.dtype.is_half else x
-    (low, high), real = dtype.limits, x.tensor.dtype.numpy.type
+    low, high = dtype.limits
+    real = x.tensor.dtype.numpy.type
     # The highest integer may be no real number of this type, but the one after it is.
     below_top = float(np.nextafter(real(high + 1), real(0)))
     return x.add(ops.Clamp((float(low), below_top))).to(dtype).where(x < float(high + 1), high)
@@ -154,12 +159,15 @@ def _bitcast(call: Call) -> Tensor:
 def _fake_quant(call: Call) -> Expr:
     if call.options["narrow_range"]:
         raise UnsupportedError("narrow_range")
-    low, high, bits = call.options.real("min"), call.options.real("max"), call.options["num_bits"]
+    low = call.options.real("min")
+    high = call.options.real("max")
+    bits = call.options["num_bits"]
     require(0 < bits <= 16 and 1e-30 < high - low < 1e30, "it needs a range, and 1 to 16 bits")
     steps = 2**bits - 1
     scale = (np.float32(high) - np.float32(low)) / np.float32(steps)
     # The range is moved so that zero is on its grid. Ties round up.
     zero_point = math.floor(min(max(float(-low / scale), 0), steps) + 0.5)
-    low, high = float(-zero_point * scale), float((steps - zero_point) * scale)
+    low = float(-zero_point * scale)
+    high = float((steps - zero_point) * scale)
     position = (call.expr(0).add(ops.Clamp((low, high))) - low) * float(1 / scale)
     return (position + 0.5).apply(UnaryFunction.FLOOR) * float(scale) + low

@@ -9,7 +9,8 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import BinaryFunction, Reduction
 from inferd.graph.shapes import element_count, require
 
-_SPARSE, _DENSE = 1, 2
+_SPARSE = 1
+_DENSE = 2
 _SEED_BYTES = 4
 _LONGEST_KEY = 32
 # FarmHash's constants.
@@ -20,7 +21,8 @@ _K1, _K2 = 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 def _hashtable_lookup(call: Call) -> tuple[Expr, Expr]:
     """The row of each key, or zeros; and whether it was found."""
     require(call.input(0).rank == call.input(1).rank == 1, "it needs two lists of keys")
-    matches, values = call.expr(0).unsqueeze(1).equal(call.input(1)), Expr(call.builder, call.stored(2))
+    matches = call.expr(0).unsqueeze(1).equal(call.input(1))
+    values = Expr(call.builder, call.stored(2))
     is_found = matches.reduce(Reduction.MAX, [1])
     rows = values.take(0, matches.add(ops.ArgReduce(Reduction.MAX, 1)))
     return rows.where(is_found.unsqueeze(*range(1, rows.tensor.rank)), 0), is_found.to(ElementType.UINT8)
@@ -29,12 +31,16 @@ def _hashtable_lookup(call: Call) -> tuple[Expr, Expr]:
 @operator("LSH_PROJECTION")
 def _lsh_projection(call: Call) -> Expr:
     """Each seed gives one bit: the sign of the weighted sum of the hashes of the seed with each row."""
-    builder, x, kind = call.builder, call.stored(1), call.options["type"]
+    builder = call.builder
+    x = call.stored(1)
+    kind = call.options["type"]
     require(kind in (_SPARSE, _DENSE) and call.input(0).rank == 2 and x.rank, "it needs a type, seeds and rows")
     width = element_count(x.shape[1:])
     if not width or _SEED_BYTES + width * x.dtype.size > _LONGEST_KEY:
         raise UnsupportedError(f"rows of a free size, or of more than {_LONGEST_KEY - _SEED_BYTES} bytes")
-    (functions, bits), rows, row_bytes = builder.sizes(call.input(0)), builder.size(x, 0), width * x.dtype.size
+    functions, bits = builder.sizes(call.input(0))
+    rows = builder.size(x, 0)
+    row_bytes = width * x.dtype.size
     seeds, items = (Expr(builder, part).add(ops.Bitcast(ElementType.UINT8)) for part in (call.input(0), x))
     seeds = Expr(builder, builder.broadcast(seeds.unsqueeze(2).tensor, [functions, bits, rows, _SEED_BYTES]))
     items = Expr(
@@ -68,12 +74,17 @@ def _fingerprint(keys: Expr, length: int) -> Expr:
         return product.combine(BinaryFunction.XOR, product.combine(BinaryFunction.SHIFT_RIGHT, 47))
 
     if length < 8:
-        u, v = word(0, ElementType.UINT32) * 8 + length, word(length - 4, ElementType.UINT32)
+        u = word(0, ElementType.UINT32) * 8 + length
+        v = word(length - 4, ElementType.UINT32)
     elif length <= 16:
-        head, tail = word(0) + _K2, word(length - 8)
-        u, v = rotated(tail, 37) * factor + head, (rotated(head, 25) + tail) * factor
+        head = word(0) + _K2
+        tail = word(length - 8)
+        u = rotated(tail, 37) * factor + head
+        v = (rotated(head, 25) + tail) * factor
     else:
-        head, second, tail = word(0) * _K1, word(8), word(length - 8) * factor
+        head = word(0) * _K1
+        second = word(8)
+        tail = word(length - 8) * factor
         u = rotated(head + second, 43) + rotated(tail, 30) + word(length - 16) * _K2
         v = head + rotated(second + _K2, 18) + tail
     return mixed(v, mixed(u, v)) * factor

@@ -28,11 +28,13 @@ _SEGMENT_REDUCTIONS = {
 
 @operator("GATHER")
 def _gather(call: Call) -> Tensor | Expr:
-    builder, indices = call.builder, call.input(1)
+    builder = call.builder
+    indices = call.input(1)
     if call.input(0).dtype is ElementType.INT4 and call.encoding.dtype is ElementType.INT8:
         call = call.with_first(builder.convert(call.stored(0), ElementType.INT8))
     x = call.copied(0)
-    axis, batch_rank = positive_axis(call.options["axis"], x.rank), call.options["batch_dims"]
+    axis = positive_axis(call.options["axis"], x.rank)
+    batch_rank = call.options["batch_dims"]
     batch_rank += indices.rank if batch_rank < 0 else 0
     require(0 <= batch_rank <= min(axis, indices.rank), "the batch must end before the axis")
     if not batch_rank:
@@ -62,12 +64,15 @@ def _gather_nd(call: Call) -> Tensor:
 @operator("EMBEDDING_LOOKUP")
 def _embedding_lookup(call: Call) -> Tensor | Expr:
     """Only the rows that are asked for are dequantised."""
-    builder, ids, dtype = call.builder, call.input(0), call.encoding.dtype
+    builder = call.builder
+    ids = call.input(0)
+    dtype = call.encoding.dtype
     require(ids.rank == 1 and call.input(1).rank >= 2, "it needs a list of ids, and a table")
     if not (dtype.is_float and call.input(1).quantization):
         return builder.add(_ROWS, call.copied(1), ids)
     table = signed_weights(call.input(1))
-    quantization, row = table.quantization, builder.sizes(table)[1:]
+    quantization = table.quantization
+    row = builder.sizes(table)[1:]
     assert quantization
     rows = Expr(builder, builder.reinterpret(table, Encoding(table.dtype))).add(_ROWS, ids).to(ElementType.FLOAT32)
     scales = Expr(builder, Tensor.constant(quantization.scale))
@@ -83,7 +88,9 @@ def _embedding_lookup(call: Call) -> Tensor | Expr:
 
 @operator("EMBEDDING_LOOKUP_SPARSE")
 def _embedding_lookup_sparse(call: Call) -> Expr:
-    builder, table, outer = call.builder, call.input(4), call.sizes(2)[:-1]
+    builder = call.builder
+    table = call.input(4)
+    outer = call.sizes(2)[:-1]
     require(table.rank >= 2 and call.input(1).rank == 2, "it needs a table, and a matrix of positions")
     # A leading axis of one entry gives a position even to a result that has no axes of its own.
     positions = builder.slice(pad_axis(builder, call.input(1), 1, 1, 0), 1, 0, -1)
@@ -106,7 +113,8 @@ def _embedding_lookup_sparse(call: Call) -> Expr:
 @operator("ONE_HOT")
 def _one_hot(call: Call) -> Expr:
     rank = call.input(0).rank + 1
-    axis, depth = positive_axis(call.options["axis"], rank), Expr(call.builder, call.size(1))
+    axis = positive_axis(call.options["axis"], rank)
+    depth = Expr(call.builder, call.size(1))
     classes = iota(call.builder, depth.checked(depth >= 0, "the depth is negative").size, axis, rank)
     on, off = (Expr(call.builder, call.stored(position)).reshape([]) for position in (2, 3))
     return on.where(call.expr(0).to(ElementType.INT64).unsqueeze(axis).equal(classes), off)
@@ -121,16 +129,20 @@ def _scatter_nd(call: Call) -> Tensor:
 
 @operator("SPARSE_TO_DENSE")
 def _sparse_to_dense(call: Call) -> Tensor:
-    builder, sizes, indices = call.builder, call.sizes(1), call.input(0)
+    builder = call.builder
+    sizes = call.sizes(1)
+    indices = call.input(0)
     count = builder.size(indices, 0) if indices.rank else 1
     dense = builder.broadcast(builder.reshape(call.stored(3), []), sizes)
-    positions, values = builder.reshape(indices, [count, len(sizes)]), builder.broadcast(call.stored(2), [count])
+    positions = builder.reshape(indices, [count, len(sizes)])
+    values = builder.broadcast(call.stored(2), [count])
     return builder.add(ops.ScatterNd(wrap_negative=False), dense, positions, values)
 
 
 @operator("SEGMENT_SUM")
 def _segment_sum(call: Call) -> Tensor:
-    builder, x = call.builder, call.input(0)
+    builder = call.builder
+    x = call.input(0)
     require(x.rank and call.input(1).rank == 1, "it needs one id for each row")
     last = Expr(builder, pad_axis(builder, call.input(1), 0, 1, 0, -1)).reduce(Reduction.MAX, [0])
     zeros = full(builder, [(last + 1).size, *builder.sizes(x)[1:]], 0, x.dtype)
@@ -139,13 +151,16 @@ def _segment_sum(call: Call) -> Tensor:
 
 @operator(*_SEGMENT_REDUCTIONS)
 def _unsorted_segments(call: Call) -> Tensor:
-    builder, x, function = call.builder, call.input(0), _SEGMENT_REDUCTIONS[call.operator.name]
+    builder = call.builder
+    x = call.input(0)
+    function = _SEGMENT_REDUCTIONS[call.operator.name]
     require(x.dtype is ElementType.FLOAT32 or x.dtype.is_integer, "it takes float32 or integers")
     highest = float(np.finfo(np.float32).max)
     low, high = x.dtype.limits if x.dtype.is_integer else (-highest, highest)
     start = {Reduction.MAX: low, Reduction.MIN: high, Reduction.PRODUCT: 1, Reduction.SUM: 0}[function]
     # Rows with a negative id go to one more segment at the front, which is dropped.
-    count, row = Expr(builder, call.size(2)), builder.sizes(x)[call.input(1).rank :]
+    count = Expr(builder, call.size(2))
+    row = builder.sizes(x)[call.input(1).rank :]
     segments = Expr(builder, full(builder, [(count + 1).size, *row], start, x.dtype))
     positions = call.expr(1).to(ElementType.INT64).maximum(-1).unsqueeze(-1) + 1
     segments = segments.add(ops.ScatterNd(combine=function, wrap_negative=False), positions, x)
@@ -168,8 +183,10 @@ def _matrix_diag(call: Call) -> Expr:
 
 @operator("MATRIX_SET_DIAG")
 def _matrix_set_diag(call: Call) -> Expr:
-    builder, x = call.builder, call.stored(0)
-    rows, columns = builder.size(x, -2), builder.size(x, -1)
+    builder = call.builder
+    x = call.stored(0)
+    rows = builder.size(x, -2)
+    columns = builder.size(x, -1)
     diagonal = builder.reshape(call.stored(1), [*builder.sizes(x)[:-2], Expr(builder, rows).minimum(columns).size])
     return _on_diagonal(call, diagonal, rows, columns, x)
 
@@ -187,7 +204,8 @@ def _where(call: Call) -> Tensor:
 
 @operator("UNIQUE")
 def _unique(call: Call) -> tuple[Tensor, Tensor]:
-    builder, x = call.builder, call.stored(0)
+    builder = call.builder
+    x = call.stored(0)
     require(x.rank == 1, "the input must be a list")
     distinct = distinct_rows(builder, builder.unsqueeze(x, [1]), is_sorted=False)
     return builder.add(_ROWS, x, distinct.first), builder.convert(distinct.inverse, call.output(1).tensor.dtype)

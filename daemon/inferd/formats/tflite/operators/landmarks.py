@@ -29,7 +29,8 @@ def _transformed(call: Call, x: Expr, y: Expr) -> tuple[Expr, Expr]:
 @operator("Landmarks2TransformMatrix (custom)")
 def _landmarks_to_matrix(call: Call) -> Expr:
     """From a pixel of the crop to the image. The crop is the box around some landmarks, turned to level two others."""
-    options, (height, width) = call.operator.custom_options, _output_size(call)
+    options = call.operator.custom_options
+    height, width = _output_size(call)
     points = call.expr(0).reshape([-1, 3])
 
     def landmarks(indices: list[int]) -> tuple[Expr, Expr]:
@@ -51,8 +52,10 @@ def _landmarks_to_matrix(call: Call) -> Expr:
         length = (high - low) * options.real(scale)
         return (low + high - length) * 0.5, length
 
-    (u, across), (v, down) = span(cos * x - sin * y, "scale_x"), span(sin * x + cos * y, "scale_y")
-    across, down = across / width, down / height
+    u, across = span(cos * x - sin * y, "scale_x")
+    v, down = span(sin * x + cos * y, "scale_y")
+    across = across / width
+    down = down / height
     zero, one = (Expr(call.builder, scalar(value, _REAL)) for value in (0, 1))
     rows = (
         (cos * across, sin * down, zero, cos * u + sin * v),
@@ -65,7 +68,8 @@ def _landmarks_to_matrix(call: Call) -> Expr:
 
 @operator("TransformLandmarks (custom)")
 def _transform_landmarks(call: Call) -> Tensor:
-    builder, points = call.builder, call.expr(0)
+    builder = call.builder
+    points = call.expr(0)
     require(points.tensor.rank == 3 and points.tensor.shape[2] in (2, 3), "landmarks must be [1, count, 2 or 3]")
     moved = stack(builder, [x.tensor for x in _transformed(call, points.take(2, 0), points.take(2, 1))], 2)
     return builder.add(ops.Concat(2), moved, builder.slice(points.tensor, 2, 2, TO_THE_END))
@@ -74,7 +78,8 @@ def _transform_landmarks(call: Call) -> Tensor:
 @operator("TransformTensorBilinear (custom)")
 def _transform_tensor(call: Call) -> Expr:
     """A pixel whose centre falls outside the centres of the image's pixels is 0."""
-    builder, (height, width) = call.builder, _output_size(call)
+    builder = call.builder
+    height, width = _output_size(call)
     require(call.input(0).rank == 4, "the image must have rank 4")
     _, rows, columns, channels = builder.sizes(call.input(0))
     pixels = call.expr(0).reshape([builder.product([rows, columns]), channels])
@@ -86,7 +91,8 @@ def _transform_tensor(call: Call) -> Expr:
     def neighbours(position: Expr, last: Expr) -> list[tuple[Expr, Expr]]:
         position = position.where(is_inside, 0)
         before = position.apply(UnaryFunction.FLOOR)
-        index, share = before.to(ElementType.INT64).take(2, 0), position - before
+        index = before.to(ElementType.INT64).take(2, 0)
+        share = position - before
         return [(index, 1 - share), ((index + 1).minimum(last), share)]
 
     first, *others = (

@@ -70,7 +70,8 @@ class _Cell:
     """One direction. Without an input gate, what the forget gate lets go is replaced."""
 
     def __init__(self, call: Call, direction: Direction) -> None:
-        self._call, self._direction = call, direction
+        self._call = call
+        self._direction = direction
         self._offset = 17 if direction.is_backward else 0
         is_two_way = call.operator.name.startswith("BIDIRECTIONAL")
         self._state_position = (37 if direction.is_backward else 35) if is_two_way else 18
@@ -83,7 +84,9 @@ class _Cell:
         self._width = call.builder.size(call.input(self._offset + _WEIGHTS + _OUTPUT), 0)
 
     def run(self) -> Tensor:
-        call, builder, position = self._call, self._call.builder, self._state_position
+        call = self._call
+        builder = self._call.builder
+        position = self._state_position
         rows = self._projected_input()
         batch = builder.size(rows, 1)
         outputs = builder.size(self._recurrent, 1) if self._recurrent.rank > 1 else self._width
@@ -107,7 +110,9 @@ class _Cell:
 
     def _projected_input(self) -> Tensor:
         """The input's share of every gate, for all steps at once."""
-        call, builder, (is_backward, x, auxiliary) = self._call, self._call.builder, self._direction
+        call = self._call
+        builder = self._call.builder
+        is_backward, x, auxiliary = self._direction
         biases = [call.input(self._offset + _BIASES + gate) for gate in self._gates]
         bias = None if self._is_normalized else _joined(builder, biases)
         rows = Expr(builder, dense(builder, x, self._of_all_gates(self._offset + _WEIGHTS), bias))
@@ -151,7 +156,8 @@ class _Cell:
         if gate in _PEEPHOLES and call.optional(self._offset + _PEEPHOLES[gate]):
             total += cell * self._weights(self._offset + _PEEPHOLES[gate])
         if self._is_normalized:
-            gain, bias = call.input(_NORM_GAINS + gate), call.input(_BIASES + gate)
+            gain = call.input(_NORM_GAINS + gate)
+            bias = call.input(_BIASES + gate)
             if self._is_integer:
                 total = _within(total, 2**15 * float(_grid(self._intermediate(gate)).scale))
             normalized = total.add(ops.LayerNorm(1, _NORM_EPSILON), scalar(1, _REAL), scalar(0, _REAL))
@@ -159,7 +165,9 @@ class _Cell:
         return _within(total, 2**15 * _GATE_SCALE) if self._is_integer else total
 
     def _output(self, x: Expr, encoding: Encoding) -> Tensor:
-        call, body, clip = self._call, x.builder, self._call.options.real("proj_clip")
+        call = self._call
+        body = x.builder
+        clip = self._call.options.real("proj_clip")
         projection, bias = (call.optional(self._offset + position) for position in (_PROJECTION, _PROJECTION_BIAS))
         if not self._is_integer:
             return _within(Expr(body, dense(body, x.tensor, projection, bias)), clip).tensor if projection else x.tensor
@@ -170,7 +178,8 @@ class _Cell:
         stored = body.convert(
             x.tensor, Encoding(ElementType.INT8, replace(grid, zero_point=np.minimum(-grid.zero_point, 127)))
         )
-        result, grid = Expr(body, dense(body, stored, projection, bias)), _grid(encoding)
+        result = Expr(body, dense(body, stored, projection, bias))
+        grid = _grid(encoding)
         if clip > 0 and (steps := int(min(clip / float(grid.scale), 127))):
             low, high = grid.dequantize(np.array([-steps, steps])).tolist()
             result = result.add(ops.Clamp((low, high)))

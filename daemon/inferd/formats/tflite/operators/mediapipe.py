@@ -29,11 +29,16 @@ def _kernel(call: Call) -> ops.Pair:
 
 @operator("Convolution2DTransposeBias (custom)")
 def _transpose_conv_bias(call: Call) -> Tensor:
-    builder, x, weights, geometry = call.builder, call.input(0), call.input(1), _geometry(call)
+    builder = call.builder
+    x = call.input(0)
+    weights = call.input(1)
+    geometry = _geometry(call)
     require(weights.rank == 4 and weights.is_fixed, "the weights must have a fixed shape of rank 4")
-    spreads, sizes = [], []
+    spreads = []
+    sizes = []
     for axis, stride in enumerate(geometry.strides, 1):
-        last, length = Expr(builder, builder.size(x, axis)) - 1, weights.fixed_shape[axis]
+        last = Expr(builder, builder.size(x, axis)) - 1
+        length = weights.fixed_shape[axis]
         spreads.append(last * stride + length)
         # Not TRANSPOSE_CONV's rule: this is the padding that a forward convolution would give the input.
         cropped = (length - 1 - last % stride).maximum(0) * int(geometry.fit is ops.Fit.SAME)
@@ -48,12 +53,13 @@ def _transpose_conv_bias(call: Call) -> Tensor:
 @operator("MaxPoolingWithArgmax2D (custom)")
 def _max_pool_with_argmax(call: Call) -> tuple[Expr, Expr]:
     """The second output is the row-major position in the window, plus 0.1, as a real number."""
-    builder, x, geometry, kernel = call.builder, call.input(0), _geometry(call), _kernel(call)
+    builder = call.builder
+    x = call.input(0)
+    geometry = _geometry(call)
+    kernel = _kernel(call)
     pooled = call.expr(0).add(ops.MaxPool(kernel, geometry.window))
-    positions, width = (
-        Expr(builder, positions_of_maxima(builder, x, pooled.tensor, kernel, geometry)),
-        builder.size(x, 2),
-    )
+    positions = Expr(builder, positions_of_maxima(builder, x, pooled.tensor, kernel, geometry))
+    width = builder.size(x, 2)
 
     def in_window(axis: int, at: Expr) -> Expr:
         before, _ = geometry.padding(builder, axis, builder.size(x, axis + 1), kernel[axis])
@@ -66,7 +72,8 @@ def _max_pool_with_argmax(call: Call) -> tuple[Expr, Expr]:
 
 @operator("MaxUnpooling2D (custom)")
 def _max_unpool(call: Call) -> Expr:
-    builder, (height, width) = call.builder, _kernel(call)
+    builder = call.builder
+    height, width = _kernel(call)
     if tuple(_geometry(call).strides) != (height, width):
         raise UnsupportedError("strides that differ from the window")
     batch, rows, columns, channels = sizes = builder.sizes(call.input(0))

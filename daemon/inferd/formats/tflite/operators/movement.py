@@ -71,7 +71,8 @@ def _padded(call: Call, x: Tensor, op: ops.Pad, before: list[Size], after: list[
 
 @operator("PAD", "PADV2")
 def _pad(call: Call) -> Tensor:
-    builder, x = call.builder, call.copied(0)
+    builder = call.builder
+    x = call.copied(0)
     before, after = _amounts(call, 1, x.rank)
     if not call.optional(2):
         return _padded(call, x, ops.Pad(), before, after)
@@ -84,13 +85,15 @@ def _pad(call: Call) -> Tensor:
 
 @operator("MIRROR_PAD")
 def _mirror_pad(call: Call) -> Tensor:
-    x, mode = call.copied(0), item(_MIRRORS, call.options["mode"], "mode of mirroring")
+    x = call.copied(0)
+    mode = item(_MIRRORS, call.options["mode"], "mode of mirroring")
     return _padded(call, x, ops.Pad(mode=mode), *_amounts(call, 1, x.rank))
 
 
 @operator("DILATE")
 def _dilate(call: Call) -> Tensor:
-    x, factors = call.copied(0), call.constants(1, "dilations")
+    x = call.copied(0)
+    factors = call.constants(1, "dilations")
     require(len(factors) == x.rank, "it needs one dilation for each axis")
     for axis, factor in enumerate(factors):
         x = arranging.dilate(call.builder, x, axis, factor, call.copied(2))
@@ -116,7 +119,8 @@ def _blocks_to_batch(axes: int) -> list[int]:
 
 @operator("SPACE_TO_BATCH_ND")
 def _space_to_batch(call: Call) -> Expr:
-    builder, block = call.builder, _block(call)
+    builder = call.builder
+    block = _block(call)
     before, after = _amounts(call, 2, len(block))
     x = _padded(call, call.copied(0), ops.Pad(), [0, *before, 0], [0, *after, 0])
     batch, *space, channels = builder.sizes(x)
@@ -129,15 +133,19 @@ def _space_to_batch(call: Call) -> Expr:
 
 @operator("BATCH_TO_SPACE_ND")
 def _batch_to_space(call: Call) -> Tensor:
-    builder, block, x = call.builder, _block(call), call.copied(0)
+    builder = call.builder
+    block = _block(call)
+    x = call.copied(0)
     whole, *counts, channels = builder.sizes(x)
-    batch, order = (Expr(builder, whole) // builder.product(block)).size, _blocks_to_batch(len(block))
+    batch = (Expr(builder, whole) // builder.product(block)).size
+    order = _blocks_to_batch(len(block))
     space = [builder.product(pair) for pair in zip(counts, block, strict=True)]
     moved = Expr(builder, x).reshape([*block, batch, *counts, channels]).transpose(inverse_permutation(order))
     x = moved.reshape([batch, *space, channels]).tensor
     for axis, (size, first, last) in enumerate(zip(space, *_amounts(call, 2, len(block)), strict=True), 1):
         if (first, last) != (0, 0):
-            start, stop = Expr(builder, first), Expr(builder, size) - last
+            start = Expr(builder, first)
+            stop = Expr(builder, size) - last
             stop = stop.checked((start >= 0) & (start <= stop) & (stop <= size), "the crops do not fit")
             x = builder.slice(x, axis, first, stop.size)
     return x

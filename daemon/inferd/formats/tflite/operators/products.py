@@ -20,7 +20,10 @@ _LARGEST_HADAMARD = 128
 
 @operator("FULLY_CONNECTED")
 def _fully_connected(call: Call) -> Tensor:
-    builder, x, weights, bias = call.builder, call.input(0), call.input(1), call.optional(2)
+    builder = call.builder
+    x = call.input(0)
+    weights = call.input(1)
+    bias = call.optional(2)
     if call.options.integers("quant_spec"):
         raise UnsupportedError("a quant_spec")
     require(weights.rank == 2, "the weights must have rank 2")
@@ -49,7 +52,9 @@ def _unshuffled(weights: Tensor, layout: int) -> Tensor:
 
 @operator("BATCH_MATMUL")
 def _batch_matmul(call: Call) -> Tensor:
-    builder, left, right = call.builder, call.input(0), call.input(1)
+    builder = call.builder
+    left = call.input(0)
+    right = call.input(1)
     require(min(left.rank, right.rank) >= 2, "operands must have rank 2 or more")
     left = move_axis(builder, left, -1, -2) if call.options["adj_x"] else left
     right = move_axis(builder, right, -1, -2) if call.options["adj_y"] else right
@@ -62,14 +67,16 @@ def _batch_matmul(call: Call) -> Tensor:
         left = builder.unsqueeze(left, range(right.rank - left.rank))
         return layer(builder, ops.FullyConnected(), left, weights, None, call.encoding)
     if is_dynamic_range(left, right):
-        left, right = on_own_grid(Expr(builder, left), [-1]).tensor, signed_weights(right)
+        left = on_own_grid(Expr(builder, left), [-1]).tensor
+        right = signed_weights(right)
     return call.emit(ops.Matmul(), left, right)
 
 
 @operator("aeq.hadamard_rotation (custom)")
 def _hadamard_rotation(call: Call) -> Expr:
     """LiteRT's kernel takes no notice of the option `random_binary_vector`."""
-    x, size = call.expr(0), call.operator.custom_options.integer("hadamard_size")
+    x = call.expr(0)
+    size = call.operator.custom_options.integer("hadamard_size")
     sizes = call.builder.sizes(x.tensor)
     require(
         0 < size < 2**31 and size.bit_count() == 1 and len(sizes) in (2, 3), "it needs a power of 2, and rank 2 or 3"
@@ -78,7 +85,8 @@ def _hadamard_rotation(call: Call) -> Expr:
     left = size
     while left > 1:
         part = min(left, _LARGEST_HADAMARD)
-        index, left = np.arange(part), left // part
+        index = np.arange(part)
+        left = left // part
         matrix = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1) / math.sqrt(part)
         x = x.reshape([-1, size // part, part]).add(ops.FullyConnected(), Tensor.constant(matrix.astype(np.float32)))
         x = x if part == size else x.transpose((0, 2, 1))

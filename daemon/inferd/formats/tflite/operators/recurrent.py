@@ -22,7 +22,8 @@ from inferd.graph.shapes import require
 
 def _run_rnn(call: Call, direction: Direction) -> Tensor:
     """Inputs 1 to 4, or 5 to 8 backwards, are the weights, the recurrent weights, the bias and the state."""
-    builder, first = call.builder, 5 if direction.is_backward else 1
+    builder = call.builder
+    first = 5 if direction.is_backward else 1
     rows = Expr(builder, dense(builder, direction.x, call.input(first), call.input(first + 2)))
     if direction.auxiliary:
         rows += dense(builder, direction.auxiliary, call.input(11 if direction.is_backward else 10))
@@ -50,9 +51,13 @@ def _bidirectional_rnn(call: Call) -> list[Tensor]:
 @operator("SVDF")
 def _svdf(call: Call) -> Expr:
     """Each filter keeps its latest responses to the input, and weighs them over time. A unit sums `rank` filters."""
-    builder, x, over_time, rank = call.builder, call.input(0), call.input(2), call.options["rank"]
+    builder = call.builder
+    x = call.input(0)
+    over_time = call.input(2)
+    rank = call.options["rank"]
     require(x.rank == over_time.rank == 2 and over_time.is_fixed and rank > 0, "it needs matrices, and a rank")
-    (filters, length), batch = over_time.fixed_shape, builder.size(x, 0)
+    filters, length = over_time.fixed_shape
+    batch = builder.size(x, 0)
     memory = builder.reshape(call.input(4), [batch, filters, length])
     newest = builder.unsqueeze(builder.convert(dense(builder, x, call.input(1)), memory.encoding), [2])
     memory = builder.add(ops.Concat(2), builder.slice(memory, 2, 1, TO_THE_END), newest)

@@ -37,7 +37,9 @@ _MIN_NORM = 1e-6
 
 @operator(*_REDUCTIONS)
 def _reduce(call: Call) -> Tensor | Expr:
-    x, function, keep_dims = call.input(0), _REDUCTIONS[call.operator.name], bool(call.options["keep_dims"])
+    x = call.input(0)
+    function = _REDUCTIONS[call.operator.name]
+    keep_dims = bool(call.options["keep_dims"])
     axes = sorted({positive_axis(axis, x.rank) for axis in call.constants(1, "axes")} if x.rank else ())
     if function is Reduction.MEAN and x.real_type.is_integer:
         total = call.expr(0).to(ElementType.INT64).reduce(Reduction.SUM, axes, keep_dims)
@@ -49,13 +51,16 @@ def _reduce(call: Call) -> Tensor | Expr:
 
 @operator("ARG_MAX", "ARG_MIN")
 def _arg_reduce(call: Call) -> Expr:
-    x, function = Expr(call.builder, call.stored(0)), Reduction[call.operator.name.removeprefix("ARG_")]
+    x = Expr(call.builder, call.stored(0))
+    function = Reduction[call.operator.name.removeprefix("ARG_")]
     return x.add(ops.ArgReduce(function, call.axis(1, x.tensor.rank))).to(call.encoding.dtype)
 
 
 @operator("CUMSUM")
 def _cumsum(call: Call) -> Tensor:
-    x, is_exclusive, is_reversed = call.input(0), bool(call.options["exclusive"]), bool(call.options["reverse"])
+    x = call.input(0)
+    is_exclusive = bool(call.options["exclusive"])
+    is_reversed = bool(call.options["reverse"])
     return cumulative(call.builder, Reduction.SUM, x, call.axis(1, x.rank), is_exclusive, is_reversed)
 
 
@@ -92,7 +97,8 @@ def _bucketize(call: Call) -> Expr:
 
 @operator("SOFTMAX")
 def _softmax(call: Call) -> Tensor:
-    x, beta = call.expr(0), call.options.real("beta")
+    x = call.expr(0)
+    beta = call.options.real("beta")
     return call.emit(ops.Softmax(positive_axis(-1, x.tensor.rank)), (x if beta == 1 else x * beta).tensor)
 
 
@@ -112,7 +118,8 @@ def _l2_normalization(call: Call) -> Expr:
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")
 def _local_response_normalization(call: Call) -> Tensor:
-    x, radius = call.input(0), call.options["radius"]
+    x = call.input(0)
+    radius = call.options["radius"]
     require(x.rank == 4, "the input must have rank 4")
     radius = min(radius, x.shape[3] or radius)
     return local_response_norm(

@@ -21,7 +21,8 @@ def _resize(call: Call, interpolation: Interpolation, sampling: Sampling) -> Ten
 
 @operator("RESIZE_BILINEAR")
 def _resize_bilinear(call: Call) -> Tensor:
-    corners, centres = call.options["align_corners"], call.options["half_pixel_centers"]
+    corners = call.options["align_corners"]
+    centres = call.options["half_pixel_centers"]
     require(not (corners and centres), "it cannot align both the corners and the centres")
     sampling = Sampling.ALIGN_CORNERS if corners else Sampling.HALF_PIXEL if centres else Sampling.ASYMMETRIC
     return _resize(call, Interpolation.LINEAR, sampling)
@@ -29,9 +30,11 @@ def _resize_bilinear(call: Call) -> Tensor:
 
 @operator("RESIZE_NEAREST_NEIGHBOR")
 def _resize_nearest(call: Call) -> Tensor | Expr:
-    x, targets = call.copied(0), call.sizes(1)
+    x = call.copied(0)
+    targets = call.sizes(1)
     require(x.rank == 4 and len(targets) == 2, "it needs an input of rank 4, and two sizes")
-    corners, centres = bool(call.options["align_corners"]), bool(call.options["half_pixel_centers"])
+    corners = bool(call.options["align_corners"])
+    centres = bool(call.options["half_pixel_centers"])
     repeats = all(map(_repeats, x.shape[1:3], targets))
     if not corners and (repeats or not centres) and (x.real_type.is_float or x.dtype.size == 1):
         # With centres, only a repetition is the same as this.
@@ -52,7 +55,8 @@ def _repeats(source: Dim, target: Size) -> bool:
 
 def _nearest(source: Expr, target: Size, corners: bool, centres: bool) -> Expr:
     """In float32, step by step as LiteRT does it: the last bit can decide which pixel is taken."""
-    count, real = Expr(source.builder, target), ElementType.FLOAT32
+    count = Expr(source.builder, target)
+    real = ElementType.FLOAT32
     count = count.checked((count > 0) & (source > 0), "an image must not be empty")
     inset = (count > 1).to(ElementType.INT64) * int(corners)
     scale = (source - inset).to(real) / (count - inset).to(real)

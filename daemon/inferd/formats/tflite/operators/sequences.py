@@ -27,7 +27,8 @@ def is_single_step(call: Call) -> bool:
 
 
 def time_first(call: Call, position: int) -> Tensor:
-    x, rank = call.input(position), 2 if is_single_step(call) else 3
+    x = call.input(position)
+    rank = 2 if is_single_step(call) else 3
     require(x.rank == rank, f"the input must have rank {rank}")
     return call.builder.unsqueeze(x, [0]) if rank == 2 else _swapped(call, x)
 
@@ -63,7 +64,8 @@ class Direction(NamedTuple):
 
 def both_ways(call: Call, auxiliary: int, auxiliary_weights: int, run: Callable[[Direction], Tensor]) -> list[Tensor]:
     """Takes the positions of two optional inputs. With no weights, the second input is the backward direction's own."""
-    x, other = time_first(call, 0), time_first(call, auxiliary) if call.optional(auxiliary) else None
+    x = time_first(call, 0)
+    other = time_first(call, auxiliary) if call.optional(auxiliary) else None
     if call.optional(auxiliary_weights):
         require(other, "it has weights for an auxiliary input that it lacks")
         outputs = [run(Direction(is_backward, x, other)) for is_backward in (False, True)]

@@ -21,7 +21,8 @@ def _rank(call: Call) -> Tensor:
 
 @operator("RESHAPE")
 def _reshape(call: Call) -> Tensor:
-    builder, shape = call.builder, call.optional(1)
+    builder = call.builder
+    shape = call.optional(1)
     if not shape or shape.rank != 1:
         sizes = call.options.integers("new_shape")
         shape = builder.pack(() if sizes == (0,) else sizes)  # old converters write a scalar's shape so
@@ -49,7 +50,8 @@ def _broadcast_to(call: Call) -> Tensor:
 
 @operator("BROADCAST_ARGS")
 def _broadcast_args(call: Call) -> Expr:
-    builder, shapes = call.builder, [_given_shape(call, position) for position in (0, 1)]
+    builder = call.builder
+    shapes = [_given_shape(call, position) for position in (0, 1)]
     rank = max(map(len, shapes))
     first, second = (Expr(builder, builder.pack([*[1] * (rank - len(shape)), *shape])) for shape in shapes)
     fit = first.equal(second) | first.equal(1) | second.equal(1)

@@ -31,14 +31,19 @@ def _sliced(builder: GraphBuilder, x: Tensor, cuts: list[_Cut]) -> Tensor:
 
 @operator("SLICE")
 def _slice(call: Call) -> Tensor:
-    builder, x, starts, lengths = call.builder, call.copied(0), call.sizes(1), call.sizes(2)
+    builder = call.builder
+    x = call.copied(0)
+    starts = call.sizes(1)
+    lengths = call.sizes(2)
     require(len(starts) == len(lengths) == x.rank, "it needs a start and a size for each axis")
-    cuts, sizes = [], []
+    cuts = []
+    sizes = []
     for axis, (first, length, size) in enumerate(zip(starts, lengths, builder.sizes(x), strict=True)):
         if (first, length) == (0, -1):
             sizes.append(size)
             continue
-        start, count = Expr(builder, first), Expr(builder, length)
+        start = Expr(builder, first)
+        count = Expr(builder, length)
         if isinstance(length, Tensor) or length == -1:
             count = (size - start).where(count.equal(-1), count)
         stop = start + count
@@ -60,8 +65,11 @@ def _entries(call: Call, count: int) -> Iterator[int | None]:
 
 @operator("STRIDED_SLICE")
 def _strided_slice(call: Call) -> Tensor:
-    builder, x = call.builder, call.copied(0)
-    starts, stops, steps = call.sizes(1), call.sizes(2), call.constants(3, "strides")
+    builder = call.builder
+    x = call.copied(0)
+    starts = call.sizes(1)
+    stops = call.sizes(2)
+    steps = call.constants(3, "strides")
     require(len(starts) == len(stops) == len(steps) and 0 not in steps, "it needs bounds and a stride that is not 0")
     cuts: list[_Cut] = []
     picks: list[tuple[int, Size]] = []
@@ -75,7 +83,9 @@ def _strided_slice(call: Call) -> Tensor:
             if "new_axis" in masks:
                 new_axes.append(axis - len(picks) + len(new_axes))
                 continue
-            start, stop, step = starts[at], stops[at], steps[at]
+            start = starts[at]
+            stop = stops[at]
+            step = steps[at]
             if "begin" in masks:
                 start = 0 if step > 0 else -1
             if "shrink_axis" in masks:
@@ -95,7 +105,8 @@ def _cut_by_length(builder: GraphBuilder, x: Tensor, cut: _Cut, is_open: bool) -
     """With `offset`, the stop is a distance from the start."""
     if is_open:
         raise UnsupportedError("both offset and end_mask")
-    size, start = builder.size(x, cut.axis), Expr(builder, cut.start)
+    size = builder.size(x, cut.axis)
+    start = Expr(builder, cut.start)
     start = (start + size).where(start < 0, start)
     stop = start + cut.stop
     fits = (start >= 0) & (stop >= 0) & (start.maximum(stop) <= size)
@@ -109,15 +120,19 @@ def _count(call: Call) -> int:
 
 @operator("SPLIT")
 def _split(call: Call) -> list[Tensor]:
-    x, count = call.input(1), _count(call)
+    x = call.input(1)
+    count = _count(call)
     axis = call.axis(0, x.rank)
     return split(call.builder, x, axis, [(Expr(call.builder, call.builder.size(x, axis)) // count).size] * count)
 
 
 @operator("SPLIT_V")
 def _split_v(call: Call) -> list[Tensor]:
-    builder, x, given = call.builder, call.input(0), call.input(1)
-    axis, count = call.axis(2, x.rank), _count(call)
+    builder = call.builder
+    x = call.input(0)
+    given = call.input(1)
+    axis = call.axis(2, x.rank)
+    count = _count(call)
     # One length may be -1, for what the others leave.
     lengths = Expr(builder, given).reshape([count]).to(ElementType.INT64)
     rest = builder.size(x, axis) - (lengths.reduce(ops.Reduction.SUM, [0]) + 1)
@@ -129,8 +144,10 @@ def _split_v(call: Call) -> list[Tensor]:
 
 @operator("UNPACK")
 def _unpack(call: Call) -> list[Expr]:
-    x, count = call.input(0), _count(call)
-    axis, sizes = positive_axis(call.options["axis"], x.rank), call.builder.sizes(x)
+    x = call.input(0)
+    count = _count(call)
+    axis = positive_axis(call.options["axis"], x.rank)
+    sizes = call.builder.sizes(x)
     whole = call.expr(0).reshape([*sizes[:axis], count, *sizes[axis + 1 :]])
     return [whole.take(axis, index) for index in range(count)]
 
@@ -138,12 +155,16 @@ def _unpack(call: Call) -> list[Expr]:
 @operator("DYNAMIC_UPDATE_SLICE")
 def _dynamic_update_slice(call: Call) -> Tensor:
     """Starts are moved so that the update fits."""
-    builder, x, update, starts = call.builder, call.copied(0), call.copied(1), call.sizes(2)
+    builder = call.builder
+    x = call.copied(0)
+    update = call.copied(1)
+    starts = call.sizes(2)
     require(len(starts) == x.rank == update.rank, "it needs a start for each axis, and an update of the same rank")
     partial = [axis for axis in range(x.rank) if x.shape[axis] is None or x.shape[axis] != update.shape[axis]]
     if not partial:
         return update
-    depth, columns = partial[-1] + 1, []
+    depth = partial[-1] + 1
+    columns = []
     sizes = builder.sizes(update)[:depth]
     for axis, size in enumerate(sizes):
         start = Expr(builder, starts[axis]).minimum(Expr(builder, builder.size(x, axis)) - size).maximum(0)

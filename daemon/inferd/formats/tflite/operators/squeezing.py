@@ -45,7 +45,8 @@ def _squeeze(call: Call) -> Tensor:
 
 def _keeping_free_axes(call: Call, x: Tensor, free: list[int], ones: list[int]) -> Tensor:
     """A request that gives one the size 1 is rejected, if later operators could then work on other axes."""
-    builder, subgraph = call.builder, call.scope.subgraph
+    builder = call.builder
+    subgraph = call.scope.subgraph
     if subgraph not in _sensitive:
         _sensitive[subgraph] = _sensitive_to_a_leading_axis(subgraph)
     may_lead = call.scope.caller.depth == 1 and call.operator.outputs[0] not in _sensitive[subgraph]

@@ -52,7 +52,8 @@ def _combination(call: Call) -> tuple[Reduction, BinaryFunction] | None:
 
 def _spread(call: Call, factors: Sequence[int], before: Sequence[int], after: Sequence[int]) -> Tensor:
     """The first input, with the second between its elements and around them."""
-    x, value = call.stored(0), call.builder.reshape(call.stored(1), [])
+    x = call.stored(0)
+    value = call.builder.reshape(call.stored(1), [])
     require(len(factors) == x.rank, "it needs one dilation for each axis")
     for axis, factor in enumerate(factors):
         x = dilate(call.builder, x, axis, factor, value)
@@ -69,7 +70,8 @@ def _pad(call: Call) -> Tensor:
 def _reduce_window(call: Call) -> Expr:
     if not (combination := _combination(call)):
         raise UnsupportedError("a body that combines nothing")
-    rank, options = call.input(0).rank, call.options
+    rank = call.input(0).rank
+    options = call.options
     strides, factors, dilations = (options.longs(name) or (1,) * rank for name in ("strides", "spread", "dilations"))
     amounts = options.longs("padding") or (0,) * 2 * rank
     x = Expr(call.builder, _spread(call, factors, amounts[0::2], amounts[1::2]))
@@ -84,8 +86,11 @@ class _Windows:
     """
 
     def __init__(self, call: Call) -> None:
-        builder, indices, vector_axis = call.builder, call.input(1), call.options["vector_axis"]
-        self._builder, self._x = builder, call.stored(0)
+        builder = call.builder
+        indices = call.input(1)
+        vector_axis = call.options["vector_axis"]
+        self._builder = builder
+        self._x = call.stored(0)
         self.window_axes, dropped, indexed = map(call.options.longs, ("window_axes", "dropped_axes", "indexed_axes"))
         require(0 <= vector_axis <= indices.rank and indices.dtype.is_integer, "the indices do not fit its options")
         indices = builder.unsqueeze(indices, [-1]) if vector_axis == indices.rank else indices
@@ -103,7 +108,9 @@ class _Windows:
 
     def locate(self, lengths: Sequence[Size], is_moved_to_fit: bool) -> tuple[Expr, Expr]:
         """Takes a length for each kept axis. Gives the rows' numbers, and whether each lies inside the input."""
-        builder, x, length_of = self._builder, self._x, dict(zip(self.kept, lengths, strict=True))
+        builder = self._builder
+        x = self._x
+        length_of = dict(zip(self.kept, lengths, strict=True))
         whole = [axis for axis in self.kept if axis not in self._starts and length_of[axis] == x.shape[axis]]
         partial = [axis for axis in self.kept if axis not in whole]
         self._order = [*(axis for axis in range(x.rank) if axis not in whole), *whole]
@@ -116,14 +123,16 @@ class _Windows:
         number = Expr(builder, builder.broadcast(Expr(builder, 0).tensor, self._places))
         is_inside = number.equal(0)
         for axis in self._order[: x.rank - len(whole)]:
-            size, position = builder.size(x, axis), Expr(builder, 0)
+            size = builder.size(x, axis)
+            position = Expr(builder, 0)
             if axis in self._starts:
                 position = self._starts[axis].reshape([*self._batch, *[1] * len(partial)])
                 if is_moved_to_fit:
                     position = position.minimum(Expr(builder, size) - length_of.get(axis, 1)).maximum(0)
             if axis in partial:
                 position += iota(builder, length_of[axis], len(self._batch) + partial.index(axis), len(self._places))
-            number, is_inside = number * size + position, is_inside & (position >= 0) & (position < size)
+            number = number * size + position
+            is_inside = is_inside & (position >= 0) & (position < size)
         return number, is_inside
 
     @property
@@ -140,7 +149,8 @@ class _Windows:
 @operator("STABLEHLO_GATHER")
 def _gather(call: Call) -> Expr:
     """A window is moved so that it fits."""
-    windows, lengths = _Windows(call), call.options.longs("lengths")
+    windows = _Windows(call)
+    lengths = call.options.longs("lengths")
     require(len(lengths) == call.input(0).rank and min(lengths, default=0) >= 0, "it needs a length for each axis")
     numbers, is_inside = windows.locate([lengths[axis] for axis in windows.kept], is_moved_to_fit=True)
     numbers = numbers.checked(is_inside, "the window is larger than the input")
@@ -150,7 +160,10 @@ def _gather(call: Call) -> Expr:
 @operator("STABLEHLO_SCATTER")
 def _scatter(call: Call) -> Expr:
     """Updates that fall outside go to one more row, which is dropped."""
-    builder, windows, updates, combination = call.builder, _Windows(call), call.stored(2), _combination(call)
+    builder = call.builder
+    windows = _Windows(call)
+    updates = call.stored(2)
+    combination = _combination(call)
     require(updates.rank == windows.rank, "the updates do not fit the indices")
     numbers, is_inside = windows.locate([builder.size(updates, at) for at in windows.window_axes], False)
     table = windows.table.tensor

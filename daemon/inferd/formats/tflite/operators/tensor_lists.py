@@ -15,12 +15,16 @@ def written_item(call: Call) -> Tensor | None:
     """For a CONCATENATION of that form, the list with the item in its place."""
     if len(call.values) != 3 or call.options["axis"] != 0:
         return None
-    builder, item, (head, tail) = call.builder, call.input(1), (call.producer(position) for position in (0, 2))
+    builder = call.builder
+    item = call.input(1)
+    head, tail = (call.producer(position) for position in (0, 2))
     if not (head and tail and head.operator.name == tail.operator.name == "SLICE" and head.input(0) is tail.input(0)):
         return None
     if not head.input(0).rank:
         return None
-    items, (count, *rest), (start, *origin) = head.input(0), head.sizes(2), tail.sizes(1)
+    items = head.input(0)
+    count, *rest = head.sizes(2)
+    start, *origin = tail.sizes(1)
     is_whole_rows = {*head.sizes(1), *origin} == {0} and {*rest, *tail.sizes(2)} == {-1}
     is_alike = all(x.encoding == call.encoding and x.rank == items.rank for x in (items, *call.inputs))
     if not (
@@ -35,16 +39,19 @@ def written_item(call: Call) -> Tensor | None:
 
 def _traced(builder: GraphBuilder, x: Tensor) -> tuple[tuple[Tensor, int], int]:
     """An integer as an element of an earlier tensor, plus a constant."""
-    element, offset = 0, 0
+    element = 0
+    offset = 0
     for _ in range(_LONGEST_TRACE):
         node = builder.producer(x)
         if not node or any(operand.integers() is None for operand in node.inputs):
             break
-        op, (first, *others) = node.op, node.inputs
+        op = node.op
+        first, *others = node.inputs
         if isinstance(op, ops.Reshape) or (isinstance(op, ops.Convert) and first.dtype.size < x.dtype.size):
             x = first
         elif isinstance(op, ops.Gather) and first.rank == 1 and not x.rank and others[0].is_constant:
-            x, element = first, int(others[0].value) % first.fixed_shape[0]
+            x = first
+            element = int(others[0].value) % first.fixed_shape[0]
         elif isinstance(op, ops.Concat) and x.rank == 1:
             x, element = [(part, at) for part in node.inputs for at in range(part.fixed_shape[0])][element]
         elif op == ops.Binary(ops.BinaryFunction.ADD) and not x.rank and (first.is_constant or others[0].is_constant):

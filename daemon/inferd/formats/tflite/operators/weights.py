@@ -55,7 +55,8 @@ def layer(
 ) -> Tensor:
     """A convolution or a fully connected layer in the arithmetic that its operands' types choose."""
     if is_dynamic_range(x, weights):
-        op, weights = structs.replace(op, quantize_input=True), signed_weights(weights)
+        op = structs.replace(op, quantize_input=True)
+        weights = signed_weights(weights)
     biases = [accumulated(builder, bias, x.encoding, weights)] if bias and 0 not in bias.shape else []
     return builder.add(op, x, weights, *biases, encoding=into)
 

@@ -27,7 +27,8 @@ _DEEPSTACK = "/v1/vision/"
 
 
 def make_router(service: Service, state: HttpState) -> Router:
-    router, pictures = Router(), PictureRoutes(service)
+    router = Router()
+    pictures = PictureRoutes(service)
     for routes in (
         ModelRoutes(service, state),
         ControlRoutes(service, state),
@@ -44,7 +45,8 @@ def make_handler(service: Service, state: HttpState) -> Handler:
     deepstack_refusals = ThrottledLog(_logger)
 
     async def handle(request: Request) -> Response:
-        head, gate = request.head, state.gate
+        head = request.head
+        gate = state.gate
         try:
             if not (gate.wants_token and (head.path in _OPEN_PATHS or head.path.startswith(_DEEPSTACK))):
                 gate.check(head)
@@ -52,7 +54,8 @@ def make_handler(service: Service, state: HttpState) -> Handler:
             return await route(request, **arguments)
         except Exception as error:
             headers = error.headers if isinstance(error, HttpError) else b""
-            status, text = status_of(error), reported(error, head.path)
+            status = status_of(error)
+            text = reported(error, head.path)
             if not head.path.startswith(_DEEPSTACK):
                 return error_response(status, text, headers)
             # DeepStack's clients show no error, and just detect nothing. A 500 has been logged already.

@@ -40,9 +40,11 @@ class DeepStackRoutes:
 
     async def _detect(self, request: Request, name: str | None = None) -> Response:
         """Frigate stops at the first prediction that it has no use for, and has room for 20."""
-        (upload, hold), settings = await self._admitted(request), self._service.config.deepstack
+        upload, hold = await self._admitted(request)
+        settings = self._service.config.deepstack
         with Call(self._service, request, name or settings.model or self._only_detector(), None, hold) as call:
-            started, recipe = time.monotonic(), self._pictures.recipe(call)
+            started = time.monotonic()
+            recipe = self._pictures.recipe(call)
             if not recipe.finds_boxes:
                 raise SetupError(f"model '{call.model.name}' finds no boxes")
             if not recipe.labels:
@@ -63,7 +65,8 @@ class DeepStackRoutes:
 
     async def _admitted(self, request: Request) -> tuple[Upload, Hold]:
         """Before any model is looked up, so that a stranger learns nothing about them."""
-        service, hold = self._service, Hold(request, self._service.held, "", is_urgent=False)
+        service = self._service
+        hold = Hold(request, self._service.held, "", is_urgent=False)
         upload = await self._pictures.upload(request, await hold.read(service.config.server.max_request_size))
         if self._state.gate.wants_token and not self._state.gate.has_token(request.head):
             # A request with no file has its fields encoded as a URL's are.

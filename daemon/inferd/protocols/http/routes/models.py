@@ -20,7 +20,8 @@ _BINARY = b"Content-Type: application/octet-stream\r\n" + JSON_LENGTH.encode() +
 class ModelRoutes:
     def __init__(self, service: Service, state: HttpState) -> None:
         self._state = state
-        self._service, self._catalog = service, service.catalog
+        self._service = service
+        self._catalog = service.catalog
 
     def add_to(self, router: Router) -> None:
         router.add("GET", "/v2/models/stats", self._statistics)
@@ -35,13 +36,15 @@ class ModelRoutes:
     async def _infer(self, request: Request, name: str, version: str | None = None) -> Response:
         json_length = request.head.headers.get("inference-header-content-length")
         with Call(self._service, request, name, version) as call:
-            content, inference = await call.read(), None
+            content = await call.read()
+            inference = None
             while not inference:
                 asked = await decode_request(Body(content), json_length, call.interface, self._state.regions)
                 if asked.decoded_bytes:
                     call.hold.grow(asked.decoded_bytes)
                 inference = await call.infer(asked.inputs, asked.wishes)
-            ports, outputs = call.interface.signature.outputs, call.interface.outputs_for_client(inference.outputs)
+            ports = call.interface.signature.outputs
+            outputs = call.interface.outputs_for_client(inference.outputs)
             parts, head = await encode_reply(asked, name, call.model.version, ports, outputs, call.classify)
             return call.reply(Response(parts) if head is None else Response(parts, _BINARY % head))
 
@@ -70,7 +73,8 @@ class ModelRoutes:
         while True:
             model, method = self._catalog.find(name, version)
             with suppress(WithdrawnError):
-                plan, verdict = model.preferred, model.offload.shown
+                plan = model.preferred
+                verdict = model.offload.shown
                 steps = await self._service.dispatcher.pool_of(plan).explain(plan, method)
                 view = plan.description.plan_view(method, steps, verdict)
                 return json_response({"name": model.name, "version": str(model.version), **view})

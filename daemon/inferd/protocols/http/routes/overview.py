@@ -24,7 +24,8 @@ _PAGE = Path(__file__).parents[1] / "page"
 
 class OverviewRoutes:
     def __init__(self, service: Service) -> None:
-        self._service, self._metrics = service, Metrics(service)
+        self._service = service
+        self._metrics = Metrics(service)
 
     def add_to(self, router: Router) -> None:
         router.add("GET", "/v2", self._metadata)
@@ -66,7 +67,8 @@ class OverviewRoutes:
 @cache
 def _whole_page() -> Response:
     """With its script and its style inside, and a policy that lets nothing else run."""
-    html, sources = (_PAGE / "page.html").read_text(), []
+    html = (_PAGE / "page.html").read_text()
+    sources = []
     for tag, file in (("script", "page.js"), ("style", "page.css")):
         text = (_PAGE / file).read_text()
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")

@@ -61,7 +61,8 @@ class PictureRoutes:
     ) -> tuple[list[Prediction], Framing]:
         if not upload.picture:
             raise BadRequestError("expected a picture: as the body, or in a form as the file 'image'")
-        inference, max_pixels = None, self._service.config.server.max_image_pixels
+        inference = None
+        max_pixels = self._service.config.server.max_image_pixels
         while not inference:
             recipe = self.recipe(call)
             call.hold.grow(recipe.intake.nbytes)

@@ -71,7 +71,8 @@ class AnchorTable(Detector):
 
     def _axis_beside_anchors(self, shape: Shape, layout: Layout) -> int:
         """Gives the usual axis of the values, unless its size is a number of anchors and the other's is not."""
-        usual, other = self.usual_axis, 3 - self.usual_axis
+        usual = self.usual_axis
+        other = 3 - self.usual_axis
         if not (size := layout.picture_size) or shape[other] is None:
             return usual
         of_this_family = anchor_counts(size, self.anchors_per_cell)
@@ -93,7 +94,8 @@ class AnchorTable(Detector):
 
 def corners_of(centred: Array) -> Array:
     """Turns rows of centre and size into rows of left, top, right and bottom."""
-    centres, halves = centred[:, :2], centred[:, 2:] / 2
+    centres = centred[:, :2]
+    halves = centred[:, 2:] / 2
     return np.concatenate([centres - halves, centres + halves], 1)
 
 

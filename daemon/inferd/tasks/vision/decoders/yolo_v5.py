@@ -18,5 +18,6 @@ class YoloV5(AnchorTable):
     def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
         columns = self.columns(values[0], layout)
         rows = columns.T[worth_reading(columns[4], threshold)]
-        objectness, scores = rows[:, 4], rows[:, 5:]
+        objectness = rows[:, 4]
+        scores = rows[:, 5:]
         return Boxes(corners_of(rows[:, :4]), scores.argmax(1), scores.max(1) * objectness)
