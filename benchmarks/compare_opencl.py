@@ -15,8 +15,8 @@ from exports import exported
 from inferd.compiler.compiler import Compiler
 from inferd.config import ModelSettings
 from inferd.files import ModelFiles
-from inferd_opencl.api import cl
-from inferd_opencl.execution import Execution
+from inferd_opencl.runtime.api import cl
+from inferd_opencl.runtime.execution import Execution
 from peers import Arrays, Run
 from timing import check_agreement, in_turns, ratio_of, seconds_per_call
 

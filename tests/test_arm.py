@@ -30,8 +30,9 @@ INT8 = (
     "onnx_yunet_qdq_int8",
 )
 INT4 = ("pte_encoder_8da4w", "pte_v16_encoder_dq4")
+ALGORITHM_TESTS = "tests/drivers/xnnpack/test_algorithms.py"
 KERNEL_TESTS = [
-    f"tests/drivers/test_xnnpack_{name}.py" for name in ("linear", "attention", "formulas", "movement", "signals")
+    f"tests/drivers/xnnpack/test_{name}.py" for name in ("linear", "attention", "elementwise", "movement", "signals")
 ]
 
 
@@ -57,13 +58,16 @@ def test_the_wheel_needs_no_newer_glibc_than_its_name_says(arm, tmp_path):
 
 @pytest.mark.parametrize(("processor", "variant"), [("cortex-a53", "base"), ("cortex-a76", "dotprod")])
 def test_the_build_is_chosen_for_the_processor(arm, processor, variant):
-    code = "import platform, inferd_xnnpack.native as native; print(platform.machine(), native.widest_variant())"
+    code = "import platform; from inferd_xnnpack.runtime import native;"
+    code += "print(platform.machine(), native.widest_variant())"
+        "import platform, inferd_xnnpack.runtime.native as native; print(platform.machine(), native.widest_variant())"
+    )
     assert call(arm.program(processor), "-c", code).split() == ["aarch64", variant]
 
 
 @on_each_processor
 def test_a_sample_of_the_driver_tests(arm, processor):
-    files = [f"tests/drivers/test_{name}" for name in ("cases.py::test_case", "not_finite.py", "xnnpack_methods.py")]
+    files = ["tests/drivers/test_cases.py::test_case", "tests/drivers/test_not_finite.py", ALGORITHM_TESTS]
     assert passed(arm, processor, *files, "-k", "not opencl and not any_layer and not blocks", share=9) > 50
 
 
@@ -75,16 +79,15 @@ def test_a_sample_of_the_tests_of_our_own_kernels(arm, processor, variant):
 @on_each_processor
 def test_unsigned_layers_round_as_xnnpack_does_there(arm, processor):
     selected = "base and (each_kernel or (ties and uint8))"
-    assert passed(arm, processor, "tests/drivers/test_xnnpack_methods.py", "-k", selected) == 13
+    assert passed(arm, processor, ALGORITHM_TESTS, "-k", selected) == 13
 
 
 @pytest.mark.on_demand
 @on_each_processor
 def test_all_driver_tests(arm, processor):
-    files = [
-        f"tests/drivers/test_{name}.py" for name in ("cases", "not_finite", "reference", "xnnpack", "xnnpack_methods")
-    ]
-    files += [*KERNEL_TESTS, "tests/drivers/test_xnnpack_resizing.py"]
+    files = [f"tests/drivers/test_{name}.py" for name in ("cases", "not_finite", "reference")]
+    files += [f"tests/drivers/xnnpack/test_{name}.py" for name in ("driver", "resizing")]
+    files += [ALGORITHM_TESTS, *KERNEL_TESTS]
     assert passed(arm, processor, *files, "-k", "not opencl") > 700
 
 

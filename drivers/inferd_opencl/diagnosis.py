@@ -27,7 +27,7 @@ _NODES = {
 def diagnose(options: OpenclOptions, dev: Path = Path("/dev")) -> Iterator[Finding]:
     """None of it is a fault, since models then run on the CPU."""
     try:
-        from inferd_opencl import device
+        from inferd_opencl.runtime import device
     except DriverError as error:
         yield Finding(str(error), "install ocl-icd-libopencl1, or PyOpenCL's own wheel, which has a loader")
         return

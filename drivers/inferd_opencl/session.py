@@ -10,16 +10,16 @@ import numpy as np
 
 from inferd.driver import Host
 from inferd.graph import Graph
-from inferd_opencl.api import cl, reporting
-from inferd_opencl.device import open_device
-from inferd_opencl.execution import Execution
-from inferd_opencl.groups import Size
-from inferd_opencl.library import KernelLibrary
-from inferd_opencl.lowering import refuse
+from inferd_opencl.kernels.library import KernelLibrary
+from inferd_opencl.lowering.table import refuse
+from inferd_opencl.lowering.translation import translate
 from inferd_opencl.options import OpenclOptions
-from inferd_opencl.programs import Programs
-from inferd_opencl.recipe import Recipe
-from inferd_opencl.translation import translate
+from inferd_opencl.runtime.api import cl, reporting
+from inferd_opencl.runtime.device import open_device
+from inferd_opencl.runtime.execution import Execution
+from inferd_opencl.runtime.lowered_graph import Recipe
+from inferd_opencl.runtime.programs import Programs
+from inferd_opencl.runtime.work_groups import Size
 
 
 class Session:
@@ -72,5 +72,5 @@ class Session:
 
 @cache
 def _own_source() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

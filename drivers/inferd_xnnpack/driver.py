@@ -8,21 +8,21 @@ import numpy as np
 
 from inferd.driver import CpuOptions, Driver, DriverError, Executable, Finding, Host, Timing, UnfitError
 from inferd.graph import Array, Graph, Node
-from inferd_xnnpack.guards import GuardedGraph, guard
 from inferd_xnnpack.kernels.table import KERNELS
-from inferd_xnnpack.library import build_digest, declarations, library
 from inferd_xnnpack.lowering import table
-from inferd_xnnpack.native import widest_variant
-from inferd_xnnpack.packing import WeightsCache
+from inferd_xnnpack.passes.guards import GuardedGraph, guard
+from inferd_xnnpack.passes.signs import with_fitting_signs
+from inferd_xnnpack.passes.widening import has_own_kernel, in_float32, widened
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.assembly import Assembly, Resources
+from inferd_xnnpack.runtime.builder import Assembly, Resources
+from inferd_xnnpack.runtime.library import build_digest, declarations, library
+from inferd_xnnpack.runtime.native import widest_variant
 from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.runtime.registers import UnboundSizeError
-from inferd_xnnpack.signs import with_fitting_signs
+from inferd_xnnpack.runtime.threads import thread_pool
+from inferd_xnnpack.runtime.weights_cache import WeightsCache
 from inferd_xnnpack.staging import Stager
-from inferd_xnnpack.threads import thread_pool
 from inferd_xnnpack.tuning import Chooser, is_worth_tuning
-from inferd_xnnpack.widening import has_own_kernel, in_float32, widened
 
 #: Below this much work, in additions, waking other threads costs more than they save.
 _WORK_FOR_THREADS = 500_000

@@ -6,19 +6,19 @@ from functools import partial
 from typing import Protocol
 
 from inferd.graph import Graph, Node, Tensor, ops
-from inferd_xnnpack.guards import typical_count
-from inferd_xnnpack.kernels.formula import add_formula, fits_one_formula, is_elementwise
+from inferd_xnnpack.kernels.algorithms import Method
+from inferd_xnnpack.kernels.elementwise import add_formula, fits_one_formula, is_elementwise
 from inferd_xnnpack.kernels.fusion import Chain, FusedLayer, Fuser, is_layer
 from inferd_xnnpack.kernels.layer import add_chain, add_layer
 from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_linear
-from inferd_xnnpack.kernels.methods import Method
 from inferd_xnnpack.kernels.norm import add_norm
 from inferd_xnnpack.kernels.range_check import add_range_check
 from inferd_xnnpack.kernels.signals import add_fourier
 from inferd_xnnpack.kernels.table import kernel_for
 from inferd_xnnpack.lowering.segment import add_segment
-from inferd_xnnpack.ranges import Range
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.passes.guards import typical_count
+from inferd_xnnpack.passes.ranges import Range
+from inferd_xnnpack.runtime.builder import Assembly
 
 #: Checks wait for the end of their segment, and keep their tensors alive until then. So many elements end it early.
 _MAX_UNCHECKED = 2**16
@@ -136,6 +136,7 @@ class Stager:
             outputs = [y for y in made if self._graph.use_counts.get(y, 0) > uses[y]]
             add_segment(self._assembly, Graph.around(self._waiting, outputs))
         for x in self._unchecked:
-            add_range_check(self._assembly, x, self._checks[x])
+            allowed = self._checks[x]
+            add_range_check(self._assembly, x, (allowed.low, allowed.high))
         self._waiting = []
         self._unchecked = []

@@ -12,18 +12,18 @@ import numpy as np
 
 from inferd.driver import Host, PackedWeights
 from inferd.graph import Array, Graph, SymbolicShapes, Tensor
+from inferd_xnnpack.kernels.algorithms import Method, enlarges_weights, fixed_method, is_promising, possible_methods
 from inferd_xnnpack.kernels.fusion import Chain, FusedLayer, Fuser, is_layer
 from inferd_xnnpack.kernels.layer import add_chain, add_layer
 from inferd_xnnpack.kernels.linear import is_quantized_linear
-from inferd_xnnpack.kernels.methods import Method, enlarges_weights, fixed_method, is_promising, possible_methods
-from inferd_xnnpack.library import allocate
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.lowering.weights import LARGEST_STEP
-from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.assembly import Assembly, Resources
+from inferd_xnnpack.runtime.builder import Assembly, Resources
+from inferd_xnnpack.runtime.library import allocate
 from inferd_xnnpack.runtime.program import Program
-from inferd_xnnpack.threads import thread_pool
+from inferd_xnnpack.runtime.threads import thread_pool
+from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 #: A graph with fewer multiply-adds in its layers is answered in less time than HTTP takes.
 _MIN_WORK = 2_000_000

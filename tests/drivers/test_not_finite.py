@@ -8,7 +8,7 @@ from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.registry import REFERENCE
-from inferd_xnnpack.guards import guard
+from inferd_xnnpack.passes.guards import guard
 from support.driver_cases import DRIVERS, HALF, Case, all_cases
 from support.graphs import build, constant, executor_of, integers, random_inputs, real, run
 from support.models import assert_close

@@ -82,7 +82,8 @@ def diagnosis(tmp_path, hides_platforms, options="", **environment):
     """With a made-up /dev. PyOpenCL's loader has a folder of its own for ICDs, so an empty one is not enough."""
     code = f"""
 from pathlib import Path
-from inferd_opencl import device, diagnosis, options
+from inferd_opencl import diagnosis, options
+from inferd_opencl.runtime import device
 if {hides_platforms}:
     device.platforms = list
 print(*diagnosis.diagnose(options.OpenclOptions({options}), Path("{tmp_path}/dev")), sep="\\n")"""

@@ -3,8 +3,8 @@
 from inferd.driver import PackedWeights
 from inferd.graph import Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
-from inferd_opencl.recipe import Recipe
-from inferd_opencl.translation import translate
+from inferd_opencl.lowering.translation import translate
+from inferd_opencl.runtime.lowered_graph import Recipe
 from support.driver_cases import HALF, grid, weights
 from support.graphs import build, constant, integers, quantized, random_inputs, real, run
 from support.models import assert_close

@@ -6,7 +6,7 @@ import sys
 
 from inferd.driver import DriverCache, Host, OptionsMap
 from inferd.registry import open_driver
-from inferd_opencl.library import PACKAGED
+from inferd_opencl.kernels.library import PACKAGED
 from support.models import ROOT
 
 _STORE = "    store(value, result, row, slice, channels, overflow);"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from inferd.graph import ElementType, Node, ops
 from inferd_xnnpack.kernels.table import MAX_RANK, are_floats, kernel
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.stage import Stage, extents, strided
 from inferd_xnnpack.runtime.views import View
 

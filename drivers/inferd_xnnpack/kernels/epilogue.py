@@ -9,12 +9,12 @@ import math
 import numpy as np
 
 from inferd.graph import Node, Tensor, ops
+from inferd_xnnpack.kernels.algorithms import Method
 from inferd_xnnpack.kernels.fixed_point import in_fixed_point, is_fixed_point
 from inferd_xnnpack.kernels.fusion import FusedLayer
-from inferd_xnnpack.kernels.methods import Method
 from inferd_xnnpack.lowering.table import scale_of, stored_as
 from inferd_xnnpack.lowering.weights import ACTIVATION_TYPES, integer_bias
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.stage import Fields
 from inferd_xnnpack.runtime.views import View
 

@@ -9,15 +9,15 @@ import numpy as np
 from inferd.driver import Host, PackedWeights
 from inferd.graph import ElementType, Graph, Node, Quantization, Tensor, ops
 from inferd_xnnpack.kernels.fusion import FusedLayer
-from inferd_xnnpack.library import library
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.lowering.weights import Arithmetic
-from inferd_xnnpack.native import native
-from inferd_xnnpack.packing import WeightsCache
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.assembly import Assembly, Resources
+from inferd_xnnpack.runtime.builder import Assembly, Resources
+from inferd_xnnpack.runtime.library import library
+from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.program import Program
-from inferd_xnnpack.threads import thread_pool
+from inferd_xnnpack.runtime.threads import thread_pool
+from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 #: XNNPACK computes a depthwise convolution with more taps as matrix products.
 _MAX_DEPTHWISE_TAPS = 25

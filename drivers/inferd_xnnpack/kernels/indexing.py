@@ -2,7 +2,7 @@
 
 from inferd.graph import ElementType, Node, SymInt, Tensor, ops, sizes
 from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel
-from inferd_xnnpack.runtime.assembly import Assembly, element_type
+from inferd_xnnpack.runtime.builder import Assembly, element_type
 from inferd_xnnpack.runtime.stage import Stage, extents, strided
 from inferd_xnnpack.runtime.views import View
 

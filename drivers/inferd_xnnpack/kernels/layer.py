@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from inferd.graph import Tensor, ops, sizes
+from inferd_xnnpack.kernels.algorithms import Method
 from inferd_xnnpack.kernels.epilogue import epilogue_of, operand_of
 from inferd_xnnpack.kernels.fusion import Chain, FusedLayer
 from inferd_xnnpack.kernels.matrices import matrix_count, packed_for, signed_zero_points
-from inferd_xnnpack.kernels.methods import Method
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.stage import Fields, Stage
 
 _FLOAT_BYTES = 4

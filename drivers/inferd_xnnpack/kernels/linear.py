@@ -4,13 +4,13 @@ import ml_dtypes
 import numpy as np
 
 from inferd.graph import Array, ElementType, Node, Tensor, ops, sizes
+from inferd_xnnpack.kernels.algorithms import Method
 from inferd_xnnpack.kernels.epilogue import epilogue_of
 from inferd_xnnpack.kernels.fusion import FusedLayer
-from inferd_xnnpack.kernels.methods import Method
 from inferd_xnnpack.kernels.table import NIBBLE_TYPES, are_floats
-from inferd_xnnpack.library import allocate
-from inferd_xnnpack.native import native
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.library import allocate
+from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.stage import Stage
 
 _BYTES = (ElementType.INT8, ElementType.UINT8)

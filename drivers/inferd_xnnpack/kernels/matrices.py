@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from inferd.graph import Array, Tensor
+from inferd_xnnpack.kernels.algorithms import Method
 from inferd_xnnpack.kernels.fusion import FusedLayer
-from inferd_xnnpack.kernels.methods import Method
-from inferd_xnnpack.library import allocate, readable
 from inferd_xnnpack.lowering.weights import steps_of
-from inferd_xnnpack.native import native
-from inferd_xnnpack.packing import WeightsCache
+from inferd_xnnpack.runtime.library import allocate, readable
+from inferd_xnnpack.runtime.native import native
+from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 #: By tile. With infinity, these are the points of `csrc/winograd.h`.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}

@@ -3,10 +3,10 @@
 import numpy as np
 
 from inferd.graph import MAX_ELEMENTS, ElementType, Node, SymInt, ops
+from inferd_xnnpack.kernels.bookkeeping import add_places
 from inferd_xnnpack.kernels.indexing import add_gather
-from inferd_xnnpack.kernels.sequences import add_places
 from inferd_xnnpack.kernels.table import kernel
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.views import View
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from inferd.graph import Node, ops, sizes
 from inferd_xnnpack.kernels.table import are_floats, kernel
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.stage import Stage
 
 #: The kernel sums a row in one vector of floats, which loses too much in a longer one.

@@ -4,8 +4,8 @@ import numpy as np
 
 from inferd.graph import Node, Tensor, ops, sizes
 from inferd_xnnpack.kernels.table import are_floats, kernel
-from inferd_xnnpack.native import native
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.stage import Stage
 
 #: The kernel has one row in each lane, so a longer one would leave the cache.

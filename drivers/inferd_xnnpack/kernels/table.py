@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from inferd.graph import ElementType, Node, Tensor, ops
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
 
 #: As in `interface.h`.
 MAX_RANK = 8

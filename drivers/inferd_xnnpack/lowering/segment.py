@@ -3,11 +3,11 @@
 from functools import reduce
 
 from inferd.graph import Graph, SymInt, sizes
-from inferd_xnnpack.library import library
 from inferd_xnnpack.lowering import table
 from inferd_xnnpack.lowering.subgraph import Subgraph
 from inferd_xnnpack.lowering.windows import padding_conditions
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.library import library
 from inferd_xnnpack.runtime.stage import Stage, extents
 
 # Our passes have fused what can be. XNNPACK's own rewrites merge clamps across a change of quantisation.

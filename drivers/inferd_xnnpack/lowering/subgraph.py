@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from inferd.graph import Array, ElementType, Encoding, Graph, Tensor
-from inferd_xnnpack.library import NO_ID, Datatype, library, readable
-from inferd_xnnpack.packing import WeightsCache
+from inferd_xnnpack.runtime.library import NO_ID, Datatype, library, readable
+from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 _EXTERNAL_INPUT = 1
 _EXTERNAL_OUTPUT = 2

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from inferd.graph import ElementType, Node, Quantization, Tensor, ops
-from inferd_xnnpack.library import MAX_RANK
 from inferd_xnnpack.lowering.subgraph import Subgraph, can_store
+from inferd_xnnpack.runtime.library import MAX_RANK
 
 #: Each takes the node's operation first, so that it can name its type.
 Define = Callable[[Any, Subgraph, Node], None]

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from inferd.graph import Array, ElementType, Node, Quantization, Tensor, ops
-from inferd_xnnpack.library import NO_ID, Datatype, library
 from inferd_xnnpack.lowering.subgraph import FLOATS, Subgraph, are_normal
 from inferd_xnnpack.lowering.table import scale_of
+from inferd_xnnpack.runtime.library import NO_ID, Datatype, library
 
 _BLOCK_MULTIPLE = 32
 _LARGEST_RESCALE = 256

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferd_xnnpack.library import allocate, library
+from inferd_xnnpack.runtime.library import allocate, library
 
 #: Pages that are never written take no memory, so the spare room is free.
 _GROWTH = 1.5

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferd.graph import Tensor
-from inferd_xnnpack.library import library
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.library import library
 from inferd_xnnpack.runtime.registers import Registers
 from inferd_xnnpack.runtime.views import Buffer, View
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from inferd.driver import DeclinedError, Executable, Host, StateBuffer, Turns, UnfitError
 from inferd.graph import Array, Node
-from inferd_xnnpack.library import check, is_readable, library
-from inferd_xnnpack.native import native
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.assembly import Assembly
+from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.library import check, is_readable, library
 from inferd_xnnpack.runtime.linking import Linked, Port
+from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.views import Region
 
 #: A smaller input is copied, which is quicker than finding out where it lies.

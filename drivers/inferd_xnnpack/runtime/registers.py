@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from inferd.graph import ElementType, SymInt, sizes
-from inferd_xnnpack.native import native
+from inferd_xnnpack.runtime.native import native
 
 _LOWEST, _HIGHEST = ElementType.INT64.limits
 

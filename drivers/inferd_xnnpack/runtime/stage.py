@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from inferd.graph import Node, SymInt, sizes
-from inferd_xnnpack.library import library, readable
-from inferd_xnnpack.native import native
+from inferd_xnnpack.runtime.library import library, readable
+from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.views import View
 
 #: Values for the fields of a C struct, by name.

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from inferd.driver import DriverError, PackedWeights
 from inferd.graph import Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction, Window
-from inferd_opencl import execution
-from inferd_opencl.device import open_device
-from inferd_opencl.fusion import ACTIVATIONS
-from inferd_opencl.lifetimes import share_buffers
-from inferd_opencl.recipe import Block, Recipe
-from inferd_opencl.translation import translate
+from inferd_opencl.lowering.fusion import ACTIVATIONS
+from inferd_opencl.lowering.translation import translate
+from inferd_opencl.runtime import execution
+from inferd_opencl.runtime.buffer_sharing import share_buffers
+from inferd_opencl.runtime.device import open_device
+from inferd_opencl.runtime.lowered_graph import Block, Recipe
 from support.driver_cases import grid, weights
 from support.graphs import build, constant, quantized, random_inputs, real, run
 from support.models import assert_close

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from inferd_opencl.api import cl
-from inferd_opencl.library import PROGRAMS
+from inferd_opencl.kernels.library import PROGRAMS
+from inferd_opencl.runtime.api import cl
 from support.kernel_cases import check_all, kernels_used
 from support.opencl import in_own_process, tampered
 

@@ -8,8 +8,8 @@ import pytest
 
 from inferd.driver import DriverError
 from inferd.graph import ops
-from inferd_opencl.device import open_device
-from inferd_opencl.library import PACKAGED, PROGRAMS, KernelLibrary
+from inferd_opencl.kernels.library import PACKAGED, PROGRAMS, KernelLibrary
+from inferd_opencl.runtime.device import open_device
 from support.graphs import build, constant, random_inputs, real, run
 from support.opencl import MemoryCache, opencl, tampered
 

@@ -1,0 +1,1 @@
+"""The kernels in OpenCL C, and the library that finds their sources."""

@@ -1,0 +1,28 @@
+"""Loads our own kernels, whose sources are in `kernels/csrc`."""
+
+from functools import cache
+from typing import Any
+
+from inferd.driver import DriverError
+from inferd_xnnpack.runtime.library import LIBRARIES, library
+
+#: The widest first.
+VARIANTS = ("vnni", "avx512", "avx2", "dotprod", "base")
+
+
+def open_variant(variant: str) -> Any:
+    try:
+        return library().ffi.dlopen(str(LIBRARIES / f"libkernels_{variant}.so"))
+    except OSError as error:
+        raise DriverError(f"cannot load inferd's own kernels: {error}") from None
+
+
+def widest_variant() -> str:
+    """Of those that this processor can run."""
+    base = open_variant("base")
+    return next(variant for variant in VARIANTS if base.can_run(variant.encode()))
+
+
+@cache
+def native() -> Any:
+    return open_variant(widest_variant())
