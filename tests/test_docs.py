@@ -2,11 +2,13 @@
 
 import re
 
+import msgspec
 import pytest
 
-from inferd.config.loading import dotted_keys
-from inferd.config.schema import ImageSettings
+from inferd.config.loading import config_from, dotted_keys, parse_file
+from inferd.config.schema import DEFAULT_DRIVERS, Config, ImageSettings
 from inferd.graph import limits
+from inferd.registry import driver_type
 from support import config_page
 from support.models import ROOT
 from support.operator_page import page
@@ -46,6 +48,20 @@ def test_the_config_page_is_current_and_has_every_key_of_the_schema():
     }
     assert shown - known == {"models.NAME.priority", "models.NAME.queue", "models.NAME.options.xnnpack.threads"}
     assert known <= shown
+
+
+def test_the_values_that_the_config_file_shows_are_the_defaults():
+    # The comments on these say that they have another default, or none.
+    examples = "token_file|tls_certificate|tls_key|path|compile_memory|memory_budget|max_temperature|dir|model"
+    text = (ROOT / "config/inferd.toml").read_text().partition("\n#[models.")[0]
+    uncommented = re.sub(rf"(?m)^#(?!(?:{examples}) =)(?=\w)", "", text)
+    shown = config_from([parse_file(uncommented, ROOT / "config/inferd.toml")])
+    built_in = msgspec.structs.replace(Config(), drivers=shown.drivers)
+    assert msgspec.to_builtins(shown, enc_hook=str) == msgspec.to_builtins(built_in, enc_hook=str)
+    assert shown.drivers.keys() == {*DEFAULT_DRIVERS}
+    for driver, table in shown.drivers.items():
+        options_type = driver_type(driver).options_type
+        assert msgspec.convert(table, options_type) == options_type()
 
 
 def anchors(path):
