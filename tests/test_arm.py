@@ -60,8 +60,6 @@ def test_the_wheel_needs_no_newer_glibc_than_its_name_says(arm, tmp_path):
 def test_the_build_is_chosen_for_the_processor(arm, processor, variant):
     code = "import platform; from inferd_xnnpack.runtime import native;"
     code += "print(platform.machine(), native.widest_variant())"
-        "import platform, inferd_xnnpack.runtime.native as native; print(platform.machine(), native.widest_variant())"
-    )
     assert call(arm.program(processor), "-c", code).split() == ["aarch64", variant]
 
 

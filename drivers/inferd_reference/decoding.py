@@ -15,15 +15,14 @@ def rms_norm(op: ops.RmsNorm, x: Array, scale: Array) -> Array:
 @kernel(ops.Rotary)
 def rotary(op: ops.Rotary, x: Array, cos: Array, sin: Array) -> Array:
     half = x.shape[-1] // 2
-    firsts, seconds = (
-        (np.s_[..., ::2], np.s_[..., 1::2]) if op.is_interleaved else (np.s_[..., :half], np.s_[..., half:])
-    )
+    firsts = slice(0, None, 2) if op.is_interleaved else slice(half)
+    seconds = slice(1, None, 2) if op.is_interleaved else slice(half, None)
     if cos.shape[-1] == half:
         cos, sin = (table.repeat(2, -1) if op.is_interleaved else np.tile(table, 2) for table in (cos, sin))
-    turned = np.empty_like(x)
-    turned[firsts] = -x[seconds]
-    turned[seconds] = x[firsts]
-    return np.asarray(x * cos + turned * sin)
+    rotated = np.empty_like(x)
+    rotated[..., firsts] = -x[..., seconds]
+    rotated[..., seconds] = x[..., firsts]
+    return np.asarray(x * cos + rotated * sin)
 
 
 @kernel(ops.SpanAttention)
@@ -33,15 +32,16 @@ def span_attention(
     batch, heads, tokens, width = queries.shape
     groups = keys.shape[1]
     result = np.zeros((batch, heads, tokens, values.shape[3]), queries.dtype)
-    starts, stops = (np.broadcast_to(0 if x is None else x, (batch, tokens)).clip(0) for x in (starts, stops))
+    starts = np.broadcast_to(0 if starts is None else starts, (batch, tokens)).clip(0)
+    stops = np.broadcast_to(stops, (batch, tokens)).clip(0)
     for entry, token in np.ndindex(batch, tokens):
         seen = np.s_[entry, :, starts[entry, token] : stops[entry, token]]
         if keys[seen].shape[1]:
             grouped = queries[entry, :, token].reshape(groups, heads // groups, width)
             scores = grouped @ keys[seen].swapaxes(1, 2) * op.scale
-            powers = np.exp(scores - scores.max(-1, keepdims=True))
-            mixed = powers / powers.sum(-1, keepdims=True) @ values[seen]
-            result[entry, :, token] = mixed.reshape(heads, values.shape[3])
+            exponentials = np.exp(scores - scores.max(-1, keepdims=True))
+            weighted = exponentials / exponentials.sum(-1, keepdims=True) @ values[seen]
+            result[entry, :, token] = weighted.reshape(heads, values.shape[3])
     return result
 
 

@@ -9,13 +9,17 @@ import numpy as np
 
 from inferd.driver import Driver, DriverOptions, Executable, Host
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, Node, OperandError, Tensor, ops
+from inferd.graph.lifetimes import lifetimes
 from inferd_reference import decoding, elementwise, layers, movement, numeric, reductions, searching, trees  # noqa: F401 (they fill the table)
 from inferd_reference.kernel import KERNELS
 
-_Step = Callable[[Sequence[Array]], Sequence[Array]]
+#: Computes one node's outputs from its operands, both as stored elements.
+_Compute = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class ReferenceDriver(Driver[DriverOptions]):
+    """Takes every node, at any size."""
+
     feature_level = LATEST_FEATURE_LEVEL
     handles_data_dependent_shapes = True
 
@@ -34,31 +38,34 @@ class ReferenceDriver(Driver[DriverOptions]):
 
 
 class _Interpreter(Executable):
+    """A prepared graph. A run drops each value after its last reader."""
+
     def __init__(self, graph: Graph, host: Host) -> None:
         self._graph = graph
         self._constants = {tensor: tensor.value for tensor in graph.use_counts if tensor.is_constant}
-        last_readers = {tensor: node for node in graph.nodes for tensor in node.inputs}
-        kept = set(graph.outputs)
-        self._program = [
-            (node, _step(node, host), {tensor for tensor in node.inputs if last_readers[tensor] is node} - kept)
-            for node in graph.nodes
-        ]
+        reads = lifetimes(node.inputs for node in graph.nodes)
+        outputs = set(graph.outputs)
+        #: Each entry is a node, its function, and the tensors that are dead after it.
+        self._program: list[tuple[Node, _Compute, set[Tensor]]] = []
+        for position, node in enumerate(graph.nodes):
+            dead = {tensor for tensor in node.inputs if reads[tensor].last == position} - outputs
+            self._program.append((node, _compiled(node, host), dead))
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         values = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):
-            for node, step, finished in self._program:
+            for node, compute, dead in self._program:
                 try:
-                    results = step([values[tensor] for tensor in node.inputs])
+                    results = compute([values[tensor] for tensor in node.inputs])
                 except OperandError as error:
                     raise node.blamed(f"{node}: {error}") from None
                 values.update(zip(node.outputs, results, strict=True))
-                for tensor in finished:
+                for tensor in dead:
                     del values[tensor]
         return [values[tensor] for tensor in self._graph.outputs]
 
 
-def _step(node: Node, host: Host) -> _Step:
+def _compiled(node: Node, host: Host) -> _Compute:
     op = node.op
     if isinstance(op, ops.ControlFlow):
         return partial(op.run, bodies=[_Interpreter(body, host).run for body in node.bodies], outputs=node.outputs)
@@ -68,26 +75,14 @@ def _step(node: Node, host: Host) -> _Step:
     kernel = partial(KERNELS[type(op)], op)
     if isinstance(op, ops.Random):
         kernel = partial(kernel, np.random.default_rng(op.seed))
-    on_stored = op.moves_data or isinstance(op, ops.Reinterpret | ops.Bitcast | ops.ShapeOf)
-    unresolved = not all(tensor.is_fixed for tensor in node.tensors) or not all(
-        tensor.is_constant for tensor in node.shape_operands
-    )
+    takes_stored_elements = op.moves_data or isinstance(op, ops.Reinterpret | ops.Bitcast | ops.ShapeOf)
+    has_fixed_tensors = all(tensor.is_fixed for tensor in node.tensors)
+    has_known_shapes = has_fixed_tensors and all(tensor.is_constant for tensor in node.shape_operands)
 
-    def step(operands: Sequence[Array]) -> Sequence[Array]:
-        if unresolved:
-            # The shape rule has not seen these shapes yet, and NumPy would accept some that it rejects.
-            inferred = op.infer(
-                *(Tensor.constant(a, t.quantization) for a, t in zip(operands, node.inputs, strict=True))
-            )
-            inferred.check()
-            most = host.most_tensor_bytes
-            if (
-                most is not None
-                and math.prod(size for size in inferred.shape if size is not None) * inferred.dtype.numpy.itemsize
-                > most
-            ):
-                raise MemoryError
-        if on_stored:
+    def compute(operands: Sequence[Array]) -> Sequence[Array]:
+        if not has_known_shapes:
+            _check_shapes(op, node, operands, host.most_tensor_bytes)
+        if takes_stored_elements:
             return (np.asarray(kernel(*operands)),)
         result = kernel(*map(_decode, operands, node.inputs))
         if isinstance(result, tuple):
@@ -96,7 +91,17 @@ def _step(node: Node, host: Host) -> _Step:
             result = np.clip(result, *op.activation)
         return (_encode(np.asarray(result), node.output),)
 
-    return step
+    return compute
+
+
+def _check_shapes(op: ops.Operation, node: Node, operands: Sequence[Array], max_bytes: int | None) -> None:
+    """The shape rule has not seen a request's shapes yet, and NumPy would accept some that the rule rejects."""
+    constants = (Tensor.constant(value, x.quantization) for value, x in zip(operands, node.inputs, strict=True))
+    inferred = op.infer(*constants)
+    inferred.check()
+    count = math.prod(size for size in inferred.shape if size is not None)
+    if max_bytes is not None and count * inferred.dtype.numpy.itemsize > max_bytes:
+        raise MemoryError
 
 
 def _decode(stored: Array, tensor: Tensor) -> Array:

@@ -9,7 +9,7 @@ from inferd.graph import Array, OperandError, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Comparison, UnaryFunction
 from inferd_reference.kernel import kernel
 
-# Abramowitz and Stegun 7.1.26, whose error of 1.5e-7 is about one step of a float32 near 1.
+# Abramowitz and Stegun 7.1.26, whose error of 1.5e-7 is about one ULP of a float32 near 1.
 _ERF_P = 0.3275911
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
 
@@ -72,7 +72,7 @@ def unary(op: ops.Unary, x: Array) -> Array:
 
 @kernel(ops.Convert, ops.Reinterpret)
 def same_values(op: ops.Operation, x: Array) -> Array:
-    """Their effect lies in how the operand is read and the output stored."""
+    """These operations only change how the operand is read and how the output is stored."""
     return x
 
 
@@ -99,7 +99,9 @@ def _power(base: Array, exponent: Array) -> Array:
     if not _is_integer(base):
         return np.asarray(base**exponent)
     # Truncated towards zero, a negative power leaves something only of 1 and -1.
-    return np.where((exponent < 0) & (np.abs(base) != 1), 0, base ** np.where(exponent < 0, exponent % 2, exponent))
+    is_zero = (exponent < 0) & (np.abs(base) != 1)
+    natural_exponent = np.where(exponent < 0, exponent % 2, exponent)
+    return np.where(is_zero, 0, base**natural_exponent)
 
 
 _BINARY: dict[BinaryFunction, Callable[[Array, Array], Array]] = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from inferd.graph import Array, ops
 
-#: Takes the operation, then an array for each operand. Kernels of operations that move data see stored elements;
+#: A kernel takes the operation, then an array for each operand. Kernels that only move data see stored elements;
 #: the others see real values, with half precision widened to float32. None may write to its operands.
 Kernel = Callable[..., Array | tuple[Array, ...]]
 _Kernel = TypeVar("_Kernel", bound=Kernel)

@@ -10,7 +10,7 @@ from inferd_reference.kernel import kernel
 
 
 def _taps(x: Array, window: ops.Window, size: Sequence[int], fill: float) -> Iterator[tuple[int, int, Array]]:
-    """For each position in the kernel: its row, its column, and the pixel under it in every window."""
+    """Yields, for each position in the kernel, its row, its column, and the pixel under it in every window."""
     padded = np.pad(x, [(0, 0), *window.resolve(x.shape[1:3], size), (0, 0)], constant_values=fill)
     spans = [padded.shape[axis + 1] - window.extent(axis, size[axis]) + 1 for axis in (0, 1)]
     for row, column in np.ndindex(*size):
@@ -21,7 +21,7 @@ def _taps(x: Array, window: ops.Window, size: Sequence[int], fill: float) -> Ite
         yield row, column, padded[:, rows, columns]
 
 
-def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
+def _pointwise(x: Array, weights: Array, groups: int) -> Array:
     """Applies [output channels, input channels / groups] weights to the last axis."""
     channels, group_channels = weights.shape
     if group_channels == 1 and channels == groups:
@@ -36,27 +36,30 @@ def _as_input(op: ops.Weighted, x: Array, weights: Array) -> Array:
     if not op.quantize_input:
         return x
     if isinstance(op, ops.FullyConnected) and op.input_grid is not ops.InputGrid.ROWS:
-        return _rounded_by_blocks(x, op.input_block) if op.input_block else _rounded_as_a_whole(x)
+        return _fake_quantized_by_blocks(x, op.input_block) if op.input_block else _fake_quantized_per_tensor(x)
     axes = tuple(range(-op.row_rank(weights.shape), 0))
     low = x.min(axes, keepdims=True, initial=0)
     high = x.max(axes, keepdims=True, initial=0)
-    steps_per_unit = np.where(low == high, 1, 255 / (high - low))
-    zero_point = np.rint(-128 - low * steps_per_unit)
-    return np.asarray((np.clip(np.rint(x * steps_per_unit) + zero_point, -128, 127) - zero_point) / steps_per_unit)
+    inverse_scale = np.where(low == high, 1, 255 / (high - low))
+    zero_point = np.rint(-128 - low * inverse_scale)
+    quantized = np.clip(np.rint(x * inverse_scale) + zero_point, -128, 127)
+    return np.asarray((quantized - zero_point) / inverse_scale)
 
 
-def _rounded_as_a_whole(x: Array) -> Array:
+def _fake_quantized_per_tensor(x: Array) -> Array:
     low = x.min(initial=0)
     high = x.max(initial=0)
     scale = 1 if low == high else (high - low) / 255
     zero_point = np.rint(-low / scale).clip(0, 255)
-    return np.asarray(((np.rint(x / scale) + zero_point).clip(0, 255) - zero_point) * scale)
+    quantized = (np.rint(x / scale) + zero_point).clip(0, 255)
+    return np.asarray((quantized - zero_point) * scale)
 
 
-def _rounded_by_blocks(x: Array, length: int) -> Array:
+def _fake_quantized_by_blocks(x: Array, length: int) -> Array:
     largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], length), -1)
     largest = largest[..., np.arange(x.shape[-1]) // length]
-    return np.asarray(np.rint(x * np.where(largest == 0, 0, 127 / largest)) * (largest / 127))
+    quantized = np.rint(x * np.where(largest == 0, 0, 127 / largest))
+    return np.asarray(quantized * (largest / 127))
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
@@ -66,7 +69,7 @@ def _biased(x: Array, bias: Array | None) -> Array:
 @kernel(ops.Conv)
 def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> Array:
     taps = _taps(_as_input(op, x, weights), op.window, weights.shape[1:3], 0)
-    terms = (_mix_channels(pixels, weights[:, row, column], op.groups) for row, column, pixels in taps)
+    terms = (_pointwise(pixels, weights[:, row, column], op.groups) for row, column, pixels in taps)
     return _biased(reduce(np.add, terms), bias)
 
 
@@ -79,7 +82,7 @@ def conv_transpose(op: ops.ConvTranspose, x: Array, weights: Array, bias: Array 
     total = np.zeros((len(x), height, width, len(weights)), x.dtype)
     for row, column in np.ndindex(*weights.shape[1:3]):
         target = total[:, row * window.dilations[0] :, column * window.dilations[1] :]
-        term = _mix_channels(x, weights[:, row, column], op.groups)
+        term = _pointwise(x, weights[:, row, column], op.groups)
         target[:, : spans[0] : window.strides[0], : spans[1] : window.strides[1]] += term
     (top, bottom), (left, right) = window.padding
     return _biased(total[:, top : height - bottom, left : width - right], bias)
@@ -87,7 +90,7 @@ def conv_transpose(op: ops.ConvTranspose, x: Array, weights: Array, bias: Array 
 
 @kernel(ops.FullyConnected)
 def fully_connected(op: ops.FullyConnected, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    return _biased(_mix_channels(_as_input(op, x, weights), weights, 1), bias)
+    return _biased(_pointwise(_as_input(op, x, weights), weights, 1), bias)
 
 
 @kernel(ops.Matmul)
@@ -124,8 +127,8 @@ def resize(op: ops.Resize, x: Array, size: Array) -> Array:
         if op.interpolation is ops.Interpolation.FLOOR:
             x = x.take(before, axis)
         else:
-            share = (positions - before).astype(x.dtype).reshape(-1, *[1] * (3 - axis))
-            x = x.take(before, axis) * (1 - share) + x.take(before + 1, axis, mode="clip") * share
+            fraction = (positions - before).astype(x.dtype).reshape(-1, *[1] * (3 - axis))
+            x = x.take(before, axis) * (1 - fraction) + x.take(before + 1, axis, mode="clip") * fraction
     return x
 
 
@@ -134,21 +137,22 @@ def softmax(op: ops.Softmax, x: Array, mask: Array | None = None) -> Array:
     if mask is not None:
         x = np.where(mask != 0, mask, x) if op.mask_replaces else x + mask
     largest = x.max(op.axis, keepdims=True, initial=-np.inf)
-    powers = np.exp(x - largest)
-    shares = np.asarray(powers / powers.sum(op.axis, keepdims=True))
+    exponentials = np.exp(x - largest)
+    probabilities = np.asarray(exponentials / exponentials.sum(op.axis, keepdims=True))
     if not op.zero_empty_rows:
-        return shares
+        return probabilities
     if op.empty_rows is ops.EmptyRows.BY_RESULT:
-        return np.where(np.isfinite(largest), shares, 0)
+        return np.where(np.isfinite(largest), probabilities, 0)
     if op.empty_rows is ops.EmptyRows.BY_MASK and mask is not None:
         largest = np.atleast_1d(mask).max(-1, keepdims=True, initial=-np.inf)
-    return np.where(largest == -np.inf, 0, shares)
+    return np.where(largest == -np.inf, 0, probabilities)
 
 
 @kernel(ops.LogSoftmax)
 def log_softmax(op: ops.LogSoftmax, x: Array) -> Array:
     shifted = x - x.max(op.axis, keepdims=True, initial=-np.inf)
-    # The largest power is 1. Summed apart, it does not swallow the others, on which the winner's result rests.
+    # The largest exponential is 1. It is summed apart, so that it does not swallow the others, on which the result for
+    # the largest element rests.
     is_largest = shifted == 0
     ties = is_largest.sum(op.axis, x.dtype, keepdims=True)
     others = np.where(is_largest, 0, np.exp(shifted)).sum(op.axis, keepdims=True)
@@ -167,4 +171,5 @@ def attention(op: ops.Attention, queries: Array, keys: Array, values: Array, mas
 def layer_norm(op: ops.LayerNorm, x: Array, scale: Array, shift: Array) -> Array:
     axes = tuple(range(op.axis, x.ndim))
     centred = x - x.mean(axes, keepdims=True)
-    return np.asarray(centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + op.epsilon) * scale + shift)
+    variance = np.square(centred).mean(axes, keepdims=True)
+    return np.asarray(centred / np.sqrt(variance + op.epsilon) * scale + shift)

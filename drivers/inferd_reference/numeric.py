@@ -24,6 +24,6 @@ def determinant(op: ops.Determinant, x: Array) -> Array:
 
 @kernel(ops.Random)
 def random(op: ops.Random, generator: np.random.Generator, shape: Array) -> Array:
-    """It alone takes more than its operands: the generator that lives as long as its node is prepared."""
+    """This kernel alone takes more than its operands. The generator lives as long as its node is prepared."""
     draw = generator.random if op.distribution is ops.Distribution.UNIFORM else generator.standard_normal
     return np.asarray(draw(shape.tolist(), np.float32))

@@ -28,15 +28,15 @@ def top_k(op: ops.TopK, x: Array, count: Array) -> Array:
 
 
 def _no_worse_than_nth(row: Array, nth: int, largest: bool) -> Array:
-    """A superset of the best, found without sorting. The comparisons are negated so that they keep NaN."""
+    """Finds a superset of the best without sorting. The comparisons are negated so that they keep NaN."""
     if largest:
         bound = np.partition(row, -nth)[-nth]
         return np.flatnonzero(~(row < bound))
     return np.flatnonzero(~(row > np.partition(row, nth - 1)[nth - 1]))
 
 
-def _sorted_order(rows: Array, falling: bool) -> Array:
-    if not falling:
+def _sorted_order(rows: Array, descending: bool) -> Array:
+    if not descending:
         return rows.argsort(kind="stable")
     return np.asarray(rows.shape[-1] - 1 - rows[..., ::-1].argsort(kind="stable")[..., ::-1])
 
@@ -52,39 +52,47 @@ def dense_rank(op: ops.DenseRank, x: Array) -> Array:
 
 @kernel(ops.NonMaxSuppression)
 def non_max_suppression(
-    op: ops.NonMaxSuppression, boxes: Array, scores: Array, most: Array, overlap: Array, floor: Array, *sigma: Array
+    op: ops.NonMaxSuppression,
+    boxes: Array,
+    scores: Array,
+    max_boxes: Array,
+    iou_threshold: Array,
+    score_threshold: Array,
+    *sigma: Array,
 ) -> tuple[Array, Array]:
-    corners = np.concatenate(
-        [np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])], -1
-    )
-    softness = sigma[0] if sigma and sigma[0] > 0 else None
+    low_corners = np.minimum(boxes[..., :2], boxes[..., 2:])
+    high_corners = np.maximum(boxes[..., :2], boxes[..., 2:])
+    corners = np.concatenate([low_corners, high_corners], -1)
+    soft_sigma = sigma[0] if sigma and sigma[0] > 0 else None
 
-    def taken(corners: Array, scores: Array) -> Iterator[tuple[int, float]]:
-        left = np.flatnonzero(scores > floor)
-        scores = scores[left]
-        for _ in range(min(int(most), len(left))):
-            if not len(left):
+    def selected(corners: Array, scores: Array) -> Iterator[tuple[int, float]]:
+        candidates = np.flatnonzero(scores > score_threshold)
+        scores = scores[candidates]
+        for _ in range(min(int(max_boxes), len(candidates))):
+            if not len(candidates):
                 return
             best = scores.argmax()
-            yield left[best], scores[best]
-            shares = _overlaps(corners[left[best]], corners[left])
-            if softness is not None:
-                scores = scores * np.exp(-0.5 / softness * shares * shares)
-            stays = ~(shares >= overlap if op.drops_at_limit else shares > overlap) & (scores > floor)
+            yield candidates[best], scores[best]
+            ious = _intersection_over_union(corners[candidates[best]], corners[candidates])
+            if soft_sigma is not None:
+                scores = scores * np.exp(-0.5 / soft_sigma * ious * ious)
+            is_suppressed = ious >= iou_threshold if op.drops_at_limit else ious > iou_threshold
+            stays = ~is_suppressed & (scores > score_threshold)
             stays[best] = False
-            left = left[stays]
+            candidates = candidates[stays]
             scores = scores[stays]
 
-    found = [
-        ((image, kind, box), score)
-        for image, kind in np.argwhere((scores > floor).any(-1))
-        for box, score in taken(corners[image], scores[image, kind])
-    ]
-    return np.array([at for at, _ in found], np.int64).reshape(-1, 3), np.array([score for _, score in found])
+    indices = []
+    selected_scores = []
+    for image, class_index in np.argwhere((scores > score_threshold).any(-1)):
+        for box, score in selected(corners[image], scores[image, class_index]):
+            indices.append((image, class_index, box))
+            selected_scores.append(score)
+    return np.array(indices, np.int64).reshape(-1, 3), np.array(selected_scores)
 
 
-def _overlaps(box: Array, others: Array) -> Array:
-    """Intersection over union. A box with no area overlaps nothing."""
+def _intersection_over_union(box: Array, others: Array) -> Array:
+    """A box with no area overlaps nothing."""
     common = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(-1)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(-1) - common
     return np.where(common > 0, common / union, 0)

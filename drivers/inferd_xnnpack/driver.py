@@ -16,6 +16,7 @@ from inferd_xnnpack.passes.widening import has_own_kernel, in_float32, widened
 from inferd_xnnpack.runtime.arena import Arena
 from inferd_xnnpack.runtime.builder import Assembly, Resources
 from inferd_xnnpack.runtime.library import build_digest, declarations, library
+from inferd_xnnpack.runtime.loops import LoopingProgram
 from inferd_xnnpack.runtime.native import widest_variant
 from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.runtime.registers import UnboundSizeError
@@ -110,7 +111,7 @@ class XnnpackDriver(Driver[XnnpackOptions]):
     def _program(self, guarded: GuardedGraph, assembly: Assembly, is_profiled: bool = False) -> Program:
         choose = Chooser(guarded.graph, self.host, assembly.resources, self.options.enlarge_weights)
         Stager(assembly, guarded.checks, choose, is_profiled).add_all()
-        return Program(assembly, self._arena, self.host)
+        return LoopingProgram(assembly, self._arena, self.host)
 
 
 def _as_computed(graph: Graph) -> Graph:

@@ -10,7 +10,7 @@ from inferd_xnnpack.kernels.algorithms import Method
 from inferd_xnnpack.kernels.elementwise import add_formula, fits_one_formula, is_elementwise
 from inferd_xnnpack.kernels.fusion import Chain, FusedLayer, Fuser, is_layer
 from inferd_xnnpack.kernels.layer import add_chain, add_layer
-from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_linear
+from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_linear, uses_linear_kernel
 from inferd_xnnpack.kernels.norm import add_norm
 from inferd_xnnpack.kernels.range_check import add_range_check
 from inferd_xnnpack.kernels.signals import add_fourier
@@ -83,13 +83,10 @@ class Stager:
         if isinstance(node.op, ops.Fourier) and kernel_for(node):
             around, x = self._fuser.fourier_at(node)
             return (around, partial(add_fourier, nodes=around, transform=node, x=x)) if len(around) > 1 else None
-        is_linear = is_quantized_linear(node)
-        is_plain = is_layer(node)
-        if not (is_linear or is_plain):
+        if not (is_quantized_linear(node) or is_layer(node)):
             return None
         layer = self._fuser.layer_at(node)
-        # Whole numbers need no rounding, and tuning has integer methods for them.
-        if is_linear and not (is_plain and layer.has_whole_input):
+        if uses_linear_kernel(layer):
             layer = self._fuser.with_residual(node)
             return layer.nodes, partial(add_quantized_linear, layer=layer)
         if (chain := self._fuser.chain_from(layer)) and choose.joins(chain):

@@ -15,7 +15,7 @@ from inferd.graph import Array, Graph, SymbolicShapes, Tensor
 from inferd_xnnpack.kernels.algorithms import Method, enlarges_weights, fixed_method, is_promising, possible_methods
 from inferd_xnnpack.kernels.fusion import Chain, FusedLayer, Fuser, is_layer
 from inferd_xnnpack.kernels.layer import add_chain, add_layer
-from inferd_xnnpack.kernels.linear import is_quantized_linear
+from inferd_xnnpack.kernels.linear import uses_linear_kernel
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.lowering.weights import LARGEST_STEP
 from inferd_xnnpack.runtime.arena import Arena
@@ -41,7 +41,7 @@ _AddStage = Callable[[Assembly], None]
 
 
 def methods_to_try(layer: FusedLayer, may_enlarge: bool) -> list[Method]:
-    if fixed_method(layer) or (is_quantized_linear(layer.head) and not layer.has_whole_input):
+    if fixed_method(layer) or uses_linear_kernel(layer):
         return []
     allowed = (method for method in possible_methods(layer) if may_enlarge or not enlarges_weights(layer, method))
     return [method for method in allowed if is_promising(layer, method)]

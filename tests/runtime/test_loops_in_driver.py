@@ -7,7 +7,7 @@ from inferd.formats.composites.control import loop, scan
 from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.ops import UnaryFunction
-from inferd_xnnpack.runtime.program import Program
+from inferd_xnnpack.runtime.loops import LoopingProgram
 from support.graphs import build, constant, executor_of, real
 from support.models import assert_close
 
@@ -19,13 +19,13 @@ def calls(monkeypatch):
     """The names of the programs' methods that have been called."""
     names = []
     for name in ("run", "run_turns", "run_while"):
-        method = getattr(Program, name)
+        method = getattr(LoopingProgram, name)
 
         def counted(*arguments, name=name, method=method):
             names.append(name)
             return method(*arguments)
 
-        monkeypatch.setattr(Program, name, counted)
+        monkeypatch.setattr(LoopingProgram, name, counted)
     return names
 
 

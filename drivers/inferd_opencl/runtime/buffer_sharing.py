@@ -1,31 +1,41 @@
-"""Lets blocks that are never alive together share a buffer. Pure logic.
+"""Lets virtual buffers that are never alive together share a buffer on the device. It does no I/O.
 
-Whole buffers are shared, and no large one is cut up: a device limits the size of each.
+Whole buffers are shared, and no large one is cut up, since a device limits the size of each.
 """
 
 import bisect
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
+from inferd.graph.lifetimes import Lifetime, lifetimes
 from inferd_opencl.runtime.lowered_graph import Block
 
 
+@dataclass
+class _SharedBuffer:
+    """One buffer on the device, which `share_buffers` fills with the virtual buffers that take turns in it."""
+
+    users: list[Block] = field(default_factory=list)
+    #: The lifetimes of the users are sorted, and do not overlap.
+    busy: list[Lifetime] = field(default_factory=list)
+
+    def is_free_for(self, lifetime: Lifetime) -> bool:
+        position = bisect.bisect(self.busy, lifetime)
+        follows_previous = position == 0 or self.busy[position - 1].last < lifetime.first
+        precedes_next = position == len(self.busy) or lifetime.last < self.busy[position].first
+        return follows_previous and precedes_next
+
+
 def share_buffers(uses: Sequence[Iterable[Block]]) -> list[list[Block]]:
-    """Takes the blocks of each launch, and returns those of each buffer, with its largest first."""
-    lives: dict[Block, tuple[int, int]] = {}
-    for position, blocks in enumerate(uses):
-        for block in blocks:
-            lives[block] = lives.get(block, (position,))[0], position
-    buffers: list[tuple[list[Block], list[tuple[int, int]]]] = []
-    for block in sorted(lives, key=lambda block: -block.size):
-        life = lives[block]
-        buffer = next((buffer for buffer in reversed(buffers) if _is_free(buffer[1], life)), None)
-        if buffer is None:
-            buffers.append(buffer := ([], []))
-        buffer[0].append(block)
-        bisect.insort(buffer[1], life)
-    return [blocks for blocks, _ in buffers]
-
-
-def _is_free(taken: list[tuple[int, int]], life: tuple[int, int]) -> bool:
-    after = bisect.bisect(taken, life)
-    return (after == 0 or taken[after - 1][1] < life[0]) and (after == len(taken) or life[1] < taken[after][0])
+    """Takes the virtual buffers of each launch, and returns those of each device buffer, with the largest first."""
+    lifetime_of = lifetimes(uses)
+    shared: list[_SharedBuffer] = []
+    for virtual in sorted(lifetime_of, key=lambda virtual: -virtual.size):
+        lifetime = lifetime_of[virtual]
+        smallest_free = next((buffer for buffer in reversed(shared) if buffer.is_free_for(lifetime)), None)
+        if smallest_free is None:
+            smallest_free = _SharedBuffer()
+            shared.append(smallest_free)
+        smallest_free.users.append(virtual)
+        bisect.insort(smallest_free.busy, lifetime)
+    return [buffer.users for buffer in shared]

@@ -6,7 +6,7 @@ import numpy as np
 from inferd.graph import Array, ElementType, Node, Tensor, ops, sizes
 from inferd_xnnpack.kernels.algorithms import Method
 from inferd_xnnpack.kernels.epilogue import epilogue_of
-from inferd_xnnpack.kernels.fusion import FusedLayer
+from inferd_xnnpack.kernels.fusion import FusedLayer, is_layer
 from inferd_xnnpack.kernels.table import NIBBLE_TYPES, are_floats
 from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.library import allocate
@@ -34,6 +34,11 @@ def is_quantized_linear(node: Node) -> bool:
     has_rows = grid.axis == 1 if grid.block_size else grid.axis in (None, 0)
     blocks = {grid.block_size, node.op.input_block} - {None, 0}
     return has_rows and len(blocks) < 2 and all(block and block % 4 == 0 and block <= _MAX_BLOCK for block in blocks)
+
+
+def uses_linear_kernel(layer: FusedLayer) -> bool:
+    """An input of whole numbers needs no rounding, so such a layer is left to the integer algorithms of tuning."""
+    return is_quantized_linear(layer.head) and not (is_layer(layer.head) and layer.has_whole_input)
 
 
 def add_quantized_linear(assembly: Assembly, layer: FusedLayer) -> None:

@@ -1,4 +1,4 @@
-"""Turns an assembly into the `program` struct of `interface.h`."""
+"""Turns a builder's stages into the `program` struct of `interface.h`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferd.graph import Tensor
+from inferd.graph.lifetimes import lifetimes
 from inferd_xnnpack.runtime.builder import Assembly
 from inferd_xnnpack.runtime.library import library
 from inferd_xnnpack.runtime.registers import Registers
@@ -13,27 +14,33 @@ from inferd_xnnpack.runtime.views import Buffer, View
 
 
 class Port(NamedTuple):
-    """An input or an output. Its sizes and its offset are numbers of registers."""
+    """An input or an output of a program. Its shape and its offset are register numbers."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     offset: int
-    #: A `buffer` struct. An input has none if only its shape is read.
+    #: This is its `buffer` struct, or None for an input of which only the shape is read.
     buffer: Any
 
 
 class Linked:
-    """Raises `UnboundSizeError` if some size does not follow from those of the inputs."""
+    """The C structs of a finished program, and the arrays that they point into. Only its `Program` changes them.
+
+    Linking raises `UnboundSizeError` if some size does not follow from those of the inputs.
+    """
 
     def __init__(self, assembly: Assembly) -> None:
         graph = assembly.graph
         origins = assembly.shapes.origins
         outputs = assembly.outputs()
         positions = {x: at for at, x in enumerate(graph.inputs)}
-        bound = {symbol: at for symbol, at in origins.items() if at.tensor in positions and not at.is_element}
-        #: For each of the first registers: the input and the axis whose size it takes. The capacities follow them.
-        self.sources = [(positions[origin.tensor], origin.position) for origin in bound.values()]
-        self._registers = Registers([*bound, *(state.capacity for state in assembly.kept if state.capacity)])
+        bound = {
+            symbol: origin for symbol, origin in origins.items() if origin.tensor in positions and not origin.is_element
+        }
+        #: Each of the first registers takes the size of this input along this axis. The states' capacities follow them.
+        self.symbol_sources = [(positions[origin.tensor], origin.position) for origin in bound.values()]
+        capacities = [state.capacity for state in assembly.kept if state.capacity]
+        self._registers = Registers([*bound, *capacities])
         self._retained: list[object] = []
         self.stages = assembly.stages
         self.struct = library().ffi.new("program*")
@@ -42,28 +49,26 @@ class Linked:
         self.inputs = [self._port(*pair, numbers) for pair in zip(graph.inputs, assembly.inputs, strict=True)]
         self.outputs = [self._port(*pair, numbers) for pair in zip(graph.outputs, outputs, strict=True)]
         self._link_stages(numbers)
-        self._attach("conditions", "int32_t", [*map(self._registers.holding, assembly.conditions)], "condition_count")
+        conditions = [self._registers.holding(condition) for condition in assembly.conditions]
+        self._attach("conditions", "int32_t", conditions, "condition_count")
         self._attach("instructions", "size_instruction", self._registers.instructions, "instruction_count")
         self.registers = self.struct.registers = library().ffi.new("int64_t[]", self._registers.initial)
         self.struct.environment.pool = assembly.resources.pool.handle
         self.struct.environment.threads = assembly.resources.pool.size
 
     def _link_buffers(self, outputs: Sequence[View]) -> dict[Buffer, int]:
-        """Returns their numbers."""
-        first: dict[Buffer, int] = {}
-        last: dict[Buffer, int] = {}
-        used = [[view for _, view in stage.pointers] for stage in self.stages]
-        for position, views in enumerate([*used, outputs]):
-            for view in views:
-                first.setdefault(view.buffer, position)
-                last[view.buffer] = position
-        records = [
-            (x.region, self._registers.holding(x.count), x.element_bytes, start, last[x], library().pointer(x.constant))
-            for x, start in first.items()
-        ]
+        """Returns the number of each buffer. The outputs are alive past the last stage."""
+        uses = [[view.buffer for _, view in stage.pointers] for stage in self.stages]
+        uses.append([view.buffer for view in outputs])
+        lifetime_of = lifetimes(uses)
+        records = []
+        for buffer, (first, last) in lifetime_of.items():
+            count = self._registers.holding(buffer.count)
+            address = library().pointer(buffer.constant)
+            records.append((buffer.region, count, buffer.element_bytes, first, last, address))
+            self._retained.append(buffer.constant)
         self._attach("buffers", "buffer", records, "buffer_count")
-        self._retained += [buffer.constant for buffer in first]
-        return {buffer: number for number, buffer in enumerate(first)}
+        return {buffer: number for number, buffer in enumerate(lifetime_of)}
 
     def _link_stages(self, numbers: dict[Buffer, int]) -> None:
         holding = self._registers.holding
@@ -83,6 +88,7 @@ class Linked:
         return Port(x.dtype.numpy, tuple(map(holding, view.shape)), holding(view.offset), buffer)
 
     def _attach(self, field: str, element: str, values: Sequence[object], count_field: str) -> None:
-        self._retained.append(array := library().ffi.new(f"{element}[]", values))
+        array = library().ffi.new(f"{element}[]", values)
+        self._retained.append(array)
         setattr(self.struct, field, array)
         setattr(self.struct, count_field, len(values))
