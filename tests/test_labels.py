@@ -1,6 +1,11 @@
+import tracemalloc
+from contextlib import suppress
+from unittest import mock
+
 import msgspec
 import pytest
 
+from inferd import labels as labels_module
 from inferd.errors import SetupError
 from inferd.labels import Labels
 
@@ -109,3 +114,51 @@ def test_labels_are_a_value_that_can_be_stored():
 def test_labels_are_refused_rather_than_shifted(text, classes, message):
     with pytest.raises(SetupError, match=message):
         fitted(text, classes)
+
+
+@pytest.mark.parametrize(
+    ("parse", "content"),
+    [
+        (Labels.parse, b"cat\ndog\neel\nfox"),
+        (Labels.parse, b"cat\n\ndog\n\neel\nfox"),
+        (Labels.parse, b"0: cat\n1: dog\n2: eel\n3: fox"),
+        (Labels.parse, b"0: cat\n2: eel"),
+        (Labels.parse_triton, b"cat\ndog"),
+    ],
+)
+def test_a_repeated_call_builds_nothing(parse, content):
+    labels = parse("labels.txt", content)
+    assert labels.fitted(4) is labels.fitted(4)
+
+
+@pytest.mark.parametrize("content", [b"cat\ndog\neel", b"0: cat\n1: dog\n2: eel", b"0: cat\n1: dog\n5: eel"])
+def test_each_line_is_parsed_once_whether_the_class_counts_fit_or_not(monkeypatch, content):
+    pattern = mock.Mock(wraps=labels_module._NUMBERED_LINE)
+    monkeypatch.setattr(labels_module, "_NUMBERED_LINE", pattern)
+    labels = Labels.parse("labels.txt", content)
+    for classes in (None, *range(10)):
+        with suppress(SetupError):
+            labels.fitted(classes)
+    assert pattern.fullmatch.call_count == 3
+
+
+def test_the_class_counts_that_were_asked_for_do_not_pile_up():
+    labels = Labels.parse_triton("labels.txt", b"cat\ndog")
+    tracemalloc.start()
+    try:
+        for classes in (*range(10_000, 10_100), 2**21):
+            assert len(labels.fitted(classes)) == classes
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 2 * 10_100 * 8
+
+
+@pytest.mark.parametrize("codec", [msgspec.json, msgspec.msgpack])
+def test_use_does_not_change_how_labels_compare_or_encode(codec):
+    used = Labels.parse("labels.txt", b"0: cat\n2: eel")
+    fresh = Labels.parse("labels.txt", b"0: cat\n2: eel")
+    names = used.fitted(4)
+    assert {used} == {fresh}
+    assert codec.encode(used) == codec.encode(fresh)
+    assert codec.decode(codec.encode(used), type=Labels).fitted(4) == names
