@@ -160,15 +160,15 @@ def test_a_model_from_quantize_dynamic_is_not_proved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("grid", "obstacle"),
+    ("granularity", "obstacle"),
     [
         (ops.InputGrid.ROWS, None),
         (ops.InputGrid.BLOCKS, None),
         (ops.InputGrid.TENSOR, "the operation fully_connected quantises all rows with one scale"),
     ],
 )
-def test_dynamic_quantization(grid, obstacle):
-    op = ops.FullyConnected(grid, 2 * (grid is ops.InputGrid.BLOCKS), quantize_input=True)
+def test_dynamic_quantization(granularity, obstacle):
+    op = ops.FullyConnected(granularity, 2 * (granularity is ops.InputGrid.BLOCKS), quantize_input=True)
     assert prove_batching(traced(lambda x: x.add(op, constant(3, 4)), real(None, 4))).obstacle == obstacle
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferd.graph import ops
-from inferd.runtime.checking import Expectation, MismatchError
+from inferd.runtime.checking import MismatchError, ReferenceResult
 from support.driver_cases import grid, weights
 from support.graphs import build, constant, quantized, random_inputs, real
 from support.opencl import opencl, tampered
@@ -23,7 +23,7 @@ QUANTIZED = build(deep, quantized(64, 32))
 
 def check(graph, driver):
     inputs = random_inputs(graph)
-    Expectation(graph, inputs, driver).check(driver.prepare(graph).run(inputs))
+    ReferenceResult(graph, inputs, driver).check(driver.prepare(graph).run(inputs))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,6 @@ def test_the_run_that_serves_must_agree_with_the_one_that_was_judged():
     inputs = random_inputs(QUANTIZED)
     (result,) = opencl().prepare(QUANTIZED).run(inputs)
     with pytest.raises(MismatchError, match="on average"):
-        Expectation(QUANTIZED, inputs, opencl()).check([result[::-1]])
+        ReferenceResult(QUANTIZED, inputs, opencl()).check([result[::-1]])
     with pytest.raises(MismatchError, match=r"it gave int8\[1, 32\]"):
-        Expectation(QUANTIZED, inputs, opencl()).check([result[:1]])
+        ReferenceResult(QUANTIZED, inputs, opencl()).check([result[:1]])

@@ -76,7 +76,7 @@ def test_tuning_and_measuring_stop_short_of_sizes_that_cost_too_much(tmp_path, t
     executor = load(saved(tmp_path, parsed(text)))
     executor.warm_up(largest_first=True)
     assert executor.warm_shapes == {"forward": [shape]}
-    assert [x.shape for x in executor.accepted_noise("forward")] == [shape]
+    assert [x.shape for x in executor.accepted_random_inputs("forward")] == [shape]
 
 
 def test_the_shapes_of_a_real_request_are_not_bounded(tmp_path):

@@ -40,7 +40,7 @@ def given_or_invented(executor: Executor, method: str, arguments: Sequence[str])
     if arguments:
         interface = Interface.of(executor.description.methods[method], TritonConfig())
         return [tensor.joined() for tensor in read_request(interface, arguments).inputs]
-    if (inputs := executor.accepted_noise(method)) is None:
+    if (inputs := executor.accepted_random_inputs(method)) is None:
         raise ConfigError("the model rejects invented input, or needs too much memory for it, so give it some in files")
     return inputs
 

@@ -13,7 +13,7 @@ from inferd.graph import Array
 from inferd.graph.limits import MAX_ELEMENTS
 from inferd.graph.model import Port
 from inferd.graph.shapes import format_shape
-from inferd.runtime.trials import Shapes, is_batch, noise
+from inferd.runtime.trials import Shapes, is_batch, random_inputs
 
 _SIZES = re.compile(r"(\d{1,18})(?:\.\.(\d{1,18})(?::(\d{1,18}))?)?", re.ASCII)
 _MAX_RUNS = 100_000
@@ -87,7 +87,7 @@ class SizedInputs:
 
     def inputs(self, choice: Choice) -> list[Array]:
         """Noise, but for the inputs whose values are given."""
-        invented = noise(self._ports, self.shapes(choice), 0)
+        invented = random_inputs(self._ports, self.shapes(choice), 0)
         return [
             self._filled(port, x.shape, choice) if port.name in self._values else x
             for port, x in zip(self._ports, invented, strict=True)

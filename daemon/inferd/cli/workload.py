@@ -12,7 +12,7 @@ from inferd.graph import Array, OperandError
 from inferd.graph.shapes import format_shape
 from inferd.machine.memory import available_memory, format_size
 from inferd.runtime.executor import Executor
-from inferd.runtime.trials import Allowance, Shapes
+from inferd.runtime.trials import Shapes, TrialBudget
 
 #: Noise is drawn in 64 bits, and then converted.
 _BYTES_OF_AN_INVENTED_ELEMENT = 16
@@ -52,12 +52,12 @@ class Workload:
             return map(self.sized.inputs, self.sized.others())
         return itertools.repeat(self.first)
 
-    def run(self, executor: Executor, inputs: Sequence[Array], allowance: Allowance | None = None) -> None:
+    def run(self, executor: Executor, inputs: Sequence[Array], budget: TrialBudget | None = None) -> None:
         if self.sized is None:
             executor.run(self.method, inputs)
             return
         try:
-            executor.try_out(self.method, inputs, allowance=allowance)
+            executor.try_out(self.method, inputs, budget=budget)
         except OperandError as error:
             reason = executor.why_rejected(self.method, inputs) or error
             raise OperandError(f"the model rejects {_listed([x.shape for x in inputs])}: {reason}") from None
@@ -85,7 +85,7 @@ def workload_for(executor: Executor, method: str, arguments: Sequence[str], flag
             raise MemoryError
         workload = Workload(method, sized.inputs(sized.middle), sized)
         for choice in (sized.smallest, sized.largest):
-            workload.run(executor, sized.inputs(choice), Allowance(room))
+            workload.run(executor, sized.inputs(choice), TrialBudget(room))
     except MemoryError:
         raise ConfigError(
             f"a run on {_listed(largest)} needs more than the {format_size(room)} that are free"

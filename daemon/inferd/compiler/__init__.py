@@ -1,1 +1,1 @@
-"""From a model's files to a plan: compiling, tuning, and the race between the CPU and a GPU."""
+"""From a model's files to a plan: compiling, tuning, and benchmarking a GPU against the CPU."""

@@ -37,23 +37,30 @@ _TUNED = "tuned"
 _Result = TypeVar("_Result")
 
 
-class Tried(NamedTuple):
+class TrialResult(NamedTuple):
+    """A model that has passed its trial run, and the executor that ran it."""
+
     model: CompiledModel
     executor: Executor
 
 
 class PlanFile(NamedTuple):
+    """An open plan file, which the caller must close. `is_new` is False if it was found in the cache."""
+
     file: BinaryIO
     preface: Preface
     is_new: bool
 
 
 class _NotCachedError(ModelError):
-    pass
+    """The cache has no plan for the files that were asked for."""
 
 
 class Compiler:
-    """It opens no device unless it is asked to, or the model cannot run without.
+    """Compiles one model, and finds or stores its plans in the cache. It is for one thread at a time.
+
+    It opens no device unless it is asked to, or the model cannot run without. Only its own methods change `drivers` and
+    `passed_over`.
 
     Its methods raise `ModelError` if the model cannot be served.
     """
@@ -62,14 +69,15 @@ class Compiler:
         self.files = files
         self.settings = settings
         self._cache = cache
-        #: In the order of the list.
+        #: The drivers that are open, in the order of the driver list.
         self.drivers: dict[str, Driver[Any]] = {}
+        #: The listed drivers that could not be opened or failed a trial run, each with the reason.
         self.passed_over: dict[str, str] = {}
         self._untried_devices: tuple[str, ...] = ()
         self._open(settings.drivers, with_devices=False)
 
     def open_devices(self) -> tuple[str, ...]:
-        """Returns the drivers that were still to be opened. Those that fail are then in `passed_over`."""
+        """Opens the drivers that use a device, and returns their ids. Those that fail are then in `passed_over`."""
         names = self._untried_devices
         self._untried_devices = ()
         self._open(names, with_devices=True)
@@ -77,6 +85,7 @@ class Compiler:
 
     @cached_property
     def model(self) -> Model:
+        """The model as read from its files and optimised."""
         model = read_model(self.files, evaluate)
         with _blaming_the_model():
             model = keep_state(model, self.settings.state or {}, evaluate)
@@ -94,8 +103,10 @@ class Compiler:
 
     def try_out(
         self, compiled: CompiledModel, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None
-    ) -> Tried:
-        """Raises `StepError` if a driver fails, or a device is wrong. With no topology, it has one thread.
+    ) -> TrialResult:
+        """Makes the trial run, which packs the weights. With no topology, it has one thread.
+
+        Raises `StepError` if a driver fails, or a device is wrong.
 
         With `tune_at`, the drivers measure: for each method at those input shapes, or else at invented ones.
         """
@@ -105,24 +116,24 @@ class Compiler:
         with _blaming_the_model():
             executor = Executor(compiled, self.settings, threads, self._cache, is_tuning=is_tuning)
             executor.warm_up(tune_at, largest_first=is_tuning)
-            executor.pack_the_rest()
+            executor.pack_remaining_weights()
             executor.host.is_tuning = False
             footprint = executor.footprint()
             if compiled.description.needs_device:
-                executor.check_on_noise()
+                executor.check_on_random_inputs()
         tuning = "done" if is_tuning else compiled.description.tuning
         executor.description = structs.replace(
             compiled.description, footprint=footprint, untried_devices=self._untried_devices, tuning=tuning
         )
-        return Tried(replace(compiled, description=executor.description), executor)
+        return TrialResult(replace(compiled, description=executor.description), executor)
 
-    def compile(self, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None) -> Tried:
+    def compile(self, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None) -> TrialResult:
         return self._with_devices_if_needed(lambda: self.compile_on(list(self.drivers), topology, tune_at))
 
     def compile_on(
         self, drivers: Sequence[str], topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None
-    ) -> Tried:
-        """If a driver fails its trial, the model is planned again without it."""
+    ) -> TrialResult:
+        """Plans the model and makes the trial run. If a driver fails there, the model is planned again without it."""
         while True:
             try:
                 return self.try_out(self.plan([name for name in drivers if name in self.drivers]), topology, tune_at)
@@ -131,17 +142,19 @@ class Compiler:
                 self.passed_over[error.driver] = f"it failed a trial run: {error.cause}"
 
     def plan_file(self, cache: PlanCache, may_be_tuned: bool = True) -> PlanFile:
+        """Finds the plan of the model's files in the cache, or else compiles and stores it."""
+
         def found_or_made() -> PlanFile:
             key = self.key(self.files.sources)
-            return _find_best(cache, key, self.files.match, may_be_tuned) or self.store(
-                cache, key, self.compile_on(list(self.drivers)).model
-            )
+            if found := _find_best(cache, key, self.files.match, may_be_tuned):
+                return found
+            return self.store(cache, key, self.compile_on(list(self.drivers)).model)
 
-        self.files.model()
+        self.files.model()  # This raises if the file is missing or empty.
         return self._with_devices_if_needed(found_or_made)
 
     def earlier_plan_file(self, cache: PlanCache, sources: Sources, may_be_tuned: bool = True) -> PlanFile:
-        """The one that was made of the files as they once were. It reads none of them."""
+        """Finds the cached plan of the files as they once were. It reads none of them."""
 
         def found() -> PlanFile:
             if plan := _find_best(cache, self.key(sources), sources.__eq__, may_be_tuned):
@@ -151,7 +164,10 @@ class Compiler:
         return self._with_devices_if_needed(found)
 
     def tuned_plan_file(self, cache: PlanCache, sources: Sources, shapes: Mapping[str, Shapes], room: int) -> PlanFile:
-        """One whose weights need more than `room` is not stored: after a restart it could crowd out another model."""
+        """Tunes the model and stores its plan, unless the weights then need more than `room` bytes.
+
+        After a restart, such a plan could crowd out another model.
+        """
         key = digest_of(self.key(sources), _TUNED)
         if not self.files.match(sources):
             raise ModelError("its files are no longer those that are served")
@@ -167,11 +183,13 @@ class Compiler:
         return self.store(cache, key, tuned)
 
     def store(self, cache: PlanCache, key: str, compiled: CompiledModel) -> PlanFile:
-        writer = PlanWriter(compiled, key, sources := self.files.sources)
-        return PlanFile(cache.store((key, digest_of(sources)), writer.size, writer.write), writer.preface, True)
+        sources = self.files.sources
+        writer = PlanWriter(compiled, key, sources)
+        file = cache.store((key, digest_of(sources)), writer.size, writer.write)
+        return PlanFile(file, writer.preface, is_new=True)
 
     def key(self, sources: Sources) -> str:
-        """Only the model's own file counts here. Which others it needs is known only once it has been read."""
+        """Gives the plan's first cache key. Only the model's own file counts, since it names the others."""
         name = self.files.path.name
         settings = self.settings
         builds = [(name, driver.build, driver.feature_level, driver.options) for name, driver in self.drivers.items()]
@@ -199,12 +217,12 @@ class Compiler:
 
 
 def find_plan(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool]) -> PlanFile | None:
-    for of_sources, file in cache.entries(key):
+    for sources_digest, file in cache.entries(key):
         preface = read_preface(file)
-        is_named_right = preface and (preface.key, digest_of(preface.sources)) == (key, of_sources)
+        is_named_right = preface and (preface.key, digest_of(preface.sources)) == (key, sources_digest)
         if preface and is_named_right and is_wanted(preface.sources) and is_intact(file):
             cache.mark_used(file)
-            return PlanFile(file, preface, False)
+            return PlanFile(file, preface, is_new=False)
         file.close()
     return None
 
@@ -218,5 +236,5 @@ def _find_best(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool],
 def _blaming_the_model() -> Iterator[None]:
     try:
         yield
-    except OperandError as error:  # among the model's own constants, since trial runs raise none
+    except OperandError as error:  # The model's own constants are at fault, since trial runs raise none.
         raise ModelError(f"invalid model: {error}") from error

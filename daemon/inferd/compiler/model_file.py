@@ -21,6 +21,8 @@ from inferd.runtime.trials import Shapes
 
 @dataclass(frozen=True)
 class OfflineModel:
+    """A model that is loaded in this process, with one method chosen. `verdict` is None if no device was tried."""
+
     name: str
     version: int
     executor: Executor
@@ -33,10 +35,13 @@ class OfflineModel:
 
 
 class ModelFile:
-    """With the settings that a daemon would give it."""
+    """A model's file, with the name, version and settings that a daemon would give it.
+
+    Its owner may replace `settings` before loading it.
+    """
 
     def __init__(self, path: Path, config: Config, *, owns_process: bool = False) -> None:
-        """If it owns the process, that is moved to the model's cores."""
+        """With `owns_process`, loading moves the whole process to the model's cores."""
         self.path = path.absolute()
         self._owns_process = owns_process
         self.name, self.version = _identify(self.path, config)
@@ -49,22 +54,27 @@ class ModelFile:
         return Compiler(self._files, settings or self.settings, self._cache)
 
     def load(self, method: str | None, measure_at: Mapping[str, Shapes] | None = None) -> OfflineModel:
-        """Unless it may measure, it is not tuned, and on a device only if the driver list puts it there."""
+        """Compiles and loads the model.
+
+        With `measure_at`, the input shapes for each method, it is tuned and benchmarked on the listed devices. Without,
+        it is on a device only if the driver list puts it there.
+        """
         compiler = self.compiler()
         executor = compiler.compile(self._topology, measure_at).executor
         verdict = None
         if executor.description.untried_devices and (measure_at is not None or self.settings.placement == "ordered"):
-            contest = PlacementBenchmark(compiler, self._topology, measure_at, self._owns_process)
-            verdict = contest.remembered(self._cache, compiler.files.sources)
-            if not verdict or verdict.cause.is_in_favour:  # only a daemon can have seen it fail on a real request
-                verdict, winner = contest.decide()
-                executor = winner.executor if winner else executor
+            benchmark = PlacementBenchmark(compiler, self._topology, measure_at, self._owns_process)
+            verdict = benchmark.remembered(self._cache, compiler.files.sources)
+            # A remembered refusal stands, since only a daemon can have seen the device fail on a real request.
+            if not verdict or verdict.cause.is_in_favour:
+                verdict, on_device = benchmark.decide()
+                executor = on_device.executor if on_device else executor
         return OfflineModel(
             self.name, self.version, self._confined(executor), executor.description.method(method), verdict
         )
 
     def on_driver(self, driver: str, shapes: Mapping[str, Shapes]) -> Executor:
-        """Tuned. What the driver cannot run goes to those after it in the list. Raises `DriverError`."""
+        """Loads the model tuned, on this driver and the ones after it in the list. Raises `DriverError`."""
         listed = self.settings.drivers
         compiler = self.compiler(replace(self.settings, drivers=listed[listed.index(driver) :]))
         compiler.open_devices()
@@ -83,10 +93,10 @@ class ModelFile:
 def _identify(path: Path, config: Config) -> tuple[str, int]:
     """The name and version that a daemon would give it, so that its table in the config applies.
 
-    That depends on which folder above it is served, so a reading that the config has a table for comes first.
+    That depends on which folder above it is served, so a name that the config has a table for comes first.
     """
     folder = version_folder(path)
     in_folder = [(folder.parent.name, int(folder.name))] if folder.name.isdecimal() else []
     in_folder.append((folder.name, 1))
-    readings = in_folder if path.stem.lower() == "model" else [(path.stem, 1), *in_folder]
-    return next((reading for reading in readings if reading[0] in config.models), readings[0])
+    candidates = in_folder if path.stem.lower() == "model" else [(path.stem, 1), *in_folder]
+    return next(((name, version) for name, version in candidates if name in config.models), candidates[0])

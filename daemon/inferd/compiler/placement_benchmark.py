@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from inferd.compiler.compiler import Compiler, PlanFile, Tried, find_plan
+from inferd.compiler.compiler import Compiler, PlanFile, TrialResult, find_plan
 from inferd.files import Sources
 from inferd.graph import Array
 from inferd.machine.cpus import Topology, confine_process
@@ -18,15 +18,18 @@ from inferd.runtime.executor import Executor
 from inferd.runtime.preparations import StepError, WrongResultError
 from inferd.runtime.trials import Shapes
 
-#: Of the CPU's time. A device that saves less is not worth its memory.
-_MARGIN = 0.9
+#: A device must take less than this share of the CPU's time, or it is not worth its memory.
+_MAX_TIME_RATIO = 0.9
 _MIN_ROUNDS = 3
 _MAX_ROUNDS = 30
-_SECONDS = 2
+_TIMING_SECONDS = 2
 
 
 class PlacementBenchmark:
-    """It opens the compiler's devices. `likely` has, by method, the input shapes of real requests."""
+    """Decides where one model runs, by timing its plans for a device against its plan for the CPU.
+
+    Making one opens the compiler's devices. `likely` has the input shapes of real requests for each method.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class PlacementBenchmark:
         self._verdict = Verdict(tuple(self._devices or listed), Cause.PENDING, "")
 
     def plan_file(self, cache: PlanCache, sources: Sources, may_measure: bool) -> tuple[Verdict, PlanFile | None]:
-        """As remembered, or else as decided now. There is a file if the verdict is in the device's favour."""
+        """Gives the remembered verdict, or else decides now. A plan file comes with one in the device's favour."""
         compiler = self._compiler
         verdict = self.remembered(cache, sources)
         key = digest_of(compiler.key(sources), "on a device")
@@ -56,24 +59,26 @@ class PlacementBenchmark:
             return self._verdict.changed(Cause.PENDING, "it waits for a request to show the shapes of the inputs"), None
         if not compiler.files.match(sources):
             return self._verdict.changed(Cause.FAILED, "the model's files are no longer those that are served"), None
-        verdict, winner = self.decide()
-        file = compiler.store(cache, key, winner.model) if winner else None
+        verdict, on_device = self.decide()
+        file = compiler.store(cache, key, on_device.model) if on_device else None
         if not verdict.cause.may_pass:
             remember(cache, verdict)
         return verdict, file
 
     def remembered(self, cache: PlanCache, sources: Sources) -> Verdict | None:
+        """Gives the verdict that the cache has. It also sets the key under which a new one will be kept."""
         if not self._devices:
             return self._unavailable()
         key = f"verdict {self._compiler.key(sources)} {digest_of(sources)}"
         self._verdict = msgspec.structs.replace(self._verdict, key=key)
         return msgspec.json.decode(note, type=Verdict) if (note := cache.get(key)) else None
 
-    def decide(self) -> tuple[Verdict, Tried | None]:
+    def decide(self) -> tuple[Verdict, TrialResult | None]:
+        """Gives the verdict and, if it is in the device's favour, the plan that uses the device."""
         if not self._devices:
             return self._unavailable(), None
         try:
-            return self._obey() if self._compiler.settings.placement == "ordered" else self._measure()
+            return self._by_driver_list() if self._compiler.settings.placement == "ordered" else self._measure()
         except StepError as error:
             cause = Cause.WRONG if isinstance(error, WrongResultError) else Cause.FAILED
             return self._verdict.changed(cause, error.cause), None
@@ -86,14 +91,14 @@ class PlacementBenchmark:
     def _device_names(self) -> str:
         return " and ".join(self._compiler.drivers[name].device_name for name in self._devices)
 
-    def _obey(self) -> tuple[Verdict, Tried | None]:
+    def _by_driver_list(self) -> tuple[Verdict, TrialResult | None]:
         compiled = self._compiler.plan(list(self._compiler.drivers))
         if not compiled.description.needs_device:
             return self._verdict.changed(Cause.UNSUITED, "the driver list leaves it no operation that it can run"), None
         reason = f'placement is "ordered", and the device is {self._device_names}'
         return self._verdict.changed(Cause.ORDERED, reason), self._compiler.try_out(compiled)
 
-    def _measure(self) -> tuple[Verdict, Tried | None]:
+    def _measure(self) -> tuple[Verdict, TrialResult | None]:
         compiler = self._compiler
         verdict = self._verdict
         if any(method.signature.state for method in compiler.model.methods.values()):
@@ -109,35 +114,38 @@ class PlacementBenchmark:
             confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
         candidates = {name: compiler.try_out(plan) for name, plan in plans.items()}
         method = next(iter(self._likely), None) or on_cpu.description.method(None)
-        if (inputs := on_cpu.accepted_noise(method, self._likely.get(method))) is None:
+        if (inputs := on_cpu.accepted_random_inputs(method, self._likely.get(method))) is None:
             reason = "the model rejects invented input, so only real requests are timed"
             return verdict.changed(Cause.FASTER, reason), next(iter(candidates.values()))
         for candidate in candidates.values():
             candidate.executor.try_out(method, inputs, is_checked=True)
-        seconds = _race({CPU: on_cpu} | {name: each.executor for name, each in candidates.items()}, method, inputs)
+        executors = {CPU: on_cpu} | {name: each.executor for name, each in candidates.items()}
+        seconds = _best_times(executors, method, inputs)
         verdict = msgspec.structs.replace(verdict, seconds=seconds, timed=(method, tuple(x.shape for x in inputs)))
         best = min(candidates, key=seconds.__getitem__)
         reason = f"{seconds[best] * 1e3:.3g} ms on {self._device_names}, against {seconds[CPU] * 1e3:.3g} ms on the CPU"
-        if seconds[best] < _MARGIN * seconds[CPU]:
+        if seconds[best] < _MAX_TIME_RATIO * seconds[CPU]:
             return verdict.changed(Cause.FASTER, reason), candidates[best]
         return verdict.changed(Cause.SLOWER, reason), None
 
     def _candidates(self, others: Sequence[str]) -> dict[str, CompiledModel]:
+        """Plans the model with all that the devices can run, and again with only their heavy work."""
         order = [*self._devices, *others]
-        plans = {self._verdict.driver: (whole := self._compiler.plan(order))}
+        whole = self._compiler.plan(order)
+        plans = {self._verdict.driver: whole}
         if light := light_work(whole.plans.values(), self._devices):
             plans[MIXED] = self._compiler.plan(order, light)
         return {name: plan for name, plan in plans.items() if plan.description.needs_device}
 
 
-def _race(executors: Mapping[str, Executor], method: str, inputs: Sequence[Array]) -> dict[str, float]:
-    """The best time of each, in turns.
+def _best_times(executors: Mapping[str, Executor], method: str, inputs: Sequence[Array]) -> dict[str, float]:
+    """Runs the executors alternately, and gives the best time of each.
 
     This process has a low priority, so on a busy board the CPU's clock time would favour the device. It counts as no
     more than the processor time of the calling thread, which works or spins throughout a run.
     """
     best = dict.fromkeys(executors, math.inf)
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.monotonic() + _TIMING_SECONDS
     for done in range(_MAX_ROUNDS):
         if done >= _MIN_ROUNDS and time.monotonic() > deadline:
             break

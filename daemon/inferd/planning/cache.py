@@ -29,13 +29,14 @@ _logger = logging.getLogger(__name__)
 _SUFFIX = ".plan"
 _NOTE = ".note"
 _UNFINISHED = ".inferd-part"
-_KEY_LENGTH = _SEAL_BYTES = 32
+_KEY_LENGTH = 32
+_CHECKSUM_BYTES = 32
 _ANY_KEY = "[0-9a-f]" * _KEY_LENGTH
 
 
 @cache
 def _own_source() -> str:
-    """Differs between any two builds of inferd, also if their version is the same."""
+    """Gives a digest that differs between any two builds of inferd, also if their version is the same."""
     digest = hashlib.sha256()
     for path in sorted(Path(inferd.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -47,12 +48,12 @@ def digest_of(*parts: object) -> str:
 
 
 def cache_key(*parts: object) -> str:
-    """Of everything that a plan depends on, besides our own code and the processor that its weights are packed for."""
+    """`parts` are all that a plan depends on, besides our code and the processor that its weights are packed for."""
     return digest_of(inferd.__version__, _own_source(), processor_identity(), *parts)
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Raises `OSError` for anything else, where a plain `open` of a pipe would never return."""
+    """Raises `OSError` unless the file is a regular one. A plain `open` of a pipe would never return."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -73,7 +74,7 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> BinaryI
         os.fsync(descriptor)
         unfinished.replace(path)
     except BaseException:
-        with suppress(OSError):  # it tries once more to write what is buffered
+        with suppress(OSError):  # Closing tries once more to write what is buffered.
             file.close()
         unfinished.unlink(missing_ok=True)
         raise
@@ -87,9 +88,10 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> BinaryI
 
 
 class PlanCache(DriverCache):
-    """A plan's name is two keys. The first is known before a model has been read, and the second only after.
+    """The cache folder, which several processes may use at once. The least recently used entries go first.
 
-    Notes, which `get` and `put` keep, count against the same size.
+    A plan's name is two keys. The first is known before a model has been read, and the second only after. Notes are
+    the small values that `get` and `put` keep, and count against the same size.
     """
 
     def __init__(self, folder: Path, max_size: int) -> None:
@@ -97,7 +99,7 @@ class PlanCache(DriverCache):
         self._max_size = max_size
 
     def entries(self, key: str) -> Iterator[tuple[str, BinaryIO]]:
-        """Those with this first key, each with its second. They are the caller's to check, and to close."""
+        """Yields the second key and the open file of each plan with this first key. The caller checks and closes it."""
         for path in self._list(f"{key}-{_ANY_KEY}{_SUFFIX}"):
             try:
                 file = open_regular(path)
@@ -107,12 +109,12 @@ class PlanCache(DriverCache):
             yield path.stem.partition("-")[2], file
 
     def mark_used(self, file: BinaryIO) -> None:
-        """In the time of access, so that the time of modification still tells of damage."""
+        """Sets only the time of access, so that the time of modification still tells of damage."""
         with suppress(OSError):
             os.utime(file.fileno(), ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
 
     def store(self, keys: tuple[str, str], size: int, write: Callable[[BinaryIO], object]) -> BinaryIO:
-        """If it cannot be stored, the file is one in memory."""
+        """Writes a plan, and returns its open file. If the cache cannot take it, that is a file in memory."""
         try:
             self._make_room(size)
             return write_atomically(self._folder / f"{keys[0]}-{keys[1]}{_SUFFIX}", write)
@@ -127,18 +129,18 @@ class PlanCache(DriverCache):
 
     def get(self, key: str) -> bytes | None:
         with suppress(OSError), open_regular(self._folder / f"{digest_of(key)}{_NOTE}") as file:
-            seal = file.read(_SEAL_BYTES)
+            checksum = file.read(_CHECKSUM_BYTES)
             content = file.read(self._max_size)
-            if seal == _seal(key, content):
+            if checksum == _checksum(key, content):
                 self.mark_used(file)
                 return content
         return None
 
     def put(self, key: str, content: bytes) -> None:
         try:
-            self._make_room(_SEAL_BYTES + len(content))
+            self._make_room(_CHECKSUM_BYTES + len(content))
             path = self._folder / f"{digest_of(key)}{_NOTE}"
-            write_atomically(path, lambda file: file.write(_seal(key, content) + content)).close()
+            write_atomically(path, lambda file: file.write(_checksum(key, content) + content)).close()
         except OSError as error:
             _logger.debug("cannot write to the cache in %s (%s)", self._folder, error.strerror)
 
@@ -150,7 +152,7 @@ class PlanCache(DriverCache):
             _remove_unused(path)
         entries = {}
         for path in self._list(f"{_ANY_KEY}-{_ANY_KEY}{_SUFFIX}") + self._list(f"{_ANY_KEY}{_NOTE}"):
-            with suppress(OSError):  # another daemon may be evicting too
+            with suppress(OSError):  # Another daemon may be evicting too.
                 entries[path] = path.stat()
         excess = size + sum(status.st_size for status in entries.values()) - self._max_size
         for path, status in sorted(entries.items(), key=lambda entry: entry[1].st_atime_ns):
@@ -166,12 +168,12 @@ class PlanCache(DriverCache):
             return []
 
 
-def _seal(key: str, content: bytes) -> bytes:
+def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(digest_of(key).encode() + content).digest()
 
 
 def _lock(file: BinaryIO, kind: int) -> bool:
-    """False if another has a lock that excludes it. On a file system with no locks, nobody has."""
+    """Returns False if another process has a lock that excludes this one. A file system with no locks gives True."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except OSError as error:

@@ -1,11 +1,11 @@
-"""The mixed candidate: a device keeps only its heavy work, so that less crosses to it and back. Pure logic."""
+"""Finds the work that is too light for a device, so that a mixed plan can leave it on the CPU. Pure logic."""
 
 from collections.abc import Collection, Iterable
 
 from inferd.graph import Node
 from inferd.planning.plan import Plan
 
-#: Of a method's multiply-adds.
+#: A step stays on a device only if it has this share of its method's multiply-adds.
 _MIN_SHARE = 0.1
 
 
@@ -13,12 +13,12 @@ def light_work(plans: Iterable[Plan], devices: Collection[str]) -> dict[Node, st
     """The nodes to take from the devices, each with the reason."""
     light: dict[Node, str] = {}
     for plan in plans:
-        loads = {step: sum(node.multiply_adds for node in step.graph.nodes) for step in plan.all_steps()}
-        for step, load in loads.items():
+        macs_by_step = {step: sum(node.multiply_adds for node in step.graph.nodes) for step in plan.all_steps()}
+        for step, macs in macs_by_step.items():
             if step.driver not in devices:
                 continue
             nodes = step.graph.nodes
-            if not load or load < _MIN_SHARE * sum(loads.values()):
+            if not macs or macs < _MIN_SHARE * sum(macs_by_step.values()):
                 light |= dict.fromkeys(nodes, "its step there has too little work to pay for the transfers")
                 continue
             heavy = [position for position, node in enumerate(nodes) if node.multiply_adds]

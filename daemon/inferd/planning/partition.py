@@ -10,13 +10,13 @@ from inferd.graph.shapes import least_count
 from inferd.planning.plan import Placement, Plan, Step
 from inferd.planning.shapes import shape_arithmetic
 
-#: By driver, in the order of preference: for each node of a graph, None or why the driver refuses it.
+#: The drivers' answers, in the order of preference. Each has, for every node, None or why the driver refuses it.
 Refusals = Mapping[str, Sequence[str | None]]
 
 #: A step costs about what this many small operations cost on a slower driver.
 _OPERATIONS_A_STEP_COSTS = 2
-#: In nodes. It keeps loading linear where a driver, as XNNPACK does, takes quadratic time to plan a step's memory.
-_LARGEST_STEP = 2000
+#: The limit keeps loading linear where a driver, as XNNPACK does, takes quadratic time to plan a step's memory.
+_MAX_STEP_NODES = 2000
 
 
 class NoDriverError(ModelError):
@@ -25,16 +25,19 @@ class NoDriverError(ModelError):
 
 @dataclass(frozen=True)
 class _Choice:
-    #: None for control flow, which the executor runs.
+    """The driver that a node is given to, and why."""
+
+    #: It is None for control flow, which the executor runs.
     driver: str | None
     reason: str
 
 
+#: A driver, and the nodes that will be one of its steps.
 _Group = tuple[str | None, list[Node]]
 
 
 def partition(graph: Graph, ask: Callable[[Graph, set[Node]], Refusals], merge_islands: bool) -> Plan:
-    """Raises `NoDriverError` if no driver takes some node.
+    """Makes the plan for a graph. Raises `NoDriverError` if no driver takes some node.
 
     `ask` is called for the graph and for each body in it, with the nodes of that graph that are shape arithmetic.
     """
@@ -45,7 +48,7 @@ def partition(graph: Graph, ask: Callable[[Graph, set[Node]], Refusals], merge_i
         for index, node in enumerate(graph.nodes)
         if node not in arithmetic
     }
-    choices = _first_willing(refusals)
+    choices = _first_supporting(refusals)
     groups = _group(graph, choices)
     if merge_islands and (moved := _small_islands(graph, groups, refusals)):
         choices |= moved
@@ -57,9 +60,9 @@ def partition(graph: Graph, ask: Callable[[Graph, set[Node]], Refusals], merge_i
     return Plan(graph.inputs, _Assembler(graph, arithmetic, choices, plan_body).steps(groups), graph.outputs)
 
 
-def _first_willing(refusals: Mapping[Node, Mapping[str, str | None]]) -> dict[Node, _Choice]:
+def _first_supporting(refusals: Mapping[Node, Mapping[str, str | None]]) -> dict[Node, _Choice]:
     choices: dict[Node, _Choice] = {}
-    homeless: dict[str, None] = {}
+    unsupported: dict[str, None] = {}
     for node, answers in refusals.items():
         if node.bodies:
             choices[node] = _Choice(None, "control flow")
@@ -71,24 +74,24 @@ def _first_willing(refusals: Mapping[Node, Mapping[str, str | None]]) -> dict[No
                 break
             refused.append(f"not on {driver}: {refusal}")
         else:
-            homeless[f"{node.op.label} ({'; '.join(refused)})"] = None
-    if homeless:
-        raise NoDriverError(f"no listed driver runs {', '.join(homeless)}")
+            unsupported[f"{node.op.label} ({'; '.join(refused)})"] = None
+    if unsupported:
+        raise NoDriverError(f"no listed driver runs {', '.join(unsupported)}")
     return choices
 
 
 def _group(graph: Graph, choices: Mapping[Node, _Choice]) -> list[_Group]:
-    """A driver keeps its turn for as long as it has a node whose operands are ready."""
+    """Groups the nodes in an order in which they can run. A group grows while its driver has a node that is ready."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     waits_for = {node: {graph.producers[x] for x in node.inputs if x in graph.producers} for node in graph.nodes}
-    followers: dict[Node, list[Node]] = defaultdict(list)
+    consumers: dict[Node, list[Node]] = defaultdict(list)
     for node, producers in waits_for.items():
         for producer in producers:
-            followers[producer].append(node)
+            consumers[producer].append(node)
     ready: dict[str | None, list[Node]] = defaultdict(list)
 
     def release(nodes: list[Node]) -> None:
-        """Shape arithmetic has no choice and takes no turn: it is done as soon as it can be."""
+        """Marks nodes as ready. Shape arithmetic is in no group, so it counts as done at once."""
         while nodes:
             if (node := nodes.pop()) in choices:
                 ready[choices[node].driver].append(node)
@@ -96,16 +99,17 @@ def _group(graph: Graph, choices: Mapping[Node, _Choice]) -> list[_Group]:
                 nodes += finish(node)
 
     def finish(node: Node) -> list[Node]:
-        for follower in followers[node]:
-            waits_for[follower].remove(node)
-        return [follower for follower in followers[node] if not waits_for[follower]]
+        for consumer in consumers[node]:
+            waits_for[consumer].remove(node)
+        return [consumer for consumer in consumers[node] if not waits_for[consumer]]
 
     release([node for node in graph.nodes if not waits_for[node]])
     groups: list[_Group] = []
     while waiting := [driver for driver, nodes in ready.items() if nodes]:
         driver = min(waiting, key=lambda driver: min(map(order.__getitem__, ready[driver])))
         members: list[Node] = []
-        while ready[driver] and len(members) < (_LARGEST_STEP if driver else 1):  # control flow is a step by itself
+        max_members = _MAX_STEP_NODES if driver else 1  # Control flow is a step by itself.
+        while ready[driver] and len(members) < max_members:
             members.append(ready[driver].pop())
             release(finish(members[-1]))
         groups.append((driver, sorted(members, key=order.__getitem__)))
@@ -119,14 +123,17 @@ def _small_islands(
     moved: dict[Node, _Choice] = {}
     for index, (driver, nodes) in enumerate(groups):
         neighbours = [*groups[max(index - 1, 0) : index], *groups[index + 1 : index + 2]]
-        hosts = {host for host, _ in neighbours}
-        if driver is None or len(hosts) != 1 or (host := hosts.pop()) in (None, driver):
+        surrounding = {neighbour for neighbour, _ in neighbours}
+        if driver is None or len(surrounding) != 1:
             continue
-        if any(theirs[0] in moved for _, theirs in neighbours) or any(refusals[node][host] for node in nodes):
+        (neighbour,) = surrounding
+        if neighbour is None or neighbour == driver:
+            continue
+        if any(theirs[0] in moved for _, theirs in neighbours) or any(refusals[node][neighbour] for node in nodes):
             continue
         if _is_small(graph, nodes):
             reason = f"not on {driver}: an island there would cost more to enter and leave than it saves"
-            moved.update(dict.fromkeys(nodes, _Choice(host, reason)))
+            moved.update(dict.fromkeys(nodes, _Choice(neighbour, reason)))
     return moved
 
 
@@ -156,25 +163,27 @@ class _Assembler:
         self._needed: set[Tensor] = set(graph.outputs)
 
     def steps(self, groups: Sequence[_Group]) -> tuple[Step, ...]:
-        """From the last to the first, so that each knows which of its results a later one reads."""
-        steps = self._sizes(self._graph.outputs)
+        """Builds the steps from the last to the first, so that each knows which of its results a later one reads."""
+        steps = self._arithmetic_step(self._graph.outputs)
         for driver, nodes in reversed(groups):
             if driver:
                 outputs = [tensor for node in nodes for tensor in node.outputs if tensor in self._needed]
-                tally = Counter((node.op.label, self._choices[node].reason) for node in nodes)
-                placements = tuple(Placement(label, count, reason) for (label, reason), count in tally.items())
+                counts = Counter((node.op.label, self._choices[node].reason) for node in nodes)
+                placements = tuple(Placement(label, count, reason) for (label, reason), count in counts.items())
                 operands = (tensor for node in nodes for tensor in node.inputs)
-                steps.append(Step(driver, self._close([*nodes, *self._arithmetic_of(operands)], outputs), placements))
+                graph = self._subgraph([*nodes, *self._arithmetic_of(operands)], outputs)
+                steps.append(Step(driver, graph, placements))
             else:
                 (node,) = nodes
-                steps.append(Step(None, self._close(nodes, node.outputs), (), tuple(map(self._plan_body, node.bodies))))
-                steps += self._sizes(node.inputs)
+                graph = self._subgraph(nodes, node.outputs)
+                steps.append(Step(None, graph, bodies=tuple(map(self._plan_body, node.bodies))))
+                steps += self._arithmetic_step(node.inputs)
         return tuple(reversed(steps))
 
-    def _sizes(self, tensors: Iterable[Tensor]) -> list[Step]:
+    def _arithmetic_step(self, tensors: Iterable[Tensor]) -> list[Step]:
         """A step for those of the tensors that come from shape arithmetic, where no driver's step will fold them."""
         wanted = [tensor for tensor in dict.fromkeys(tensors) if self._graph.producers.get(tensor) in self._arithmetic]
-        return [Step(None, self._close(self._arithmetic_of(wanted), wanted))] if wanted else []
+        return [Step(None, self._subgraph(self._arithmetic_of(wanted), wanted))] if wanted else []
 
     def _arithmetic_of(self, tensors: Iterable[Tensor]) -> set[Node]:
         found: set[Node] = set()
@@ -186,7 +195,8 @@ class _Assembler:
                 pending += node.inputs
         return found
 
-    def _close(self, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> Graph:
+    def _subgraph(self, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> Graph:
+        """Makes a step's graph, and notes that earlier steps must give its inputs."""
         graph = Graph.around(sorted(nodes, key=self._order.__getitem__), outputs)
         self._needed.update(graph.inputs)
         return graph

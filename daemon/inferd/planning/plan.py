@@ -24,7 +24,9 @@ class Placement(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A graph whose inputs and outputs are tensors of the plan. It holds its own copy of the shape arithmetic it needs.
+    """A part of a plan that one driver runs in one call.
+
+    The inputs and outputs of its graph are tensors of the plan. It has its own copy of the shape arithmetic it needs.
 
     A step with no driver is the executor's: either one control-flow node, with a plan for each of its bodies, or
     nothing but shape arithmetic.
@@ -38,7 +40,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
-    """Steps run one after the other."""
+    """A method, or the body of a branch or loop, as steps that run one after the other."""
 
     inputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]
@@ -49,7 +51,7 @@ class Plan:
         return {step.driver for step in self.all_steps() if step.driver}
 
     def all_steps(self) -> Iterator[Step]:
-        """With those of the bodies."""
+        """Yields its own steps, and those of the branches and loops in it."""
         for step in self.steps:
             yield step
             for body in step.bodies:
@@ -57,6 +59,8 @@ class Plan:
 
 
 class StepReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One step as the plan route and `inferd explain` show it. `macs` counts its multiply-adds."""
+
     driver: str
     operations: int
     macs: int
@@ -68,7 +72,7 @@ class StepReport(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Footprint(msgspec.Struct, frozen=True):
-    """In bytes."""
+    """The memory that a loaded model needs, in bytes."""
 
     #: The weights as the drivers read them. All workers share one copy.
     packed_weights: int = 0
@@ -79,9 +83,11 @@ class Footprint(msgspec.Struct, frozen=True):
 
 
 class CpuLimits(msgspec.Struct, frozen=True):
-    #: The most that one inference can use. None is as many as there are.
+    """The threads and cores that the scheduler may give to a model's runs."""
+
+    #: The most threads that one inference can use. None sets no limit.
     threads: int | None = 1
-    #: None of them means all.
+    #: The cores that it may run on. An empty set allows all of them.
     cpus: frozenset[int] = frozenset()
 
     def max_threads(self, topology: Topology) -> int:
@@ -99,7 +105,7 @@ class Batching(msgspec.Struct, frozen=True):
 
 
 class Description(msgspec.Struct, frozen=True):
-    """All that the front knows of a model."""
+    """All that the front process knows of a compiled model."""
 
     platform: str
     methods: dict[str, Signature]
@@ -107,7 +113,7 @@ class Description(msgspec.Struct, frozen=True):
     passed_over: dict[str, str]
     cpu_limits: CpuLimits = CpuLimits()
     footprint: Footprint = Footprint()
-    #: Those that have steps, in the order of the list.
+    #: The drivers that have steps, in the order of the driver list.
     drivers: tuple[str, ...] = ()
     #: Whether some step is a device's. The plans then run only in the device's process.
     needs_device: bool = False
@@ -115,9 +121,9 @@ class Description(msgspec.Struct, frozen=True):
     untried_devices: tuple[str, ...] = ()
     #: Whether a driver can speed it up by measuring, and if so, whether that has been done.
     tuning: Literal["none", "due", "done"] = "none"
-    #: If so, a tuned plan gives the same bits as the first one.
+    #: The tuned plan of a statically quantised model gives the same bits as its first plan.
     is_statically_quantized: bool = False
-    #: By method.
+    #: For each method, whether its requests may be joined.
     batching: dict[str, Batching] = {}
 
     @property
@@ -125,7 +131,7 @@ class Description(msgspec.Struct, frozen=True):
         return any(signature.state for signature in self.methods.values())
 
     def method(self, name: str | None) -> str:
-        """With no name: `forward`, or else the first. Raises `NotFoundError` for one that the model lacks."""
+        """Resolves a method's name. The default is `forward`, or else the first. Raises `NotFoundError`."""
         if name is None:
             return "forward" if "forward" in self.methods else next(iter(self.methods))
         if name not in self.methods:
@@ -147,6 +153,8 @@ class Description(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class CompiledModel:
+    """What the compiler makes and an executor runs: a plan for each method, with initial state and packed weights."""
+
     description: Description
     plans: Mapping[str, Plan]
     initial_state: Mapping[str, Array]

@@ -22,7 +22,7 @@ from inferd.graph.tensor import to_bytes
 from inferd.packed_weights import StoredWeights, view_key
 from inferd.planning.plan import CompiledModel, Description, Placement, Plan, Step
 
-# The magic, the SHA-256 of all that follows the header, and the length of the index.
+#: The header has the magic, the SHA-256 of all that follows the header, and the length of the index.
 _HEADER = struct.Struct("<8s32sQ")
 _MAGIC = b"INFERDPL"
 _ALIGNMENT = 64
@@ -36,14 +36,14 @@ _Ids = tuple[int, ...]
 
 
 class _Record(msgspec.Struct, array_like=True):
-    pass
+    """A part of the index. Its fields are stored by position."""
 
 
 class _Array(_Record):
     dtype: ElementType
     shape: tuple[int, ...]
     offset: int
-    #: If it is part of the key of some packed weights.
+    #: An array has a digest if it is part of the key of some packed weights.
     digest: bytes | None
 
 
@@ -60,7 +60,7 @@ class _Tensor(_Record):
 
 class _Graph(_Record):
     inputs: _Ids
-    #: Without their bodies, which a step has as plans.
+    #: Each node is its operation, inputs, outputs and name. Its bodies are the plans of its step.
     nodes: list[tuple[_AnyOperation, _Ids, _Ids, str]]
     outputs: _Ids
 
@@ -81,6 +81,8 @@ class Preface(_Record):
 
 
 class _Index(Preface):
+    """All of a plan file but the arrays' bytes. Plans refer to tensors by their positions in `tensors`."""
+
     tensors: list[_Tensor]
     plans: dict[str, _Plan]
     initial_state: dict[str, _Array]
@@ -88,10 +90,11 @@ class _Index(Preface):
 
 
 class PlanWriter:
-    """Knows the size of the file before it is written."""
+    """Writes a compiled model as a plan file. It knows the file's `size` beforehand, so that room can be made."""
 
     def __init__(self, model: CompiledModel, key: str, sources: Sources) -> None:
-        packer = self._packer = _Packer(model.weights)
+        packer = _Packer(model.weights)
+        self._packer = packer
         plans = {name: packer.plan(plan) for name, plan in model.plans.items()}
         state = {name: packer.array(array) for name, array in model.initial_state.items()}
         packed = {name: packer.array(array) for name, array in model.weights.arrays.items()}
@@ -115,7 +118,7 @@ class PlanWriter:
 
 
 def read_preface(file: BinaryIO) -> Preface | None:
-    """None if it cannot be read. It is not to be trusted until `is_intact` has said so."""
+    """Returns None if the preface cannot be read. Do not trust it until `is_intact` has checked the file."""
     try:
         file.seek(0)
         magic, _, length = _HEADER.unpack(file.read(_HEADER.size))
@@ -127,7 +130,7 @@ def read_preface(file: BinaryIO) -> Preface | None:
 
 
 def is_intact(file: BinaryIO) -> bool:
-    """Checks every byte."""
+    """Checks every byte against the digest in the header."""
     try:
         file.seek(0)
         _, digest, _ = _HEADER.unpack(file.read(_HEADER.size))
@@ -137,7 +140,7 @@ def is_intact(file: BinaryIO) -> bool:
 
 
 class MappedPlan:
-    """The model's arrays are views of a read-only mapping, which lives for as long as any of them."""
+    """A mapped plan file. Its model's arrays are views of a read-only mapping, which lives as long as any of them."""
 
     def __init__(self, descriptor: int) -> None:
         self._mapping = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
@@ -155,11 +158,13 @@ class MappedPlan:
         )
 
     def release_constants(self) -> None:
-        """Preparing touches constants that no run needs, such as weights before packing. The others come back."""
+        """Drops the constants' pages. Preparing touches some that no run needs, and the others come back on use."""
         self._mapping.madvise(mmap.MADV_DONTNEED, 0, self._packed_from)
 
 
 class _Packer:
+    """Turns plans into records, and gives each array its offset in the file."""
+
     def __init__(self, weights: StoredWeights) -> None:
         self._weights = weights
         self.tensors: list[_Tensor] = []
@@ -184,7 +189,10 @@ class _Packer:
         return tuple(map(self._id, tensors))
 
     def plan(self, plan: Plan) -> _Plan:
-        steps = [(s.driver, self._graph(s.graph), s.placements, [*map(self.plan, s.bodies)]) for s in plan.steps]
+        steps = [
+            (step.driver, self._graph(step.graph), step.placements, [*map(self.plan, step.bodies)])
+            for step in plan.steps
+        ]
         return _Plan(self.ids(plan.inputs), steps, self.ids(plan.outputs))
 
     def _graph(self, graph: Graph) -> _Graph:
@@ -208,6 +216,8 @@ class _Packer:
 
 
 class _Unpacker:
+    """Turns records back into plans, whose arrays are views of the mapped file."""
+
     def __init__(self, arrays: memoryview, index: _Index) -> None:
         self._arrays = arrays
         self.weights = StoredWeights({key: self._view(record) for key, record in index.packed.items()})

@@ -39,13 +39,17 @@ def plan_model(
     """
     levels = (min(driver.feature_level, driver.options.feature_level) for driver in drivers.values())
     needs_spelling_out = any(level <= SPELLED_OUT_LEVEL for level in levels)
-    graphs = {name: _spelled_out(m.graph) if needs_spelling_out else m.graph for name, m in model.methods.items()}
+    graphs = {name: method.graph for name, method in model.methods.items()}
+    if needs_spelling_out:
+        graphs = {name: _spelled_out(graph) for name, graph in graphs.items()}
 
     def ask_all(graph: Graph, arithmetic: set[Node]) -> Refusals:
         slicer = Slicer(graph, settings.strict_slices)
         answers = {name: ask(driver, graph, slicer, arithmetic) for name, driver in drivers.items()}
-        for name in (name for name, driver in drivers.items() if driver.uses_device):
-            answers[name] = [own or off_devices.get(node) for node, own in zip(graph.nodes, answers[name], strict=True)]
+        for name, driver in drivers.items():
+            if driver.uses_device:
+                own = zip(graph.nodes, answers[name], strict=True)
+                answers[name] = [refusal or off_devices.get(node) for node, refusal in own]
         return answers
 
     try:
@@ -78,6 +82,7 @@ def plan_model(
 
 
 def _spelled_out(graph: Graph) -> Graph:
+    """Gives the graph with its newest operations decomposed, for drivers of a lower feature level."""
     if all(need_of(node).level <= SPELLED_OUT_LEVEL for node in graph.nodes):
         return graph
     if graph not in _SPELLED_OUT:

@@ -1,6 +1,6 @@
 """A plan as people see it, in the plan route and in `inferd explain`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -12,17 +12,24 @@ from inferd.planning.plan import Plan, Step, StepReport
 from inferd.planning.shapes import specialize
 
 
+@dataclass(frozen=True)
+class LastSizes:
+    """The sizes that only a run can tell, as they last were. The executor's steps write them, and reports read them."""
+
+    #: The input shapes with which each step last ran.
+    shapes: dict[Step, Sequence[Shape]] = field(default_factory=dict)
+    #: How often each loop ran its body when it was last reached.
+    turns: dict[Step, int] = field(default_factory=dict)
+
+
 @dataclass
 class Reporter:
     """Lists steps, with both sides of each branch. A size or a number of turns that stays unknown counts as 1."""
 
-    #: The input shapes with which a step last ran, for the sizes that depend on data.
-    last_shapes: Mapping[Step, Sequence[Shape]]
-    #: How often a loop last ran its body.
-    last_turns: Mapping[Step, int]
+    last_sizes: LastSizes
     evaluate: Evaluator
     steps: list[StepReport] = field(default_factory=list)
-    #: Of the same steps, at those shapes.
+    #: The graph of each listed step, at the shapes for which it was counted.
     graphs: list[Graph] = field(default_factory=list)
 
     def add_plan(self, plan: Plan, shapes: Sequence[Shape], within: tuple[str, ...] = ()) -> list[Shape]:
@@ -43,12 +50,14 @@ class Reporter:
     def _add_bodies(self, step: Step, operands: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
         if isinstance(op := step.graph.nodes[0].op, ops.Loop):
             return self._add_loop(op, step, operands, within)
-        taken = self.add_plan(step.bodies[0], operands[1:], (*within, "then"))
-        return list(map(common_shape, taken, self.add_plan(step.bodies[1], operands[1:], (*within, "else"))))
+        then_shapes = self.add_plan(step.bodies[0], operands[1:], (*within, "then"))
+        else_shapes = self.add_plan(step.bodies[1], operands[1:], (*within, "else"))
+        return list(map(common_shape, then_shapes, else_shapes))
 
     def _add_loop(self, op: ops.Loop, step: Step, operands: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
         scanned = range(op.carried, op.first_captured)
-        turns = (operands[scanned[0]][0] if scanned else None) or self.last_turns.get(step)
+        scan_length = operands[scanned[0]][0] if scanned else None
+        turns = scan_length or self.last_sizes.turns.get(step)
         first = len(self.steps)
         inputs = [shape[1:] if position in scanned else shape for position, shape in enumerate(operands)]
         results = self.add_plan(step.bodies[0], inputs, (*within, "loop"))
@@ -57,10 +66,10 @@ class Reporter:
 
     def _add_step(self, step: Step, shapes: Sequence[Shape], within: tuple[str, ...]) -> list[Shape]:
         if any(None in shape for shape in shapes):
-            shapes = self.last_shapes.get(step, shapes)
+            shapes = self.last_sizes.shapes.get(step, shapes)
         try:
             graph = specialize(step.graph, shapes, self.evaluate)
-        except OperandError:  # such as a branch that is not taken at these shapes
+        except OperandError:  # The step may be in a branch that is not taken at these shapes.
             graph = step.graph
         if step.driver:
             operations = sum(placement.count for placement in step.placements)

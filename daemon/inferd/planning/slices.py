@@ -14,9 +14,11 @@ from inferd.graph.validation import validate
 
 
 class SliceState(enum.Enum):
+    """Whether the slice for a feature level has been made, and whether it is usable."""
+
     UNINITIALIZED = enum.auto()
     NORMAL = enum.auto()
-    #: No compliant node, or none whose result is used.
+    #: The graph has no compliant node, or none whose result is used.
     INVALID = enum.auto()
 
 
@@ -26,6 +28,8 @@ class SlicerError(RuntimeError):
 
 @dataclass(frozen=True)
 class Slice:
+    """The nodes of a graph that one feature level covers, as a graph of their own."""
+
     graph: Graph
     #: For each of its nodes, the index of the one in the whole graph that it stands for.
     origins: tuple[int, ...]
@@ -51,7 +55,7 @@ class Slicer:
         return SliceState.NORMAL if self._slices[level] else SliceState.INVALID
 
     def slice(self, level: int) -> Slice | None:
-        """None if it is invalid. A graph that complies is its own slice."""
+        """Returns None if the slice is invalid. A graph that complies is its own slice."""
         level = min(level, self._own_level)
         if level not in self._slices:
             self._slices[level] = self._make(level)

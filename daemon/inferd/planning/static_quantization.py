@@ -4,7 +4,7 @@ from inferd.graph import Graph, Tensor, ops
 
 
 def is_statically_quantized(graph: Graph) -> bool:
-    """Whether it rounds values that depend on a request to fixed steps. Quantised weights or inputs alone do not count.
+    """Whether it quantises values that depend on a request, with fixed scales. Weights or inputs alone do not count.
 
     It takes the graph as it was read, since passes spell 16-bit quantisation in floats.
     """

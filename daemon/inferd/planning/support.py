@@ -11,12 +11,12 @@ from inferd.planning.slices import Slicer
 def ask(driver: Driver[Any], graph: Graph, slicer: Slicer, arithmetic: set[Node]) -> list[str | None]:
     """For each node of the whole graph, None if the driver takes it, or else why not."""
     level = min(driver.feature_level, driver.options.feature_level)
-    refusals: list[str | None] = [
-        f"{need.feature} needs feature level {need.level}, and it is at level {level}"
-        if need.level > level
-        else f"the slice for feature level {level} is invalid"
-        for need in slicer.needs
-    ]
+    refusals: list[str | None] = []
+    for need in slicer.needs:
+        if need.level > level:
+            refusals.append(f"{need.feature} needs feature level {need.level}, and it is at level {level}")
+        else:  # The driver's answer replaces this if the slice is valid.
+            refusals.append(f"the slice for feature level {level} is invalid")
     if (part := slicer.slice(level)) is None:
         return refusals
     for origin, answer in zip(part.origins, _answers(driver, part.graph), strict=True):

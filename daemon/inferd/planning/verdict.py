@@ -6,26 +6,29 @@ import msgspec
 
 from inferd.driver import DriverCache
 
-#: Among the candidates, beside the one that is named after the device's driver.
-CPU, MIXED = "cpu", "mixed"
+#: These name two of the plans that a placement benchmark times. The third is named after the device's driver.
+CPU = "cpu"
+MIXED = "mixed"
 
 #: A method, and the shapes of its inputs.
 RequestKind = tuple[str, tuple[tuple[int, ...], ...]]
 
 
 class Cause(enum.StrEnum):
-    #: It has not been tried yet.
+    """Why a model is on a device, or why it is not."""
+
+    #: The device has not been tried yet.
     PENDING = "pending"
-    #: It was right and faster on invented input, and copies of real requests are being compared.
+    #: The device was right and faster on invented input, and copies of real requests are being compared.
     CHECKING = "checking"
     FASTER = "faster"
-    #: The driver list puts it there.
+    #: The driver list puts the model on the device.
     ORDERED = "ordered"
     UNAVAILABLE = "unavailable"
     UNSUITED = "unsuited"
     SLOWER = "slower"
     WRONG = "wrong"
-    #: Its driver reported an error: a build failure, an overflow, a lack of memory.
+    #: The device's driver reported an error: a build failure, an overflow, a lack of memory.
     FAILED = "failed"
     HUNG = "hung"
     CRASHED = "crashed"
@@ -36,19 +39,21 @@ class Cause(enum.StrEnum):
 
     @property
     def may_pass(self) -> bool:
-        """Such a verdict is not remembered, and the device is tried again later."""
+        """Whether the cause may be transient. Such a verdict is not remembered, and the device is tried again later."""
         return self in (Cause.FAILED, Cause.HUNG, Cause.CRASHED)
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """The decision on whether a model runs on the devices of `drivers`, with the timings behind it."""
+
     drivers: tuple[str, ...]
     cause: Cause
     reason: str
-    #: By candidate, for one request with its transfers.
+    #: For each candidate plan, the time of one request with its transfers.
     seconds: dict[str, float] = {}
     #: What the candidates were timed on.
     timed: RequestKind | None = None
-    #: Under which the cache remembers it, if the device could be opened.
+    #: The cache remembers the verdict under this key. There is none if the device could not be opened.
     key: str | None = None
 
     @property

@@ -17,22 +17,26 @@ from inferd.registry import run_on_reference
 # Tolerances are shares of a result's range.
 #: The reference driver rounds each float16 result, and a device need not.
 _HALF_TOLERANCE = 0.03
-#: For a layer that rounds its own input, where no tensor shows to which steps.
-_DYNAMIC_GRID_TOLERANCE = 0.02
-#: For the mean distance between two right runs of a step that rounds.
-_SPREAD_TOLERANCE = 0.1
-#: Of the elements, after an operation at which the last bit decides.
-_JUMPING_SHARE = 0.01
-_JUMPS = {"sign", "ceil", "floor", "round", "trunc", "floor_divide", "modulo", "remainder", *ops.Comparison}
+#: This applies to a layer that quantises its own input, with a scale that no tensor shows.
+_DYNAMIC_QUANTIZATION_TOLERANCE = 0.02
+#: This bounds the mean distance between two right runs of a step that rounds.
+_MEAN_TOLERANCE = 0.1
+#: This share of the elements may differ after a discontinuous operation, where an operand's last bit decides.
+_MAX_OUTLIER_SHARE = 0.01
+_DISCONTINUOUS = {"sign", "ceil", "floor", "round", "trunc", "floor_divide", "modulo", "remainder", *ops.Comparison}
 
 
 class MismatchError(DriverError):
+    """A device's result is further from the reference driver's than the tolerance allows."""
+
     def __init__(self, fault: str) -> None:
         super().__init__(f"it gave a wrong answer: {fault}")
 
 
-class Expectation:
-    """What a step should give. Make it before the run: in a loop, an operand may be a view of what that writes.
+class ReferenceResult:
+    """The outputs that a step should give, for checking a device against.
+
+    Make it before the device's run: in a loop, an operand may be a view of what that run writes.
 
     It raises `MismatchError` as soon as the device is found wrong.
     """
@@ -42,41 +46,47 @@ class Expectation:
         self._tolerance = driver.tolerance
         if any(tensor.dtype.is_half for tensor in graph.producers):
             self._tolerance = max(self._tolerance, _HALF_TOLERANCE)
-        self._is_chaotic = any(map(_is_discontinuous, graph.nodes))
-        wanted = self._node_by_node(operands, driver) if self._is_chaotic else run_on_reference(graph, operands)
+        self._has_discontinuity = any(map(_is_discontinuous, graph.nodes))
+        wanted = self._node_by_node(operands, driver) if self._has_discontinuity else run_on_reference(graph, operands)
         self._wanted = [*map(np.array, wanted)]
 
     def check(self, results: Sequence[Array]) -> None:
         for tensor, got, wanted in zip(self._graph.outputs, results, self._wanted, strict=True):
-            if not self._is_chaotic:
+            if not self._has_discontinuity:
                 _require_close(f"its {tensor}", _errors(tensor, got, wanted), self._tolerance)
-            elif wanted.size and (mean := np.minimum(_errors(tensor, got, wanted), 1).mean()) > _SPREAD_TOLERANCE:
-                raise MismatchError(f"its {tensor} is off by {mean:.2%} of the range on average")
+            elif wanted.size:
+                mean = np.minimum(_errors(tensor, got, wanted), 1).mean()
+                if mean > _MEAN_TOLERANCE:
+                    raise MismatchError(f"its {tensor} is off by {mean:.2%} of the range on average")
 
     def _node_by_node(self, operands: Sequence[Array], driver: Driver[Any]) -> list[Array]:
-        """The device's own results, from a run that shows every tensor."""
+        """Checks each node in a run of the device that shows every tensor, and returns that run's outputs."""
         graph = self._graph
-        opened = Graph(graph.inputs, graph.nodes, tuple(graph.producers))
-        executable = driver.prepare(opened)
-        values = dict(zip((*graph.inputs, *opened.outputs), (*operands, *executable.run(operands)), strict=True))
+        exposed = Graph(graph.inputs, graph.nodes, tuple(graph.producers))
+        executable = driver.prepare(exposed)
+        values = dict(zip((*graph.inputs, *exposed.outputs), (*operands, *executable.run(operands)), strict=True))
         for node in graph.nodes:
             alone = Graph.around([node], node.outputs)
-            tolerance = max(self._tolerance, _DYNAMIC_GRID_TOLERANCE * _rounds_its_input(node))
+            tolerance = max(self._tolerance, _DYNAMIC_QUANTIZATION_TOLERANCE * _quantizes_its_input(node))
             results = run_on_reference(alone, [values[tensor] for tensor in alone.inputs])
             for tensor, wanted in zip(node.outputs, results, strict=True):
                 errors = _errors(tensor, values[tensor], wanted).ravel()
-                if node.op.label in _JUMPS:
-                    errors = np.sort(errors)[: errors.size - int(_JUMPING_SHARE * errors.size)]
+                if node.op.label in _DISCONTINUOUS:
+                    errors = np.sort(errors)[: errors.size - int(_MAX_OUTLIER_SHARE * errors.size)]
                 _require_close(f"the {tensor} of its {node.op.label}", errors, tolerance)
         return [np.array(values[tensor]) for tensor in graph.outputs]
 
 
-def _rounds_its_input(node: Node) -> bool:
+def _quantizes_its_input(node: Node) -> bool:
     return isinstance(node.op, ops.Weighted) and node.op.quantize_input
 
 
 def _is_discontinuous(node: Node) -> bool:
-    return node.op.label in _JUMPS or _rounds_its_input(node) or any(tensor.quantization for tensor in node.outputs)
+    return (
+        node.op.label in _DISCONTINUOUS
+        or _quantizes_its_input(node)
+        or any(tensor.quantization for tensor in node.outputs)
+    )
 
 
 def _require_close(what: str, errors: Array, tolerance: float) -> None:
@@ -87,7 +97,7 @@ def _require_close(what: str, errors: Array, tolerance: float) -> None:
 
 
 def _errors(tensor: Tensor, got: Array, wanted: Array) -> Array:
-    """As shares of the wanted range. One step of a grid is no error."""
+    """Gives each element's error as a share of the wanted range. Quantised values may differ by one."""
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         raise MismatchError(f"it gave {got.dtype}{list(got.shape)} for {tensor}")
     with np.errstate(invalid="ignore"):

@@ -1,7 +1,5 @@
 """A compiled model on its drivers, in this process."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -15,20 +13,23 @@ from inferd.planning.footprint import activation_bytes, weight_bytes
 from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
 from inferd.registry import evaluate, open_driver
+from inferd.runtime.context import ExecutionContext, Observer, PreparationCache, RunState
 from inferd.runtime.initial_state import check_state, state_before, variables_of
-from inferd.runtime.preparations import Observer, Shared
 from inferd.runtime.rejections import SizeRules
 from inferd.runtime.steps import PlanRunner
-from inferd.runtime.trials import Allowance, Shapes, noise, trial_shapes, trials, zeros
+from inferd.runtime.trials import Shapes, TrialBudget, random_inputs, trial_shapes, trials, zeros
 
 #: A sequence's state, by name. What it lacks has its initial value, so an empty one is a new sequence.
 State = dict[str, Array]
 #: On invented input, a valid loop may never end.
-_TRIAL_TURNS = 1000
+_MAX_TRIAL_TURNS = 1000
 
 
 class Executor:
-    """For one thread at a time. Raises `DriverError` if a driver cannot prepare the model."""
+    """Runs the methods of one compiled model. It is for one thread at a time.
+
+    Making one raises `DriverError` if a driver cannot prepare the model.
+    """
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Executor:
             is_tuning=is_tuning,
             is_bit_exact=model.description.is_statically_quantized,
         )
-        #: By method: the input shapes that its warm-up succeeded with.
+        #: For each method, the input shapes with which its warm-up succeeded.
         self.warm_shapes: dict[str, Shapes] = {}
         self._model = model
         self._settings = settings
@@ -58,24 +59,24 @@ class Executor:
             name: variables_of(self.description.methods[name], plan.inputs) for name, plan in model.plans.items()
         }
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
-        self._shared = Shared(drivers, self.host, settings.max_shapes, observer)
+        self._context = ExecutionContext(drivers, self.host, observer, PreparationCache(settings.max_shapes))
         self._runners = {
-            name: PlanRunner(plan, self._shared, state_count=len(self.description.methods[name].state))
+            name: PlanRunner(plan, self._context, state_count=len(self.description.methods[name].state))
             for name, plan in model.plans.items()
         }
 
     @property
     def preparations(self) -> int:
-        """How many have been made so far."""
-        return self._shared.preparations
+        """The number of times that a step has been prepared so far."""
+        return self._context.prepared.count
 
     @property
     def seconds(self) -> Mapping[str, float]:
-        """What the last run spent in each driver."""
-        return self._shared.seconds
+        """The time that the last run spent in each driver."""
+        return self._context.run.seconds
 
     def observed(self, observer: Observer) -> "Executor":
-        """Another one of the same plans, which shows each step to the observer."""
+        """Makes another executor of the same plans, which shows each step to the observer."""
         return Executor(self._model, self._settings, self.host.max_threads, self.host.cache, observer=observer)
 
     def run(
@@ -85,24 +86,35 @@ class Executor:
         state: State | None = None,
         deliver: Callable[[list[Array]], None] | None = None,
     ) -> list[Array]:
-        """Outputs are valid until the next run. `state` is updated only if the run succeeds, and `deliver` too.
+        """Runs a method. Its outputs are valid until the next run.
+
+        `deliver` is called with the outputs, and `state` is updated only if both the run and that call succeed.
 
         Raises `OperandError` if the model rejects the inputs.
         """
+        return self._run(RunState(), method, inputs, state, deliver)
+
+    def _run(
+        self,
+        run: RunState,
+        method: str,
+        inputs: Sequence[Array],
+        state: State | None = None,
+        deliver: Callable[[list[Array]], None] | None = None,
+    ) -> list[Array]:
         signature = self.description.methods[method]
         for port, value in zip(signature.inputs, inputs, strict=True):
             port.check(value)
         for port in self._variables[method]:
             if state and port.name in state:
                 check_state(port, state[port.name])
-        self._shared.seconds = defaultdict(float)
-        self._shared.writers.clear()
+        self._context.run = run
         try:
             outputs, after = self._run_plan(method, inputs, state)
             if deliver:
                 deliver(outputs)
         except BaseException:
-            self._undo()
+            run.undo_state_writes()
             raise
         if state is None:
             return outputs
@@ -111,7 +123,7 @@ class Executor:
         if any(isinstance(x.base, StateBuffer) and x.base.has_stale_holder for x in after.values()):
             outputs = [*map(np.array, outputs)]
             state.update({name: np.array(x) for name, x in after.items()})
-            self._undo()
+            run.undo_state_writes()
         return outputs
 
     def _run_plan(self, method: str, inputs: Sequence[Array], state: State | None) -> tuple[list[Array], State]:
@@ -123,8 +135,8 @@ class Executor:
         try:
             results = self._runners[method].run([*inputs, *before])
         except OperandError:
-            is_trial = self._shared.turns_left < math.inf  # Few read why invented input was rejected.
-            if not is_trial and (reason := self.why_rejected(method, inputs, state)):
+            # Working out the reason takes time, and few callers want it for invented input.
+            if not self._context.run.is_trial and (reason := self.why_rejected(method, inputs, state)):
                 raise OperandError(reason) from None
             raise
         count = len(signature.outputs)
@@ -137,12 +149,8 @@ class Executor:
                 after[name] = x if is_own else np.array(x)
         return results[:count], after
 
-    def _undo(self) -> None:
-        while self._shared.writers:
-            self._shared.writers.pop().undo()
-
     def why_rejected(self, method: str, inputs: Sequence[Array], state: State | None = None) -> str | None:
-        """In the words of the model's file, if the sizes are at fault."""
+        """Says why the model rejects the inputs' sizes, in its file's names. Returns None if they are not at fault."""
         signature = self.description.methods[method]
         if method not in self._size_rules:
             self._size_rules[method] = SizeRules(signature, self._model.plans[method])
@@ -150,61 +158,61 @@ class Executor:
         return self._size_rules[method].why_rejected([x.shape for x in (*inputs, *before)])
 
     def try_out(
-        self, method: str, inputs: Sequence[Array], is_checked: bool = False, allowance: Allowance | None = None
+        self, method: str, inputs: Sequence[Array], is_checked: bool = False, budget: TrialBudget | None = None
     ) -> list[Array]:
-        """`run`, for input that no client waits on. A checked run raises `WrongResultError` if a device is wrong."""
-        self._shared.turns_left = _TRIAL_TURNS
-        self._shared.is_checked = is_checked
-        self._shared.allowance = allowance
-        self.host.most_tensor_bytes = allowance.for_one_tensor if allowance else None
+        """Makes a trial run: one that no client waits for, and whose loops may take only so many turns.
+
+        A checked run raises `WrongResultError` if a device is wrong.
+        """
+        self.host.most_tensor_bytes = budget.max_tensor_bytes if budget else None
         try:
-            return self.run(method, inputs)
+            return self._run(RunState(_MAX_TRIAL_TURNS, budget, is_checked), method, inputs)
         finally:
-            self._shared.turns_left = math.inf
-            self._shared.is_checked = False
-            self._shared.allowance = None
             self.host.most_tensor_bytes = None
 
-    def check_on_noise(self) -> None:
-        """Each method, at the two smallest invented sizes that it takes, since a size of 1 hides much."""
+    def check_on_random_inputs(self) -> None:
+        """Checks each method at the two smallest invented sizes that it takes, since a size of 1 hides much."""
         for name, signature in self.description.methods.items():
             checked = 0
             for shapes in trial_shapes(signature.inputs):
                 if checked < 2:
                     with suppress(OperandError, MemoryError):
-                        self.try_out(name, noise(signature.inputs, shapes, 0), is_checked=True, allowance=Allowance())
+                        self.try_out(
+                            name, random_inputs(signature.inputs, shapes, 0), is_checked=True, budget=TrialBudget()
+                        )
                         checked += 1
 
-    def accepted_noise(self, method: str, likely: Shapes | None = None) -> list[Array] | None:
-        """Invented input that the method takes: at the `likely` shapes, or else as large as is tried."""
+    def accepted_random_inputs(self, method: str, likely: Shapes | None = None) -> list[Array] | None:
+        """Invents inputs that the method takes: at the `likely` shapes, or else at the largest that are tried."""
         ports = self.description.methods[method].inputs
-        for shapes, allowance in trials(ports, likely, largest_first=True):
+        for shapes, budget in trials(ports, likely, largest_first=True):
             with suppress(OperandError, MemoryError):
-                self.try_out(method, inputs := noise(ports, shapes, 0), allowance=allowance)
+                inputs = random_inputs(ports, shapes, 0)
+                self.try_out(method, inputs, budget=budget)
                 return inputs
         return None
 
     def warm_up(self, likely: Mapping[str, Shapes] | None = None, largest_first: bool = False) -> None:
         """Run each method once on zeros, at the `likely` shapes if it takes them. A valid model may reject them all."""
         for name, signature in self.description.methods.items():
-            for shapes, allowance in trials(signature.inputs, (likely or {}).get(name), largest_first):
+            for shapes, budget in trials(signature.inputs, (likely or {}).get(name), largest_first):
                 with suppress(OperandError, MemoryError):
-                    self.try_out(name, zeros(signature.inputs, shapes), allowance=allowance)
+                    self.try_out(name, zeros(signature.inputs, shapes), budget=budget)
                     self.warm_shapes[name] = shapes
                     break
 
-    def pack_the_rest(self) -> None:
-        """After the warm-up, so that the plan file has all packed weights."""
+    def pack_remaining_weights(self) -> None:
+        """Packs the weights of the steps that the warm-up did not reach, so that the plan file has them all."""
         for runner in self._runners.values():
             runner.pack_weights()
 
     def report(self, method: str, shapes: Sequence[Shape] | None = None) -> list[StepReport]:
-        """At the given input shapes, or else at those of the warm-up."""
+        """Lists a method's steps at the given input shapes, or else at those of the warm-up."""
         return self._reporter(method, shapes).steps
 
     def footprint(self) -> Footprint:
-        """After the warm-up."""
-        drivers = self._shared.drivers
+        """Estimates the model's memory. Call it after the warm-up."""
+        drivers = self._context.drivers
         reporters = [self._reporter(method, None) for method in self._model.plans]
         steps = [pair for reporter in reporters for pair in zip(reporter.steps, reporter.graphs, strict=True)]
         on_cpu = [graph for step, graph in steps if not drivers[step.driver].uses_device]
@@ -214,7 +222,7 @@ class Executor:
     def _reporter(self, method: str, shapes: Sequence[Shape] | None) -> Reporter:
         plan = self._model.plans[method]
         ports = self.description.methods[method].inputs
-        reporter = Reporter(self._shared.last_shapes, self._shared.last_turns, evaluate)
+        reporter = Reporter(self._context.last_sizes, evaluate)
         given = shapes or self.warm_shapes.get(method) or [port.max_shape or port.shape for port in ports]
         kept = [each.first_shape(given) for each in self.description.methods[method].kept]
         variables = [tensor.shape for tensor in plan.inputs[len(ports) : len(plan.inputs) - len(kept)]]

@@ -11,7 +11,7 @@ from inferd.graph.model import Port, Signature
 def state_before(
     signature: Signature, inputs: Sequence[Array], state: Mapping[str, Array], initial: Mapping[str, Array]
 ) -> list[Array]:
-    """In the signature's order. `initial` has the values that the model's file gives its own variables.
+    """Gives the state in the signature's order. `initial` has the values that the model's file gives its variables.
 
     Raises `OperandError` if the state of a kept input does not fit it. An output's shape may depend on a request.
     """

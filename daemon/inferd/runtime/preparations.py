@@ -1,15 +1,12 @@
 """A step as its driver has prepared it: once for all sizes if the driver can, and else for each set of shapes."""
 
-import math
 import time
-from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from inferd.driver import DeclinedError, Driver, DriverError, Executable, Host, Turns, UnfitError
+from inferd.driver import DeclinedError, DriverError, Executable, Turns, UnfitError
 from inferd.graph import Array, Graph, OperandError, Tensor, ops
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape, compatible
@@ -17,17 +14,12 @@ from inferd.planning.footprint import activation_bytes
 from inferd.planning.plan import Step
 from inferd.planning.shapes import specialize
 from inferd.registry import REFERENCE, evaluate, reference_driver, run_on_reference
-from inferd.runtime.checking import Expectation, MismatchError
-from inferd.runtime.trials import Allowance, trial_shapes
+from inferd.runtime.checking import MismatchError, ReferenceResult
+from inferd.runtime.context import ExecutionContext, InputShapes
+from inferd.runtime.trials import TrialBudget, trial_shapes
 
-#: The activations and folded constants of all that one model stays prepared for. Many large images would fill a board.
-_MAX_PREPARED_BYTES = 128 * 2**20
-
-#: Is shown each run of a step, before it begins: the driver's id and instance, what that was given, and the inputs.
-Observer = Callable[[str, Driver[Any], Graph, Sequence[Array]], None]
-Shapes = tuple[Shape, ...]
-#: How many turns a loop took, and then the step's outputs and the stacks.
-Finished = tuple[int, list[Array]]
+#: The number of turns that a loop took, and the step's outputs followed by the stacked ones.
+LoopResult = tuple[int, list[Array]]
 
 _Result = TypeVar("_Result")
 
@@ -45,145 +37,104 @@ class WrongResultError(StepError):
     """A device's result is not the CPU's."""
 
 
-@dataclass
-class Shared:
-    """What the plans of one model have in common."""
-
-    drivers: Mapping[str, Driver[Any]]
-    host: Host
-    #: How many sets of input shapes each step stays prepared for.
-    max_shapes: int
-    observer: Observer | None = None
-    #: Spent in each driver, since its owner last replaced this.
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    last_shapes: dict[Step, Sequence[Shape]] = field(default_factory=dict)
-    #: How often each loop ran its body, the last time that it was reached.
-    last_turns: dict[Step, int] = field(default_factory=dict)
-    #: For all loops together, in the run that is going on.
-    turns_left: float = math.inf
-    #: For the run that is going on, if its sizes are invented.
-    allowance: Allowance | None = None
-    #: Whether the run that is going on has each step of a device computed by the CPU too.
-    is_checked: bool = False
-    #: How many have been made.
-    preparations: int = 0
-    #: The steps that a driver has been given, at any shapes.
-    prepared: set[Step] = field(default_factory=set)
-    #: The preparations for single sets of shapes, with the one that was used longest ago first.
-    recent: "OrderedDict[tuple[Step, Shapes], Preparation]" = field(default_factory=OrderedDict)
-    #: The executables that may have overwritten state in the last run.
-    writers: list[Executable] = field(default_factory=list)
-
-
 class DriverStep:
-    """`carried` is as for `Driver.prepare_resizable`. A step with no driver only computes with sizes."""
+    """Runs one step of a plan on its driver, and prepares it for the shapes that come.
 
-    def __init__(self, step: Step, shared: Shared, is_in_body: bool, carried: Mapping[int, int]) -> None:
+    `carried` is as for `Driver.prepare_resizable`. A step with no driver only computes with sizes.
+    """
+
+    def __init__(self, step: Step, context: ExecutionContext, is_in_body: bool, carried: Mapping[int, int]) -> None:
         self.inputs = step.graph.inputs
         self.outputs = step.graph.outputs
         self._step = step
-        self._shared = shared
+        self._context = context
         self._carried = carried
-        self._only: Preparation | None = None
+        #: A step whose shapes never change has this one preparation.
+        self._fixed: Preparation | None = None
         if all(tensor.is_fixed for tensor in self.inputs) and not carried:
             # A body may never run, so it is only the request that reaches it that fails.
             with suppress(OperandError) if is_in_body else nullcontext():
-                self._only = Preparation(step, [tensor.shape for tensor in self.inputs], shared)
+                self._fixed = Preparation(step, [tensor.shape for tensor in self.inputs], context)
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        if self._only:
-            return self._only.run(inputs)
+        if self._fixed:
+            return self._fixed.run(inputs)
         return self._at_shapes(tuple(value.shape for value in inputs), lambda prepared: prepared.run(inputs))
 
-    def run_turns(self, inputs: Sequence[Array], turns: Turns, condition: int | None) -> Finished | None:
-        if self._only:
-            return self._only.run_turns(inputs, turns, condition)
-        shapes = tuple(value.shape[at in turns.scanned :] for at, value in enumerate(inputs))
+    def run_turns(self, inputs: Sequence[Array], turns: Turns, condition: int | None) -> LoopResult | None:
+        if self._fixed:
+            return self._fixed.run_turns(inputs, turns, condition)
+        shapes = tuple(value.shape[1:] if at in turns.scanned else value.shape for at, value in enumerate(inputs))
         return self._at_shapes(shapes, lambda prepared: prepared.run_turns(inputs, turns, condition))
 
     def pack_weights(self) -> None:
-        """Also if no run has reached the step: behind a branch, or after a selection that was empty."""
+        """Has the driver pack the weights of a step that no run has reached, such as one behind a branch."""
         step = self._step
-        shared = self._shared
-        if self._only or not (step.driver and any(isinstance(node.op, ops.Weighted) for node in step.graph.nodes)):
+        context = self._context
+        has_weights = any(isinstance(node.op, ops.Weighted) for node in step.graph.nodes)
+        if self._fixed or not (step.driver and has_weights):
             return
-        if shared.host.is_tuning or not self._resizable:
+        if context.host.is_tuning or not self._resizable:
             for shapes in trial_shapes([Port.of("", tensor) for tensor in self.inputs]):
-                if step not in shared.prepared:
-                    with suppress(OperandError, DriverError, MemoryError):  # the shapes may be ones that never come
-                        Allowance().charge(step.graph, shapes)
-                        Preparation(step, shapes, shared)
+                if step not in context.prepared.steps:
+                    with suppress(OperandError, DriverError, MemoryError):  # No request may ever have these shapes.
+                        TrialBudget().charge(step.graph, shapes)
+                        Preparation(step, shapes, context)
         if self._resizable:
-            self._forget_shapes()
+            context.cache.forget(step)
 
-    def _at_shapes(self, shapes: Shapes, action: "Callable[[Preparation], _Result]") -> _Result:
-        shared = self._shared
-        if shared.allowance:
-            shared.allowance.charge(self._step.graph, shapes)
+    def _at_shapes(self, shapes: InputShapes, action: "Callable[[Preparation], _Result]") -> _Result:
+        context = self._context
+        if context.run.budget:
+            context.run.budget.charge(self._step.graph, shapes)
         # Measurements and profiles need fixed shapes.
-        if not (shared.host.is_tuning or shared.observer) and self._resizable:
+        if not (context.host.is_tuning or context.observer) and self._resizable:
             with suppress(UnfitError):
                 result = action(self._resizable)
-                shared.last_shapes[self._step] = shapes
+                context.last_sizes.shapes[self._step] = shapes
                 return result
         return action(self._prepared_for(shapes))
 
     @cached_property
     def _resizable(self) -> "Preparation | None":
         driver = self._step.driver
-        if driver and self._shared.drivers[driver].uses_device:  # each set of shapes has to prove right there
+        if driver and self._context.drivers[driver].uses_device:  # A device is checked for each set of shapes.
             return None
         with suppress(OperandError, UnfitError):
-            return Preparation(self._step, [tensor.shape for tensor in self.inputs], self._shared, self._carried)
+            return Preparation(self._step, [tensor.shape for tensor in self.inputs], self._context, self._carried)
         return None
 
-    def _prepared_for(self, shapes: Shapes) -> "Preparation":
-        recent = self._shared.recent
-        key = (self._step, shapes)
-        if key in recent:
-            recent.move_to_end(key)
-        else:
-            # The new one comes before the oldest goes, so that the weights that they share stay packed.
-            recent[key] = Preparation(self._step, shapes, self._shared)
-            _evict(recent, self._shared.max_shapes)
-        self._shared.last_shapes[self._step] = shapes
-        return recent[key]
-
-    def _forget_shapes(self) -> None:
-        for key in [key for key in self._shared.recent if key[0] is self._step]:
-            del self._shared.recent[key]
-
-
-def _evict(recent: "OrderedDict[tuple[Step, Shapes], Preparation]", max_shapes: int) -> None:
-    """Each step keeps its latest, since the run that is going on may still read its outputs."""
-    counts = Counter(step for step, _ in recent)
-    size = sum(prepared.size for prepared in recent.values())
-    for step, shapes in list(recent):
-        if counts[step] > max_shapes or (counts[step] > 1 and size > _MAX_PREPARED_BYTES):
-            counts[step] -= 1
-            size -= recent.pop((step, shapes)).size
+    def _prepared_for(self, shapes: InputShapes) -> "Preparation":
+        context = self._context
+        preparation = context.cache.get(self._step, shapes)
+        if not preparation:
+            preparation = Preparation(self._step, shapes, context)
+            context.cache.add(self._step, shapes, preparation)
+        context.last_sizes.shapes[self._step] = shapes
+        return preparation
 
 
 class Preparation:
-    """A step for inputs of some shapes. The driver gets only what is left to compute once they are known.
+    """A step, made ready for inputs of some shapes. The driver gets only what is left to compute once they are known.
 
     With `carried`, it is for every size of their free dimensions. It raises `UnfitError` if the driver cannot do that.
     """
 
     def __init__(
-        self, step: Step, shapes: Sequence[Shape], shared: Shared, carried: Mapping[int, int] | None = None
+        self, step: Step, shapes: Sequence[Shape], context: ExecutionContext, carried: Mapping[int, int] | None = None
     ) -> None:
         self._driver = step.driver or ""
-        self._instance = shared.drivers[step.driver] if step.driver else reference_driver()
-        self._shared = shared
-        shared.preparations += 1
+        self._instance = context.drivers[step.driver] if step.driver else reference_driver()
+        self._context = context
+        context.prepared.count += 1
         whole = specialize(step.graph, shapes, evaluate)
         self._graph = Graph.around(whole.nodes, dict.fromkeys(x for x in whole.outputs if x in whole.producers))
         constants = [tensor for tensor in whole.outputs if tensor.is_constant]
         self._constants = [tensor.value for tensor in constants]
         folded = (x for x in whole.use_counts if x.is_constant and x not in step.graph.use_counts)
-        #: In bytes.
+        #: The bytes of its activations and of the constants that were folded for it.
         self.size = activation_bytes([self._graph]) + sum(x.value.nbytes for x in folded)
+        # A run lays its values out in slots: the step's inputs, its constant outputs, and then the driver's results.
         slots: dict[Tensor, int] = {x: at for at, x in enumerate((*whole.inputs, *constants, *self._graph.outputs))}
         self._operand_slots = [slots[tensor] for tensor in self._graph.inputs]
         self._output_slots = [slots[tensor] for tensor in whole.outputs]
@@ -192,7 +143,7 @@ class Preparation:
         self._writes_state = bool(carried)
         self._executable = self._prepare(carried) if self._graph.nodes else None
         if self._executable:
-            shared.prepared.add(step)
+            context.prepared.steps.add(step)
         self._is_on_device = bool(self._executable) and self._instance.uses_device
 
     def _prepare(self, carried: Mapping[int, int] | None) -> Executable:
@@ -214,18 +165,18 @@ class Preparation:
         slots = [*inputs, *self._constants]
         if self._executable:
             operands = [inputs[slot] for slot in self._operand_slots]
-            if self._shared.observer:
-                self._shared.observer(self._driver, self._instance, self._graph, operands)
-            if self._is_on_device and self._shared.is_checked:
+            if self._context.observer:
+                self._context.observer(self._driver, self._instance, self._graph, operands)
+            if self._is_on_device and self._context.run.is_checked:
                 slots += self._run_checked(operands)
             else:
                 slots += self._run(operands)
             if self._writes_state:
-                self._shared.writers.append(self._executable)
+                self._context.run.state_writers.append(self._executable)
         return [slots[slot] for slot in self._output_slots]
 
-    def run_turns(self, inputs: Sequence[Array], turns: Turns, condition: int | None) -> Finished | None:
-        """As `Executable.run_turns`, or with a condition as `run_while`, but with the step's own positions."""
+    def run_turns(self, inputs: Sequence[Array], turns: Turns, condition: int | None) -> LoopResult | None:
+        """Calls `Executable.run_turns`, or `run_while` if there is a condition. All positions are the step's."""
         results = [slot - self._first_result for slot in self._output_slots]
         keeps_shapes = all(compatible(inputs[at].shape, self._output_shapes[to]) for at, to in turns.fed.items())
         if not (self._executable and keeps_shapes and min(results) >= 0):
@@ -265,16 +216,19 @@ class Preparation:
             raise StepError(driver, error) from error
         finally:
             if driver:
-                self._shared.seconds[driver] += time.perf_counter() - start
+                self._context.run.seconds[driver] += time.perf_counter() - start
 
     def _run_checked(self, operands: Sequence[Array]) -> Sequence[Array]:
         try:
-            expectation = Expectation(self._graph, operands, self._instance)
-            expectation.check(results := self._run(operands))
-        except DeclinedError:  # by the run that shows every tensor, so there is nothing to compare
+            reference = ReferenceResult(self._graph, operands, self._instance)
+            results = self._run(operands)
+            reference.check(results)
+        except DeclinedError:  # The run that shows every tensor was declined, so there is nothing to compare.
             return self._run(operands)
         except StepError:
             raise
+        except MismatchError as error:
+            raise WrongResultError(self._driver, error) from error
         except DriverError as error:
-            raise (WrongResultError if isinstance(error, MismatchError) else StepError)(self._driver, error) from error
+            raise StepError(self._driver, error) from error
         return results

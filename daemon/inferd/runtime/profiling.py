@@ -15,21 +15,22 @@ _RUNS = 15
 
 
 class OperationTime(msgspec.Struct, frozen=True):
+    """One row of a profile: an operation, or several that a driver has fused."""
+
     driver: str
-    #: Several if they are computed as one.
     operations: list[str]
-    #: Of the last one's first result.
+    #: The shape of the last operation's first result.
     shape: Shape
-    #: Empty unless the driver has several.
+    #: The algorithm that the driver chose, if it has several.
     method: str
-    #: More than one within a loop. The rest is for all of them.
+    #: A loop calls an operation more than once. `macs` and `seconds` are the sums over all calls.
     calls: int
     macs: int
     seconds: float
 
 
 def profile(executor: Executor, method: str, inputs: Sequence[Array]) -> list[OperationTime]:
-    """In the order of their first call. Each driver times its steps on the values that reach them."""
+    """Lists the operations in the order of their first call. Each is timed on the values that reach it."""
     timed: dict[Graph, tuple[str, list[Timing]]] = {}
     calls = Counter[Graph]()
 

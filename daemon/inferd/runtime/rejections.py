@@ -25,7 +25,7 @@ class _Axis(NamedTuple):
 
     symbol: Symbol
     port: Port
-    #: Of the tensor among the plan's inputs.
+    #: The tensor's position among the plan's inputs.
     position: int
     number: int
     is_state: bool
@@ -40,6 +40,8 @@ class _Axis(NamedTuple):
 
 
 class _Condition(NamedTuple):
+    """What a node requires of the sizes. `holds` is an expression in `symbols` that is 0 if it is broken."""
+
     holds: SymInt
     node: Node
     symbols: frozenset[Atom]
@@ -74,7 +76,7 @@ class SizeRules:
         self._conditions = [each for each in conditions if each.symbols and each.symbols <= given]
 
     def why_rejected(self, shapes: Sequence[Sequence[int]]) -> str | None:
-        """`shapes` are those of the inputs, then of the state. None if they break no condition."""
+        """Returns None if the shapes break no condition. They are those of the inputs, and then those of the state."""
         given = {axis.symbol: shapes[axis.position][axis.number] for axis in self._axes}
         results = sizes.evaluate([each.holds for each in self._conditions], given)
         broken = next((each for each, holds in zip(self._conditions, results, strict=True) if not holds), None)
@@ -107,34 +109,35 @@ class _Rejection:
             for group in self._groups:
                 if limit := self._limit(group, _reading(group, conditions)):
                     return limit
-        return self._misfit(among_suspects)
+        return self._mismatch(among_suspects)
 
     def _read(self, group: list[_Axis]) -> list[_Axis]:
         return [axis for axis in group if axis.symbol in self._broken.symbols]
 
-    def _stated(self, groups: list[list[_Axis]]) -> str:
+    def _sizes_text(self, groups: list[list[_Axis]]) -> str:
         axes = (self._read(group)[0] for group in groups)
         return _listed(f"{axis.name} of {axis.owner} is {self._given[axis.symbol]}" for axis in axes)
 
     def _limit(self, group: list[_Axis], conditions: list[SymInt]) -> str | None:
         size = self._given[group[0].symbol]
         for is_upper, end, other_end in ((True, MAX_ELEMENTS, 1), (False, min(size, 1), MAX_ELEMENTS)):
-            if _first_open(conditions, _symbols(group), size, end, self._given) is not None:
+            if _first_not_refuted(conditions, _symbols(group), size, end, self._given) is not None:
                 continue
             if limit := self._nearest(group, conditions, other_end):
-                return self._worded(group, conditions, limit, is_upper)
+                return self._explained_limit(group, conditions, limit, is_upper)
         return None
 
     def _nearest(self, group: list[_Axis], conditions: list[SymInt], end: int) -> int | None:
         """The first size on the way to `end` that meets the conditions, with the other axes as they are."""
         moved = _symbols(group)
-        found = _first_open(conditions, moved, self._given[moved[0]], end, self._given)
+        found = _first_not_refuted(conditions, moved, self._given[moved[0]], end, self._given)
         is_met = found is not None and all(sizes.evaluate(conditions, self._given | dict.fromkeys(moved, found)))
         return found if is_met else None
 
-    def _worded(self, group: list[_Axis], conditions: list[SymInt], limit: int, is_upper: bool) -> str | None:
-        """Says what the limit depends on. None if it is no limit, but another axis's size that this one must match."""
-        first, end = (limit + 1, MAX_ELEMENTS) if is_upper else (limit - 1, min(limit - 1, 1))
+    def _explained_limit(self, group: list[_Axis], conditions: list[SymInt], limit: int, is_upper: bool) -> str | None:
+        """Says what the limit depends on. Returns None if it is only another axis's size that must be matched."""
+        first = limit + 1 if is_upper else limit - 1
+        end = MAX_ELEMENTS if is_upper else min(first, 1)
         others = [each for each in self._groups if each is not group]
         anything = {symbol: _between(min(size, 1), MAX_ELEMENTS) for symbol, size in self._given.items()}
 
@@ -142,14 +145,16 @@ class _Rejection:
             # An axis that is held may still move the same way, as the length of a cache does beside a new piece's.
             present = {axis.symbol: self._given[axis.symbol] for each in held for axis in each}
             ranges = {at: _between(size, MAX_ELEMENTS if is_upper else min(size, 1)) for at, size in present.items()}
-            return _first_open(conditions, _symbols(axes), first, end, anything | ranges) is None
+            return _first_not_refuted(conditions, _symbols(axes), first, end, anything | ranges) is None
 
         read = self._read(group)
         choices = [*([axis] for axis in read[:_MAX_AXES_SHOWN]), read]
-        if not (axes := next((axes for axes in choices if holds_for(axes, others)), None)):
+        axes = next((choice for choice in choices if holds_for(choice, others)), None)
+        if not axes:
             return None
         for other in tuple(others):
-            if holds_for(axes, rest := [each for each in others if each is not other]):
+            rest = [each for each in others if each is not other]
+            if holds_for(axes, rest):
                 others = rest
 
         return self._sentence(axes, limit, is_upper, others)
@@ -161,14 +166,14 @@ class _Rejection:
         subject = "the sequence is too long to go on" if is_outgrown else _listed(axis.owner for axis in axes)
         size = f"{first.name} is {self._given[first.symbol]}{each}"
         bound = f"{'at most' if is_upper else 'at least'} {limit}{each}"
-        proviso = f" when {self._stated(held)}" if held else ""
+        proviso = f" when {self._sizes_text(held)}" if held else ""
         return f"{subject}: {size}, and this model takes {bound}{proviso}"
 
-    def _misfit(self, among_suspects: list[_Condition]) -> str:
+    def _mismatch(self, among_suspects: list[_Condition]) -> str:
         node = self._broken.node
         place = f"node {node.name!r} ({node.op.label})" if node.name else f"an operation ({node.op.label})"
         if len(self._groups) > 1:
-            return f"{self._stated(self._groups)}, which do not fit each other at {place}"
+            return f"{self._sizes_text(self._groups)}, which do not fit each other at {place}"
         conditions = [each.holds for each in among_suspects]
         nearest = [str(size) for end in (1, MAX_ELEMENTS) if (size := self._nearest(self._groups[0], conditions, end))]
         advice = f"; {' or '.join(dict.fromkeys(nearest))} would" if nearest else ""
@@ -199,7 +204,9 @@ def _between(one: int, other: int) -> SymInt:
     return one if one == other else Expression.of(Symbol("size", min(one, other), max(one, other)))
 
 
-def _first_open(conditions: list[SymInt], moved: list[Symbol], start: int, end: int, rest: _Ranges) -> int | None:
+def _first_not_refuted(
+    conditions: list[SymInt], moved: list[Symbol], start: int, end: int, rest: _Ranges
+) -> int | None:
     """The first size from `start` to `end` that is not proved to break a condition, or None if they all are."""
 
     def are_refuted(first: int, last: int) -> bool:
@@ -217,7 +224,7 @@ def _first_open(conditions: list[SymInt], moved: list[Symbol], start: int, end: 
             if last == end:
                 return None
             start = last + direction
-            width = width * 2
+            width *= 2
         elif width == 1:
             break
         else:

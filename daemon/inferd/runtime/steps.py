@@ -1,4 +1,7 @@
-"""Runs one plan: hands each step's inputs to its driver, and follows branches and loops."""
+"""Runs one plan: hands each step's inputs to its driver, and follows branches and loops.
+
+A turn is one iteration of a loop.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,21 +11,26 @@ import numpy as np
 from inferd.driver import Turns
 from inferd.graph import Array, Tensor, ops
 from inferd.planning.plan import Plan, Step
-from inferd.runtime.preparations import DriverStep, Finished, Shared
+from inferd.runtime.context import ExecutionContext
+from inferd.runtime.preparations import DriverStep, LoopResult
 
-#: A driver gets so many turns of a `while` at a time. It begins with few, since it needs room for all their results.
-_FIRST_TURNS, _MAX_TURNS = 16, 4096
+#: A driver is given few turns of a `while` at first, since it needs room for all their results.
+_FIRST_TURNS = 16
+_MAX_TURNS = 4096
 
 
 class PlanRunner:
-    """Outputs are valid until the next run. The last `state_count` inputs are state, which the last outputs replace."""
+    """Runs the steps of a plan in order. Its outputs are valid until its next run.
 
-    def __init__(self, plan: Plan, shared: Shared, is_body: bool = False, state_count: int = 0) -> None:
+    The last `state_count` inputs are state, which the last outputs replace.
+    """
+
+    def __init__(self, plan: Plan, context: ExecutionContext, is_body: bool = False, state_count: int = 0) -> None:
         self._plan = plan
         self._steps = [
-            _ControlStep(step, shared)
+            _ControlStep(step, context)
             if step.bodies
-            else DriverStep(step, shared, is_body, _carried_state(plan, step, state_count))
+            else DriverStep(step, context, is_body, _carried_state(plan, step, state_count))
             for step in plan.steps
         ]
         read = (*(tensor for step in self._steps for tensor in step.inputs), *plan.outputs)
@@ -40,8 +48,8 @@ class PlanRunner:
         for step in self._steps:
             step.pack_weights()
 
-    def run_turns(self, op: ops.Loop, operands: Sequence[Array], number: int) -> Finished | None:
-        """For a loop's body, if it is one step and the driver can run many turns in one call.
+    def run_turns(self, op: ops.Loop, operands: Sequence[Array], number: int) -> LoopResult | None:
+        """Has the driver run many turns of a loop's body in one call. Returns None unless the body is one such step.
 
         It gives the number of turns, and the carried values and stacks after them. A `while` may take fewer.
         """
@@ -51,15 +59,17 @@ class PlanRunner:
             return None
         unchanged = {at for at in range(op.carried) if plan.outputs[at] is plan.inputs[at]}
         made = {at: y for at, y in enumerate(plan.outputs) if at not in unchanged}
-        is_while = isinstance(op, ops.While)
         if not (set(step.inputs) <= set(plan.inputs) and set(made.values()) <= set(step.outputs)):
             return None
+        # These translate between the positions of the body's inputs and outputs and those of the step's.
         sources = [*map(plan.inputs.index, step.inputs)]
         targets = {at: step.outputs.index(y) for at, y in made.items()}
         scanned = frozenset(at for at, source in enumerate(sources) if op.carried <= source < op.first_captured)
         fed = {at: targets[source] for at, source in enumerate(sources) if source < op.carried and source in targets}
-        turns = Turns(number, scanned, fed, tuple(target for at, target in targets.items() if at >= op.carried))
-        finished = step.run_turns([operands[source] for source in sources], turns, targets.get(0) if is_while else None)
+        stacked = tuple(target for at, target in targets.items() if at >= op.carried)
+        turns = Turns(number, scanned, fed, stacked)
+        condition = targets.get(0) if isinstance(op, ops.While) else None
+        finished = step.run_turns([operands[source] for source in sources], turns, condition)
         if not finished:
             return None
         count, results = finished
@@ -86,28 +96,31 @@ def _carried_state(plan: Plan, step: Step, state_count: int) -> dict[int, int]:
 
 
 class _ControlStep:
-    def __init__(self, step: Step, shared: Shared) -> None:
+    """Runs a branch or a loop, with a runner for each of its bodies."""
+
+    def __init__(self, step: Step, context: ExecutionContext) -> None:
         (self._node,) = step.graph.nodes
-        self.inputs, self.outputs = self._node.inputs, self._node.outputs
+        self.inputs = self._node.inputs
+        self.outputs = self._node.outputs
         assert isinstance(self._node.op, ops.ControlFlow)
         self._op = self._node.op
         self._step = step
-        self._shared = shared
-        self._runners = [PlanRunner(body, shared, is_body=True) for body in step.bodies]
+        self._context = context
+        self._runners = [PlanRunner(body, context, is_body=True) for body in step.bodies]
         self._bodies = [partial(self._turn, runner) for runner in self._runners]
 
     def run(self, operands: Sequence[Array]) -> Sequence[Array]:
         op = self._op
-        shared = self._shared
-        shared.last_turns[self._step] = 0
-        if not (shared.is_checked or shared.observer):
-            turns_left = shared.turns_left
+        context = self._context
+        context.last_sizes.turns[self._step] = 0
+        if not (context.run.is_checked or context.observer):
+            turns_left = context.run.turns_left
             if isinstance(op, ops.Scan) and (results := self._scan_in_driver(op, operands)):
                 return results
             if isinstance(op, ops.While) and (results := self._while_in_driver(op, operands)):
                 return results
-            shared.last_turns[self._step] = 0
-            shared.turns_left = turns_left
+            context.last_sizes.turns[self._step] = 0
+            context.run.turns_left = turns_left
         return op.run(operands, self._bodies, self.outputs)
 
     def pack_weights(self) -> None:
@@ -117,33 +130,36 @@ class _ControlStep:
     def _scan_in_driver(self, op: ops.Scan, operands: Sequence[Array]) -> list[Array] | None:
         length, *others = {len(sequence) for sequence in operands[op.carried : op.first_captured]}
         finished = self._runners[0].run_turns(op, operands, length) if length and not others else None
-        self._shared.last_turns[self._step] = length
+        self._context.last_sizes.turns[self._step] = length
         return finished[1] if finished else None
 
     def _while_in_driver(self, op: ops.While, operands: Sequence[Array]) -> list[Array] | None:
         """If the driver gives up at any turn, the caller starts again from the first."""
         carried = list(operands[: op.carried])
         fixed = operands[op.carried :]
-        pieces: list[Sequence[Array]] = []
+        chunks: list[Sequence[Array]] = []
         number = _FIRST_TURNS
         while carried[0]:
-            finished = self._runners[0].run_turns(op, [*carried, *fixed], int(min(number, self._shared.turns_left + 1)))
+            # One turn past the limit shows that the loop would exceed it.
+            allowed = int(min(number, self._context.run.turns_left + 1))
+            finished = self._runners[0].run_turns(op, [*carried, *fixed], allowed)
             if not finished:
                 return None
             count, results = finished
             self._count_turns(count)
             carried = [*map(np.array, results[: op.carried])]
-            pieces += filter(None, [results[op.carried :]])
+            if stacks := results[op.carried :]:
+                chunks.append(stacks)
             number = min(2 * number, _MAX_TURNS)
-        has_run = self._shared.last_turns[self._step] > 0
-        return [*carried, *map(np.concatenate, zip(*pieces, strict=True))] if has_run else None
+        has_run = self._context.last_sizes.turns[self._step] > 0
+        return [*carried, *map(np.concatenate, zip(*chunks, strict=True))] if has_run else None
 
     def _turn(self, body: PlanRunner, operands: Sequence[Array]) -> Sequence[Array]:
         self._count_turns(1)
         return body.run(operands)
 
     def _count_turns(self, count: int) -> None:
-        self._shared.last_turns[self._step] += count
-        self._shared.turns_left -= count
-        if self._shared.turns_left < 0:
+        self._context.last_sizes.turns[self._step] += count
+        self._context.run.turns_left -= count
+        if self._context.run.turns_left < 0:
             raise self._node.blamed("its loops take too many turns")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from inferd.graph import Array, ElementType, Graph
+from inferd.graph import Array, Graph
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
 from inferd.planning.footprint import activation_bytes
@@ -17,20 +17,22 @@ Shapes = list[tuple[int, ...]]
 
 #: Many a model needs more than 1: an image that survives its strides, a signal that fills a window.
 _FREE_SIZES = (1, 32, 224, 512)
-#: Of the inputs with free dimensions together: at those sizes, and at the largest that their file states.
-_MAX_ELEMENTS, _MAX_STATED_ELEMENTS = 2**20, 2**24
+#: The inputs with free dimensions may together have so many elements at those sizes.
+_MAX_ELEMENTS = 2**20
+#: They may have so many at the largest shapes that their file states.
+_MAX_STATED_ELEMENTS = 2**24
 _MAX_BYTES = 256 * 2**20
 #: A size that takes more is tried only if the model rejects all that take less.
 _PREFERRED_MULTIPLY_ADDS = 16e9
 
 
 class TooLargeError(MemoryError):
-    """A run's sizes are beyond its allowance."""
+    """A run's sizes are beyond its budget."""
 
 
 @dataclass
-class Allowance:
-    """What one run's sizes may add to the cost of a model whose free dimensions are all 1.
+class TrialBudget:
+    """What one run's sizes may add to the cost of a model whose free dimensions are all 1. The run uses it up.
 
     A small input says little of that cost: attention squares it, and a voice makes a sound of each phoneme. So each
     step is charged before it runs, when the sizes that depend on data are known too.
@@ -41,14 +43,16 @@ class Allowance:
     _charged: set[object] = field(default_factory=set, init=False)
 
     @property
-    def for_one_tensor(self) -> int:
-        """In bytes, for those whose sizes only the running step finds out. A kernel may need a few at once."""
+    def max_tensor_bytes(self) -> int:
+        """The limit for a tensor whose size only the running step finds out. A kernel may need a few at once."""
         return self.memory // 4
 
     def charge(self, step: Graph, shapes: Sequence[Shape]) -> None:
         """The turns of a loop pay once. Raises `TooLargeError`, or `OperandError` if the step rejects the shapes."""
-        sizes = zip((dim for x in step.inputs for dim in x.shape), (n for shape in shapes for n in shape), strict=True)
-        if all(dim is not None or size in (0, 1) for dim, size in sizes) or (step, *shapes) in self._charged:
+        declared = (dim for x in step.inputs for dim in x.shape)
+        actual = (size for shape in shapes for size in shape)
+        is_minimal = all(dim is not None or size in (0, 1) for dim, size in zip(declared, actual, strict=True))
+        if is_minimal or (step, *shapes) in self._charged:
             return
         self._charged.add((step, *shapes))
         sized = specialize(step, shapes, evaluate)
@@ -60,8 +64,8 @@ class Allowance:
 
 def trials(
     ports: Sequence[Port], likely: Shapes | None = None, largest_first: bool = False
-) -> Iterator[tuple[Shapes, Allowance | None]]:
-    """To be tried in turn until the model takes one. The `likely` shapes are a real request's, so nothing bounds them.
+) -> Iterator[tuple[Shapes, TrialBudget | None]]:
+    """Yields shapes to try until the model takes one. The `likely` ones are a real request's, and have no budget.
 
     The largest shapes that the file states come before the small ones, since they show how much memory it may need.
     """
@@ -70,19 +74,21 @@ def trials(
     rising = list(trial_shapes(ports))
     for shapes in reversed(rising[1:]):
         if largest_first or shapes == _largest_stated(ports):
-            yield shapes, Allowance(multiply_adds=_PREFERRED_MULTIPLY_ADDS)
+            yield shapes, TrialBudget(multiply_adds=_PREFERRED_MULTIPLY_ADDS)
     for shapes in rising:
-        yield shapes, Allowance()
+        yield shapes, TrialBudget()
 
 
 def trial_shapes(ports: Sequence[Port]) -> Iterator[Shapes]:
-    """From the least, in which each free dimension is 1. A batch stays 1, unless the file states its largest size."""
-    least, *larger = ([_shape(port, size, ports) for port in ports] for size in _FREE_SIZES)
+    """Yields growing shapes, from free dimensions of 1. A batch stays 1, unless the file states its largest size."""
+    smallest, *larger = ([_shape(port, size, ports) for port in ports] for size in _FREE_SIZES)
     bounded = [(shapes, _MAX_ELEMENTS) for shapes in larger] + [(_largest_stated(ports), _MAX_STATED_ELEMENTS)]
-    yield (last := least)
-    for shapes, most in bounded:
-        if _free_elements(ports, last) < _free_elements(ports, shapes) <= most:
-            yield (last := shapes)
+    last = smallest
+    yield last
+    for shapes, max_elements in bounded:
+        if _free_elements(ports, last) < _free_elements(ports, shapes) <= max_elements:
+            last = shapes
+            yield last
 
 
 def is_batch(port: Port, axis: int, ports: Sequence[Port]) -> bool:
@@ -102,21 +108,21 @@ def zeros(ports: Sequence[Port], shapes: Shapes) -> list[Array]:
     return [np.full(shape, port.only_value or 0, port.dtype.numpy) for port, shape in zip(ports, shapes, strict=True)]
 
 
-def noise(ports: Sequence[Port], shapes: Shapes, seed: int) -> list[Array]:
+def random_inputs(ports: Sequence[Port], shapes: Shapes, seed: int) -> list[Array]:
     """Each seed has a range of its own. Bytes are taken for pixels; other integers are valid as indices and masks."""
     random = np.random.default_rng(seed)
 
-    def values(dtype: ElementType, shape: tuple[int, ...]) -> Array:
+    def values(port: Port, shape: tuple[int, ...]) -> Array:
+        dtype = port.dtype
+        if port.only_value is not None:
+            return np.full(shape, port.only_value, dtype.numpy)
         if dtype.is_float:
-            return random.uniform(0, 2**seed, shape)
-        return random.integers(127 >> seed if dtype.is_integer and dtype.size == 1 else 2, size=shape)
+            return np.asarray(random.uniform(0, 2**seed, shape), dtype.numpy)
+        is_byte = dtype.is_integer and dtype.size == 1
+        end = 127 >> seed if is_byte else 2
+        return np.asarray(random.integers(end, size=shape), dtype.numpy)
 
-    return [
-        np.full(shape, port.only_value, port.dtype.numpy)
-        if port.only_value is not None
-        else np.asarray(values(port.dtype, shape), port.dtype.numpy)
-        for port, shape in zip(ports, shapes, strict=True)
-    ]
+    return [values(port, shape) for port, shape in zip(ports, shapes, strict=True)]
 
 
 def _shape(port: Port, size: int, ports: Sequence[Port]) -> tuple[int, ...]:

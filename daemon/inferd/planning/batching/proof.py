@@ -11,9 +11,9 @@ from inferd.graph import Array, Graph, Node, Tensor, ops
 from inferd.graph.limits import MAX_ELEMENTS
 from inferd.graph.model import Method
 from inferd.graph.sizes import Expression, Symbol, SymInt
+from inferd.planning.batching.convergence import body_of_converging_loop
 from inferd.planning.batching.rows import NotProvedError, Role, Rowless, RowNumbers, Rows, Scope
 from inferd.planning.batching.rules import USES_ROW_COUNT, USES_ROW_NUMBERS, follow
-from inferd.planning.batching.settling import body_of_settling_loop
 from inferd.planning.plan import Batching
 
 #: Exporters write "to the end" as a large number, which must be known to exceed the rows.
@@ -21,7 +21,7 @@ _MAX_ROWS = 2**16
 
 
 class _ObstacleError(Exception):
-    """Its text is the whole reason."""
+    """The proof has failed. The text is the whole reason, with the node at which it did."""
 
 
 class _Value(NamedTuple):
@@ -34,10 +34,13 @@ class _Value(NamedTuple):
 
     @property
     def layout(self) -> tuple[Role, SymInt | None]:
-        return self.role, self.shape[self.role.axis] if isinstance(self.role, Rows) else None
+        """The role, and the size of the axis that has the rows."""
+        size = self.shape[self.role.axis] if isinstance(self.role, Rows) else None
+        return self.role, size
 
 
 def prove_batching(method: Method) -> Batching:
+    """Tells how many rows of a method's requests may be joined, or what stands in the way."""
     signature = method.signature
     graph = method.graph
     if signature.state:
@@ -107,7 +110,7 @@ def _control_flow(scope: Scope, graph: Graph, node: Node) -> list[_Value]:
         return _loop(scope, node.op, node.bodies[0], operands)
     if isinstance(node.op, ops.While):
         with_rows = [at for at in range(node.op.carried) if isinstance(operands[at].role, Rows)]
-        return _loop(scope, node.op, body_of_settling_loop(graph, node, with_rows) or node.bodies[0], operands)
+        return _loop(scope, node.op, body_of_converging_loop(graph, node, with_rows) or node.bodies[0], operands)
     raise NotProvedError("is not known to keep the rows apart")
 
 
@@ -132,7 +135,7 @@ def _loop(scope: Scope, op: ops.While | ops.Scan, body: Graph, operands: Sequenc
     captured = operands[op.first_captured :]
     if isinstance(op, ops.While):
         _require_shared(carried[0])
-    results = _walk(body, scope.row_count, [*carried, *map(_one_step, sequences), *captured])
+    results = _walk(body, scope.row_count, [*carried, *map(_one_turn_of, sequences), *captured])
     if isinstance(op, ops.While):
         _require_shared(results[0])
     if any(before.layout != after.layout for before, after in zip(carried, results, strict=False)):
@@ -147,7 +150,7 @@ def _on_any_turn(initial: _Value) -> _Value:
     return _Value(initial.role, [size if at == axis else None for at, size in enumerate(initial.shape)])
 
 
-def _one_step(sequence: _Value) -> _Value:
+def _one_turn_of(sequence: _Value) -> _Value:
     _require_plain(sequence)
     if isinstance(sequence.role, Rows) and sequence.role.axis == 0:
         raise NotProvedError("takes the rows for steps in time")
@@ -169,6 +172,7 @@ def _require_shared(condition: _Value) -> None:
 
 
 def _require_plain(value: _Value) -> None:
+    """Refuses a value that is made of the number of rows, or of their positions."""
     if value.role is Rowless.SIZES:
         raise NotProvedError(USES_ROW_COUNT)
     if isinstance(value.role, RowNumbers):

@@ -9,10 +9,12 @@ from inferd.graph.symbolic import SymbolicShapes
 
 
 class NotProvedError(Exception):
-    """Its text completes a sentence whose subject is an operation."""
+    """An operation may not keep the rows apart. The text completes a sentence whose subject is that operation."""
 
 
 class Rowless(enum.Enum):
+    """The roles of a tensor that has no axis of rows."""
+
     #: The tensor is the same in every run.
     SHARED = enum.auto()
     #: Its elements are known expressions, some of them in the number of rows. It is good only for making shapes.
@@ -24,30 +26,34 @@ class Rows:
     """The tensor is those of the single runs, joined along an axis. No other size depends on the number of rows."""
 
     axis: int
-    #: The axis is [groups, rows, any], merged. So batch x heads has one group, and time x batch one for each step.
+    #: The axis is [groups, rows, any], merged. So batch x heads has one group, and time x batch one for each time.
     groups: SymInt = 1
 
 
 @dataclass(frozen=True)
 class RowNumbers:
-    """As `Rows`, but some elements are the number of their own row. They are good only for addressing that row."""
+    """Like `Rows`, but some elements are the number of their own row. They are good only for addressing that row."""
 
     rows: Rows
     #: Their position along the last axis. None means all elements.
     column: int | None = None
 
 
+#: A tensor's role says how its value in a joined run follows from its values in the single runs.
 Role = Rowless | Rows | RowNumbers
 
 
 def exact_quotient(x: SymInt, divisor: SymInt) -> SymInt | None:
-    """None unless it is whole for all sizes."""
+    """Returns None unless the quotient is whole for all sizes."""
     quotient = sizes.floor_divide(x, divisor)
     return quotient if quotient * divisor == x else None
 
 
 class Scope(SymbolicShapes):
-    """The shapes and roles of one graph or body. No symbol but `row_count` differs between the runs."""
+    """The shapes and roles of one graph or body, which the proof fills in node by node.
+
+    No symbol but `row_count` differs between the runs.
+    """
 
     def __init__(self, row_count: Expression) -> None:
         super().__init__()
@@ -75,7 +81,7 @@ class Scope(SymbolicShapes):
         return self._varies[size]
 
     def per_row(self, size: SymInt) -> SymInt | None:
-        """None unless the size is in proportion to the number of rows."""
+        """Gives the size for one row, or None unless the size is in proportion to the number of rows."""
         share = exact_quotient(size, self.row_count)
         return None if share is None or share == 0 or self.varies(share) else share
 

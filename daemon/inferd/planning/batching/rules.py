@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from inferd.graph import ElementType, Node, ops, sizes
 from inferd.graph.sizes import SymInt
-from inferd.planning.batching.lanes import lanes_of
+from inferd.planning.batching.axis_maps import axis_maps_of
 from inferd.planning.batching.rows import NotProvedError, Role, Rowless, RowNumbers, Rows, Scope, exact_quotient
 
 USES_ROW_COUNT = "uses the number of rows as a value"
@@ -41,7 +41,8 @@ def _role(scope: Scope, node: Node, roles: list[Role]) -> Role:
     if isinstance(op, ops.Check):
         return _check(scope, node, *roles)
     is_shaped_by_rows = any(roles[position] is not Rowless.SHARED for position in op.shape_operands)
-    if isinstance(op, ops.ShapeOf) or not (is_shaped_by_rows or any(isinstance(x, Rows | RowNumbers) for x in roles)):
+    reads_rows = any(isinstance(role, Rows | RowNumbers) for role in roles)
+    if isinstance(op, ops.ShapeOf) or not (is_shaped_by_rows or reads_rows):
         return _arithmetic(scope, node)
     if any(isinstance(role, RowNumbers) for role in roles):
         return _with_row_numbers(scope, node, roles)
@@ -51,7 +52,7 @@ def _role(scope: Scope, node: Node, roles: list[Role]) -> Role:
 
 
 def _with_rows(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows | RowNumbers:
-    """Only shape operands are `SIZES` here."""
+    """Gives the role of a result that has rows. Only shape operands are `SIZES` here."""
     first = roles[0]
     if isinstance(node.op, ops.Reshape) and isinstance(first, Rows):
         return _reshape(scope, node, first)
@@ -69,7 +70,7 @@ def _with_rows(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows | RowNum
             raise NotProvedError(USES_ROW_COUNT)
         case ops.FullyConnected(input_grid=ops.InputGrid.TENSOR):
             raise NotProvedError("quantises all rows with one scale")
-    return _along_lanes(scope, node, roles)
+    return _through_axis_maps(scope, node, roles)
 
 
 def _add_shape(scope: Scope, node: Node) -> None:
@@ -79,19 +80,20 @@ def _add_shape(scope: Scope, node: Node) -> None:
         scope.add(node)
 
 
-def _along_lanes(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows:
+def _through_axis_maps(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows:
     """The rows of all operands must run along one axis of the result, where the other operands must not vary."""
-    lanes = lanes_of(node)
+    axis_maps = axis_maps_of(node)
     found = set[tuple[Rows, SymInt]]()
     for position, (x, role) in enumerate(zip(node.inputs, roles, strict=True)):
         if isinstance(role, Rows):
-            if position >= len(lanes) or (axis := lanes[position][role.axis]) is None:
+            axis = axis_maps[position][role.axis] if position < len(axis_maps) else None
+            if axis is None:
                 raise NotProvedError(_MIXES)
             found.add((Rows(axis, role.groups), scope.shape(x)[role.axis]))
     if len(found) != 1:
         raise NotProvedError(_MISMATCH)
     ((rows, size),) = found
-    for x, role, own in zip(node.inputs, roles, lanes, strict=False):
+    for x, role, own in zip(node.inputs, roles, axis_maps, strict=False):
         is_along = role is Rowless.SHARED and rows.axis in own
         if is_along and (scope.shape(x)[own.index(rows.axis)] != 1 or isinstance(node.op, _NOT_BROADCASTING)):
             raise NotProvedError("pairs the rows with an axis of a tensor that all of them share")
@@ -103,7 +105,7 @@ def _along_lanes(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows:
 def _arithmetic(scope: Scope, node: Node) -> Rowless:
     for x in node.inputs:
         if scope.role(x) is Rowless.SHARED and x.integers() is not None:
-            scope.sizes_in(x)  # it gives a symbol to each element that is not known
+            scope.sizes_in(x)  # This gives a symbol to each element that is not known.
     scope.add(node)
     values = scope.values(node.output) if len(node.outputs) == 1 else None
     if values is None:
@@ -142,9 +144,9 @@ def _varying_axis(scope: Scope, node: Node, listed: Sequence[SymInt]) -> int:
 def _broadcast(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows:
     x, shape = node.inputs
     if roles[1] is Rowless.SHARED:
-        return _along_lanes(scope, node, roles)
+        return _through_axis_maps(scope, node, roles)
     axis = _varying_axis(scope, node, scope.sizes_in(shape))
-    rows = _along_lanes(scope, node, roles) if isinstance(roles[0], Rows) else Rows(axis)
+    rows = _through_axis_maps(scope, node, roles) if isinstance(roles[0], Rows) else Rows(axis)
     own_axis = axis - (node.output.rank - x.rank)
     if rows.axis != axis or (roles[0] is Rowless.SHARED and own_axis >= 0 and scope.shape(x)[own_axis] != 1):
         raise NotProvedError(_MISMATCH)
@@ -154,8 +156,8 @@ def _broadcast(scope: Scope, node: Node, roles: Sequence[Role]) -> Rows:
 def _check_slice(scope: Scope, node: Node, op: ops.Slice, rows: Rows) -> None:
     whole = scope.shape(node.inputs[0])[rows.axis]
     starts, stops = map(scope.sizes_in, node.inputs[1:])
-    for axis, step, *bounds in zip(op.axes, op.steps, starts, stops, strict=True):
-        if axis == rows.axis and (step != 1 or scope.shape(node.output)[axis] != whole):
+    for axis, stride, *bounds in zip(op.axes, op.steps, starts, stops, strict=True):
+        if axis == rows.axis and (stride != 1 or scope.shape(node.output)[axis] != whole):
             raise NotProvedError("picks among the rows")
         if axis != rows.axis and any(map(scope.varies, bounds)):
             raise NotProvedError(USES_ROW_COUNT)
@@ -185,7 +187,7 @@ def _shape_of_one_row(scope: Scope, node: Node, count: SymInt) -> tuple[int, lis
         axis = _varying_axis(scope, node, listed)
         listed[axis] = sizes.floor_divide(listed[axis], scope.row_count)
         are_inferred = [0 if scope.is_negative(size) == 0 else sizes.equal(size, -1) for size in listed]
-        are_inferred[axis] = 0  # for several rows it cannot be -1
+        are_inferred[axis] = 0  # For several rows, this size cannot be -1.
         given = [sizes.select(is_inferred, 1, size) for is_inferred, size in zip(are_inferred, listed, strict=True)]
         rest = sizes.floor_divide(count, sizes.product(given))
         return axis, [sizes.select(is_it, rest, size) for is_it, size in zip(are_inferred, listed, strict=True)]
@@ -214,7 +216,8 @@ def _with_row_numbers(scope: Scope, node: Node, roles: Sequence[Role]) -> Role:
     column = None
     if isinstance(op, ops.Concat) and op.axis == node.output.rank - 1 and Rowless.SIZES not in roles:
         *before, own = (scope.shape(x)[-1] for x in node.inputs[: position + 1])
-        if own != 1 or not isinstance(start := sum(before), int):
+        start = sum(before)
+        if own != 1 or not isinstance(start, int):
             raise NotProvedError(USES_ROW_NUMBERS)
         column = start
     else:

@@ -1,15 +1,15 @@
-"""For each operation that has such axes: those along which it treats every position by itself."""
+"""For each operation, the axes along which it treats every position by itself, and where they go in its output."""
 
 from collections.abc import Sequence
 
 from inferd.graph import Node, Tensor, ops
 
 #: For each axis of an operand, the output's axis that it becomes. None is an axis whose positions are mixed or moved.
-Lanes = Sequence[int | None]
+AxisMap = Sequence[int | None]
 
 
-def lanes_of(node: Node) -> list[Lanes]:
-    """Those of the first operands. Later operands have none, and neither has an operation that is not listed here."""
+def axis_maps_of(node: Node) -> list[AxisMap]:
+    """Gives a map for each of the first operands. Later operands have none, nor has an operation that is not listed."""
     x = node.inputs[0]
     rank = node.outputs[0].rank
     match op := node.op:
@@ -23,7 +23,7 @@ def lanes_of(node: Node) -> list[Lanes]:
             return _aligned(node.inputs, rank, range(axis, rank))
         case ops.RmsNorm() | ops.Rotary():
             return _aligned(node.inputs, rank, [rank - 1])
-        case ops.FullyConnected(input_grid=grid) if grid is not ops.InputGrid.TENSOR:
+        case ops.FullyConnected() if op.input_grid is not ops.InputGrid.TENSOR:
             return _aligned([x], rank, [rank - 1])
         case ops.Conv() | ops.ConvTranspose() | ops.TreeEnsemble():
             return [_leading(x, 1)]
@@ -33,7 +33,7 @@ def lanes_of(node: Node) -> list[Lanes]:
             return _aligned([x], rank, [1, 2])
         case ops.TopK(axis):
             return _aligned([x], rank, [axis])
-        case ops.Broadcast() | ops.Pad() | ops.Slice():  # these keep an axis only if they keep its size and order
+        case ops.Broadcast() | ops.Pad() | ops.Slice():  # The rules check that the axis keeps its size and order.
             return _aligned([x], rank)
         case ops.Transpose(permutation):
             return [[permutation.index(axis) for axis in range(rank)]]
@@ -72,19 +72,19 @@ def _pools_along(op: ops.Pool, axis: int) -> bool:
     return (op.kernel[axis], op.window.strides[axis], op.window.padding[axis]) != (1, 1, (0, 0))
 
 
-def _aligned(operands: Sequence[Tensor], rank: int, mixed: Sequence[int] = ()) -> list[Lanes]:
-    """As operands broadcast. `mixed` are axes of the output."""
+def _aligned(operands: Sequence[Tensor], rank: int, mixed: Sequence[int] = ()) -> list[AxisMap]:
+    """Aligns the operands' last axes with the output's, as broadcasting does. `mixed` are axes of the output."""
     return [[None if axis in mixed else axis for axis in range(rank - x.rank, rank)] for x in operands]
 
 
-def _leading(x: Tensor, count: int) -> Lanes:
+def _leading(x: Tensor, count: int) -> AxisMap:
     return [axis if axis < count else None for axis in range(x.rank)]
 
 
-def _trailing(x: Tensor, count: int, rank: int) -> Lanes:
+def _trailing(x: Tensor, count: int, rank: int) -> AxisMap:
     return [*[None] * (x.rank - count), *range(rank - count, rank)]
 
 
-def _reduced(x: Tensor, axes: Sequence[int], keep_dims: bool) -> Lanes:
+def _reduced(x: Tensor, axes: Sequence[int], keep_dims: bool) -> AxisMap:
     kept = [axis for axis in range(x.rank) if keep_dims or axis not in axes]
     return [None if axis in axes else kept.index(axis) for axis in range(x.rank)]
