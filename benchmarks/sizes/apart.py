@@ -20,7 +20,7 @@ _Result = TypeVar("_Result")
 
 
 class Player:
-    """It lives in the other process, and runs a work's requests there."""
+    """Runs a work's requests on one runtime. It lives in the child process."""
 
     def __init__(self, runtime: str, work: Work, threads: int) -> None:
         self._runtime = runtime
@@ -30,7 +30,7 @@ class Player:
         self._bare = _resident_bytes()
 
     def load(self) -> None:
-        """Afresh, so that the runtime remembers no shape."""
+        """Loads the model afresh, so that the runtime remembers no shape."""
         self._session = None
         gc.collect()
         self._session = SESSIONS[self._runtime](self._work, self._threads)
@@ -62,6 +62,8 @@ class Player:
 
 
 class Apart:
+    """The parent's handle on a child process that has a `Player`."""
+
     def __init__(self, process: ProcessPoolExecutor) -> None:
         self._process = process
 
@@ -79,11 +81,12 @@ def apart(runtime: str, work: Work, threads: int) -> Iterator[Apart]:
 
 @contextmanager
 def planned(work: Work) -> Iterator[Work]:
-    """The same work with inferd's plan as its file, which another process has compiled."""
+    """Gives the same work with inferd's plan as its file, which another process has compiled."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=FOLDER) as folder:
+        plan = Path(folder, "plan")
         with ProcessPoolExecutor(1, get_context("spawn")) as compiler:
-            compiler.submit(write_plan, work, plan := Path(folder, "plan")).result()
+            compiler.submit(write_plan, work, plan).result()
         yield replace(work, file=plan)
 
 

@@ -25,7 +25,7 @@ _PIPER_RATE = 22_050
 _WHISPER_RATE = 16_000
 _WHISPER_START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 
-#: From tokens, and the number of those before them, to the model's inputs.
+#: A feed makes the model's inputs of some tokens and the number of tokens before them.
 _Feed = Callable[[Sequence[int], int], Arrays]
 
 
@@ -77,11 +77,13 @@ def whisper() -> Work:
 def _decoding(row: str, file: Path, peer: str, feed: _Feed) -> Work:
     """A prompt and one token warm up, and the tokens after them are timed."""
     text = _passage()
-    steps = [
+    tokens_after_prompt = [
         Request(feed([text[position]], position), row if position > _CONTEXT else None, is_first=False)
         for position in range(_CONTEXT, _CONTEXT + 1 + _TIMED_TOKENS)
     ]
-    return Work(file, peer, [Request(feed(text[:_CONTEXT], 0)), *steps], feed(text[:1], 0), is_decoder=True)
+    return Work(
+        file, peer, [Request(feed(text[:_CONTEXT], 0)), *tokens_after_prompt], feed(text[:1], 0), is_decoder=True
+    )
 
 
 def _with_mask(tokens: Sequence[int], start: int) -> Arrays:

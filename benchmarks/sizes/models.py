@@ -13,7 +13,7 @@ from exports import FOLDER
 MINILM = "Xenova/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 WHISPER = "openai/whisper-tiny"
-#: In an environment of its own, since it needs an older `transformers` than onnxruntime-genai's builder does.
+#: Optimum has an environment of its own, since it needs an older `transformers` than onnxruntime-genai's builder does.
 _OPTIMUM = FOLDER.parent / "optimum" / "bin" / "optimum-cli"
 
 
@@ -24,7 +24,7 @@ def downloaded(repository: str, file: str) -> Path:
 
 
 def tokenizer(repository: str) -> Any:
-    """It neither pads nor cuts, whatever its file says."""
+    """Loads a tokenizer that neither pads nor cuts, whatever its file says."""
     from tokenizers import Tokenizer
 
     loaded = Tokenizer.from_file(str(downloaded(repository, "tokenizer.json")))
@@ -87,7 +87,7 @@ def _checkpoint() -> Path:
 
 
 def _export_program(name: str, *paths: Path) -> None:
-    """In another process, which takes torch's threads and memory with it."""
+    """Exports in another process, which takes torch's threads and memory with it."""
     _run(sys.executable, Path(__file__).with_name("programs.py"), name, *paths)
 
 

@@ -12,7 +12,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from safetensors.torch import load_file
 
-#: From the names of the weights in `transformers` to those in ExecuTorch's Llama.
+#: This maps the names of the weights in `transformers` to those in ExecuTorch's Llama.
 _RENAMED = {
     "model.": "",
     "embed_tokens": "tok_embeddings",
@@ -27,7 +27,7 @@ _CONTEXT = 1024
 
 
 class _Spectrogram(torch.nn.Module):  # type: ignore[misc]
-    """With Whisper's window and hop."""
+    """A short-time Fourier transform with Whisper's window and hop."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ def export_stft(target: Path) -> None:
 
 
 def export_llama(target: Path, checkpoint: Path) -> None:
-    """By ExecuTorch's own recipe for processors: a KV cache, its attention operator, and 8da4w layers in XNNPACK."""
+    """Follows ExecuTorch's recipe for processors: a KV cache, its attention operator, and 8da4w layers in XNNPACK."""
     config = json.loads((checkpoint / "config.json").read_text())
     shape = {
         "dim": config["hidden_size"],
@@ -59,9 +59,11 @@ def export_llama(target: Path, checkpoint: Path) -> None:
         "rope_theta": config["rope_theta"],
         "vocab_size": config["vocab_size"],
     }
-    (params := target.with_name("params.json")).write_text(json.dumps(shape))
+    params = target.with_name("params.json")
+    params.write_text(json.dumps(shape))
     head_size = shape["dim"] // shape["n_heads"]
-    torch.save(_llama_weights(checkpoint, head_size), weights := target.with_name("weights.pth"))
+    weights = target.with_name("weights.pth")
+    torch.save(_llama_weights(checkpoint, head_size), weights)
     options = {
         "base.model_class": "smollm2",
         "base.params": params,

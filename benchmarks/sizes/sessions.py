@@ -20,6 +20,8 @@ MAX_TOKENS = 256
 
 
 class Session:
+    """One runtime with one model loaded. It holds the caches of the current sequence."""
+
     def run(self, request: Request) -> Answer:
         """The result is valid until the next call."""
         raise NotImplementedError
@@ -48,7 +50,7 @@ def write_plan(work: Work, path: Path) -> None:
 
 
 class _Inferd(Session):
-    """As a worker holds a model. The work's file is the plan."""
+    """inferd's executor, which holds the model as a worker does. The work's file is the plan."""
 
     def __init__(self, work: Work, threads: int) -> None:
         from inferd.planning.plan_file import MappedPlan
@@ -77,7 +79,7 @@ class _Inferd(Session):
 
 
 class _OnnxRuntime(Session):
-    """The caches go from outputs to inputs as arrays, which it does not copy."""
+    """ONNX Runtime. The caches go from outputs to inputs as arrays, which it does not copy."""
 
     def __init__(self, work: Work, threads: int) -> None:
         self._session = onnx_session(work.file, threads)
@@ -98,7 +100,7 @@ class _OnnxRuntime(Session):
 
 
 class _Genai(Session):
-    """It makes its own mask, and writes its caches in place."""
+    """onnxruntime-genai, which makes its own mask and writes its caches in place."""
 
     def __init__(self, work: Work, threads: int) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -120,7 +122,7 @@ class _Genai(Session):
 
 
 class _ExecuTorch(Session):
-    """A Llama's cache is inside the program, and a request says where to write it."""
+    """ExecuTorch. A Llama's cache is inside the program, and a request says where to write it."""
 
     def __init__(self, work: Work, threads: int) -> None:
         if work.is_decoder:  # This registers the kernels for attention and for the cache.

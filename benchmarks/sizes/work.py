@@ -14,7 +14,9 @@ EXECUTORCH = "ExecuTorch"
 
 @dataclass(frozen=True)
 class Request:
-    #: In the model's order, without its caches.
+    """One run of a model, and how its time counts."""
+
+    #: The inputs in the model's order, without its caches.
     inputs: Arrays
     #: The row of the table that its time counts for. With None it only warms the runtime up.
     row: str | None = None
@@ -26,6 +28,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Work:
+    """One benchmark: a model, the runtime that inferd is compared with, and the requests that both run."""
+
     file: Path
     peer: str
     requests: Sequence[Request]
@@ -34,5 +38,5 @@ class Work:
     tolerance: float = FLOAT_TOLERANCE
     #: A decoder's answer is the logits of its last position, and its time includes choosing the best of them.
     is_decoder: bool = False
-    #: As the model setting of this name.
+    #: The model's `state` setting: for each input that is a cache, the output that feeds it.
     state: Mapping[str, str] = field(default_factory=dict)

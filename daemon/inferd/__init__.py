@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """On first use, since the daemon's front must not load the readers."""
+        """Imports a name on first use, since the daemon's front process must not load the readers."""
         if name not in __all__:
             raise AttributeError(f"module 'inferd' has no attribute {name!r}")
-        return getattr(import_module("inferd.graph" if name == "InferdError" else "inferd.embedded"), name)
+        module = "inferd.graph" if name == "InferdError" else "inferd.embedded"
+        return getattr(import_module(module), name)
 
 
 __version__ = "0.1.0"

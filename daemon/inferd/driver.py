@@ -74,7 +74,7 @@ class CpuOptions(DriverOptions, frozen=True):
 
     #: The most threads that one inference uses; "auto" is one for each core of the fastest type.
     threads: Literal["auto"] | Annotated[int, msgspec.Meta(ge=1, le=1024)] = "auto"
-    #: The cores that they may run on; none means all that the process may use.
+    #: The cores that those threads may run on. An empty set allows all that the process may use.
     cpus: frozenset[Annotated[int, msgspec.Meta(ge=0)]] = frozenset()
 
 
@@ -82,27 +82,30 @@ class DriverCache:
     """What a driver keeps between starts, such as compiled programs. Nothing is ever certain to be here."""
 
     def get(self, key: str) -> bytes | None:
-        """Never damaged. The key may have any length, and must hold all that the content depends on."""
+        """Returns the undamaged content, or None. The key, of any length, must hold all that the content depends on."""
         return None
 
     def put(self, key: str, content: bytes) -> None:
-        """A failure only costs time."""
+        """Stores the content if it can. A failure raises nothing, and only costs time later."""
 
 
 @dataclass
 class Host:
-    """What the process gives to the drivers of one model. It has chosen the cores already."""
+    """What the process gives to the drivers of one model. It has chosen the cores already.
+
+    The process changes its fields between runs. A driver only reads them.
+    """
 
     #: No run gets more threads than this, the calling one included.
     max_threads: int = 1
-    #: What the run that is going on may use.
+    #: The number of threads that the current run may use.
     threads: int = 1
     packed_weights: PackedWeights = field(default_factory=PackedWeights)
     cache: DriverCache = field(default_factory=DriverCache)
     #: Whether `prepare` may take its time to measure. It keeps what it chooses in `packed_weights`.
     is_tuning: bool = False
     #: Whether tuning must leave every result as it is, bit for bit. That holds in a statically quantised model, where
-    #: the last bit of a float can decide a rounding, and later layers spread that step.
+    #: the last bit of a float can decide a rounding, and later layers spread that difference.
     is_bit_exact: bool = False
     #: A run on invented input sets this. A driver that handles data-dependent shapes raises `MemoryError` rather than
     #: make a larger tensor of such a shape.
@@ -120,21 +123,23 @@ class Finding(NamedTuple):
 
 
 class Timing(NamedTuple):
-    #: Computed as one.
+    """The time of one part of a graph, as `Driver.profile` measures it."""
+
+    #: There are several nodes if the driver computes them as one.
     nodes: tuple[Node, ...]
     seconds: float
-    #: For people, if the driver has several ways to compute them.
+    #: The algorithm's name as users see it, if the driver has several.
     method: str = ""
 
 
 class Turns(NamedTuple):
-    """How a graph is run again and again. The numbers are positions among its inputs and outputs."""
+    """How a graph is run as a loop's body. A turn is one iteration. Numbers are positions of inputs and outputs."""
 
-    #: At least 1.
+    #: The number of turns, which is at least 1.
     number: int
     #: The inputs that are given with one more axis in front, and change to their next row at each turn.
     scanned: frozenset[int]
-    #: By input: the output, of the same type and shape, whose value it takes after each turn.
+    #: For each carried input: the output, of the same type and shape, whose value it takes after each turn.
     fed: Mapping[int, int]
     #: The outputs that are wanted of every turn.
     stacked: tuple[int, ...]
@@ -153,11 +158,11 @@ class Executable(ABC):
         """
 
     def run_turns(self, inputs: Sequence[Array], turns: Turns) -> Sequence[Array] | None:
-        """The last turn's outputs, and then the stacks. None leaves the loop to the caller."""
+        """Returns the last turn's outputs, and then the stacks. None leaves the loop to the caller."""
         return None
 
     def run_while(self, inputs: Sequence[Array], turns: Turns, condition: int) -> tuple[int, Sequence[Array]] | None:
-        """As `run_turns`, but it ends early once the output `condition` is false. It also gives the number of turns."""
+        """Works as `run_turns`, but ends once the output `condition` is false. It also returns the number of turns."""
         return None
 
     def undo(self) -> None:  # noqa: B027 (most executables overwrite no state)
@@ -171,7 +176,9 @@ _Options = TypeVar("_Options", bound=DriverOptions)
 
 
 class Driver(ABC, Generic[_Options]):
-    """One instance serves one model in one process, and is used by one thread at a time.
+    """A backend that runs graphs, such as a kernel library or a GPU's API.
+
+    One instance serves one model in one process, and is used by one thread at a time.
 
     What its executables can share, such as packed weights, belongs in the instance.
     """
@@ -196,7 +203,7 @@ class Driver(ABC, Generic[_Options]):
 
     @classmethod
     def diagnose(cls, options: _Options) -> Iterable[Finding]:
-        """For `inferd doctor`, which calls it in a process apart. By default, whether an instance can be made."""
+        """Reports to `inferd doctor`, in a process apart. By default, it says whether an instance can be made."""
         try:
             return [Finding(f"build {cls(options, Host()).build}")]
         except DriverError as error:
@@ -209,7 +216,7 @@ class Driver(ABC, Generic[_Options]):
 
     @property
     def device_name(self) -> str:
-        """For people."""
+        """The device's name, as messages show it."""
         return "its device"
 
     @property
@@ -297,5 +304,5 @@ class OptionsMap:
         self._options[driver] = MappingProxyType(dict(options))
 
     def get(self, driver: str) -> Mapping[str, OptionValue]:
-        """Empty for a driver that has none."""
+        """Returns a driver's options, which are empty if it has none."""
         return self._options.get(driver, MappingProxyType({}))

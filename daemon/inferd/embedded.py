@@ -20,6 +20,8 @@ _Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """The name, type and shape of an input or an output."""
+
     name: str
     dtype: np.dtype[Any]
     #: None is a free dimension.
@@ -37,12 +39,12 @@ class Model:
         self, path: str | os.PathLike[str], *, config: str | os.PathLike[str] | None = None, tune: bool = False
     ) -> None:
         file = ModelFile(Path(path), load_config(None if config is None else Path(config)))
-        self._executor = file.load(None, {} if tune else None).executor
-        self._turn = threading.Lock()
+        self._executor = file.load(method=None, measure_at={} if tune else None).executor
+        self._lock = threading.Lock()
 
     @property
     def methods(self) -> tuple[str, ...]:
-        """Wherever none is named, it is `forward`, or else the first."""
+        """The names of the model's methods. A call that names none uses `forward`, or else the first."""
         return tuple(self._executor.description.methods)
 
     def inputs(self, method: str | None = None) -> tuple[TensorInfo, ...]:
@@ -68,10 +70,11 @@ class Model:
             if inputs.keys() != set(names):
                 raise OperandError(f"the model takes the inputs {names}, got {list(inputs)}")
             inputs = [inputs[name] for name in names]
-        values = [np.asarray(value) for value in (inputs if isinstance(inputs, Sequence) else [inputs])]
+        given = inputs if isinstance(inputs, Sequence) else [inputs]
+        values = [np.asarray(value) for value in given]
         if len(values) != len(names):
             raise OperandError(f"the model takes the inputs {names}, got {len(values)} arrays")
-        with self._turn:
+        with self._lock:
             results = self._executor.run(self._executor.description.method(method), values, state)
             return {port.name: np.array(result) for port, result in zip(signature.outputs, results, strict=True)}
 

@@ -29,6 +29,8 @@ _STATX = struct.Struct("=I76xqI164x")
 
 
 class _Extent(NamedTuple):
+    """A run of a file's bytes that lie together on the disk, as `FS_IOC_FIEMAP` reports it."""
+
     in_file: int
     on_disk: int
     length: int
@@ -36,7 +38,7 @@ class _Extent(NamedTuple):
 
 
 class Gaps(NamedTuple):
-    """Both kinds of gap read as zeros."""
+    """The parts of a file that were never written. Both kinds read as zeros."""
 
     #: These have no disk space. A sparse copy leaves them for zeros, and `truncate` for what is still to come.
     holes: list[range]
@@ -45,7 +47,7 @@ class Gaps(NamedTuple):
 
 
 def find_gaps(path: Path) -> Gaps:
-    """A file system that does not tell has none."""
+    """Finds no gaps on a file system that does not report them."""
     gaps = Gaps([], [])
     with suppress(OSError), path.open("rb", buffering=0) as file:
         # Reserved blocks count as data for as long as their zeros are in the page cache.
@@ -77,7 +79,7 @@ def _is_reserved(file: BinaryIO, gap: range) -> bool:
 
 
 def last_byte_on_disk(path: Path) -> int | None:
-    """Where on its disk the file ends, once it has been written out. None if the file system does not tell."""
+    """Gives the disk offset at which the file ends once it is written out, or None if the file system does not tell."""
     with suppress(OSError), path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         extent = _first_extent(file, range(max(size - 1, 0), size))
@@ -96,7 +98,7 @@ def birth_ns(path: Path) -> int | None:
 
 
 def _first_extent(file: BinaryIO, part: range) -> _Extent:
-    """Its length is 0 if that part of the file has no disk space."""
+    """Gives an extent of length 0 if that part of the file has no disk space."""
     request = bytearray(_FIEMAP.pack(part.start, len(part), _FIEMAP_SYNC, 0, 1) + bytes(_EXTENT.size))
     fcntl.ioctl(file, _FS_IOC_FIEMAP, request)
     return _Extent(*_EXTENT.unpack_from(request, _FIEMAP.size))

@@ -19,7 +19,7 @@ ONNX_MODEL = "model.onnx"
 #: What Ultralytics writes beside a `.pte`, which has no room for class names.
 METADATA_FILE = "metadata.yaml"
 
-#: The SHA-256 of each file that a model is made of, by name. None for one that was looked for and is missing.
+#: The SHA-256 of each file that a model is made of, by name. A file that was sought and is missing has None.
 Sources = dict[str, str | None]
 
 
@@ -28,6 +28,8 @@ class ReadError(ModelError):
 
 
 class Status(NamedTuple):
+    """The parts of a file's `stat` that show whether it has changed."""
+
     inode: int
     size: int
     modified_ns: int
@@ -39,11 +41,11 @@ class Status(NamedTuple):
 
     @property
     def of_content(self) -> tuple[int, int, int]:
-        """Without the time that `chmod` and `chown` change."""
+        """The same fields without the time that `chmod` and `chown` change."""
         return self.inode, self.size, self.modified_ns
 
 
-#: Differs after any write, replacement or change of permissions. None for a file that is not there.
+#: A stamp differs after any write, replacement or change of permissions. A file that is not there has None.
 Stamp = Status | None
 
 
@@ -52,7 +54,7 @@ def is_model_file(path: PurePath) -> bool:
 
 
 def version_folder(model: Path) -> Path:
-    """The folder that has the model, which may itself be a folder."""
+    """Gives the folder that has the model, which may itself be a folder."""
     return model.parent.parent if model.name == model.parent.name == ONNX_MODEL else model.parent
 
 
@@ -84,7 +86,7 @@ def incomplete_copy(name: str, offset: int) -> ModelError:
 
 
 class ModelFiles:
-    """Reads a model and the files beside it, and records what it looked at.
+    """Reads a model and the files beside it, and records what it looked at. Only its own methods change the records.
 
     Files are copied into memory and never mapped, since `cp` over a mapped file is a SIGBUS. One is refused if it
     does not match its `.sha256`; or, if it has none, if it has space that was reserved and never written.
@@ -92,18 +94,18 @@ class ModelFiles:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        #: By name in the model's folder, as each was just before it was read. Checksum files are among them.
+        #: Each file's stamp from just before it was read, by its name in the model's folder. Checksum files count too.
         self.stamps: dict[str, Stamp] = {}
-        #: By name: the checksum files that vouch for a file.
+        #: For each file's name, the checksum files that vouch for it.
         self.checksums: dict[str, list[str]] = {}
-        #: By name: the holes of the files that no checksum vouches for. Only the format can tell what they mean.
+        #: The holes of each file that no checksum vouches for. Only the format can tell what they mean.
         self.holes: dict[str, list[range]] = {}
         self._contents: dict[str, bytes | None] = {}
         self._digests: Sources = {}
 
     @property
     def sources(self) -> Sources:
-        """The model's own file first, then the others that have been asked for."""
+        """The digests of the model's own file, and then of the others that have been asked for."""
         return {name: self.digest(name) for name in [self.path.name, *self._contents]}
 
     def model(self) -> bytes:
@@ -115,7 +117,7 @@ class ModelFiles:
 
     def beside(self, name: str) -> bytes | None:
         """The content of a file in the model's folder, or None if there is none."""
-        name = str(PurePath(name))  # one copy in memory, however it is spelled
+        name = str(PurePath(name))  # This keeps one copy in memory, however the name is spelled.
         if name not in self._contents:
             if (content := self._read(name)) is not None:
                 self._check(name, content)
@@ -128,7 +130,7 @@ class ModelFiles:
         return self._digests.get(name)
 
     def match(self, sources: Sources) -> bool:
-        """Whether the files are those, byte for byte."""
+        """Whether the files on disk have these digests."""
         return self.path.name in sources and all(self.digest(name) == digest for name, digest in sources.items())
 
     def _check(self, name: str, content: bytes) -> None:
@@ -146,7 +148,7 @@ class ModelFiles:
                 self.holes[name] = holes
 
     def _stated_digests(self, name: str) -> list[tuple[str, str]]:
-        """Each after the file that states it: its own, or one of the model's, which may list several files."""
+        """Gives each checksum file with the digest that it states for `name`. The model's may list several files."""
         own = name + CHECKSUM_SUFFIX
         stated = list[tuple[str, str]]()
         for file in dict.fromkeys([own, *checksum_files(self.path)]):
@@ -154,7 +156,7 @@ class ModelFiles:
                 continue
             digests, all_digests = stated_digests(content, name)
             if not digests and (file == own or name == self.path.name):
-                digests = all_digests  # an only one may name the file as it was called elsewhere
+                digests = all_digests  # A lone digest may name the file as it was called elsewhere.
                 if len(digests) != 1:
                     raise ModelError(f"{file} holds no SHA-256 for {name}")
             stated += [(file, digest) for digest in digests]
@@ -181,7 +183,8 @@ class ModelFiles:
             if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
                 return None
             is_lasting = error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
-            raise (ModelError if is_lasting else ReadError)(f"cannot read {name}: {error.strerror}") from None
+            error_type = ModelError if is_lasting else ReadError
+            raise error_type(f"cannot read {name}: {error.strerror}") from None
         if stamp(path) != before:
             raise ModelError(f"{name} changed while it was being read")
         return content

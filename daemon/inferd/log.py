@@ -21,7 +21,7 @@ _MAX_THROTTLED_CHARACTERS = 600
 
 
 class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """As Triton's clients read and change them."""
+    """The log settings, in the form in which Triton's clients read and change them."""
 
     log_file: str
     log_info: bool
@@ -32,14 +32,14 @@ class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, level: LogLevel) -> "LogSettings":
-        least = LOG_LEVELS.encode(level)
+        min_level = LOG_LEVELS.encode(level)
         return cls(
-            "",
-            least <= logging.INFO,
-            least <= logging.WARNING,
-            least <= logging.ERROR,
-            int(least <= logging.DEBUG),
-            "default",
+            log_file="",
+            log_info=min_level <= logging.INFO,
+            log_warning=min_level <= logging.WARNING,
+            log_error=min_level <= logging.ERROR,
+            log_verbose_level=int(min_level <= logging.DEBUG),
+            log_format="default",
         )
 
     @property
@@ -53,15 +53,18 @@ class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _OneLine(logging.Formatter):
+    """Escapes line breaks and control characters in a record's message."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         return printable(super().formatMessage(record))
 
 
 class _ForJournal(_OneLine):
-    """The journal adds the time itself, and reads each line's level from its start."""
+    """Formats for systemd's journal, which adds the time itself and reads each line's level from its start."""
 
     def format(self, record: logging.LogRecord) -> str:
-        priority = next((value for least, value in _PRIORITIES.items() if record.levelno >= least), syslog.LOG_DEBUG)
+        reached = (priority for min_level, priority in _PRIORITIES.items() if record.levelno >= min_level)
+        priority = next(reached, syslog.LOG_DEBUG)
         return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
 
 
@@ -92,17 +95,18 @@ class ThrottledLog:
 
 
 def printable(text: str) -> str:
-    """A name from a file or a client can then neither forge a line nor steer a terminal."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escapes what is not printable, so that a name from a file or a client cannot forge a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def configure_logging(level: LogLevel, settings: LogSettings | None = None) -> None:
     settings = settings or LogSettings.of(level)
     handler = logging.StreamHandler()
     style = "%Y-%m-%dT%H:%M:%S%z" if settings.log_format == "ISO8601" else "%Y-%m-%d %H:%M:%S"
-    handler.setFormatter(
-        _ForJournal() if _goes_to_journal() else _OneLine("%(asctime)s %(levelname)s %(message)s", style)
-    )
+    formatter = _ForJournal() if _goes_to_journal() else _OneLine("%(asctime)s %(levelname)s %(message)s", style)
+    handler.setFormatter(formatter)
     hidden = {LOG_LEVELS.encode(each) for each, is_shown in settings.shown.items() if not is_shown}
     handler.addFilter(lambda record: record.levelno not in hidden)
     logging.basicConfig(handlers=[handler], force=True)

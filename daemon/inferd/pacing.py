@@ -12,18 +12,20 @@ _SLICE_SECONDS = 0.0005
 
 
 class Pace:
+    """Makes one job yield to the event loop whenever it has used up a time slice. Each job has its own."""
+
     def __init__(self) -> None:
         self._due = perf_counter() + _SLICE_SECONDS
 
     async def keep(self) -> None:
-        """For calling between small steps. A job that ends within its first slice never yields."""
+        """Call it between small pieces of work. A job that ends within its first slice never yields."""
         if perf_counter() > self._due:
             await asyncio.sleep(0)
             self._due = perf_counter() + _SLICE_SECONDS
 
 
 def in_slices(buffers: Iterable[Bytes]) -> Iterator[Bytes]:
-    """None is so long that copying it would hold up the event loop."""
+    """Yields the buffers in parts, each so short that copying it does not hold up the event loop."""
     for buffer in buffers:
         if len(buffer) <= COPY_BYTES:
             yield buffer

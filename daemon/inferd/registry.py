@@ -10,7 +10,7 @@ import msgspec
 from inferd.driver import Driver, DriverError, Host, OptionsMap
 from inferd.graph import Array, Graph, Node
 
-#: It runs every operation, so it also folds constants, whatever drivers a model lists.
+#: This driver runs every operation, so it also folds constants, whatever drivers a model lists.
 REFERENCE = "reference"
 
 
@@ -24,13 +24,13 @@ def driver_type(driver: str) -> type[Driver[Any]]:
         raise DriverError("it is not installed")
     try:
         loaded: type[Driver[Any]] = installed_drivers()[driver].load()
-    except Exception as error:  # another party's code; a broken driver must not take the others with it
+    except Exception as error:  # This is another party's code, and a broken driver must not stop the others.
         raise DriverError(f"it cannot be imported: {error!r}") from error
     return loaded
 
 
 def open_driver(driver: str, options: OptionsMap, host: Host | None = None) -> Driver[Any]:
-    """A new instance, which sees only its own part of the options."""
+    """Makes a new instance of a driver, which sees only its own part of the options."""
     kind = driver_type(driver)
     return kind(msgspec.convert(dict(options.get(driver)), kind.options_type), host or Host())
 

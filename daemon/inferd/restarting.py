@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 _logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE = 1
-_LONGEST_PAUSE = 60
+_MAX_PAUSE = 60
 
 
 async def keep_running(what: str, loop: Callable[[], Awaitable[None]]) -> None:
-    """Runs it until it returns or is cancelled. After an error it starts again, less often if errors follow closely."""
+    """Runs `loop` until it returns or is cancelled. After an error it starts again, with exponential back-off."""
     clock = asyncio.get_running_loop().time
     pause = _FIRST_PAUSE
     while True:
@@ -19,8 +19,8 @@ async def keep_running(what: str, loop: Callable[[], Awaitable[None]]) -> None:
         try:
             return await loop()
         except Exception:
-            if clock() - started > _LONGEST_PAUSE:
+            if clock() - started > _MAX_PAUSE:
                 pause = _FIRST_PAUSE
             _logger.exception("%s failed, and starts again in %d s", what, pause)
         await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        pause = min(2 * pause, _MAX_PAUSE)

@@ -18,13 +18,15 @@ _PADDING = 64
 
 
 class StateBuffer(mmap.mmap):
-    """The `base` of the arrays that are its states, one after the other. Only the latest may be updated in place.
+    """Memory for one state of a sequence, and the `base` of the arrays that are its values, one after the other.
+
+    Only the latest value may be updated in place, by the driver that has claimed it.
 
     A state that grows is a view of the buffer's start along one axis, so earlier states stay as they were. Any other is
     overwritten, and its driver can undo that.
     """
 
-    #: With its capacity along the axis that grows. It is row-major.
+    #: The buffer's row-major shape, which has its capacity along the axis that grows.
     shape: tuple[int, ...]
     _strides: tuple[int, ...]
     _latest: "weakref.ref[Array]"
@@ -32,7 +34,7 @@ class StateBuffer(mmap.mmap):
 
     @classmethod
     def claim(cls, state: Array, shape: Sequence[int], axis: int | None, must_copy: bool = False) -> tuple[Self, Array]:
-        """The buffer that holds the state, and the array of that shape in it which is to be the next state.
+        """Returns the buffer that holds the state, and the array of that shape in it which is to be the next state.
 
         The state is first copied to a new buffer unless it is the latest of one that has room.
         """
@@ -64,15 +66,15 @@ class StateBuffer(mmap.mmap):
 
     @classmethod
     def _holding(cls, state: Array, shape: Sequence[int], axis: int | None) -> Self:
-        room = list(shape)
+        capacity = list(shape)
         if axis is not None:
-            room[axis] = max(_GROWTH * shape[axis], state.shape[axis], _MIN_CAPACITY)
+            capacity[axis] = max(_GROWTH * shape[axis], state.shape[axis], _MIN_CAPACITY)
         try:
-            buffer = cls(-1, math.prod(room) * state.itemsize + _PADDING, flags=mmap.MAP_PRIVATE)
+            buffer = cls(-1, math.prod(capacity) * state.itemsize + _PADDING, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
             raise MemoryError from None
-        buffer.shape = tuple(room)
-        buffer._strides = tuple(math.prod(room[each + 1 :]) * state.itemsize for each in range(len(room)))
+        buffer.shape = tuple(capacity)
+        buffer._strides = tuple(math.prod(capacity[each + 1 :]) * state.itemsize for each in range(len(capacity)))
         # A cache that starts as zeros takes memory only as it is filled.
         if axis is not None or np.ascontiguousarray(state).view(np.uint8).any():
             np.ndarray(state.shape, state.dtype, buffer, 0, buffer._strides)[...] = state

@@ -14,7 +14,10 @@ _VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "LISTEN_PID", "L
 
 
 class Manager:
-    """Whatever started this process. Make it before any child, which then gets none of its variables and sockets."""
+    """The service manager that started this process, if any.
+
+    Make it before any child process, which then gets none of its variables and sockets.
+    """
 
     def __init__(self) -> None:
         """Raises `ConfigError`."""
@@ -22,13 +25,13 @@ class Manager:
         own = str(os.getpid())
         address = given.get("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
-        # Opened now, since a daemon that is short of descriptors must still be heard.
+        # The socket is opened now, since a daemon that is short of descriptors must still be heard.
         self._notifier = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) if address else None
         is_watched = given.get("WATCHDOG_PID", own) == own
-        #: 0 if there is no watchdog.
+        #: The watchdog's timeout, or 0 if there is no watchdog.
         self.watchdog_seconds = _number(given, "WATCHDOG_USEC") / 1e6 if is_watched else 0
         count = _number(given, "LISTEN_FDS") if given.get("LISTEN_PID") == own else 0
-        #: They listen, and stay open in the manager, so none may be shut down or unlinked.
+        #: The listening sockets that were passed. They stay open in the manager, so none may be shut down or unlinked.
         self.sockets = [_listener(_FIRST_PASSED_DESCRIPTOR + index) for index in range(count)]
         os.register_at_fork(after_in_child=self._close_sockets)
 
@@ -37,7 +40,7 @@ class Manager:
         return bool(self._address)
 
     def notify(self, **fields: object) -> None:
-        """Never waits and never fails. A value must be one line."""
+        """Sends fields such as `READY=1`, without waiting or failing. A value must be one line."""
         if not self._notifier:
             return
         text = "\n".join(f"{key}={value}" for key, value in fields.items())

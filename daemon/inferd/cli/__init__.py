@@ -4,7 +4,7 @@ import os
 
 
 def main() -> None:
-    # Before NumPy loads: its BLAS would start a spinning thread for each core, and those are XNNPACK's to share out.
+    # This must come before NumPy loads, or its BLAS starts a spinning thread on each of the cores that XNNPACK uses.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from inferd.cli.commands import commands
 

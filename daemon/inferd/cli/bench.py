@@ -21,26 +21,28 @@ _PERCENTILES = (50, 90, 99)
 
 
 class Result(msgspec.Struct, omit_defaults=True):
+    """What was measured on one driver. `--json` prints these fields."""
+
     driver: str
-    #: Why it was not measured.
+    #: Why the driver was not measured, if it was not.
     reason: str | None = None
     threads: int = 0
     runs: int = 0
     runs_per_second: float = 0
-    #: By percentile, as "p50".
+    #: The latency at each percentile, under a key such as "p50".
     seconds: dict[str, float] = {}
-    #: Of the time in drivers, the part that was its own. The drivers after it in the list did the rest.
+    #: This driver's share of the time in all drivers. The drivers after it in the list did the rest.
     share: float = 0
 
 
 def bench(
     file: ModelFile, method: str | None, arguments: Sequence[str], flags: SizeFlags, seconds: float, as_json: bool
 ) -> None:
-    plain = file.compiler().compile().executor
-    method = plain.description.method(method)
-    workload = workload_for(plain, method, arguments, flags)
+    untuned = file.compiler().compile().executor
+    method = untuned.description.method(method)
+    workload = workload_for(untuned, method, arguments, flags)
     results = []
-    del plain
+    del untuned
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:
         for driver in file.settings.drivers:
             try:
@@ -65,22 +67,27 @@ def _measure(file: ModelFile, driver: str, workload: Workload, seconds: float, p
     workload.run(executor, workload.first)
     progress.update(task, total=seconds)
     times = list[float]()
-    own = 0.0
+    share_sum = 0.0
     start = time.perf_counter()
     for inputs in workload.timed():
         before = time.perf_counter()
         workload.run(executor, inputs)
         times.append(time.perf_counter() - before)
-        own += executor.seconds.get(driver, 0) / (sum(executor.seconds.values()) or 1)
+        share_sum += executor.seconds.get(driver, 0) / (sum(executor.seconds.values()) or 1)
         progress.update(task, advance=times[-1])
         if len(times) >= _MIN_RUNS and time.perf_counter() - start >= seconds:
             break
     progress.remove_task(task)
-    if not own:
+    if not share_sum:
         return Result(driver, "it runs no part of the model")
     percentiles = {f"p{rank}": float(np.percentile(times, rank)) for rank in _PERCENTILES}
     return Result(
-        driver, None, executor.host.threads, len(times), len(times) / sum(times), percentiles, own / len(times)
+        driver,
+        threads=executor.host.threads,
+        runs=len(times),
+        runs_per_second=len(times) / sum(times),
+        seconds=percentiles,
+        share=share_sum / len(times),
     )
 
 

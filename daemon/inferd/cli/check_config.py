@@ -25,7 +25,7 @@ def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
     root = config.repository.path
     listing = DirectoryReader(root).read_first(config) if root else Listing(Scan())
     scan = listing.scan
-    for warning in (*listing.problems(), *_oddities(config, scan)):
+    for warning in (*listing.problems(), *_warnings(config, scan)):
         click.echo(printable(f"Warning: {warning}"), err=True)
     if is_quiet:
         return
@@ -41,7 +41,7 @@ def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
         _show(model_settings(config, name, sources))
 
 
-def _oddities(config: Config, scan: Scan) -> Iterable[str]:
+def _warnings(config: Config, scan: Scan) -> Iterable[str]:
     if not config.repository.path:
         return ["repository.path is not set, so `inferd serve` needs DIR"]
     names = sorted(config.models.keys() - scan.models.keys())
@@ -63,6 +63,7 @@ def _dotted(key: Sequence[str]) -> str:
 
 def _toml(value: object) -> str:
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key} = {_toml(inner)}' for key, inner in value.items())}}}"
+        entries = ", ".join(f"{key} = {_toml(inner)}" for key, inner in value.items())
+        return "{" + entries + "}"
     text = json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else json.dumps(value)

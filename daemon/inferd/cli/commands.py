@@ -17,10 +17,12 @@ from inferd.log import configure_logging
 from inferd.systemd import Manager
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-_PATH = click.Path(path_type=Path, readable=False)  # what cannot be read gets our own error, or none
+_PATH = click.Path(path_type=Path, readable=False)  # The commands have their own errors for unreadable paths.
 
 
 class _Commands(click.Group):
+    """The group of all commands. It shows an `InferdError` as one message, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -64,7 +66,7 @@ def serve(
     def read_config() -> Config:
         return load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
 
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The daemon handles it once there is something to reload.
     manager = Manager()
     settings = read_config()
     if settings.repository.path is None:
@@ -180,7 +182,8 @@ def status(address: str | None, as_json: bool, config: Path | None, assignments:
     """
     from inferd.cli.status import show_status
 
-    show_status(load_config(config, assignments, {"server": {"listen": address}} if address else None).server, as_json)
+    flags = {"server": {"listen": address}} if address else None
+    show_status(load_config(config, assignments, flags).server, as_json)
 
 
 @commands.command()
@@ -193,7 +196,8 @@ def doctor(directory: Path | None, config: Path | None, assignments: tuple[str, 
     """
     from inferd.cli.doctor import doctor
 
-    if not doctor(load_config(config, assignments, {"repository": {"path": str(directory)}} if directory else None)):
+    flags = {"repository": {"path": str(directory)}} if directory else None
+    if not doctor(load_config(config, assignments, flags)):
         raise SystemExit(1)
 
 

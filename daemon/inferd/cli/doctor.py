@@ -50,17 +50,22 @@ def doctor(config: Config) -> bool:
     table.add_column(overflow="fold")
     for topic, findings in topics.items():
         for index, finding in enumerate(findings):
-            mark = Text(
-                *(("fault", "red") if finding.is_fault else ("note", "yellow") if finding.fix else ("ok", "green"))
-            )
-            lines = [finding.text, *[f"Fix: {finding.fix}"] * bool(finding.fix)]
-            table.add_row("" if index else topic, mark, "\n".join(map(printable, lines)))
+            lines = [finding.text, f"Fix: {finding.fix}"] if finding.fix else [finding.text]
+            table.add_row("" if index else topic, _mark(finding), "\n".join(map(printable, lines)))
     console = Console(markup=False, highlight=False, emoji=False)
     with console.capture() as capture:
         console.width = console.width if console.is_terminal else 10**4
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
     return not any(finding.is_fault for findings in topics.values() for finding in findings)
+
+
+def _mark(finding: Finding) -> Text:
+    if finding.is_fault:
+        return Text("fault", "red")
+    if finding.fix:
+        return Text("note", "yellow")
+    return Text("ok", "green")
 
 
 def _system() -> Iterator[Finding]:
@@ -72,7 +77,7 @@ def _system() -> Iterator[Finding]:
         user = pwd.getpwuid(os.geteuid()).pw_name
         groups = [grp.getgrgid(group).gr_name for group in sorted({os.getegid(), *os.getgroups()})]
     fix = "root may open anything; to check the service's permissions, run this with `sudo -u inferd`"
-    yield Finding(f"as the user {user}, in the groups {', '.join(groups) or '?'}", fix * (user == "root"))
+    yield Finding(f"as the user {user}, in the groups {', '.join(groups) or '?'}", fix if user == "root" else "")
 
 
 def _cores(sysfs: Path) -> Iterator[Finding]:
@@ -98,14 +103,15 @@ def _memory(config: Config) -> Iterator[Finding]:
 
 
 def _of_driver(name: str, config: Config) -> list[Finding]:
-    """In a process apart, since a vendor's library may hang or crash."""
+    """Diagnoses a driver in a child process, since a vendor's library may hang or crash."""
     context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
-    (process := context.Process(target=_diagnose, args=(name, config, theirs))).start()
-    theirs.close()
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_diagnose, args=(name, config, sender))
+    process.start()
+    sender.close()
     try:
-        if ours.poll(_SECONDS_FOR_A_DRIVER):
-            findings: list[Finding] = ours.recv()
+        if receiver.poll(_SECONDS_FOR_A_DRIVER):
+            findings: list[Finding] = receiver.recv()
             return findings
         what = "hangs"
     except EOFError:

@@ -27,16 +27,18 @@ def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_
     inputs = None
     shapes = {}
     if arguments or with_profile:
-        plain = file.load(method)
-        inputs = given_or_invented(plain.executor, plain.method, arguments)
-        shapes[plain.method] = [value.shape for value in inputs]
-        del plain
+        untuned = file.load(method)
+        inputs = given_or_invented(untuned.executor, untuned.method, arguments)
+        shapes[untuned.method] = [value.shape for value in inputs]
+        del untuned
     model = file.load(method, shapes)
     times = profile(model.executor, model.method, inputs) if with_profile and inputs is not None else None
     steps = model.executor.report(model.method, shapes.get(model.method))
     if as_json:
         view = {"name": model.name, **model.executor.description.plan_view(model.method, steps, model.verdict)}
-        click.echo(msgspec.json.format(msgspec.json.encode(view | ({} if times is None else {"profile": times}))))
+        if times is not None:
+            view["profile"] = times
+        click.echo(msgspec.json.format(msgspec.json.encode(view)))
         return
     console = Console(markup=False, highlight=False, emoji=False)
     _print_summary(console, model, steps, shapes.get(model.method) or model.executor.warm_shapes.get(model.method))
@@ -74,7 +76,11 @@ def _print_summary(console: Console, model: OfflineModel, steps: Sequence[StepRe
 
 def _counts(steps: Sequence[StepReport]) -> str:
     operations = sum(step.operations for step in steps)
-    return f"{operations:,} operation{'s' * (operations != 1)} in {len(steps):,} step{'s' * (len(steps) != 1)}"
+    return f"{_counted(operations, 'operation')} in {_counted(len(steps), 'step')}"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _print_ports(console: Console, model: OfflineModel) -> None:
@@ -87,13 +93,14 @@ def _print_ports(console: Console, model: OfflineModel) -> None:
 
 
 def _described(port: Port) -> str:
-    dims = (name or "?" if dim is None else str(dim) for dim, name in zip(port.shape, port.dim_names, strict=True))
+    dims = ((name or "?") if dim is None else str(dim) for dim, name in zip(port.shape, port.dim_names, strict=True))
     text = f"{port.dtype}[{', '.join(dims)}]"
     if port.max_shape:
         text += f" up to {format_shape(port.max_shape)}"
-    if grid := port.quantization:
-        text += f", scale {_numbers(np.asarray(grid.scale, np.float32))} and zero point {_numbers(grid.zero_point)}"
-        text += "" if grid.axis is None else f" along axis {grid.axis}"
+    if quantization := port.quantization:
+        scale = np.asarray(quantization.scale, np.float32)
+        text += f", scale {_numbers(scale)} and zero point {_numbers(quantization.zero_point)}"
+        text += "" if quantization.axis is None else f" along axis {quantization.axis}"
     if port.mean or port.std:
         mean, std = (" ".join(f"{value:g}" for value in values) for values in (port.mean, port.std))
         text += f", normalised by mean {mean} and std {std}"
@@ -107,9 +114,10 @@ def _described(port: Port) -> str:
 
 
 def _numbers(values: ArrayLike) -> str:
-    """Each with all the digits that its type has. Of a long list, only the first."""
+    """Shows each number with all the digits that its type has. A long list is cut short."""
     numbers = np.ravel(values)
-    return " ".join([*map(str, numbers[:_MAX_NUMBERS_SHOWN]), *["..."] * (len(numbers) > _MAX_NUMBERS_SHOWN)])
+    shown = " ".join(map(str, numbers[:_MAX_NUMBERS_SHOWN]))
+    return f"{shown} ..." if len(numbers) > _MAX_NUMBERS_SHOWN else shown
 
 
 def _table(steps: list[StepReport]) -> Table:
@@ -134,8 +142,12 @@ def _profile_table(times: Sequence[OperationTime]) -> Table:
     for title, footer in (("ms", f"{total * 1e3:.3f}"), ("share", ""), ("GMAC/s", "")):
         table.add_column(title, footer, justify="right", no_wrap=True)
     for each in times:
-        notes = [f"({each.method})"] * bool(each.method) + [f"({each.calls} calls)"] * (each.calls > 1)
-        what = [each.driver, " ".join([", ".join(each.operations), *notes]), format_shape(each.shape)]
+        operations = ", ".join(each.operations)
+        if each.method:
+            operations += f" ({each.method})"
+        if each.calls > 1:
+            operations += f" ({each.calls} calls)"
+        what = [each.driver, operations, format_shape(each.shape)]
         rate = f"{each.macs / each.seconds / 1e9:.1f}" if each.macs and each.seconds else ""
         table.add_row(*what, f"{each.seconds * 1e3:.3f}", f"{each.seconds / (total or 1):.1%}", rate)
     return table

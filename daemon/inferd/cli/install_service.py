@@ -31,7 +31,10 @@ _UNIT_NAMES = (SOCKET.name, SERVICE.name)
 
 @dataclass(frozen=True)
 class Installer:
-    """Paths are those that the service will see; `root` goes in front of them only where a file is touched."""
+    """Installs or removes the systemd service.
+
+    Paths are those that the service will see. `root` goes in front of them only where a file is touched.
+    """
 
     root: Path
     is_dry: bool
@@ -50,9 +53,10 @@ class Installer:
         files = system_files(config.server.listen)
         has_moved = self._content(SOCKET) not in (None, files[SOCKET].encode())
 
-        os.umask(0o022)  # or the service's user could not read what is made
+        os.umask(0o022)  # The service's user must be able to read what is made.
         if is_kept:
-            self._say(f"keep {self._actual(CONFIG)}" + ", which was edited" * bool(board))
+            why = ", which was edited" if board else ""
+            self._announce(f"keep {self._actual(CONFIG)}{why}")
         else:
             self._write(CONFIG, text)
         self._make_folder(config.repository.path)
@@ -78,7 +82,7 @@ class Installer:
             if is_unedited(content):
                 self._remove(self._actual(path))
             else:
-                self._say(f"keep {self._actual(path)}, which was edited")
+                self._announce(f"keep {self._actual(path)}, which was edited")
         if not self.is_dry:
             with suppress(OSError):
                 self._actual(CONFIG.parent).rmdir()
@@ -102,7 +106,8 @@ class Installer:
         return self.root / path.relative_to("/")
 
     def _content(self, path: Path) -> bytes | None:
-        with _reporting("read", actual := self._actual(path)), suppress(FileNotFoundError):
+        actual = self._actual(path)
+        with _reporting("read", actual), suppress(FileNotFoundError):
             return actual.read_bytes()
         return None
 
@@ -110,36 +115,38 @@ class Installer:
         actual = self._actual(path)
         present = self._content(path)
         if present == text.encode():
-            self._say(f"keep {actual}")
+            self._announce(f"keep {actual}")
         elif present is not None and not is_unedited(present):
-            self._say(f"keep {actual}, which was edited; to have it written again, delete it")
-        elif self._say(f"write {actual}"):
+            self._announce(f"keep {actual}, which was edited; to have it written again, delete it")
+        elif self._announce(f"write {actual}"):
             with _reporting("write", actual):
                 actual.parent.mkdir(parents=True, exist_ok=True)
-                with (unfinished := actual.with_name(f".{actual.name}.part")).open("wb") as file:
+                unfinished = actual.with_name(f".{actual.name}.part")
+                with unfinished.open("wb") as file:
                     file.write(text.encode())
                     file.flush()
                     os.fsync(file.fileno())
                 unfinished.replace(actual)
 
     def _make_folder(self, path: Path) -> None:
-        with _reporting("make", actual := self._actual(path)):
-            if not actual.is_dir() and self._say(f"make {actual}"):
+        actual = self._actual(path)
+        with _reporting("make", actual):
+            if not actual.is_dir() and self._announce(f"make {actual}"):
                 actual.mkdir(parents=True)
 
     def _remove(self, actual: Path) -> None:
-        if self._say(f"remove {actual}"):
+        if self._announce(f"remove {actual}"):
             with _reporting("remove", actual):
                 actual.unlink()
 
     def _run(self, *command: str) -> None:
-        if self._say(f"run {shlex.join(command)}"):
+        if self._announce(f"run {shlex.join(command)}"):
             with _reporting("run", command[0]):
                 if subprocess.run(command, check=False).returncode:
                     raise ConfigError(f"`{shlex.join(command)}` failed")
 
-    def _say(self, action: str) -> bool:
-        """Returns whether to do it."""
+    def _announce(self, action: str) -> bool:
+        """Prints an action, and returns whether to carry it out."""
         click.echo(f"would {action}" if self.is_dry else action)
         return not self.is_dry
 

@@ -31,7 +31,10 @@ def side_files_for(file: ModelFile, config: Config) -> SideFiles:
 
 
 def _find_side_files(file: ModelFile, config: Config) -> tuple[SideFiles, str | None]:
-    """As a daemon would, with their fault. A folder's only model may also be served as that folder."""
+    """Finds the side files as a daemon would, and what is wrong with them, if anything.
+
+    A folder's only model may also be served as that folder.
+    """
     path = file.path
     folder = version_folder(file.path)
     home = folder.parent if folder.name == str(file.version) and folder.parent.name == file.name else folder

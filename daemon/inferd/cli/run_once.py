@@ -56,7 +56,8 @@ def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Pa
     tensor, framing = to_input(content, recipe.intake, config.server.max_image_pixels)
     found = predictions(recipe, model.executor.run(model.method, [tensor]), framing, Wanted())
     if output:
-        draw(drawn := upright(content, config.server.max_image_pixels), found)
+        drawn = upright(content, config.server.max_image_pixels)
+        draw(drawn, found)
         with _naming(output):
             drawn.save(output)
     click.echo(msgspec.json.encode(report(model.name, model.version, found, framing)))
@@ -64,6 +65,7 @@ def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Pa
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    """Reports an error in reading or writing as a `ConfigError` that names the file."""
     try:
         yield
     except (OSError, ValueError) as error:

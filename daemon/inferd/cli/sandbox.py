@@ -17,7 +17,7 @@ from inferd.files import real_path
 
 USER = "inferd"
 CACHE = Path("/var/cache/inferd")
-#: With the setting that hides each.
+#: The service cannot see these folders. Each is listed with the unit's setting that hides it.
 _HIDDEN = {
     **dict.fromkeys(("/home", "/root", "/run/user"), "ProtectHome"),
     **dict.fromkeys(("/tmp", "/var/tmp"), "PrivateTmp"),
@@ -25,7 +25,7 @@ _HIDDEN = {
 
 
 def obstacles(config: Config, root: Path) -> Iterator[str]:
-    """Each with its remedy. `root` is the top of the file system in which the config's paths count."""
+    """Yields what would keep the service from working, each with its remedy. The config's paths count from `root`."""
     ours = (sys.executable, os.__file__, inferd.__file__, np.__file__)
     if why := next(filter(None, (_why_unreachable(Path(path)) for path in ours)), None):
         yield (
@@ -57,13 +57,14 @@ def _why_unreachable(path: Path, may_look: bool = True) -> str | None:
             if each.is_relative_to(folder):
                 return f"{each} is below {folder}, which {setting} hides"
         needs = [*((parent, os.X_OK) for parent in reversed(each.parents)), (each, os.R_OK)]
-        if closed := may_look and next((part for part, need in needs if not _is_allowed(part, need)), None):
-            return f"{closed} is closed to the user {USER}"
+        for part, need in needs:
+            if may_look and not _is_allowed(part, need):
+                return f"{part} is closed to the user {USER}"
     return None
 
 
 def _is_allowed(path: Path, need: int) -> bool:
-    """By the mode alone. What does not exist yet counts as open."""
+    """Judges the service's access by the file's mode alone. What does not exist yet counts as open."""
     try:
         status = path.stat()
     except OSError:

@@ -19,12 +19,12 @@ _PACKAGE = Path(__file__).parents[1]
 #: A wheel has a copy of the checkout's folders.
 _SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
 _SHIPPED_INTERPRETER = "/opt/inferd/bin/python"
-_SEAL = "# Written by `inferd install-service`, which leaves it alone once it is edited. Checksum: {}\n"
+_CHECKSUM_LINE = "# Written by `inferd install-service`, which leaves it alone once it is edited. Checksum: {}\n"
 
 
 def config_text(board: str | None) -> str:
     text = (_SHIPPED / "config" / f"{board or 'inferd'}.toml").read_text()
-    return _sealed(re.sub(r'(?m)^#(?=(path|dir) = "/var/)', "", text))
+    return _with_checksum(re.sub(r'(?m)^#(?=(path|dir) = "/var/)', "", text))
 
 
 def system_files(listen: Address) -> dict[Path, str]:
@@ -33,19 +33,19 @@ def system_files(listen: Address) -> dict[Path, str]:
 
     streams = "".join(f"ListenStream={_stream(address)}\n" for address in listen.resolved())
     return {
-        SERVICE: _sealed(shipped(SERVICE.name).replace(_SHIPPED_INTERPRETER, _command(sys.executable))),
-        SOCKET: _sealed(re.sub(r"(?m)^ListenStream=.*\n", lambda _: streams, shipped(SOCKET.name))),
-        NVIDIA_SERVICE: _sealed(shipped(NVIDIA_SERVICE.name)),
-        USERS: _sealed(shipped("inferd.sysusers")),
+        SERVICE: _with_checksum(shipped(SERVICE.name).replace(_SHIPPED_INTERPRETER, _command(sys.executable))),
+        SOCKET: _with_checksum(re.sub(r"(?m)^ListenStream=.*\n", lambda _: streams, shipped(SOCKET.name))),
+        NVIDIA_SERVICE: _with_checksum(shipped(NVIDIA_SERVICE.name)),
+        USERS: _with_checksum(shipped("inferd.sysusers")),
     }
 
 
 def is_unedited(content: bytes) -> bool:
-    return _sealed(content.partition(b"\n")[2].decode(errors="replace")).encode() == content
+    return _with_checksum(content.partition(b"\n")[2].decode(errors="replace")).encode() == content
 
 
-def _sealed(text: str) -> str:
-    return _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16]) + text
+def _with_checksum(text: str) -> str:
+    return _CHECKSUM_LINE.format(hashlib.sha256(text.encode()).hexdigest()[:16]) + text
 
 
 def _stream(address: Address) -> str:

@@ -24,7 +24,7 @@ Choice = dict[range, int]
 
 
 class SizeFlags(NamedTuple):
-    """Each as it was typed: `NAME=...`."""
+    """The values of `--size`, `--shape` and `--value`, each as it was typed: `NAME=...`."""
 
     sizes: Sequence[str] = ()
     shapes: Sequence[str] = ()
@@ -32,7 +32,10 @@ class SizeFlags(NamedTuple):
 
 
 class SizedInputs:
-    """Raises `ConfigError` unless the flags give every free dimension but the batch, which is otherwise 1."""
+    """Invents a model's inputs at the sizes that the flags give.
+
+    Making one raises `ConfigError` unless the flags give every free dimension but the batch, which is otherwise 1.
+    """
 
     def __init__(self, ports: Sequence[Port], flags: SizeFlags) -> None:
         self._ports = ports
@@ -49,7 +52,7 @@ class SizedInputs:
                     raise ConfigError(f"--size {dimension} and --shape {name} disagree")
                 if dimension:
                     self._named.setdefault(dimension, given[axis])
-        #: By input and axis: the ranges whose sizes add up to that of the axis.
+        #: For each axis of each input, the ranges whose sizes add up to that of the axis.
         self._axes = [[self._ranges_of(port, axis) for axis in range(len(port.shape))] for port in ports]
         self._ranges = list(dict.fromkeys(each for axes in self._axes for ranges in axes for each in ranges))
         values = _assignments("--value", flags.values, inputs, "input")
@@ -72,7 +75,7 @@ class SizedInputs:
         return {each: each[-1] for each in self._ranges}
 
     def others(self) -> Iterator[Choice]:
-        """All but the middle one, each once, and in the same shuffled order at every call."""
+        """Yields every choice but the middle one, each once, and in the same shuffled order at every call."""
         count = math.prod(map(len, self._ranges))
         generator = random.Random(0)
         seen = {tuple(self.middle.values())}
@@ -86,7 +89,7 @@ class SizedInputs:
         return [tuple(sum(choice[each] for each in ranges) for ranges in axes) for axes in self._axes]
 
     def inputs(self, choice: Choice) -> list[Array]:
-        """Noise, but for the inputs whose values are given."""
+        """Gives random inputs, but for those whose values are given."""
         invented = random_inputs(self._ports, self.shapes(choice), 0)
         return [
             self._filled(port, x.shape, choice) if port.name in self._values else x
@@ -141,7 +144,9 @@ def _assignments(flag: str, arguments: Sequence[str], names: Collection[str], ki
             raise ConfigError(f"{flag} {argument}: expected a name and '=' before it")
         if name not in names:
             known = list(dict.fromkeys(names))
-            shown = ", ".join(known[:_MAX_NAMES_SHOWN] + ["..."] * (len(known) > _MAX_NAMES_SHOWN))
+            shown = ", ".join(known[:_MAX_NAMES_SHOWN])
+            if len(known) > _MAX_NAMES_SHOWN:
+                shown += ", ..."
             raise ConfigError(f"{flag}: the model has no {kind} named {name!r}; its names are: {shown or 'none'}")
         if name in given:
             raise ConfigError(f"{flag}: {name} is given twice")
@@ -150,7 +155,7 @@ def _assignments(flag: str, arguments: Sequence[str], names: Collection[str], ki
 
 
 def _parse_shape(port: Port, text: str) -> list[range]:
-    """It may be written as a list, or with an x between the sizes."""
+    """A shape may be written as a list, or with an x between the sizes."""
     parts = re.split("[,x]", text.strip("[]()").rstrip(", "))
     shape = [_parse_sizes(f"--shape {port.name}", part) for part in parts if text.strip("[]() ")]
     port.check_shape(tuple(each[0] for each in shape))
@@ -161,9 +166,9 @@ def _parse_sizes(where: str, text: str) -> range:
     if match := _SIZES.fullmatch(text.strip()):
         low = int(match[1])
         high = int(match[2] or match[1])
-        step = int(match[3] or 1)
-        if low <= high and step:
-            return range(low, high + 1, step)
+        stride = int(match[3] or 1)
+        if low <= high and stride:
+            return range(low, high + 1, stride)
     raise ConfigError(
         f"{where}: expected a size such as 64, or a rising range such as 5..64 or 32..640:32; got {text!r}"
     )

@@ -18,7 +18,7 @@ from inferd.log import printable
 from inferd.protocols.http.access import read_token
 from inferd.server.status import ModelStatus, Status
 
-_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _COLOURS = {"READY": "green", "LOADING": "yellow", "UNAVAILABLE": "red"}
 
@@ -69,18 +69,19 @@ def _fetch(server: Server) -> bytes:
     address = server.listen
     host = "localhost" if address.port is None else _ANY_ADDRESS.get(address.host, address.host)
     headers = {"Authorization": b"Bearer " + read_token(server.token_file)} if server.token_file else {}
-    connection = http.client.HTTPConnection(host, address.port, timeout=_SECONDS)
+    connection = http.client.HTTPConnection(host, address.port, timeout=_TIMEOUT_SECONDS)
     try:
         if address.port is None:
             connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(_SECONDS)
+            connection.sock.settimeout(_TIMEOUT_SECONDS)
             connection.sock.connect(address.host)
         else:
             connection.connect()
         if server.tls_certificate:
-            connection.sock = _trusting(server).wrap_socket(connection.sock)
+            connection.sock = _tls_context(server).wrap_socket(connection.sock)
         connection.request("GET", "/v1/status", headers=headers)
-        text = (reply := connection.getresponse()).read()
+        reply = connection.getresponse()
+        text = reply.read()
     except (OSError, http.client.HTTPException) as error:
         raise UnavailableError(f"no daemon answers on {address}: {getattr(error, 'strerror', None) or error}") from None
     finally:
@@ -90,8 +91,8 @@ def _fetch(server: Server) -> bytes:
     return text
 
 
-def _trusting(server: Server) -> ssl.SSLContext:
-    """The daemon's own certificate, under whatever name."""
+def _tls_context(server: Server) -> ssl.SSLContext:
+    """Makes a context that trusts the daemon's own certificate, under whatever name."""
     context = ssl.create_default_context(cafile=server.tls_certificate)
     context.check_hostname = False
     context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN

@@ -14,16 +14,18 @@ from inferd.machine.memory import available_memory, format_size
 from inferd.runtime.executor import Executor
 from inferd.runtime.trials import Shapes, TrialBudget
 
-#: Noise is drawn in 64 bits, and then converted.
+#: Random input is drawn in 64 bits, and then converted.
 _BYTES_OF_AN_INVENTED_ELEMENT = 16
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The inputs on which one method is timed."""
+
     method: str
     #: The drivers are tuned and warmed up on this.
     first: Sequence[Array]
-    #: None unless flags gave the sizes.
+    #: The source of further inputs, if flags gave the sizes.
     sized: SizedInputs | None = None
 
     @property
@@ -47,7 +49,7 @@ class Workload:
         return f"[{'], ['.join(shapes)}], with no shape repeated"
 
     def timed(self) -> Iterator[Sequence[Array]]:
-        """It ends only if the shapes change, when all have been used."""
+        """Yields the inputs of each timed run. It ends only if the shapes vary, once all of them have been used."""
         if self.sized and self.sized.smallest != self.sized.largest:
             return map(self.sized.inputs, self.sized.others())
         return itertools.repeat(self.first)
@@ -70,7 +72,7 @@ class Workload:
 
 
 def workload_for(executor: Executor, method: str, arguments: Sequence[str], flags: SizeFlags) -> Workload:
-    """The executor tries it, since inputs that are at fault are no driver's failure."""
+    """Makes the workload and tries it on the executor, so that bad inputs are not taken for a driver's failure."""
     if not any(flags):
         workload = Workload(method, given_or_invented(executor, method, arguments))
         workload.run(executor, workload.first)

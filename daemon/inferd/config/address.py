@@ -9,7 +9,7 @@ from inferd.errors import ConfigError
 
 
 class Address:
-    """`HOST:PORT`, or `unix:PATH`, which has no port."""
+    """An address to listen on or connect to: `HOST:PORT`, or `unix:PATH`, whose `port` is None."""
 
     def __init__(self, host: str, port: int | None) -> None:
         self.host = host
@@ -23,7 +23,9 @@ class Address:
     @classmethod
     def of(cls, bound: socket.socket) -> "Address":
         name = bound.getsockname()
-        return cls(*name[:2]) if isinstance(name, tuple) else cls(os.fsdecode(name).replace("\0", "@"), None)
+        if isinstance(name, tuple):
+            return cls(*name[:2])
+        return cls(os.fsdecode(name).replace("\0", "@"), None)
 
     @classmethod
     def parse(cls, value: object) -> "Address":
@@ -35,7 +37,7 @@ class Address:
         return cls(match[1] or match[2], int(match[3]))
 
     def resolved(self) -> list["Address"]:
-        """With numbers in the place of a name. Raises `ConfigError`."""
+        """Gives the numeric addresses that the host's name stands for. Raises `ConfigError`."""
         if self.port is None:
             return [self]
         try:

@@ -29,7 +29,7 @@ from inferd.errors import ConfigError
 from inferd.registry import driver_type, installed_drivers
 
 _Table = dict[str, Any]
-#: With what comes before the path.
+#: These keys hold paths. Each is listed with the prefix that comes before its path.
 _PATH_KEYS = {
     ("repository", "path"): "",
     ("cache", "dir"): "",
@@ -42,7 +42,9 @@ _PATH_KEYS = {
 
 
 class Source(NamedTuple):
-    #: For people.
+    """One layer of the config, such as the file or a `--set` flag."""
+
+    #: `inferd check-config` shows this as the origin of its settings.
     name: str
     table: _Table
 
@@ -57,7 +59,7 @@ def read_sources(file: Path | None, assignments: Iterable[str]) -> list[Source]:
 
 
 def config_from(sources: Iterable[Source]) -> Config:
-    """Later sources win."""
+    """Merges and checks the sources, of which later ones win. Raises `ConfigError`."""
     table: _Table = {}
     for source in sources:
         _merge(table, copy.deepcopy(source.table))
@@ -74,7 +76,7 @@ def config_from(sources: Iterable[Source]) -> Config:
 
 
 def read_file(file: Path, folder: Path | None = None) -> Source:
-    """Its relative paths count from `folder`, which by default is its own."""
+    """Reads a config file. Its relative paths count from `folder`, which by default is the file's own."""
     try:
         return parse_file(file.read_text("utf-8-sig"), file, folder)
     except OSError as error:
@@ -91,14 +93,17 @@ def parse_file(text: str, file: Path, folder: Path | None = None) -> Source:
     for (section, key), prefix in _PATH_KEYS.items():
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
         if isinstance(value, str) and value.startswith(prefix):
-            table[section][key] = f"{prefix}{(folder or file.parent) / expand_home(value.removeprefix(prefix))}"
+            path = (folder or file.parent) / expand_home(value.removeprefix(prefix))
+            table[section][key] = f"{prefix}{path}"
     return Source(file.name, table)
 
 
 def _parse_assignment(assignment: str) -> _Table:
     key, equals, value = assignment.partition("=")
     # A value that is not TOML is a bare word, unless it starts as a list, a table or a string does.
-    spellings = [value] if re.match(r"\s*[\[{\"']", value) else [value, msgspec.json.encode(value.strip()).decode()]
+    spellings = [value]
+    if not re.match(r"\s*[\[{\"']", value):
+        spellings.append(msgspec.json.encode(value.strip()).decode())
     for spelling in spellings if equals else ():
         try:
             return tomllib.loads(f"{key} = {spelling}")
@@ -214,7 +219,7 @@ def _check_installed(driver: str, key: str) -> None:
 
 def _check_driver_list(drivers: Iterable[str], key: str) -> None:
     for driver in drivers:
-        if driver not in DEFAULT_DRIVERS:  # those are passed over where they are missing
+        if driver not in DEFAULT_DRIVERS:  # The default drivers are passed over where they are missing.
             _check_installed(driver, key)
 
 
@@ -232,10 +237,11 @@ def _check_options(options: Mapping[str, _Table], key: str) -> None:
         try:
             schema = driver_type(driver).options_type
             _check_table(table, schema, f"{key}.{driver}.")
-            checked = msgspec.convert(table, schema)  # runs the checks that the driver has of its own
+            checked = msgspec.convert(table, schema)  # This runs the driver's own checks.
         except (DriverError, msgspec.ValidationError) as error:
             raise ConfigError(f"'{key}.{driver}': {error}") from None
-        if isinstance(checked, CpuOptions) and (missing := checked.cpus - (allowed := os.sched_getaffinity(0))):
+        allowed = os.sched_getaffinity(0)
+        if isinstance(checked, CpuOptions) and (missing := checked.cpus - allowed):
             raise ConfigError(
                 f"'{key}.{driver}': cpus names {sorted(missing)}, and this process may use only {sorted(allowed)}"
             )

@@ -8,7 +8,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def read_text(path: Path) -> str:
-    """Empty if it cannot be read."""
+    """Returns an empty string if the file cannot be read."""
     try:
         return path.read_bytes().decode(errors="replace").strip()
     except OSError:

@@ -18,7 +18,7 @@ def memory_limit(sysfs: Path) -> int:
 
 
 def default_budget(sysfs: Path) -> int:
-    """For the models together, and for a compiler."""
+    """Gives the memory that all models together may hold by default. It is also a compiler's limit."""
     return memory_limit(sysfs) * 3 // 4
 
 
@@ -29,8 +29,11 @@ def available_memory() -> int:
 
 
 def format_size(size: int) -> str:
-    unit, bits = ("GiB", 30) if size >= 2**30 else ("MiB", 20) if size >= 2**20 else ("KiB", 10)
-    return f"{size / 2**bits:.1f} {unit}"
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**10:.1f} KiB"
 
 
 def trim_heap() -> None:

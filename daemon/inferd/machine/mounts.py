@@ -21,6 +21,7 @@ def is_local(device: int) -> bool:
 
 
 def _file_system(device: int) -> str:
-    """Empty if it is not known."""
+    """Gives the type of the device's file system, or an empty string if it is not known."""
     mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+)"
-    return found[1] if (found := re.search(mount, read_text(Path("/proc/self/mountinfo")))) else ""
+    found = re.search(mount, read_text(Path("/proc/self/mountinfo")))
+    return found[1] if found else ""

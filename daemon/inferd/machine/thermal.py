@@ -14,9 +14,11 @@ _SLOWED = 0b1110
 
 @dataclass(frozen=True)
 class Thermals:
-    #: By the type of the zone, such as `cpu-thermal`. Of zones with one type, the hottest.
+    """One reading of the machine's temperatures and throttling."""
+
+    #: The temperature of each type of zone, such as `cpu-thermal`. If several zones have one type, the hottest counts.
     celsius: dict[str, float] = field(default_factory=dict)
-    #: By cause, for those that this machine reports.
+    #: For each cause that this machine reports, whether it is slowing the cores now.
     throttled: dict[str, bool] = field(default_factory=dict)
 
 
@@ -28,7 +30,8 @@ def read_thermals(sysfs: Path) -> Thermals:
             name = read_text(zone / "type") or zone.name
             found.celsius[name] = max(thousandths / 1000, found.celsius.get(name, -273.0))
     devices = sysfs.glob("class/thermal/cooling_device*")
-    if states := [read_number(each / "cur_state") for each in devices if read_text(each / "type").startswith(_SLOWING)]:
+    slowing = [device for device in devices if read_text(device / "type").startswith(_SLOWING)]
+    if states := [read_number(device / "cur_state") for device in slowing]:
         found.throttled["kernel"] = any((state or 0) > 0 for state in states)
     found.throttled.update(_read_pi_firmware(sysfs))
     return found

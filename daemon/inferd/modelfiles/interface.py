@@ -40,8 +40,9 @@ class Interface:
     max_batch_size: int
     #: The positions of the outputs that are published, and that a request gets if it names none.
     default_outputs: tuple[int, ...]
-    #: Both are by position.
+    #: The reshapes from a client's shape to the model's, by the input's position.
     input_reshapes: dict[int, Reshape]
+    #: The reshapes from the model's shape to a client's, by the output's position.
     output_reshapes: dict[int, Reshape]
     #: What the configuration says and the model's file contradicts. The file counts.
     contradictions: tuple[str, ...]
@@ -54,11 +55,12 @@ class Interface:
         seen = replace(signature, inputs=tuple(inputs.ports), outputs=tuple(outputs.ports))
         contradictions = (*inputs.contradictions, *outputs.contradictions)
         is_selection = config.is_complete and not contradictions
+        default_outputs = sorted(outputs.listed) if is_selection else range(len(seen.outputs))
         return cls(
             config=config,
             signature=seen,
             max_batch_size=_max_batch_size(seen, config),
-            default_outputs=tuple(sorted(outputs.listed) if is_selection else range(len(seen.outputs))),
+            default_outputs=tuple(default_outputs),
             input_reshapes={at: Reshape(outer, inner) for at, (outer, inner) in inputs.reshaped.items()},
             output_reshapes={at: Reshape(inner, outer) for at, (outer, inner) in outputs.reshaped.items()},
             contradictions=contradictions,
@@ -85,22 +87,26 @@ class _Ports:
     def __init__(self, role: str, ports: Sequence[Port], entries: Sequence[PortConfig], config: TritonConfig) -> None:
         self.ports = list(ports)
         self.listed: set[int] = set()
-        #: By position: the shape that clients see, and the one that the model sees.
+        #: For the position of each reshaped port: the shape that clients see, and the one that the model sees.
         self.reshaped: dict[int, tuple[Shape, Shape]] = {}
         self.contradictions: list[str] = []
         # Whether the batch is left out of the shapes is open only where Triton would complete the configuration.
-        self._batches: list[Shape] = (
-            [(None,)] if config.max_batch_size else [()] if config.is_complete else [(), (None,)]
-        )
+        self._batches: list[Shape]
+        if config.max_batch_size:
+            self._batches = [(None,)]
+        elif config.is_complete:
+            self._batches = [()]
+        else:
+            self._batches = [(), (None,)]
         positions = {port.name: position for position, port in enumerate(ports)}
         for entry in entries:
             if (position := positions.get(entry.name)) is None:
-                misfit: str | None = f"the model has only {list(positions)}"
+                mismatch: str | None = f"the model has only {list(positions)}"
             else:
                 self.listed.add(position)
-                misfit = self._apply(position, ports[position], entry)
-            if misfit:
-                text = f"config.pbtxt does not fit the model: {role} {entry.name!r:.80}: {misfit}"
+                mismatch = self._apply(position, ports[position], entry)
+            if mismatch:
+                text = f"config.pbtxt does not fit the model: {role} {entry.name!r:.80}: {mismatch}"
                 if entry.reshape is not None:
                     raise ModelError(text)
                 self.contradictions.append(text)
@@ -142,5 +148,5 @@ def has_free_first_axes(signature: Signature) -> bool:
 
 
 def published(shape: Shape) -> list[int]:
-    """As clients are told it, with -1 for a free dimension."""
+    """Gives the shape as clients see it, with -1 for a free dimension."""
     return [-1 if size is None else size for size in shape]

@@ -19,7 +19,7 @@ _MAX_NAMES_SHOWN = 8
 
 
 class _Pair(NamedTuple):
-    """Positions in the method's signature, and the entry of the config that joins them."""
+    """An input and the output that feeds it, by their positions in the signature, and the config's entry for them."""
 
     input: int
     output: int
@@ -51,7 +51,9 @@ def _filled(pattern: str, texts: tuple[str, ...]) -> str:
 def _listed(names: list[str]) -> str:
     shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
     more = len(names) - _MAX_NAMES_SHOWN
-    return f"{shown} and {more} more" if more > 0 else shown or "none"
+    if more > 0:
+        return f"{shown} and {more} more"
+    return shown or "none"
 
 
 def _pairs(signature: Signature, entries: Mapping[str, StateOutput]) -> list[_Pair]:
@@ -134,7 +136,7 @@ def _kept_input(method: Method, pair: _Pair, request: tuple[Port, ...]) -> KeptI
 
 
 def _given_sizes(port: Port, entry: StateOutput) -> tuple[int | None, ...]:
-    """Those that the config or the model's file fixes."""
+    """Gives the sizes that the config or the model's file fixes, and None for the others."""
     if entry.shape is None:
         return port.shape
     given = tuple(None if size == -1 else size for size in entry.shape)
@@ -175,6 +177,7 @@ def _is_appended_to(graph: Graph, before: Tensor, after: Tensor, axis: int) -> b
 
 
 def _check_shared(methods: Mapping[str, Method]) -> None:
+    """Checks that methods which share a state agree on its type and shape."""
     first: dict[str, tuple[str, Tensor]] = {}
     for method_name, method in methods.items():
         signature = method.signature

@@ -9,6 +9,6 @@ from inferd.modelfiles.triton_config import TritonConfig
 class SideFiles(msgspec.Struct, frozen=True):
     """A version's labels and `config.pbtxt`, as they were read at one time."""
 
-    #: By output. Those under None are for any output.
+    #: The labels of each output, by its name. Those under None are for any output.
     labels: dict[str | None, Labels] = {}
     triton: TritonConfig = TritonConfig()

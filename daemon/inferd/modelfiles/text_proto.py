@@ -18,6 +18,8 @@ def parse_text_proto(text: str) -> Message:
 
 
 class _Parser:
+    """A recursive-descent parser with one token of lookahead. The empty token marks the end of the text."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._matches = (match for match in _TOKEN.finditer(text) if match["token"])
@@ -29,7 +31,7 @@ class _Parser:
         fields: Message = {}
         while not self._skip(closer):
             if not self._token.isidentifier() or depth > _MAX_DEPTH:
-                raise self._expected(f"a field's name{closer and ' or ' + closer}")
+                raise self._expected(f"a field's name or {closer}" if closer else "a field's name")
             values = fields.setdefault(self._advance(), [])
             has_colon = self._skip(":")
             if self._skip("["):
@@ -41,7 +43,8 @@ class _Parser:
                 values.append(self._value(depth))
             else:
                 raise self._expected("a colon")
-            _ = self._skip(",") or self._skip(";")
+            if not self._skip(","):
+                self._skip(";")
         return fields
 
     def _value(self, depth: int) -> Message | str:
@@ -64,9 +67,11 @@ class _Parser:
     def _advance(self) -> str:
         passed = self._token
         match = next(self._matches, None)
-        self._token, self._offset = (match["token"], match.start()) if match else ("", len(self._text))
+        self._token = match["token"] if match else ""
+        self._offset = match.start() if match else len(self._text)
         return passed
 
     def _expected(self, what: str) -> ValueError:
         line = self._text.count("\n", 0, self._offset) + 1
-        return ValueError(f"line {line}: expected {what}, got {f'{self._token!r:.40}' if self._token else 'the end'}")
+        found = f"{self._token!r:.40}" if self._token else "the end"
+        return ValueError(f"line {line}: expected {what}, got {found}")

@@ -32,7 +32,7 @@ _REFUSED = {
     *(f"input.{key}" for key in ("allow_ragged_batch", "is_shape_tensor", "is_non_linear_format_io")),
     *(f"output.{key}" for key in ("is_shape_tensor", "is_non_linear_format_io")),
 }
-_LOOKED_INTO = {key.partition(".")[0] for key in _HONOURED | _REFUSED if "." in key}
+_NESTED = {key.partition(".")[0] for key in _HONOURED | _REFUSED if "." in key}
 #: These backends only run a model's file. Others, such as `python` and `dali`, run a program around it.
 _ENGINES = re.compile("onnx|tflite|litert|executorch|openvino|tensorrt(?!_?llm)|tensorflow|pytorch|inferd")
 _FORMATS = ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW")
@@ -85,9 +85,9 @@ class TritonConfig(msgspec.Struct, frozen=True):
 
     def completed(self, settings: ModelSettings) -> ModelSettings:
         """The settings that a model is compiled with beside this file. The daemon's config ranks above it."""
-        return (
-            msgspec.structs.replace(settings, state=self.state) if self.state and settings.state is None else settings
-        )
+        if self.state and settings.state is None:
+            return msgspec.structs.replace(settings, state=self.state)
+        return settings
 
 
 def _read(config: Message) -> TritonConfig:
@@ -107,13 +107,13 @@ def _read(config: Message) -> TritonConfig:
 
 
 def _keys(config: Message) -> set[str]:
-    """Those that are set. A configuration that Triton has printed also has all the others, with empty values."""
+    """Gives the keys that are set. A configuration that Triton has printed also has the others, with empty values."""
 
     def set_in(message: Message) -> list[str]:
         return [key for key, values in message.items() if any(value and value not in _FALSE for value in values)]
 
-    keys = set(set_in(config)) - _LOOKED_INTO
-    for outer in _LOOKED_INTO:
+    keys = set(set_in(config)) - _NESTED
+    for outer in _NESTED:
         for message in _messages(config, outer):
             keys.update(f"{outer}.{key}" for key in set_in(message))
     return keys
@@ -190,7 +190,7 @@ def _versions(policy: Message) -> object:
     if "all" in policy:
         return "all"
     for specific in _messages(policy, "specific"):
-        return [_whole(number, "versions") for number in specific.get("versions", ())]
+        return [_whole_number(number, "versions") for number in specific.get("versions", ())]
     if unknown := policy.keys() - {"latest"}:
         raise ValueError(f"version_policy: expected latest, all or specific, got {min(unknown)!r:.40}")
     counts = [_number(latest, "num_versions") for latest in _messages(policy, "latest")]
@@ -238,7 +238,7 @@ def _shape(message: Message, name: str) -> Shape:
     sizes = message.get(name, [])
     if len(sizes) > MAX_RANK:
         raise ValueError(f"{name} has more than {MAX_RANK} axes")
-    return tuple(None if size == "-1" else _whole(size, name) for size in sizes)
+    return tuple(None if size == "-1" else _whole_number(size, name) for size in sizes)
 
 
 def _sizes_between_free(shape: Shape) -> list[int]:
@@ -270,7 +270,7 @@ def _message(value: object, name: str) -> Message:
 
 
 def _text(message: Message, name: str) -> str:
-    """Empty if it is not there."""
+    """Gives the field's last value, or an empty string if the field is not there."""
     *_, text = message.get(name) or [""]
     if not isinstance(text, str):
         raise ValueError(f"{name}: expected one value, got fields in braces")
@@ -278,11 +278,11 @@ def _text(message: Message, name: str) -> str:
 
 
 def _number(message: Message, name: str) -> int:
-    """0 if it is not there."""
-    return _whole(_text(message, name) or "0", name)
+    """Gives 0 if the field is not there."""
+    return _whole_number(_text(message, name) or "0", name)
 
 
-def _whole(text: object, name: str) -> int:
+def _whole_number(text: object, name: str) -> int:
     if not (isinstance(text, str) and re.fullmatch("[0-9]{1,18}", text)):
         raise ValueError(f"{name}: expected a whole number, got {text!r:.40}")
     return int(text)
@@ -298,7 +298,8 @@ def _from_json(value: object) -> Message | str:
             inner = [{"key": key, "value": parameter} for key, parameter in inner.items()]
         if inner is not None:
             snake_case = re.sub("([A-Z])", r"_\1", _valid_unicode(name)).lower()
-            message[snake_case] = [_from_json(each) for each in (inner if isinstance(inner, list) else [inner])]
+            values = inner if isinstance(inner, list) else [inner]
+            message[snake_case] = [_from_json(each) for each in values]
     return message
 
 

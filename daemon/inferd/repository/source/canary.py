@@ -30,7 +30,7 @@ class Canary:
     """
 
     def __init__(self, path: Path) -> None:
-        """Raises `OSError` for a file that cannot have one."""
+        """Raises `OSError` if the file cannot be watched in this way."""
         with open_regular(path) as file:
             status = os.fstat(file.fileno())
             # On other file systems, a file in use keeps its folder from being removed.
@@ -57,6 +57,7 @@ class Canary:
 
 
 def _copy(source: memoryview, target: memoryview) -> None:
+    """Copies through a pipe, so that the kernel touches the memory, and a missing page is an error and no SIGBUS."""
     reader, writer = os.pipe()
     try:
         os.write(writer, source)

@@ -18,7 +18,7 @@ _MAX_LINKS = 8
 
 @dataclass(frozen=True)
 class Found:
-    """One version of a model."""
+    """One version of a model, as a scan has found it on disk."""
 
     path: Path
     #: The folder that stands for the version. For a bare file, it is the model directory.
@@ -29,16 +29,19 @@ class Found:
 
 @dataclass
 class Scan:
+    """What one look at the model directory has found. It is filled in during the scan, and only read afterwards."""
+
+    #: The versions of each model, by name and number.
     models: dict[str, dict[int, Found]] = field(default_factory=dict)
-    #: By model name: the model files that will not be served, and the folders that cannot be read.
+    #: For each model's name, messages about files that will not be served and folders that cannot be read.
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     #: The names of the models with a folder that cannot be read.
     unreadable: set[str] = field(default_factory=set)
-    #: Those in which a change matters.
+    #: The folders to watch, since a change in them matters.
     folders: list[Path] = field(default_factory=list)
-    #: Those below the model directory.
+    #: The folders below the model directory that were listed.
     version_folders: set[Path] = field(default_factory=set)
-    #: By name and version: the version folders that have files, and no model among them yet.
+    #: The name and number of each version whose folder has files, and no model among them yet.
     unfinished: set[tuple[str, int]] = field(default_factory=set)
     #: Every model file that has been seen, served or not.
     files: set[Path] = field(default_factory=set)
@@ -63,6 +66,8 @@ def scan_directory(root: Path, model_filename: Callable[[str], str | None]) -> S
 
 
 class _Scanner:
+    """Makes one `Scan`. Files first claim a name and a version, so that two claims to one show as a conflict."""
+
     def __init__(self, root: Path, model_filename: Callable[[str], str | None]) -> None:
         self._root = root
         self._model_filename = model_filename
@@ -104,11 +109,12 @@ class _Scanner:
             else:
                 self._skip(name, files, "its folder's name is not a version number, such as 1")
                 is_claimed = bool(files)
-            for inner in deeper if not is_claimed else ():
-                self._skip(name, self._try_list(name, inner)[0], "it lies too deep")
+            if not is_claimed:
+                for inner in deeper:
+                    self._skip(name, self._try_list(name, inner)[0], "it lies too deep")
 
     def _version_folder(self, name: str, version: int, folder: Path, files: list[Path], named: str | None) -> bool:
-        """Of several files, the one that is named is meant, or else the one called `model`. False if it has none."""
+        """Claims the version for the named file, or else the one called `model`. Returns False if there is no model."""
         path = folder / (named or ONNX_MODEL)
         is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises without permission)
         if is_folder:
@@ -120,7 +126,9 @@ class _Scanner:
             self._scan.folders.append(path.parent)
             chosen = [Found(path, folder, missing)]
         else:
-            called_model = [file for file in files if file.stem.lower() == "model"] + [path] * is_there
+            called_model = [file for file in files if file.stem.lower() == "model"]
+            if is_there:
+                called_model.append(path)
             chosen = [Found(file, folder) for file in called_model or files]
         if self._claim(name, version, chosen):
             others = [file for file in files if all(file != found.path for found in chosen)]
@@ -147,14 +155,14 @@ class _Scanner:
         try:
             return self._list(folder)
         except FileNotFoundError:
-            pass  # removed since its parent was listed
+            pass  # It has been removed since its parent was listed.
         except OSError as error:
             self._scan.unreadable.add(name)
             self._scan.skip(name, f"cannot read {self._show(folder)}: {error.strerror}")
         return [], []
 
     def _list(self, folder: Path) -> tuple[list[Path], list[Path]]:
-        """Its model files and its folders."""
+        """Returns the model files in a folder, and its subfolders."""
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
         folders = [entry for entry in entries if os.path.isdir(entry)]  # noqa: PTH112 (Path's raises without permission)
         self._scan.folders.append(folder)
@@ -171,14 +179,15 @@ class _Scanner:
 
 
 def _folders_behind(link: Path) -> list[Path]:
-    """Those that hold the links on the way from it to its target, and the target."""
+    """Gives the folders that hold the link's target, and each link on the way there."""
     folders = [real_path(link).parent]
     with suppress(OSError):
         for _ in range(_MAX_LINKS):
-            if not (step := next(filter(os.path.islink, [*reversed(link.parents), link]), None)):
+            first_link = next(filter(os.path.islink, [*reversed(link.parents), link]), None)
+            if not first_link:
                 break
-            folders.append(step.parent)
-            link = step.parent / step.readlink() / link.relative_to(step)
+            folders.append(first_link.parent)
+            link = first_link.parent / first_link.readlink() / link.relative_to(first_link)
     return folders
 
 

@@ -24,9 +24,9 @@ class Provenance:
     was_truncated: bool = False
     #: A truncation would have been noticed. That is not so for one while the daemon was stopped.
     was_watched: bool = False
-    #: Where on the disk it ends.
+    #: The disk offset at which the file ends.
     end_on_disk: int | None = None
-    #: When it was made.
+    #: When the file was made.
     born_ns: int | None = None
     #: The last that inotify saw of it was a change of its times, its mode or its owner.
     had_attributes_set: bool = False
@@ -48,11 +48,12 @@ class _Watched:
     was_truncated: bool
     was_watched: bool
     canary: Canary | None
+    #: Whether the file has been removed or replaced since then.
     has_left: bool = False
 
 
 class ProvenanceTracker:
-    """Collects the evidence while it lasts. Its methods read the disk, and are for one thread at a time."""
+    """Collects each file's provenance while the evidence lasts. It reads the disk, and is for one thread at a time."""
 
     def __init__(self) -> None:
         self._touched: dict[Path, Status] = {}
@@ -67,7 +68,7 @@ class ProvenanceTracker:
                     self._touched[path] = Status.of(times)
 
     def trace(self, files: Mapping[Path, Status], activities: Mapping[Path, Activity]) -> dict[Path, Provenance]:
-        """For files that nobody is writing. From now on, a truncation of each is noticed."""
+        """Gives the provenance of files that nobody is writing. From now on, a truncation of each is noticed."""
         by_place = {real_path(path.parent) / path.name: activity for path, activity in activities.items()}
         traced = {}
         for path, status in files.items():
@@ -77,9 +78,8 @@ class ProvenanceTracker:
             activity = by_place.get(places[1], Activity())
             looks_touched = self._touched.get(path) == status and activity.attributes_set_at >= activity.written_at
             had_attributes_set = activity.attributes_set_at > activity.written_at
-            is_older_than_its_writes = status.modified_ns < min(
-                status.changed_ns, (activity.began_at - _EVENT_LATENCY) * 1e9
-            )
+            first_write_ns = (activity.began_at - _EVENT_LATENCY) * 1e9
+            is_older_than_its_writes = status.modified_ns < min(status.changed_ns, first_write_ns)
             watched = self._watch(path, status)
             traced[path] = Provenance(
                 was_truncated=watched.was_truncated,
@@ -95,11 +95,14 @@ class ProvenanceTracker:
         return traced
 
     def keep_only(self, paths: set[Path]) -> None:
-        """Also lets go of files that have been removed or replaced, so that their disk space is freed."""
+        """Forgets all other paths, and unmaps files that have been removed or replaced, to free their disk space."""
         self._touched = {path: status for path, status in self._touched.items() if path in paths}
         self._watched = {path: each for path, each in self._watched.items() if path in paths}
         for path, watched in self._watched.items():
-            if watched.canary and not ((now := stamp(path)) and now.inode == watched.canary.inode):
+            if not watched.canary:
+                continue
+            status = stamp(path)
+            if not status or status.inode != watched.canary.inode:
                 self._watched[path] = replace(watched, canary=None, has_left=True)
 
     def _watch(self, path: Path, status: Status) -> _Watched:
@@ -113,6 +116,7 @@ class ProvenanceTracker:
             watched = replace(earlier, canary=canary, has_left=False)
         else:
             has_left = bool(earlier and earlier.has_left)
-            watched = _Watched(status, was_truncated or has_left, bool(earlier and earlier.canary), canary)
+            was_watched = bool(earlier and earlier.canary)
+            watched = _Watched(status, was_truncated or has_left, was_watched, canary)
         self._watched[path] = watched
         return watched

@@ -16,13 +16,13 @@ Key = tuple[str, int]
 
 
 class FileRecord(msgspec.Struct, frozen=True):
-    """A graph, or a file of its weights."""
+    """What a snapshot knows of a model's graph file, or of a file of its weights."""
 
     digest: str
     status: Status
     #: A digest of the file from its last weights on, if it has any.
     tail: str | None = None
-    #: By name: the checksum files that vouch for it.
+    #: The status of each checksum file that vouches for it, by name.
     checksums: dict[str, Status] = {}
     #: Where on the disk it ends, if the file system tells.
     end_on_disk: int | None = None
@@ -30,7 +30,7 @@ class FileRecord(msgspec.Struct, frozen=True):
     born_ns: int | None = None
     #: When inotify last saw it written or put in place, in seconds since the epoch. 0 is never.
     written_at: float = 0
-    #: If it has been delivered again with the same bytes, and the version's other files have not: when that was.
+    #: When it was delivered again with the same bytes, ahead of the version's other files. 0 means that it was not.
     came_ahead_ns: int = 0
 
     @property
@@ -46,10 +46,10 @@ class Snapshot(msgspec.Struct, frozen=True):
     #: The inode of the folder that has the model's file.
     folder: int
     sources: Sources
-    #: By name, for the graph and its weights.
+    #: The records of the graph's file and of its weights, by file name.
     files: dict[str, FileRecord]
     side_files: SideFiles = SideFiles()
-    #: By name, for the side files that shape its answers.
+    #: The status of each side file that shapes its answers, by file name.
     side_statuses: dict[str, Status] = {}
     fits_labels: bool = True
 
@@ -59,13 +59,18 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class _Entry(msgspec.Struct, frozen=True):
+    """One version in the saved file."""
+
     key: Key
     snapshot: Snapshot
     was_serving: bool
 
 
 class Snapshots:
-    """Only the loader changes it. Plans are named by content, so a record from another build finds none."""
+    """The last served snapshot of each version. Only the code that loads models changes it.
+
+    Plans are named by content, so a snapshot from another build finds none.
+    """
 
     def __init__(self, cache: Path, root: Path) -> None:
         self._path = cache / f"{digest_of(bytes(root))}.served"
@@ -103,7 +108,7 @@ class Snapshots:
         }
 
     def changed_record(self, serving: Collection[Key]) -> list[_Entry] | None:
-        """None if there is nothing to write."""
+        """Gives the entries to pass to `save`, or None if they are the ones that were saved last."""
         record = [
             _Entry(key, self._snapshots[key], key in serving or key in self._restorable)
             for key in sorted(self._snapshots)
@@ -111,7 +116,7 @@ class Snapshots:
         return None if record == self._saved else record
 
     def save(self, record: list[_Entry]) -> None:
-        """Blocks. A cache that cannot be written has been reported by the compiler."""
+        """Blocks while it writes the entries. It ignores errors, since the compiler reports an unwritable cache."""
         self._saved = record
         with suppress(OSError):
             write_atomically(self._path, lambda file: file.write(msgspec.msgpack.encode(record))).close()

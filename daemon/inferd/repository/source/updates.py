@@ -11,22 +11,22 @@ from inferd.repository.source.snapshots import FileRecord, Snapshot
 #: A model and its side files wait so long for each other. After that, the change of one alone is taken to be meant.
 SECONDS_FOR_SIDE_FILES = 3
 #: A file that came again with the same bytes counts as part of an update that ends within this time.
-_LONGEST_UPDATE_NS = 3600 * 10**9
+_MAX_UPDATE_NS = 3600 * 10**9
 
 
 @dataclass(frozen=True)
 class Update:
-    """The step from the snapshot that a version was last served from to its files as they are now."""
+    """The change from the snapshot that a version was last served from to its files as they are now."""
 
     old: Snapshot
     new: Snapshot
-    #: By name, for each of the new files.
+    #: The provenance of each of the new files, by name.
     provenance: Mapping[str, Provenance]
     #: The files that were last held back, if any have been since `old`. A copy may have gone over those.
     held: Snapshot | None = None
 
     def why_incomplete(self) -> str | None:
-        """None if the graph and its weights are whole, or if their owner has touched them to say so."""
+        """Returns None if the graph and its weights are whole, or if their owner has touched them to say so."""
         old = self.old
         new = self.new
         changed = self._changed()
@@ -97,7 +97,7 @@ class Update:
 
     def _came_with(self, name: str, moment_ns: int) -> bool:
         old = self.old.files.get(name)
-        return self._was_delivered(name) or bool(old and moment_ns - old.came_ahead_ns < _LONGEST_UPDATE_NS)
+        return self._was_delivered(name) or bool(old and moment_ns - old.came_ahead_ns < _MAX_UPDATE_NS)
 
     def _was_delivered(self, name: str) -> bool:
         """Whether it has been copied, touched or vouched for since the old snapshot. `chmod` does not count."""
@@ -138,5 +138,5 @@ def _delivered_ns(file: FileRecord) -> int:
     return max(status.changed_ns for status in (file.status, *file.checksums.values()))
 
 
-def _listed(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def _listed(names: list[str], max_shown: int = 3) -> str:
+    return ", ".join(names[:max_shown]) + (f" and {len(names) - max_shown} more" if len(names) > max_shown else "")

@@ -41,7 +41,10 @@ _Entry = tuple[Watch | None, Path | None]
 
 
 class Watcher:
-    """Where inotify is not to be had, it says so once and stays silent; the periodic rescan then finds the changes."""
+    """Watches folders with inotify, and calls `on_change` after a change. It belongs to the event loop's thread.
+
+    Where inotify is not to be had, it says so once and stays silent. The periodic rescan then finds the changes.
+    """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
@@ -67,7 +70,7 @@ class Watcher:
                 if error.errno == errno.ENOSPC:
                     self._warn(error)
         for watch in self._watches.keys() - watches:
-            with suppress(OSError):  # the kernel drops the watch of a deleted folder itself
+            with suppress(OSError):  # The kernel drops the watch of a deleted folder itself.
                 self._inotify.rm_watch(watch)
         if watches.keys() - self._watches:
             self._on_change()
@@ -80,7 +83,7 @@ class Watcher:
         return [self._watches[watch] / name for watch, name in self._unclosed if watch in self._watches and name]
 
     def activities(self) -> dict[Path, Activity]:
-        """For the files that something has happened to while their folder was watched."""
+        """Gives the activity of each file that something has happened to while its folder was watched."""
         entries = self._activities.items()
         return {self._watches[watch] / name: each for (watch, name), each in entries if watch in self._watches and name}
 
@@ -99,12 +102,12 @@ class Watcher:
 
     def _note(self, event: Event) -> None:
         self._note_activity((event.watch, event.name), event.mask)
-        if Mask.MODIFY in event.mask:  # a copy is worth a look when it ends, and not at each write
+        if Mask.MODIFY in event.mask:  # A copy is worth a scan when it ends, and not at each write.
             self._unclosed.add((event.watch, event.name))
             return
         if event.mask & _ENDS_OF_WRITING:
             self._unclosed.discard((event.watch, event.name))
-        elif Mask.Q_OVERFLOW in event.mask:  # a close may be among those that were lost
+        elif Mask.Q_OVERFLOW in event.mask:  # A close may be among the events that were lost.
             self._unclosed.clear()
             self._activities.clear()
         self._on_change()

@@ -16,14 +16,18 @@ _SIDE_FILE = re.compile(r"\.(txt|pbtxt|yaml|sha256|md|json|log|sw[a-p])\b")
 
 
 class Writers:
-    """Reads the disk. A lease gives the certain answer, but only for our own files; inotify gives one for the rest."""
+    """The files that are being written, as a container of paths. Making it and asking it both read the disk.
+
+    A lease gives the certain answer, but only for our own user's files. inotify gives one for the rest.
+    """
 
     def __init__(self, unclosed: Iterable[Path]) -> None:
         """Takes the files that inotify saw modified, and has not seen closed."""
         self._written: set[Path] = set()
         for path in unclosed:
             # Setting the time counts as a modification too, and no close follows it.
-            if (status := stamp(path)) and status.modified_ns == status.changed_ns and _has_writer(path) is not False:
+            status = stamp(path)
+            if status and status.modified_ns == status.changed_ns and _has_writer(path) is not False:
                 self._written.add(real_path(path))
                 if match := _TEMPORARY_NAME.fullmatch(path.name):
                     self._written.add(real_path(path.with_name(match[1])))
@@ -36,7 +40,8 @@ class Writers:
 
         Its side files do not count, nor do the files that an editor keeps open beside them.
         """
-        root, home = real_path(root), real_path(root / name)
+        home = real_path(root / name)
+        root = real_path(root)
         return any(
             path.is_relative_to(home) or (path.parent == root and path.name.lstrip(".").startswith(f"{name}."))
             for path in self._written
@@ -45,7 +50,7 @@ class Writers:
 
 
 def _has_writer(path: Path) -> bool | None:
-    """None if the kernel will not say."""
+    """Returns None if the kernel will not say."""
     try:
         if not path.is_file():
             return None
@@ -53,7 +58,7 @@ def _has_writer(path: Path) -> bool | None:
     except OSError:
         return None
     try:
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # a writer that comes now would otherwise kill us
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # A writer that comes now would otherwise kill us.
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:

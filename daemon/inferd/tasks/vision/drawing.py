@@ -11,7 +11,7 @@ _GOLDEN_ANGLE = 137
 
 
 def draw(picture: Image.Image, predictions: Sequence[Prediction]) -> None:
-    """Labels that have no box are listed in the corner."""
+    """Draws the boxes and their labels. Labels that have no box are listed in the corner."""
     line = max(2, round(max(picture.size) / 300))
     pen = ImageDraw.Draw(picture)
     font = ImageFont.load_default(6 * line)
@@ -20,7 +20,9 @@ def draw(picture: Image.Image, predictions: Sequence[Prediction]) -> None:
         left = 0
         top = rank * 8 * line
         if each.x_min is not None and each.y_min is not None and each.x_max and each.y_max:
-            pen.rectangle((left := each.x_min, top := each.y_min, each.x_max, each.y_max), outline=colour, width=line)
+            left = each.x_min
+            top = each.y_min
+            pen.rectangle((left, top, each.x_max, each.y_max), outline=colour, width=line)
         text = f"{each.label or each.index} {each.confidence:.2f}"
         pen.rectangle((left, top, left + pen.textlength(text, font) + 2 * line, top + 8 * line), colour)
         pen.text((left + line, top), text, "black", font)

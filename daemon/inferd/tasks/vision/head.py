@@ -11,9 +11,9 @@ from inferd.graph.shapes import Shape, format_shape
 from inferd.labels import Labels, OutputLabels
 from inferd.tasks.vision.decoders import DECODERS
 from inferd.tasks.vision.decoders.anchor_table import AnchorTable
-from inferd.tasks.vision.decoders.base import Decoder, Layout, MisfitError
+from inferd.tasks.vision.decoders.base import Decoder, Layout, MismatchError
 from inferd.tasks.vision.decoders.classes import BOX_LENGTHS, vector_length
-from inferd.tasks.vision.keys import image_key, not_known
+from inferd.tasks.vision.keys import image_key, missing_setting
 from inferd.tasks.vision.ssd_labels import fitted_to_ssd
 
 #: TensorFlow's object detection exports have these outputs, and count their classes from 1.
@@ -26,7 +26,7 @@ _EXPORTED_PROTOTYPES = ("output1", 32)
 
 @dataclass(frozen=True)
 class Head:
-    """A decoder, with the outputs that it reads and what is known of them."""
+    """A model's output head: a decoder, with the outputs that it reads and what is known of them."""
 
     model: str
     decoder: Decoder
@@ -36,16 +36,16 @@ class Head:
     layout: Layout
     labels: Labels | None
     #: Nothing but the output's shape says that this is a classifier.
-    rests_on_shape: bool = False
+    is_guessed_from_shape: bool = False
 
     def count_classes(self, shapes: Sequence[Shape] | None = None) -> int | None:
         """Checks the declared shapes, or else those of one run. Raises `SetupError` if they do not fit the decoder."""
         shapes = shapes or [port.shape for port in self.ports]
         try:
             return self.decoder.count_classes(shapes, self.layout)
-        except MisfitError as error:
+        except MismatchError as error:
             shown = ", ".join(map(format_shape, shapes))
-            raise self.misread(f"it gives {shown}, and that decoder reads {error}") from None
+            raise self.mismatch_error(f"it gives {shown}, and that decoder reads {error}") from None
 
     def names(self, classes: int | None) -> tuple[str, ...]:
         """Gives the labels by the numbers that the model reports. Raises `SetupError` if they do not fit."""
@@ -64,13 +64,13 @@ class Head:
     def key(self, key: str) -> str:
         return image_key(self.model, key)
 
-    def misread(self, why: str) -> SetupError:
+    def mismatch_error(self, why: str) -> SetupError:
         return SetupError(f"model '{self.model}' does not fit {self.key('decoder')} = \"{self.decoder.name}\": {why}")
 
 
 def make_head(model: str, signature: Signature, settings: ImageSettings, labels: OutputLabels) -> Head:
     """Raises `SetupError`, which names the key that is missing. The labels are not checked yet."""
-    told = signature.vision
+    metadata = signature.vision
     if not (name := decoder_name(signature, settings, labels)):
         raise _no_decoder(model, signature)
     decoder = DECODERS[name]
@@ -82,10 +82,14 @@ def make_head(model: str, signature: Signature, settings: ImageSettings, labels:
     names = given or _labels_in_file(model, labelled)
 
     layout = _layout(decoder, signature, settings, positions, names)
-    rests_on_shape = not (settings.decoder or told.decoder or names)
-    head = Head(model, decoder, ports, positions, layout, names, rests_on_shape)
-    if positions == told.outputs and told.decoder not in (None, name) and _fits_its_metadata(signature, settings):
-        raise head.misread(f'its metadata and its shapes are those of "{told.decoder}"')
+    is_guessed_from_shape = not (settings.decoder or metadata.decoder or names)
+    head = Head(model, decoder, ports, positions, layout, names, is_guessed_from_shape)
+    if (
+        positions == metadata.outputs
+        and metadata.decoder not in (None, name)
+        and _fits_its_metadata(signature, settings)
+    ):
+        raise head.mismatch_error(f'its metadata and its shapes are those of "{metadata.decoder}"')
     try:
         head.count_classes()
     except SetupError:
@@ -127,16 +131,16 @@ def holds_class_scores(port: Port, signature: Signature, labels: Labels | None) 
 def _layout(
     decoder: Decoder, signature: Signature, settings: ImageSettings, positions: tuple[int, ...], labels: Labels | None
 ) -> Layout:
-    told = signature.vision
+    metadata = signature.vision
     ports = [signature.outputs[position] for position in positions]
-    is_described = positions == told.outputs
+    matches_metadata = positions == metadata.outputs
     layout = Layout(
-        classes=told.classes if is_described else None,
+        classes=metadata.classes if matches_metadata else None,
         label_count=labels.count if labels else None,
-        picture_size=settings.size or picture_size(signature.inputs[0].shape) or told.size,
+        picture_size=settings.size or picture_size(signature.inputs[0].shape) or metadata.size,
     )
     if decoder.name == "ssd":
-        counts_from_1 = not is_described and _plain_name(ports[decoder.labelled_output]) == "detection_classes"
+        counts_from_1 = not matches_metadata and _plain_name(ports[decoder.labelled_output]) == "detection_classes"
         all_scores = [port for port in signature.outputs if _plain_name(port) in _TENSORFLOW_SCORES]
         return replace(
             layout,
@@ -147,36 +151,36 @@ def _layout(
 
     if settings.keypoints:
         layout = replace(layout, extra_values=math.prod(settings.keypoints))
-    elif is_described:
-        layout = replace(layout, extra_values=told.extra_values)
+    elif matches_metadata:
+        layout = replace(layout, extra_values=metadata.extra_values)
     elif prototypes := mask_coefficients(signature):
         are_exported = any((port.name, prototypes) == _EXPORTED_PROTOTYPES for port in signature.outputs)
         layout = replace(layout, prototypes=prototypes, extra_values=prototypes if are_exported else 0)
-    return decoder.settled([port.shape for port in ports], layout)
+    return decoder.with_declared_shapes([port.shape for port in ports], layout)
 
 
 def _fits_its_metadata(signature: Signature, settings: ImageSettings) -> bool:
     """Tells whether fixed shapes bear out the decoder that the file gives."""
-    told = signature.vision
-    assert told.decoder
-    decoder = DECODERS[told.decoder]
-    shapes = [signature.outputs[position].shape for position in told.outputs]
+    metadata = signature.vision
+    assert metadata.decoder
+    decoder = DECODERS[metadata.decoder]
+    shapes = [signature.outputs[position].shape for position in metadata.outputs]
     try:
-        decoder.count_classes(shapes, _layout(decoder, signature, settings, told.outputs, None))
-    except MisfitError:
+        decoder.count_classes(shapes, _layout(decoder, signature, settings, metadata.outputs, None))
+    except MismatchError:
         return False
     return not any(None in shape[1:] for shape in shapes)
 
 
 def _positions(model: str, decoder: Decoder, signature: Signature, settings: ImageSettings) -> tuple[int, ...]:
-    told = signature.vision
+    metadata = signature.vision
     wanted = settings.output
     names = [port.name for port in signature.outputs]
     if wanted:
         chosen = [wanted] if isinstance(wanted, str) else wanted
         positions = tuple(map(names.index, chosen)) if set(chosen) <= set(names) else ()
-    elif len(told.outputs) == len(decoder.roles):
-        positions = told.outputs
+    elif len(metadata.outputs) == len(decoder.roles):
+        positions = metadata.outputs
     elif decoder.name == "ssd":
         positions = _tensorflow_outputs(signature)
     elif decoder.name.startswith("yolo") and sorted(len(port.shape) for port in signature.outputs) == [3, 4]:
@@ -186,17 +190,17 @@ def _positions(model: str, decoder: Decoder, signature: Signature, settings: Ima
 
     if len(positions) != len(decoder.roles):
         form = "one" if len(decoder.roles) == 1 else f"a list of [{', '.join(decoder.roles)}], out"
-        raise not_known(model, "which output to read", "output", f"{form} of {names}")
+        raise missing_setting(model, "which output to read", "output", f"{form} of {names}")
     return positions
 
 
 def _no_decoder(model: str, signature: Signature) -> SetupError:
-    told = signature.vision
-    if told.outputs:  # The family is known, so no decoder is worth offering.
-        return SetupError(f"model '{model}' gives only tensors, on the route /v2/models/NAME/infer: {told.problem}")
+    metadata = signature.vision
+    if metadata.outputs:  # The family is known, so no decoder is worth offering.
+        return SetupError(f"model '{model}' gives only tensors, on the route /v2/models/NAME/infer: {metadata.problem}")
     *others, last = (f'"{name}"' for name in DECODERS)
-    problem = f" ({told.problem})" if told.problem else ""
-    return not_known(model, f"what its outputs mean{problem}", "decoder", f"{', '.join(others)} or {last}")
+    problem = f" ({metadata.problem})" if metadata.problem else ""
+    return missing_setting(model, f"what its outputs mean{problem}", "decoder", f"{', '.join(others)} or {last}")
 
 
 def _tensorflow_outputs(signature: Signature) -> tuple[int, ...]:

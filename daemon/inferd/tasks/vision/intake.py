@@ -7,7 +7,7 @@ from inferd.config.schema import ImageSettings
 from inferd.errors import SetupError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Resize, Signature
-from inferd.tasks.vision.keys import image_key, not_known
+from inferd.tasks.vision.keys import image_key, missing_setting
 
 _NORMALIZATION = (
     "one number, or one for each channel. It gets (pixel - mean) / std, of pixels from 0 to 255, "
@@ -17,7 +17,7 @@ _NORMALIZATION = (
 
 @dataclass(frozen=True)
 class Intake:
-    """All that is needed to turn a picture into the model's input."""
+    """A model's preprocessing: all that is needed to turn a picture into its input."""
 
     port: Port
     width: int
@@ -40,13 +40,15 @@ def make_intake(model: str, signature: Signature, settings: ImageSettings, usual
     (port,) = signature.inputs
     layouts = [name for name, axis in (("nchw", 1), ("nhwc", 3)) if port.shape[axis] in (1, 3)]
     if not settings.layout and len(layouts) != 1:
-        raise not_known(model, f"which axis of {port.published_shape} has the colours", "layout", '"nchw" or "nhwc"')
+        raise missing_setting(
+            model, f"which axis of {port.published_shape} has the colours", "layout", '"nchw" or "nhwc"'
+        )
     is_planar = (settings.layout or layouts[0]) == "nchw"
     channels, height, width = port.shape[1:] if is_planar else (port.shape[3], *port.shape[1:3])
 
     size = settings.size or ((width, height) if width and height else signature.vision.size)
     if not size:
-        raise not_known(model, "the size of its pictures", "size", "[width, height]")
+        raise missing_setting(model, "the size of its pictures", "size", "[width, height]")
     if channels not in (1, 3, None) or width not in (size[0], None) or height not in (size[1], None):
         raise SetupError(f"{image_key(model, 'layout')} and size do not fit the input's shape, {port.published_shape}")
 
@@ -65,15 +67,19 @@ def _normalization(
         if port.dtype is ElementType.UINT8:
             return (1,) * channels, (0,) * channels
         if not port.mean and not port.std:
-            raise not_known(model, "how its pixels are normalised", "mean and std", _NORMALIZATION)
+            raise missing_setting(model, "how its pixels are normalised", "mean and std", _NORMALIZATION)
 
     def for_each_channel(key: str, given: float | tuple[float, ...] | None) -> tuple[float, ...]:
-        numbers: tuple[float, ...] = (
-            getattr(port, key) if given is None else given if isinstance(given, tuple) else (given,)
-        )
+        numbers: tuple[float, ...]
+        if given is None:
+            numbers = getattr(port, key)
+        elif isinstance(given, tuple):
+            numbers = given
+        else:
+            numbers = (given,)
         is_usable = all(map(math.isfinite, numbers)) and not (key == "std" and 0 in numbers)
         if len(numbers) not in (1, channels) or not is_usable:
-            raise not_known(model, "how its pixels are normalised", key, _NORMALIZATION)
+            raise missing_setting(model, "how its pixels are normalised", key, _NORMALIZATION)
         return numbers * (channels // len(numbers))
 
     means = for_each_channel("mean", settings.mean)

@@ -77,7 +77,8 @@ def _structure(content: bytes) -> _Structure:
     """Follows the segments' lengths, so that neither a thumbnail nor what follows the picture is looked at."""
     is_huffman_coded = False
     headers: list[bytes] = []
-    segments_among_scans = data_end = 0
+    segments_among_scans = 0
+    data_end = 0
     found = _MARKER.search(content, len(_START_OF_IMAGE))
     while found and not (headers and found[0] in (_START_OF_IMAGE, _END_OF_IMAGE)):
         marker = found[0]

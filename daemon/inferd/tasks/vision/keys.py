@@ -11,5 +11,6 @@ def image_key(model: str, key: str) -> str:
     return f"models.{table}.image.{key}"
 
 
-def not_known(model: str, what: str, key: str, form: str) -> SetupError:
+def missing_setting(model: str, what: str, key: str, form: str) -> SetupError:
+    """Makes the error for something that neither the file nor the config states. `form` says what the key takes."""
     return SetupError(f"model '{model}' does not say {what}: set {image_key(model, key)} to {form}")

@@ -17,7 +17,7 @@ def label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLa
     except SetupError as error:
         return str(error)
     if takes_pictures(signature) and finds_boxes(signature, settings):
-        return _detector_misfit(signature, settings, labels)
+        return _detector_mismatch(signature, settings, labels)
 
     for output, each in labels.items():
         if output is None:
@@ -25,12 +25,12 @@ def label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLa
             ports = [port for port in ports if port.name == settings.output] or ports
         else:
             ports = [port for port in signature.outputs if port.name == output]
-        if misfit := _classifier_misfit(each, ports, signature):
-            return misfit
+        if mismatch := _classifier_mismatch(each, ports, signature):
+            return mismatch
     return None
 
 
-def _detector_misfit(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
+def _detector_mismatch(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
     try:
         head = make_head("NAME", signature, settings, labels)
     except SetupError:
@@ -44,9 +44,9 @@ def _detector_misfit(signature: Signature, settings: ImageSettings, labels: Outp
     return None
 
 
-def _classifier_misfit(labels: Labels, ports: list[Port], signature: Signature) -> str | None:
+def _classifier_mismatch(labels: Labels, ports: list[Port], signature: Signature) -> str | None:
     """Labels that are meant for any of several outputs need to fit only one."""
-    misfit = None
+    mismatch = None
     for port in ports:
         if _is_class_index(port):
             continue
@@ -55,10 +55,10 @@ def _classifier_misfit(labels: Labels, ports: list[Port], signature: Signature) 
         try:
             labels.fitted(vector_length(port.shape))
         except SetupError as error:
-            misfit = misfit or str(error)
+            mismatch = mismatch or str(error)
         else:
             return None
-    return misfit
+    return mismatch
 
 
 def _is_class_index(port: Port) -> bool:

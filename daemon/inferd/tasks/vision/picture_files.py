@@ -39,7 +39,7 @@ _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, GIF or TIFF"
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _WHITE_IS_ZERO = 0
 #: These make a picture upright, by its EXIF orientation. From 5 on, width and height change places.
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -60,7 +60,7 @@ AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 
 
 def open_picture(content: bytes, max_pixels: int) -> tuple[Image.Image, Image.Transpose | None]:
-    """Gives the file's first picture, and the turn that makes it upright. Most formats are not decoded yet.
+    """Gives the file's first picture, and the transpose that makes it upright. Most formats are not decoded yet.
 
     Raises `BadRequestError`, or `HttpError` for too many pixels.
     """
@@ -74,7 +74,7 @@ def open_picture(content: bytes, max_pixels: int) -> tuple[Image.Image, Image.Tr
     elif isinstance(picture, PngImagePlugin.PngImageFile):
         _load(picture)  # Its EXIF may follow its pixels.
     try:
-        return picture, _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return picture, _TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # A viewer would show it as it is stored, too.
         return picture, None
 

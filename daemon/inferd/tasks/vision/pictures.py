@@ -10,35 +10,43 @@ from inferd.tasks.vision.boxes import Framing
 from inferd.tasks.vision.intake import Intake
 from inferd.tasks.vision.picture_files import decoded, open_picture
 
-_TURN = Image.Transpose
-#: What YOLO is trained with.
+_SIDEWAYS = (
+    Image.Transpose.TRANSPOSE,
+    Image.Transpose.ROTATE_270,
+    Image.Transpose.TRANSVERSE,
+    Image.Transpose.ROTATE_90,
+)
+#: YOLO is trained with this grey around its pictures.
 _LETTERBOX_GREY = 114
-#: Of one side of a stretched JPEG, where that spares decoding four times the pixels.
+#: One side of a stretched JPEG may be enlarged this much, where that spares decoding four times the pixels.
 _MAX_ENLARGEMENT = 9 / 8
 
 
 def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Framing]:
     """Raises `BadRequestError`, or `HttpError` for too many pixels."""
-    picture, turn = open_picture(content, max_pixels)
-    is_sideways = turn in (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
+    picture, transpose = open_picture(content, max_pixels)
+    is_sideways = transpose in _SIDEWAYS
     width, height = picture.size[::-1] if is_sideways else picture.size
-    left, top, right, bottom = place = _place(width, height, intake)
+    place = _place(width, height, intake)
+    left, top, right, bottom = place
     shown = min(round(right - left), intake.width), min(round(bottom - top), intake.height)
     needed = (math.ceil(right - left), math.ceil(bottom - top))
+    # A crop keeps only this share of each side.
+    kept = (intake.width / max(right - left, intake.width), intake.height / max(bottom - top, intake.height))
     stored_size = shown
     if is_sideways:
         needed = needed[::-1]
+        kept = kept[::-1]
         stored_size = shown[::-1]
+
     mode = "RGB" if intake.channels == 3 else "L"
-    drafted = picture.draft(mode, _least_decoded(picture.size, needed))  # a JPEG may shrink by 2, 4 or 8
+    drafted = picture.draft(mode, _min_decoded_size(picture.size, needed))  # A JPEG may shrink by 2, 4 or 8.
     _, _, across, down = drafted[1] if drafted else (0, 0, *picture.size)
-    kept = (intake.width / max(right - left, intake.width), intake.height / max(bottom - top, intake.height))
-    margins = [
-        size * (1 - share) / 2 for size, share in zip((across, down), kept[::-1] if is_sideways else kept, strict=True)
-    ]
-    box = (margins[0], margins[1], across - margins[0], down - margins[1])
+    margin_x = across * (1 - kept[0]) / 2
+    margin_y = down * (1 - kept[1]) / 2
+    box = (margin_x, margin_y, across - margin_x, down - margin_y)
     small = decoded(picture, mode).resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
-    small = small if turn is None else small.transpose(turn)
+    small = small if transpose is None else small.transpose(transpose)
     if shown != (intake.width, intake.height):
         canvas = Image.new(mode, (intake.width, intake.height), (_LETTERBOX_GREY,) * intake.channels)
         canvas.paste(small, (round(left), round(top)))
@@ -47,13 +55,13 @@ def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Fr
 
 
 def upright(content: bytes, max_pixels: int) -> Image.Image:
-    picture, turn = open_picture(content, max_pixels)
+    picture, transpose = open_picture(content, max_pixels)
     whole = decoded(picture, "RGB")
-    return whole if turn is None else whole.transpose(turn)
+    return whole if transpose is None else whole.transpose(transpose)
 
 
-def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[int, int]:
-    """As many pixels as are needed, in the stored proportions."""
+def _min_decoded_size(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[int, int]:
+    """Gives a size with as many pixels as are needed, in the stored proportions."""
     across = stored[0] / needed[0]
     down = stored[1] / needed[1]
     reduction = min(math.sqrt(across * down), min(across, down) * _MAX_ENLARGEMENT)
@@ -61,6 +69,7 @@ def _least_decoded(stored: tuple[int, int], needed: tuple[int, int]) -> tuple[in
 
 
 def _place(width: int, height: int, intake: Intake) -> tuple[float, float, float, float]:
+    """Gives the picture's left, top, right and bottom in the input's pixels."""
     scales = intake.width / width, intake.height / height
     if intake.resize == "crop":
         left = (intake.width - width * max(scales)) / 2
@@ -79,15 +88,15 @@ def _normalized(picture: Image.Image, intake: Intake) -> Array:
     size = (intake.height, intake.width)
     result = np.empty((1, intake.channels, *size) if intake.is_planar else (1, *size, intake.channels), dtype.numpy)
     planes = result[0] if intake.is_planar else np.moveaxis(result[0], 2, 0)
-    bands = picture.split()
-    for plane, band, gain, offset in zip(
-        planes, bands[::-1] if intake.is_bgr else bands, intake.gains, intake.offsets, strict=True
-    ):
+    bands = picture.split()[::-1] if intake.is_bgr else picture.split()
+    for plane, band, gain, offset in zip(planes, bands, intake.gains, intake.offsets, strict=True):
         table = np.arange(256) * gain + offset
-        table = (np.clip(table.round(), *dtype.limits) if dtype.is_integer else table).astype(dtype.numpy)
+        if dtype.is_integer:
+            table = np.clip(table.round(), *dtype.limits)
+        table = table.astype(dtype.numpy)
         if dtype.size == 1:
             plane[...] = np.asarray(band.point(table.view(np.uint8).tolist())).view(dtype.numpy)
-        elif dtype.numpy == np.float32:  # quicker than the table
+        elif dtype.numpy == np.float32:  # Arithmetic is quicker than the table here.
             np.multiply(np.asarray(band), np.float32(gain), out=plane)
             if offset:
                 plane += np.float32(offset)

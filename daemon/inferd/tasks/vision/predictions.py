@@ -13,7 +13,7 @@ from inferd.labels import PLACEHOLDERS
 from inferd.tasks.vision.boxes import Framing, non_max_suppression
 from inferd.tasks.vision.decoders.base import Boxes, Detector
 from inferd.tasks.vision.decoders.classes import is_one_box
-from inferd.tasks.vision.keys import not_known
+from inferd.tasks.vision.keys import missing_setting
 from inferd.tasks.vision.recipe import Recipe
 from inferd.tasks.vision.scores import box_confidences, class_confidences
 
@@ -26,7 +26,7 @@ _MAX_CANDIDATES = 30_000
 _CLASS_ROUNDING = 0.05
 _MAX_CLASS = 2**24
 #: No relative box begins past this, and no box in pixels ends before it.
-_UNITS_DIVIDE = 2
+_MAX_RELATIVE_COORDINATE = 2
 
 
 class Prediction(msgspec.Struct, omit_defaults=True):
@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
 
     top: int | None = None
     min_confidence: float | None = None
-    #: If given, only classes that have one of these names count, in lower case. An empty one stands for any name.
+    #: If given, only classes with one of these lower-case names count. An empty collection allows any named class.
     labels: Collection[str] | None = None
 
 
@@ -77,14 +77,14 @@ def report(model: str, version: int, found: list[Prediction], framing: Framing) 
 
 def _best_classes(recipe: Recipe, scores: Array, top: int, threshold: float) -> list[Prediction]:
     if not scores.size:
-        raise recipe.head.misread("it gave no score")
-    if recipe.head.rests_on_shape and is_one_box(scores.ravel()):
+        raise recipe.head.mismatch_error("it gave no score")
+    if recipe.head.is_guessed_from_shape and is_one_box(scores.ravel()):
         doubt = "whether its output is a box, as it seems, or scores"
-        raise not_known(recipe.head.model, doubt, "decoder", '"classes" if it is a classifier')
+        raise missing_setting(recipe.head.model, doubt, "decoder", '"classes" if it is a classifier')
     confidences = class_confidences(recipe.head, scores.ravel(), recipe.softmax)
     best = np.argsort(-confidences, kind="stable")[:top].tolist()
     return [
-        Prediction(_label(recipe, index), index, _shown(confidences[index]))
+        Prediction(_label(recipe, index), index, _rounded(confidences[index]))
         for index in best
         if confidences[index] >= np.float32(threshold)
     ]
@@ -120,7 +120,7 @@ def _best_boxes(recipe: Recipe, detector: Detector, boxes: Boxes, framing: Frami
     if detector.needs_suppression:
         chosen = chosen[non_max_suppression(corners[chosen], classes[chosen], recipe.settings.max_overlap, top)]
     return [
-        Prediction(_label(recipe, classes[at]), int(classes[at]), _shown(scores[at]), *pixels[at].tolist())
+        Prediction(_label(recipe, classes[at]), int(classes[at]), _rounded(scores[at]), *pixels[at].tolist())
         for at in chosen[:top]
     ]
 
@@ -137,7 +137,7 @@ def _class_numbers(recipe: Recipe, reported: Array) -> Array:
     if not is_class.all():
         count = f"{recipe.classes} classes" if recipe.classes else "classes"
         remedy = f" ({head.key('first_class')})" if head.decoder.name == "ssd" else ""
-        raise head.misread(
+        raise head.mismatch_error(
             f"a box has the class {reported[~is_class][0]:.4g}, and its {count} are whole numbers from {first}{remedy}"
         )
 
@@ -157,7 +157,8 @@ def _in_input_pixels(recipe: Recipe, corners: Array) -> Array:
     is_relative = recipe.box_units == "relative"
     reach = abs(corners).max(1)
     centres = abs(corners[:, :2] + corners[:, 2:]).max(1) / 2
-    if reach.any() and (centres > _UNITS_DIVIDE if is_relative else reach < _UNITS_DIVIDE).all():
+    is_in_other_units = centres > _MAX_RELATIVE_COORDINATE if is_relative else reach < _MAX_RELATIVE_COORDINATE
+    if reach.any() and is_in_other_units.all():
         head = recipe.head
         edges = ", ".join(f"{edge:.4g}" for edge in corners[0])
         raise SetupError(
@@ -177,6 +178,6 @@ def _label(recipe: Recipe, index: int) -> str | None:
     return name if name and name.lower() not in PLACEHOLDERS else None
 
 
-def _shown(score: float) -> float:
+def _rounded(score: float) -> float:
     """Keeps only the digits that a float32 has."""
     return float(f"{score:.7g}")

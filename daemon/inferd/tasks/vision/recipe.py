@@ -10,16 +10,16 @@ from inferd.tasks.vision.decoders import DECODERS
 from inferd.tasks.vision.decoders.base import Detector
 from inferd.tasks.vision.head import Head, decoder_name, make_head
 from inferd.tasks.vision.intake import Intake, make_intake
-from inferd.tasks.vision.keys import not_known
+from inferd.tasks.vision.keys import missing_setting
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """It is made once for a version, its settings and its labels."""
+    """The pre- and post-processing of one model. It is made once for a version, its settings and its labels."""
 
     intake: Intake
     head: Head
-    #: None means that only a run can tell, or nothing can.
+    #: The number of classes. None means that only a run can tell it, or nothing can.
     classes: int | None
     #: The names of the classes, by the numbers that the model reports.
     labels: tuple[str, ...]
@@ -61,11 +61,14 @@ def make_recipe(name: str, signature: Signature, settings: ImageSettings, labels
 
 
 def takes_pictures(signature: Signature) -> bool:
-    return len(signature.inputs) == 1 and len(shape := signature.inputs[0].shape) == 4 and shape[0] in (1, None)
+    if len(signature.inputs) != 1:
+        return False
+    shape = signature.inputs[0].shape
+    return len(shape) == 4 and shape[0] in (1, None)
 
 
 def finds_boxes(signature: Signature, settings: ImageSettings) -> bool:
-    """This is known also if something else about the model is not."""
+    """Tells whether the model is a detector, also if something else about it is not known."""
     name = decoder_name(signature, settings, {})
     return name is not None and isinstance(DECODERS[name], Detector)
 
@@ -73,9 +76,9 @@ def finds_boxes(signature: Signature, settings: ImageSettings) -> bool:
 def _box_units(head: Head, signature: Signature, settings: ImageSettings) -> BoxUnits | None:
     if not isinstance(head.decoder, Detector):
         return None
-    told = signature.vision
-    is_as_told = head.decoder.name == told.decoder and head.positions == told.outputs
-    units = settings.box_units or (told.box_units if is_as_told else None) or head.decoder.box_units
+    metadata = signature.vision
+    matches_metadata = head.decoder.name == metadata.decoder and head.positions == metadata.outputs
+    units = settings.box_units or (metadata.box_units if matches_metadata else None) or head.decoder.box_units
     if not units:
-        raise not_known(head.model, "the units of its boxes", "box_units", '"pixels", or "relative" for 0 to 1')
+        raise missing_setting(head.model, "the units of its boxes", "box_units", '"pixels", or "relative" for 0 to 1')
     return units

@@ -34,7 +34,7 @@ def box_confidences(head: Head, scores: Array, classes: Array) -> Array:
         scores = _calibrated(head, port.calibration, scores, classes, head.layout.classes)
     is_confidence = _are_confidences(scores, port)
     if not is_confidence.all():
-        raise head.misread(
+        raise head.mismatch_error(
             f"a box has the confidence {scores[~is_confidence][0]:.4g}, which is outside 0 to 1. "
             f"The head may give logits, or keypoints that {head.key('keypoints')} does not state"
         )
@@ -42,8 +42,8 @@ def box_confidences(head: Head, scores: Array, classes: Array) -> Array:
 
 
 def _are_confidences(scores: Array, port: Port) -> Array:
-    half_step = port.scale / 2 if port.scale != 1 else 0
-    slack = max(half_step, _ROUNDING)
+    half_scale = port.scale / 2 if port.scale != 1 else 0
+    slack = max(half_scale, _ROUNDING)
     return (scores >= -slack) & (scores <= 1 + slack)
 
 

@@ -65,7 +65,8 @@ def _has_background(names: Sequence[str], is_numbered: bool, counts: Sequence[in
         if layout.is_first_class_stated or len(names) + 1 == layout.score_columns:
             return False
         # A list that is numbered from 0 contradicts a model that counts from 1.
-        return None if is_numbered or _MAYBE_BACKGROUND.fullmatch(first.lower()) else False
+        is_in_doubt = is_numbered or _MAYBE_BACKGROUND.fullmatch(first.lower())
+        return None if is_in_doubt else False
 
     if layout.is_first_class_stated or not (is_placeholder or is_coco):
         return is_placeholder

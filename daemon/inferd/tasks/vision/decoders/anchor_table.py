@@ -8,14 +8,14 @@ import numpy as np
 from inferd.graph import Array
 from inferd.graph.model import anchor_counts
 from inferd.graph.shapes import Shape
-from inferd.tasks.vision.decoders.base import Detector, Layout, MisfitError
+from inferd.tasks.vision.decoders.base import Detector, Layout, MismatchError
 
 #: Anchor-free heads have one for each cell of a feature map, and the others three.
 _ANCHORS_PER_CELL = (1, 3)
 
 
 class AnchorTable(Detector):
-    """Each anchor has some leading values, a score for each class, and perhaps mask coefficients or keypoints."""
+    """Reads a table of anchors, each with leading values, a score for each class, and perhaps masks or keypoints."""
 
     resize = "letterbox"
     needs_suppression = True
@@ -40,20 +40,20 @@ class AnchorTable(Detector):
     def _locate(self, shape: Shape, layout: Layout) -> tuple[int, int] | None:
         """Gives the axis of the values and the number of classes, or None if they depend on free sizes."""
         if len(shape) != 3 or shape[0] not in (1, None):
-            raise self._misfit(layout)
+            raise self._mismatch(layout)
         if named := self._fit_names(shape, layout):
             return named
         if shape[self.usual_axis] is None or (layout.classes and None in shape[1:]):
             return None
         if layout.classes and layout.extra_values is not None:
-            raise self._misfit(layout)
+            raise self._mismatch(layout)
 
         axis = self._axis_beside_anchors(shape, layout)
         room = (shape[axis] or 0) - self.leading_values - (layout.extra_values or 0)
         if room < (layout.classes or 1):
-            raise self._misfit(layout)
+            raise self._mismatch(layout)
         if not layout.extra_values and 0 < layout.prototypes < room:
-            raise MisfitError(
+            raise MismatchError(
                 f"{room} classes, or {room - layout.prototypes} if its other output holds prototypes of masks: "
                 "name every class, in a labels.txt or the model's key 'labels'"
             )
@@ -81,15 +81,15 @@ class AnchorTable(Detector):
             return usual
         if shape[usual] in of_this_family:
             return other
-        raise MisfitError(
+        raise MismatchError(
             f"no table with {shape[usual]} anchors along axis {usual}, which is another family's. "
             "If the decoder is right, name every class, in a labels.txt or the model's key 'labels'"
         )
 
-    def _misfit(self, layout: Layout) -> MisfitError:
+    def _mismatch(self, layout: Layout) -> MismatchError:
         scores = f"the scores of the {layout.classes} classes that the file names" if layout.classes else "class scores"
         extra = f", and {layout.extra_values} values of masks or keypoints" if layout.extra_values else ""
-        return MisfitError(f"one table that has, for each anchor, {self.leading_values} values, {scores}{extra}")
+        return MismatchError(f"one table that has, for each anchor, {self.leading_values} values, {scores}{extra}")
 
 
 def corners_of(centred: Array) -> Array:

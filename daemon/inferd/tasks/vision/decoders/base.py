@@ -10,7 +10,7 @@ from inferd.graph.model import BoxUnits, DecoderName, Resize
 from inferd.graph.shapes import Shape
 
 
-class MisfitError(Exception):
+class MismatchError(Exception):
     """The outputs are not of a decoder's kind. The text says what was expected of them."""
 
 
@@ -58,13 +58,13 @@ class Decoder(ABC):
     #: Its family is trained on pictures that were resized so.
     resize: ClassVar[Resize] = "stretch"
 
-    def settled(self, declared: Sequence[Shape], layout: Layout) -> Layout:
-        """Adds what must not change from one run to the next."""
+    def with_declared_shapes(self, declared: Sequence[Shape], layout: Layout) -> Layout:
+        """Adds to the layout what the declared shapes say, so that it does not change from one run to the next."""
         return layout
 
     @abstractmethod
     def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
-        """Gives None if the number cannot be known. Raises `MisfitError` if no values of the free sizes would fit."""
+        """Gives None if the number cannot be known. Raises `MismatchError` if no values of the free sizes would fit."""
 
 
 class Detector(Decoder):

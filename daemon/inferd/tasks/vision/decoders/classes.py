@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from inferd.graph import Array
 from inferd.graph.shapes import Shape
-from inferd.tasks.vision.decoders.base import Decoder, Layout, MisfitError
+from inferd.tasks.vision.decoders.base import Decoder, Layout, MismatchError
 
 #: A box has four edges, and perhaps a score, a class and the number of its picture.
 BOX_LENGTHS = range(4, 8)
@@ -19,10 +19,10 @@ class Classes(Decoder):
     def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
         (shape,) = shapes
         if sum(size not in (1, None) for size in shape) > 1:
-            raise MisfitError("one score for each class")
+            raise MismatchError("one score for each class")
         classes = vector_length(shape)
         if classes and layout.classes not in (None, classes):
-            raise MisfitError(f"one score for each of the {layout.classes} classes that the model's file names")
+            raise MismatchError(f"one score for each of the {layout.classes} classes that the model's file names")
         return classes or layout.classes
 
 

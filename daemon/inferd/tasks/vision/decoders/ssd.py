@@ -7,7 +7,7 @@ import numpy as np
 
 from inferd.graph import Array
 from inferd.graph.shapes import Shape
-from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MisfitError
+from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MismatchError
 
 
 class Ssd(Detector):
@@ -23,7 +23,7 @@ class Ssd(Detector):
         boxes, classes, scores, count = shapes
         lengths = {_size(boxes[:-1]), _size(classes), _size(scores)} - {None}
         if boxes[-1:] not in ((4,), (None,)) or len(lengths) > 1 or _size(count) not in (1, None):
-            raise MisfitError("four edges, a class and a score for each box, and then one count")
+            raise MismatchError("four edges, a class and a score for each box, and then one count")
         return layout.classes
 
     def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:

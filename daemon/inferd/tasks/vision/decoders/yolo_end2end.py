@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from inferd.graph import Array
 from inferd.graph.shapes import Shape
-from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MisfitError
+from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MismatchError
 
 _VALUES = 6
 #: A box has so many more values with the usual masks, and with COCO's keypoints.
@@ -18,7 +18,7 @@ class YoloEnd2End(Detector):
     name = "yolo-end2end"
     resize = "letterbox"
 
-    def settled(self, declared: Sequence[Shape], layout: Layout) -> Layout:
+    def with_declared_shapes(self, declared: Sequence[Shape], layout: Layout) -> Layout:
         (shape,) = declared
         if len(shape) != 3 or shape[1:] == (None, None):
             return layout
@@ -27,14 +27,14 @@ class YoloEnd2End(Detector):
     def count_classes(self, shapes: Sequence[Shape], layout: Layout) -> int | None:
         (shape,) = shapes
         if len(shape) != 3 or shape[0] not in (1, None):
-            raise MisfitError("one table with a row for each box")
+            raise MismatchError("one table with a row for each box")
         width = shape[1 if layout.is_transposed else 2]
         if width is not None and width < _VALUES:
-            raise MisfitError("four edges, a score and a class for each box")
+            raise MismatchError("four edges, a score and a class for each box")
         if layout.classes and layout.extra_values is not None and width not in (None, *_widths(layout)):
-            raise MisfitError(f"{_VALUES + layout.extra_values} values for each box")
+            raise MismatchError(f"{_VALUES + layout.extra_values} values for each box")
         if layout.is_transposed is None and _looks_transposed(shape, layout):
-            raise MisfitError("a row for each box, unless the file fixes a size. If these are rows, set 'keypoints'")
+            raise MismatchError("a row for each box, unless the file fixes a size. If these are rows, set 'keypoints'")
         return layout.classes
 
     def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
