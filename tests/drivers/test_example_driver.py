@@ -1,33 +1,20 @@
 """`examples/driver`, installed as a package of its own."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from support.daemon import INFERD, put, request_of, serving
+from support.example_driver import conformance, environment_with, install
 from support.models import ROOT, onnx_model
 from support.packaging import call
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", folder)
-    call(sys.executable, "-m", "pip", "install", *options, ROOT / "examples/driver")
-    return folder
-
-
-def conformance(*folders):
-    command, environment = (
-        [sys.executable, "-m", "support.conformance", "example"],
-        {"PYTHONPATH": ":".join(map(str, folders))},
-    )
-    result = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, check=False)
-    return result.returncode, *map(int, re.match(r"(\d+) right, (\d+) wrong", result.stdout).groups())
+    return install(ROOT / "examples/driver", tmp_path_factory.mktemp("site"))
 
 
 def test_it_passes_the_cases_that_it_claims(site):
@@ -52,7 +39,7 @@ def test_it_serves_its_part_and_is_asked_only_about_its_slice(site, tmp_path):
     weights = np.arange(6, dtype=np.float32).reshape(2, 3) / 10
     put(tmp_path / "models/m.onnx", onnx_model(nodes, {"x": [1, 2]}, ["y"], {"w": weights}).SerializeToString())
     settings = ('defaults.drivers=["example", "reference"]', "defaults.placement=ordered", "log.level=verbose")
-    with serving(tmp_path / "models", tmp_path, *settings, environment={"PYTHONPATH": str(site)}) as daemon:
+    with serving(tmp_path / "models", tmp_path, *settings, environment=environment_with(site)) as daemon:
         wanted = (1 + np.exp(-np.array([1, -2]) @ weights)) ** -2
         np.testing.assert_allclose(daemon.infer("m", request_of(1, -2, shape=[1, 2])).data, wanted, rtol=1e-5)
         own, rest = daemon.get("/v2/models/m/plan").json["steps"]
@@ -65,5 +52,5 @@ def test_it_serves_its_part_and_is_asked_only_about_its_slice(site, tmp_path):
 
 
 def test_the_commands_know_its_options(site):
-    report = call(INFERD, "doctor", "--set", "drivers.example.max_weights=1", environment={"PYTHONPATH": str(site)})
+    report = call(INFERD, "doctor", "--set", "drivers.example.max_weights=1", environment=environment_with(site))
     assert re.search(r"example +ok +build example 1", report)
