@@ -7,17 +7,28 @@ class ConfigError(InferdError):
     """The config, or a command's arguments, cannot be used."""
 
 
-class HttpError(InferdError):
-    """One that only HTTP has a meaning for. The headers are whole lines."""
-
-    def __init__(self, status: int, text: str, headers: bytes = b"") -> None:
-        super().__init__(text)
-        self.status = status
-        self.headers = headers
-
-
 class BadRequestError(InferdError):
-    pass
+    """The request is malformed, or does not fit the model."""
+
+
+class UnauthorizedError(InferdError):
+    """The token is missing or wrong."""
+
+
+class ForbiddenError(InferdError):
+    """The request names a host, or comes from a web page, that is not allowed."""
+
+
+class TooLargeError(InferdError):
+    """The request, or a picture in it, is over a limit on size."""
+
+
+class ClientTimeoutError(InferdError):
+    """The client has sent its request too slowly."""
+
+
+class UnsupportedRequestError(InferdError):
+    """The protocol defines this request, but the daemon does not offer it."""
 
 
 class SetupError(BadRequestError):

@@ -95,7 +95,8 @@ def test_version_1_0_closes_unless_it_asks_not_to_and_head_has_no_body(strict):
     with Client(strict, head("Connection: keep-alive", length=len(BODY), version="1.0"), BODY) as client:
         assert (client.reply(), client.headers["Connection"]) == ((200, [2, 3]), "keep-alive")
         client.socket.sendall(b"HEAD /v2/health/live HTTP/1.0\r\n\r\n")
-        assert client.file.read().endswith(b"Content-Length: 13\r\n\r\n")
+        reply_head, end, body = client.file.read().partition(b"\r\n\r\n")
+        assert (b"Content-Length: 13" in reply_head.split(b"\r\n"), end, body) == (True, b"\r\n\r\n", b"")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from inferd.graph.enums import (
     ValueType,
 )
 from inferd.graph.errors import UnsupportedError
-from inferd.protocols.http.tensors import DATATYPES
+from inferd.server.validation import DATATYPES
 
 
 @pytest.mark.parametrize(

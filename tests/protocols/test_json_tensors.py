@@ -16,9 +16,9 @@ from inferd.graph.model import Port, Signature
 from inferd.ipc.shared_memory import TensorBuffer
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.protocols.http import json_tensors, json_text
-from inferd.protocols.http.body import Body
-from inferd.protocols.http.inference import decode_request
+from inferd.protocols.http import envelope, json_tensors
+from inferd.protocols.http.envelope import parse_envelope
+from inferd.protocols.http.inference import decode_tensors
 from inferd.protocols.http.regions import Regions
 from inferd.protocols.http.replies import encode_reply
 
@@ -34,14 +34,17 @@ def interface(shape, datatype="FP32"):
     return Interface.of(Signature((port,), (port,)), TritonConfig())
 
 
+async def decode(text, ports):
+    return await decode_tensors(await parse_envelope([text], None), ports, Regions(Server()))
+
+
 def decoded(data, shape, datatype="FP32", rest=""):
-    body = Body([request(data, shape, datatype, rest)])
-    return asyncio.run(decode_request(body, None, interface(shape, datatype), Regions(Server()))).inputs[0].joined()
+    return asyncio.run(decode(request(data, shape, datatype, rest), interface(shape, datatype))).inputs[0].joined()
 
 
 def outcome(*arguments, is_sliced):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "_MIN_LIFTED", 2 if is_sliced else math.inf)
+        patch.setattr(envelope, "_MAX_PARSED_WHOLE", 2 if is_sliced else math.inf)
         patch.setattr(json_tensors, "_SLICE_BYTES", 48)
         try:
             return decoded(*arguments).tobytes()
@@ -105,9 +108,7 @@ def test_a_large_tensor_is_decoded_copied_and_encoded_between_other_work():
         return task.result()
 
     async def through():
-        asked = await turns_during(
-            decode_request(Body([request(json.dumps(values.tolist()), values.shape)]), None, ports, Regions(Server()))
-        )
+        asked = await turns_during(decode(request(json.dumps(values.tolist()), values.shape), ports))
         slots = await turns_during((buffer := TensorBuffer()).gather(asked.inputs * 30))
         parts, _ = await turns_during(
             encode_reply(asked, "m", 1, ports.signature.outputs, buffer.read(slots)[-1:], None)

@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
 from inferd.config.schema import ImageSettings
-from inferd.errors import BadRequestError, HttpError, SetupError
+from inferd.errors import BadRequestError, SetupError, TooLargeError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
 from inferd.tasks.vision.pictures import to_input
@@ -183,7 +183,7 @@ def test_what_is_no_picture_is_refused(content, message):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_too_many_pixels_are_refused_from_the_header_alone():
-    with pytest.raises(HttpError, match=r"4000 by 3000, .*server\.max_image_pixels"):
+    with pytest.raises(TooLargeError, match=r"4000 by 3000, .*server\.max_image_pixels"):
         pixels(saved(plain(0, "1", (4000, 3000)))[:100])
 
 
@@ -191,7 +191,7 @@ def test_too_many_pixels_are_refused_from_the_header_alone():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("limit", [64 * 48 - 1, 100])
 def test_every_format_has_the_same_limit(kind, limit):
-    with pytest.raises(HttpError, match=r"server\.max_image_pixels"):
+    with pytest.raises(TooLargeError, match=r"server\.max_image_pixels"):
         to_input(saved(plain(), kind), intake(), limit)
 
 
@@ -202,7 +202,7 @@ def test_a_small_tiff_cannot_have_huge_tiles():
         (65001, ExifTags.Base.TileLength),
     ):  # Pillow writes no tiles.
         content = content.replace(private.to_bytes(2, "little"), tag.to_bytes(2, "little"), 1)
-    with pytest.raises(HttpError, match="a tile of the picture is 32768 by 32768"):
+    with pytest.raises(TooLargeError, match="a tile of the picture is 32768 by 32768"):
         pixels(content)
 
 
@@ -299,7 +299,7 @@ def test_damage_is_an_answer_or_a_refusal_and_never_logged(capfd, kind, options)
         (damaged := bytearray(content))[place] ^= int(random.integers(1, 256))
         try:
             assert pixels(bytes(damaged)).shape == (24, 32, 3)
-        except (BadRequestError, HttpError):
+        except (BadRequestError, TooLargeError):
             refused += 1
     assert refused
     assert not capfd.readouterr().err

@@ -15,23 +15,23 @@ from inferd.graph.model import Signature
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.protocols.http.body import Body
-from inferd.protocols.http.inference import InferRequest, Output, decode_request, for_model
+from inferd.protocols.http.envelope import parse_envelope
+from inferd.protocols.http.inference import InferRequest, Output, decode_tensors
 from inferd.protocols.http.regions import Regions
 from inferd.runtime.executor import Executor
+from inferd.server.validation import inputs_for_model
 
 
 def read_request(interface: Interface, arguments: Sequence[str]) -> InferRequest:
     """No output is binary, whatever a file asks for."""
     try:
         if len(arguments) == 1 and arguments[0].lower().endswith(".json"):
-            request = asyncio.run(
-                decode_request(Body([Path(arguments[0]).read_bytes()]), None, interface, Regions(Server()))
-            )
+            envelope = asyncio.run(parse_envelope([Path(arguments[0]).read_bytes()], None))
+            request = asyncio.run(decode_tensors(envelope, interface, Regions(Server())))
             return replace(request, outputs=[replace(each, is_binary=False) for each in request.outputs])
         everything = [Output(position) for position in interface.default_outputs]
-        inputs = [*map(ChunkedTensor.of, _read_arrays(interface.signature, arguments))]
-        return InferRequest(None, for_model(inputs, interface), everything)
+        inputs = dict(enumerate(map(ChunkedTensor.of, _read_arrays(interface.signature, arguments))))
+        return InferRequest(None, inputs_for_model(inputs, interface), everything)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None
 

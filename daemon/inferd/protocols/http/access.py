@@ -12,20 +12,24 @@ from urllib.parse import urlsplit
 
 from inferd.config import Address
 from inferd.config.schema import Server
-from inferd.errors import ConfigError, HttpError
-from inferd.http.head import Head
+from inferd.errors import ConfigError, ForbiddenError, UnauthorizedError
 
-_CHALLENGE = b"WWW-Authenticate: Bearer\r\n"
+_REMEDY = "add it to server.allowed_hosts, or set server.token_file and send the token"
 
 
 class Gate:
+    """The access rules of one config. It never changes: a reload makes a new one."""
+
     def __init__(self, settings: Server, passed: Sequence[Address] = (), earlier: "Gate | None" = None) -> None:
         """Reads the token and the certificate. Raises `ConfigError`, and `earlier` then stays as it is.
 
         The addresses of passed sockets count, if there are any, and not `settings.listen`.
         """
         self._token = settings.token_file and _digest(read_token(settings.token_file))
-        self._hosts = {name.lower().rstrip(".") for name in settings.allowed_hosts}
+        names = {name.lower().rstrip(".") for name in settings.allowed_hosts}
+        #: These are the hosts that are named. Only they admit web pages.
+        self.named_hosts = names - {"*", ""}
+        self._takes_any_host = "*" in names
         addresses = passed or [settings.listen]
         self._is_unix = all(address.port is None for address in addresses)
         for address in addresses:
@@ -37,7 +41,7 @@ class Gate:
         self.tls = _tls_context(settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         if earlier and bool(earlier.tls) != bool(self.tls):
             raise ConfigError("turning TLS on or off needs a restart")
-        if earlier and earlier.tls:  # the listener has that one
+        if earlier and earlier.tls:  # The listeners keep the context that they started with.
             self.tls = _tls_context(settings, earlier.tls)
         self.check = lru_cache(64)(self._check)
 
@@ -45,40 +49,38 @@ class Gate:
     def wants_token(self) -> bool:
         return bool(self._token)
 
-    def has_token(self, head: Head) -> bool:
-        scheme, _, token = head.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and self._is_token(token.strip().encode("latin-1"))
+    def has_token(self, authorization: str) -> bool:
+        scheme, _, token = authorization.partition(" ")
+        return scheme.lower() == "bearer" and self._is_token(token.strip().encode(errors="surrogateescape"))
 
     def check_key(self, key: bytes) -> None:
-        """For a token that comes in a form. Raises `HttpError`."""
+        """Checks a token that comes in a form. Raises `UnauthorizedError`."""
         if not self._is_token(key.strip()):
-            raise HttpError(401, "api_key must be the token from server.token_file", _CHALLENGE)
+            raise UnauthorizedError("api_key must be the token from server.token_file")
 
-    def _check(self, head: Head) -> None:
-        """Raises `HttpError`. No web page can have the token, so that admits any Host and Origin."""
+    def allows_page(self, origin: str) -> bool:
+        """Tells whether a web page from another origin may call the daemon. The origin `null` has no host."""
+        return origin.isascii() and origin.isprintable() and _name_in(origin) in self.named_hosts
+
+    def _check(self, authorization: str, host: str, origin: str | None) -> None:
+        """Takes the values of these three headers. Raises `UnauthorizedError` or `ForbiddenError`.
+
+        A stranger's web page cannot have the token, so the token admits any Host and Origin.
+        """
         if self._token:
-            if not self.has_token(head):
-                raise HttpError(
-                    401, "send the token from server.token_file as 'Authorization: Bearer TOKEN'", _CHALLENGE
-                )
+            if not self.has_token(authorization):
+                raise UnauthorizedError("send the token from server.token_file as 'Authorization: Bearer TOKEN'")
             return
-        host = head.headers.get("host", "").lower()
-        origin = head.headers.get("origin")
-        remedy = "add it to server.allowed_hosts, or set server.token_file and send the token"
+        host = host.lower()
+        name = _name_in(f"//{host}")
         # A page whose own name has been pointed at this machine would count as of the same origin.
-        if host and not (
-            self._is_unix
-            or "*" in self._hosts
-            or (name := _name_in(f"//{host}")) in self._hosts
-            or _is_beyond_dns(name)
-        ):
-            raise HttpError(403, f"the Host {host!r:.100} is not known here: {remedy}")
-        if (
-            origin is not None
-            and origin.lower().partition("://")[2] != (host or None)
-            and _name_in(origin) not in self._hosts - {"*"}
-        ):
-            raise HttpError(403, f"a web page from the Origin {origin!r:.100} may not use this daemon: {remedy}")
+        is_known = self._is_unix or name in self.named_hosts or _is_beyond_dns(name)
+        if host and not (is_known or self._takes_any_host):
+            raise ForbiddenError(f"the Host {host!r:.100} is not known here: {_REMEDY}")
+        if origin is None or self.allows_page(origin):
+            return
+        if not (host and is_known and origin.lower().partition("://")[2] == host):
+            raise ForbiddenError(f"a web page from the Origin {origin!r:.100} may not use this daemon: {_REMEDY}")
 
     def _is_token(self, given: bytes) -> bool:
         return bool(self._token) and hmac.compare_digest(_digest(given), self._token or b"")
@@ -96,7 +98,7 @@ def read_token(file: Path) -> bytes:
 
 
 def _digest(token: bytes) -> bytes:
-    """So that not even its length shows in the time of a comparison."""
+    """Digests are compared, so that not even the token's length shows in the time that it takes."""
     return hashlib.sha256(token).digest()
 
 

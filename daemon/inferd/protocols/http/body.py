@@ -7,7 +7,7 @@ from inferd.pacing import Bytes, Pace, in_slices
 
 
 class Body:
-    """It is read from the front. Its length is what is left."""
+    """One reader's cursor over the chunks. It is read from the front, and its length is what is left."""
 
     def __init__(self, chunks: Iterable[Bytes]) -> None:
         self._chunks = deque(chunks)
@@ -17,7 +17,7 @@ class Body:
         return self._size
 
     def take(self, size: int) -> list[Bytes]:
-        """With no copy. There must be so many bytes."""
+        """Copies nothing. There must be so many bytes."""
         self._size -= size
         taken = []
         while size:

@@ -8,48 +8,48 @@ from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import WithdrawnError
 from inferd.graph import Array
 from inferd.graph.model import Port
-from inferd.http.request import Request
-from inferd.http.response import Response
 from inferd.ipc.chunked_tensor import ChunkedTensor
-from inferd.pacing import Bytes
-from inferd.protocols.http.intake import Hold
 from inferd.protocols.http.model_views import max_batch_size
 from inferd.protocols.http.replies import best_classes
+from inferd.protocols.http.reservation import MemoryReservation
 from inferd.scheduling import jobs
 from inferd.server.failures import status_of
 from inferd.server.service import Service
 
-#: For the metrics only, as in nginx's logs.
+#: Only the metrics show this status, which nginx uses in its logs.
 _CLIENT_GONE = 499
 
 
 class Call:
-    """It follows the model through updates. As a context, it counts the request's outcome."""
+    """One route's handle on a model, which it follows through updates. As a context, it counts the outcome."""
 
     __slots__ = (
         "_address",
         "_arrived",
         "_changes",
         "_inference",
+        "_options",
         "_rows",
         "_service",
-        "hold",
         "interface",
         "labels",
         "method",
         "model",
+        "reservation",
         "signature",
     )
 
     def __init__(
-        self, service: Service, request: Request, name: str, version: str | None, hold: Hold | None = None
+        self, service: Service, name: str, version: str | None, reservation: MemoryReservation | None = None
     ) -> None:
-        """With a `hold`, the body has been read already."""
+        """A route that has read its body already passes the reservation that holds it."""
         self._service = service
         self._address = (name, version)
         self._arrived = monotonic()
         self._find()
-        self.hold = hold or Hold(request, service.held, self.model.name, self.model.settings.priority < NORMAL_PRIORITY)
+        self.reservation = reservation or MemoryReservation(
+            service.held, self.model.name, self.model.settings.priority < NORMAL_PRIORITY
+        )
 
     def __enter__(self) -> "Call":
         return self
@@ -68,17 +68,19 @@ class Call:
     def max_batch_size(self) -> int:
         return max_batch_size(self.model, self.method, self.interface)
 
-    async def read(self) -> list[Bytes]:
-        service = self._service
-        service.dispatcher.check_room(self.model)
-        content = await self.hold.read(service.catalog.config.server.max_request_size)
-        self._arrived = monotonic()
-        if self._changes != service.catalog.changes:
-            self._find()
-        return content
+    def check_room(self) -> None:
+        """Raises `DroppedError` if the request would be turned away, so that its body need not be read."""
+        self._service.dispatcher.check_room(self.model)
 
-    async def infer(self, inputs: Sequence[ChunkedTensor], wishes: jobs.RequestOptions) -> jobs.Inference | None:
-        """None if a version with another signature has taken over, for which the inputs must be made anew."""
+    def bind(self, options: jobs.RequestOptions) -> None:
+        """Marks the request as arrived, and takes the version that serves now."""
+        self._options = options
+        self._arrived = monotonic()
+        if self._changes != self._service.catalog.changes:
+            self._find()
+
+    async def infer(self, inputs: Sequence[ChunkedTensor]) -> jobs.Inference | None:
+        """Returns None if a version with another signature has taken over, for which the inputs must be made anew."""
         service = self._service
         interface = self.interface
         signature = self.signature
@@ -86,7 +88,7 @@ class Call:
             self._find()
         while self.interface is interface or (self.interface, self.signature) == (interface, signature):
             try:
-                request = jobs.Request(self.method, inputs, self._arrived, wishes)
+                request = jobs.Request(self.method, inputs, self._arrived, self._options)
                 self._inference = await service.dispatcher.infer(self.model, request)
                 self._rows = inputs[0].shape[0] if self.max_batch_size else 1
                 return self._inference
@@ -97,13 +99,10 @@ class Call:
     def classify(self, port: Port, array: Array, count: int) -> tuple[tuple[int, ...], list[str]]:
         return best_classes(port, array, count, bool(self.max_batch_size), self.labels)
 
-    def reply(self, response: Response) -> Response:
-        self.hold.count(sum(map(len, response.parts)))
-        return response
-
     def _find(self) -> None:
         catalog = self._service.catalog
         self.model, self.method = catalog.find(*self._address)
         self._changes = catalog.changes
         self.signature = self.model.description.methods[self.method]
-        self.interface, self.labels = self.model.interfaces[self.method], self.model.side_files.labels
+        self.interface = self.model.interfaces[self.method]
+        self.labels = self.model.side_files.labels

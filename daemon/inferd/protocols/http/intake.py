@@ -1,74 +1,66 @@
-"""Reads request bodies, within the bound on the bytes that requests hold."""
+"""Reads request bodies, within the limits on their size and on the bytes that requests hold."""
 
 import zlib
 from collections.abc import Iterator
+from typing import cast
 
-from inferd.errors import BadRequestError, HttpError
-from inferd.http.request import Request
+from aiohttp import HttpVersion11, hdrs, web
+
+from inferd.errors import BadRequestError, TooLargeError
 from inferd.pacing import COPY_BYTES, Bytes, Pace, in_slices
-from inferd.scheduling.limits import HeldBytes
+from inferd.protocols.http.connection import Connection
+from inferd.protocols.http.reservation import MemoryReservation
 
 _ENCODINGS = ("identity", "gzip", "deflate")
-#: What a chunk costs beyond its bytes. A body that comes in smaller ones has them joined.
+#: Each chunk costs memory beyond its bytes, so neighbours are joined up to this size.
 _MIN_CHUNK = 2**10
 
 
-class Hold:
-    """What one request holds, until its reply has been written."""
+async def read_body(request: web.BaseRequest, reservation: MemoryReservation, limit: int) -> list[Bytes]:
+    """Returns the inflated body, in chunks. The connection releases the reservation once the request is over.
 
-    __slots__ = ("_held", "_is_urgent", "_model", "_request", "_size")
+    A length that is announced is checked at once, but only what has arrived is reserved.
+    """
+    cast(Connection, request.protocol).reservation = reservation
+    content = request.content
+    headers = request.headers
+    if content.is_eof() and content.total_bytes <= min(COPY_BYTES, limit) and hdrs.CONTENT_ENCODING not in headers:
+        reservation.grow(content.total_bytes)
+        return [content.read_nowait()]
+    _check_size(announced := request.content_length or 0, limit)
+    if (encoding := headers.get(hdrs.CONTENT_ENCODING, "identity").lower()) not in _ENCODINGS:
+        raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
+    reservation.check(announced)
+    if headers.get(hdrs.EXPECT, "").lower() == "100-continue":
+        _invite_body(request)
+    inflater = None if encoding == "identity" else _Inflater()
+    chunks = list[Bytes]()
+    size = 0
+    pace = Pace()
+    while not content.at_eof():
+        arrived, _ = await content.readchunk()  # Unlike `readany`, it does not join what is waiting.
+        _check_size(content.total_bytes, limit)
+        for chunk in inflater.inflate(arrived) if inflater else [arrived]:
+            size += len(chunk)
+            _check_size(size, limit)
+            reservation.grow(len(chunk))
+            is_small = chunks and len(chunks[-1]) + len(chunk) <= _MIN_CHUNK
+            chunks.append(b"".join([chunks.pop(), chunk]) if is_small else chunk)
+            await pace.keep()
+    if inflater and not inflater.is_at_end:
+        raise BadRequestError("cannot read the body: its compressed data is cut short")
+    return chunks
 
-    def __init__(self, request: Request, held: HeldBytes, model: str, is_urgent: bool) -> None:
-        self._request = request
-        self._held = held
-        self._model = model
-        self._is_urgent = is_urgent
-        self._size = 0
-        request.on_end = self._release
 
-    def grow(self, size: int) -> None:
-        """Raises `DroppedError` past the bound."""
-        self._held.check(self._model, self._is_urgent, size, self._size)
-        self.count(size)
-
-    def count(self, size: int) -> None:
-        """For a reply. Work that is done is never thrown away, so later requests are refused instead."""
-        self._size += size
-        self._held.add(self._model, size)
-
-    async def read(self, limit: int) -> list[Bytes]:
-        """Inflated. A length that is announced is checked at once, but only what has arrived is counted."""
-        request = self._request
-        chunks = list[Bytes]()
-        encoding = request.head.headers.get("content-encoding", "identity").lower()
-        _check_size(announced := request.head.length or 0, limit)
-        if request.is_complete and announced and encoding == "identity":
-            self.grow(announced)
-            return await request.read_some()
-        if encoding not in _ENCODINGS:
-            raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
-        self._held.check(self._model, self._is_urgent, announced)
-        inflater = None if encoding == "identity" else _Inflater()
-        pace = Pace()
-        received = 0
-        while arrived := await request.read_some():
-            _check_size(received := received + sum(map(len, arrived)), limit)
-            for chunk in inflater.inflate(arrived) if inflater else arrived:
-                _check_size(self._size + len(chunk), limit)
-                self.grow(len(chunk))
-                is_crumb = chunks and len(chunks[-1]) + len(chunk) <= _MIN_CHUNK
-                chunks.append(b"".join([chunks.pop(), chunk]) if is_crumb else chunk)
-                await pace.keep()
-        if inflater and not inflater.is_at_end:
-            raise BadRequestError("cannot read the body: its compressed data is cut short")
-        return chunks
-
-    def _release(self) -> None:
-        self._held.add(self._model, -self._size)
+def _invite_body(request: web.BaseRequest) -> None:
+    """`web.Application` would do so before any check, and have the client send a body that is then refused."""
+    transport = request.transport
+    if request.version == HttpVersion11 and transport and not transport.is_closing():
+        transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 class _Inflater:
-    """For zlib's and gzip's streams, also several in a row."""
+    """Inflates one body: a zlib or gzip stream, or several in a row. Unlike aiohttp's, it knows if one is whole."""
 
     def __init__(self) -> None:
         self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
@@ -77,9 +69,9 @@ class _Inflater:
     def is_at_end(self) -> bool:
         return self._stream.eof
 
-    def inflate(self, chunks: list[Bytes]) -> Iterator[bytes]:
-        """In slices, so that the caller can stop at its limit."""
-        for rest in in_slices(chunks):
+    def inflate(self, chunk: bytes) -> Iterator[bytes]:
+        """Yields slices, so that the caller can stop at its limit."""
+        for rest in in_slices([chunk]):
             is_full = False
             while rest or (is_full and not self._stream.eof):
                 if self._stream.eof:
@@ -95,4 +87,4 @@ class _Inflater:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise HttpError(413, f"the body is over {limit} bytes (server.max_request_size)")
+        raise TooLargeError(f"the body is over {limit} bytes (server.max_request_size)")

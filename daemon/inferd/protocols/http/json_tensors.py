@@ -1,7 +1,6 @@
 """A tensor's elements as JSON. A value that its type cannot hold is refused, never wrapped."""
 
 import json
-import math
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -17,17 +16,18 @@ from inferd.graph.enums import ELEMENT_TYPES
 from inferd.graph.model import Port
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.pacing import Pace
-from inferd.protocols.http.json_text import parse_leniently
-from inferd.protocols.http.tensors import DATATYPES
+from inferd.protocols.http.json_text import parse_json
+from inferd.server.validation import DATATYPES, check_element_count
 
 _SLICE_BYTES = 2**15
 _SLICE_ELEMENTS = 2**12
-#: In the standard sizes of `struct`, which checks every range.
+#: These are the codes of `struct`, which checks every range, in its standard sizes.
 _CODES = {kind: kind.numpy.char.replace("l", "q").replace("L", "Q") for kind in ELEMENT_TYPES}
 _COMMA = re.compile(b",")
 _SPACE = b" \t\r\n"
 _BRACKETS_AS_SPACES = bytes.maketrans(b"[]", b"  ")
-_VALUES_AS_ZEROS = bytes(byte if byte in b"[]," else ord("0") for byte in range(256))
+#: An array's outline is its brackets and commas.
+_ALL_BUT_OUTLINE = bytes(byte for byte in range(256) if byte not in b"[],")
 _LISTS: dict[ElementType, Any] = {
     kind: list[float] if kind.is_float else list[int] if kind.is_integer else list[bool] for kind in ELEMENT_TYPES
 }
@@ -36,18 +36,18 @@ _LISTS: dict[ElementType, Any] = {
 def from_values(port: Port, data: object, shape: tuple[int, ...]) -> ChunkedTensor:
     """`data` has been parsed. It is flat, or nested as the shape is."""
     flat = _flatten(port, data, shape)
-    _check_count(port, shape, len(flat))
+    check_element_count(port, shape, len(flat))
     return ChunkedTensor(port.dtype, shape, [_checked(port, flat)])
 
 
 async def from_text(port: Port, text: memoryview, shape: tuple[int, ...]) -> ChunkedTensor:
-    """The same for an array that has not been parsed. No list of all its elements is ever made."""
+    """Decodes an array whose syntax `split_off_data` has checked. No list of all its elements is ever made."""
     buffers = []
     outline = bytearray()
     pace = Pace()
     for part in _between_commas(text[1:-1]):
         if b"[" in part or b"]" in part:
-            outline += _outline(port, part, shape)
+            outline += part.translate(None, _ALL_BUT_OUTLINE)
             part = part.translate(_BRACKETS_AS_SPACES)
         else:
             outline += b"," * part.count(b",")
@@ -57,12 +57,12 @@ async def from_text(port: Port, text: memoryview, shape: tuple[int, ...]) -> Chu
         await pace.keep()
     if (b"[" in outline or b"]" in outline or (0 in shape and len(outline) > 1)) and not _is_outline_of(shape, outline):
         raise _wrongly_nested(port, shape)
-    _check_count(port, shape, sum(map(len, buffers)) // port.dtype.size)
+    check_element_count(port, shape, sum(map(len, buffers)) // port.dtype.size)
     return ChunkedTensor(port.dtype, shape, buffers)
 
 
 def to_text(array: Array) -> Iterator[bytes]:
-    """A flat array without its brackets, in slices. NaN and infinities are bare, as Triton writes them."""
+    """Yields a flat array without its brackets, in slices. NaN and infinities are bare, as Triton writes them."""
     flat = array.reshape(-1)
     for start in range(0, flat.size, _SLICE_ELEMENTS):
         values = flat[start : start + _SLICE_ELEMENTS].tolist()
@@ -79,14 +79,6 @@ def _between_commas(text: memoryview) -> Iterator[bytes]:
         yield text[start : comma.start()].tobytes()
         start = comma.end()
     yield text[start:].tobytes()
-
-
-def _outline(port: Port, part: bytes, shape: Sequence[int]) -> bytes:
-    """Its brackets and commas."""
-    marks = part.translate(_VALUES_AS_ZEROS, _SPACE)
-    if b"0[" in marks or b"]0" in marks:
-        raise _wrongly_nested(port, shape)
-    return marks.translate(None, b"0")
 
 
 def _is_outline_of(shape: Sequence[int], outline: bytearray) -> bool:
@@ -108,7 +100,7 @@ def _decoded(port: Port, elements: bytes) -> bytes:
         values = msgspec.json.decode(text, type=_LISTS[dtype])
         pack = _packed
     except msgspec.DecodeError:
-        values = parse_leniently(text)
+        values = parse_json(text)
         pack = _checked
     if not values:
         raise BadRequestError(f"input '{port.name}': its data lacks a value")
@@ -157,11 +149,6 @@ def _flatten(port: Port, data: object, shape: Sequence[int]) -> list[Any]:
             raise _wrongly_nested(port, shape)
         rows = list(chain.from_iterable(rows))
     return rows
-
-
-def _check_count(port: Port, shape: Sequence[int], count: int) -> None:
-    if count != math.prod(shape):
-        raise BadRequestError(f"input '{port.name}': shape {list(shape)} has {math.prod(shape)} elements, got {count}")
 
 
 def _wrongly_nested(port: Port, shape: Sequence[int]) -> BadRequestError:

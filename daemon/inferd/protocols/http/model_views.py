@@ -6,10 +6,10 @@ from inferd.config.schema import Latest, VersionPolicy
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
 from inferd.modelfiles.interface import Interface, has_free_first_axes, published
-from inferd.protocols.http.tensors import DATATYPES
 from inferd.repository import Catalog
 from inferd.scheduling.served import ServedModel
 from inferd.server.series import Series
+from inferd.server.validation import DATATYPES
 
 
 def metadata(catalog: Catalog, name: str, model: ServedModel, method: str) -> dict[str, object]:

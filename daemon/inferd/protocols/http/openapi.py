@@ -9,11 +9,11 @@ import msgspec
 from inferd import __version__
 from inferd.log import LogSettings
 from inferd.planning.plan import Footprint, StepReport
-from inferd.protocols.http.inference import JSON_LENGTH, RequestBody
+from inferd.protocols.http.envelope import JSON_LENGTH, RequestBody
 from inferd.protocols.http.regions import Registration
-from inferd.protocols.http.tensors import DATATYPES
 from inferd.repository import IndexEntry
 from inferd.server.status import Status
+from inferd.server.validation import DATATYPES
 from inferd.tasks.vision.predictions import Prediction
 
 _Schema = dict[str, Any]

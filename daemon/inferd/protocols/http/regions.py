@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from inferd.config.schema import Server
-from inferd.errors import BadRequestError, HttpError, NotFoundError
+from inferd.errors import BadRequestError, NotFoundError, TooLargeError
 from inferd.pacing import COPY_BYTES, Bytes, Pace, in_slices
 
 _FOLDER = Path("/dev/shm")
@@ -21,6 +21,8 @@ _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class Registration(msgspec.Struct, frozen=True):
+    """Where a region lies, as a client registers it."""
+
     key: str
     byte_size: _Size
     offset: _Size = 0
@@ -38,8 +40,8 @@ class Window:
 
     async def read(self, size: int) -> list[Bytes]:
         if size > self.max_bytes:
-            raise HttpError(
-                413, f"the tensor in region '{self.name}' is over {self.max_bytes} bytes (server.max_request_size)"
+            raise TooLargeError(
+                f"the tensor in region '{self.name}' is over {self.max_bytes} bytes (server.max_request_size)"
             )
         self._check(size)
         chunks = list[Bytes]()
@@ -71,13 +73,11 @@ class Window:
 
 
 class Regions:
+    """The regions that clients have registered. The control routes change them, and a reload may clear them."""
+
     def __init__(self, settings: Server) -> None:
         self._regions: dict[str, tuple[Registration, FileIO]] = {}
         self.follow(settings)
-
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self._regions)
 
     def follow(self, settings: Server) -> None:
         self._settings = settings
@@ -108,7 +108,7 @@ class Regions:
         self._regions[name] = registration, file
 
     def unregister(self, name: str | None) -> None:
-        """With no name, all. One that is unknown is no error."""
+        """With no name, it unregisters all. A name that is unknown is no error."""
         self._regions = {other: region for other, region in self._regions.items() if name not in (None, other)}
 
     def status(self, name: str | None) -> list[dict[str, object]]:

@@ -13,18 +13,18 @@ from inferd.labels import OutputLabels
 from inferd.pacing import Bytes, Pace
 from inferd.protocols.http.inference import InferRequest, Output
 from inferd.protocols.http.json_tensors import to_text
-from inferd.protocols.http.tensors import DATATYPES
+from inferd.server.validation import DATATYPES
 
 _MAX_CLASSES = 2**16
 
-#: From an output, its value and a number: the shape and the texts of so many of its best classes.
+#: It takes an output, its value and a number, and gives the shape and the texts of so many of its best classes.
 Classify = Callable[[Port, Array, int], tuple[tuple[int, ...], list[str]]]
 
 
 async def encode_reply(
     request: InferRequest, model: str, version: int, ports: Sequence[Port], outputs: Sequence[Array], classify: Classify
 ) -> tuple[list[Bytes], int | None]:
-    """The parts of the body and, if binary tensors follow its JSON, the length of that."""
+    """Returns the parts of the body and, if binary tensors follow its JSON, the length of that."""
     echo = {} if request.id is None else {"id": request.id}
     text: list[Bytes] = [_opened({"model_name": model, "model_version": str(version), **echo}), b',"outputs":[']
     binary = list[Bytes]()
@@ -40,7 +40,7 @@ async def encode_reply(
         text.append(_opened({"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": array.shape}))
         if wanted.window:
             await wanted.window.write(to_bytes(array))
-            text.append(b"}")  # Triton's C++ client takes an output that has parameters for a binary one
+            text.append(b"}")  # Triton's C++ client takes an output that has parameters for a binary one.
         elif wanted.is_binary:
             text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
             binary.append(to_bytes(array))
@@ -57,7 +57,7 @@ async def encode_reply(
 def best_classes(
     port: Port, array: Array, count: int, has_batch: bool, files: OutputLabels
 ) -> tuple[tuple[int, ...], list[str]]:
-    """As Triton gives them: `score:index` or `score:index:label`, for each row of a batch or else for the whole."""
+    """Gives `score:index` or `score:index:label`, as Triton does, for each row of a batch or else for the whole."""
     rows = (
         array.reshape(len(array) if has_batch else 1, -1)
         if array.size
@@ -90,5 +90,5 @@ def _of_strings(name: str, shape: tuple[int, ...], texts: list[str], wanted: Out
 
 
 def _opened(members: Mapping[str, object]) -> bytes:
-    """An object without its closing brace."""
+    """Encodes an object without its closing brace."""
     return msgspec.json.encode(members)[:-1]

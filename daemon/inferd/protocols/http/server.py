@@ -5,10 +5,12 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 
+from aiohttp import web
+
 from inferd.config import Address, Config
-from inferd.http.connection import Clients
-from inferd.http.server import HttpServer
 from inferd.protocols.http.access import Gate
+from inferd.protocols.http.connection import Clients
+from inferd.protocols.http.listeners import Listeners
 from inferd.protocols.http.regions import Regions
 from inferd.protocols.http.routes import make_handler
 from inferd.protocols.http.state import HttpState
@@ -30,15 +32,16 @@ class HttpProtocol(Protocol):
         self._passed = [*map(Address.of, sockets)]
         self._state = HttpState(Gate(settings, self._passed), Regions(settings))
         self._check_address(service.config)
-        handler = make_handler(service, self._state)
-        self._server = HttpServer(Clients(handler, settings.client_timeout, settings.max_connections))
+        self._clients = Clients(settings.client_timeout, settings.max_connections, lambda: service.is_draining)
+        server = web.Server(make_handler(service, self._state), handler_cancellation=True)
+        self._listeners = Listeners(server, self._clients)
         self._adoption: asyncio.Task[None] | None = None
 
     async def listen(self) -> list[Address]:
         if self._sockets:
             self._adoption = asyncio.create_task(self._adopt())
             return self._passed
-        return [await self._server.listen(self._service.config.server.listen, self._state.gate.tls)]
+        return [await self._listeners.listen(self._service.config.server.listen, self._state.gate.tls)]
 
     def prepare_reload(self, config: Config) -> Callable[[], None]:
         self._check_address(config)
@@ -47,24 +50,24 @@ class HttpProtocol(Protocol):
         def apply() -> None:
             self._state.gate = gate
             self._state.regions.follow(config.server)
-            self._server.clients.timeout = config.server.client_timeout
-            self._server.clients.limit = config.server.max_connections
+            self._clients.timeout = config.server.client_timeout
+            self._clients.max_connections = config.server.max_connections
 
         return apply
 
     async def drain(self, seconds: float) -> None:
         if self._adoption:
             self._adoption.cancel()
-        await self._server.drain(seconds)
+        await self._listeners.drain(seconds)
 
     async def close(self) -> None:
-        self._server.close()
+        self._listeners.close()
 
     async def _adopt(self) -> None:
         """Clients that came during a restart wait a little longer, rather than hear that their model is loading."""
         await self._service.repository.wait_until_ready(_SECONDS_TO_HOLD)
         for each in self._sockets:
-            await self._server.adopt(each, self._state.gate.tls)
+            await self._listeners.adopt(each, self._state.gate.tls)
 
     def _check_address(self, config: Config) -> None:
         wanted = config.server.listen

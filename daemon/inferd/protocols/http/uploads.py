@@ -1,66 +1,41 @@
 """A picture as the whole body, or in a form; and the numbers that come with it."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from aiohttp import hdrs, web
 
 from inferd.errors import BadRequestError
 from inferd.pacing import Bytes
-
-_MAX_PARTS = 32
-
-logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # or a client could fill the log
+from inferd.protocols.http.intake import read_body
+from inferd.protocols.http.reservation import MemoryReservation
 
 
 @dataclass
 class Upload:
-    picture: bytes | None
+    """What a client has sent to a picture route. It belongs to that request."""
+
+    #: It is empty if there is no picture.
+    picture: list[Bytes]
     fields: dict[str, bytes] = field(default_factory=dict)
 
 
-def is_form(content_type: str) -> bool:
-    return content_type.lower().startswith("multipart/form-data")
+async def read_upload(request: web.BaseRequest, reservation: MemoryReservation, limit: int) -> Upload:
+    """In a form, the picture is the field `image`, or else the first file."""
+    chunks = await read_body(request, reservation, limit)
+    if not request.headers.get(hdrs.CONTENT_TYPE, "").lower().startswith("multipart/form-data"):
+        return Upload([chunk for chunk in chunks if chunk])
+    from inferd.protocols.http.forms import read_form  # Many daemons never get a form.
 
-
-def read_upload(content_type: str, chunks: Sequence[Bytes]) -> Upload:
-    """It may take long. In a form the picture is the field `image`, or else the first file."""
-    if not is_form(content_type):
-        return Upload(b"".join(chunks))
-    from python_multipart import MultipartParser  # it costs memory, and many daemons never get a form
-    from python_multipart.multipart import parse_options_header
-
-    parts: list[tuple[bytearray, list[bytes]]] = []  # the text of its headers, and its content
-    ends = []
-
-    def on_part_begin() -> None:
-        if len(parts) == _MAX_PARTS:
-            raise ValueError(f"it has more than {_MAX_PARTS} parts")
-        parts.append((bytearray(), []))
-
-    try:
-        parser = MultipartParser(
-            parse_options_header(content_type)[1].get(b"boundary") or b"?",
-            {
-                "on_part_begin": on_part_begin,
-                "on_header_value": lambda data, start, end: parts[-1][0].extend(data[start:end]),
-                "on_header_end": lambda: parts[-1][0].extend(b";"),
-                "on_part_data": lambda data, start, end: parts[-1][1].append(data[start:end]),
-                "on_end": lambda: ends.append(True),
-            },
-        )
-        parser.write(b"".join(chunks))
-        if not ends:
-            raise ValueError("its last boundary is missing")
-        named = [(parse_options_header(bytes(headers))[1], b"".join(content)) for headers, content in parts]
-    except ValueError as error:
-        raise BadRequestError(f"cannot read the form: {error}") from None
-    fields = {options.get(b"name", b"").decode(errors="replace"): content for options, content in named}
-    first_file = next((content for options, content in named if b"filename" in options), None)
-    return Upload(fields.pop("image", first_file), fields)
+    parts = await read_form(request.headers, chunks)
+    named = {part.name: part.content for part in parts}
+    first_file = next((part.content for part in parts if part.is_file), [])
+    picture = named.pop("image", first_file)
+    return Upload(picture, {name: b"".join(content) for name, content in named.items() if content is not picture})
 
 
 def number_in(values: Mapping[str, str | bytes], name: str, low: float, high: float) -> float | None:
-    """None if it is missing or empty."""
+    """Returns None if it is missing or empty."""
     if not (text := values.get(name, "").strip()):
         return None
     try:

@@ -19,7 +19,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from inferd.errors import BadRequestError, HttpError
+from inferd.errors import BadRequestError, TooLargeError
 from inferd.tasks.vision import jpeg
 
 #: No other plugin sees a client's bytes. JPEG's opens MPO too, which is a JPEG with more pictures behind it.
@@ -62,7 +62,7 @@ AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 def open_picture(content: bytes, max_pixels: int) -> tuple[Image.Image, Image.Transpose | None]:
     """Gives the file's first picture, and the transpose that makes it upright. Most formats are not decoded yet.
 
-    Raises `BadRequestError`, or `HttpError` for too many pixels.
+    Raises `BadRequestError`, or `TooLargeError` for too many pixels.
     """
     picture = _identified(content, max_pixels)
     _check_size("the picture", *picture.size, max_pixels)
@@ -109,7 +109,7 @@ def _identified(content: bytes, max_pixels: int) -> Image.Image:
     try:
         return Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.DecompressionBombError:
-        raise HttpError(413, f"the picture is over {max_pixels} pixels (server.max_image_pixels)") from None
+        raise TooLargeError(f"the picture is over {max_pixels} pixels (server.max_image_pixels)") from None
     except Exception:
         if content[4:8] == b"ftyp" and any(brand in content[8:64] for brand in _HEIC_BRANDS):
             raise BadRequestError("the picture is HEIC, which is not read: save it as JPEG") from None
@@ -121,7 +121,7 @@ def _identified(content: bytes, max_pixels: int) -> Image.Image:
 def _check_size(what: str, width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         limit = f"{max_pixels} pixels (server.max_image_pixels)"
-        raise HttpError(413, f"{what} is {width} by {height}, which is over {limit}")
+        raise TooLargeError(f"{what} is {width} by {height}, which is over {limit}")
 
 
 def _check_tiff(picture: TiffImagePlugin.TiffImageFile, max_pixels: int) -> None:

@@ -23,7 +23,7 @@ _MAX_ENLARGEMENT = 9 / 8
 
 
 def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Framing]:
-    """Raises `BadRequestError`, or `HttpError` for too many pixels."""
+    """Raises `BadRequestError`, or `TooLargeError` for too many pixels."""
     picture, transpose = open_picture(content, max_pixels)
     is_sideways = transpose in _SIDEWAYS
     width, height = picture.size[::-1] if is_sideways else picture.size

@@ -2,13 +2,16 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
-from inferd.errors import HttpError
-from inferd.http.connection import Handler
-from inferd.http.request import Request
-from inferd.http.response import Response, error_response
-from inferd.http.router import Router
+from aiohttp import hdrs
+from aiohttp.web import BaseRequest
+
+from inferd.errors import UnauthorizedError
 from inferd.log import ThrottledLog
+from inferd.protocols.http.cors import add_cors_headers, answer_preflight, is_preflight
+from inferd.protocols.http.response import Response, error_response
+from inferd.protocols.http.router import MethodNotAllowedError, Router
 from inferd.protocols.http.routes.control import ControlRoutes
 from inferd.protocols.http.routes.deepstack import DeepStackRoutes
 from inferd.protocols.http.routes.models import ModelRoutes
@@ -40,27 +43,47 @@ def make_router(service: Service, state: HttpState) -> Router:
     return router
 
 
-def make_handler(service: Service, state: HttpState) -> Handler:
+def make_handler(service: Service, state: HttpState) -> Callable[[BaseRequest], Awaitable[Response]]:
+    """The handler answers every error itself. aiohttp cancels it when its client goes."""
     router = make_router(service, state)
     deepstack_refusals = ThrottledLog(_logger)
 
-    async def handle(request: Request) -> Response:
-        head = request.head
+    async def handle(request: BaseRequest) -> Response:
         gate = state.gate
+        path = request.rel_url.raw_path
+        headers = request.headers
+        origin = headers.get(hdrs.ORIGIN)
         try:
-            if not (gate.wants_token and (head.path in _OPEN_PATHS or head.path.startswith(_DEEPSTACK))):
-                gate.check(head)
-            route, arguments = router.find(head.method, head.path)
-            return await route(request, **arguments)
+            if origin is not None and is_preflight(request):
+                response = answer_preflight(gate, origin)
+            else:
+                if not (gate.wants_token and (path in _OPEN_PATHS or path.startswith(_DEEPSTACK))):
+                    gate.check(headers.get(hdrs.AUTHORIZATION, ""), headers.get(hdrs.HOST, ""), origin)
+                route, arguments = router.recent.get((request.method, path)) or await router.resolve(request)
+                response = await route(request, **arguments)
         except Exception as error:
-            headers = error.headers if isinstance(error, HttpError) else b""
-            status = status_of(error)
-            text = reported(error, head.path)
-            if not head.path.startswith(_DEEPSTACK):
-                return error_response(status, text, headers)
-            # DeepStack's clients show no error, and just detect nothing. A 500 has been logged already.
-            if status != 500:
-                deepstack_refusals.warning(f"{head.path} answered {status}: {text}", time.monotonic())
-            return error_response(status, text, headers, success=False)
+            response = _response_to(error, path, deepstack_refusals)
+        if gate.named_hosts:
+            add_cors_headers(response, gate, origin)
+        return response
 
     return handle
+
+
+def _response_to(error: Exception, path: str, deepstack_refusals: ThrottledLog) -> Response:
+    status = 405 if isinstance(error, MethodNotAllowedError) else status_of(error)
+    text = reported(error, path)
+    if path.startswith(_DEEPSTACK):
+        # DeepStack's clients show no error, and just detect nothing. A 500 has been logged already.
+        if status != 500:
+            deepstack_refusals.warning(f"{path} answered {status}: {text}", time.monotonic())
+        response = error_response(status, text, success=False)
+    else:
+        response = error_response(status, text)
+    if isinstance(error, MethodNotAllowedError):
+        response.headers[hdrs.ALLOW] = error.allowed
+    elif isinstance(error, UnauthorizedError):
+        response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
+    # A body's stream keeps its error, whose traceback would keep the chunks that were read.
+    error.__traceback__ = None
+    return response

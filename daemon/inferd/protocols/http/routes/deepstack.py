@@ -4,21 +4,25 @@ import time
 from urllib.parse import parse_qsl
 
 import msgspec
+from aiohttp import hdrs
+from aiohttp.web import BaseRequest
 
 from inferd.errors import NotFoundError, SetupError, UnavailableError
-from inferd.http.request import Request
-from inferd.http.response import Response, json_response
-from inferd.http.router import Router
+from inferd.protocols.http.body import Body
 from inferd.protocols.http.call import Call
-from inferd.protocols.http.intake import Hold
 from inferd.protocols.http.json_text import MAX_BYTES
+from inferd.protocols.http.reservation import MemoryReservation
+from inferd.protocols.http.response import Response, json_response
+from inferd.protocols.http.router import Router
 from inferd.protocols.http.routes.pictures import PictureRoutes
 from inferd.protocols.http.state import HttpState
-from inferd.protocols.http.uploads import Upload, number_in
+from inferd.protocols.http.uploads import Upload, number_in, read_upload
 from inferd.scheduling.jobs import RequestOptions
 from inferd.server.service import Service
 from inferd.tasks.vision.predictions import Wanted
 from inferd.tasks.vision.recipe import finds_boxes
+
+_KEY_FIELD = b"api_key="
 
 
 class DeepStackRoutes:
@@ -34,15 +38,15 @@ class DeepStackRoutes:
         router.add("POST", "/v1/vision/custom/list", self._list)
         router.add("POST", "/v1/vision/custom/{name}", self._detect)
 
-    async def _list(self, request: Request) -> Response:
+    async def _list(self, request: BaseRequest) -> Response:
         await self._admitted(request)
         return json_response({"success": True, "models": self._detectors()})
 
-    async def _detect(self, request: Request, name: str | None = None) -> Response:
+    async def _detect(self, request: BaseRequest, name: str | None = None) -> Response:
         """Frigate stops at the first prediction that it has no use for, and has room for 20."""
-        upload, hold = await self._admitted(request)
+        upload, reservation = await self._admitted(request)
         settings = self._service.config.deepstack
-        with Call(self._service, request, name or settings.model or self._only_detector(), None, hold) as call:
+        with Call(self._service, name or settings.model or self._only_detector(), None, reservation) as call:
             started = time.monotonic()
             recipe = self._pictures.recipe(call)
             if not recipe.finds_boxes:
@@ -56,25 +60,25 @@ class DeepStackRoutes:
                 threshold = max(settings.min_confidence, recipe.stated_threshold or 0)
             allowed = {label.lower() for label in settings.labels}
             wanted = Wanted(settings.max_predictions, threshold, allowed)
-            found, _ = await self._pictures.find(call, upload, wanted, RequestOptions())
+            found, _ = await self._pictures.find(call, upload.picture, wanted, RequestOptions())
             boxes = [
                 {key: value for key, value in msgspec.structs.asdict(each).items() if key != "index"} for each in found
             ]
             milliseconds = round((time.monotonic() - started) * 1e3)
-            return call.reply(json_response({"success": True, "predictions": boxes, "inferenceMs": milliseconds}))
+            return json_response({"success": True, "predictions": boxes, "inferenceMs": milliseconds})
 
-    async def _admitted(self, request: Request) -> tuple[Upload, Hold]:
-        """Before any model is looked up, so that a stranger learns nothing about them."""
-        service = self._service
-        hold = Hold(request, self._service.held, "", is_urgent=False)
-        upload = await self._pictures.upload(request, await hold.read(service.config.server.max_request_size))
-        if self._state.gate.wants_token and not self._state.gate.has_token(request.head):
-            # A request with no file has its fields encoded as a URL's are.
-            plain = dict(parse_qsl((upload.picture or b"")[:MAX_BYTES].decode("latin-1"))) if not upload.fields else {}
-            self._state.gate.check_key(upload.fields.get("api_key") or plain.get("api_key", "").encode())
-        if upload.picture and upload.picture.startswith(b"api_key="):
-            upload.picture = None  # An error quotes the start of what is no picture, and a token must not be logged.
-        return upload, hold
+    async def _admitted(self, request: BaseRequest) -> tuple[Upload, MemoryReservation]:
+        """Checks the token before any model is looked up, so that a stranger learns nothing about them."""
+        reservation = MemoryReservation(self._service.held, "", is_urgent=False)
+        upload = await read_upload(request, reservation, self._service.config.server.max_request_size)
+        gate = self._state.gate
+        if gate.wants_token and not gate.has_token(request.headers.get(hdrs.AUTHORIZATION, "")):
+            # A request with no file has its fields encoded as a URL's are, whatever its Content-Type says.
+            plain = {} if upload.fields else dict(parse_qsl(_start_of(upload, MAX_BYTES).decode("latin-1")))
+            gate.check_key(upload.fields.get("api_key") or plain.get("api_key", "").encode())
+        if _start_of(upload, len(_KEY_FIELD)) == _KEY_FIELD:
+            upload.picture = []  # An error quotes the start of what is no picture, and a token must not be logged.
+        return upload, reservation
 
     def _detectors(self) -> list[str]:
         found = (self._service.catalog.find(name, None) for name in sorted(self._service.catalog.serving))
@@ -87,10 +91,15 @@ class DeepStackRoutes:
     def _only_detector(self) -> str:
         if len(names := self._detectors()) > 1:
             raise SetupError(f"there are several detectors: set deepstack.model to one of {names}")
-        if not self._service.repository.is_ready:  # another may be among them
+        if not self._service.repository.is_ready:  # Another detector may be among them.
             raise UnavailableError("models are still loading")
         if not names:
             raise NotFoundError(
                 "no model that is served finds boxes; for one that does not say so, set its image.decoder"
             )
         return names[0]
+
+
+def _start_of(upload: Upload, size: int) -> bytes:
+    picture = Body(upload.picture)
+    return b"".join(picture.take(min(size, len(picture))))

@@ -2,22 +2,24 @@
 
 from contextlib import suppress
 
+from aiohttp.web import BaseRequest
+
 from inferd.errors import WithdrawnError
-from inferd.http.request import Request
-from inferd.http.response import Response, json_response
-from inferd.http.router import Router
 from inferd.protocols.http import model_views
-from inferd.protocols.http.body import Body
 from inferd.protocols.http.call import Call
-from inferd.protocols.http.inference import JSON_LENGTH, decode_request
+from inferd.protocols.http.envelope import JSON_LENGTH, parse_envelope
+from inferd.protocols.http.inference import decode_tensors
+from inferd.protocols.http.intake import read_body
 from inferd.protocols.http.replies import encode_reply
+from inferd.protocols.http.response import Response, json_response
+from inferd.protocols.http.router import Router
 from inferd.protocols.http.state import HttpState
 from inferd.server.service import Service
 
-_BINARY = b"Content-Type: application/octet-stream\r\n" + JSON_LENGTH.encode() + b": %d\r\n"
-
 
 class ModelRoutes:
+    """Inference, and what can be asked about a model. They keep no state of their own."""
+
     def __init__(self, service: Service, state: HttpState) -> None:
         self._state = state
         self._service = service
@@ -33,32 +35,36 @@ class ModelRoutes:
             router.add("GET", f"{model}/stats", self._statistics)
             router.add("GET", f"{model}/plan", self._plan)
 
-    async def _infer(self, request: Request, name: str, version: str | None = None) -> Response:
-        json_length = request.head.headers.get("inference-header-content-length")
-        with Call(self._service, request, name, version) as call:
-            content = await call.read()
+    async def _infer(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
+        with Call(self._service, name, version) as call:
+            call.check_room()
+            body = await read_body(request, call.reservation, self._service.config.server.max_request_size)
+            envelope = await parse_envelope(body, request.headers.get(JSON_LENGTH))
+            call.bind(envelope.options)
             inference = None
             while not inference:
-                asked = await decode_request(Body(content), json_length, call.interface, self._state.regions)
+                asked = await decode_tensors(envelope, call.interface, self._state.regions)
                 if asked.decoded_bytes:
-                    call.hold.grow(asked.decoded_bytes)
-                inference = await call.infer(asked.inputs, asked.wishes)
+                    call.reservation.grow(asked.decoded_bytes)
+                inference = await call.infer(asked.inputs)
             ports = call.interface.signature.outputs
             outputs = call.interface.outputs_for_client(inference.outputs)
-            parts, head = await encode_reply(asked, name, call.model.version, ports, outputs, call.classify)
-            return call.reply(Response(parts) if head is None else Response(parts, _BINARY % head))
+            parts, json_length = await encode_reply(asked, name, call.model.version, ports, outputs, call.classify)
+            if json_length is None:
+                return Response(parts)
+            return Response(parts, {"Content-Type": "application/octet-stream", JSON_LENGTH: str(json_length)})
 
-    async def _ready(self, request: Request, name: str, version: str | None = None) -> Response:
+    async def _ready(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
         self._catalog.find(name, version)
         return json_response({"name": name, "ready": True})
 
-    async def _metadata(self, request: Request, name: str, version: str | None = None) -> Response:
+    async def _metadata(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
         return json_response(model_views.metadata(self._catalog, name, *self._catalog.find(name, version)))
 
-    async def _configuration(self, request: Request, name: str, version: str | None = None) -> Response:
+    async def _configuration(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
         return json_response(model_views.configuration(name, *self._catalog.find(name, version)))
 
-    async def _statistics(self, request: Request, name: str | None = None, version: str | None = None) -> Response:
+    async def _statistics(self, request: BaseRequest, name: str | None = None, version: str | None = None) -> Response:
         """The methods of a model are counted together."""
         models = self._catalog.models()
         if name is not None:
@@ -69,7 +75,7 @@ class ModelRoutes:
         ]
         return json_response({"model_stats": views})
 
-    async def _plan(self, request: Request, name: str, version: str | None = None) -> Response:
+    async def _plan(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
         while True:
             model, method = self._catalog.find(name, version)
             with suppress(WithdrawnError):

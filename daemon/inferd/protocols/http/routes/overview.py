@@ -6,10 +6,11 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
+from aiohttp.web import BaseRequest
+
 from inferd import __version__
-from inferd.http.request import Request
-from inferd.http.response import Response, json_response
-from inferd.http.router import Router
+from inferd.protocols.http.response import Response, json_response
+from inferd.protocols.http.router import Router
 from inferd.server.metrics import Metrics
 from inferd.server.service import Service
 from inferd.server.status import status
@@ -18,11 +19,13 @@ _EXTENSIONS = [
     *("binary_tensor_data", "classification", "logging", "model_configuration", "model_repository"),
     *("schedule_policy", "sequence", "sequence(string_id)", "statistics"),
 ]
-_PROMETHEUS_TEXT = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+_PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 _PAGE = Path(__file__).parents[1] / "page"
 
 
 class OverviewRoutes:
+    """Health, metrics, the status and its page. They change nothing."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._metrics = Metrics(service)
@@ -36,37 +39,38 @@ class OverviewRoutes:
         router.add("GET", "/openapi.json", self._openapi)
         router.add("GET", "/", self._page)
 
-    async def _metadata(self, request: Request) -> Response:
+    async def _metadata(self, request: BaseRequest) -> Response:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self._service.config.server.shared_memory
         return json_response({"name": "inferd", "version": __version__, "extensions": extensions})
 
-    async def _live(self, request: Request) -> Response:
+    async def _live(self, request: BaseRequest) -> Response:
         return json_response({"live": True})
 
-    async def _ready(self, request: Request) -> Response:
+    async def _ready(self, request: BaseRequest) -> Response:
         if self._service.is_ready:
             return json_response({"ready": True})
         why = "the daemon is stopping" if self._service.is_draining else "models are still loading"
         return json_response({"ready": False, "error": why}, 503)
 
-    async def _prometheus(self, request: Request) -> Response:
+    async def _prometheus(self, request: BaseRequest) -> Response:
         return Response([await self._metrics.render()], _PROMETHEUS_TEXT)
 
-    async def _status(self, request: Request) -> Response:
+    async def _status(self, request: BaseRequest) -> Response:
         return json_response(status(self._service))
 
-    async def _openapi(self, request: Request) -> Response:
+    async def _openapi(self, request: BaseRequest) -> Response:
         from inferd.protocols.http.openapi import document
 
         return json_response(document())
 
-    async def _page(self, request: Request) -> Response:
-        return await asyncio.to_thread(_whole_page)
+    async def _page(self, request: BaseRequest) -> Response:
+        html, policy = await asyncio.to_thread(_whole_page)
+        return Response([html], {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": policy})
 
 
 @cache
-def _whole_page() -> Response:
-    """With its script and its style inside, and a policy that lets nothing else run."""
+def _whole_page() -> tuple[bytes, str]:
+    """Returns the page with its script and its style inside, and a policy that lets nothing else run."""
     html = (_PAGE / "page.html").read_text()
     sources = []
     for tag, file in (("script", "page.js"), ("style", "page.css")):
@@ -74,6 +78,4 @@ def _whole_page() -> Response:
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
         sources.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'")
     policy = f"default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; {'; '.join(sources)}"
-    return Response(
-        [html.encode()], f"Content-Type: text/html; charset=utf-8\r\nContent-Security-Policy: {policy}\r\n".encode()
-    )
+    return html.encode(), policy
