@@ -1,13 +1,14 @@
 PYTHON ?= python3
 MUTATIONS ?= 2000
 VENV := .venv
+FIRST_RELEASE := 1f32b7dff45573c590dac58fef20ef0e88166b1d
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install
 BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/kernels/csrc/*)
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-sizes bench-opencl bench-load soak clean
+.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-sizes bench-release bench-opencl bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -56,6 +57,9 @@ bench: build/peers/.installed build/optimum/.installed build/triton/.installed b
 
 bench-sizes: build/peers/.installed build/optimum/.installed  ## only the work whose size changes
 	build/peers/bin/python benchmarks/compare.py 'sizes/*' $(ARGS)
+
+bench-release: build/peers/.installed build/release/.installed  ## today's daemon beside the first release
+	build/peers/bin/python benchmarks/compare_release.py build/release $(ARGS)
 
 bench-opencl: build/peers/.installed  ## time the OpenCL driver beside tinygrad's
 	build/peers/bin/python benchmarks/compare_opencl.py $(ARGS)
@@ -109,6 +113,12 @@ build/peers/.installed: benchmarks/peers.txt pyproject.toml
 build/optimum/.installed:
 	$(PYTHON) -m venv build/optimum
 	build/optimum/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 'transformers==4.57.*' onnxruntime==1.32.0
+	touch $@
+
+# The first release is built from this repository's history, so a shallow clone must fetch that first.
+build/release/.installed:
+	$(PYTHON) -m venv build/release
+	build/release/bin/pip install --quiet 'git+file://$(CURDIR)@$(FIRST_RELEASE)'
 	touch $@
 
 # The servers, each apart, since their requirements clash.

@@ -1,15 +1,13 @@
 """Runs inferd side by side with the runtimes and the servers that a user might pick instead."""
 
 import argparse
-import os
 from fnmatch import fnmatch
-from pathlib import Path
 
 from compare_runtimes import compare_runtimes
 from compare_servers import compare_servers
 from compare_sizes import NAMES, compare_sizes
 from picture_cost import time_pictures
-from suite import of_corpus, standard
+from suite import SHARED, of_corpus, standard
 
 SERVERS = "servers"
 PICTURES = "pictures"
@@ -26,15 +24,14 @@ def main() -> None:
     def is_wanted(name: str) -> bool:
         return any(fnmatch(name, pattern) for pattern in arguments.patterns)
 
-    shared = Path(os.environ.get("INFERD_SHARED", Path(__file__).parents[2] / "shared"))
-    entries = [*standard(), *(of_corpus(shared) if (shared / "corpus").is_dir() else ())]
+    entries = [*standard(), *(of_corpus(SHARED) if (SHARED / "corpus").is_dir() else ())]
     if entries := [entry for entry in entries if is_wanted(entry.name)]:
         compare_runtimes(entries, arguments.rounds)
     compare_sizes([*filter(is_wanted, NAMES)], arguments.rounds, arguments.requests)
     if is_wanted(SERVERS):
         compare_servers(arguments.rounds)
     if is_wanted(PICTURES):
-        time_pictures(shared / "corpus", arguments.rounds)
+        time_pictures(SHARED / "corpus", arguments.rounds)
 
 
 if __name__ == "__main__":

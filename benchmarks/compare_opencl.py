@@ -22,7 +22,7 @@ from timing import check_agreement, in_turns, ratio_of, seconds_per_call
 
 
 def tinygrad(path: Path) -> tuple[str, Run]:
-    """Returns the name of its device too."""
+    """Returns the name of tinygrad's device, and a function that runs the model on it."""
     os.environ["DEV"] = "CL"
     from tinygrad import Device, Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
@@ -40,7 +40,7 @@ def inferd(path: Path, device: str) -> Run:
 
 
 def host_time(run: Run, inputs: Arrays) -> str:
-    """The calling thread's processor time, which leaves out its wait: for each launch, and for all else in a run."""
+    """Gives the calling thread's processor time for each launch, and for the rest of a run. Waiting is left out."""
     with patch.object(cl, "enqueue_nd_range_kernel", wraps=cl.enqueue_nd_range_kernel) as launch:
         run(inputs)
     enqueue = Execution._enqueue
@@ -70,7 +70,7 @@ def main() -> None:
     for name in ("mobilenet_v2", "resnet_18"):
         device, theirs = tinygrad(path := exported(f"{name}.onnx"))
         ours = inferd(path, device)
-        for _ in range(3):  # tinygrad replays from its third call on
+        for _ in range(3):  # From its third call on, tinygrad replays its kernels.
             check_agreement(ours(inputs), theirs(inputs))
         times = in_turns(
             {"theirs": partial(seconds_per_call, theirs, inputs), "ours": partial(seconds_per_call, ours, inputs)},

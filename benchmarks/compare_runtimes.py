@@ -49,7 +49,7 @@ class _Apart:
 
 
 def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] | None:
-    """By runtime. None if the model is too small to count."""
+    """Gives each runtime's times, or None if the model is too small to count."""
     files = entry.files()
     with ExitStack() as stack:
 
@@ -77,7 +77,7 @@ def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] 
 
 
 def compare_runtimes(entries: Iterable[Entry], rounds: int) -> None:
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as in the daemon
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The daemon sets this too.
     print("| Model | Threads | Peers, ms | inferd, ms | Over the fastest peer (quartiles) |\n|---|--:|---|--:|---|")
     ratios: dict[int, dict[str, float]] = {threads: {} for threads in THREADS}
     for entry in entries:

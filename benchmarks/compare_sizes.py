@@ -38,16 +38,16 @@ _TURNS_IN_A_ROUND = 4
 
 @dataclass
 class _Figures:
-    """Of one runtime, on one work."""
+    """The times and the memory of one runtime on one workload."""
 
-    #: By row, for each round: the mean seconds of a request, or of a token of a prompt.
+    #: For each row and round, this has the mean seconds of a request, or of a token of a prompt.
     seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    #: In bytes, after the first round.
+    #: This is in bytes, and is measured after the first round.
     memory: int = 0
 
 
 def compare_sizes(names: Sequence[str], rounds: int, most_requests: int | None = None) -> None:
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as in the daemon
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The daemon sets this too.
     if timed := [name for name in names if name in _WORKS]:
         _compare_times(timed, rounds, most_requests)
     if _MANY_SHAPES in names:
@@ -92,7 +92,7 @@ def _notes(seconds: Mapping[str, Sequence[float]]) -> list[str]:
 
 
 def _measure(work: Work, plan: Work, threads: int, rounds: int) -> tuple[_Figures, _Figures]:
-    """inferd's figures, and the peer's."""
+    """Gives inferd's figures, and the peer's."""
     with apart(INFERD, plan, threads) as ours, apart(work.peer, work, threads) as theirs:
         figures = {ours: _Figures(), theirs: _Figures()}
         for _ in range(rounds):
@@ -104,7 +104,7 @@ def _measure(work: Work, plan: Work, threads: int, rounds: int) -> tuple[_Figure
 
 
 def _round(work: Work, ours: Apart, theirs: Apart) -> dict[Apart, list[float]]:
-    """The seconds of each request. Raises if any answers differ."""
+    """Gives the seconds of each request. Raises if any answers differ."""
     times: dict[Apart, list[float]] = {ours: [], theirs: []}
     for side in times:
         side.call(Player.load)
@@ -150,7 +150,7 @@ def _memory_after(plan: Work, threads: int) -> int:
 
 
 def _shortened(work: Work, most: int | None) -> Work:
-    """With only the first requests of each row. A sequence loses its end, so what is left of it stays valid."""
+    """Keeps only the first requests of each row. A sequence loses its end, so what is left of it stays valid."""
     seen = Counter[str | None]()
     kept = []
     for request in work.requests:

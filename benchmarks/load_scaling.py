@@ -20,7 +20,7 @@ def _peak_mib() -> float:
 
 
 def _load(small: Path, path: Path) -> tuple[float, float]:
-    """Seconds of processor time, and the growth of the peak in MiB. The small model pays for the imports."""
+    """Gives the processor seconds, and the growth of the peak in MiB. The small model pays for the imports."""
     Compiler(ModelFiles(small), ModelSettings()).compile()
     before = _peak_mib()
     start = time.process_time()

@@ -19,7 +19,7 @@ def _onnx(nodes: list[NodeProto], batch: int | str = 1) -> bytes:
 
 
 def _chain(count: int, *kinds: str) -> list[NodeProto]:
-    """Each reads the one before it, but a reshape takes its data from before that."""
+    """Each node reads the one before it, but a reshape takes its data from the node before that."""
     operands = {"MatMul": lambda at: [f"{at}", "weights"], "Reshape": lambda at: [f"{at - 1}", f"{at}"]}
     return [
         helper.make_node(kind, operands[kind](at) if kind in operands else [f"{at}"], [f"{at + 1}"])
@@ -49,7 +49,7 @@ def _tflite(count: int) -> bytes:
 
 
 def _pte(count: int) -> bytes:
-    """The one call of an export, repeated with values of its own, since exporting so many takes minutes."""
+    """Repeats the one call of an export with values of its own, since exporting so many calls takes minutes."""
     import torch
     from executorch import exir
     from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
@@ -66,7 +66,7 @@ def _pte(count: int) -> bytes:
     return bytes(serialize_pte_binary(PTEFile(program)))
 
 
-#: By what is shown: the file's suffix, and its content for a number of operators.
+#: For each title, this has the file's suffix and a function that gives its content for a number of operators.
 LONG_MODELS: dict[str, tuple[str, Callable[[int], bytes]]] = {
     "ONNX, a chain of layers": (".onnx", lambda count: _onnx(_chain(count, "MatMul", "Tanh"))),
     "ONNX, changing driver at every turn": (".onnx", lambda count: _onnx(_chain(count, "MatMul", "Atan"))),

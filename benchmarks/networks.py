@@ -11,6 +11,8 @@ from torch import nn
 
 
 class _Residual(nn.Module):  # type: ignore[misc]
+    """A residual block, which adds its shortcut to its main path."""
+
     def __init__(self, main: Any, shortcut: Any) -> None:
         super().__init__()
         self.main = main
@@ -84,10 +86,10 @@ def export(name: str, path: Path) -> None:
     network = NETWORKS[name]()
     example = (torch.randn(1, 3, 224, 224),)
     for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):  # without a shift, random layers amplify each rounding
+        if isinstance(module, nn.BatchNorm2d):  # Without a shift, random layers amplify each rounding.
             nn.init.constant_(module.bias, 1)
     with torch.no_grad():
-        network(torch.randn(4, 3, 224, 224))  # sets the batch norms, so that values neither vanish nor blow up
+        network(torch.randn(4, 3, 224, 224))  # This sets the batch norms, so values neither vanish nor blow up.
     if path.suffix == ".onnx":
         torch.onnx.export(network.eval(), example, path, input_names=["x"], output_names=["y"], dynamo=False)
         return

@@ -62,7 +62,7 @@ def _openvino(path: Path, threads: int) -> Run:
 
     @cache
     def request_for(*shapes: tuple[int, ...]) -> Any:
-        """It is faster with fixed shapes."""
+        """Compiles the model for these shapes, since OpenVINO is faster with fixed ones."""
         model = core.read_model(path)
         model.reshape(dict(enumerate(map(list, shapes))))
         return core.compile_model(model, "CPU", settings).create_infer_request()
@@ -73,7 +73,7 @@ def _openvino(path: Path, threads: int) -> Run:
 
 
 def _inferd(path: Path, threads: int) -> Run:
-    """The executor that a worker has once the model's lowerings have been measured."""
+    """Runs the executor that a worker has once the model's lowerings have been measured."""
     from inferd.compiler.compiler import Compiler
     from inferd.config import ModelSettings
     from inferd.files import ModelFiles
@@ -100,6 +100,6 @@ RUNTIMES: dict[str, Callable[[Path, int], Run]] = {
 
 
 def peers_for(path: Path, is_float: bool) -> list[str]:
-    """Those that are made for its format. OpenVINO takes part in float32."""
+    """Gives the peers that are made for the file's format. OpenVINO takes part in float32."""
     onnx = ["ONNX Runtime", *["OpenVINO"] * is_float]
     return {".onnx": onnx, ".tflite": ["LiteRT"], ".pte": ["ExecuTorch"]}[path.suffix]

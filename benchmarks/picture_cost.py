@@ -11,12 +11,16 @@ from PIL import Image
 
 from running import Running, running
 
-_MODELS = ("tflite_mobilenet_v2_uint8", "tflite_ssd_mobilenet_v1_uint8")
+CLASSIFIER = "tflite_mobilenet_v2_uint8"
+_MODELS = (CLASSIFIER, "tflite_ssd_mobilenet_v1_uint8")
 _REQUESTS = 10
 
 
-def _frame(photo: Path) -> bytes:
-    """Enlarged, with a sensor's noise, so that it has as much to decode as a camera's frame."""
+def camera_frame(corpus: Path) -> bytes:
+    """Enlarges a photo to 1080p and adds a sensor's noise, so that it has as much to decode as a camera's frame."""
+    if not corpus.is_dir():
+        raise SystemExit("timing pictures needs the model corpus")
+    photo = corpus / "images" / "astronaut.jpg"
     smooth = np.asarray(Image.open(photo).resize((1920, 1080), Image.Resampling.BICUBIC))
     noisy = smooth + np.random.default_rng(0).normal(0, 4, smooth.shape)
     Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "JPEG", quality=85)
@@ -24,7 +28,7 @@ def _frame(photo: Path) -> bytes:
 
 
 def _round(daemon: Running, model: str, frame: bytes) -> tuple[float, float]:
-    """The mean milliseconds of a request, and of the model in it."""
+    """Gives the mean milliseconds of a request, and of the model in it."""
     connection = http.client.HTTPConnection("127.0.0.1", daemon.port)
     before = daemon.metric("compute_duration_seconds_sum")
     start = time.perf_counter()
@@ -38,9 +42,7 @@ def _round(daemon: Running, model: str, frame: bytes) -> tuple[float, float]:
 
 
 def time_pictures(corpus: Path, rounds: int) -> None:
-    if not corpus.is_dir():
-        raise SystemExit("timing pictures needs the model corpus")
-    frame = _frame(corpus / "images" / "astronaut.jpg")
+    frame = camera_frame(corpus)
     print(f"\n| Model | A JPEG of {len(frame) // 1000} kB, ms | The model, ms | The rest, ms (quartiles) |")
     print("|---|--:|--:|---|")
 

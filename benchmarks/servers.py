@@ -28,7 +28,7 @@ _PYTHON = sysconfig.get_python_version()
 
 @dataclass(frozen=True)
 class Server:
-    """Its files are in place. It can be started again and again."""
+    """A server whose files are in place. It can be started again and again."""
 
     command: list[str | Path]
     port: int
@@ -36,14 +36,15 @@ class Server:
     environment: dict[str, str] = field(default_factory=dict)
 
     @contextmanager
-    def started(self) -> Iterator[None]:
+    def started(self) -> Iterator[int]:
+        """Gives the id of its process."""
         environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OTEL_SDK_DISABLED": "true"} | self.environment
         with (self.folder / "log").open("w") as log:
             process = subprocess.Popen(
                 self.command, stdout=log, stderr=log, cwd=self.folder, env=environment, start_new_session=True
             )
         try:
-            yield
+            yield process.pid
         except BaseException:
             sys.stderr.write((self.folder / "log").read_text()[-4000:])
             raise
@@ -66,7 +67,7 @@ def _inferd(file: Path, threads: int, folder: Path) -> Server:
 
 
 def _triton(file: Path, threads: int, folder: Path) -> Server:
-    """Its Python backend, the only one in the `nvidia-pytriton` wheel, with as many instances as fill the cores."""
+    """Uses the Python backend, the only one in `nvidia-pytriton`, with as many instances as fill the cores."""
     packages = _BUILD / "triton" / "lib" / f"python{_PYTHON}" / "site-packages"
     home = packages / "pytriton" / "tritonserver"
     version = _made(folder / "models" / MODEL / "1")
@@ -92,7 +93,7 @@ def _triton(file: Path, threads: int, folder: Path) -> Server:
 
 
 def _mlserver(file: Path, threads: int, folder: Path) -> Server:
-    """In one process, which is its quickest for a tiny model."""
+    """Runs it in one process, which is its quickest for a tiny model."""
     shutil.copy(file, folder / "model.onnx")
     shutil.copy(_ADAPTERS / "for_mlserver.py", folder / "runtime.py")
     ports = {f"{kind}_port": free_port() for kind in ("http", "grpc", "metrics")}

@@ -1,6 +1,7 @@
 """The models on which runtimes are compared."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,20 +14,25 @@ from exports import exported
 from peers import Arrays
 from timing import QUANTIZED_TOLERANCE, check_agreement
 
+#: The model corpus is in this folder, if the machine has it.
+SHARED = Path(os.environ.get("INFERD_SHARED", Path(__file__).parents[2] / "shared"))
+
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _TOKENS = 128
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A model with its inputs, and the rule by which the runtimes must agree on it."""
+
     name: str
-    #: One network in several formats. inferd gets the first, and each peer those that it is made for.
+    #: This gives one network in several formats. inferd gets the first, and each peer those that it is made for.
     files: Callable[[], list[Path]]
     inputs: Arrays
     is_float: bool = True
-    #: Raises if our outputs, which come first, are not the peer's.
+    #: This raises if our outputs, which come first, are not the peer's.
     check: Callable[[Arrays, Arrays], None] = check_agreement
-    #: It counts only if it takes a peer so long.
+    #: The model counts only if it takes a peer at least this long.
     least_seconds: float = 0
 
 
@@ -45,7 +51,7 @@ def standard() -> Iterator[Entry]:
 
 
 def of_corpus(shared: Path) -> Iterator[Entry]:
-    """The corpus that the tests use, with its own checker's rules. Models with state or several methods are tiny."""
+    """Gives the corpus's models with its own checker's rules, but not the tiny ones with state or several methods."""
     sys.path.append(str(shared / "tools"))
     import check_corpus
 

@@ -1,18 +1,21 @@
-"""Times several runtimes in alternating blocks, so that a machine's moods hit all alike."""
+"""Times several runtimes in alternating blocks, so that changes in the machine's speed affect all alike."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from peers import Arrays, Run
 
 BLOCK_SECONDS = 0.15
-#: Long enough for another side's thread pool to stop spinning.
+#: This is long enough for another side's thread pool to stop spinning.
 PAUSE_SECONDS = 0.05
-#: As a share of the output's range. Two right kernels for a quantised model differ by whole steps.
+#: Both are shares of the output's range. Two right kernels for a quantised model differ by whole steps.
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.08
+
+_Side = TypeVar("_Side")
 
 
 def check_agreement(ours: Arrays, theirs: Arrays, tolerance: float = FLOAT_TOLERANCE) -> None:
@@ -21,7 +24,7 @@ def check_agreement(ours: Arrays, theirs: Arrays, tolerance: float = FLOAT_TOLER
 
 
 def seconds_per_call(run: Run, inputs: Arrays, calls: int) -> float:
-    run(inputs)  # wakes its threads, and fills the caches
+    run(inputs)  # This wakes its threads, and fills the caches.
     start = time.perf_counter()
     for _ in range(calls):
         run(inputs)
@@ -39,12 +42,20 @@ def in_turns(timers: Mapping[str, Callable[[int], float]], rounds: int) -> dict[
     return times
 
 
+def measure_in_turns(
+    sides: Mapping[str, _Side], measure: Callable[[_Side], float], rounds: int
+) -> dict[str, list[float]]:
+    """Measures each side once in each round, and gives each side's figures."""
+    turns = [{name: measure(side) for name, side in sides.items()} for _ in range(rounds)]
+    return {name: [turn[name] for turn in turns] for name in sides}
+
+
 def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 def ratio_of(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """The median of the rounds' ratios, with the quartiles."""
+    """Gives the median of the rounds' ratios, with the quartiles."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     low, ratio, high = statistics.quantiles(ratios, n=4) if len(ratios) > 1 else ratios * 3
     return f"{ratio:.2f} ({low:.2f} to {high:.2f})"

@@ -1,6 +1,5 @@
 """What the daemon costs at rest, and what workers and models add."""
 
-import mmap
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +13,6 @@ from soak.figures import Figure
 from soak.models import LARGE_SHAPE, TINY, Floats, save_large
 
 _WORKERS = 4
-_PRESENT_AND_OF_A_FILE = 1 << 63 | 1 << 61
 
 
 def idle_and_steady(seconds: float = 130) -> list[Figure]:
@@ -63,9 +61,9 @@ def memory() -> list[Figure]:
     with running(lambda folder: TINY.save(folder / "tiny.onnx"), f"scheduler.workers={_WORKERS}") as daemon:
         daemon.wait_until_settled("tiny")
         wait_until(lambda: len(daemon.processes()) == 3)
-        idle = _memory_alone(daemon)
+        idle = daemon.pss_alone()
         _spread(daemon, "tiny", TINY.example(), lambda: len(daemon.processes("worker")) >= _WORKERS)
-        with_workers = _memory_alone(daemon)
+        with_workers = daemon.pss_alone()
         workers = len(daemon.processes("worker"))
 
         save_large(daemon.models / "large.onnx")
@@ -74,7 +72,7 @@ def memory() -> list[Figure]:
         _spread(daemon, "large", np.ones(LARGE_SHAPE, np.float32), lambda: _holders(daemon) >= _WORKERS)
         more_workers = len(daemon.processes("worker")) - workers
         each_worker = (with_workers - idle) / (workers - 1)
-        added = _memory_alone(daemon) - with_workers - more_workers * each_worker
+        added = daemon.pss_alone() - with_workers - more_workers * each_worker
         holders = _holders(daemon)
         reported = {name: size / 1e6 for name, size in daemon.get("/v2/models/large/plan")["memory"].items()}
     allowed = 1.3 * reported["packed_weights"] + holders * reported["activations"]
@@ -97,18 +95,3 @@ def _holders(daemon: Running) -> int:
     large = [path.name for path in (daemon.folder / "cache").glob("*.plan") if path.stat().st_size > 2**20]
     maps = (Path(f"/proc/{pid}/maps").read_text() for pid in daemon.processes("worker"))
     return sum(any(name in text for name in large) for text in maps)
-
-
-def _memory_alone(daemon: Running) -> float:
-    """In MB: the PSS that the daemon would have with no other program on the machine to share its libraries."""
-    file_pages: set[tuple[str, int]] = set()
-    for pid in daemon.processes():
-        with Path(f"/proc/{pid}/pagemap").open("rb", buffering=0) as pagemap:
-            for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-                span, _, offset, _, inode, *_ = line.split()
-                first, end, first_in_file = (int(text, 16) // mmap.PAGESIZE for text in (*span.split("-"), offset))
-                if inode != "0":
-                    entries = np.frombuffer(os.pread(pagemap.fileno(), (end - first) * 8, first * 8), np.uint64)
-                    pages = np.flatnonzero(entries & _PRESENT_AND_OF_A_FILE == _PRESENT_AND_OF_A_FILE) + first_in_file
-                    file_pages.update((inode, page) for page in pages.tolist())
-    return (daemon.total("smaps_rollup", "Pss_Anon") * 1024 + len(file_pages) * mmap.PAGESIZE) / 1e6
