@@ -56,10 +56,6 @@ class DeadlineError(InferdError):
         super().__init__(f"the request could not start within its timeout of {seconds:g} s")
 
 
-class WithdrawnError(Exception):
-    """The version that a request waited for has stopped serving. It is asked again, so no client sees this."""
-
-
 class ProcessError(InferdError):
     """A worker or a compiler failed for a reason that is not the request's or the model's."""
 

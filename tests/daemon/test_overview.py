@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import jsonschema
@@ -56,7 +55,7 @@ def test_status_with_no_daemon(tmp_path):
 
 def test_the_openapi_document_is_valid_and_has_exactly_the_routes(daemon):
     openapi_spec_validator.validate(document := daemon.get("/openapi.json").json)
-    service = MagicMock(dispatcher=SimpleNamespace(cores=SimpleNamespace(topology=SimpleNamespace(max_threads=1))))
+    service = MagicMock()
     assert {path: {*map(str.upper, methods)} for path, methods in document["paths"].items()} == {
         path: set(methods) for path, methods in make_router(service, MagicMock()).routes.items()
     }

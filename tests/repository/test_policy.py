@@ -7,9 +7,9 @@ import pytest
 
 from inferd.config.schema import Latest
 from inferd.files import real_path
-from inferd.repository.policy import Standing, surplus, to_restore, wanted
+from inferd.repository.policy import CandidateStatus, surplus, to_restore, wanted
 
-UNTRIED, ARRIVING, LOADED, REFUSED = Standing
+UNTRIED, ARRIVING, LOADED, REFUSED = CandidateStatus
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,17 @@ import math
 
 import pytest
 
+from inferd.config import load_config
+from inferd.config.live import LiveConfig
 from inferd.errors import DroppedError
-from inferd.scheduling.faults import CRASH_WINDOW_SECONDS, BackOff, CrashRecord
-from inferd.scheduling.limits import HeldBytes, lowest_priority_served
+from inferd.repository.history import CRASH_WINDOW_SECONDS, CrashRecord
+from inferd.scheduling.heat import lowest_priority_served
+from inferd.scheduling.restarts import RestartDelay
+from inferd.server.reservation import HeldBytes
 
 
 def test_a_flood_leaves_room_for_urgent_and_for_quiet_models():
-    held = HeldBytes(100)
+    held = HeldBytes(LiveConfig(load_config(None, ["server.max_held_size=100"])))
     held.check("flood", False, 500)
     held.add("flood", 70)
     held.add("urgent", 5)
@@ -27,7 +31,7 @@ def test_heat_sheds_from_the_bottom_and_does_not_flap():
 
 
 def test_the_pause_doubles_to_a_limit_and_a_healthy_life_ends_it():
-    back_off, pauses = BackOff(), []
+    back_off, pauses = RestartDelay(), []
     for count, lifetime in enumerate([1] * 10 + [60, 1]):
         back_off.fail(now := 100 * count, lifetime)
         back_off.fail(now + 0.01, 1)  # one that died with it

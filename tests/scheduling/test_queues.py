@@ -12,7 +12,7 @@ def filled(*tickets):
 
 
 def ticket(model, priority=5, **rest):
-    return Ticket(model=model, priority=priority, **rest)
+    return Ticket(version=model, priority=priority, **rest)
 
 
 def start(queues, now=0):
@@ -26,7 +26,7 @@ def serve(queues, now=0):
     order = ""
     while batch := start(queues, now):
         queues.finish(batch)
-        order += batch[0].model
+        order += batch[0].version
     return order
 
 
@@ -36,7 +36,7 @@ def test_equals_take_turns_after_the_higher_priorities():
 
 def test_a_slow_model_does_not_take_the_place_that_a_quick_one_frees():
     queues = filled(*map(ticket, "sssqqq"))
-    assert start(queues)[0].model == "s"
+    assert start(queues)[0].version == "s"
     assert serve(queues) == "qqqss"
 
 
@@ -45,14 +45,14 @@ def test_a_sequence_that_waits_for_its_own_worker_is_not_passed_over_for_ever():
     queues = filled(ticket("s", sequence="a"), pinned, *map(ticket, "fff"))
     start(queues)
     queues.finish(start(queues, 0))
-    assert next(queues.candidates(0))[0].model == "f"
+    assert next(queues.candidates(0))[0].version == "f"
     assert next(queues.candidates(STARVATION_SECONDS)) == [pinned]
 
 
 def test_a_starving_queue_gets_one_turn_and_never_two_in_a_row():
     queues = filled(*(ticket("u", 1) for _ in range(5)), ticket("a", 8), ticket("a", 8), ticket("b", 9))
     queues.finish(start(queues, 0))
-    assert next(queues.candidates(STARVATION_SECONDS * 0.9))[0].model == "u"
+    assert next(queues.candidates(STARVATION_SECONDS * 0.9))[0].version == "u"
     assert serve(queues, STARVATION_SECONDS) == "aubuuua"
 
 
@@ -102,7 +102,7 @@ def test_every_ticket_comes_out_once_and_in_the_order_of_its_lane(events):
         served += batch
 
     def by_lane(tickets):
-        return sorted(tickets, key=lambda each: (each.model, each.priority))
+        return sorted(tickets, key=lambda each: (each.version, each.priority))
 
     assert by_lane(served) == by_lane(pushed)
     assert not len(queues)

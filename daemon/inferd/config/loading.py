@@ -21,6 +21,7 @@ from inferd.config.schema import (
     Section,
     StateOutput,
     StateTable,
+    TrafficSplit,
     VersionPolicy,
     expand_home,
 )
@@ -143,6 +144,8 @@ def _check_table(table: Mapping[str, object], schema: type[msgspec.Struct], pref
             _check_table(value, fields[key], f"{prefix}{key}.")
         elif fields[key] == StateTable | None:
             _check_state(value, prefix + key)
+        elif fields[key] == TrafficSplit | None:
+            _check_traffic(value, prefix + key)
         elif get_origin(fields[key]) is dict and isinstance(value, dict):
             if loose := [name for name, inner in value.items() if not isinstance(inner, dict)]:
                 raise ConfigError(f"'{prefix}{key}.{loose[0]}' must be a table, as in [{prefix}{key}.NAME]")
@@ -164,6 +167,17 @@ def _check_state(table: object, key: str) -> None:
         msgspec.convert({"state": table}, ModelSettings)
     except msgspec.ValidationError as error:
         raise ConfigError(f"'{key}': {error}") from None
+
+
+def _check_traffic(table: object, key: str) -> None:
+    try:
+        weights = msgspec.convert(table, TrafficSplit)
+    except msgspec.ValidationError:
+        raise ConfigError(
+            f"'{key}' cannot be {table!r}: expected a weight for each version's number, as in {{1 = 90, 2 = 10}}"
+        ) from None
+    if not any(weights.values()):
+        raise ConfigError(f"'{key}' gives no version any requests: at least one weight must be above 0")
 
 
 def _check_value(value: object, kind: Any, key: str) -> None:

@@ -49,7 +49,7 @@ def _default_cache_dir() -> Path:
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """One table of the config file. It never changes: a reload makes a new one."""
 
 
 class Server(Section, frozen=True):
@@ -74,7 +74,7 @@ class Repository(Section, frozen=True):
     rescan_interval: Seconds = 60
     compile_timeout: Seconds = 600
     removal_delay: SecondsOrZero = 3
-    #: For both, None is three quarters of the memory that the daemon may use.
+    #: For these two, None is three quarters of the memory that the daemon may use.
     compile_memory: ByteSize | None = None
     memory_budget: ByteSize | None = None
 
@@ -107,9 +107,9 @@ class DeepStack(Section, frozen=True):
 
 
 class ImageSettings(Section, frozen=True):
-    """None leaves a key to the model's file."""
+    """How a model takes pictures, and what its outputs mean. None leaves a key to the model's file."""
 
-    #: Width and height.
+    #: These are the width and the height.
     size: tuple[Side, Side] | None = None
     layout: Literal["nchw", "nhwc"] | None = None
     channel_order: Literal["rgb", "bgr"] = "rgb"
@@ -119,7 +119,7 @@ class ImageSettings(Section, frozen=True):
     decoder: DecoderName | None = None
     output: str | tuple[str, ...] | None = None
     box_units: BoxUnits | None = None
-    #: How many each box has, and how many values each of them has.
+    #: These are the keypoints of each box, and the values of each keypoint.
     keypoints: tuple[Count, Count] | None = None
     first_class: Literal[0, 1] | None = None
     softmax: bool | None = None
@@ -132,9 +132,9 @@ class StateOutput(Section, frozen=True):
     """The output that an input is fed from in the next request of a sequence."""
 
     output: str
-    #: The input's shape when a sequence starts. -1 leaves an axis to the model's file.
+    #: This is the input's shape when a sequence starts. -1 leaves an axis to the model's file.
     shape: tuple[Annotated[int, Meta(ge=-1, le=10**9)], ...] | None = None
-    #: Whether clients still get the output.
+    #: If this is true, clients still get the output.
     publish: bool = False
 
     @classmethod
@@ -142,21 +142,29 @@ class StateOutput(Section, frozen=True):
         return cls(output=value) if isinstance(value, str) else value
 
 
-#: By input. Each `*` in its name stands for any text, and for the same in the output's name.
+#: It is keyed by input. Each `*` in an input's name stands for any text, and for the same in the output's name.
 StateTable = dict[str, str | StateOutput]
 
 
 class Latest(Section, frozen=True):
+    """The policy that serves this many of the highest versions."""
+
     latest: Count
 
 
-#: Which versions are served: the highest that loads, every one, the highest few, or those listed.
+#: It serves the highest version that loads, every one, the highest few, or those listed.
 VersionPolicy = (
     Literal["latest", "all"] | Latest | Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1)]
 )
 
 
+#: For each version's number, this has its share of the requests that name no version.
+TrafficSplit = dict[Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,17}\Z")], Annotated[float, Meta(ge=0, le=10**9)]]
+
+
 class Defaults(Section, frozen=True):
+    """The keys that apply to each model whose own table does not set them."""
+
     drivers: Annotated[tuple[str, ...], Meta(min_length=1)] = DEFAULT_DRIVERS
     placement: Literal["auto", "ordered"] = "auto"
     optimization: OptimizationLevel = OptimizationLevel.ALL
@@ -179,13 +187,14 @@ class Defaults(Section, frozen=True):
 class ModelSettings(Defaults, frozen=True):
     """All that applies to one model."""
 
-    #: The names of its classes, or a file of them.
+    #: These are the names of its classes, or else this is a file of them.
     labels: str | tuple[str, ...] | None = None
     image: ImageSettings = ImageSettings()
-    #: By driver id.
+    #: These are keyed by the driver's id.
     options: dict[str, dict[str, Any]] = {}
     #: None leaves it to `config.pbtxt`.
     state: StateTable | None = None
+    traffic: TrafficSplit | None = None
 
     def __post_init__(self) -> None:
         for name, value in (self.state or {}).items():
@@ -193,16 +202,30 @@ class ModelSettings(Defaults, frozen=True):
                 raise ValueError(f"{name!r} and {output!r} must have the same number of *")
 
     @property
+    def traffic_weights(self) -> dict[int, float]:
+        return {int(number): weight for number, weight in (self.traffic or {}).items()}
+
+    @property
+    def version_policy(self) -> VersionPolicy:
+        """The versions that `traffic` names are served in the place of the latest, and beside those that are listed."""
+        if not self.traffic or self.versions == "all":
+            return self.versions
+        listed = self.versions if isinstance(self.versions, tuple) else ()
+        return tuple(sorted({*listed, *self.traffic_weights}))
+
+    @property
     def options_map(self) -> OptionsMap:
         return OptionsMap(self.options)
 
     def loaded_as(self, old: "ModelSettings") -> "ModelSettings":
-        """These settings for a model that is loaded already: it keeps those that only a new load can change."""
+        """Gives these settings to a model that is loaded already, which keeps those that only a load can change."""
         keys = ("drivers", "placement", "optimization", "strict_slices", "max_shapes", "max_batch", "options", "state")
         return msgspec.structs.replace(self, **{key: getattr(old, key) for key in keys})
 
 
 class Config(Section, frozen=True):
+    """The whole config. A running daemon reads it through `LiveConfig`."""
+
     server: Server = field(default_factory=Server)
     repository: Repository = field(default_factory=Repository)
     scheduler: Scheduler = field(default_factory=Scheduler)
@@ -211,11 +234,11 @@ class Config(Section, frozen=True):
     deepstack: DeepStack = field(default_factory=DeepStack)
     drivers: dict[str, dict[str, Any]] = {}
     defaults: Defaults = field(default_factory=Defaults)
-    #: Only the keys that each table sets.
+    #: Each table has only the keys that it sets.
     models: dict[str, dict[str, Any]] = {}
 
     def with_tables(self, tables: Mapping[str, Mapping[str, Any]]) -> "Config":
-        """With further keys for models, which rank below those of their own tables."""
+        """Adds further keys for models, which rank below those of their own tables."""
         names = tables.keys() | self.models.keys()
         return msgspec.structs.replace(
             self, models={name: {**tables.get(name, {}), **self.models.get(name, {})} for name in names}

@@ -19,7 +19,7 @@ Delivery = tuple[AnyMessage, list[int]]
 
 
 class Channel:
-    """The two sides take turns, so at most one message is ever under way."""
+    """One end of a connection. The two sides take turns, so at most one message is ever under way."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -27,11 +27,16 @@ class Channel:
         self._descriptors: list[int] = []
 
     def send(self, message: AnyMessage, descriptors: Sequence[int] = ()) -> None:
+        """Sends the whole message. The socket must be a blocking one."""
+        if rest := self.begin_sending(message, descriptors):
+            self.socket.sendall(rest)
+
+    def begin_sending(self, message: AnyMessage, descriptors: Sequence[int] = ()) -> bytes:
+        """Sends what the socket takes at once, and returns the rest. An idle channel always takes the beginning."""
         body = _encode(message)
         frame = len(body).to_bytes(_LENGTH_BYTES, "little") + body
-        sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
-        if sent < len(frame):
-            self.socket.sendall(frame[sent:])
+        sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else self.socket.send(frame)
+        return frame[sent:]
 
     def read_some(self) -> Delivery | None:
         """Reads once. Returns None while the message is incomplete, and raises `EOFError` if the peer has gone."""

@@ -10,45 +10,60 @@ from inferd.errors import ProcessError
 from inferd.ipc.channel import Channel, Delivery
 from inferd.ipc.messages import AnyMessage
 
-#: For the spawner to report an exit.
+#: The spawner has this long to report an exit.
 _SPAWNER_SECONDS = 5
 _SECONDS_TO_LOOK = 0.01
 
 
 class ChildEndedError(ProcessError):
+    """A child process has crashed, has been killed, or has hung and was killed for that."""
+
     def __init__(self, role: str, code: int | None = None, hung_for: float | None = None) -> None:
         is_signal = code and -code in signal.valid_signals() and -code < signal.SIGRTMIN
         self.signal = signal.Signals(-code) if code and is_signal else None
-        #: An operator, the kernel when memory runs out, or the spawner's own end. A crash has another signal.
+        #: An operator, a lack of memory or the spawner's own end has killed it. A crash has another signal.
         self.was_from_outside = not hung_for and (code is None or self.signal is signal.SIGKILL)
-        self.cause = "hung" if hung_for else "killed" if self.was_from_outside else "crashed"
-        how = f"was killed by {self.signal.name}" if self.signal else f"exited with code {code}" if code else "ended"
-        super().__init__(f"the {role} process {f'gave no answer in {hung_for:g} s' if hung_for else how}")
+        if hung_for:
+            self.cause = "hung"
+            how = f"gave no answer in {hung_for:g} s"
+        else:
+            self.cause = "killed" if self.was_from_outside else "crashed"
+            how = f"was killed by {self.signal.name}" if self.signal else _exit_text(code)
+        super().__init__(f"the {role} process {how}")
+
+
+def _exit_text(code: int | None) -> str:
+    return f"exited with code {code}" if code else "ended"
 
 
 class Child:
-    """One call at a time. Closing this kills the process, and so closes its other lanes."""
+    """A connection to a child process, for one call at a time. Closing it kills the process, and so its siblings."""
 
     def __init__(
-        self, role: str, connection: socket.socket, leash: socket.socket, on_death: Callable[[ChildEndedError], None]
+        self,
+        role: str,
+        connection: socket.socket,
+        exit_socket: socket.socket,
+        on_death: Callable[[ChildEndedError], None],
     ) -> None:
         self._role = role
+        connection.setblocking(False)
         self._channel = Channel(connection)
-        self._leash = leash
+        self._exit_socket = exit_socket
         self._on_death = on_death
         self._loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[Delivery] | None = None
         self._end: ChildEndedError | None = None
-        self._lanes = [self]
+        self._siblings = [self]
         self.is_alive = True
         self._loop.add_reader(connection, self._on_readable)
 
-    def add_lane(self, connection: socket.socket, on_death: Callable[[ChildEndedError], None]) -> "Child":
-        """Another connection to the same process. All hear of its death, with the same error."""
-        lane = Child(self._role, connection, self._leash, on_death)
-        lane._lanes = self._lanes
-        self._lanes.append(lane)
-        return lane
+    def add_sibling(self, connection: socket.socket, on_death: Callable[[ChildEndedError], None]) -> "Child":
+        """Adds another connection to the same process. All hear of its death, with the same error."""
+        sibling = Child(self._role, connection, self._exit_socket, on_death)
+        sibling._siblings = self._siblings
+        self._siblings.append(sibling)
+        return sibling
 
     async def call(self, request: AnyMessage, descriptors: Sequence[int], seconds: float) -> Delivery:
         """Raises `ChildEndedError` if the process ends first. It is killed if it takes longer."""
@@ -58,30 +73,45 @@ class Child:
         timer = self._loop.call_later(seconds, self._time_out, self._reply, seconds)
         try:
             if self.is_alive:
-                with suppress(ConnectionError):  # the reader is about to see the end
-                    self._channel.send(request, descriptors)
+                with suppress(ConnectionError):  # The reader is about to see the end.
+                    self._send(self._channel.begin_sending(request, descriptors))
             return await self._reply
-        except OSError as error:  # half a message may have gone out
+        except OSError as error:  # Half a message may have gone out.
             self._reply.cancel()
             self._die(ChildEndedError(self._role))
             raise ChildEndedError(self._role) from error
         except asyncio.CancelledError:
-            self.close()  # or its reply would be taken for the next call's
+            self.close()  # Its reply would otherwise be taken for the next call's.
             raise
         finally:
             timer.cancel()
 
     def close(self) -> None:
         if not self._end:
-            for lane in self._lanes:
-                lane._end = ChildEndedError(self._role)
-                lane.is_alive = False
-            for each in (*(lane._channel.socket for lane in self._lanes), self._leash):
+            for sibling in self._siblings:
+                sibling._end = ChildEndedError(self._role)
+                sibling.is_alive = False
+            for each in (*(sibling._channel.socket for sibling in self._siblings), self._exit_socket):
                 self._loop.remove_reader(each)
+                self._loop.remove_writer(each)
                 each.close()
 
+    def _send(self, rest: bytes) -> None:
+        """Has what did not fit into the socket sent as the child reads."""
+        if rest:
+            self._loop.add_writer(self._channel.socket, self._on_writable, rest)
+
+    def _on_writable(self, rest: bytes) -> None:
+        self._loop.remove_writer(self._channel.socket)
+        try:
+            self._send(rest[self._channel.socket.send(rest) :])
+        except BlockingIOError:
+            self._send(rest)
+        except OSError:  # The reader is about to see the end.
+            pass
+
     def _time_out(self, reply: asyncio.Future[Delivery], seconds: float, has_looked: bool = False) -> None:
-        if not has_looked:  # it may be this process that has stalled, with the reply waiting to be read
+        if not has_looked:  # It may be this process that has stalled, with the reply waiting to be read.
             self._loop.call_later(_SECONDS_TO_LOOK, self._time_out, reply, seconds, True)
         elif not reply.done():
             self._die(ChildEndedError(self._role, hung_for=seconds))
@@ -93,21 +123,21 @@ class Child:
         except EOFError:
             self.is_alive = False
             self._loop.remove_reader(self._channel.socket)
-            self._loop.add_reader(self._leash, self._on_exit_code)
+            self._loop.add_reader(self._exit_socket, self._on_exit_code)
             self._loop.call_later(_SPAWNER_SECONDS, lambda: self._die(ChildEndedError(self._role)))
 
     def _on_exit_code(self) -> None:
         code = b""
         with suppress(OSError):
-            code = self._leash.recv(16)
+            code = self._exit_socket.recv(16)
         self._die(ChildEndedError(self._role, int(code) if code else None))
 
     def _die(self, error: ChildEndedError) -> None:
         if not self._end:
             self.close()
-            for lane in self._lanes:
-                lane._end = error
-                if lane._reply and not lane._reply.done():
-                    lane._reply.set_exception(error)
-            for lane in self._lanes:
-                lane._on_death(error)
+            for sibling in self._siblings:
+                sibling._end = error
+                if sibling._reply and not sibling._reply.done():
+                    sibling._reply.set_exception(error)
+            for sibling in self._siblings:
+                sibling._on_death(error)

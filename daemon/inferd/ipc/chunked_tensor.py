@@ -11,9 +11,11 @@ from inferd.pacing import Bytes
 
 
 class ChunkedTensor(msgspec.Struct, frozen=True):
+    """A tensor whose bytes lie in several buffers."""
+
     dtype: ElementType
     shape: tuple[int, ...]
-    #: Row-major. One may end within an element.
+    #: The elements are in row-major order. A buffer may end within an element.
     buffers: Sequence[Bytes]
 
     @classmethod
@@ -22,7 +24,7 @@ class ChunkedTensor(msgspec.Struct, frozen=True):
 
     @classmethod
     def stacked(cls, parts: Sequence["ChunkedTensor"]) -> "ChunkedTensor":
-        """Along the first axis."""
+        """Joins them along the first axis, with no copy."""
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         return cls(parts[0].dtype, shape, [buffer for part in parts for buffer in part.buffers])
 

@@ -13,25 +13,23 @@ from inferd.machine.cpus import Topology
 from inferd.planning.cache import PlanCache
 from inferd.planning.plan import Description, StepReport
 from inferd.planning.verdict import Verdict
+from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.task import PictureResult, PictureSetup
 
 SequenceId = int | str
-#: The spawner sends it back.
+#: For each method, these are the input shapes of a real request.
+LikelyShapes = dict[str, list[tuple[int, ...]]]
+#: The spawner sends this back to show that it is alive.
 PING = b"ping"
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    pass
-
-
-class Slot(msgspec.Struct, frozen=True, array_like=True):
-    """A tensor in shared memory."""
-
-    dtype: ElementType
-    shape: tuple[int, ...]
-    offset: int
+    """A request or a reply. Its class's name is its tag on the wire."""
 
 
 class CacheFolder(msgspec.Struct, frozen=True, array_like=True):
+    """Tells a child process where the cache is."""
+
     path: bytes
     max_size: int
 
@@ -43,58 +41,76 @@ class CacheFolder(msgspec.Struct, frozen=True, array_like=True):
         return PlanCache(Path(os.fsdecode(self.path)), self.max_size)
 
 
-class ForDevice(msgspec.Struct, frozen=True, array_like=True):
-    """Asks for the second plan of a model that has been compiled."""
+# To a compiler.
+
+
+class Build(Message, frozen=True):
+    """Asks for the plan of the files as they are now, from the cache if it is there."""
+
+    #: If the files still have these digests, the reply is `Unchanged`.
+    serving: Sources | None
+    #: The reply has the tails of the files whose digests are not among these.
+    known_digests: frozenset[str]
+    may_be_tuned: bool = True
+
+
+class Restore(Message, frozen=True):
+    """Asks for the cached plan of files as they once were, whatever they are now."""
 
     sources: Sources
-    topology: Topology
-    #: By method.
-    likely_shapes: dict[str, list[tuple[int, ...]]]
-    #: If not, only a verdict that is remembered is wanted.
-    may_measure: bool
+    may_be_tuned: bool = True
 
 
-class ForTuning(msgspec.Struct, frozen=True, array_like=True):
-    """Asks for the tuned plan of a model that has been compiled."""
+class Tune(Message, frozen=True):
+    """Asks for the tuned plan of a version that is serving."""
 
     sources: Sources
-    #: By method.
-    likely_shapes: dict[str, list[tuple[int, ...]]]
-    #: The most bytes that its weights may have.
+    likely_shapes: LikelyShapes
+    #: Its weights may have this many bytes.
     room: int
 
 
+class Place(Message, frozen=True):
+    """Asks whether a device should run a version, and for the plan if so."""
+
+    sources: Sources
+    topology: Topology
+    likely_shapes: LikelyShapes
+    #: If this is false, only a verdict that the cache remembers is wanted.
+    may_measure: bool
+
+
+Order = Build | Restore | Tune | Place
+
+
 class Compile(Message, frozen=True):
+    """A compiler's only request: one order for one model, with the limits of time and memory."""
+
     path: bytes
     settings: ModelSettings
     cache: CacheFolder
     seconds: float
     memory: int
-    #: What this version is being served from, if it is.
-    serving: Sources | None = None
-    #: If given, the plan of these is wanted from the cache, whatever the files are now.
-    earlier: Sources | None = None
-    #: If given, the reply has the tails of the files whose digests are not among these.
-    known_digests: frozenset[str] | None = None
-    may_be_tuned: bool = True
-    for_device: ForDevice | None = None
-    for_tuning: ForTuning | None = None
+    order: Order
+
+
+# From a compiler.
 
 
 class Compiled(Message, frozen=True):
-    """Comes with the descriptor of the plan file."""
+    """A plan. The descriptor of its file comes with the message."""
 
     description: Description
     sources: Sources
     stamps: dict[str, Stamp]
     was_cached: bool
-    #: Both are by the name of a file.
+    #: These two are keyed by a file's name.
     checksums: dict[str, list[str]]
     tails: dict[str, str | None]
 
 
 class Placed(Message, frozen=True):
-    """If it has a description, it comes with the descriptor of the plan file."""
+    """A verdict on devices. If there is a description, the descriptor of the plan file comes with the message."""
 
     verdict: Verdict
     description: Description | None
@@ -108,37 +124,57 @@ class Unchanged(Message, frozen=True):
 
 
 class Refused(Message, frozen=True):
+    """The order cannot be met."""
+
     reason: str
     stamps: dict[str, Stamp]
-    #: Whether the same files might succeed another time.
+    #: This is true if the same files might succeed another time.
     may_pass: bool
 
 
-class Attach(Message, frozen=True):
-    """A worker's first request. Comes with the descriptors of the shared memory for inputs and for outputs.
+# To a worker. `plan` is always the id of a `ServedPlan`.
 
-    A third is the socket of the process's next lane.
+
+class Slot(msgspec.Struct, frozen=True, array_like=True):
+    """A tensor in shared memory."""
+
+    dtype: ElementType
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Attach(Message, frozen=True):
+    """A worker's first request. The descriptors of its shared memory for inputs and for outputs come with it.
+
+    If there is a third, it is the socket of a further worker, which is to run as a thread of the same process.
     """
 
 
 class Ping(Message, frozen=True):
-    pass
+    """Asks only whether the worker is alive."""
 
 
 class Load(Message, frozen=True):
-    """Comes with the descriptor of the plan file."""
+    """Has a plan mapped and warmed up. The descriptor of its file comes with the message."""
 
-    model: int
+    plan: int
     settings: ModelSettings
     cache: CacheFolder
     max_threads: int
     cpus: tuple[int, ...]
-    #: By method, for the warm-up.
-    likely_shapes: dict[str, list[tuple[int, ...]]]
+    likely_shapes: LikelyShapes
 
 
 class Unload(Message, frozen=True):
-    model: int
+    plan: int
+
+
+class SetUpPictures(Message, frozen=True):
+    """Tells how a method takes pictures. Labels can be large, so they are sent once and not with each picture."""
+
+    plan: int
+    method: str
+    setup: PictureSetup
 
 
 class Turn(msgspec.Struct, frozen=True, array_like=True):
@@ -150,40 +186,55 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Forget(Message, frozen=True):
-    model: int
+    """Has a sequence's state dropped."""
+
+    plan: int
     sequence: SequenceId
 
 
 class Infer(Message, frozen=True):
-    model: int
+    """Has a method run, on tensors or on pictures."""
+
+    plan: int
     method: str
-    #: Those of each run in turn, and so are the outputs.
+    #: The inputs of each run follow those of the run before, and so do the outputs.
     inputs: list[Slot]
     runs: int
     turn: Turn | None
     threads: int
-    #: None of them leaves the process where it is.
+    #: If this is empty, the process stays on the cores that it has.
     cpus: tuple[int, ...]
+    #: If this is not empty, each input is a picture's file, and this says what its client wants to know.
+    pictures: list[Wanted] = []
 
 
 class Check(Message, frozen=True):
-    """A copy of a request, for which a device is compared with the CPU. The reply has no outputs."""
+    """Has a device compared with the CPU, on a copy of a request. The reply has no outputs."""
 
-    model: int
+    plan: int
     method: str
     inputs: list[Slot]
-
-
-class Inferred(Message, frozen=True):
-    outputs: list[Slot]
-    #: By driver.
-    seconds: dict[str, float]
+    are_pictures: bool
 
 
 class Explain(Message, frozen=True):
-    model: int
+    """Asks for a method's steps, with their work at these input shapes."""
+
+    plan: int
     method: str
     shapes: list[tuple[int, ...]] | None
+
+
+# From a worker.
+
+
+class Inferred(Message, frozen=True):
+    """The outputs of an `Infer`, or else what was found in each of its pictures."""
+
+    outputs: list[Slot]
+    #: This has the time that was spent in each driver.
+    seconds: dict[str, float]
+    pictures: list[PictureResult] = []
 
 
 class Explained(Message, frozen=True):
@@ -191,15 +242,17 @@ class Explained(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
-    pass
+    """The reply to a request that has no result."""
 
 
 class Failed(Message, frozen=True):
-    fault: Literal["request", "ours", "wrong"]
+    """The request has failed, and the worker goes on."""
+
+    fault: Literal["request", "too large", "ours", "wrong"]
     reason: str
 
 
 _WithCompiler = Compile | Compiled | Placed | Unchanged | Refused
-_ToWorker = Attach | Ping | Load | Unload | Forget | Infer | Check | Explain
+_ToWorker = Attach | Ping | Load | Unload | SetUpPictures | Forget | Infer | Check | Explain
 _FromWorker = Inferred | Explained | Done | Failed
 AnyMessage = _WithCompiler | _ToWorker | _FromWorker

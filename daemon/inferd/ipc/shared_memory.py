@@ -3,7 +3,8 @@
 import math
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -13,13 +14,15 @@ from inferd.ipc.messages import Slot
 from inferd.pacing import Pace, in_slices
 
 _ALIGNMENT = 64
+#: The tensors begin after this. Its first byte is the mark of `decoding`.
+_HEADER_BYTES = _ALIGNMENT
 _GRANULE = 2**20
 #: After a larger request, the memory past this goes back to the system with the next small one.
 _KEPT_BYTES = 16 * _GRANULE
 
 
 class TensorBuffer:
-    """One side writes and the other reads, in turns. It grows as needed."""
+    """Memory that one process writes and the other reads, in turns. It grows as needed."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = os.memfd_create("inferd-tensors") if descriptor is None else descriptor
@@ -33,6 +36,19 @@ class TensorBuffer:
         os.close(self.descriptor)
         del self._mapping
 
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Marks the time in which a client's bytes are being decoded. The mark outlasts a process that dies in it."""
+        self._mapping[0] = 1
+        try:
+            yield
+        finally:
+            self._mapping[0] = 0
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self._mapping[0])
+
     def write(self, arrays: Sequence[Array]) -> list[Slot]:
         slots = self._make_room([(ElementType.of(array.dtype), array.shape) for array in arrays])
         for target, array in zip(self.read(slots), arrays, strict=True):
@@ -40,7 +56,7 @@ class TensorBuffer:
         return slots
 
     async def gather(self, tensors: Sequence[ChunkedTensor]) -> list[Slot]:
-        """`write`, for the event loop."""
+        """Does what `write` does, in slices that leave the event loop free."""
         slots = self._make_room([(tensor.dtype, tensor.shape) for tensor in tensors])
         pace = Pace()
         for slot, tensor in zip(slots, tensors, strict=True):
@@ -51,14 +67,14 @@ class TensorBuffer:
         return slots
 
     def read(self, slots: Sequence[Slot]) -> list[Array]:
-        """Views, which the next write changes."""
+        """Gives views, which the next write changes."""
         if slots and slots[-1].offset + math.prod(slots[-1].shape) * slots[-1].dtype.size > len(self._mapping):
             self._mapping = mmap.mmap(self.descriptor, 0)
         return [np.ndarray(slot.shape, slot.dtype.numpy, self._mapping, slot.offset) for slot in slots]
 
     def _make_room(self, tensors: Sequence[tuple[ElementType, tuple[int, ...]]]) -> list[Slot]:
         slots = []
-        end = 0
+        end = _HEADER_BYTES
         for dtype, shape in tensors:
             slots.append(Slot(dtype, shape, end))
             end += math.prod(shape) * dtype.size

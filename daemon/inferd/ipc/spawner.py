@@ -24,31 +24,31 @@ _SECONDS_TO_EXIT = 5
 
 
 class Spawner:
-    """Make it before the HTTP server is imported, and before any thread starts.
+    """Starts child processes through the spawner, and replaces the spawner if it has died.
 
-    The process is then a fork of this one, and the two share the interpreter's and NumPy's memory. One that replaces it
-    after its death has to be a new interpreter.
+    Make it before the protocols are imported, and before any thread starts. The spawner is then a fork of this process,
+    and the two share the interpreter's and NumPy's memory. One that replaces it has to be a new interpreter.
     """
 
     def __init__(self, log_level: LogLevel) -> None:
-        #: For the children that start from now on.
+        #: The children that start from now on get this level.
         self.log_level = log_level
         self._is_new = True
         self._start(by_fork=len(list(Path("/proc/self/task").iterdir())) == 1)
 
     def spawn(self, role: str, on_death: Callable[[ChildEndedError], None] = lambda error: None) -> Child:
-        """Raises `OSError`. `on_death` is not called for a child that the front has closed."""
+        """Starts a child, or raises `OSError`. `on_death` is not called for a child that the front has closed."""
         if self._has_ended():
             self._socket.close()
             self._start(by_fork=False)
         with ExitStack() as theirs, ExitStack() as ours:
             near = []
             far = []
-            for _ in ("connection", "leash"):
+            for _ in ("connection", "exit socket"):
                 one, other = socket.socketpair()
                 near.append(ours.enter_context(one))
                 far.append(theirs.enter_context(other).fileno())
-            with suppress(ConnectionError):  # the child is then found dead
+            with suppress(ConnectionError):  # The child is then found dead.
                 socket.send_fds(self._socket, [f"{role} {self.log_level}".encode()], far)
             ours.pop_all()
         return Child(role, near[0], near[1], on_death)
@@ -78,7 +78,8 @@ class Spawner:
         with theirs:
             self._pid: int | None
             if by_fork:
-                gc.freeze()  # or each collector would write to, and so copy, the pages that the two share
+                # Each collector would otherwise write to the pages that the two share, and so copy them.
+                gc.freeze()
                 if not (pid := os.fork()):
                     ours.close()
                     _become_spawner(theirs)
@@ -95,13 +96,13 @@ class Spawner:
         try:
             if self._pid and os.waitpid(self._pid, os.WNOHANG)[0]:
                 self._pid = None
-        except ChildProcessError:  # whoever started us ignores SIGCHLD, so the kernel has reaped it
+        except ChildProcessError:  # Whoever started us ignores SIGCHLD, so the kernel has reaped it.
             self._pid = None
         return self._pid is None
 
 
 def _become_spawner(connection: socket.socket) -> NoReturn:
-    """What `python -m` would do, with the connection as standard input."""
+    """Does what `python -m` would do, with the connection as standard input."""
     try:
         os.dup2(connection.fileno(), 0)
         connection.close()

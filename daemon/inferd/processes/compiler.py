@@ -1,4 +1,4 @@
-"""A compiler process: one model, at low priority, under a memory and a time limit. A bad file can kill only this."""
+"""A compiler process. It fills one order at low priority, under limits of memory and time, and then exits."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from typing import BinaryIO
 from inferd.files import ModelFiles, ReadError
 from inferd.graph import InferdError
 from inferd.ipc.channel import Channel
-from inferd.ipc.messages import Compile, Compiled, Placed, Refused, Unchanged
+from inferd.ipc.messages import Build, Compile, Compiled, Place, Placed, Refused, Restore, Tune, Unchanged
 
 _logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def run_compile_job(channel: Channel) -> None:
     files = ModelFiles(Path(os.fsdecode(job.path)))
     may_pass = False
     try:
-        if job.serving and files.match(job.serving):
+        if isinstance(job.order, Build) and job.order.serving and files.match(job.order.serving):
             channel.send(Unchanged(files.stamps, files.checksums))
         else:
             reply, plan = _compile(job, files)
@@ -33,7 +33,7 @@ def run_compile_job(channel: Channel) -> None:
         may_pass = isinstance(error, ReadError)
     except MemoryError:
         reason = f"compiling it needs more than {job.memory >> 20} MiB (repository.compile_memory)"
-    except ConnectionError:  # the front has gone
+    except ConnectionError:  # The front has gone.
         raise
     except Exception as error:
         _logger.exception("%s: the compiler failed", files.path)
@@ -42,34 +42,38 @@ def run_compile_job(channel: Channel) -> None:
 
 
 def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, BinaryIO | None]:
-    # Not at the top: the spawner would hold the readers, and every worker with it.
+    # If these were imported at the top, the spawner would hold the readers, and so would every worker.
     from inferd.compiler.compiler import Compiler
     from inferd.compiler.placement_benchmark import PlacementBenchmark
     from inferd.formats.storage import tail_digest
 
-    compiler = Compiler(files, job.settings, cache := job.cache.open())
-    if order := job.for_device:
-        contest = PlacementBenchmark(compiler, order.topology, order.likely_shapes)
-        verdict, plan = contest.plan_file(cache, order.sources, order.may_measure)
-        return (Placed(verdict, plan.preface.description), plan.file) if plan else (Placed(verdict, None), None)
-    if tuning := job.for_tuning:
-        file, preface, is_new = compiler.tuned_plan_file(cache, tuning.sources, tuning.likely_shapes, tuning.room)
-    elif job.earlier:
-        file, preface, is_new = compiler.earlier_plan_file(cache, job.earlier, job.may_be_tuned)
-    else:
-        file, preface, is_new = compiler.plan_file(cache, job.may_be_tuned)
+    cache = job.cache.open()
+    compiler = Compiler(files, job.settings, cache)
+    match order := job.order:
+        case Place():
+            benchmark = PlacementBenchmark(compiler, order.topology, order.likely_shapes)
+            verdict, placed = benchmark.plan_file(cache, order.sources, order.may_measure)
+            if not placed:
+                return Placed(verdict, None), None
+            return Placed(verdict, placed.preface.description), placed.file
+        case Tune():
+            plan = compiler.tuned_plan_file(cache, order.sources, order.likely_shapes, order.room)
+        case Restore():
+            plan = compiler.earlier_plan_file(cache, order.sources, order.may_be_tuned)
+        case Build():
+            plan = compiler.plan_file(cache, order.may_be_tuned)
     del compiler  # Finding a tail parses the file again, so the graph makes room first.
+    file, preface, is_new = plan
     tails = {}
-    if job.known_digests is not None:
-        new = [name for name, digest in preface.sources.items() if digest and digest not in job.known_digests]
+    if isinstance(order, Build):
+        new = [name for name, digest in preface.sources.items() if digest and digest not in order.known_digests]
         tails = {name: tail_digest(files, name) for name in new}
     return Compiled(preface.description, preface.sources, files.stamps, not is_new, files.checksums, tails), file
 
 
 def _limit(job: Compile) -> None:
     os.nice(10)
-    signal.setitimer(signal.ITIMER_REAL, job.seconds)  # its default action ends the process, also inside a C call
+    signal.setitimer(signal.ITIMER_REAL, job.seconds)  # The signal ends the process, also inside a C call.
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(
-        resource.RLIMIT_DATA, (job.memory if hard == resource.RLIM_INFINITY else min(job.memory, hard), hard)
-    )
+    limit = job.memory if hard == resource.RLIM_INFINITY else min(job.memory, hard)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

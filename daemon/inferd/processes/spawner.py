@@ -1,7 +1,7 @@
 """The spawner: a preloaded process with no threads, from which compilers and workers are forked.
 
 The front asks for a child by sending its role and two sockets to standard input. The child talks on the first. The
-second is its leash: the spawner writes the child's exit code to it, and kills the child if the front lets go of it.
+second is its exit socket: the spawner writes the child's exit code to it, and kills the child if the front closes it.
 When the front ends, in whatever way, the kernel kills the spawner, and with that all its children.
 """
 
@@ -34,9 +34,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Spawner:
+    """Forks a child for each order from the front, and reports how each child ends."""
+
     def __init__(self, front: socket.socket) -> None:
         self._front = front
-        self._leashes: dict[int, socket.socket] = {}
+        self._exit_sockets: dict[int, socket.socket] = {}
         self._exits, self._exit_signal = socket.socketpair()
         self._exit_signal.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -57,12 +59,12 @@ class _Spawner:
                 elif not self._spawn():
                     return
         finally:
-            for child in self._leashes:
+            for child in self._exit_sockets:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
 
     def _spawn(self) -> bool:
-        """False once the front has gone."""
+        """Takes one order. Returns false once the front has gone."""
         try:
             order, descriptors, _, _ = socket.recv_fds(self._front, 64, 2)
             if order == PING:
@@ -74,9 +76,9 @@ class _Spawner:
         sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         parent = os.getpid()
         try:
-            connection, leash = sockets
+            connection, exit_socket = sockets
             child = os.fork()
-        except (OSError, ValueError):  # out of memory, processes or descriptors; the front finds the child dead
+        except (OSError, ValueError):  # The system has run out of something, and the front finds the child dead.
             for each in sockets:
                 each.close()
             return True
@@ -84,20 +86,20 @@ class _Spawner:
             _die_with(parent)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for inherited in (self._front, self._exits, self._exit_signal, leash, *self._leashes.values()):
+            for inherited in (self._front, self._exits, self._exit_signal, exit_socket, *self._exit_sockets.values()):
                 inherited.close()
-            _be(Channel(connection), *order.decode().split())
+            _run_child(Channel(connection), *order.decode().split())
         connection.close()
-        self._leashes[child] = leash
-        self._selector.register(leash, selectors.EVENT_READ, child)
+        self._exit_sockets[child] = exit_socket
+        self._selector.register(exit_socket, selectors.EVENT_READ, child)
         return True
 
     def _reap(self) -> None:
         self._exits.recv(4096)
-        while self._leashes and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            with self._leashes.pop(ended[0]) as leash, suppress(KeyError, OSError):
-                self._selector.unregister(leash)
-                leash.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+        while self._exit_sockets and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with self._exit_sockets.pop(ended[0]) as exit_socket, suppress(KeyError, OSError):
+                self._selector.unregister(exit_socket)
+                exit_socket.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
 
 
 def _name_process(role: str) -> None:
@@ -106,20 +108,20 @@ def _name_process(role: str) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """Also if this process is stopped or hung."""
+    """Has the kernel kill this process when its parent ends, even if this one is stopped or hung."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
 
 
-def _be(channel: Channel, role: str, log_level: str) -> NoReturn:
+def _run_child(channel: Channel, role: str, log_level: str) -> NoReturn:
     code = 0
     try:
         _name_process(role)
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text(str(_OOM_SCORES[role]))
         configure_logging(LogLevel(log_level))
-        with suppress(EOFError, ConnectionError):  # the front has gone
+        with suppress(EOFError, ConnectionError):  # The front has gone.
             _ROLES[role](channel)
     except BaseException:
         logging.getLogger("inferd").exception("the %s failed", role)
@@ -135,11 +137,12 @@ def _main() -> None:
     _name_process("spawner")
     _die_with(os.getppid())
     for name in installed_drivers():
-        with suppress(DriverError):  # the compiler reports it
+        with suppress(DriverError):  # The compiler reports it.
             driver_type(name).preload()
     gc.collect()
     trim_heap()
-    gc.freeze()  # or a child's collector would write to, and so copy, the pages that it shares with this process
+    # A child's collector would otherwise write to the pages that it shares with this process, and so copy them.
+    gc.freeze()
     front = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _Spawner(front).run()

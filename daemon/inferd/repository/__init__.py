@@ -1,6 +1,1 @@
-"""The model directory: what is in it, which versions to serve, and following its changes."""
-
-from inferd.repository.catalog import Catalog, IndexEntry
-from inferd.repository.lifecycle import ModelRepository
-
-__all__ = ["Catalog", "IndexEntry", "ModelRepository"]
+"""Which versions are served: following the model directory, and loading, tuning and retiring what is in it."""

@@ -1,195 +1,201 @@
-"""What is in the model directory and what is being served, as requests and the index see it. No I/O."""
+"""What is in the model directory, and what is being served. No I/O."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Mapping
 
-import msgspec
-
-from inferd.config import Config
+from inferd.config.live import LiveConfig
 from inferd.config.schema import VersionPolicy
-from inferd.errors import NotFoundError, UnavailableError
 from inferd.repository import policy
-from inferd.repository.attempts import Attempt, Delay
-from inferd.repository.policy import Standing
+from inferd.repository.candidate import Candidate
+from inferd.repository.policy import CandidateStatus
+from inferd.repository.source.directory import Survey
 from inferd.repository.source.layout import Scan
 from inferd.repository.source.side_files import Listing
 from inferd.repository.source.snapshots import Key
-from inferd.scheduling.served import ServedModel
-
-
-class IndexEntry(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    name: str
-    version: str | None = None
-    state: Literal["LOADING", "READY", "UNAVAILABLE"]
-    reason: str | None = None
+from inferd.repository.version import Version
 
 
 class Catalog:
-    def __init__(self, config: Config, listing: Listing) -> None:
-        #: It has the keys that each `config.pbtxt` adds.
-        self.config = config
-        self.listing = listing
-        #: The models of which a graph or weights are being written.
-        self.receiving: set[str] = set()
-        #: The models that a client has had unloaded.
-        self.unloaded: set[str] = set()
-        #: By name, then version. No inner one is empty.
-        self.serving: dict[str, dict[int, ServedModel]] = {}
-        #: Counts the changes of `serving`.
-        self.changes = 0
-        self.attempts: dict[Key, Attempt] = {}
-        self.delays: dict[Key, Delay] = {}
-        #: Serving versions whose files have gone so lately that they may be on their way back, or cannot be seen.
-        self.lingering: set[Key] = set()
-        #: By name and outcome.
-        self.loads = Counter[tuple[str, str]]()
+    """Lists the candidates that the last scan found, and the versions that requests can find.
+
+    Anyone may read it. It follows the scans through `observe`, and the versions through `follow`.
+    """
+
+    def __init__(self, config: LiveConfig, listing: Listing) -> None:
+        self._config = config
+        self._listing = listing
+        self._candidates = {key: _new_candidate(listing, key) for key in listing.side_files}
+        #: It is keyed by name, and then by number. No inner dictionary is empty.
+        self._serving: dict[str, dict[int, Version]] = {}
+        self._receiving: set[str] = set()
+        #: These are the models that a client has had unloaded.
+        self._unloaded: set[str] = set()
+        #: For each serving version whose files have gone, this has the time until which they may be on their way back.
+        self._missing_until: dict[Key, float] = {}
+        #: These are the serving versions for which that time has not come, or whose folder cannot be read.
+        self._lingering: set[Key] = set()
+        self._loads = Counter[tuple[str, str]]()
+
+    # What is served.
+
+    def names(self) -> list[str]:
+        """Gives the models that are in the directory or being served."""
+        return list(self.scan.models | self._serving)
+
+    def versions(self, name: str) -> Mapping[int, Version]:
+        return self._serving.get(name, {})
+
+    def all_versions(self) -> list[Version]:
+        return [version for versions in self._serving.values() for version in versions.values()]
+
+    def serving_keys(self) -> set[Key]:
+        return {version.key for version in self.all_versions()}
+
+    def lists(self, version: Version) -> bool:
+        return self.versions(version.name).get(version.number) is version
+
+    def follow(self, version: Version) -> None:
+        """Lists a version for as long as it is serving. A new one takes the place of an older one with its number."""
+        if version.is_serving:
+            self._serving.setdefault(version.name, {})[version.number] = version
+        elif self.lists(version):
+            del self._serving[version.name][version.number]
+            if not self._serving[version.name]:
+                del self._serving[version.name]
+
+    @property
+    def loads(self) -> Mapping[tuple[str, str], int]:
+        """Gives the number of loads for each model and outcome."""
+        return self._loads
+
+    def count_load(self, name: str, outcome: str) -> None:
+        self._loads[name, outcome] += 1
+
+    # What is in the directory.
 
     @property
     def scan(self) -> Scan:
-        return self.listing.scan
+        return self._listing.scan
 
-    def serving_keys(self) -> set[Key]:
-        return {(name, version) for name, versions in self.serving.items() for version in versions}
+    @property
+    def candidates(self) -> Mapping[Key, Candidate]:
+        return self._candidates
 
-    def models(self) -> list[ServedModel]:
-        return [model for versions in self.serving.values() for model in versions.values()]
+    def observe(self, survey: Survey, revisions: Mapping[Candidate, int], now: float) -> bool:
+        """Takes in a scan, which began when the candidates had these revisions.
 
-    def versions(self, name: str) -> dict[int, ServedModel]:
-        return self.serving.get(name, {})
+        Returns whether the files of a serving version have now been missing for too long.
+        """
+        listing = self._listing = survey.listing
+        self._receiving = survey.receiving
+        earlier = self._candidates
+        self._candidates = {}
+        for key, side_files in listing.side_files.items():
+            found = listing.scan.models[key[0]][key[1]]
+            candidate = earlier.get(key)
+            if not candidate or candidate.found.path != found.path:
+                candidate = _new_candidate(listing, key)
+            if revisions.get(candidate, 0) == candidate.revision:
+                candidate.observe(found, side_files, survey.files[key], now)
+            self._candidates[key] = candidate
+        names = set(self.names())
+        self._loads = Counter({key: count for key, count in self._loads.items() if key[0] in names})
+        self._unloaded &= names
+        return self._follow_missing(now)
 
-    def add(self, model: ServedModel) -> None:
-        self.serving.setdefault(model.name, {})[model.version] = model
-        self.changes += 1
+    def observe_nothing(self) -> None:
+        """Takes in a scan that has failed. What is loaded keeps serving, and no load waits for that scan."""
+        for candidate in self._candidates.values():
+            candidate.observe_nothing()
 
-    def remove(self, model: ServedModel) -> bool:
-        """False if it was not there."""
-        if is_there := self.versions(model.name).get(model.version) is model:
-            del self.serving[model.name][model.version]
-            self.changes += 1
-            if not self.serving[model.name]:
-                del self.serving[model.name]
-        return is_there
+    def seconds_until_due(self, now: float) -> float:
+        """Gives the time after which a scan could lead to a change, even if no file changes."""
+        candidates = self._candidates.values()
+        moments = [self._listing.expires_at]
+        moments += [each.attempt.retry_at for each in candidates if each.attempt and each.is_current]
+        moments += [now + each.delay.seconds for each in candidates if each.delay]
+        moments += [self._missing_until.get(key, math.inf) for key in self._lingering]
+        return min(moments) - now
 
-    def lookup(self, address: str, version: str | None) -> ServedModel | None:
-        """With no version, the highest that is being served."""
-        versions = self.versions(self._split(address)[0])
-        if version is None:
-            return versions[max(versions)] if versions else None
-        return next((model for model in versions.values() if str(model.version) == version), None)
+    def _follow_missing(self, now: float) -> bool:
+        """Another file that has come to stand for a version, such as a spare one in its folder, has to wait too."""
+        missing = {
+            version.key
+            for version in self.all_versions()
+            if version.path not in self.scan.files or version.key not in self._candidates
+        }
+        gone_before = self._missing_until.keys() - self._lingering
+        deadline = now + self._config.current.repository.removal_delay
+        self._missing_until = {
+            key: self._missing_until.get(key, deadline) for key in missing if key[0] not in self.scan.unreadable
+        }
+        gone = {key for key, until in self._missing_until.items() if now >= until}
+        self._lingering = missing - gone
+        return bool(gone - gone_before)
 
-    def find(self, address: str, version: str | None) -> tuple[ServedModel, str]:
-        """The model and the method that `NAME` or `NAME:METHOD` stands for."""
-        if version is None and (versions := self.serving.get(address)):
-            return (latest := versions[max(versions)]), latest.description.method(None)
-        name, method = self._split(address)
-        if model := self.lookup(address, version):
-            return model, model.description.method(method)
-        entries = [entry for entry in self.entries_of(name) if version in (None, entry.version)]
-        if not entries:
-            raise NotFoundError(f"unknown model '{address}'" + (f", version {version}" if version else ""))
-        if any(entry.state == "LOADING" for entry in entries):
-            raise UnavailableError(f"model '{name}' is still loading")
-        is_passed_over = name in self.unloaded or (version and not self.refusal(name, int(version)))
-        raise (NotFoundError if is_passed_over else UnavailableError)(
-            f"model '{name}' is unavailable: {entries[0].reason}"
-        )
+    # What the version policy sees.
 
-    def index(self) -> list[IndexEntry]:
-        names = self.scan.models.keys() | self.scan.skipped.keys() | self.serving.keys()
-        return [entry for name in sorted(names) for entry in self.entries_of(name)]
+    def is_unloaded(self, name: str) -> bool:
+        return name in self._unloaded
+
+    def set_unloaded(self, name: str, is_unloaded: bool) -> None:
+        if is_unloaded:
+            self._unloaded.add(name)
+        else:
+            self._unloaded.discard(name)
 
     def policy(self, name: str) -> VersionPolicy:
-        return () if name in self.unloaded else self.config.settings_for(name).versions
+        return () if name in self._unloaded else self._config.current.settings_for(name).version_policy
 
-    def refusal(self, name: str, version: int) -> str | None:
-        if (found := self.scan.models.get(name, {}).get(version)) is None:
-            return None
-        attempt = self.attempts.get((name, version))
-        return (
-            found.conflict
-            or self.listing.side_files[name, version].fault
-            or (attempt.refusal if attempt and attempt.holds else None)
-        )
+    def refusal(self, key: Key) -> str | None:
+        candidate = self._candidates.get(key)
+        return candidate.refusal if candidate else None
 
-    def standings(self, name: str) -> dict[int, Standing]:
-        lingering = {version: Standing.LOADED for version in self.versions(name) if (name, version) in self.lingering}
-        return {version: self._standing(name, version) for version in self.scan.models.get(name, ())} | lingering
+    def statuses(self, name: str) -> dict[int, CandidateStatus]:
+        """A version whose files may be on their way back counts as loaded."""
+        statuses = {number: self._status((name, number)) for number in self.scan.models.get(name, ())}
+        lingering = [number for number in self.versions(name) if (name, number) in self._lingering]
+        return statuses | dict.fromkeys(lingering, CandidateStatus.LOADED)
 
-    def has_newer_pending(self, name: str, version: int) -> bool:
-        """Whether a higher version that the policy would serve is on its way, or has been refused."""
-        rule = self.policy(name)
-        serving = self.versions(name)
-        unfinished = {other: Standing.ARRIVING for each, other in self.scan.unfinished if each == name}
-        return name in self.receiving or any(
-            standing in (Standing.ARRIVING, Standing.REFUSED) or other not in serving
-            for other, standing in (self.standings(name) | unfinished).items()
-            if other > version and policy.chosen(rule, [other])
-        )
+    def untried(self, name: str, stand_ins: Iterable[int] = ()) -> list[Candidate]:
+        """Gives the candidates that the policy wants loaded, highest first. The stand-ins count as serving."""
+        statuses = self.statuses(name)
+        wanted = policy.wanted(self.policy(name), statuses, {*self.versions(name), *stand_ins})
+        numbers = [number for number in wanted if statuses[number] is CandidateStatus.UNTRIED]
+        return [self._candidates[name, number] for number in sorted(numbers, reverse=True)]
 
     def is_loading(self, name: str) -> bool:
-        """Whether a version that the policy wants has files that are still to be tried."""
-        found = {
-            version: Standing.UNTRIED if standing is Standing.ARRIVING else standing
-            for version, standing in self.standings(name).items()
+        """Whether the policy wants a version whose files are still to be tried, or still being written."""
+        statuses = {
+            number: CandidateStatus.UNTRIED if status is CandidateStatus.ARRIVING else status
+            for number, status in self.statuses(name).items()
         }
+        wanted = policy.wanted(self.policy(name), statuses, self.versions(name))
+        return any(statuses[number] is CandidateStatus.UNTRIED for number in wanted)
+
+    def has_newer_pending(self, name: str, number: int) -> bool:
+        """Whether a higher version that the policy would serve is on its way, or has been refused."""
+        if name in self._receiving:
+            return True
+        rule = self.policy(name)
+        unfinished = {other: CandidateStatus.ARRIVING for each, other in self.scan.unfinished if each == name}
         return any(
-            found[version] is Standing.UNTRIED
-            for version in policy.wanted(self.policy(name), found, self.versions(name))
+            status in (CandidateStatus.ARRIVING, CandidateStatus.REFUSED) or other not in self.versions(name)
+            for other, status in (self.statuses(name) | unfinished).items()
+            if other > number and policy.chosen(rule, [other])
         )
 
-    def why_not_loaded(self, name: str) -> str | None:
-        """None if each version that the policy would choose is served as its files are now."""
-        entries = list(self.entries_of(name))
-        first_choice = policy.chosen(self.policy(name), self.standings(name))
-        for entry in [entry for entry in entries if entry.version and int(entry.version) in first_choice] or entries:
-            if entry.state != "READY" or entry.reason:
-                return entry.reason or "it is still loading"
-        return None
+    def _status(self, key: Key) -> CandidateStatus:
+        candidate = self._candidates[key]
+        if candidate.refusal:
+            return CandidateStatus.REFUSED
+        if candidate.is_current and key[1] in self.versions(key[0]):
+            return CandidateStatus.LOADED
+        if candidate.delay and not candidate.delay.is_brief:
+            return CandidateStatus.ARRIVING
+        return CandidateStatus.UNTRIED
 
-    def _standing(self, name: str, version: int) -> Standing:
-        attempt = self.attempts.get((name, version))
-        delay = self.delays.get((name, version))
-        if self.refusal(name, version):
-            return Standing.REFUSED
-        if attempt and attempt.holds and version in self.versions(name):
-            return Standing.LOADED
-        return Standing.ARRIVING if delay and not delay.is_brief else Standing.UNTRIED
 
-    def _split(self, address: str) -> tuple[str, str | None]:
-        if address in self.serving or address in self.scan.models or ":" not in address:
-            return address, None
-        name, _, method = address.rpartition(":")
-        return name, method
-
-    def entries_of(self, name: str) -> Iterator[IndexEntry]:
-        """From the highest version down."""
-        found = self.standings(name)
-        serving = self.versions(name)
-        rule = self.policy(name)
-        if not (found or serving) and name in self.scan.skipped:
-            yield IndexEntry(name=name, state="UNAVAILABLE", reason="; ".join(self.scan.skipped[name]))
-        wanted = policy.wanted(rule, found, serving)
-        awaited = policy.wanted(rule, found, [*serving, *(each for each in found if found[each] is Standing.ARRIVING)])
-        for version in sorted(found.keys() | serving.keys(), reverse=True):
-            refusal = self.refusal(name, version)
-            delay = self.delays.get((name, version))
-            waits = delay.reason if delay and not delay.is_brief else None
-            state: Literal["LOADING", "READY", "UNAVAILABLE"]
-            if version in serving:
-                state = "READY"
-                news = refusal or waits
-                reason = news and f"still serving the files as they were; the new ones: {news}"
-            elif version in wanted | awaited:
-                state = "LOADING"
-                reason = waits
-            elif name in self.unloaded:
-                state = "UNAVAILABLE"
-                reason = "unloaded"
-            elif isinstance(rule, tuple):
-                state = "UNAVAILABLE"
-                reason = refusal or f"it is not among the configured versions, {list(rule)}"
-            else:
-                state = "UNAVAILABLE"
-                reason = refusal or f"superseded by version {max(wanted | awaited)}"
-            yield IndexEntry(name=name, version=str(version), state=state, reason=reason)
+def _new_candidate(listing: Listing, key: Key) -> Candidate:
+    return Candidate(key, listing.scan.models[key[0]][key[1]], listing.side_files[key])

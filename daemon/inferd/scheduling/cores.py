@@ -1,4 +1,4 @@
-"""Shares out the cores. Pure logic.
+"""Shares out the cores. No I/O.
 
 Each running request has one core of its own, and borrows those that nobody else wants when it starts. A request that
 comes later does not wait for borrowed cores: the two overlap until the first ends, and under steady load all have one.
@@ -13,13 +13,17 @@ from inferd.planning.plan import CpuLimits
 
 
 class Grant(NamedTuple):
-    #: One for each thread, its own first. They are only counted: the kernel places the threads among `allowed`.
+    """The cores of one run."""
+
+    #: There is one for each thread, the run's own first. They are only counted: the kernel places the threads.
     cores: tuple[int, ...]
-    #: All of one type.
+    #: The threads may run on these, which are all of one type.
     allowed: tuple[int, ...]
 
 
 class Cores:
+    """Counts the runs on each core. The `Dispatcher` takes and releases grants."""
+
     def __init__(self, topology: Topology, workers: int | None = None) -> None:
         self._owned = Counter[int]()
         self._used = Counter[int]()
@@ -37,7 +41,7 @@ class Cores:
         return self._running >= self.capacity
 
     def offer(self, limits: CpuLimits, is_urgent: bool, others_waiting: int) -> Grant | None:
-        """On the fastest type that has room. Urgent work waits for the fastest of all, which it is the next to get."""
+        """Offers cores of the fastest type that has room. Urgent work waits for the fastest type of all."""
         types = self.topology.within(limits.cpus)[: 1 if is_urgent else None]
         for owners in range(0 if self.is_full else self._owners_per_core):
             for allowed in types:

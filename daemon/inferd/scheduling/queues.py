@@ -1,7 +1,7 @@
-"""Whose turn is next. Pure logic: the time comes as a value.
+"""Whose turn is next. The time comes as a value.
 
 1. A higher priority, which is a lower number, goes first.
-2. Among equals, the model with the fewest requests running goes first, and otherwise they take turns. A request
+2. Among equals, the version with the fewest requests running goes first, and otherwise they take turns. A request
    that has been passed over for `STARVATION_SECONDS` at the head of its queue goes before its equals.
 3. A queue that higher priorities have kept waiting for as long gets one turn ahead of them. No two such turns follow
    each other.
@@ -18,17 +18,21 @@ STARVATION_SECONDS = 1.0
 
 
 class Batchable(NamedTuple):
-    #: Equal for requests that can be joined.
+    """The terms on which a ticket joins others."""
+
+    #: This is equal for requests that can be joined.
     kind: Hashable
     rows: int
     max_rows: int
-    #: Until then, it waits for a full batch.
+    #: Until then, the ticket waits for a full batch.
     due: float
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Ticket:
-    model: Hashable
+    """What the queues need to know of a request."""
+
+    version: Hashable
     priority: int
     sequence: Hashable | None = None
     #: A newer ticket of the same stream takes its place.
@@ -41,8 +45,8 @@ _Ticket = TypeVar("_Ticket", bound=Ticket)
 
 
 @dataclass
-class _Lane(Generic[_Ticket]):
-    """Those of one model and one priority."""
+class _Queue(Generic[_Ticket]):
+    """The tickets of one version and one priority."""
 
     tickets: deque[_Ticket] = field(default_factory=deque)
     has_sequences: bool = False
@@ -50,9 +54,11 @@ class _Lane(Generic[_Ticket]):
 
 
 class Queues(Generic[_Ticket]):
+    """The tickets that are waiting, and the count of those that run. Tickets are taken by the rules above."""
+
     def __init__(self) -> None:
-        #: The one whose turn was longest ago comes first.
-        self._lanes: dict[tuple[Hashable, int], _Lane[_Ticket]] = {}
+        #: The queue whose turn was longest ago comes first.
+        self._queues: dict[tuple[Hashable, int], _Queue[_Ticket]] = {}
         self._waiting = Counter[Hashable]()
         self._running = Counter[Hashable]()
         self._running_sequences: set[Hashable] = set()
@@ -62,92 +68,98 @@ class Queues(Generic[_Ticket]):
         return sum(self._waiting.values())
 
     def __iter__(self) -> Iterator[_Ticket]:
-        return iter([ticket for lane in self._lanes.values() for ticket in lane.tickets])
+        return iter([ticket for queue in self._queues.values() for ticket in queue.tickets])
 
-    def waiting(self, model: Hashable) -> int:
-        return self._waiting.get(model, 0)
+    def waiting(self, version: Hashable) -> int:
+        return self._waiting.get(version, 0)
 
-    def running(self, model: Hashable) -> int:
-        return self._running.get(model, 0)
+    def running(self, version: Hashable) -> int:
+        return self._running.get(version, 0)
 
     def push(self, ticket: _Ticket, *, at_front: bool = False) -> None:
-        lane = self._lanes.get(key := (ticket.model, ticket.priority)) or self._lanes.setdefault(key, _Lane())
-        (lane.tickets.appendleft if at_front else lane.tickets.append)(ticket)
-        lane.has_sequences |= ticket.sequence is not None
-        self._waiting[ticket.model] = self.waiting(ticket.model) + 1
+        key = (ticket.version, ticket.priority)
+        queue = self._queues.get(key) or self._queues.setdefault(key, _Queue())
+        if at_front:
+            queue.tickets.appendleft(ticket)
+        else:
+            queue.tickets.append(ticket)
+        queue.has_sequences |= ticket.sequence is not None
+        self._waiting[ticket.version] = self.waiting(ticket.version) + 1
 
     def supersede(self, ticket: _Ticket) -> _Ticket | None:
-        """Puts it in the place of the one of its stream that is waiting, and returns that. With none, does nothing."""
-        if ticket.stream is not None and (lane := self._lanes.get((ticket.model, ticket.priority))):
-            for position, older in enumerate(lane.tickets):
+        """Puts the ticket in the place of the waiting one of its stream, and returns that one if there is one."""
+        if ticket.stream is not None and (queue := self._queues.get((ticket.version, ticket.priority))):
+            for position, older in enumerate(queue.tickets):
                 if older.stream == ticket.stream:
-                    lane.tickets[position] = ticket
+                    queue.tickets[position] = ticket
                     ticket.passed_over_at = older.passed_over_at
-                    if ticket.batchable and older.batchable:  # or a steady stream would put the run off for ever
+                    if ticket.batchable and older.batchable:  # A steady stream must not put the run off for ever.
                         ticket.batchable = ticket.batchable._replace(due=older.batchable.due)
                     return older
         return None
 
     def remove(self, ticket: _Ticket) -> bool:
-        """False if it is not waiting."""
-        lane = self._lanes.get(key := (ticket.model, ticket.priority))
-        if not (lane and ticket in lane.tickets):
+        """Returns false if the ticket is not waiting."""
+        queue = self._queues.get(key := (ticket.version, ticket.priority))
+        if not (queue and ticket in queue.tickets):
             return False
-        lane.tickets.remove(ticket)
-        _count_down(self._waiting, ticket.model)
-        if not lane.tickets:
-            del self._lanes[key]
+        queue.tickets.remove(ticket)
+        _count_down(self._waiting, ticket.version)
+        if not queue.tickets:
+            del self._queues[key]
         return True
 
     def candidates(self, now: float) -> Iterator[list[_Ticket]]:
-        """The batches that could start, best first. Most have one ticket. Stop at the first that is taken."""
+        """Gives the batches that could start, best first. Most have one ticket. Stop at the first that is taken."""
 
         def rank(key: tuple[Hashable, int]) -> tuple[int, float]:
-            lane = self._lanes[key]
-            if self._is_starving(lane, now):
-                return 0, lane.passed_over_at
-            return key[1], -1 if now - lane.tickets[0].passed_over_at >= STARVATION_SECONDS else self._running[key[0]]
+            queue = self._queues[key]
+            if self._is_starving(queue, now):
+                return 0, queue.passed_over_at
+            version, priority = key
+            is_overdue = now - queue.tickets[0].passed_over_at >= STARVATION_SECONDS
+            return priority, -1 if is_overdue else self._running[version]
 
-        for key in sorted(self._lanes, key=rank) if len(self._lanes) > 1 else [*self._lanes]:
-            for head in self._heads(lane := self._lanes[key]):
-                if batch := _batch(head, lane.tickets, now):
+        for key in sorted(self._queues, key=rank) if len(self._queues) > 1 else [*self._queues]:
+            for head in self._heads(queue := self._queues[key]):
+                if batch := _batch(head, queue.tickets, now):
                     yield batch
 
     def take(self, batch: Sequence[_Ticket], now: float) -> None:
-        """It then counts as running, until `finish`."""
+        """Removes a batch, which then counts as running until `finish`."""
         head = batch[0]
-        lane = self._lanes.pop(key := (head.model, head.priority))
-        self._may_rescue = not self._is_starving(lane, now)
-        lane.passed_over_at = math.inf
-        for (_, priority), other in self._lanes.items():
+        queue = self._queues.pop(key := (head.version, head.priority))
+        self._may_rescue = not self._is_starving(queue, now)
+        queue.passed_over_at = math.inf
+        for (_, priority), other in self._queues.items():
             other.tickets[0].passed_over_at = min(other.tickets[0].passed_over_at, now)
             if priority > head.priority:
                 other.passed_over_at = min(other.passed_over_at, now)
-        self._lanes[key] = lane
+        self._queues[key] = queue
         for ticket in batch:
             self.remove(ticket)
-        self._running[head.model] += 1
+        self._running[head.version] += 1
         if head.sequence is not None:
             self._running_sequences.add(head.sequence)
 
     def finish(self, batch: Sequence[_Ticket]) -> None:
-        _count_down(self._running, batch[0].model)
+        _count_down(self._running, batch[0].version)
         self._running_sequences.discard(batch[0].sequence)
 
-    def _is_starving(self, lane: _Lane[_Ticket], now: float) -> bool:
-        return self._may_rescue and now - lane.passed_over_at >= STARVATION_SECONDS
+    def _is_starving(self, queue: _Queue[_Ticket], now: float) -> bool:
+        return self._may_rescue and now - queue.passed_over_at >= STARVATION_SECONDS
 
-    def _heads(self, lane: _Lane[_Ticket]) -> Iterator[_Ticket]:
+    def _heads(self, queue: _Queue[_Ticket]) -> Iterator[_Ticket]:
         """Sequences are tied to their workers, so one may be able to start where another cannot."""
         seen = set(self._running_sequences)
-        for ticket in lane.tickets if lane.has_sequences else (lane.tickets[0],):
+        for ticket in queue.tickets if queue.has_sequences else (queue.tickets[0],):
             if ticket.sequence not in seen:
                 seen.add(ticket.sequence)
                 yield ticket
 
 
 def _batch(head: _Ticket, tickets: deque[_Ticket], now: float) -> list[_Ticket]:
-    """Empty while it is worth waiting for more."""
+    """Gives the head with those that can join it, or nothing while it is worth waiting for more."""
     if not (own := head.batchable):
         return [head]
     batch = list[_Ticket]()
@@ -162,6 +174,6 @@ def _batch(head: _Ticket, tickets: deque[_Ticket], now: float) -> list[_Ticket]:
 
 
 def _count_down(counter: Counter[Hashable], key: Hashable) -> None:
-    """A model that has gone must not stay as a key."""
+    """A version that has gone must not stay as a key."""
     if left := counter.pop(key) - 1:
         counter[key] = left

@@ -1,17 +1,18 @@
-"""What the scheduler does by the clock: following the machine's cores and heat, and tidying up."""
+"""What the scheduler does by the clock: it follows the machine's cores and heat, and tidies up."""
 
 import asyncio
 import itertools
 import logging
 import math
-from collections.abc import Callable
 from contextlib import suppress
 
-from inferd.config import Config
+from inferd.config.live import LiveConfig
+from inferd.config.schema import Scheduler as SchedulerSettings
 from inferd.machine.cpus import Topology, read_topology
 from inferd.machine.thermal import read_thermals
-from inferd.scheduling.dispatcher import Dispatcher
-from inferd.scheduling.limits import lowest_priority_served
+from inferd.scheduling.backlog import Backlog
+from inferd.scheduling.heat import lowest_priority_served
+from inferd.scheduling.scheduler import Scheduler
 
 _logger = logging.getLogger(__name__)
 
@@ -20,34 +21,34 @@ _TICK_SECONDS = 1
 _TICKS_BETWEEN_TOPOLOGIES = 10
 
 
-async def keep_up(dispatcher: Dispatcher, current_config: Callable[[], Config]) -> None:
+async def keep_up(scheduler: Scheduler, config: LiveConfig) -> None:
     for tick in itertools.count(1):
-        config = current_config()
-        sysfs = config.scheduler.sysfs
-        celsius = None
-        with suppress(OSError):  # out of descriptors: the last readings stand
-            if config.scheduler.max_temperature is not None:
-                celsius = max((await asyncio.to_thread(read_thermals, sysfs)).celsius.values(), default=None)
-            _follow_heat(dispatcher, celsius, config)
+        settings = config.current.scheduler
+        with suppress(OSError):  # If the daemon is out of descriptors, the last readings stand.
+            await _follow_heat(scheduler.backlog, settings)
             if tick % _TICKS_BETWEEN_TOPOLOGIES == 0:
-                follow_cores(dispatcher, await asyncio.to_thread(read_topology, sysfs), current_config())
-        dispatcher.tidy()
+                follow_cores(scheduler, await asyncio.to_thread(read_topology, settings.sysfs))
+        scheduler.tidy()
         await asyncio.sleep(_TICK_SECONDS)
 
 
-def follow_cores(dispatcher: Dispatcher, topology: Topology, config: Config) -> None:
-    if topology != dispatcher.cores.topology:
+def follow_cores(scheduler: Scheduler, topology: Topology) -> None:
+    if topology != scheduler.topology:
         _logger.info("the cores are now %s", topology)
-    dispatcher.cores.reshape(topology, config.scheduler.worker_count)
-    dispatcher.on_room()
+    scheduler.reshape(topology)
 
 
-def _follow_heat(dispatcher: Dispatcher, celsius: float | None, config: Config) -> None:
-    before = dispatcher.lowest_priority_served
-    if (lowest := lowest_priority_served(celsius, config.scheduler.max_temperature, before)) == before:
+async def _follow_heat(backlog: Backlog, settings: SchedulerSettings) -> None:
+    celsius = None
+    if settings.max_temperature is not None:
+        thermals = await asyncio.to_thread(read_thermals, settings.sysfs)
+        celsius = max(thermals.celsius.values(), default=None)
+    before = backlog.lowest_priority_served
+    lowest = lowest_priority_served(celsius, settings.max_temperature, before)
+    if lowest == before:
         return
     if lowest == math.inf:
         _logger.info("requests of every priority are served again")
     else:
         _logger.warning("the board is at %.0f °C: requests with a priority past %d are refused", celsius, lowest)
-    dispatcher.shed(lowest)
+    backlog.shed(lowest)

@@ -1,4 +1,4 @@
-"""The front's side of one worker process, or of one lane of the process that owns the devices."""
+"""The front's side of one worker."""
 
 import asyncio
 import math
@@ -8,19 +8,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from inferd.errors import BadRequestError, ProcessError, WrongAnswerError
+from inferd.errors import BadRequestError, ProcessError, TooLargeError, WrongAnswerError
 from inferd.ipc import messages
 from inferd.ipc.child import Child, ChildEndedError
 from inferd.ipc.shared_memory import TensorBuffer
 from inferd.ipc.spawner import Spawner
-from inferd.scheduling.served import ServedModel
+from inferd.repository.plan import ServedPlan
+from inferd.tasks.vision.task import PictureSetup
 
-#: The first includes the start of the spawner.
+#: A message that asks for no real work has this long. The first one may have to wait for the spawner's start.
 _SECONDS_FOR_ERRANDS = 60
 
-_ERRORS = {"request": BadRequestError, "ours": ProcessError, "wrong": WrongAnswerError}
+_ERRORS = {"request": BadRequestError, "too large": TooLargeError, "ours": ProcessError, "wrong": WrongAnswerError}
 
 _OnDeath = Callable[[ChildEndedError], None]
 _OnOwnDeath = Callable[["Worker", ChildEndedError], None]
@@ -29,73 +30,111 @@ _Result = TypeVar("_Result")
 
 
 class Worker:
-    """It does one chore at a time, in the order in which they were started."""
+    """A worker process, or one thread of the process that owns the devices. Its `WorkerPool` starts and closes it.
+
+    It does one task at a time, in the order in which they were started. Its coroutines are for use in such a task.
+    """
 
     def __init__(
         self, connect: Callable[[_OnDeath], Child], on_idle: Callable[[], None], on_death: _OnOwnDeath
     ) -> None:
         with ExitStack() as stack:
-            self.inputs, self.outputs = (stack.enter_context(closing(TensorBuffer())) for _ in range(2))
+            self.inputs = stack.enter_context(closing(TensorBuffer()))
+            self.outputs = stack.enter_context(closing(TensorBuffer()))
             self._child = connect(lambda error: on_death(self, error))
             self._buffers = stack.pop_all()
         self._on_idle = on_idle
         self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._is_closed = False
-        self._chores: set[asyncio.Task[object]] = set()
-        #: False for one that is still to be loaded.
-        self.models: dict[ServedModel, bool] = {}
-        self.started_at = self.active_at = time.monotonic()
-        #: When it last ran a request.
+        #: For each plan that it has been given, this says whether the load has ended.
+        self.plans: dict[ServedPlan, bool] = {}
+        #: For each plan and method, this is the setup that the process has.
+        self._picture_setups: dict[ServedPlan, dict[str, PictureSetup]] = {}
+        self.started_at = time.monotonic()
+        #: Its last task ended then.
+        self.active_at = self.started_at
+        #: Its last request ended then.
         self.served_at = -math.inf
 
     @classmethod
     def in_one_process(
         cls, spawner: Spawner, role: str, count: int, on_idle: Callable[[], None], on_death: _OnOwnDeath
     ) -> list["Worker"]:
-        """Raises `OSError` if there are not enough descriptors."""
-        workers = [cls(partial(spawner.spawn, role), on_idle, on_death)]
+        """Starts a process with that many workers. Raises `OSError` if there are not enough descriptors."""
+        first = cls(partial(spawner.spawn, role), on_idle, on_death)
+        workers = [first]
         far_ends = []
         with ExitStack() as undo:
-            undo.callback(workers[0].close)
+            undo.callback(first.close)
             for _ in range(count - 1):
                 near, far = map(undo.enter_context, socket.socketpair())
-                workers.append(cls(partial(workers[0]._child.add_lane, near), on_idle, on_death))
+                workers.append(cls(partial(first._child.add_sibling, near), on_idle, on_death))
                 far_ends.append(far)
             undo.pop_all()
-        for worker, next_lane in zip_longest(workers, far_ends):
-            worker.start(partial(worker._attach, next_lane))
+        for worker, next_sibling in zip_longest(workers, far_ends):
+            worker.start(partial(worker._attach, next_sibling))
         return workers
-
-    async def _attach(self, next_lane: socket.socket | None) -> None:
-        with next_lane or nullcontext():
-            lanes = [next_lane.fileno()] if next_lane else []
-            await self.tell(messages.Attach(), [self.inputs.descriptor, self.outputs.descriptor, *lanes])
 
     @property
     def is_idle(self) -> bool:
-        return not self._chores and self._child.is_alive
+        return not self._tasks and self._child.is_alive
 
-    def start(self, chore: Callable[[], Awaitable[_Result]]) -> "asyncio.Task[_Result]":
-        """Await the task only through a shield: a call that is cancelled ends the process."""
+    def note_served(self, now: float) -> None:
+        self.served_at = now
+
+    def start(self, work: Callable[[], Awaitable[_Result]]) -> "asyncio.Task[_Result]":
+        """Gives the worker a task. Await it only through a shield: a call that is cancelled ends the process."""
 
         async def in_turn() -> _Result:
             try:
                 async with self._turn:
-                    return await chore()
+                    return await work()
             finally:
-                self._chores.remove(task)
+                self._tasks.remove(task)
                 self.active_at = time.monotonic()
                 if self._is_closed:
                     self.close()
                 self._on_idle()
 
-        self._chores.add(task := asyncio.create_task(in_turn()))
+        task = asyncio.create_task(in_turn())
+        self._tasks.add(task)
         return task
+
+    def start_loading(
+        self, plan: ServedPlan, request: messages.Load, seconds: float, on_end: Callable[[ProcessError | None], None]
+    ) -> "asyncio.Task[None]":
+        """Gives the worker the task of loading a plan. `on_end` is part of that task, and gets the failure if any."""
+
+        async def load() -> None:
+            try:
+                await self.call(request, messages.Done, seconds, [plan.descriptor])
+            except ProcessError as error:
+                self.plans.pop(plan, None)
+                on_end(error)
+            else:
+                self.plans[plan] = True
+                on_end(None)
+
+        self.plans[plan] = False
+        return self.start(load)
+
+    async def unload(self, plan: ServedPlan) -> None:
+        self._picture_setups.pop(plan, None)
+        if self.plans.pop(plan, False):
+            await self.tell(messages.Unload(plan.id))
+
+    async def set_up_pictures(self, plan: ServedPlan, method: str, setup: PictureSetup) -> None:
+        """Sends the setup, unless the process has it already."""
+        known = self._picture_setups.setdefault(plan, {})
+        if known.get(method) is not setup:
+            await self.call(messages.SetUpPictures(plan.id, method, setup), messages.Done, _SECONDS_FOR_ERRANDS)
+            known[method] = setup
 
     async def call(
         self, request: messages.AnyMessage, kind: type[_Reply], seconds: float, descriptors: Sequence[int] = ()
     ) -> _Reply:
-        """For chores. Raises `ChildEndedError` if the process dies, or is killed for taking longer."""
+        """Raises what the worker reports, or `ChildEndedError` if it dies or is killed for taking longer."""
         reply, _ = await self._child.call(request, descriptors, seconds)
         if isinstance(reply, messages.Failed):
             raise _ERRORS[reply.fault](reply.reason)
@@ -103,20 +142,32 @@ class Worker:
         return reply
 
     async def tell(self, request: messages.AnyMessage, descriptors: Sequence[int] = ()) -> None:
-        """`call`, for what no longer matters if the process has died."""
+        """Sends a request that no longer matters if the process has died."""
         with suppress(ProcessError):
             await self.call(request, messages.Done, _SECONDS_FOR_ERRANDS, descriptors)
 
     def close(self) -> None:
-        """Kills the process. Chores that are left fail, and the shared memory goes after the last of them."""
+        """Kills the process. Tasks that are left fail, and the shared memory goes after the last of them."""
         self._child.close()
-        self.models.clear()
+        self.plans.clear()
         self._is_closed = True
-        if not self._chores:
+        if not self._tasks:
             self._buffers.close()
 
     async def stop(self) -> None:
-        for task in self._chores:
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         self.close()
+
+    async def _attach(self, next_sibling: socket.socket | None) -> None:
+        with next_sibling or nullcontext():
+            siblings = [next_sibling.fileno()] if next_sibling else []
+            await self.tell(messages.Attach(), [self.inputs.descriptor, self.outputs.descriptor, *siblings])
+
+
+class Replica(NamedTuple):
+    """One plan in one worker. The state of a sequence lives in one of these."""
+
+    plan: ServedPlan
+    worker: Worker

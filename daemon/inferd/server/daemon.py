@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from functools import partial
 from pathlib import Path
 
 from inferd import __version__
@@ -17,12 +16,11 @@ from inferd.config import Config
 from inferd.ipc.spawner import Spawner
 from inferd.machine.memory import trim_heap
 from inferd.restarting import keep_running
-from inferd.scheduling.timers import is_set_within
-from inferd.scheduling.upkeep import keep_up
 from inferd.server.protocol import Protocol
 from inferd.server.service import Service
 from inferd.server.supervision import Supervision
 from inferd.systemd import Manager
+from inferd.timers import is_set_within
 
 _logger = logging.getLogger(__name__)
 
@@ -48,7 +46,7 @@ async def serve(
     loop.set_default_executor(_started_threads())
     async with AsyncExitStack() as stack:
         service = Service(root, config, spawner)
-        stack.push_async_callback(service.dispatcher.stop)
+        stack.push_async_callback(service.scheduler.stop)
         protocols = [make(service, manager.sockets) for make in factories]
         for protocol in protocols:
             stack.push_async_callback(protocol.close)
@@ -65,18 +63,17 @@ async def serve(
 
         addresses = [address for protocol in protocols for address in await protocol.listen()]
         _logger.info("inferd %s serves %s on %s", __version__, root, " and ".join(map(str, addresses)))
-        _logger.info("its cores are %s", service.dispatcher.cores.topology)
+        _logger.info("its cores are %s", service.scheduler.topology)
         gc.collect()
         gc.freeze()  # What has been imported stays, and need not lengthen the collector's pauses.
         trim_heap()
 
         async with asyncio.TaskGroup() as tasks:
             # These go on during the drain, in which a worker may still have to be replaced.
-            upkeep = partial(keep_up, service.dispatcher, lambda: service.config)
             background = [
                 tasks.create_task(service.repository.run()),
                 tasks.create_task(keep_running("reporting to systemd", supervision.run)),
-                tasks.create_task(keep_running("the scheduler's upkeep", upkeep)),
+                tasks.create_task(keep_running("the scheduler's upkeep", service.keep_up)),
             ]
             await stop.wait()
             stop.clear()
@@ -99,9 +96,9 @@ async def _drain(
 ) -> None:
     _logger.info("stopping")
     settings = service.config.server
-    service.is_draining = True
+    service.begin_draining()
     supervision.stopping(settings.drain_delay + settings.drain_timeout)
     await is_set_within(stop_again, settings.drain_delay)
     await asyncio.gather(*(protocol.drain(settings.drain_timeout) for protocol in protocols))
-    service.dispatcher.give_up("the daemon had to stop before the request was done (server.drain_timeout)")
+    service.scheduler.backlog.give_up("the daemon had to stop before the request was done (server.drain_timeout)")
     await asyncio.gather(*(protocol.drain(_SECONDS_TO_FLUSH) for protocol in protocols))

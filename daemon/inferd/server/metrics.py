@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from inferd.machine.thermal import Thermals, read_thermals
+from inferd.repository.index import index
 from inferd.server.series import Durations
 from inferd.server.service import Service
 
@@ -19,6 +20,8 @@ _Samples = Iterable[tuple[Sequence[object], float]]
 
 
 class Metrics(Collector):
+    """Reads the daemon's parts at each scrape, and stores nothing of its own."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._thermals = Thermals()
@@ -51,57 +54,55 @@ class Metrics(Collector):
 
     def _of_models(self) -> Iterator[Metric]:
         catalog = self._service.catalog
-        dispatcher = self._service.dispatcher
-        index = {(entry.name, entry.version or ""): entry for entry in catalog.index()}
-        models = {(model.name, model.version): model for model in catalog.models()}
-        ready = ((key, entry.state == "READY") for key, entry in index.items())
+        scheduler = self._service.scheduler
+        entries = {(entry.name, entry.version or ""): entry for entry in index(catalog)}
+        ready = ((key, entry.state == "READY") for key, entry in entries.items())
         yield _gauge("model_ready", "1 for a version that is served, else 0.", _MODEL, ready)
-        failed = ((key, not key[1] or bool(catalog.refusal(key[0], int(key[1])))) for key in index)
+        failed = (
+            ((name, number), not number or bool(catalog.refusal((name, int(number))))) for name, number in entries
+        )
         yield _gauge("model_failed", "1 for a version whose files are refused or set aside, else 0.", _MODEL, failed)
         yield _counts("model_loads", "Loads, by outcome.", ["model", "outcome"], catalog.loads.items())
-        memory = ((key, self._service.repository.promoter.memory_of(model)) for key, model in models.items())
+
+        versions = catalog.all_versions()
+        memory = ((version.key, self._service.repository.budget.size_of(version)) for version in versions)
         yield _gauge("model_memory_bytes", "What a version counts for in the memory budget.", _MODEL, memory)
-        waiting = ((key, dispatcher.waiting(model)) for key, model in models.items())
+        waiting = ((version.key, scheduler.backlog.waiting(version)) for version in versions)
         yield _gauge("queue_length", "Requests that are waiting for a worker.", _MODEL, waiting)
-        sequences = {name: len(table) for name, table in dispatcher.sequences.items() if name in catalog.serving}
+        counts = scheduler.sequences.counts_by_model()
+        sequences = {name: count for name, count in counts.items() if catalog.versions(name)}
         yield _gauge("sequences", "Sequences that are open.", ["model"], _by_label(sequences))
 
     def _of_devices(self) -> Iterator[Metric]:
-        shown = [(model, verdict) for model in self._service.catalog.models() if (verdict := model.offload.shown)]
-        choices = (
-            ((model.name, model.version, verdict.driver, verdict.cause, verdict.reason), verdict.cause.is_in_favour)
-            for model, verdict in shown
-        )
+        choices = []
+        fallbacks = []
+        for version in self._service.catalog.all_versions():
+            if verdict := version.placement.shown:
+                subject = (*version.key, verdict.driver)
+                choices.append(((*subject, verdict.cause, verdict.reason), verdict.cause.is_in_favour))
+                fallbacks += [((*subject, cause), count) for cause, count in version.placement.fallbacks.items()]
         labels = [*_MODEL, "driver", "cause"]
         yield _gauge("model_on_device", "1 for a version that a device runs, else 0.", [*labels, "reason"], choices)
-        fallbacks = (
-            ((model.name, model.version, verdict.driver, cause), count)
-            for model, verdict in shown
-            for cause, count in model.offload.fallbacks.items()
-        )
         yield _counts("fallbacks", "Faults of a device that left a version on the CPU.", labels, fallbacks)
 
     def _of_daemon(self) -> Iterator[Metric]:
         service = self._service
-        dispatcher = self._service.dispatcher
+        scheduler = service.scheduler
         thermals = self._thermals
+        is_shedding = scheduler.backlog.lowest_priority_served < math.inf
         for name, text, value in (
-            ("workers", "Worker processes.", len(dispatcher.pool.workers)),
-            ("cores", "Cores that can be busy at once.", dispatcher.cores.topology.max_threads),
+            ("workers", "Worker processes.", len(scheduler.cpu_pool.workers)),
+            ("cores", "Cores that can be busy at once.", scheduler.topology.max_threads),
             ("held_bytes", "Bytes of the requests and replies that are under way.", service.held.total),
-            ("memory_budget_bytes", "What the models may hold together.", service.repository.promoter.budget),
-            ("shedding", "1 while heat has requests refused, else 0.", dispatcher.lowest_priority_served < math.inf),
+            ("memory_budget_bytes", "What the models may hold together.", service.repository.budget.limit),
+            ("shedding", "1 while heat has requests refused, else 0.", is_shedding),
             ("config_current", "0 if the last reload found a bad config, else 1.", service.is_config_current),
         ):
             yield _gauge(name, text, [], [((), value)])
-        deaths = dispatcher.pool.deaths + dispatcher.lanes.deaths
+        deaths = scheduler.cpu_pool.deaths + scheduler.device_pool.deaths
         yield _counts("worker_deaths", "Workers that were lost.", ["cause"], _by_label(deaths))
-        yield _counts(
-            "retries",
-            "Requests that were run again after a worker's or a device's fault.",
-            [],
-            [((), dispatcher.retries)],
-        )
+        retries = [((), scheduler.recovery.retries)]
+        yield _counts("retries", "Requests that were run again after a worker's or a device's fault.", [], retries)
         yield _gauge("temperature_celsius", "By thermal zone.", ["zone"], _by_label(thermals.celsius))
         yield _gauge("throttled", "1 while the cores are being slowed, else 0.", ["by"], _by_label(thermals.throttled))
 

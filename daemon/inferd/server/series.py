@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from inferd.errors import DroppedError
 from inferd.log import printable
-from inferd.scheduling.jobs import Inference
+from inferd.scheduling.requests import Inference
 
 _RECENT = 256
 _LONGEST_ERROR = 500
@@ -16,6 +16,8 @@ _BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 2) for step in (1
 
 
 class Durations:
+    """A histogram of times."""
+
     __slots__ = ("_counts", "seconds")
 
     def __init__(self) -> None:
@@ -32,29 +34,31 @@ class Durations:
 
     @property
     def buckets(self) -> list[tuple[str, int]]:
-        """As Prometheus wants them."""
+        """The running counts, as Prometheus wants them."""
         return [*zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True)]
 
 
 @dataclass
 class Series:
-    #: By HTTP status.
+    """The counts and times of one version. Each `Call` adds its outcome."""
+
+    #: These are keyed by status, whichever protocol brought the request.
     requests: Counter[int] = field(default_factory=Counter)
-    #: By cause.
+    #: These are keyed by cause.
     dropped: Counter[str] = field(default_factory=Counter)
-    #: By the number of threads.
+    #: These are keyed by the number of threads.
     runs: Counter[int] = field(default_factory=Counter)
     total: Durations = field(default_factory=Durations)
     queue: Durations = field(default_factory=Durations)
-    #: By driver.
+    #: These are keyed by driver.
     compute: dict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
 
-    #: Of the requests that succeeded, if the model takes batches; else as many as those.
+    #: This counts the rows of the requests that succeeded. A request with no batch has one.
     rows: int = 0
     failed_seconds: float = 0
-    #: Of the latest that succeeded: when each ended, on the monotonic clock, and how long it took.
+    #: For the latest successes, this has when each ended, on the monotonic clock, and how long it took.
     recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RECENT))
-    #: With its time since the epoch.
+    #: This has a time since the epoch, and a text.
     last_error: tuple[float, str] | None = None
 
     def add_success(self, inference: Inference, rows: int, now: float, seconds: float) -> None:

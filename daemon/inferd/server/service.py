@@ -1,4 +1,4 @@
-"""The parts of a running daemon that routes and metrics look at, and how a new config reaches them."""
+"""The parts of a running daemon, and how a new config reaches them."""
 
 import logging
 from collections import defaultdict
@@ -8,16 +8,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferd.config import Config
+from inferd.config.live import LiveConfig
 from inferd.errors import ConfigError
 from inferd.ipc.spawner import Spawner
 from inferd.log import LogSettings, configure_logging
 from inferd.machine.cpus import read_topology
-from inferd.repository import ModelRepository
-from inferd.scheduling.dispatcher import Dispatcher
-from inferd.scheduling.limits import HeldBytes
-from inferd.scheduling.served import ServedModel
-from inferd.scheduling.upkeep import follow_cores
+from inferd.repository.jobs.compiler_client import CompilerClient
+from inferd.repository.repository import ModelRepository
+from inferd.repository.routing import Router
+from inferd.repository.source.snapshots import Key
+from inferd.repository.version import Version, VersionState
+from inferd.scheduling.scheduler import Scheduler
+from inferd.scheduling.upkeep import follow_cores, keep_up
+from inferd.server.pictures import PictureMethods
 from inferd.server.protocol import Protocol
+from inferd.server.reservation import HeldBytes
 from inferd.server.series import Series
 
 _logger = logging.getLogger(__name__)
@@ -27,32 +32,44 @@ _FIXED_KEYS = (("server", "listen"), ("repository", "path"), ("cache", "dir"))
 
 
 class Service:
+    """Makes the daemon's parts, and holds them for the protocols. Only `daemon.serve` reloads and stops it."""
+
     def __init__(self, root: Path, config: Config, spawner: Spawner) -> None:
         self._spawner = spawner
-        self.dispatcher = Dispatcher(spawner, config, read_topology(config.scheduler.sysfs))
-        self.repository = ModelRepository(root, config, spawner, self.dispatcher)
+        self._config = LiveConfig(config)
+        self.scheduler = Scheduler(spawner, self._config, read_topology(config.scheduler.sysfs))
+        compiler = CompilerClient(spawner, self._config)
+        self.repository = ModelRepository(root, self._config, compiler, self.scheduler, self._forget)
         self.catalog = self.repository.catalog
-        self.held = HeldBytes(config.server.max_held_size)
-        #: By name and version.
-        self.series: dict[tuple[str, int], Series] = defaultdict(Series)
-        self.repository.promoter.on_retired.append(self._forget)
+        self.router = Router(self.catalog)
+        self.held = HeldBytes(self._config)
+        self.pictures = PictureMethods(self._config)
+        self.series: dict[Key, Series] = defaultdict(Series)
         self.log_settings = LogSettings.of(config.log.level)
         self.is_draining = False
-        #: False if the last reload found a bad config.
+        #: This is false if the last reload found a bad config.
         self.is_config_current = True
 
     @property
     def config(self) -> Config:
-        return self.catalog.config
+        """The config in force. Read it anew for each request, since a reload replaces it."""
+        return self._config.current
 
     @property
     def is_ready(self) -> bool:
         return self.repository.is_ready and not self.is_draining
 
-    def series_of(self, model: ServedModel) -> Series:
+    def series_of(self, version: Version) -> Series:
         """What is added for a version that has been forgotten is lost."""
-        key = model.name, model.version
-        return self.series[key] if model.descriptor >= 0 else self.series.get(key) or Series()
+        if version.state is VersionState.UNLOADED:
+            return self.series.get(version.key) or Series()
+        return self.series[version.key]
+
+    async def keep_up(self) -> None:
+        await keep_up(self.scheduler, self._config)
+
+    def begin_draining(self) -> None:
+        self.is_draining = True
 
     def reload(self, read_config: Callable[[], Config], protocols: Sequence[Protocol]) -> None:
         """All of the new config applies, or none of it."""
@@ -63,26 +80,25 @@ class Service:
             _logger.error("the config is not reloaded, and the old one stays in force: %s", error)
             self.is_config_current = False
             return
+        self._config.replace(config)
         self.set_logging(LogSettings.of(config.log.level))
         for apply in changes:
             apply()
-        self.held.limit = config.server.max_held_size
-        self.dispatcher.pool.config = self.dispatcher.lanes.config = config
-        self.repository.reconfigure(config)
-        follow_cores(self.dispatcher, read_topology(config.scheduler.sysfs), config)
+        self.repository.reconsider()
+        follow_cores(self.scheduler, read_topology(config.scheduler.sysfs))
         self.is_config_current = True
         _logger.info("the config is reloaded")
 
     def set_logging(self, settings: LogSettings) -> None:
-        """Processes that are running keep their level."""
+        """Child processes that are running keep their level."""
         self.log_settings = settings
         self._spawner.log_level = settings.level
         configure_logging(settings.level, settings)
 
-    def _forget(self, model: ServedModel) -> None:
-        """Or months of new versions would leave months of series."""
-        if model.version not in self.catalog.versions(model.name):
-            self.series.pop((model.name, model.version), None)
+    def _forget(self, version: Version) -> None:
+        """Months of new versions must not leave months of series."""
+        if version.number not in self.catalog.versions(version.name):
+            self.series.pop(version.key, None)
 
     def _with_fixed_keys(self, config: Config) -> Config:
         for table, key in _FIXED_KEYS:

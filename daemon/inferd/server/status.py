@@ -1,12 +1,11 @@
 """What `inferd status` and the page show."""
 
 import time
-from typing import Literal
 
 import msgspec
 
 from inferd import __version__
-from inferd.repository import IndexEntry
+from inferd.repository.index import IndexEntry, IndexState, index
 from inferd.server.series import Series
 from inferd.server.service import Service
 from inferd.tasks.vision.recipe import takes_pictures
@@ -15,51 +14,64 @@ _RATE_SECONDS = 10
 
 
 class LastError(msgspec.Struct):
-    #: In seconds since the epoch.
+    #: This is in seconds since the epoch.
     time: float
     text: str
 
 
 class ModelStatus(msgspec.Struct):
+    """One row: a version that was found, with its figures if it is serving."""
+
     name: str
     version: str | None
-    state: Literal["LOADING", "READY", "UNAVAILABLE"]
+    state: IndexState
     reason: str | None
     drivers: tuple[str, ...] = ()
     takes_pictures: bool = False
     requests: int = 0
     failures: int = 0
-    #: Of those that succeeded in the last ten seconds.
+    #: This counts those that succeeded in the last ten seconds.
     requests_per_second: float = 0
-    #: Of the last 256 that succeeded.
+    #: These are of the last 256 that succeeded.
     p50_seconds: float | None = None
     p99_seconds: float | None = None
     last_error: LastError | None = None
 
 
 class Status(msgspec.Struct):
+    """The reply of `GET /v1/status`."""
+
     version: str
     ready: bool
     models: list[ModelStatus]
 
 
 def status(service: Service) -> Status:
-    return Status(__version__, service.is_ready, [_of_version(service, entry) for entry in service.catalog.index()])
+    return Status(__version__, service.is_ready, [_row(service, entry) for entry in index(service.catalog)])
 
 
-def _of_version(service: Service, entry: IndexEntry) -> ModelStatus:
+def _row(service: Service, entry: IndexEntry) -> ModelStatus:
     row = ModelStatus(entry.name, entry.version, entry.state, entry.reason)
-    if model := service.catalog.versions(entry.name).get(int(entry.version or 0)):
-        description = model.preferred.description
-        series = service.series.get((model.name, model.version)) or Series()
-        row.drivers = description.drivers
-        row.takes_pictures = takes_pictures(description.methods[description.method(None)])
-        row.requests = series.requests.total()
-        row.failures = series.requests.total() - series.requests[200]
-        row.last_error = series.last_error and LastError(*series.last_error)
-        if seconds := sorted(seconds for _, seconds in series.recent):
-            row.p50_seconds = seconds[len(seconds) // 2]
-            row.p99_seconds = seconds[len(seconds) * 99 // 100]
-            ages = [age for end, _ in series.recent if (age := time.monotonic() - end) < _RATE_SECONDS]
-            row.requests_per_second = len(ages) / (ages[0] if len(ages) == series.recent.maxlen else _RATE_SECONDS)
+    version = service.catalog.versions(entry.name).get(int(entry.version or 0))
+    if not version:
+        return row
+    description = version.preferred_plan.description
+    row.drivers = description.drivers
+    row.takes_pictures = takes_pictures(description.methods[description.method(None)])
+
+    series = service.series.get(version.key) or Series()
+    row.requests = series.requests.total()
+    row.failures = row.requests - series.requests[200]
+    row.last_error = series.last_error and LastError(*series.last_error)
+    if seconds := sorted(seconds for _, seconds in series.recent):
+        row.p50_seconds = seconds[len(seconds) // 2]
+        row.p99_seconds = seconds[len(seconds) * 99 // 100]
+        row.requests_per_second = _rate(series)
     return row
+
+
+def _rate(series: Series) -> float:
+    """If even the oldest request that is remembered is recent, the rate is taken over the time since that one."""
+    now = time.monotonic()
+    ages = [now - end for end, _ in series.recent if now - end < _RATE_SECONDS]
+    return len(ages) / (ages[0] if len(ages) == series.recent.maxlen else _RATE_SECONDS)

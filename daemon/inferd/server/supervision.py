@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from inferd.ipc.spawner import Spawner
+from inferd.repository.index import index
 from inferd.server.service import Service
 from inferd.systemd import Manager
 
 _logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 2
-#: What a start or a stop is given, beyond the time that it is known to need.
+#: A start or a stop is given this long, beyond the time that it is known to need.
 _SECONDS_OF_GRACE = 60
 
 
 class Supervision:
+    """Sends systemd's notifications: ready, reloading, stopping, the status line and the watchdog."""
+
     def __init__(self, manager: Manager, service: Service, spawner: Spawner) -> None:
         self._manager = manager
         self._service = service
@@ -36,7 +39,7 @@ class Supervision:
         if not manager.is_listening:
             return
         tick = min(_TICK_SECONDS, manager.watchdog_seconds / 4 or math.inf)
-        while not await self._service.repository.wait_until_ready(tick):  # compile_timeout bounds each load
+        while not await self._service.repository.wait_until_ready(tick):  # `compile_timeout` bounds each load.
             manager.notify(STATUS=self._status(), EXTEND_TIMEOUT_USEC=_microseconds(_SECONDS_OF_GRACE))
             self._feed_watchdog()
         self._has_started = True
@@ -75,7 +78,7 @@ class Supervision:
     def _status(self) -> str:
         if self._service.is_draining:
             return "Finishing its requests"
-        states = Counter(entry.state for entry in self._service.catalog.index())
+        states = Counter(entry.state for entry in index(self._service.catalog))
         counts = ", ".join(f"{states[state]} {state.lower()}" for state in sorted(states, key="READY".__ne__))
         remark = "" if self._service.is_config_current else "; the config is bad, and the one before it is in force"
         return f"Model versions: {counts or 'none'}{remark}"

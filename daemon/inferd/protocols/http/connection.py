@@ -17,8 +17,8 @@ from aiohttp.web_protocol import _ErrInfo
 
 from inferd.errors import BadRequestError, ClientTimeoutError
 from inferd.graph import InferdError
-from inferd.protocols.http.reservation import MemoryReservation
 from inferd.protocols.http.response import Response, error_response
+from inferd.server.reservation import MemoryReservation
 
 _MAX_HEAD_BYTES = 2**15
 _HEAD_TOO_LONG = f"the request's line and headers are over {_MAX_HEAD_BYTES} bytes"

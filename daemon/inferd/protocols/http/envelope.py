@@ -10,7 +10,7 @@ from inferd.errors import BadRequestError
 from inferd.pacing import Bytes
 from inferd.protocols.http.body import Body
 from inferd.protocols.http.json_text import Text, parse_json, split_off_data
-from inferd.scheduling.jobs import RequestOptions
+from inferd.scheduling.requests import RequestOptions
 from inferd.server.validation import MAX_SEQUENCE_ID_LENGTH, sequence_request
 
 JSON_LENGTH = "Inference-Header-Content-Length"

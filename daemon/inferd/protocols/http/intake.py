@@ -9,7 +9,7 @@ from aiohttp import HttpVersion11, hdrs, web
 from inferd.errors import BadRequestError, TooLargeError
 from inferd.pacing import COPY_BYTES, Bytes, Pace, in_slices
 from inferd.protocols.http.connection import Connection
-from inferd.protocols.http.reservation import MemoryReservation
+from inferd.server.reservation import MemoryReservation
 
 _ENCODINGS = ("identity", "gzip", "deflate")
 #: Each chunk costs memory beyond its bytes, so neighbours are joined up to this size.

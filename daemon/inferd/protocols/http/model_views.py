@@ -5,14 +5,14 @@ import time
 from inferd.config.schema import Latest, VersionPolicy
 from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
-from inferd.modelfiles.interface import Interface, has_free_first_axes, published
-from inferd.repository import Catalog
-from inferd.scheduling.served import ServedModel
+from inferd.modelfiles.interface import Interface, published
+from inferd.repository.catalog import Catalog
+from inferd.repository.version import Version
 from inferd.server.series import Series
 from inferd.server.validation import DATATYPES
 
 
-def metadata(catalog: Catalog, name: str, model: ServedModel, method: str) -> dict[str, object]:
+def metadata(catalog: Catalog, name: str, version: Version, method: str) -> dict[str, object]:
     def described(port: Port) -> dict[str, object]:
         view: dict[str, object] = {
             "name": port.name,
@@ -21,36 +21,29 @@ def metadata(catalog: Catalog, name: str, model: ServedModel, method: str) -> di
         }
         return view | ({"quantization": port.quantization} if port.quantization else {})
 
-    interface = model.interfaces[method]
+    interface = version.metadata.interfaces[method]
     return {
         "name": name,
-        "versions": [str(version) for version in sorted(catalog.versions(model.name))],
-        "platform": model.description.platform,
+        "versions": [str(number) for number in sorted(catalog.versions(version.name))],
+        "platform": version.description.platform,
         "inputs": [*map(described, interface.signature.inputs)],
         "outputs": [described(interface.signature.outputs[position]) for position in interface.default_outputs],
     }
 
 
-def max_batch_size(model: ServedModel, method: str, interface: Interface) -> int:
-    """0 unless the first axis of every tensor is a batch."""
-    if model.max_rows(method) > 1 and has_free_first_axes(interface.signature):
-        return model.max_rows(method)
-    return interface.max_batch_size
-
-
-def configuration(name: str, model: ServedModel, method: str) -> dict[str, object]:
+def configuration(name: str, version: Version, method: str) -> dict[str, object]:
     """perf_analyzer takes the mere presence of a kind of batching for its use."""
-    interface = model.interfaces[method]
-    settings = model.settings
+    interface = version.metadata.interfaces[method]
+    settings = version.settings
     signature = interface.signature
     triton = interface.config
-    rows = max_batch_size(model, method, interface)
+    rows = version.max_batch_size(method, interface)
 
     view = {
         "name": name,
-        "platform": model.description.platform,
+        "platform": version.description.platform,
         "backend": "inferd",
-        "version_policy": _version_policy(settings.versions),
+        "version_policy": _version_policy(settings.version_policy),
         "max_batch_size": rows,
         "input": [_input_view(interface, position, rows) for position in range(len(signature.inputs))],
         "output": [_output_view(interface, position, rows) for position in interface.default_outputs],
@@ -59,7 +52,7 @@ def configuration(name: str, model: ServedModel, method: str) -> dict[str, objec
     }
     if signature.state:
         view["sequence_batching"] = {"max_sequence_idle_microseconds": round(settings.sequence_timeout * 1e6)}
-    elif model.max_rows(method) > 1:
+    elif version.max_rows(method) > 1:
         view["dynamic_batching"] = {"max_queue_delay_microseconds": round(settings.batch_delay * 1e6)}
     return view
 

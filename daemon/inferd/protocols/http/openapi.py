@@ -11,7 +11,7 @@ from inferd.log import LogSettings
 from inferd.planning.plan import Footprint, StepReport
 from inferd.protocols.http.envelope import JSON_LENGTH, RequestBody
 from inferd.protocols.http.regions import Registration
-from inferd.repository import IndexEntry
+from inferd.repository.index import IndexEntry
 from inferd.server.status import Status
 from inferd.server.validation import DATATYPES
 from inferd.tasks.vision.predictions import Prediction

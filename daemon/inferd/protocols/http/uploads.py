@@ -8,7 +8,7 @@ from aiohttp import hdrs, web
 from inferd.errors import BadRequestError
 from inferd.pacing import Bytes
 from inferd.protocols.http.intake import read_body
-from inferd.protocols.http.reservation import MemoryReservation
+from inferd.server.reservation import MemoryReservation
 
 
 @dataclass

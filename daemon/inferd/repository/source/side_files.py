@@ -16,7 +16,7 @@ from inferd.labels import Labels
 from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig, is_inside_folder
 from inferd.planning.cache import open_regular
-from inferd.repository.attempts import Stamps
+from inferd.repository.source.file_snapshot import Stamps
 from inferd.repository.source.layout import Found, Scan, scan_directory
 from inferd.repository.source.snapshots import Key
 

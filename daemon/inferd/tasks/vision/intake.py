@@ -31,8 +31,10 @@ class Intake:
     offsets: tuple[float, ...]
 
     @property
-    def nbytes(self) -> int:
-        return self.width * self.height * self.channels * self.port.dtype.size
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the input that is made of one picture."""
+        size = (self.height, self.width)
+        return (1, self.channels, *size) if self.is_planar else (1, *size, self.channels)
 
 
 def make_intake(model: str, signature: Signature, settings: ImageSettings, usual_resize: Resize) -> Intake:

@@ -48,7 +48,7 @@ class Wanted(NamedTuple):
     top: int | None = None
     min_confidence: float | None = None
     #: If given, only classes with one of these lower-case names count. An empty collection allows any named class.
-    labels: Collection[str] | None = None
+    labels: frozenset[str] | None = None
 
 
 def predictions(recipe: Recipe, outputs: Sequence[Array], framing: Framing, wanted: Wanted) -> list[Prediction]:

@@ -31,12 +31,11 @@ _DEEPSTACK = "/v1/vision/"
 
 def make_router(service: Service, state: HttpState) -> Router:
     router = Router()
-    pictures = PictureRoutes(service)
     for routes in (
         ModelRoutes(service, state),
         ControlRoutes(service, state),
-        pictures,
-        DeepStackRoutes(service, state, pictures),
+        PictureRoutes(service),
+        DeepStackRoutes(service, state),
         OverviewRoutes(service),
     ):
         routes.add_to(router)

@@ -11,10 +11,11 @@ from inferd.modelfiles.triton_config import TritonConfig
 from inferd.protocols.http.intake import read_body
 from inferd.protocols.http.json_text import MAX_BYTES, parse_json
 from inferd.protocols.http.regions import Registration
-from inferd.protocols.http.reservation import MemoryReservation
 from inferd.protocols.http.response import Response, json_response
 from inferd.protocols.http.router import Router
 from inferd.protocols.http.state import HttpState
+from inferd.repository.index import index
+from inferd.server.reservation import MemoryReservation
 from inferd.server.service import Service
 
 _Body = TypeVar("_Body")
@@ -54,7 +55,7 @@ class ControlRoutes:
     async def _index(self, request: BaseRequest) -> Response:
         only_ready = (await self._body(request, _IndexRequest)).ready
         return json_response(
-            [entry for entry in self._service.catalog.index() if entry.state == "READY" or not only_ready]
+            [entry for entry in index(self._service.catalog) if entry.state == "READY" or not only_ready]
         )
 
     async def _load(self, request: BaseRequest, name: str) -> Response:

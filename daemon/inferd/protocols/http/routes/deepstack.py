@@ -9,15 +9,14 @@ from aiohttp.web import BaseRequest
 
 from inferd.errors import NotFoundError, SetupError, UnavailableError
 from inferd.protocols.http.body import Body
-from inferd.protocols.http.call import Call
 from inferd.protocols.http.json_text import MAX_BYTES
-from inferd.protocols.http.reservation import MemoryReservation
 from inferd.protocols.http.response import Response, json_response
 from inferd.protocols.http.router import Router
-from inferd.protocols.http.routes.pictures import PictureRoutes
 from inferd.protocols.http.state import HttpState
 from inferd.protocols.http.uploads import Upload, number_in, read_upload
-from inferd.scheduling.jobs import RequestOptions
+from inferd.scheduling.requests import RequestOptions
+from inferd.server.admission import Call
+from inferd.server.reservation import MemoryReservation
 from inferd.server.service import Service
 from inferd.tasks.vision.predictions import Wanted
 from inferd.tasks.vision.recipe import finds_boxes
@@ -28,10 +27,9 @@ _KEY_FIELD = b"api_key="
 class DeepStackRoutes:
     """Puts the picture route's boxes into DeepStack's form."""
 
-    def __init__(self, service: Service, state: HttpState, pictures: PictureRoutes) -> None:
+    def __init__(self, service: Service, state: HttpState) -> None:
         self._state = state
         self._service = service
-        self._pictures = pictures
 
     def add_to(self, router: Router) -> None:
         router.add("POST", "/v1/vision/detection", self._detect)
@@ -48,19 +46,20 @@ class DeepStackRoutes:
         settings = self._service.config.deepstack
         with Call(self._service, name or settings.model or self._only_detector(), None, reservation) as call:
             started = time.monotonic()
-            recipe = self._pictures.recipe(call)
+            await call.bind(RequestOptions())
+            recipe = call.recipe()
             if not recipe.finds_boxes:
-                raise SetupError(f"model '{call.model.name}' finds no boxes")
+                raise SetupError(f"model '{call.version.name}' finds no boxes")
             if not recipe.labels:
                 raise SetupError(
-                    f"model '{call.model.name}' has no labels: give it a labels.txt, or set its key 'labels'"
+                    f"model '{call.version.name}' has no labels: give it a labels.txt, or set its key 'labels'"
                 )
             threshold = number_in(upload.fields, "min_confidence", 0, 1)
             if threshold is None:
                 threshold = max(settings.min_confidence, recipe.stated_threshold or 0)
-            allowed = {label.lower() for label in settings.labels}
+            allowed = frozenset(label.lower() for label in settings.labels)
             wanted = Wanted(settings.max_predictions, threshold, allowed)
-            found, _ = await self._pictures.find(call, upload.picture, wanted, RequestOptions())
+            found = (await call.predict(upload.picture, wanted)).predictions
             boxes = [
                 {key: value for key, value in msgspec.structs.asdict(each).items() if key != "index"} for each in found
             ]
@@ -81,11 +80,11 @@ class DeepStackRoutes:
         return upload, reservation
 
     def _detectors(self) -> list[str]:
-        found = (self._service.catalog.find(name, None) for name in sorted(self._service.catalog.serving))
+        names = sorted({version.name for version in self._service.catalog.all_versions()})
         return [
-            model.name
-            for model, method in found
-            if finds_boxes(model.description.methods[method], model.settings.image)
+            version.name
+            for version, method in map(self._service.router.find, names)
+            if finds_boxes(version.description.methods[method], version.settings.image)
         ]
 
     def _only_detector(self) -> str:

@@ -1,4 +1,4 @@
-"""The process that owns the devices. It has two lanes, so that one request's transfers overlap another's compute."""
+"""The process that owns the devices."""
 
 from collections.abc import Collection
 
@@ -6,15 +6,18 @@ from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.worker import Worker
 
 
-class LanePool(WorkerPool):
-    """Its workers are the lanes. They share one copy of each weight, and start and end together."""
+class DevicePool(WorkerPool):
+    """Has two workers in one process, so that one request's transfers overlap another's compute.
+
+    They share one copy of each weight, and start and end together.
+    """
 
     @property
     def capacity(self) -> int:
         return 2
 
     def retire_idle(self, now: float, with_state: Collection[Worker]) -> None:
-        if all(lane.is_idle and not lane.models for lane in self.workers):
+        if all(worker.is_idle and not worker.plans for worker in self.workers):
             while self.workers:
                 self.workers.pop().close()
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from inferd.scheduling.timers import is_set_within
+from inferd.timers import is_set_within
 
 
 def test_a_wait_tells_whether_the_event_came():

@@ -10,18 +10,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferd.config import ModelSettings
+from inferd.config.live import LiveConfig
 from inferd.files import METADATA_FILE, Status, stamp
 from inferd.graph.errors import ModelError
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
-from inferd.repository.attempts import Circumstances, Reading, Stamps
+from inferd.repository.candidate import Circumstances
 from inferd.repository.catalog import Catalog
+from inferd.repository.jobs.compiler_client import Reading
+from inferd.repository.plan import ServedPlan
+from inferd.repository.source.directory import Survey
+from inferd.repository.source.file_snapshot import Stamps
 from inferd.repository.source.provenance import Provenance, ProvenanceTracker
 from inferd.repository.source.side_files import FoundSideFiles
 from inferd.repository.source.snapshots import FileRecord, Key, Snapshot, Snapshots
 from inferd.repository.source.updates import Update
 from inferd.repository.source.watcher import Watcher
-from inferd.scheduling.served import ServedModel
 from inferd.tasks.vision.label_fit import label_misfit
 
 
@@ -31,11 +35,13 @@ class HeldBackError(ModelError):
 
 @dataclass(frozen=True)
 class Decision:
-    #: What is to serve. If only the side files are objected to, it is the model with its earlier ones.
+    """The guard's judgement of one version's files."""
+
+    #: This is what is to serve. If only the side files are objected to, it is the model with its earlier ones.
     snapshot: Snapshot | None
-    #: Why the files do not take over as they are.
+    #: This says why the files do not take over as they are.
     objection: ModelError | None = None
-    #: Whether it should first wait a little for files that may follow.
+    #: This is true if the load should first wait a little for files that may follow.
     may_be_early: bool = False
 
 
@@ -43,23 +49,24 @@ class Decision:
 class _Interim:
     """What has happened to a version's files since its last snapshot."""
 
-    #: They have been broken or incomplete.
+    #: The files have been broken or incomplete.
     was_disturbed: bool = False
-    #: The files that were last held back.
+    #: These files were last held back.
     held: Snapshot | None = None
-    #: The files as they were when a client asked for them to be loaded.
+    #: The files were like this when a client asked for them to be loaded.
     confirmed: Stamps | None = None
-    #: The side files as they were while a model was being copied that has not come yet.
+    #: The side files were like this while a model was being copied that has not come yet.
     beside_transfer: dict[str, Status] | None = None
 
 
-class UpdateGuard:
+class PartialUpdateGuard:
     """Makes a version one snapshot: its graph, weights and side files take over together or not at all.
 
-    Only the loader calls its coroutines, one at a time.
+    Only the job queue calls its coroutines, one at a time.
     """
 
-    def __init__(self, catalog: Catalog, snapshots: Snapshots, watcher: Watcher) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog, snapshots: Snapshots, watcher: Watcher) -> None:
+        self._config = config
         self._catalog = catalog
         self._snapshots = snapshots
         self._watcher = watcher
@@ -70,9 +77,16 @@ class UpdateGuard:
         """The version's files are meant as they are in these stamps. That says nothing about later changes."""
         self._interims[key].confirmed = stamps
 
-    def note_transfer(self, key: Key, side: FoundSideFiles) -> None:
-        """Side files that change while a model is being copied are that model's, also if its copy breaks off."""
-        self._interims[key].beside_transfer = side.statuses
+    def observe(self, survey: Survey) -> None:
+        """Follows a scan that the catalog has taken in."""
+        # Side files that change while a model is being copied are that model's, also if its copy breaks off.
+        for key, side_files in survey.listing.side_files.items():
+            if key[0] in survey.receiving:
+                self._interims[key].beside_transfer = side_files.statuses
+        for key, candidate in self._catalog.candidates.items():
+            objected_in = candidate.attempt and candidate.attempt.circumstances
+            if objected_in and objected_in != self.circumstances(key):
+                candidate.retry()
 
     def circumstances(self, key: Key) -> Circumstances:
         name, version = key
@@ -84,19 +98,19 @@ class UpdateGuard:
         await asyncio.to_thread(self._tracker.note_touches, self._known_files(key, path))
 
     async def after_failure(self, key: Key, reading: Reading) -> None:
-        """The files that come next will be judged by how they are written."""
+        """Notes how the refused files were written, since the next ones will be judged by that."""
         self._interims[key].was_disturbed = True
         self._end_transfers(key[0])
         await self._trace(reading, self._known_files(key, reading.path))
 
-    async def judge(self, key: Key, model: ServedModel, reading: Reading, side: FoundSideFiles) -> Decision:
-        """The files must have stayed as they were read."""
+    async def judge(self, key: Key, plan: ServedPlan, reading: Reading, side: FoundSideFiles) -> Decision:
+        """Decides whether the files may take over. They must have stayed as they were read."""
         old = self._snapshots.get(key)
         folder = reading.path.parent
-        names = [name for name, digest in model.sources.items() if digest and name != METADATA_FILE]
+        names = [name for name, digest in plan.sources.items() if digest and name != METADATA_FILE]
         traced = await self._trace(reading, [folder / name for name in names])
         provenance = {name: traced[folder / name] for name in names}
-        new = _snapshot(model, reading, side, provenance, old, await asyncio.to_thread(stamp, folder))
+        new = _snapshot(plan, reading, side, provenance, old, await asyncio.to_thread(stamp, folder))
 
         interim = self._interims[key]
         is_confirmed = interim.confirmed is not None and _agree(interim.confirmed, reading.stamps)
@@ -106,26 +120,26 @@ class UpdateGuard:
             interim.held = new
             return Decision(None, HeldBackError(reason))
         if not update or update.has_model_come or is_confirmed:
-            self._end_transfers(model.name)
+            self._end_transfers(key[0])
         # An update that was begun and then undone leaves no file ahead of the next one.
         if update and update.old.sources == new.sources and not interim.was_disturbed:
             new = update.with_early_files_noted()
         interim.was_disturbed = False
         interim.held = None
 
-        decision = await self._judge_side_files(key, model, new)
+        decision = await self._judge_side_files(key, plan, new)
         predecessor = self.circumstances(key).predecessor
-        if predecessor in self._catalog.versions(model.name) and not is_confirmed:
-            serving = self._snapshots.get((model.name, predecessor))
+        if predecessor and predecessor in self._catalog.versions(key[0]) and not is_confirmed:
+            serving = self._snapshots.get((key[0], predecessor))
             if serving and Update(serving, new, provenance).waits_for_side_files():
                 return dataclasses.replace(decision, may_be_early=True)
         return decision
 
-    async def _judge_side_files(self, key: Key, model: ServedModel, new: Snapshot) -> Decision:
+    async def _judge_side_files(self, key: Key, plan: ServedPlan, new: Snapshot) -> Decision:
         old = self._snapshots.get(key)
         same_model = old if old and old.sources == new.sources else None
         version, has_newer_pending = self.circumstances(key)
-        predecessor = self._snapshots.get((model.name, version)) if version else None
+        predecessor = self._snapshots.get((key[0], version)) if version else None
         try:
             if same_model and new.side_files != same_model.side_files:
                 if has_newer_pending:
@@ -137,8 +151,8 @@ class UpdateGuard:
                         "its side files came with a model whose copy broke off. Finish the copy, or touch them if "
                         "they are meant for this one"
                     )
-            settings = self._catalog.config.settings_for(model.name)
-            misfit = await asyncio.to_thread(_misfit, model, settings, new.side_files)
+            settings = self._config.current.settings_for(key[0])
+            misfit = await asyncio.to_thread(_misfit, plan, settings, new.side_files)
             if misfit and predecessor and predecessor.fits_labels:
                 raise ModelError(f"its labels do not fit it: {misfit}")
         except ModelError as objection:
@@ -148,14 +162,15 @@ class UpdateGuard:
     async def tidy(self) -> None:
         """Forgets what has left the directory, and lets go of the files of versions that have been superseded."""
         catalog = self._catalog
-        found = catalog.listing.side_files.keys()
+        found = catalog.candidates.keys()
         serving = catalog.serving_keys()
         self._snapshots.keep_only(found, serving, catalog.scan.version_folders)
         for key in self._interims.keys() - found:
             del self._interims[key]
         paths = {file for key in serving for file in self._known_files(key)}
-        for key, attempt in catalog.attempts.items():
-            if key in serving or attempt.refusal or not attempt.holds:
+        for key, candidate in catalog.candidates.items():
+            attempt = candidate.attempt
+            if attempt and (key in serving or attempt.refusal or not candidate.is_current):
                 paths.update(attempt.stamps)
         await asyncio.to_thread(self._tracker.keep_only, paths)
 
@@ -165,7 +180,7 @@ class UpdateGuard:
                 interim.beside_transfer = None
 
     def _known_files(self, key: Key, *others: Path) -> set[Path]:
-        """The graph and the weights of the version's last snapshot."""
+        """Gives the graph and the weights of the version's last snapshot, and the other paths."""
         if not (snapshot := self._snapshots.get(key)):
             return {*others}
         return {*others, *(snapshot.model_path.parent / name for name in snapshot.files)}
@@ -180,7 +195,7 @@ def _agree(some: Stamps, others: Stamps) -> bool:
 
 
 def _snapshot(
-    model: ServedModel,
+    plan: ServedPlan,
     reading: Reading,
     side: FoundSideFiles,
     provenance: Mapping[str, Provenance],
@@ -195,7 +210,7 @@ def _snapshot(
     known_tails = {file.digest: file.tail for file in old.files.values()} if old else {}
     files = {}
     side_statuses = dict(side.statuses)
-    for name, digest in model.sources.items():
+    for name, digest in plan.sources.items():
         if digest and name == METADATA_FILE:
             side_statuses[name] = status_of(name)
         elif digest:
@@ -206,7 +221,7 @@ def _snapshot(
                 digest, status_of(name), tail, checksums, traced.end_on_disk, traced.born_ns, traced.written_at
             )
     return Snapshot(
-        bytes(reading.path), folder.inode if folder else 0, model.sources, files, side.content, side_statuses
+        bytes(reading.path), folder.inode if folder else 0, plan.sources, files, side.content, side_statuses
     )
 
 
@@ -214,8 +229,8 @@ def _with_side_files_of(old: Snapshot, new: Snapshot) -> Snapshot:
     return replace(new, side_files=old.side_files, side_statuses=old.side_statuses, fits_labels=old.fits_labels)
 
 
-def _misfit(model: ServedModel, settings: ModelSettings, side_files: SideFiles) -> str | None:
-    """Why the labels do not fit the model, if they do not. Raises `ModelError` if `config.pbtxt` rules it out."""
-    signature = model.description.methods[model.description.method(None)]
+def _misfit(plan: ServedPlan, settings: ModelSettings, side_files: SideFiles) -> str | None:
+    """Says why the labels do not fit, if they do not. Raises `ModelError` if `config.pbtxt` rules the model out."""
+    signature = plan.description.methods[plan.description.method(None)]
     Interface.of(signature, side_files.triton)
     return label_misfit(signature, settings.image, side_files.labels)

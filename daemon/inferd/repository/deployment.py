@@ -1,0 +1,185 @@
+"""Puts compiled plans into service within the memory budget, and gives back the memory of those that leave."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from inferd.config import ModelSettings
+from inferd.errors import ProcessError
+from inferd.planning.verdict import Cause, Verdict
+from inferd.repository import policy
+from inferd.repository.budget import MemoryBudget, OverBudgetError
+from inferd.repository.catalog import Catalog
+from inferd.repository.faults import leave_device
+from inferd.repository.host import PlanHost
+from inferd.repository.plan import ServedPlan
+from inferd.repository.source.snapshots import Key
+from inferd.repository.version import Event, Version, VersionState
+from inferd.timers import Progress
+
+_logger = logging.getLogger(__name__)
+
+_REPLACED = "the model was replaced"
+
+
+class Deployer:
+    """Carries out swaps: a new version takes traffic only once it is warm, and the old one finishes its requests.
+
+    Only the job that is running calls its coroutines. It owns each plan that it is given, also if it fails.
+    """
+
+    def __init__(
+        self, catalog: Catalog, budget: MemoryBudget, host: PlanHost, on_freed: Callable[[Version], None]
+    ) -> None:
+        """`on_freed` is called with a version that has served, once no worker holds it any more."""
+        self._catalog = catalog
+        self._budget = budget
+        self._host = host
+        self._on_freed = on_freed
+        self._draining: set[Version] = set()
+        self._releases: set[asyncio.Task[None]] = set()
+        self._progress = Progress()
+
+    def follow(self, version: Version, event: Event | None, dropped: Sequence[ServedPlan]) -> None:
+        """Carries out what a version has decided."""
+        self._catalog.follow(version)
+        self._host.follow(version)
+        if version.state is VersionState.DRAINING:
+            self._draining.add(version)
+        else:
+            self._draining.discard(version)
+        if dropped:
+            task = asyncio.create_task(self._release(version, event, dropped))
+            self._releases.add(task)
+            task.add_done_callback(self._end_release)
+        self._progress.notify()
+
+    def fits(self, key: Key, plan: ServedPlan, settings: ModelSettings) -> bool:
+        """Whether a new version with this plan could be deployed."""
+        try:
+            self._to_unload_first(key, plan, self._budget.size_of_plan(plan), settings)
+        except OverBudgetError:
+            return False
+        return True
+
+    async def deploy(self, version: Version, device_plan: ServedPlan | None) -> None:
+        """Takes a version from `LOADING` to `READY`. If that fails, everything serves as before."""
+        with ExitStack() as undo:
+            undo.callback(version.abandon)
+            with ExitStack() as unused:
+                if device_plan:
+                    unused.callback(device_plan.close)
+                paused = await self._make_room(version, device_plan, undo)
+                unused.pop_all()
+            if replaced := self._replaced_by(version.key):
+                version.recent.expect_shapes_of(replaced[-1].recent)
+            verdict = version.placement.verdict
+            if not (device_plan and verdict and await self.add_device_plan(version, verdict, device_plan)):
+                await self._host.load(version, version.plan)
+            undo.pop_all()
+        same_number = self._catalog.versions(version.name).get(version.number)
+        version.open()
+        for old in filter(None, (same_number, *paused)):
+            old.retire()
+
+    async def replace_plan(self, version: Version, plan: ServedPlan) -> None:
+        """Warms a tuned or a repaired plan, and has the version take it. Raises if the version keeps its old one."""
+        state = version.state
+        try:
+            await self._until_memory_is_back()
+            # A repaired plan takes the room of the damaged one, which no longer runs.
+            if state is VersionState.READY and (shortage := self._budget.shortage_for(plan)):
+                raise OverBudgetError(shortage)
+            if version.main_plan is version.plan:
+                await self._host.load(version, plan)
+            if version.state is not state:
+                raise ProcessError("it stopped serving while its new plan was being loaded")
+        except Exception:
+            await self._discard(plan, _REPLACED)
+            raise
+        version.replace_plan(plan)
+
+    async def add_device_plan(self, version: Version, verdict: Verdict, plan: ServedPlan) -> bool:
+        """Warms the plan on its device, and has the version take it. Returns false if the version goes without."""
+        state = version.state
+        version.place(verdict.changed(Cause.PENDING, "it is being loaded"), time.monotonic())
+        try:
+            await self._host.load(version, plan)
+        except ProcessError as error:
+            leave_device(version, error)
+        else:
+            if version.state is state:
+                version.place(verdict, time.monotonic(), plan)
+                return True
+        await self._discard(plan, _REPLACED)
+        return False
+
+    def retire_surplus(self, name: str) -> None:
+        """Retires the versions of a model that the policy no longer wants, and that stand in for no other."""
+        serving = dict(self._catalog.versions(name))
+        statuses = self._catalog.statuses(name)
+        for number in policy.surplus(self._catalog.policy(name), statuses, serving):
+            why = "the version policy no longer wants it" if number in statuses else "its files are gone"
+            _logger.info("%s: version %d is unloaded, since %s", name, number, why)
+            serving[number].retire()
+
+    async def _make_room(self, version: Version, device_plan: ServedPlan | None, undo: ExitStack) -> list[Version]:
+        """Returns the versions that it has paused and taken out of memory. Raises `OverBudgetError`."""
+        await self._until_memory_is_back()
+        need = self._budget.size_of(version, device_plan)
+        first = self._to_unload_first(version.key, version.plan, need, version.settings)
+        paused = [old for old in first if old.state is VersionState.READY]
+        for old in paused:
+            old.pause()
+            undo.callback(_resume, old)
+        await self._progress.until(lambda: not any(old.is_in_use for old in paused))
+        for old in paused:
+            for plan in old.plans:
+                await self._host.evict(plan, _REPLACED)
+        return paused
+
+    async def _until_memory_is_back(self) -> None:
+        """Updates that come fast must not pile up in memory."""
+        await self._progress.until(lambda: not (self._draining or self._releases))
+
+    def _replaced_by(self, key: Key) -> list[Version]:
+        """Gives the serving versions that would go once this one serves, lowest first."""
+        name, number = key
+        serving = self._catalog.versions(name)
+        gone = policy.surplus(self._catalog.policy(name), self._catalog.statuses(name), {*serving, number})
+        return [serving[each] for each in sorted(gone | {number}) if each in serving]
+
+    def _to_unload_first(self, key: Key, plan: ServedPlan, need: int, settings: ModelSettings) -> list[Version]:
+        """Raises `OverBudgetError`. A version whose files have been removed makes way only if it has to."""
+        replaced = self._replaced_by(key)
+        statuses = self._catalog.statuses(key[0])
+        first = [old for old in replaced if settings.unload_first or old.state is VersionState.DAMAGED]
+        with_removed = [old for old in replaced if old in first or old.number not in statuses]
+        for gone in (first, with_removed):
+            if need <= self._budget.room(gone):
+                return gone
+        raise self._budget.refusal(plan, need, first, replaced)
+
+    async def _release(self, version: Version, event: Event | None, plans: Sequence[ServedPlan]) -> None:
+        try:
+            for plan in plans:
+                await self._discard(plan, _REPLACED if event else "the model left its device")
+            if version.state is VersionState.UNLOADED and event is not Event.ABANDON:
+                self._on_freed(version)
+        except Exception:
+            _logger.exception("%s: version %d could not be unloaded", *version.key)
+
+    def _end_release(self, task: "asyncio.Task[None]") -> None:
+        self._releases.remove(task)
+        self._progress.notify()
+
+    async def _discard(self, plan: ServedPlan, cause: str) -> None:
+        await self._host.evict(plan, cause)
+        plan.close()
+
+
+def _resume(version: Version) -> None:
+    if version.state is VersionState.PAUSED:  # It may have been retired or set aside meanwhile.
+        version.open()

@@ -1,0 +1,32 @@
+"""Tells a version what a child process's failure means for it."""
+
+import logging
+import time
+
+from inferd.errors import ProcessError, WrongAnswerError
+from inferd.ipc.child import ChildEndedError
+from inferd.planning.verdict import Cause
+from inferd.repository.version import Version
+
+_logger = logging.getLogger(__name__)
+
+
+def blame(version: Version, error: ProcessError, is_second: bool = False) -> None:
+    """Counts a crash against the version, unless a damaged plan file explains it."""
+    if version.plan.is_damaged:
+        version.note_damage()
+        return
+    was_kill = isinstance(error, ChildEndedError) and error.was_from_outside
+    version.note_crash(str(error), time.monotonic(), was_kill, is_second)
+
+
+def leave_device(version: Version, error: Exception) -> None:
+    """Has the version go on without its device plan."""
+    if isinstance(error, ChildEndedError):
+        cause = Cause.HUNG if error.cause == "hung" else Cause.CRASHED
+    else:
+        cause = Cause.WRONG if isinstance(error, WrongAnswerError) else Cause.FAILED
+    assert version.placement.verdict
+    verdict = version.placement.verdict.changed(cause, str(error))
+    _logger.warning("%s: version %d is %s", *version.key, verdict)
+    version.place(verdict, time.monotonic())

@@ -1,0 +1,55 @@
+"""What the scheduler takes and gives. No protocol's type reaches this far."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from inferd.graph import Array
+from inferd.ipc.chunked_tensor import ChunkedTensor
+from inferd.repository.history import Shapes
+from inferd.scheduling.sequences import SequenceRequest
+from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.task import PictureResult, PictureSetup
+
+
+class RequestOptions(msgspec.Struct, frozen=True):
+    """What a client says about the scheduling of its request."""
+
+    sequence: SequenceRequest | None = None
+    #: For these two, 0 stands for the model's own setting. The timeout is in seconds.
+    priority: int = 0
+    timeout: float = 0
+
+
+class PictureOrder(msgspec.Struct, frozen=True):
+    """Says that a request's only input is a picture's file, and what is wanted of it."""
+
+    setup: PictureSetup
+    wanted: Wanted
+
+
+class Request(msgspec.Struct, frozen=True):
+    """One request that has been checked against its version."""
+
+    method: str
+    inputs: Sequence[ChunkedTensor]
+    #: The method gets inputs of these shapes. For a picture, they are not those of `inputs`.
+    shapes: Shapes
+    #: This is on the monotonic clock.
+    arrived: float
+    options: RequestOptions
+    picture: PictureOrder | None = None
+
+
+class Inference(msgspec.Struct, frozen=True):
+    """A request's answer, and what it cost."""
+
+    #: A request with a picture has `picture` in the place of these.
+    outputs: list[Array]
+    picture: PictureResult | None
+    queue_seconds: float
+    #: This has the time in each driver. Of a batch or a bundle, it is this request's share.
+    compute_seconds: dict[str, float]
+    threads: int
+    #: This is false for all but the first request of a batch.
+    leads_run: bool

@@ -1,0 +1,157 @@
+"""One request to a model, whichever protocol brought it. A protocol uses it like this:
+
+with Call(service, name, version) as call:
+    call.check_room()                    # Refuse early, before the body is read.
+    ...                                  # Read the body, and count it in `call.reservation`.
+    await call.bind(options)             # From here on, the version stays the same.
+    outputs = await call.infer(inputs)   # Check the inputs against `call.interface` first, with `validation`.
+...                                      # Send the reply, and then release the reservation.
+"""
+
+from collections.abc import Sequence
+from time import monotonic
+from types import TracebackType
+
+from inferd.config.schema import NORMAL_PRIORITY
+from inferd.errors import BadRequestError
+from inferd.graph import Array, ElementType
+from inferd.ipc.chunked_tensor import ChunkedTensor
+from inferd.labels import OutputLabels
+from inferd.pacing import Bytes
+from inferd.repository.version import VersionHandle, VersionState
+from inferd.scheduling.requests import Inference, PictureOrder, Request, RequestOptions
+from inferd.server.failures import status_of
+from inferd.server.reservation import MemoryReservation
+from inferd.server.service import Service
+from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.recipe import Recipe
+from inferd.tasks.vision.task import PictureResult
+
+#: Only the metrics show this status, which nginx uses in its logs.
+_CLIENT_GONE = 499
+
+
+class Call:
+    """Admits one request, holds its version until its reply is made, and counts its outcome.
+
+    It belongs to the protocol's task for that request. Cancelling that task takes the request out of its queue.
+    """
+
+    __slots__ = (
+        "_address",
+        "_arrived",
+        "_handle",
+        "_inference",
+        "_metadata",
+        "_number",
+        "_options",
+        "_rows",
+        "_service",
+        "interface",
+        "method",
+        "reservation",
+        "version",
+    )
+
+    def __init__(
+        self, service: Service, address: str, number: str | None, reservation: MemoryReservation | None = None
+    ) -> None:
+        """Raises `NotFoundError` or `UnavailableError` unless something serves as `NAME` or `NAME:METHOD`.
+
+        A protocol that has read the body already passes the reservation that holds it.
+        """
+        self._service = service
+        self._address = address
+        self._number = number
+        self._arrived = monotonic()
+        self._handle: VersionHandle | None = None
+        # Until `bind`, these only say what is likely to answer.
+        self.version, self.method = service.router.draw(address, number)
+        self._metadata = self.version.metadata
+        is_urgent = self.version.settings.priority < NORMAL_PRIORITY
+        self.reservation = reservation or MemoryReservation(service.held, self.version.name, is_urgent)
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            series = self._service.series_of(self.version)
+            now = monotonic()
+            if error is None:
+                series.add_success(self._inference, self._rows, now, now - self._arrived)
+            else:
+                status = status_of(error) if isinstance(error, Exception) else _CLIENT_GONE
+                series.add_failure(status, error, now - self._arrived)
+        finally:
+            if self._handle:
+                self._handle.release()
+
+    @property
+    def labels(self) -> OutputLabels:
+        return self._metadata.side_files.labels
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the first axis of every tensor is a batch."""
+        return self.version.max_batch_size(self.method, self._metadata.interfaces[self.method]) > 0
+
+    def recipe(self) -> Recipe:
+        """Says how the method takes pictures. Raises `SetupError` if it takes none, or if that is not known."""
+        return self._service.pictures.get(self.version, self._metadata, self.method).recipe
+
+    def check_room(self) -> None:
+        """Raises `DroppedError` if the request would find its queue full. A queue of frames may take a newer one."""
+        if self.version.settings.queue != "newest":
+            self._service.scheduler.backlog.check_room(self.version)
+
+    async def bind(self, options: RequestOptions) -> None:
+        """Marks the request as whole, and takes a handle on the version that will answer it.
+
+        A client that is slow to send must not keep a version in memory, so this comes after the body.
+        """
+        self._arrived = monotonic()
+        self._options = options
+        if options.sequence or not self.version.is_serving:
+            self._route()
+        while self.version.state is not VersionState.READY:
+            await self._service.scheduler.wait_for_change(self.version, self.method, options, self._arrived)
+            self._route()
+        self._handle = self.version.acquire()
+        self._metadata = self._handle.metadata
+        #: The request's tensors must fit this.
+        self.interface = self._metadata.interfaces[self.method]
+
+    async def infer(self, inputs: Sequence[ChunkedTensor]) -> Sequence[Array]:
+        """Takes the inputs that `validation.inputs_for_model` gives, and gives the outputs as clients see them."""
+        assert self._handle
+        request = Request(self.method, inputs, [tensor.shape for tensor in inputs], self._arrived, self._options)
+        self._inference: Inference = await self._service.scheduler.run(self._handle, request)
+        self._rows = inputs[0].shape[0] if self.has_batch else 1
+        return self.interface.outputs_for_client(self._inference.outputs)
+
+    async def predict(self, picture: Sequence[Bytes], wanted: Wanted) -> PictureResult:
+        """Takes the bytes of a picture's file, which only a worker decodes."""
+        assert self._handle
+        setup, recipe = self._service.pictures.get(self.version, self._metadata, self.method)
+        size = sum(map(len, picture))
+        if not size:
+            raise BadRequestError("expected a picture: as the body, or in a form as the file 'image'")
+        file = ChunkedTensor(ElementType.UINT8, (size,), picture)
+        order = PictureOrder(setup, wanted)
+        request = Request(self.method, [file], [recipe.intake.shape], self._arrived, self._options, order)
+        self._inference = await self._service.scheduler.run(self._handle, request)
+        self._rows = 1
+        assert self._inference.picture
+        return self._inference.picture
+
+    def _route(self) -> None:
+        """A sequence goes on where it started, also if the split of the traffic has changed since."""
+        service = self._service
+        sequence = self._options.sequence
+        number = self._number
+        if sequence and not sequence.start and number is None:
+            versions = service.catalog.versions(self.version.name).values()
+            if len(versions) > 1 and (home := service.scheduler.version_of_sequence(versions, sequence.id)):
+                number = str(home.number)
+        self.version, self.method = service.router.draw(self._address, number, sequence.id if sequence else None)

@@ -1,0 +1,33 @@
+"""How each version takes pictures. The front works this out to refuse early, and never opens a picture."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from inferd.config.live import LiveConfig
+from inferd.repository.version import Metadata, Version
+from inferd.tasks.vision.recipe import Recipe
+from inferd.tasks.vision.task import PictureSetup
+
+
+class PictureMethod(NamedTuple):
+    """A method that takes pictures: what its workers are told, and what follows from that."""
+
+    setup: PictureSetup
+    recipe: Recipe
+
+
+class PictureMethods:
+    """Remembers each method's setup for as long as it holds. Workers get a setup only when it is another object."""
+
+    def __init__(self, config: LiveConfig) -> None:
+        self._config = config
+        self._known = WeakKeyDictionary[Version, dict[str, PictureMethod]]()
+
+    def get(self, version: Version, metadata: Metadata, method: str) -> PictureMethod:
+        """Raises `SetupError`, which names the key that is missing."""
+        max_pixels = self._config.current.server.max_image_pixels
+        setup = PictureSetup(version.name, version.settings.image, metadata.side_files.labels, max_pixels)
+        known = self._known.setdefault(version, {})
+        if method not in known or known[method].setup != setup:
+            known[method] = PictureMethod(setup, setup.recipe(version.description.methods[method]))
+        return known[method]
