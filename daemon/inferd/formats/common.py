@@ -14,7 +14,7 @@ from inferd.graph.shapes import format_shape
 
 @contextmanager
 def blaming(operator: str, node: str = "") -> Iterator[None]:
-    """Put the file's own names for an operator and its node into the errors of its lowering."""
+    """Puts the file's own names for an operator and its node into the errors of its lowering."""
     node = node[:MAX_NAME_LENGTH]
     try:
         yield
@@ -37,7 +37,7 @@ def checked_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
 
 
 def array_from(data: memoryview | bytes, dtype: ElementType, shape: Sequence[int]) -> Array:
-    """A view of the start of `data`."""
+    """Returns the start of `data` as an array, with no copy. Raises `ModelError` if `data` is too short."""
     count = math.prod(checked_sizes(shape))
     if len(data) < count * dtype.size:
         raise ModelError(

@@ -13,7 +13,7 @@ _Item = TypeVar("_Item")
 
 
 def item(items: Sequence[_Item], index: int, what: str) -> _Item:
-    """Follow an index that a file gave."""
+    """Returns the item at an index that a file gave. Raises `ModelError` if there is none."""
     if not 0 <= index < len(items):
         raise ModelError(f"corrupt file: there is no {what} {index}, only {len(items)} of them")
     return items[index]
@@ -30,7 +30,11 @@ def _unpack(buffer: memoryview, code: str, offset: int) -> Any:
 
 
 class Table:
-    """Fields are addressed by slot: their position in the schema, where a union takes two. Codes are `struct`'s."""
+    """A read-only view of one table.
+
+    A field is addressed by its slot, which is its position in the schema. A union takes two slots. Type codes are those
+    of `struct`.
+    """
 
     __slots__ = ("_buffer", "_position", "_slots", "_vtable")
 
@@ -97,7 +101,7 @@ class Table:
         return field + int(_unpack(self._buffer, "I", field))
 
     def _vector(self, slot: int, item_size: int) -> tuple[int, memoryview]:
-        """Where its items start, and their bytes. An absent vector is empty."""
+        """Returns where a vector's items start, and their bytes. An absent vector is empty."""
         if (field := self._field(slot)) is None:
             return 0, self._buffer[:0]
         start = self._follow(field) + 4

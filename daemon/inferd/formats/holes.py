@@ -11,8 +11,9 @@ from inferd.extents import BLOCK, birth_ns
 from inferd.files import ModelFiles, incomplete_copy
 from inferd.formats.storage import Span, weight_spans
 
-#: Zeros may reach this far into the values next to them, whose own first or last bytes can be zero.
+#: A run of zeros may reach this far into a value next to it, whose own first or last bytes can be zero.
 _VALUE_SLACK = 4
+#: It may reach this far into a row next to it.
 _ROW_SLACK = 16
 #: Weights are dense if a quarter of this many bytes are not zero.
 _SAMPLE = 64
@@ -60,7 +61,7 @@ def _covered(zeros: range, spans: Sequence[Span]) -> set[Span]:
 
 
 def _is_among_tables(zeros: range, covered: set[Span]) -> bool:
-    """Whether a block or more of the zeros is neither a tensor nor the padding in front of a segment."""
+    """Returns whether a block or more of the zeros is neither a tensor nor the padding in front of a segment."""
     outside = len(zeros) - sum(min(span.stop, zeros.stop) - max(span.start, zeros.start) for span in covered)
     ends = [zeros.stop, *(span.start for span in covered)]
     is_padding = outside < _MAX_PADDING and any(_is_on(end, BLOCK, _ROW_SLACK) for end in ends)
@@ -72,9 +73,9 @@ def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
     size = len(content)
     reaches_end = zeros.stop == size
     matrices = {span for span in covered if not span.is_vector}
-    cuts = [
-        (edge, span) for edge in edges for span in covered if span.start + _ROW_SLACK < edge < span.stop - _ROW_SLACK
-    ]
+    cuts = []
+    for edge in edges:
+        cuts += [(edge, span) for span in covered if span.start + _ROW_SLACK < edge < span.stop - _ROW_SLACK]
     within_rows = [(edge, span) for edge, span in cuts if not _is_on(edge - span.start, span.row_bytes, _ROW_SLACK)]
     if any(reaches_end or _is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
         return _Sign.CERTAIN
@@ -92,7 +93,10 @@ def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
 
 
 def _zeros_around(content: bytes, hole: range) -> range:
-    """A hole is made of whole blocks, and its zeros go on in the blocks beside it."""
+    """Returns the whole run of zeros around a hole.
+
+    A hole is made of whole blocks, and zeros go on in those beside it.
+    """
     before = content[max(hole.start - BLOCK, 0) : hole.start]
     after = content[hole.stop : hole.stop + BLOCK]
     zeros_before = len(before) - len(before.rstrip(b"\0"))
@@ -101,7 +105,7 @@ def _zeros_around(content: bytes, hole: range) -> range:
 
 
 def _edges_in_dense_data(content: bytes, zeros: range) -> list[int]:
-    """Among weights that are mostly zero, a run of zeros can end anywhere."""
+    """Returns the ends of the run that have dense data beyond them. Among sparse weights, a run can end anywhere."""
     beyond = {
         zeros.start: content[max(zeros.start - _SAMPLE, 0) : zeros.start],
         zeros.stop: content[zeros.stop : zeros.stop + _SAMPLE],
@@ -110,5 +114,5 @@ def _edges_in_dense_data(content: bytes, zeros: range) -> list[int]:
 
 
 def _is_on(offset: int, step: int, slack: int) -> bool:
-    """Whether the offset is less than `slack` from a multiple of `step`."""
+    """Returns whether the offset is less than `slack` from a multiple of `step`."""
     return min(offset % step, -offset % step) < slack

@@ -24,7 +24,7 @@ def with_port_quantization(method: Method) -> Method:
 
 
 def _of_input(graph: Graph, x: Tensor) -> Quantization | None:
-    """None unless all that read its values agree."""
+    """Returns the parameters with which the graph reads an input, or None unless all its readers agree."""
     if x.quantization or not x.dtype.is_integer:
         return x.quantization
     readers = (node for node in graph.nodes if x in node.inputs and not isinstance(node.op, ops.ShapeOf))
@@ -40,7 +40,7 @@ def _of_output(graph: Graph, y: Tensor) -> Quantization | None:
 
 
 def _described(port: Port, grid: Quantization | None) -> Port:
-    """Scales for blocks are a tensor themselves, and are left out."""
+    """Returns the port with these parameters. Block-wise scales are a whole tensor themselves, and are left out."""
     if grid is None or grid.block_size is not None:
         return port
     if grid.axis is None:

@@ -21,7 +21,7 @@ _CHUNK = 2**16
 
 
 class Span(NamedTuple):
-    """The bytes of one stored tensor."""
+    """The range of bytes that one stored tensor takes in its file."""
 
     start: int
     stop: int
@@ -61,7 +61,7 @@ def _address(data: memoryview) -> int:
 
 
 def weight_spans(files: ModelFiles) -> dict[str, list[Span]] | None:
-    """By file name. None for a damaged file."""
+    """Returns the spans of the weights by file name, or None if a file is damaged."""
     storage = import_module(f"{__package__}{files.path.suffix.lower()}.storage")
     try:
         spans: dict[str, list[Span]] = storage.weight_spans(files)
@@ -71,9 +71,9 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]] | None:
 
 
 def tail_digest(files: ModelFiles, name: str) -> str | None:
-    """A digest of the file from its last weights on, which an overwrite that was cut off leaves as they were.
+    """Returns a digest of the file from its last weights on, or None if it has no weights.
 
-    None if the file has no weights.
+    An overwrite that was cut off leaves those bytes as they were.
     """
     content = files.beside(name) or b""
     if name == files.path.name and (spans := weight_spans(files)) is not None:
@@ -90,7 +90,10 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
 
 
 def _is_grid(content: bytes, span: Span) -> bool:
-    """Whole and half numbers are not learned. A detector's file ends with its anchors, which no training changes."""
+    """Returns whether a tensor holds only whole and half numbers, which are not learned.
+
+    A detector's file ends with such anchors, and no training changes them.
+    """
     if not span.is_float32:
         return False
     values = np.frombuffer(content, "<f4", min(span.stop - span.start, _CHUNK) // 4, span.start)

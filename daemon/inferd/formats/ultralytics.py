@@ -25,14 +25,17 @@ _FINISHED_BOX_VALUES = 6
 
 @dataclass(frozen=True)
 class Export:
-    """The fields that tell the family. `description` is not among them, since it holds the names of users' files."""
+    """The metadata fields that tell a model's family.
+
+    `description` is left out, since it holds names of users' files.
+    """
 
     names: tuple[str, ...]
-    #: YOLOv5's own exporter writes none, and neither did YOLOv8's first.
+    #: YOLOv5's own exporter writes no task, and neither did YOLOv8's first.
     task: str | None
-    #: The class name of the last layer. Only recent exporters write it.
+    #: This is the class name of the last layer. Only recent exporters write it.
     head: str | None
-    #: Width and height.
+    #: This is the width and the height.
     size: tuple[int, int] | None
     #: None means that the exporter does not say whether the boxes are finished.
     is_end2end: bool | None

@@ -17,22 +17,24 @@ from inferd.graph.quantization import Array, Encoding
 from inferd.graph.shapes import element_count, least_count, positive_axis, require
 from inferd.graph.tensor import Tensor
 
-#: Computes the outputs of a node whose operands are all constant.
+#: An evaluator computes the outputs of a node whose operands are all constant.
 Evaluator = Callable[[Node], Sequence[Array]]
-#: An integer that may be known only at run time, and is then a scalar int64 tensor.
+#: A size is an integer, or a scalar int64 tensor if it is known only at run time.
 Size = int | Tensor
 
-#: Enough to fold whatever decides a shape, and no weights.
+#: Folding results of up to this many elements covers whatever decides a shape, and no weights.
 SHAPE_FOLD_LIMIT = 1024
-#: The stop of a slice that runs to the end of its axis.
+#: A slice with this stop runs to the end of its axis.
 TO_THE_END = 2**63 - 1
 
 
 class GraphBuilder:
-    """Applies each operation's rule as its node is added.
+    """Builds one graph, and applies each operation's shape rule as its node is added.
 
     A node whose result is known is not added: its outputs are constants. That goes for empty results, for shapes that
     are known and, given an evaluator, for constant operands, while the result has at most `fold_limit` elements.
+
+    A builder belongs to the reader or pass that made it, and is not thread-safe.
     """
 
     def __init__(self, evaluate: Evaluator | None = None, fold_limit: int = SHAPE_FOLD_LIMIT) -> None:
@@ -43,11 +45,11 @@ class GraphBuilder:
         self._sizes: dict[tuple[Tensor, int], Size] = {}
         self._depth = 0
         self._added = count(1)
-        #: The name that the nodes added from now on get.
+        #: Nodes that are added from now on get this name.
         self.node_name = ""
 
     def nested(self) -> "GraphBuilder":
-        """A builder for the body of a branch or loop. Its nodes count towards this one's limit."""
+        """Returns a builder for the body of a branch or loop. Its nodes count towards this one's limit."""
         if self._depth == MAX_NESTING:
             raise ModelError(f"branches and loops are nested deeper than the limit of {MAX_NESTING}")
         inner = type(self)(self._evaluate, self._fold_limit)
@@ -58,7 +60,7 @@ class GraphBuilder:
 
     @contextmanager
     def naming(self, name: str) -> Iterator[None]:
-        """The nodes that are added meanwhile stand for the file's node of this name."""
+        """Gives the name of a node in the model file to each node that is added inside the `with` block."""
         outer = self.node_name
         self.node_name = name[:MAX_NAME_LENGTH]
         try:
@@ -73,7 +75,10 @@ class GraphBuilder:
             object.__setattr__(tensor, "name", name[:MAX_NAME_LENGTH])
 
     def finish(self, inputs: Iterable[Tensor] | None, outputs: Iterable[Tensor]) -> Graph:
-        """The graph of the nodes that the outputs depend on. Without `inputs`, they are whatever those nodes need."""
+        """Returns the graph of the nodes that the outputs depend on.
+
+        Without `inputs`, they are whatever those nodes need.
+        """
         outputs = tuple(outputs)
         nodes = live_nodes(self._nodes, outputs)
         return Graph.around(nodes, outputs) if inputs is None else Graph(tuple(inputs), nodes, outputs)
@@ -108,9 +113,10 @@ class GraphBuilder:
         return self._append(node)
 
     def carry_over(self, node: Node, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """Add another graph's node with these operands. Its rule is applied again only if they tell anything new."""
-        is_settled = all(map(_alike, node.inputs, operands)) and not all(x.is_constant for x in operands)
-        if is_settled and node.outputs[0] not in self._producers:
+        """Adds another graph's node with these operands. Its shape rule runs again only if they tell anything new."""
+        are_all_constant = all(x.is_constant for x in operands)
+        keeps_outputs = all(map(_alike, node.inputs, operands)) and not are_all_constant
+        if keeps_outputs and node.outputs[0] not in self._producers:
             return self._append(Node(node.op, tuple(operands), node.outputs, node.bodies, node.name))
         return self.add_node(node.op, operands, node.bodies, [tensor.encoding for tensor in node.outputs])
 
@@ -120,7 +126,8 @@ class GraphBuilder:
         return node.outputs
 
     def _fold(self, node: Node) -> tuple[Tensor, ...]:
-        arrays: Sequence[Array] = [known for output in node.outputs if (known := _known_value(output)) is not None]
+        known_values = map(_known_value, node.outputs)
+        arrays: Sequence[Array] = [value for value in known_values if value is not None]
         if len(arrays) < len(node.outputs):
             if not (self._evaluate and self._is_worth_folding(node)):
                 return ()
@@ -150,7 +157,7 @@ class GraphBuilder:
         return self.add(ops.Reinterpret(), x, encoding=encoding)
 
     def scalar(self, value: float, dtype: ElementType) -> Tensor:
-        """A number that arithmetic of that type is to read."""
+        """Returns a scalar operand for arithmetic of that type. A subclass may keep more precision behind it."""
         return scalar(value, dtype)
 
     def unary(self, function: ops.UnaryFunction, x: Tensor) -> Tensor:
@@ -185,14 +192,14 @@ class GraphBuilder:
         return total
 
     def pack(self, sizes: Sequence[Size]) -> Tensor:
-        """A shape operand."""
+        """Packs sizes into an int64 vector, as an operation's shape operand takes them."""
         if all(isinstance(size, int) for size in sizes):
             return Tensor.constant(np.array(sizes, np.int64))
         parts = (self.pack([size]) if isinstance(size, int) else self.reshape(size, [1]) for size in sizes)
         return self.add(ops.Concat(0), *parts)
 
     def reshape(self, x: Tensor, sizes: Sequence[Size]) -> Tensor:
-        """A constant with a scale for each channel can take any shape that leaves that axis whole."""
+        """Reshapes `x`. A constant with a scale for each channel can take any shape that leaves that axis whole."""
         if x.shape == tuple(sizes):
             return x
         quantization = x.quantization
@@ -205,7 +212,7 @@ class GraphBuilder:
         return Tensor.constant(x.value.reshape(shape), replace(quantization, axis=axes[0]))
 
     def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        """`axes` are positions in the output."""
+        """Inserts axes of size 1. `axes` are their positions in the output."""
         if not axes:
             return x
         sizes = self.sizes(x)
@@ -227,7 +234,10 @@ class GraphBuilder:
         return self.add(op, x, self.pack([start]), self.pack([stop]))
 
     def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
-        """A constant of any size and quantisation stays constant, since drivers need their weights so."""
+        """Transposes `x`.
+
+        A constant of any size and quantisation stays constant, since drivers need constant weights.
+        """
         op = ops.Transpose(tuple(permutation))
         if op.permutation == tuple(range(x.rank)):
             return x
@@ -244,7 +254,10 @@ class GraphBuilder:
 
 
 def scalar(value: float, dtype: ElementType) -> Tensor:
-    """A number too large for a float type becomes infinity; one that does not fit an integer type is an error."""
+    """Makes a scalar constant.
+
+    A number too large for a float type becomes infinity, and for an integer type an error.
+    """
     try:
         with np.errstate(over="ignore"):
             return Tensor.constant(np.array(value, dtype.numpy))
@@ -265,9 +278,8 @@ def _encoded(op: ops.Operation, inferred: Tensor, encoding: Encoding) -> Tensor:
         return inferred
     if not op.can_encode(inferred, encoding):
         raise OperandError(f"it gives {inferred}, which cannot be stored as {encoding}")
-    keeps_sizes = encoding in (Encoding(ElementType.INT32), Encoding(ElementType.INT64)) and all(
-        size is None or abs(size) < 2**31 for size in inferred.known or ()
-    )
+    is_index_type = encoding in (Encoding(ElementType.INT32), Encoding(ElementType.INT64))
+    keeps_sizes = is_index_type and all(size is None or abs(size) < 2**31 for size in inferred.known or ())
     return Tensor(encoding.dtype, inferred.shape, encoding.quantization, known=inferred.known if keeps_sizes else None)
 
 

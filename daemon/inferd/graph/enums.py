@@ -42,6 +42,8 @@ class EnumTable(Generic[_Member, _Code]):
 
 
 class ElementType(enum.StrEnum):
+    """The type of a tensor's stored elements."""
+
     UNDEFINED = "undefined"
     STRING = "string"
     BOOL = "bool"
@@ -70,7 +72,10 @@ class ElementType(enum.StrEnum):
 
     @cached_property
     def size(self) -> int:
-        """Bytes of one element in memory, where a 4-bit element takes a whole one. Strings and undefined have none."""
+        """Returns the bytes of one element in memory, where 4 bits take a whole byte.
+
+        Strings and undefined have no size.
+        """
         return self.numpy.itemsize
 
     @cached_property
@@ -87,12 +92,14 @@ class ElementType(enum.StrEnum):
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The lowest and the highest value of an integer type."""
+        """Returns the lowest and the highest value of an integer type."""
         info = ml_dtypes.iinfo(self.numpy)  # type: ignore[no-untyped-call]
         return int(info.min), int(info.max)
 
 
 class ValueType(enum.StrEnum):
+    """The kinds of value that an ONNX graph can declare. Only tensors exist at run time."""
+
     TENSOR = "tensor"
     SEQUENCE = "sequence"
     MAP = "map"
@@ -102,6 +109,8 @@ class ValueType(enum.StrEnum):
 
 
 class LogLevel(enum.StrEnum):
+    """The severity of a log message, as the config names it."""
+
     VERBOSE = "verbose"
     INFO = "info"
     WARNING = "warning"
@@ -110,20 +119,22 @@ class LogLevel(enum.StrEnum):
 
 
 class OptimizationLevel(enum.StrEnum):
+    """Selects the passes that run. Each level includes those before it."""
+
     NONE = "none"
     BASIC = "basic"
     EXTENDED = "extended"
     ALL = "all"
 
 
-#: To NumPy's types, some of which `ml_dtypes` registers.
+#: This maps element types to NumPy's types, some of which `ml_dtypes` registers.
 ELEMENT_TYPES: EnumTable[ElementType, np.dtype[Any]] = EnumTable(
     "element type",
     {kind: np.dtype(kind.value) for kind in ElementType if kind not in (ElementType.UNDEFINED, ElementType.STRING)},
 )
-#: To the fields of ONNX's `TypeProto`; no other format has values that are not tensors.
+#: This maps value types to the fields of ONNX's `TypeProto`. No other format has values that are not tensors.
 VALUE_TYPES = EnumTable("value type", {kind: f"{kind.name.lower()}_type" for kind in ValueType})
-#: To the levels of `logging`.
+#: This maps log levels to those of `logging`.
 LOG_LEVELS = EnumTable(
     "log level",
     {
@@ -134,5 +145,5 @@ LOG_LEVELS = EnumTable(
         LogLevel.FATAL: logging.CRITICAL,
     },
 )
-#: To ranks: a level runs the passes of all lower ranks too.
+#: This maps optimisation levels to ranks. A level runs the passes of all lower ranks too.
 OPTIMIZATION_LEVELS = EnumTable("optimisation level", {level: rank for rank, level in enumerate(OptimizationLevel)})

@@ -12,7 +12,7 @@ class ModelError(InferdError):
 
 
 class UnsupportedError(ModelError):
-    """Something valid that we do not implement. `features` names each such thing."""
+    """A model is valid, but uses something that we do not implement. `features` names each such thing."""
 
     def __init__(self, *features: str, node: str = "") -> None:
         self.features = tuple(dict.fromkeys(features))
@@ -29,6 +29,6 @@ class OperandError(InferdError):
 
 
 def refuse_all(features: Iterable[str]) -> None:
-    """Raise one error that names every feature, if there is any."""
+    """Raises one `UnsupportedError` that names every feature, if there is any."""
     if missing := sorted(set(features)):
         raise UnsupportedError(*missing)

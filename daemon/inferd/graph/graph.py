@@ -16,21 +16,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """One use of an operation."""
+    """One use of an operation, with its input and output tensors. It is immutable, and equal only to itself."""
 
     op: Operation
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    #: The graphs that a control-flow operation runs.
+    #: A control-flow operation runs these subgraphs.
     bodies: tuple[Graph, ...] = ()
-    #: That of the file's node which it comes from, or the last of those that were fused into it. It need not be unique.
+    #: This is the name of the file's node that it comes from, or of the last one fused into it. It need not be unique.
     name: str = ""
 
     def __repr__(self) -> str:
         return f"{self.op.label}({', '.join(map(str, self.inputs))})"
 
     def blamed(self, problem: object) -> OperandError:
-        """An error that says which of the file's nodes has the problem."""
+        """Returns an error that says which of the file's nodes has the problem."""
         return OperandError(f"node {self.name!r}: {problem}" if self.name else str(problem))
 
     @property
@@ -48,13 +48,13 @@ class Node:
 
     @property
     def multiply_adds(self) -> int:
-        """Without those of its bodies. A free dimension counts as 1."""
+        """Counts the node's multiply-adds, without those of its bodies. A free dimension counts as 1."""
         return self.op.multiply_adds(self)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order in which they can run. Each reads only inputs, constants and the outputs of earlier ones."""
+    """An immutable list of nodes in topological order. Each reads only inputs, constants and earlier nodes' outputs."""
 
     inputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
@@ -62,12 +62,14 @@ class Graph:
 
     @classmethod
     def around(cls, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> Graph:
-        """The graph of these nodes, whose inputs are whatever they need and do not make."""
+        """Returns the graph of these nodes, whose inputs are whatever they need and do not make."""
         nodes = tuple(nodes)
         outputs = tuple(outputs)
         made = {tensor for node in nodes for tensor in node.outputs}
-        needed = dict.fromkeys([*(tensor for node in nodes for tensor in node.inputs), *outputs])
-        return cls(tuple(tensor for tensor in needed if tensor not in made and not tensor.is_constant), nodes, outputs)
+        operands = [tensor for node in nodes for tensor in node.inputs]
+        needed = dict.fromkeys([*operands, *outputs])
+        inputs = tuple(tensor for tensor in needed if tensor not in made and not tensor.is_constant)
+        return cls(inputs, nodes, outputs)
 
     @cached_property
     def producers(self) -> dict[Tensor, Node]:
@@ -75,7 +77,7 @@ class Graph:
 
     @cached_property
     def use_counts(self) -> dict[Tensor, int]:
-        """How often each tensor is an operand or an output."""
+        """Returns how often each tensor is an operand or an output."""
         counts: dict[Tensor, int] = {}
         for tensor in (*(tensor for node in self.nodes for tensor in node.inputs), *self.outputs):
             counts[tensor] = counts.get(tensor, 0) + 1
@@ -87,7 +89,7 @@ class Graph:
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, ...]:
-    """The nodes that the outputs depend on, in their order."""
+    """Returns the nodes that the outputs depend on, in their order."""
     needed = set(outputs)
     kept = []
     for node in reversed(nodes):

@@ -13,12 +13,14 @@ _STATIC_8_BIT = (ElementType.INT8, ElementType.UINT8, ElementType.INT32)  # int3
 
 
 class Need(NamedTuple):
+    """The feature level that a node requires of a driver, and the feature that is the reason."""
+
     level: int
     feature: str
 
 
 def need_of(node: Node) -> Need:
-    """The highest level that the operation, its tensors or its bodies need, and the feature that needs it."""
+    """Returns the highest level that the operation, its tensors or its bodies need, and the feature that needs it."""
     needs = [Need(node.op.feature_level, node.op.label), *map(_need_of_tensor, node.tensors)]
     needs += [need_of(inner) for body in node.bodies for inner in body.nodes]
     if isinstance(node.op, ops.Weighted) and node.op.quantize_input:
@@ -50,4 +52,5 @@ def _need_of_tensor(tensor: Tensor) -> Need:
         if tensor.dtype in _STATIC_8_BIT:
             return Need(2, "8-bit quantisation")
         return Need(3, f"{tensor.dtype} quantisation")
-    return Need(2 if tensor.dtype.is_float and tensor.dtype is not ElementType.FLOAT32 else 1, tensor.dtype)
+    is_other_float = tensor.dtype.is_float and tensor.dtype is not ElementType.FLOAT32
+    return Need(2 if is_other_float else 1, tensor.dtype)

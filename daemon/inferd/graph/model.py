@@ -56,30 +56,32 @@ class PortQuantization(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Port(msgspec.Struct, frozen=True):
-    """A named input or output."""
+    """A named input or output of a method, with what the file says about its values."""
 
     name: str
     dtype: ElementType
     shape: Shape
-    #: The largest sizes that the model was exported for, if its file says.
+    #: These are the largest sizes that the model was exported for, if its file says.
     max_shape: tuple[int, ...] | None = None
-    #: For a number that the exporter built into the model: the only value that a request may give.
+    #: If the exporter built this input into the model as a number, a request may give only that value.
     only_value: bool | int | float | None = None
-    #: If the file has them: the names of the positions along the last axis, or else of the values, which are classes.
+    #: These name the positions along the last axis, if the file has such names.
     labels: tuple[str, ...] = ()
+    #: If this is set, the values are class indices, and `labels` names those instead.
     labels_name_values: bool = False
-    #: If the file says: the model wants `(x - mean) / std`, before any quantisation. One number, or one a channel.
+    #: If the file says so, the model wants `(x - mean) / std`, before any quantisation. Each has one number, or one
+    #: for each channel.
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    #: Of a tensor that is quantised as a whole.
+    #: These two are the quantisation parameters of a tensor that is quantised per tensor.
     scale: float = 1
     zero_point: int = 0
     #: The file may say how the scores in this output are calibrated, and under which of them a result is left out.
     calibration: ScoreCalibration | None = None
     score_threshold: float | None = None
-    #: One for each axis, and empty where the file has none. Axes of one name may still have different sizes.
+    #: Each axis has a name, which is empty if the file gives none. Axes of one name may still have different sizes.
     dim_names: tuple[str, ...] = ()
-    #: What clients are told. Unlike `scale`, it also covers plain integers that the graph itself gives a scale.
+    #: Clients are told these parameters. Unlike `scale`, they also cover plain integers that the graph dequantises.
     quantization: PortQuantization | None = None
 
     def __post_init__(self) -> None:
@@ -88,24 +90,26 @@ class Port(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, dim_names: tuple[str, ...] = ()) -> "Port":
-        """Names of dimensions that do not fit the tensor's rank are dropped."""
+        """Describes a tensor as a port. Names of dimensions that do not fit the tensor's rank are dropped."""
         port = cls(name, tensor.dtype, tensor.shape, dim_names=dim_names)
-        if (grid := tensor.quantization) and grid.axis is None:
-            return msgspec.structs.replace(port, scale=float(grid.scale), zero_point=int(grid.zero_point))
+        quantization = tensor.quantization
+        if quantization and quantization.is_per_tensor:
+            scale = float(quantization.scale)
+            return msgspec.structs.replace(port, scale=scale, zero_point=int(quantization.zero_point))
         return port
 
     def axis_name(self, axis: int) -> str:
-        """For people."""
+        """Returns the name by which messages refer to the axis."""
         return self.dim_names[axis] or f"axis {axis}"
 
     def real(self, value: Array) -> Array:
-        """In float32."""
+        """Dequantises a value of this port to float32."""
         value = value.astype(np.float32, copy=False)
         return (value - self.zero_point) * np.float32(self.scale) if self.scale != 1 or self.zero_point else value
 
     @property
     def published_shape(self) -> list[int]:
-        """As clients are told it, with -1 for a free dimension."""
+        """Returns the shape as clients are told it, with -1 for a free dimension."""
         return [-1 if dim is None else dim for dim in self.shape]
 
     def check(self, value: Array) -> None:
@@ -131,7 +135,7 @@ class Port(msgspec.Struct, frozen=True):
 
 
 class InputAxis(msgspec.Struct, frozen=True, array_like=True):
-    """An axis of one of a method's inputs, which goes by its position."""
+    """One axis of a method's input. `input` is that input's position."""
 
     input: int
     axis: int
@@ -141,14 +145,14 @@ _Dim = TypeVar("_Dim", bound=Dim)
 
 
 class KeptInput(msgspec.Struct, frozen=True):
-    """An input of the file that the config has made state. It starts from zeros."""
+    """A model input that the config has turned into state, which is kept between requests. It starts from zeros."""
 
     port: Port
-    #: For each axis, its size when a sequence starts, or the axis of the first request whose size it takes.
+    #: Each axis has its size at the start of a sequence, or the axis of the first request whose size it takes.
     start: tuple[int | InputAxis, ...]
 
     def first_shape(self, request: Sequence[Sequence[_Dim]]) -> tuple[int | _Dim, ...]:
-        """Given the shapes of the first request's inputs."""
+        """Returns the state's shape at the start of a sequence, given the shapes of the first request's inputs."""
         return tuple(size if isinstance(size, int) else request[size.input][size.axis] for size in self.start)
 
 
@@ -156,12 +160,12 @@ class Vision(msgspec.Struct, frozen=True):
     """What a file says of the pictures that it takes, and of what it finds in them."""
 
     decoder: DecoderName | None = None
-    #: The positions of the outputs that are described. For "ssd" they are boxes, classes, scores and count.
+    #: These are the positions of the outputs that are described. For "ssd" they are boxes, classes, scores and count.
     outputs: tuple[int, ...] = ()
     classes: int | None = None
     box_units: BoxUnits | None = None
     resize: Resize | None = None
-    #: Width and height, for an input that leaves them free.
+    #: This is the width and the height, for an input that leaves them free.
     size: tuple[int, int] | None = None
     #: So many mask coefficients or keypoint values follow the scores of a box. None means that the file does not say.
     extra_values: int | None = 0
@@ -180,14 +184,14 @@ class Vision(msgspec.Struct, frozen=True):
 
 
 class Signature(msgspec.Struct, frozen=True):
-    """How one method looks from outside."""
+    """The inputs, outputs and state of one method, as its callers see them."""
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    #: Names of the state that the method reads and writes. Methods that name the same state share it.
+    #: These name the state that the method reads and writes. Methods that name the same state share it.
     state: tuple[str, ...] = ()
     vision: Vision = Vision()
-    #: The end of `state`, as far as that comes from the config. The model has no initial value for these.
+    #: These describe the last entries of `state`, which come from the config. The model has no initial value for them.
     kept: tuple[KeptInput, ...] = ()
 
     def __post_init__(self) -> None:
@@ -222,7 +226,10 @@ def mask_coefficients(signature: Signature) -> int | None:
 
 @dataclass(frozen=True)
 class Method:
-    """The graph's inputs are the signature's, then its state; its outputs are the signature's, then the new state."""
+    """One entry point of a model.
+
+    The graph's inputs are the signature's, then its state. Its outputs are the signature's, then the new state.
+    """
 
     signature: Signature
     graph: Graph
@@ -230,9 +237,9 @@ class Method:
 
 @dataclass(frozen=True)
 class Model:
-    """What a reader makes of a file."""
+    """The contents of a model file, independent of its format: its methods, and the state that they start from."""
 
-    #: The file's format, as metadata reports it.
+    #: This names the file's format, as metadata reports it.
     platform: str
     methods: Mapping[str, Method]
     initial_state: Mapping[str, Array] = field(default_factory=dict)

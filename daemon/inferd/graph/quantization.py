@@ -56,7 +56,7 @@ class Quantization:
         return self.axis is None
 
     def check(self, dtype: ElementType, shape: Shape) -> None:
-        """Raise unless this can describe a tensor of that type and shape."""
+        """Raises `OperandError` unless these parameters can describe a tensor of that type and shape."""
         require(dtype.is_integer, f"a {dtype} tensor cannot be quantised")
         low, high = dtype.limits
         require(np.all((self.zero_point >= low) & (self.zero_point <= high)), f"a zero point does not fit {dtype}")
@@ -67,7 +67,8 @@ class Quantization:
             wanted = (size,)
             if self.block_size is not None:
                 require(self.block_size > 0, f"the quantisation block size is {self.block_size}")
-                wanted = (*shape[: self.axis], size and -(-size // self.block_size), *shape[self.axis + 1 :])
+                block_count = size and -(-size // self.block_size)
+                wanted = (*shape[: self.axis], block_count, *shape[self.axis + 1 :])
         require(
             self.scale.shape == wanted,
             f"{format_shape(shape)} needs scales of shape {format_shape(wanted)}, not {format_shape(self.scale.shape)}",
@@ -79,9 +80,9 @@ class Quantization:
         return np.asarray((stored.astype(np.float32) - zero_point.astype(np.float32)) * scale)
 
     def quantize(self, real: Array, dtype: ElementType) -> Array:
-        """Round to the nearest step, ties to even, and saturate. NaN becomes the zero point."""
-        steps = np.nan_to_num(np.rint(real / self._spread(self.scale, real.shape)))
-        stored = np.clip(steps.astype(np.float64) + self._spread(self.zero_point, real.shape), *dtype.limits)
+        """Divides by the scale, rounds with ties to even, and saturates. NaN becomes the zero point."""
+        rounded = np.nan_to_num(np.rint(real / self._spread(self.scale, real.shape)))
+        stored = np.clip(rounded.astype(np.float64) + self._spread(self.zero_point, real.shape), *dtype.limits)
         return np.asarray(stored).astype(dtype.numpy)
 
     def _spread(self, parameter: Array, shape: tuple[int, ...]) -> Array:
@@ -93,7 +94,7 @@ class Quantization:
 
 
 class Encoding(NamedTuple):
-    """How a tensor stores its values."""
+    """How a tensor stores its values: an element type, and quantisation parameters if it is quantised."""
 
     dtype: ElementType
     quantization: Quantization | None = None

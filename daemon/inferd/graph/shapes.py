@@ -26,19 +26,19 @@ def element_count(shape: Sequence[Dim]) -> Dim:
 
 
 def least_count(shape: Sequence[Dim]) -> int:
-    """The number of elements, with each free dimension taken as 1."""
+    """Returns the number of elements, with each free dimension taken as 1."""
     return math.prod(dim for dim in shape if dim is not None)
 
 
 def same_dim(first: Dim, second: Dim, what: str) -> Dim:
-    """What is known of two sizes that must be equal."""
+    """Returns what is known of two sizes that must be equal."""
     if first is not None and second is not None and first != second:
         raise OperandError(f"{what} differ: {first} and {second}")
     return second if first is None else first
 
 
 def compatible(first: Shape, second: Shape) -> bool:
-    """Whether one array could have both shapes."""
+    """Returns whether one array could have both shapes."""
     for a, b in zip(first, second, strict=False):  # every input of every request passes here
         if a != b and a is not None and b is not None:
             return False
@@ -46,7 +46,7 @@ def compatible(first: Shape, second: Shape) -> bool:
 
 
 def common_shape(first: Shape, second: Shape) -> Shape:
-    """The most specific shape that fits arrays of either shape."""
+    """Returns the most specific shape that fits arrays of either shape."""
     require(len(first) == len(second), f"{format_shape(first)} and {format_shape(second)} differ in rank")
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
 
@@ -54,16 +54,20 @@ def common_shape(first: Shape, second: Shape) -> Shape:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result: list[Dim] = []
-    for dims in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+    padded = ((1,) * (rank - len(shape)) + shape for shape in shapes)
+    for dims in zip(*padded, strict=True):
         sizes = set(dims) - {1, None}
         if len(sizes) > 1:
             raise OperandError(f"{' and '.join(map(format_shape, shapes))} do not broadcast")
-        result.append(sizes.pop() if sizes else None if None in dims else 1)
+        if sizes:
+            result.append(sizes.pop())
+        else:
+            result.append(None if None in dims else 1)
     return tuple(result)
 
 
 def positive_axis(axis: int, rank: int) -> int:
-    """Formats count axes from either end; operations count from the front."""
+    """Returns the axis counted from the front, as operations count it. Formats count from either end."""
     require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 

@@ -21,19 +21,22 @@ import numpy as np
 
 from inferd.graph.limits import MAX_ELEMENTS
 
-#: A larger product stays a call, so that no file can make its expansion explode.
+#: A product with more terms or a higher degree is not multiplied out, so that no file can make it explode.
 _MAX_TERMS = 64
 _MAX_DEGREE = 16
 #: A broadcast of more sizes stays nested.
 _MAX_PARTS = 16
-#: A bound beyond this counts as none.
+#: A bound beyond this counts as unbounded.
 _FAR = 2**200
 
 _serials = itertools.count()
 
 
 class Function(enum.StrEnum):
-    """A truth is 0 or 1. A real number is held as the bits of a float64."""
+    """The functions that a `Call` can apply.
+
+    A boolean is 0 or 1, and a real number is held as the bits of a float64.
+    """
 
     MULTIPLY = "multiply"
     FLOOR_DIVIDE = "floor_divide"  # it gives 0 for a divisor of 0
@@ -54,14 +57,15 @@ class Function(enum.StrEnum):
     REAL_CEIL = "real_ceil"
 
 
-#: Which way each bends.
+#: A minimum is concave, and a maximum is convex.
 _BENDS = {Function.MINIMUM: -1, Function.MAXIMUM: 1}
 
 
 class Atom:
-    """Equal only to itself. Its value lies between `low` and `high`, and its operands have lower serials.
+    """An indivisible factor of an expression, which is equal only to itself.
 
-    The owner of its symbols may narrow the bounds. Expressions made from then on hold only within the new ones.
+    Its value lies between `low` and `high`, and its operands have lower serials. The owner of its symbols may narrow
+    the bounds. Expressions made from then on hold only within the new ones.
     """
 
     __slots__ = ("__weakref__", "high", "low", "serial")
@@ -73,6 +77,8 @@ class Atom:
 
 
 class Symbol(Atom):
+    """An integer whose value comes with a request, such as a free dimension of an input."""
+
     __slots__ = ("name",)
 
     def __init__(self, name: str, low: int = 0, high: int = MAX_ELEMENTS) -> None:
@@ -84,6 +90,8 @@ class Symbol(Atom):
 
 
 class Call(Atom):
+    """A function applied to symbolic integers, such as `min(a, b)`. Equal calls are one object."""
+
     __slots__ = ("function", "operands")
 
     def __init__(self, function: Function, operands: tuple[SymInt, ...], low: int, high: int) -> None:
@@ -95,12 +103,12 @@ class Call(Atom):
         return f"{self.function}({', '.join(map(str, self.operands))})"
 
 
-#: A product of atoms, by rising serial.
+#: A monomial is a product of atoms, sorted by their serials.
 Monomial = tuple[Atom, ...]
 
 
 class Expression:
-    """Immutable, and never a constant: arithmetic that leaves no atom gives an `int`."""
+    """An immutable polynomial in atoms. It is never a constant: arithmetic that leaves no atom gives an `int`."""
 
     __slots__ = ("_hash", "terms")
 
@@ -122,12 +130,16 @@ class Expression:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, if the expression is no more than that."""
+        """Returns the atom, if the expression is no more than that."""
         (monomial, factor), *others = self.terms.items()
         return monomial[0] if factor == len(monomial) == 1 and not others else None
 
     def __repr__(self) -> str:
-        return " + ".join("*".join(map(str, [k] * (k != 1 or not atoms) + [*atoms])) for atoms, k in self.terms.items())
+        products = []
+        for atoms, factor in self.terms.items():
+            shown = atoms if atoms and factor == 1 else (factor, *atoms)
+            products.append("*".join(map(str, shown)))
+        return " + ".join(products)
 
     def __hash__(self) -> int:
         return self._hash
@@ -152,7 +164,9 @@ class Expression:
 
     def __mul__(self, other: SymInt) -> SymInt:
         if isinstance(other, int):
-            return self if other == 1 else other and Expression({atoms: k * other for atoms, k in self.terms.items()})
+            if other == 0:
+                return 0
+            return self if other == 1 else Expression({atoms: k * other for atoms, k in self.terms.items()})
         ours = self.terms
         theirs = _terms(other)
         degree = max(map(len, ours)) + max(map(len, theirs))
@@ -186,10 +200,12 @@ def bounds(x: SymInt) -> tuple[int, int]:
         return x, x
     low = high = 0
     for monomial, factor in x.terms.items():
-        least, most = _range_of_term(monomial, factor)
-        low = low + least
-        high = high + most
-    return (max(low, _least_of_rising(x, low)) if low < 0 else low), high
+        term_low, term_high = _range_of_term(monomial, factor)
+        low += term_low
+        high += term_high
+    if low < 0:
+        low = max(low, _least_of_rising(x, low))
+    return low, high
 
 
 def product(factors: Iterable[SymInt]) -> SymInt:
@@ -204,7 +220,7 @@ def product(factors: Iterable[SymInt]) -> SymInt:
 
 
 def floor_divide(x: SymInt, divisor: SymInt) -> SymInt:
-    """It holds only where the divisor is not 0."""
+    """Returns `x // divisor`. The result is valid only where the divisor is not 0."""
     if isinstance(divisor, Expression):
         quotient = _exact_quotient(x, divisor)
         if quotient is not None:
@@ -237,13 +253,15 @@ def maximum(a: SymInt, b: SymInt) -> SymInt:
 
 
 def broadcast(sizes: Iterable[SymInt]) -> SymInt:
-    """It holds only where those that are not 1 are equal."""
+    """Returns the size that these broadcast to. The result is valid only where those that are not 1 are equal."""
     operands = set(sizes) - {1}
     parts = {part for size in operands for part in broadcast_parts(size)}
     parts = parts if len(parts) <= _MAX_PARTS else operands
     fixed = [part for part in parts if isinstance(part, int)]
-    if fixed or len(parts) < 2:
-        return fixed[0] if fixed else next(iter(parts), 1)
+    if fixed:
+        return fixed[0]
+    if len(parts) < 2:
+        return next(iter(parts), 1)
     return _call(Function.BROADCAST, _ordered(parts), 0, MAX_ELEMENTS)
 
 
@@ -264,7 +282,8 @@ def equal(a: SymInt, b: SymInt) -> SymInt:
 
 
 def less(a: SymInt, b: SymInt) -> SymInt:
-    low, high = bounds(difference := a - b)
+    difference = a - b
+    low, high = bounds(difference)
     return _call(Function.IS_NEGATIVE, (difference,), int(high < 0), int(low < 0))
 
 
@@ -280,7 +299,7 @@ def select(condition: SymInt, if_true: SymInt, if_false: SymInt) -> SymInt:
     test = condition.atom if isinstance(condition, Expression) else None
     if isinstance(test, Call) and test.function is Function.IS_ZERO:
         (tested,) = test.operands
-        # Where that is 0, so are its multiples, and then both choices are equal.
+        # Where the tested value is 0, so are its multiples, and then both choices are equal.
         if isinstance(tested, Expression) and _exact_quotient(if_false - if_true, tested) is not None:
             return if_false
         # What broadcasts with 0 gives 0.
@@ -291,7 +310,7 @@ def select(condition: SymInt, if_true: SymInt, if_false: SymInt) -> SymInt:
 
 
 def real_call(function: Function, *operands: SymInt) -> SymInt:
-    """One of the functions that take or give real numbers."""
+    """Applies one of the functions that take or give real numbers."""
     numbers = [operand for operand in operands if isinstance(operand, int)]
     if len(numbers) == len(operands):
         return _FUNCTIONS[function](*numbers)
@@ -303,7 +322,7 @@ def bits_of_real(number: float) -> int:
 
 
 def atoms_in(expressions: Iterable[SymInt]) -> list[Atom]:
-    """All that they depend on, each after its operands."""
+    """Returns all that they depend on, each after its operands."""
     found: set[Atom] = set()
     pending = list(expressions)
     while pending:
@@ -315,7 +334,7 @@ def atoms_in(expressions: Iterable[SymInt]) -> list[Atom]:
 
 
 def evaluate(expressions: Iterable[SymInt], symbols: Mapping[Symbol, int]) -> list[int]:
-    """Raises `KeyError` for a symbol that has no value."""
+    """Computes the expressions for these values of their symbols. Raises `KeyError` for a symbol that has none."""
     expressions = list(expressions)
     values: dict[Atom, int] = {}
 
@@ -331,7 +350,7 @@ def evaluate(expressions: Iterable[SymInt], symbols: Mapping[Symbol, int]) -> li
 
 
 def substitute(expressions: Iterable[SymInt], symbols: Mapping[Symbol, SymInt]) -> list[SymInt]:
-    """With something else in each symbol's place, and simplified by its bounds. Exact wherever broadcasts are valid."""
+    """Replaces each symbol, and simplifies by the new bounds. The results are exact wherever broadcasts are valid."""
     expressions = list(expressions)
     values: dict[Atom, SymInt] = {}
 
@@ -422,7 +441,7 @@ def _joined(a: Monomial, b: Monomial) -> Monomial:
 
 
 def _rank(monomial: Monomial) -> tuple[int, ...]:
-    """An order of monomials that multiplication keeps, as long division needs."""
+    """Returns a sort key for monomials whose order multiplication keeps, as long division needs."""
     return len(monomial), *map(_serial, reversed(monomial))
 
 
@@ -450,11 +469,13 @@ def _exact_quotient(x: SymInt, divisor: Expression) -> SymInt | None:
 
 
 def _without_opposite_bends(x: SymInt) -> SymInt:
-    """Minima and maxima that bend at the same place may add up to a straight line, as `min(a, b) + max(a, b)` does."""
+    """Cancels minima against maxima whose operands are equally far apart, as `min(a, b) + max(a, b)` is `a + b`."""
     groups: dict[frozenset[SymInt], list[tuple[Call, int]]] = defaultdict(list)
     extremes = [(atoms[0], k) for atoms, k in _terms(x).items() if len(atoms) == 1]
     bends = [(atom, k) for atom, k in extremes if isinstance(atom, Call) and atom.function in _BENDS]
-    for atom, k in bends if len(bends) > 1 else ():
+    if len(bends) < 2:
+        return x
+    for atom, k in bends:
         gap = _plain_sum(atom.operands[0], -atom.operands[1])
         groups[frozenset((gap, -gap))].append((atom, k))
     for group in groups.values():
@@ -471,7 +492,10 @@ def _plain_sum(*parts: SymInt) -> SymInt:
 
 
 def _least_of_rising(x: Expression, otherwise: int) -> int:
-    """A quadratic that only rises from its atoms' lower bounds is least there, as `2 * a * a - a` is from 1 on."""
+    """Returns a tighter lower bound for a quadratic that only rises from its atoms' lower bounds, or else `otherwise`.
+
+    Such a quadratic has its minimum at those bounds, as `2 * a * a - a` has from 1 on.
+    """
     if max(map(len, x.terms)) != 2 or any(k < 0 for atoms, k in x.terms.items() if len(atoms) == 2):
         return otherwise
     slopes: dict[Atom, int] = defaultdict(int)
@@ -484,7 +508,7 @@ def _least_of_rising(x: Expression, otherwise: int) -> int:
 
 
 def broadcast_parts(size: SymInt) -> tuple[SymInt, ...]:
-    """The sizes that were broadcast to give this one, or else itself."""
+    """Returns the sizes that were broadcast to give this one, or else itself."""
     atom = size.atom if isinstance(size, Expression) else None
     return atom.operands if isinstance(atom, Call) and atom.function is Function.BROADCAST else (size,)
 

@@ -8,15 +8,16 @@ import numpy as np
 from inferd.graph import ops, sizes
 from inferd.graph.enums import ElementType
 from inferd.graph.graph import Graph, Node
+from inferd.graph.ops.window import axis_padding
 from inferd.graph.quantization import Array
 from inferd.graph.sizes import Atom, Expression, Symbol, SymInt
-from inferd.graph.symbolic_rules import Span, SymShape, shape_of_result, slice_spans, window_padding
+from inferd.graph.symbolic_rules import Span, SymShape, shape_of_result, slice_spans
 from inferd.graph.symbolic_values import values_of_constant, values_of_result
 from inferd.graph.tensor import Tensor
 
 
 class Condition(NamedTuple):
-    """The node rejects a request for whose sizes `holds` is 0."""
+    """A requirement that a node has of sizes. The node rejects a request for whose sizes `holds` is 0."""
 
     holds: SymInt
     node: Node
@@ -31,17 +32,19 @@ class Origin(NamedTuple):
 
 
 class SymbolicShapes:
-    """Follows nodes in an order in which they can run.
+    """Symbolic shape inference over nodes that are added in topological order.
 
     Nothing is assumed: the expressions are exact for every request that meets the conditions, and one that does not
     would be rejected anyway. A size that no rule gives, such as one that depends on data, gets a symbol of its own.
+
+    Queries may add symbols, so an instance belongs to one thread. Only it and the shape rules write its fields.
     """
 
     def __init__(self, graph: Graph | None = None) -> None:
         self.origins: dict[Symbol, Origin] = {}
-        #: In the order of their nodes. Each may rely on those before it.
+        #: The conditions are in the order of their nodes. Each may rely on those before it.
         self.conditions: list[Condition] = []
-        #: The least and the greatest element of a tensor of positions, if it is not empty.
+        #: This has the minimum and the maximum of each tensor of indices. They hold only if the tensor is not empty.
         self.extremes: dict[Tensor, tuple[SymInt, SymInt]] = {}
         self._shapes: dict[Tensor, SymShape] = {}
         self._values: dict[Tensor, Array | None] = {}
@@ -53,7 +56,10 @@ class SymbolicShapes:
             self.add(node)
 
     def shape(self, x: Tensor) -> SymShape:
-        """A tensor that no added node has made is an input, and gets a symbol for each free dimension."""
+        """Returns the shape.
+
+        A tensor that no added node has made is an input, and gets a symbol for each free dimension.
+        """
         if x.is_fixed:
             return x.fixed_shape
         if x not in self._shapes:
@@ -67,18 +73,24 @@ class SymbolicShapes:
         """States the free dimensions of a tensor that has not been seen yet. Each None gets a new symbol."""
         if x.is_fixed:
             return
-        given = (size if dim is None else dim for dim, size in zip(x.shape, shape, strict=True))
-        self._shapes[x] = tuple(self._symbol(Origin(x, at)) if size is None else size for at, size in enumerate(given))
+        declared: list[SymInt] = []
+        for axis, (dim, size) in enumerate(zip(x.shape, shape, strict=True)):
+            given = size if dim is None else dim
+            declared.append(self._symbol(Origin(x, axis)) if given is None else given)
+        self._shapes[x] = tuple(declared)
         self._natural.update(self._shapes[x])
 
     def values(self, x: Tensor) -> Array | None:
-        """The elements of a small tensor that follows from sizes and constants, as objects. Floats are their bits."""
+        """Returns the symbolic elements of a small tensor that follows from sizes and constants, or else None.
+
+        The array holds objects. A float is held as its bits.
+        """
         if x.is_constant and x not in self._values:
             self._values[x] = values_of_constant(x)
         return self._values.get(x)
 
     def sizes_in(self, x: Tensor) -> list[SymInt]:
-        """The elements of a shape operand. Those that depend on data get new symbols."""
+        """Returns the elements of a shape operand. Those that depend on data get new symbols."""
         if x.is_constant:
             return list(x.value.ravel().tolist())
         values = self.values(x)
@@ -97,12 +109,15 @@ class SymbolicShapes:
             self._values[node.output] = values
 
     def spans(self, node: Node) -> dict[int, Span]:
-        """For a slice that has been added: the first position and the length along each axis that it cuts."""
+        """Returns the first position and the length along each axis that a slice cuts.
+
+        The slice must have been added.
+        """
         return slice_spans(self, node)
 
     def padding(self, x: Tensor, window: ops.Window, kernel: Sequence[int]) -> list[tuple[SymInt, SymInt]]:
-        """What goes before and after the height and the width of an image, as `Window.resolve` gives it."""
-        return [window_padding(window, axis, self.shape(x)[axis + 1], kernel[axis]) for axis in (0, 1)]
+        """Returns the padding before and after the height and the width of an image, as `Window.resolve` gives it."""
+        return [axis_padding(window, axis, self.shape(x)[axis + 1], kernel[axis]) for axis in (0, 1)]
 
     def require(self, holds: SymInt, node: Node) -> None:
         if sizes.bounds(holds)[0] < 1 and holds not in self._required:
@@ -110,7 +125,7 @@ class SymbolicShapes:
             self.conditions.append(Condition(holds, node))
 
     def is_negative(self, x: SymInt) -> SymInt:
-        """It also knows that no tensor's size is negative."""
+        """Returns the condition `x < 0`. Unlike `sizes.less`, it knows that no tensor's size is negative."""
         if isinstance(x, int):
             return int(x < 0)
         is_sum_of_products = all(k > 0 and all(map(self._is_natural, atoms)) for atoms, k in x.terms.items())

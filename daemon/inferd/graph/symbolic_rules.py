@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from inferd.graph import ops, sizes
 from inferd.graph.graph import Node
 from inferd.graph.limits import MAX_ELEMENTS
+from inferd.graph.ops.window import axis_padding
 from inferd.graph.sizes import Function, SymInt, at_least, equal, less, maximum, minimum, real_call, select
 from inferd.graph.tensor import Tensor
 
@@ -31,7 +32,7 @@ class Span(NamedTuple):
 
 
 class _Site:
-    """One node, as its rule sees it."""
+    """The node that a shape rule is applied to. The rule records the node's conditions through it."""
 
     def __init__(self, known: SymbolicShapes, node: Node) -> None:
         self.known = known
@@ -44,6 +45,7 @@ class _Site:
         self.known.require(holds, self.node)
 
     def same(self, first: SymInt, second: SymInt) -> SymInt:
+        """Requires two sizes to be equal, and returns the one that is a number, if either is."""
         if first != second:
             self.require(equal(first, second))
         return second if isinstance(second, int) else first
@@ -60,13 +62,13 @@ class _Site:
         return tuple(result)
 
     def fits(self, shape: SymShape, *others: SymShape) -> SymShape:
-        """The others broadcast to the first."""
+        """Requires the other shapes to broadcast to the first, and returns it."""
         return tuple(map(self.same, shape, self.broadcast(shape, *others)))
 
 
 @lru_cache(maxsize=256)  # the layers of a model repeat a few cases
 def _broadcast_axis(along: SymShape) -> tuple[SymInt, tuple[SymInt, ...]]:
-    """The joint size, and its conditions."""
+    """Returns the size that these broadcast to, and the conditions under which they do."""
     joint = sizes.broadcast(along)
     # If an operand has the joint size, its parts have been tested against each other.
     tested = {1, *sizes.broadcast_parts(joint)} if joint in along else {1}
@@ -75,13 +77,13 @@ def _broadcast_axis(along: SymShape) -> tuple[SymInt, tuple[SymInt, ...]]:
 
 
 def shape_of_result(known: SymbolicShapes, node: Node) -> _Result | None:
-    """None if the operation has no rule."""
+    """Applies the shape rule of the node's operation. Returns None if it has none."""
     rule = _RULES.get(type(node.op))
     return rule(node.op, _Site(known, node), *map(known.shape, node.inputs)) if rule else None
 
 
 def slice_spans(known: SymbolicShapes, node: Node) -> dict[int, Span]:
-    """By axis."""
+    """Returns the span that a slice takes of each axis that it cuts."""
     op = node.op
     assert isinstance(op, ops.Slice)
     x, starts, stops = node.inputs
@@ -98,30 +100,12 @@ def slice_spans(known: SymbolicShapes, node: Node) -> dict[int, Span]:
 
 
 def _clamped(known: SymbolicShapes, bound: SymInt, size: SymInt, shift: int) -> SymInt:
-    """A slice that runs backwards has its bounds one lower."""
+    """Clamps a slice's bound to its axis. `shift` is 1 for a slice that runs backwards, whose bounds are one lower."""
     if bound == 0 and not shift:
         return 0
     if isinstance(bound, int) and abs(bound) > MAX_ELEMENTS:  # no axis is so long
         return size - shift if bound > 0 else -shift
     return select(known.is_negative(bound), maximum(bound + size, -shift), minimum(bound, size - shift))
-
-
-def window_padding(window: ops.Window, axis: int, size: SymInt, kernel: int) -> tuple[SymInt, SymInt]:
-    """As `Window.resolve`, for one axis."""
-    before, after = window.padding[axis]
-    stride = window.strides[axis]
-    extent = window.extent(axis, kernel)
-    if window.fit is ops.Fit.FLOOR:
-        if not window.may_overhang:
-            return before, after
-        overhang = extent - (before + size + after)
-        return before, after + select(less(0, overhang) * less(overhang, stride), overhang, 0)
-    if window.fit is ops.Fit.CEIL:
-        last_start = -(-(size + before + after - extent) // stride) * stride
-        last_start -= stride * at_least(last_start, size + before)
-        return before, select(at_least(last_start, 0), maximum(last_start + extent - size - before, 0), after)
-    total = maximum((size - 1) // stride * stride + extent - size, 0)
-    return (total // 2, total - total // 2) if window.fit is ops.Fit.SAME else (total - total // 2, total // 2)
 
 
 def _rule(*kinds: type[ops.Operation]) -> Callable[[_Rule], _Rule]:
@@ -139,9 +123,10 @@ def _same(op: Any, site: _Site, x: SymShape) -> _Result:
 
 @_rule(ops.Check)
 def _check(op: ops.Check, site: _Site, x: SymShape, _: SymShape) -> _Result:
-    truths = site.known.values(site.node.inputs[1])
-    for holds in () if truths is None else truths.flat:
-        site.require(holds)
+    conditions = site.known.values(site.node.inputs[1])
+    if conditions is not None:
+        for holds in conditions.flat:
+            site.require(holds)
     return x
 
 
@@ -183,7 +168,7 @@ def _windows(site: _Site, window: ops.Window, x: SymShape, kernel: Sequence[SymI
         if window.fit in (ops.Fit.SAME, ops.Fit.SAME_LOWER):
             counts.append((size - 1) // stride + 1)
             continue
-        before, after = window_padding(window, axis, size, taps)
+        before, after = axis_padding(window, axis, size, taps)
         slack = size + before + after - window.extent(axis, taps)
         is_empty = at_least(size, 1) * less(-2 * stride, slack) * less(slack, 0) if window.may_overhang else 0
         site.require(maximum(at_least(slack, 0), is_empty))
@@ -303,11 +288,11 @@ def _length_of_real_range(site: _Site) -> SymInt | None:
     if len(bounds) < len(site.node.inputs):
         return None
     start, stop, step = bounds
-    steps = real_call(Function.REAL_DIVIDE, real_call(Function.REAL_SUBTRACT, stop, start), step)
-    site.require(equal(real_call(Function.REAL_SUBTRACT, steps, steps), 0))  # only a finite number leaves zero
-    length = real_call(Function.TRUNCATE, real_call(Function.REAL_CEIL, steps))
-    # Positive floats sort as their bits do. One past 64 bits would be truncated to 0.
-    site.require(less(steps, sizes.bits_of_real(2.0**63)))
+    count = real_call(Function.REAL_DIVIDE, real_call(Function.REAL_SUBTRACT, stop, start), step)
+    site.require(equal(real_call(Function.REAL_SUBTRACT, count, count), 0))  # only a finite number leaves zero
+    length = real_call(Function.TRUNCATE, real_call(Function.REAL_CEIL, count))
+    # Positive floats sort as their bits do. A count past 64 bits would be truncated to 0.
+    site.require(less(count, sizes.bits_of_real(2.0**63)))
     return maximum(length, 0)
 
 
@@ -331,9 +316,8 @@ def _reshape(op: ops.Reshape, site: _Site, x: SymShape, _: SymShape) -> _Result:
         site.same(total, sizes.product(listed))
         return listed
     are_inferred = [0 if site.known.is_negative(size) == 0 else equal(size, -1) for size in listed]
-    given = _natural(
-        site, [select(is_inferred, 1, size) for is_inferred, size in zip(are_inferred, listed, strict=True)]
-    )
+    inferred_as_one = [select(is_inferred, 1, size) for is_inferred, size in zip(are_inferred, listed, strict=True)]
+    given = _natural(site, inferred_as_one)
     inferred_count = sum(are_inferred)
     divisor = sizes.product(given)
     site.require(at_least(1, inferred_count))
@@ -376,8 +360,9 @@ def _slice(op: ops.Slice, site: _Site, x: SymShape, *_: SymShape) -> _Result:
 def _pad(op: ops.Pad, site: _Site, x: SymShape, _: SymShape) -> _Result:
     amounts = _natural(site, site.sizes_in(1))
     result = [before + size + after for size, before, after in zip(x, amounts, amounts[len(x) :], strict=False)]
-    for old, new in zip(x, result, strict=True) if op.mode is not ops.PadMode.CONSTANT else ():
-        site.require(maximum(at_least(old, 1), equal(new, old)))
+    if op.mode is not ops.PadMode.CONSTANT:
+        for old, new in zip(x, result, strict=True):
+            site.require(maximum(at_least(old, 1), equal(new, old)))
     return result
 
 

@@ -32,7 +32,7 @@ def _truncating_divide(x: SymInt, divisor: SymInt) -> SymInt:
     return select(rounds_up, -sizes.floor_divide(-x, divisor), sizes.floor_divide(x, divisor))
 
 
-#: By label.
+#: These tables give the formula of an operation by its label.
 _OF_INTEGERS: dict[str, _Formula] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -86,7 +86,7 @@ def values_of_constant(x: Tensor) -> Array | None:
 
 
 def values_of_result(known: SymbolicShapes, node: Node) -> Array | None:
-    """None unless they follow from what is known of the operands."""
+    """Returns the symbolic elements of the node's output, or None unless they follow from those of its operands."""
     output = node.output
     if not is_followed(output):
         return None
@@ -97,20 +97,26 @@ def values_of_result(known: SymbolicShapes, node: Node) -> Array | None:
         if (values := known.values(x)) is None:
             return None
         operands.append(values)
-    result = _moved(known, node, *operands) if node.op.moves_data else _computed(known, node, *operands)
+    infer_values = _moved if node.op.moves_data else _computed
+    result = infer_values(known, node, *operands)
     if result is None:
         return None
     result = np.asarray(result, object).reshape(output.fixed_shape)
-    return result if output.dtype not in _WHOLE or all(_fits(x, output.dtype) for x in result.flat) else None
+    may_wrap = output.dtype in _WHOLE and not all(_fits(x, output.dtype) for x in result.flat)
+    return None if may_wrap else result
 
 
 def is_followed(x: Tensor) -> bool:
+    """Returns whether the tensor is small and simple enough to have symbolic elements."""
     count = element_count(x.shape)
     return x.dtype in _FOLLOWED and not x.quantization and x.is_fixed and (count or 0) <= MAX_TRACKED_ELEMENTS
 
 
 def _fits(x: SymInt, dtype: ElementType) -> bool:
-    """Arithmetic on real sizes does not wrap, but that on a huge constant may."""
+    """Returns whether `x` is safe from overflow.
+
+    Arithmetic on actual sizes does not wrap, but on a huge constant it may.
+    """
     numbers = x.terms.values() if isinstance(x, Expression) else [x]
     limits = (-(2**31), 2**31 - 1) if isinstance(x, Expression) else dtype.limits
     return all(limits[0] <= number <= limits[1] for number in numbers)

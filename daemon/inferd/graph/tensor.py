@@ -12,24 +12,29 @@ from inferd.graph.limits import MAX_ELEMENTS, MAX_RANK
 from inferd.graph.quantization import Array, Encoding, Quantization
 from inferd.graph.shapes import Dim, Shape, element_count, format_shape, least_count
 
-#: Integer tensors up to this size are followed element by element, since they may hold shapes.
+#: Integer tensors up to this size are tracked element by element, since they may hold shapes.
 MAX_TRACKED_ELEMENTS = 2 * MAX_RANK
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Tensor:
-    """Immutable, and equal only to itself. Data is row-major."""
+    """A value in a graph: an input, a constant or a node's result.
+
+    It is immutable, and equal only to itself. Its data is row-major.
+    """
 
     dtype: ElementType
     shape: Shape
     quantization: Quantization | None = None
-    #: The stored elements of a constant. Never written to.
+    #: A constant has its stored elements here. Nothing may write to them.
     data: Array | None = None
-    #: For a small integer tensor that is not constant, the elements that are known all the same.
+    #: A small integer tensor that is not constant may have some elements that are known all the same. The rest are
+    #: None.
     known: tuple[Dim, ...] | None = None
-    #: Whether this is an input that persists between the requests of a sequence.
+    #: This marks an input that persists between the requests of a sequence.
     is_state: bool = False
-    #: What the file calls it, if anything. It is for people: it need not be unique, and nothing may depend on it.
+    #: This is the file's name for it, if any. Only messages use it: it need not be unique, and nothing may depend on
+    #: it.
     name: str = ""
 
     @classmethod
@@ -50,7 +55,7 @@ class Tensor:
 
     @property
     def real_type(self) -> ElementType:
-        """The type of the values that operations see: float32 for a quantised tensor."""
+        """Returns the type of the values that operations see: float32 for a quantised tensor."""
         return ElementType.FLOAT32 if self.quantization else self.dtype
 
     @property
@@ -69,7 +74,7 @@ class Tensor:
 
     @property
     def value(self) -> Array:
-        """The stored elements of a tensor that must be constant."""
+        """Returns the stored elements of a tensor that must be constant."""
         if self.data is None:
             raise ValueError(f"{self} is not constant")
         return self.data
@@ -78,7 +83,7 @@ class Tensor:
         return self.quantization.dequantize(self.value) if self.quantization else self.value
 
     def integers(self) -> tuple[Dim, ...] | None:
-        """The flattened elements of a small integer tensor, each None if unknown; None for other tensors."""
+        """Returns the flattened elements of a small integer tensor, each None if unknown; None for other tensors."""
         count = element_count(self.shape)
         if not self.real_type.is_integer or count is None or count > MAX_TRACKED_ELEMENTS:
             return None
@@ -87,11 +92,11 @@ class Tensor:
         return self.known or (None,) * count
 
     def with_shape(self, shape: Shape, known: tuple[Dim, ...] | None = None) -> "Tensor":
-        """A new variable of the same encoding, which has no name."""
+        """Returns a new variable of the same encoding, which has no name."""
         return Tensor(self.dtype, shape, self.quantization, known=known)
 
     def check(self) -> None:
-        """Raise unless the fields agree with each other."""
+        """Raises `OperandError` unless the fields agree with each other and with the limits."""
         if self.rank > MAX_RANK:
             raise OperandError(f"rank {self.rank} is over the limit of {MAX_RANK}")
         if least_count([dim or 1 for dim in self.shape]) > MAX_ELEMENTS:
@@ -105,5 +110,8 @@ class Tensor:
 
 
 def to_bytes(array: Array) -> memoryview:
-    """Row-major, and with no copy where the array already is. Unlike `memoryview`, it takes `ml_dtypes`' types."""
+    """Returns the row-major bytes, with no copy if the array is row-major.
+
+    Unlike `memoryview`, it takes `ml_dtypes`.
+    """
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

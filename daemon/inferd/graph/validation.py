@@ -7,7 +7,7 @@ from inferd.graph.tensor import Tensor
 
 
 def validate(graph: Graph) -> None:
-    """Raise `ModelError`, naming the first node at fault, unless the graph is legal."""
+    """Raises `ModelError`, naming the first node at fault, unless the graph is legal."""
     defined: set[Tensor] = set()
     where = "its inputs"
     try:

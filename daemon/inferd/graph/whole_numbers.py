@@ -1,4 +1,4 @@
-"""Which floats hold only whole numbers. Readers compute with those where a format has integers."""
+"""Finds the float tensors that hold only whole numbers. Readers compute with those where a format has integers."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _ROUNDINGS = ("round", "floor", "ceil", "trunc")
 
 
 def whole_ranges(graph: Graph) -> dict[Tensor, ops.Bounds]:
-    """The plain floats that are known to be whole, unless they are infinite or NaN; each with bounds on its values."""
+    """Returns bounds for each unquantised float tensor whose finite values are known to be whole numbers."""
     ranges: dict[Tensor, ops.Bounds] = {}
     for node in graph.nodes:
         if node.outputs and node.outputs[0].dtype.is_float and (bounds := _range(node, ranges)):
@@ -36,8 +36,9 @@ def _range(node: Node, ranges: dict[Tensor, ops.Bounds]) -> ops.Bounds | None:
                 low, high = right if node.op.label == "add" else (-right[1], -right[0])
                 return _clamped((left[0] + low, left[1] + high), node.op.activation)
         case ops.Conv() | ops.FullyConnected() if first and not node.op.quantize_input and len(node.inputs) == 2:
-            grid = node.inputs[1].quantization
-            return _clamped(ops.UNBOUNDED, node.op.activation) if grid and np.all(grid.scale == 1) else None
+            quantization = node.inputs[1].quantization
+            has_whole_weights = quantization and np.all(quantization.scale == 1)
+            return _clamped(ops.UNBOUNDED, node.op.activation) if has_whole_weights else None
     return None
 
 

@@ -41,7 +41,7 @@ _BASIC = OptimizationLevel.BASIC
 _EXTENDED = OptimizationLevel.EXTENDED
 _ALL = OptimizationLevel.ALL
 
-#: In the order in which they run, each with the lowest level that has it. Every one also drops dead nodes.
+#: The passes run in this order, each from the optimisation level beside it on. Every pass also drops dead nodes.
 PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (fold_free_sizes, _BASIC),  # first, since it leaves the others far fewer nodes
     (drop_identities, _BASIC),
@@ -88,17 +88,17 @@ def optimize(graph: Graph, level: OptimizationLevel, evaluate: Evaluator) -> Gra
 
 
 def run_pass(rewrite: Pass, graph: Graph, evaluate: Evaluator) -> Graph:
-    """On the graph and on the bodies in it."""
+    """Runs one pass on the graph, and on the bodies of its branches and loops."""
     return _rewritten(rewrite, Context(graph, GraphBuilder(evaluate), evaluate), graph.inputs)
 
 
 def _rewritten(rewrite: Pass, context: Context, inputs: Sequence[Tensor]) -> Graph:
-    """A constant among `inputs` takes the place of the graph's input."""
+    """Returns the context's graph after the pass. A constant among `inputs` takes the place of the graph's input."""
 
     def rule(node: Node, operands: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
         if not isinstance(node.op, ops.ControlFlow):
             return rewrite(context, node, operands)
-        # What has become constant moves into the bodies, where drivers need their weights so.
+        # Captured tensors that have become constant move into the bodies, since drivers need constant weights.
         own = operands[: node.op.first_captured]
         captured = operands[node.op.first_captured :]
         try:
@@ -117,7 +117,5 @@ def _rewritten(rewrite: Pass, context: Context, inputs: Sequence[Tensor]) -> Gra
 
 def _with_constants(inputs: Sequence[Tensor], captured: Sequence[Tensor]) -> list[Tensor]:
     first = len(inputs) - len(captured)
-    return [
-        *inputs[:first],
-        *(new if new.is_constant else old for old, new in zip(inputs[first:], captured, strict=True)),
-    ]
+    replaced = (new if new.is_constant else old for old, new in zip(inputs[first:], captured, strict=True))
+    return [*inputs[:first], *replaced]

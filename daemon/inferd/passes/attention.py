@@ -23,11 +23,15 @@ def recognize_attention(context: Context, node: Node, operands: Sequence[Tensor]
         scale, scores = match.unscaled(scaled)
         product = match.operands(scores, "matmul")
         if product and all(context.graph.use_counts.get(x, 1) == 1 for x in (logits, scaled, scores)):
-            (first, queries), (second, transposed) = map(match.unscaled, product)
+            query_scale, queries = match.unscaled(product[0])
+            key_scale, transposed = match.unscaled(product[1])
             last = transposed.rank - 1
             keys = builder.transpose(transposed, (*range(last - 1), last, last - 1))
             op = ops.Attention(
-                scale * first * second, softmax.op.zero_empty_rows, softmax.op.empty_rows, softmax.op.mask_replaces
+                scale * query_scale * key_scale,
+                softmax.op.zero_empty_rows,
+                softmax.op.empty_rows,
+                softmax.op.mask_replaces,
             )
             return builder.add(op, queries, keys, operands[1], *mask)
     return None

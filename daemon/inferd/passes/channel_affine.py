@@ -1,4 +1,4 @@
-"""Folds arithmetic with one constant a channel into the float32 layer before it: batch norm, and bias."""
+"""Folds arithmetic with a per-channel constant into the float32 layer before it: batch norm, and bias."""
 
 from collections.abc import Sequence
 
@@ -36,9 +36,11 @@ def fuse_channel_affine(context: Context, node: Node, operands: Sequence[Tensor]
     combine = _ARITHMETIC[op.label]
     per_channel = np.broadcast_to(term.real_value().ravel(), weights.fixed_shape[:1])
     with np.errstate(all="ignore"):
-        new_bias = combine(bias[0].real_value().astype(np.float32) if bias else np.float32(0), per_channel)
-        weights = Tensor.constant(combine(weights.value.T, per_channel).T) if scales_weights else weights
-    if not (np.isfinite(new_bias).all() and (not scales_weights or np.isfinite(weights.value).all())):
+        old_bias = bias[0].real_value().astype(np.float32) if bias else np.float32(0)
+        new_bias = combine(old_bias, per_channel)
+        if scales_weights:
+            weights = Tensor.constant(combine(weights.value.T, per_channel).T)
+    if not np.isfinite(new_bias).all() or (scales_weights and not np.isfinite(weights.value).all()):
         return None
     fused = replace(layer.op, activation=op.activation)
     return reshaped(context.builder.add(fused, x, weights, Tensor.constant(new_bias)))

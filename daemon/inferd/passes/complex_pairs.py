@@ -1,4 +1,4 @@
-"""Moves complex numbers as pairs, where a reader has parted them, moved both parts alike, and stacked them again."""
+"""Moves complex numbers as pairs, where a reader has split them, moved both parts alike, and stacked them again."""
 
 from collections.abc import Hashable, Sequence
 
@@ -21,7 +21,7 @@ def rejoin_complex_pairs(context: Context, node: Node, operands: Sequence[Tensor
 
 
 def _stacked(builder: GraphBuilder, real: Tensor, imaginary: Tensor, moves: int) -> Tensor | None:
-    """Both along a new last axis, if that takes no copy of each."""
+    """Returns the two parts stacked along a new last axis, or None if that would take a copy of each."""
     first, second = (Matcher(builder).node(x, "gather", "reshape", "slice", "transpose") for x in (real, imaginary))
     if not (moves and first and second and first.op == second.op and real.rank < MAX_RANK):
         return None

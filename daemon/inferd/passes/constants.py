@@ -12,9 +12,9 @@ _ELEMENTS_ALWAYS_WORTH_IT = 2**18
 def fold_constants(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if len(node.outputs) > 1 or not (node.op.is_pure and all(x.is_constant for x in operands)):
         return None
-    if least_count(node.op.infer(*operands).shape) > max(
-        _ELEMENTS_ALWAYS_WORTH_IT, sum(operand.value.size for operand in operands)
-    ):
+    result_size = least_count(node.op.infer(*operands).shape)
+    operands_size = sum(operand.value.size for operand in operands)
+    if result_size > max(_ELEMENTS_ALWAYS_WORTH_IT, operands_size):
         return None
     (result,) = context.evaluate(Node(node.op, tuple(operands), node.outputs))
     return Tensor.constant(result, node.output.quantization)

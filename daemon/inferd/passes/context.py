@@ -12,22 +12,31 @@ from inferd.passes.shapes import BuilderShapes
 
 @dataclass(frozen=True)
 class Context:
-    #: The graph before the pass.
+    """What one pass sees while it rewrites one graph or body.
+
+    The pass reads the old graph, and adds the nodes of the new one to the builder. It alone changes the builder,
+    `memo` and `read_for_shape`. The analyses are made on first use.
+    """
+
+    #: This is the old graph, as it was before the pass.
     graph: Graph
-    #: The graph after it, so far.
+    #: This holds the new graph, as far as the pass has come.
     builder: GraphBuilder
     evaluate: Evaluator
-    #: What the pass wants to remember about this graph.
+    #: The pass may keep here whatever it wants to remember about this graph.
     memo: dict[Hashable, Tensor] = field(default_factory=dict)
-    #: For a body, that of the graph around it.
+    #: For a body, this is the context of the graph around it.
     outer: "Context | None" = None
 
     def without_negative_zero(self, x: Tensor) -> Tensor:
-        """For floats that stand in for integers. It costs an addition, and only in a model that could tell."""
+        """Turns -0 into 0 in floats that stand in for integers.
+
+        It adds a node only in a model that could tell them apart.
+        """
         return self.builder.binary(ops.BinaryFunction.ADD, x, 0) if self._reads_signs_of_zero else x
 
     def shows_sign_of_zero(self, x: Tensor) -> bool:
-        """Whether a later node might tell -0 from 0 in this tensor of the graph before the pass."""
+        """Returns whether a later node might tell -0 from 0 in this tensor of the old graph."""
         return self._reads_signs_of_zero and (self.outer is not None or x in self._before_sign_readers)
 
     @cached_property
@@ -40,12 +49,12 @@ class Context:
 
     @cached_property
     def shapes(self) -> BuilderShapes:
-        """Of the graph after the pass: of operands and of new tensors."""
+        """Returns the symbolic shapes of the new graph, which has a pass's operands and the tensors that it adds."""
         return BuilderShapes(self.builder, lambda x: x in self.read_for_shape)
 
     @cached_property
     def read_for_shape(self) -> set[Tensor]:
-        """The tensors whose elements no output needs. A pass that replaces one may add the new one."""
+        """Returns the tensors whose elements no output needs. A pass that replaces one may add the new one."""
         needed = set(self.graph.outputs)
         for node in reversed(self.graph.nodes):
             if not (needed.isdisjoint(node.outputs) or isinstance(node.op, ops.ShapeOf)):
@@ -54,20 +63,20 @@ class Context:
 
     @cached_property
     def read_outside(self) -> set[Tensor]:
-        """The tensors of the graph before the pass that have readers which the pass is not shown."""
+        """Returns the tensors of the old graph that are outputs or that control flow reads. A pass sees neither use."""
         captured = (x for node in self.graph.nodes if isinstance(node.op, ops.ControlFlow) for x in node.inputs)
         return {*self.graph.outputs, *captured}
 
     @cached_property
     def row_widths(self) -> dict[Tensor, Dim]:
-        """In the graph before the pass, the size that a product demands of its first operand's last axis."""
+        """Returns the size that each product in the old graph demands of its first operand's last axis."""
         axes = {ops.Matmul: -2, ops.FullyConnected: -1}
         products = (node for node in self.graph.nodes if type(node.op) in axes)
         return {node.inputs[0]: node.inputs[1].shape[axes[type(node.op)]] for node in products}
 
     @cached_property
     def whole_ranges(self) -> dict[Tensor, ops.Bounds]:
-        """Of the graph before the pass."""
+        """Returns the bounds of the old graph's float tensors that hold only whole numbers."""
         return whole_ranges(self.graph)
 
     @cached_property
@@ -75,14 +84,14 @@ class Context:
         return self.outer._reads_signs_of_zero if self.outer else any(map(_reads_sign_of_zero, self.graph.nodes))
 
     def sole_producer(self, node: Node, operands: Sequence[Tensor], position: int) -> Node | None:
-        """The new node that makes an operand, unless something else reads that too: it would then run twice."""
+        """Returns the new node that makes an operand, unless something else reads that too: it would then run twice."""
         is_shared = self.graph.use_counts[node.inputs[position]] > 1
         return None if is_shared else self.builder.producer(operands[position])
 
     def layer_before(
         self, node: Node, operands: Sequence[Tensor], position: int
     ) -> tuple[Node | None, Callable[[Tensor], Tensor]]:
-        """The sole producer, or the one before it if that is a reshape; and what reshapes its replacement likewise."""
+        """Returns an operand's sole producer, looking through a reshape, and a function that reshapes likewise."""
         before = self.sole_producer(node, operands, position)
         if not (before and isinstance(before.op, ops.Reshape)):
             return before, lambda result: result
@@ -100,6 +109,6 @@ def _reads_sign_of_zero(node: Node) -> bool:
     return node.op.label in ("atan2", "rsqrt", "power", "bitcast") or any(map(_reads_sign_of_zero, inner))
 
 
-#: Is shown each old node with its operands in the new graph, and returns what replaces its output, or None to keep it.
-#: It is not shown control flow, but runs on the bodies.
+#: A pass is called with each old node and its operands in the new graph. It returns what replaces the node's output, or
+#: None to keep the node. It is not called for control flow, but runs on the bodies.
 Pass = Callable[[Context, Node, Sequence[Tensor]], Tensor | None]

@@ -10,12 +10,12 @@ from inferd.graph import ElementType, Encoding, GraphBuilder, Node, OperandError
 from inferd.passes.context import Context
 
 _FLOAT = Encoding(ElementType.FLOAT32)
-#: Those that drivers may have integer kernels for.
+#: Drivers may have integer kernels for these operations.
 ARITHMETIC = (ops.Weighted, ops.Matmul, ops.Unary, ops.Clamp, ops.Binary, ops.Pool, ops.Resize, ops.Softmax, ops.Reduce)
 
 
 def is_8_bit(tensor: Tensor) -> bool:
-    """With one scale, as activations have it."""
+    """Returns whether the tensor is quantised to 8 bits per tensor, as activations are."""
     quantization = tensor.quantization
     return bool(quantization and quantization.is_per_tensor and tensor.dtype in (ElementType.INT8, ElementType.UINT8))
 
@@ -42,7 +42,7 @@ def absorb_dequantization(context: Context, node: Node, operands: Sequence[Tenso
 
 
 def _source(builder: GraphBuilder, operand: Tensor) -> Tensor:
-    """The quantised tensor that this is the float32 of, or else itself."""
+    """Returns the quantised tensor that the operand was dequantised from, or else the operand itself."""
     node = builder.producer(operand)
     is_dequantized = node and isinstance(node.op, ops.Convert) and operand.encoding == _FLOAT
     return node.inputs[0] if node and is_dequantized and node.inputs[0].quantization else operand

@@ -12,7 +12,7 @@ def merge_duplicates(context: Context, node: Node, operands: Sequence[Tensor]) -
 
 
 def once(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
-    """Carries over a node with one output, unless this has added its like."""
+    """Carries over a node with one output, or returns the result of an equal node that it has carried over before."""
     if not node.op.is_pure:
         return context.builder.carry_over(node, operands)[0]
     key = (node.op, node.output.encoding, *map(_identity, operands))

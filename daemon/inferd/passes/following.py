@@ -1,4 +1,4 @@
-"""Follows the symbolic shapes of the graph that a pass is building, and what a pass must keep for them to hold."""
+"""Tracks the symbolic shapes of the graph that a pass is building, and the nodes that it must keep for them to hold."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,10 +12,13 @@ from inferd.graph.symbolic_values import is_followed
 
 
 class FollowedShapes(SymbolicShapes):
-    """Follows a node when it is asked about something that depends on it. Its conditions are those of such nodes.
+    """Infers the shapes of a builder's nodes on demand: only those that a query depends on have their rules applied.
 
-    What it says relies on those conditions, so a pass must keep each node that `can_reject`, or one that does the same.
-    If such a node's result is read only for its shape, the sizes are hidden behind new symbols, which keeps it alive.
+    Its answers rely on the conditions of those nodes, so a pass must keep each node that `can_reject`, or one that does
+    the same. If such a node's result is read only for its shape, the sizes are hidden behind new symbols, which keeps
+    it alive.
+
+    Queries change it, so it belongs to the one pass that owns the builder.
     """
 
     def __init__(self, builder: GraphBuilder, is_read_for_shape: Callable[[Tensor], bool] = lambda x: False) -> None:
@@ -25,10 +28,11 @@ class FollowedShapes(SymbolicShapes):
         self._followed: set[Node] = set()
         self._rejecting: set[Node] = set()
         self._checked: set[Tensor] = set()
-        #: The elements of shape operands that depend on data, and the axes' symbols that stand for sizes made of them.
+        #: Each shape operand that depends on data has a symbol for each such element.
         self._unknown: dict[Tensor, list[SymInt]] = {}
+        #: A size that is made of such elements is replaced by a symbol for the first axis that has it.
         self._aliases: dict[SymInt, SymInt] = {}
-        #: For sizes that are easier to read than to compute, the first tensor that has them.
+        #: Some sizes are easier to read than to compute. This has the first tensor that holds each.
         self._holders: dict[SymInt, Origin] = {}
 
     def shape(self, x: Tensor) -> SymShape:
@@ -42,7 +46,10 @@ class FollowedShapes(SymbolicShapes):
         return super().values(x)
 
     def sizes_in(self, x: Tensor) -> list[SymInt]:
-        """Elements that depend on data do not become `values`: sizes are to be read from shapes alone."""
+        """Returns the elements of a shape operand.
+
+        Those that depend on data do not become `values`, since sizes are to be read from shapes alone.
+        """
         if x.is_constant or self.values(x) is not None:
             return super().sizes_in(x)
         if x not in self._unknown:
@@ -51,20 +58,20 @@ class FollowedShapes(SymbolicShapes):
         return self._unknown[x]
 
     def can_reject(self, x: Tensor) -> bool:
-        """Whether the node that makes the tensor may refuse sizes that those before it take."""
+        """Returns whether the node that makes the tensor may refuse sizes that those before it take."""
         self._follow(x)
         return self._builder.producer(x) in self._rejecting
 
     def is_checked(self, x: Tensor) -> bool:
-        """Whether it holds sizes that have passed a node which can reject."""
+        """Returns whether `x` holds sizes that have passed through a node which can reject a request."""
         return self.values(x) is not None and x in self._checked
 
     def has_shape(self, x: Tensor, shape: Sequence[SymInt]) -> bool:
-        """Whether it has those sizes, and states each that is a number."""
+        """Returns whether `x` has that symbolic shape, and has each size that is a number in its static shape too."""
         return self.shape(x) == tuple(shape) and x.shape == stated(shape)
 
     def covers(self, x: Tensor, other: Tensor) -> bool:
-        """Whether the other broadcasts to its shape for all sizes, and its node can go."""
+        """Returns whether `other` broadcasts to the shape of `x` for all sizes, and its node can be dropped."""
         if other.rank > x.rank or self.can_reject(other):
             return False
         return all(size == 1 or size == self.shape(x)[axis] for axis, size in enumerate(self.shape(other), -other.rank))
@@ -87,11 +94,10 @@ class FollowedShapes(SymbolicShapes):
         super().declare(x, shape)
 
     def _is_hidden(self, node: Node) -> bool:
-        # This is how `BuilderShapes` spells the joint size of a broadcast, which another node has tested.
-        is_spelling = (
-            isinstance(node.op, ops.Broadcast) and node.output.dtype is ElementType.BOOL and node.output.rank == 1
-        )
-        return node in self._rejecting and not is_spelling and self._is_read_for_shape(node.outputs[0])
+        # `BuilderShapes` computes the size of a broadcast with such a node, and another node has tested those sizes.
+        is_broadcast = isinstance(node.op, ops.Broadcast)
+        only_computes_size = is_broadcast and node.output.dtype is ElementType.BOOL and node.output.rank == 1
+        return node in self._rejecting and not only_computes_size and self._is_read_for_shape(node.outputs[0])
 
     def _without_elements(self, size: SymInt | None, axis: Origin) -> SymInt | None:
         symbols = (atom for atom in atoms_in([size or 0]) if isinstance(atom, Symbol))
@@ -136,7 +142,7 @@ class FollowedShapes(SymbolicShapes):
 
 
 def stated(shape: Sequence[SymInt]) -> Shape:
-    """As a tensor has it."""
+    """Returns the shape as a `Tensor` has it, with None for each size that is not a number."""
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
@@ -145,12 +151,15 @@ def _is_call(size: SymInt, function: Function) -> bool:
 
 
 def _narrow(holds: SymInt) -> None:
-    """From a condition such as `a + 2 >= 3`, learns the atom's lower bound."""
-    test = fails.atom if isinstance(fails := 1 - holds, Expression) else None
+    """Raises an atom's lower bound to what a condition such as `a + 2 >= 3` implies."""
+    fails = 1 - holds
+    test = fails.atom if isinstance(fails, Expression) else None
     if not (isinstance(test, Call) and test.function is Function.IS_NEGATIVE):
         return
     (slack,) = test.operands
     assert isinstance(slack, Expression)
     (atoms, factor), *others = (term for term in slack.terms.items() if term[0])
     if len(atoms) == 1 and factor > 0 and not others:
-        atoms[0].low = max(atoms[0].low, min(-(slack.terms.get((), 0) // factor), atoms[0].high))
+        (atom,) = atoms
+        implied_low = -(slack.terms.get((), 0) // factor)
+        atom.low = max(atom.low, min(implied_low, atom.high))

@@ -51,9 +51,12 @@ def _holds_sizes(context: Context, x: Tensor) -> bool:
 
 
 def _anew(context: Context, x: Tensor) -> Tensor:
-    """The same tensor, from few nodes if it holds sizes."""
+    """Returns a tensor equal to `x`. If it holds sizes, it is computed from their expressions, in few nodes."""
     shapes = context.shapes
-    if x.is_constant or x.dtype.is_float or (values := shapes.values(x)) is None or shapes.is_checked(x):
+    if x.is_constant or x.dtype.is_float:
+        return x
+    values = shapes.values(x)
+    if values is None or shapes.is_checked(x):
         return x
     listed = list(values.flat)
     if None not in stated(listed):
@@ -65,7 +68,10 @@ def _anew(context: Context, x: Tensor) -> Tensor:
 
 
 def _without_inference(context: Context, node: Node, operands: Sequence[Tensor], result: Tensor) -> list[SymInt] | None:
-    """The sizes for a reshape that would infer one. With them it also takes an empty input, which it could not."""
+    """Returns explicit sizes for a reshape that has a -1.
+
+    With them it also takes an empty input, which it could not.
+    """
     shapes = context.shapes
     x, shape = operands
     if result.is_fixed or shapes.values(shape) is None or shapes.is_checked(shape):

@@ -13,7 +13,7 @@ from inferd.passes.context import Context
 from inferd.passes.matching import Matcher, is_near, number
 
 _SLOPE = math.sqrt(2 / math.pi)
-#: By the function in the gate: its argument as a polynomial, and what the whole product is.
+#: For the function in the gate, this has the coefficients of its argument, and the GELU that the whole product is.
 _GELUS = {
     "erf": ([0, math.sqrt(0.5)], UnaryFunction.GELU),
     "tanh": ([0, _SLOPE, 0, 0.044715 * _SLOPE], UnaryFunction.GELU_TANH),
@@ -30,7 +30,9 @@ def recognize_gates(context: Context, node: Node, operands: Sequence[Tensor]) ->
         gate_scale, gate = match.unscaled(gate)
         # The value may be a product in its own right, so its last factor is tried as part of it, and as not.
         for scale, x in ((1.0, value), _less_one_factor(match, value)):
-            if x.shape == result.shape and (function := _function(match, x, gate, outer * gate_scale * scale, result)):
+            if x.shape != result.shape:
+                continue
+            if function := _function(match, x, gate, outer * gate_scale * scale, result):
                 return context.builder.unary(function, x)
     return result
 

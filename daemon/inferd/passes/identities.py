@@ -1,7 +1,7 @@
 """Drops what changes nothing.
 
 1. A reshape, broadcast, slice or padding to the shape that its input has, and a conversion to the encoding that it has.
-2. Of two reshapes, transposes or reinterpretations in a row, the first; of the last, also with such moves between.
+2. The first of two reshapes, transposes or reinterpretations in a row. Moves may lie between two reinterpretations.
 3. The copy in a transpose that moves only axes of size 1: it becomes a reshape.
 
 A node stays if it may reject a request.
@@ -51,7 +51,7 @@ def _moved(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
         return x
     if x is operands[0]:
         return result
-    # The reshape that goes may be what states a size.
+    # The first reshape may be the only node that makes a size static.
     merged = builder.add(node.op, x, operands[1])
     return merged if merged.shape == result.shape else result
 

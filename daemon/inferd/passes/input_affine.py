@@ -29,7 +29,9 @@ def fuse_input_affine(context: Context, node: Node, operands: Sequence[Tensor]) 
     leaky = match.node(x, "leaky_relu") if _is_read_once(context, x) else None
     shift, scaled = (0.0, leaky.inputs[0]) if leaky else _unshifted(context, x)
     scale, source = _unscaled(context, scaled)
-    if source is scaled or not 1 / _MAX_SCALE <= (scale if leaky else abs(scale)) <= _MAX_SCALE:
+    # Only a positive factor commutes with a leaky ReLU.
+    magnitude = scale if leaky else abs(scale)
+    if source is scaled or not 1 / _MAX_SCALE <= magnitude <= _MAX_SCALE:
         return None
     with np.errstate(all="ignore"):
         constants = [weights.value * np.float32(scale), *(each.value for each in bias)]

@@ -1,6 +1,6 @@
 """Recognises layer norm over the last axes, where `r` is `1 / sqrt(mean((x - mean(x)) ** 2) + epsilon)`.
 
-1. PyTorch's spelling: `(x - mean(x)) * r`, or a division by the root.
+1. PyTorch's form: `(x - mean(x)) * r`, or a division by the root.
 2. TensorFlow's: `x * f + (shift - mean(x) * f)`, with `f = r * scale`.
 3. A constant factor, then a constant term, after a layer norm that has none.
 """
@@ -15,6 +15,8 @@ from inferd.passes.matching import Matcher, is_plain, number
 
 
 class _Statistics(NamedTuple):
+    """A match for the mean and the deviation of `x`, with the layer norm that uses them."""
+
     x: Tensor
     mean: Tensor
     op: ops.LayerNorm
@@ -42,11 +44,12 @@ def recognize_layer_norm(context: Context, node: Node, operands: Sequence[Tensor
 
 
 def _layer_norm(builder: GraphBuilder, found: _Statistics, *constants: Tensor) -> Tensor:
-    return builder.add(found.op, found.x, *(constants or (scalar(value, found.x.dtype) for value in (1, 0))))
+    scale_and_shift = constants or [scalar(value, found.x.dtype) for value in (1, 0)]
+    return builder.add(found.op, found.x, *scale_and_shift)
 
 
 def _fits(constant: Tensor, x: Tensor) -> bool:
-    """Whether it leaves the shape as it is."""
+    """Returns whether `constant` is a constant that broadcasts to `x` without changing its shape."""
     pairs = zip(reversed(constant.shape), reversed(x.shape), strict=False)
     return constant.is_constant and constant.rank <= x.rank and all(own in (1, size) for own, size in pairs)
 
@@ -66,22 +69,25 @@ def _as_tensorflow(match: Matcher, product: Tensor, difference: Tensor) -> Tenso
     shift, subtracted = match.operands(difference, "subtract") or (difference, difference)
     for x, factor in match.either_way(product, "multiply"):
         for inverse, scale in match.either_way(factor, "multiply"):
-            if not (_fits(scale, x) and _fits(shift, x) and (found := _statistics(match, inverse, is_inverse=True))):
+            if not (_fits(scale, x) and _fits(shift, x)):
                 continue
-            if found.x is x and (found.mean, factor) in match.either_way(subtracted, "multiply"):
+            found = _statistics(match, inverse, is_inverse=True)
+            if found and found.x is x and (found.mean, factor) in match.either_way(subtracted, "multiply"):
                 return _layer_norm(match.builder, found, scale, shift)
     return None
 
 
 def _statistics(match: Matcher, root: Tensor, is_inverse: bool) -> _Statistics | None:
-    """Of the tensor whose deviation, or its inverse, this is."""
+    """Matches `root` as the standard deviation of some tensor, or with `is_inverse` as its inverse."""
     rank = root.rank  # a number may have added axes
     if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
         root = quotient[1]
         is_inverse = False
     for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
         for variance, small in match.either_way(total, "add"):
-            if (epsilon := number(small)) is None or not (outer := match.node(variance, "reduce_mean")):
+            epsilon = number(small)
+            outer = match.node(variance, "reduce_mean")
+            if epsilon is None or not outer:
                 continue
             (centred,) = match.operands(outer.inputs[0], "square") or (variance,)
             x, mean = match.operands(centred, "subtract") or (centred, centred)

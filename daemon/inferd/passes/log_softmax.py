@@ -1,4 +1,4 @@
-"""Recognises `s - log(sum(exp(s)))` with `s = x - max(x)`, which as spelled rounds the winner's result to 0."""
+"""Recognises `s - log(sum(exp(s)))` with `s = x - max(x)`. In that form, the result for the maximum rounds to 0."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,8 @@ def recognize_log_softmax(context: Context, node: Node, operands: Sequence[Tenso
         if not (top and summed and top.inputs == (x,) and match.operands(summed.inputs[0], "exp") == (shifted,)):
             return None
         for axis in range(x.rank):
-            if all(
-                reduction.op == ops.Reduce(kind, (axis,), True)
-                for reduction, kind in ((top, ops.Reduction.MAX), (summed, ops.Reduction.SUM))
-            ):
+            is_maximum = top.op == ops.Reduce(ops.Reduction.MAX, (axis,), keep_dims=True)
+            is_sum = summed.op == ops.Reduce(ops.Reduction.SUM, (axis,), keep_dims=True)
+            if is_maximum and is_sum:
                 return context.builder.add(ops.LogSoftmax(axis), x)
     return None

@@ -1,4 +1,4 @@
-"""Reads formulas of plain floats out of the graph that a pass is building."""
+"""Matches patterns of unquantised arithmetic in the graph that a pass is building."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ _DEPTH = 5
 
 
 def number(tensor: Tensor) -> float | None:
-    """The value of a plain constant of one element."""
+    """Returns the value of an unquantised constant of one element, and None for any other tensor."""
     is_number = tensor.is_constant and tensor.value.size == 1 and not tensor.quantization
     return float(tensor.value.item()) if is_number else None
 
 
 def is_plain(node: Node) -> bool:
-    """Whether it computes its formula and no more: nothing is rounded to a grid or clamped."""
+    """Returns whether the node computes its formula and no more: it has no quantised tensor and no fused activation."""
     has_activation = isinstance(node.op, ops.Activated) and node.op.activation != ops.UNBOUNDED
     return not (has_activation or any(tensor.quantization for tensor in node.tensors))
 
@@ -28,7 +28,7 @@ def has_many_scales(tensor: Tensor) -> bool:
 
 
 def is_near(got: object, want: object, in_half_precision: bool) -> bool:
-    """Whether constants are the wanted ones, as far as a file of that precision can hold them."""
+    """Returns whether constants are the wanted ones, as far as a file of that precision can hold them."""
     first = np.asarray(got)
     second = np.asarray(want)
     return first.shape == second.shape and np.allclose(first, second, 1e-3 if in_half_precision else 1e-6, 0)
@@ -36,10 +36,15 @@ def is_near(got: object, want: object, in_half_precision: bool) -> bool:
 
 @dataclass(frozen=True)
 class Matcher:
+    """Looks back from a tensor of the new graph at the nodes that make it.
+
+    It matches only nodes that are `is_plain`.
+    """
+
     builder: GraphBuilder
 
     def node(self, tensor: Tensor, *labels: str) -> Node | None:
-        """The plain node that makes the tensor, if it has one of the labels."""
+        """Returns the node that makes the tensor, if it has one of the labels."""
         node = self.builder.producer(tensor)
         return node if node and node.op.label in labels and is_plain(node) else None
 
@@ -47,12 +52,12 @@ class Matcher:
         return node.inputs if (node := self.node(tensor, *labels)) else ()
 
     def either_way(self, tensor: Tensor, label: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """The operands of a commutative operation, in both orders."""
+        """Returns the operands of a commutative operation, in both orders."""
         if operands := self.operands(tensor, label):
             yield from ((operands[0], operands[1]), (operands[1], operands[0]))
 
     def has_half_constants(self, tensor: Tensor, x: Tensor, depth: int = 2 * _DEPTH) -> bool:
-        """Whether a formula of `x` was written in half precision, even if it is now computed in float32."""
+        """Returns whether a formula of `x` was written in half precision, even if it is now computed in float32."""
         if tensor.dtype.is_half or tensor is x:
             return True
         if (value := number(tensor)) is not None:
@@ -63,22 +68,35 @@ class Matcher:
         return all(self.has_half_constants(operand, x, depth - 1) for operand in node.inputs)
 
     def unscaled(self, tensor: Tensor) -> tuple[float, Tensor]:
-        """A number and a tensor of the same shape whose product this is."""
+        """Splits a tensor into a constant factor and a tensor of the same shape. The factor is 1 if it has none."""
         scale = 1.0
         for _ in range(_DEPTH):
-            steps = [(x, factor) for x, other in self.either_way(tensor, "multiply") if (factor := number(other))]
-            if (division := self.operands(tensor, "divide")) and (divisor := number(division[1])):
-                steps = [(division[0], 1 / divisor)]
-            if not steps or steps[0][0].shape != tensor.shape or not np.isfinite(steps[0][1]):
+            term = self._scaled_term(tensor)
+            if term is None:
                 break
-            tensor = steps[0][0]
-            scale = scale * steps[0][1]
+            source, factor = term
+            if source.shape != tensor.shape or not np.isfinite(factor):
+                break
+            tensor = source
+            scale *= factor
         return scale, tensor
 
+    def _scaled_term(self, tensor: Tensor) -> tuple[Tensor, float] | None:
+        """Matches a product or a quotient of a tensor and a number, and returns the tensor and its factor."""
+        if division := self.operands(tensor, "divide"):
+            divisor = number(division[1])
+            return (division[0], 1 / divisor) if divisor else None
+        for x, other in self.either_way(tensor, "multiply"):
+            if factor := number(other):
+                return x, factor
+        return None
+
     def polynomial(self, tensor: Tensor, x: Tensor, depth: int = _DEPTH) -> list[float] | None:
-        """Its coefficients as a polynomial in `x`, from the constant one up."""
-        if tensor is x or (value := number(tensor)) is not None:
-            return [0.0, 1.0] if tensor is x else [value or 0.0]
+        """Returns the tensor's coefficients as a polynomial in `x`, from the constant one up, or None if it is none."""
+        if tensor is x:
+            return [0.0, 1.0]
+        if (value := number(tensor)) is not None:
+            return [value or 0.0]
         if not (depth and (node := self.node(tensor, "add", "multiply", "divide", "square"))):
             return None
         left, right = (self.polynomial(node.inputs[side], x, depth - 1) for side in (0, -1))

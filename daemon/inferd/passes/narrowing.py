@@ -31,7 +31,7 @@ def gather_narrowed(context: Context, node: Node, operands: Sequence[Tensor]) ->
 
 
 def _only_element(match: Matcher, x: Tensor) -> Tensor:
-    """The tensor of one element that this has been moved from."""
+    """Follows a tensor of one element back through the nodes that only move it, and returns its source."""
     while node := match.node(x, "concat", "reshape", "gather"):
         is_moved = node.op.label != "gather" or number(node.inputs[1]) in (0, -1)
         if not (is_moved and element_count(node.inputs[0].shape) == 1):
@@ -41,7 +41,7 @@ def _only_element(match: Matcher, x: Tensor) -> Tensor:
 
 
 def _demands(context: Context, shape: Tensor, x: Tensor, axis: int, length: Tensor) -> bool:
-    """Whether only a part of `x` with that length has the elements for the shape."""
+    """Returns whether only a slice of `x` of that length has as many elements as the shape."""
     lengths = context.shapes.values(length)
     wanted = context.shapes.values(shape)
     others = element_count([size for at, size in enumerate(x.shape) if at != axis])

@@ -1,4 +1,4 @@
-"""Drops arithmetic that changes nothing, also where its number is spread over a shape as `zeros_like` spreads it.
+"""Drops arithmetic that changes nothing, also where its number is broadcast to a shape, as by `zeros_like`.
 
 1. A function of a broadcast number becomes a broadcast of the result.
 2. Arithmetic reads a broadcast number as the number, if the other operand has the result's shape.
@@ -11,7 +11,7 @@ from inferd.graph import Node, Tensor, ops
 from inferd.passes.context import Context
 from inferd.passes.matching import is_plain, number
 
-#: By label: the number that changes nothing, and the positions where it does so.
+#: For each label, this has the neutral element, and the operand positions at which it changes nothing.
 _NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), "divide": (1, (1,))}
 
 
@@ -31,13 +31,13 @@ def drop_neutral_arithmetic(context: Context, node: Node, operands: Sequence[Ten
 
 
 def _spread(context: Context, x: Tensor) -> Node | None:
-    """The node that makes it by broadcasting a number."""
+    """Returns the node that makes `x` by broadcasting a number, if there is one."""
     node = context.builder.producer(x)
     return node if node and isinstance(node.op, ops.Broadcast) and number(node.inputs[0]) is not None else None
 
 
 def _unchanged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    """The operand that is also the result."""
+    """Returns the operand that is also the result, if the other one is the neutral element."""
     neutral, positions = _NEUTRAL.get(node.op.label, (0, ()))
     for position in positions:
         other = operands[position]

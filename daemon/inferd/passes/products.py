@@ -79,7 +79,7 @@ def _can_unfold(op: ops.Conv, x: Tensor, weights: Tensor) -> bool:
 
 
 def _unfolded(builder: GraphBuilder, op: ops.Conv, x: Tensor, weights: Tensor) -> Tensor:
-    """For each group, a row of all the pixels under each window, times the kernels as columns."""
+    """Adds im2col: for each group, a row of all the pixels under each window, times the kernels as columns."""
     channels, *kernel, group_channels = weights.fixed_shape
     window = op.window
     (top, bottom), (left, right) = window.resolve([size or 0 for size in x.shape[1:3]], kernel)

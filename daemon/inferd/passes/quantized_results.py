@@ -1,7 +1,7 @@
 """The second half of turning QDQ patterns into quantised operations: operations round their own results.
 
 A quantisation to 8 bits moves up through reshapes, transposes and concatenations, and then
-1. joins a dequantisation, with which it cancels if both have one grid, or
+1. joins a dequantisation, with which it cancels if both have the same parameters, or
 2. becomes the encoding of the arithmetic that makes its input.
 """
 

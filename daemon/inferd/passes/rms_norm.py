@@ -33,13 +33,16 @@ def _has_no_scale(norm: Node) -> bool:
 
 
 def _is_scale_of(scale: Tensor, x: Tensor) -> bool:
-    """Whether it is a constant with one value, or one for each place of the last axis."""
+    """Returns whether `scale` is a constant with one value, or one for each element of the last axis of `x`."""
     is_row = scale.is_constant and scale.rank <= x.rank and set(scale.shape[:-1]) <= {1}
     return is_row and scale.shape[-1:] in ((), (1,), x.shape[-1:])
 
 
 def _epsilon(match: Matcher, x: Tensor, root: Tensor, is_inverse: bool) -> float | None:
-    """None unless this is the root mean square of `x`, or its inverse."""
+    """Returns the epsilon if `root` is the root mean square of `x`, or with `is_inverse` its inverse.
+
+    Otherwise returns None.
+    """
     if root.rank != x.rank:  # a number may have added axes
         return None
     if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:

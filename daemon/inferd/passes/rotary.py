@@ -64,10 +64,12 @@ def _of_neighbours(context: Context, left: Tensor, right: Tensor) -> Tensor | No
 
 
 def _rotations(match: Matcher, left: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Each `a, b, cos, sin` of one fixed width for which these are `a * cos - b * sin` and `b * cos + a * sin`."""
+    """Yields each `a, b, cos, sin` of one width for which these are `a * cos - b * sin` and `b * cos + a * sin`."""
     if not (terms := match.operands(left, "subtract")):
         return
-    sums = [[set(match.operands(term, "multiply")) for term in pair] for pair in match.either_way(right, "add")]
+    sums = []
+    for pair in match.either_way(right, "add"):
+        sums.append([set(match.operands(term, "multiply")) for term in pair])
     for (first, cos), (second, sin) in product(*(match.either_way(term, "multiply") for term in terms)):
         widths = {x.shape[-1] if x.rank else None for x in (first, second, cos, sin)}
         if [{second, cos}, {first, sin}] in sums and len(widths) == 1 and all(widths):
@@ -75,26 +77,23 @@ def _rotations(match: Matcher, left: Tensor, right: Tensor) -> Iterator[tuple[Te
 
 
 def _cut(context: Context, part: Tensor) -> tuple[Tensor, range] | None:
-    """The tensor that this is a slice of along the last axis, and the places that it takes."""
+    """Returns the tensor that `part` is a slice of along the last axis, and the indices that it takes."""
     node = Matcher(context.builder).node(part, "slice")
     if not (node and isinstance(node.op, ops.Slice) and set(node.op.steps) == {1} and part.rank - 1 in node.op.axes):
         return None
     x = node.inputs[0]
     position = node.op.axes.index(part.rank - 1)
     start, stop = ((bounds.integers() or ())[position] for bounds in node.inputs[1:])
+    if not x.shape[-1] or start is None or stop is None:
+        return None
     # A delegate's slices name every axis, also those that they leave whole.
-    if (
-        not x.shape[-1]
-        or start is None
-        or stop is None
-        or context.shapes.shape(x)[:-1] != context.shapes.shape(part)[:-1]
-    ):
+    if context.shapes.shape(x)[:-1] != context.shapes.shape(part)[:-1]:
         return None
     return x, range(x.shape[-1])[start:stop]
 
 
 def _halved(context: Context, first: Tensor, second: Tensor) -> Tensor | None:
-    """The tensor whose halves these are."""
+    """Returns the tensor whose halves these are."""
     if not (cut := _cut(context, first)):
         return None
     x = cut[0]
@@ -104,7 +103,7 @@ def _halved(context: Context, first: Tensor, second: Tensor) -> Tensor | None:
 
 
 def _before_new_axis(context: Context, column: Tensor) -> Tensor | None:
-    """The tensor that this is, with a last axis of size 1 added."""
+    """Returns the tensor that becomes `column` when a last axis of size 1 is added."""
     for x in Matcher(context.builder).operands(column, "reshape")[:1]:
         if context.shapes.shape(column) == (*context.shapes.shape(x), 1):
             return x
@@ -112,7 +111,7 @@ def _before_new_axis(context: Context, column: Tensor) -> Tensor | None:
 
 
 def _picked_from(context: Context, part: Tensor, place: int) -> Tensor | None:
-    """The tensor of pairs of which this is `pairs[..., place]`."""
+    """Returns the tensor `pairs` for which `part` is `pairs[..., place]`."""
     match = Matcher(context.builder)
     if gather := match.node(part, "gather"):
         pairs, index = gather.inputs

@@ -1,4 +1,4 @@
-"""The way back from a symbolic size to the nodes that compute it."""
+"""Turns symbolic sizes back into the nodes that compute them."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -26,13 +26,16 @@ _REAL_ARITHMETIC = {
     Function.REAL_FLOOR: ops.Unary(ops.UnaryFunction.FLOOR),
     Function.REAL_CEIL: ops.Unary(ops.UnaryFunction.CEIL),
 }
-#: The type that each converts to.
+#: Each of these functions converts to the type beside it.
 _CONVERSIONS = {Function.TO_SINGLE: ElementType.FLOAT32, Function.TRUNCATE: ElementType.INT64}
 _TESTS = {Function.IS_ZERO: Comparison.EQUAL, Function.IS_NEGATIVE: Comparison.LESS}
 
 
 class BuilderShapes(FollowedShapes):
-    """Computes each size once, from the sizes of the graph's inputs where that takes few nodes."""
+    """Adds the nodes that compute symbolic sizes to a pass's builder.
+
+    It computes each size once, from the sizes of the graph's inputs where that takes few nodes.
+    """
 
     def __init__(self, builder: GraphBuilder, is_read_for_shape: Callable[[Tensor], bool] = lambda x: False) -> None:
         super().__init__(builder, is_read_for_shape)
@@ -40,7 +43,7 @@ class BuilderShapes(FollowedShapes):
         self._lists: dict[tuple[SymInt, ...], Tensor] = {}
 
     def reshape(self, x: Tensor, shape: Sequence[SymInt]) -> Tensor:
-        """For a shape that has as many elements. It takes the place of a reshape before it."""
+        """Reshapes `x` to a shape that has as many elements. The new node takes the place of a reshape before it."""
         before = self._builder.producer(x)
         if before and isinstance(before.op, ops.Reshape) and not self.can_reject(x):
             x = before.inputs[0]
@@ -49,7 +52,7 @@ class BuilderShapes(FollowedShapes):
         return x if self.has_shape(x, shape) else self._builder.add(ops.Reshape(), x, self.pack(shape))
 
     def pack(self, sizes: Sequence[SymInt]) -> Tensor:
-        """A shape operand."""
+        """Packs symbolic sizes into an int64 vector, as a shape operand takes them."""
         key = tuple(sizes)
         builder = self._builder
         if None not in (numbers := stated(key)):
@@ -62,12 +65,12 @@ class BuilderShapes(FollowedShapes):
         return self._lists[key]
 
     def tensor(self, size: SymInt) -> Tensor:
-        """A scalar."""
+        """Returns the size as a scalar tensor, also if it is a number."""
         made = self.size(size)
         return made if isinstance(made, Tensor) else scalar(made, ElementType.INT64)
 
     def size(self, size: SymInt) -> Size:
-        """Adds the nodes that compute it."""
+        """Returns the size as a number or a scalar tensor, and adds the nodes that compute it."""
         if isinstance(size, int):
             return size
         pending = [size]  # sizes may be nested deeper than Python's calls
@@ -108,7 +111,9 @@ class BuilderShapes(FollowedShapes):
         compute = self._builder.compute_size
         terms = []
         for atoms, factor in size.terms.items():
-            factors = [self.size(Expression.of(atom)) for atom in atoms] + [factor] * (factor != 1 or not atoms)
+            factors = [self.size(Expression.of(atom)) for atom in atoms]
+            if factor != 1 or not atoms:
+                factors.append(factor)
             terms.append(reduce(lambda a, b: compute(BinaryFunction.MULTIPLY, a, b), factors))
         return reduce(lambda a, b: compute(BinaryFunction.ADD, a, b), terms)
 
@@ -138,7 +143,7 @@ class BuilderShapes(FollowedShapes):
         return builder.binary(_ARITHMETIC[atom.function], *operands)
 
     def _real(self, bits: SymInt) -> Tensor:
-        """A scalar of float64."""
+        """Returns the float64 scalar that these bits stand for."""
         if isinstance(bits, int):
             return Tensor.constant(np.int64(bits).view(np.float64))
         return self._builder.convert(self.tensor(bits), ElementType.FLOAT64)
@@ -154,7 +159,10 @@ class BuilderShapes(FollowedShapes):
         return self._builder.add(ops.Compare(comparison), self.tensor(tested), self.tensor(0))
 
     def _broadcast(self, sizes: Sequence[SymInt]) -> Size:
-        """A later analysis sees the same size in this, which it would not in a selection."""
+        """Computes the broadcast of the sizes with `Broadcast` nodes.
+
+        A later analysis finds the same expression in those, which it would not in a `Where`.
+        """
         line = scalar(0, ElementType.BOOL)
         for size in sizes:
             line = self._builder.add(ops.Broadcast(), line, self.pack([size]))

@@ -25,7 +25,7 @@ def recognize_shared_heads(context: Context, node: Node, operands: Sequence[Tens
 
 
 def _unrepeated(context: Context, x: Tensor, axis: int, token_axis: int) -> tuple[Tensor, int] | None:
-    """The tensor with one of each run of copies along that axis, and the length of the runs."""
+    """Undoes a repetition of heads along `axis`. Returns the tensor with each head once, and the number of copies."""
     node = Matcher(context.builder).node(x, "transpose", "reshape", "gather")
     if not (node and x.shape[axis]):
         return None
@@ -63,10 +63,8 @@ def _unmerged(context: Context, x: Tensor, spread: Tensor, axis: int, token_axis
     for earlier in match.operands(source, "reshape")[:1]:
         # The number of tokens follows from the others, though ONNX's rule for a size of 0 hides that.
         others = (at for at in range(x.rank) if at != token_axis)
-        if (
-            earlier.rank == x.rank
-            and earlier.shape[axis]
-            and all(shapes.shape(earlier)[at] == shape[at] for at in others)
-        ):
+        if earlier.rank != x.rank or not earlier.shape[axis]:
+            continue
+        if all(shapes.shape(earlier)[at] == shape[at] for at in others):
             return earlier, copies
     return context.builder.reshape(source, [*map(shapes.size, shape)]), copies

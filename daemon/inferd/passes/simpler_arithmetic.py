@@ -1,4 +1,4 @@
-"""Spells arithmetic on plain floats in the way that drivers have kernels for.
+"""Rewrites arithmetic on unquantised floats into the forms that drivers have kernels for.
 
 1. A power of 1, 2, 3, -1, 1/2 or -1/2 becomes products and roots, and `x * x` a square.
 2. Rounded values that are converted to integers that can hold them, perhaps added, and converted back, stay floats.

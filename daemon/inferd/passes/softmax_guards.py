@@ -1,4 +1,4 @@
-"""Takes the selections around a softmax into it, so that they cut no driver's step in two. No answer changes.
+"""Fuses the `Where` nodes around a softmax into it, so that they split no driver's partition. No answer changes.
 
 1. A guard for rows that are all masked becomes a softmax that gives zeros for them. PyTorch's guard tests the scores,
    the one in ONNX's `Attention` the mask, and exporters' `isnan(softmax(x))` the result. The softmax keeps that test.
@@ -89,7 +89,6 @@ def _tests_mask(match: Matcher, condition: Tensor, mask: Tensor, softmax: ops.So
     if condition.is_constant and mask.is_constant:
         return np.array_equal(condition.value, (mask.value == -math.inf).all(-1, keepdims=True))
     largest = ops.Reduce(ops.Reduction.MAX, (mask.rank - 1,), keep_dims=True)
-    tested = (
-        match.node(x, "reduce_max") for x, bound in match.either_way(condition, "equal") if number(bound) == -math.inf
-    )
+    pairs = match.either_way(condition, "equal")
+    tested = (match.node(x, "reduce_max") for x, bound in pairs if number(bound) == -math.inf)
     return any(node and node.op == largest and node.inputs == (mask,) for node in tested)

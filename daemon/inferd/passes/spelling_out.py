@@ -1,4 +1,4 @@
-"""States each node of feature level 6 in the operations of level 5, for drivers that know no more.
+"""Decomposes each node of feature level 6 into operations of level 5, for drivers that know no more.
 
 It belongs to no optimisation level. One thing is lost: a NaN among the values of `SpanAttention` that some query sees
 reaches the other queries of its head too.
@@ -14,7 +14,7 @@ from inferd.graph.builder import Size, scalar
 from inferd.graph.ops import BinaryFunction, Comparison, Reduction, UnaryFunction
 from inferd.passes.context import Context
 
-#: The highest feature level among the nodes that are left.
+#: No node above this feature level is left after the pass.
 SPELLED_OUT_LEVEL = 5
 
 _ADD = BinaryFunction.ADD
@@ -49,7 +49,7 @@ def spell_out(context: Context, node: Node, operands: Sequence[Tensor]) -> Tenso
 
 
 def _widened(builder: GraphBuilder, operands: Sequence[Tensor]) -> list[Tensor]:
-    """In the type that the first is computed in, so that the result is rounded only once."""
+    """Converts the operands to the type that the first is computed in, so that the result is rounded only once."""
     dtype = ElementType.FLOAT32 if operands[0].dtype.is_half else operands[0].real_type
     return [builder.convert(x, dtype) for x in operands]
 
@@ -66,7 +66,7 @@ def _rotary(builder: GraphBuilder, op: ops.Rotary, x: Tensor, cos: Tensor, sin: 
     half = width // 2
 
     def parts(whole: Tensor) -> list[Tensor]:
-        """For the first element of each pair, and for the second."""
+        """Returns the first element of each pair, and the second."""
         if whole.shape[-1] == half:
             return [whole, whole]
         if op.is_interleaved:
@@ -94,7 +94,7 @@ def _repeated_heads(builder: GraphBuilder, x: Tensor, copies: int) -> Tensor:
 def _span_attention(
     builder: GraphBuilder, op: ops.SpanAttention, heads: Sequence[Tensor], stops: Tensor, starts: Tensor | None = None
 ) -> Tensor:
-    """Heads that share their keys become more rows of one product."""
+    """Adds masked attention. Heads that share their keys become more rows of one product."""
     queries, keys, values = heads
     batch, count, tokens, width = builder.sizes(queries)
     _, groups, length, _ = builder.sizes(keys)
@@ -112,7 +112,7 @@ def _span_attention(
         is_seen = builder.binary(BinaryFunction.AND, is_seen, compared(Comparison.GREATER_EQUAL, starts))
     zero = scalar(0, queries.dtype)
     mask = builder.add(ops.Where(), is_seen, zero, scalar(-math.inf, queries.dtype))
-    # A share of 0 would not keep out a NaN in the part of a cache that is not filled.
+    # A probability of 0 would not keep out a NaN in the part of a cache that is not filled.
     is_read = builder.reshape(builder.add(ops.Reduce(Reduction.MAX, (2,)), is_seen), [batch, 1, length, 1])
     values = builder.add(ops.Where(), is_read, values, zero)
     attention = ops.Attention(op.scale, zero_empty_rows=True, empty_rows=ops.EmptyRows.BY_MASK, mask_replaces=True)
@@ -121,7 +121,7 @@ def _span_attention(
 
 
 def _updated_cache(builder: GraphBuilder, past: Tensor, new: Tensor, starts: Tensor, length: Tensor) -> Tensor:
-    """One gather of rows, from a table that has for each head its past, its new tokens and a row of zeros."""
+    """Adds one gather of rows, from a table that has for each head its past, its new tokens and a row of zeros."""
     both = builder.add(ops.Pad(), builder.add(ops.Concat(2), past, new), builder.pack([0, 0, 0, 0, 0, 0, 1, 0]))
     batch, heads, stored, width = builder.sizes(both)
     old_count = builder.size(past, 2)
@@ -152,12 +152,12 @@ def _rounded_as_a_whole(builder: GraphBuilder, x: Tensor) -> Tensor:
     span = builder.binary(_SUBTRACT, high, low)
     scale = builder.binary(_ADD, builder.binary(_DIVIDE, span, _LAST_UNSIGNED_STEP), _one_where_zero(builder, span))
 
-    def steps_of(real: Tensor) -> Tensor:
+    def rounded(real: Tensor) -> Tensor:
         return builder.unary(UnaryFunction.ROUND, builder.binary(_DIVIDE, real, scale))
 
     saturate = ops.Clamp((0.0, _LAST_UNSIGNED_STEP))
-    zero_point = builder.add(saturate, steps_of(builder.unary(UnaryFunction.NEGATE, low)))
-    steps = builder.add(ops.Binary(_ADD, activation=saturate.bounds), steps_of(x), zero_point)
+    zero_point = builder.add(saturate, rounded(builder.unary(UnaryFunction.NEGATE, low)))
+    steps = builder.add(ops.Binary(_ADD, activation=saturate.bounds), rounded(x), zero_point)
     return builder.binary(_MULTIPLY, builder.binary(_SUBTRACT, steps, zero_point), scale)
 
 
@@ -179,6 +179,6 @@ def _rounded_by_blocks(builder: GraphBuilder, x: Tensor, length: int) -> Tensor:
 
 
 def _one_where_zero(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """And 0 where `x` is positive. It takes no comparison, which not every driver has."""
+    """Gives 1 where `x` is 0, and 0 where it is positive. It needs no comparison, which not every driver has."""
     is_positive = builder.binary(BinaryFunction.MINIMUM, builder.unary(UnaryFunction.CEIL, x), 1)
     return builder.binary(_SUBTRACT, scalar(1, x.dtype), is_positive)

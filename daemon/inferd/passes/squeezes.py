@@ -16,7 +16,7 @@ _ELEMENTWISE = ops.Unary | ops.Clamp | ops.Convert | ops.Reinterpret | ops.Binar
 
 
 def sink_squeezes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    """The memo holds the image of each squeezed tensor."""
+    """Runs a node on the 4-D images behind its squeezed operands. The memo maps each squeezed tensor to its image."""
     builder = context.builder
     images = context.memo
     if isinstance(node.op, ops.Reshape):
@@ -66,7 +66,10 @@ def _reshaped(context: Context, node: Node, x: Tensor, shape: Tensor) -> Tensor 
 
 
 def _is_product(context: Context, x: Tensor) -> bool:
-    """A reshape after it would keep a driver from fusing the two."""
+    """Returns whether a fully connected layer makes `x`.
+
+    A reshape would keep a driver from fusing it with its reader.
+    """
     node = context.builder.producer(x)
     return node is not None and isinstance(node.op, ops.FullyConnected)
 

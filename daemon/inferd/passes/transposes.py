@@ -28,7 +28,8 @@ def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) ->
         return _through_elementwise(context, node, operands)
     if not (order := _order_of(builder, operands[0])):
         return _across_reshape(context, node.op, operands[0]) if isinstance(node.op, ops.Transpose) else None
-    x, *others = _untransposed(context, operands[0], order), *operands[1:]
+    x = _untransposed(context, operands[0], order)
+    others = list(operands[1:])
     match op := node.op:
         case ops.Transpose(permutation):
             return builder.transpose(x, [order[axis] for axis in permutation])
@@ -61,9 +62,10 @@ def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) ->
 def _through_elementwise(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     builder = context.builder
     rank = node.output.rank
-    full_axes = [sum(size != 1 for size in x.shape) * (not x.is_constant) for x in operands]
-    most = 1 if isinstance(node.op, ops.Concat) else max(full_axes)
-    orders = {_order_of(builder, x) for x, count in zip(operands, full_axes, strict=True) if count >= most}
+    # Constants and operands that are broadcast are cheap to transpose, so they do not decide the order.
+    full_axes = [0 if x.is_constant else sum(size != 1 for size in x.shape) for x in operands]
+    min_axes = 1 if isinstance(node.op, ops.Concat) else max(full_axes)
+    orders = {_order_of(builder, x) for x, count in zip(operands, full_axes, strict=True) if count >= min_axes}
     if len(orders) != 1 or not (order := orders.pop()) or len(order) != rank:
         return None
     op = replace(node.op, axis=order[node.op.axis]) if isinstance(node.op, ops.Concat) else node.op
@@ -99,7 +101,7 @@ def _across_reshape(context: Context, op: ops.Transpose, x: Tensor) -> Tensor | 
 
 
 def _stored_order(source: Sequence[SymInt], order: _Order, shape: Sequence[SymInt]) -> list[int] | None:
-    """The axes of a reshape of a transpose, in the order that their elements have in the source."""
+    """Returns the axes of a reshape of a transpose, in the order that their elements have in the source."""
     full = [axis for axis, size in enumerate(source) if size != 1]
     old = [full.index(axis) for axis in order if axis in full]
     old_counts = list(accumulate((source[full[place]] for place in old), mul))
@@ -117,7 +119,9 @@ def _stored_order(source: Sequence[SymInt], order: _Order, shape: Sequence[SymIn
             start = stop
             new = []
     is_complete = start == len(old) and all(shape[axis] == 1 for axis in new)
-    return [axis for place in sorted(runs) for axis in runs[place]] + new if is_complete else None
+    if not is_complete:
+        return None
+    return [axis for place in sorted(runs) for axis in runs[place]] + new
 
 
 def _order_of(builder: GraphBuilder, x: Tensor) -> _Order | None:

@@ -42,9 +42,8 @@ def convolve_phases(context: Context, node: Node, operands: Sequence[Tensor]) ->
 def _has_phases(op: ops.ConvTranspose, node: Node, operands: Sequence[Tensor]) -> bool:
     x, weights = operands[:2]
     are_floats = all(each.dtype is ElementType.FLOAT32 for each in (*operands, node.output))
-    is_plain = (
-        are_floats and all(each.is_constant for each in operands[1:]) and op.groups == 1 and not op.quantize_input
-    )
+    has_constant_weights = all(each.is_constant for each in operands[1:])
+    is_plain = are_floats and has_constant_weights and op.groups == 1 and not op.quantize_input
     is_flat = x.shape[1] == weights.shape[1] == 1 and op.window.padding[0] == (0, 0) and not op.output_padding[0]
     is_even = op.window.dilations[1] == 1 and weights.fixed_shape[2] % op.window.strides[1] == 0
     return is_plain and is_flat and is_even and op.output_padding[1] <= op.window.padding[1][1]

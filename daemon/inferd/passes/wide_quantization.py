@@ -1,6 +1,6 @@
 """Computes on 16-bit activations in float32, which holds them exactly, since drivers have no kernels for them.
 
-Every result is still rounded to its grid and saturated, by float arithmetic, so the integers exist only at the ends.
+Every result is still rounded to its scale and saturated, by float arithmetic, so the integers exist only at the ends.
 """
 
 from collections.abc import Sequence

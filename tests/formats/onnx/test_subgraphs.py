@@ -269,5 +269,5 @@ def test_a_loop_of_known_length_may_fill_a_sequence(tmp_path):
         y = ConcatFromSequence <axis = 0> (full)
     }"""
     assert_like_onnx_runtime(tmp_path, parsed(text.replace("TURNS", "known")), [noise(2), 0])
-    with pytest.raises(UnsupportedError, match="Loop with a sequence, unless it takes a known number of turns"):
+    with pytest.raises(UnsupportedError, match="Loop with a sequence, unless it takes a known number of iterations"):
         load(saved(tmp_path, parsed(text.replace("TURNS", "given"))))

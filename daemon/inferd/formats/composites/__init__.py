@@ -1,1 +1,1 @@
-"""What more than one format spells as an operator, and the graph as several operations."""
+"""Operators that several formats have, built from several operations of the graph."""

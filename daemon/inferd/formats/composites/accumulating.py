@@ -1,4 +1,4 @@
-"""Running totals, and what joins a layer's sum of products."""
+"""Running totals, and the scale of a bias that is added to a layer's accumulator."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from inferd.graph.shapes import require
 def cumulative(
     builder: GraphBuilder, function: Reduction, x: Tensor, axis: int, is_exclusive: bool, is_reversed: bool
 ) -> Tensor:
-    """A running sum or product. An exclusive one leaves each element out of its own total."""
+    """Adds a running sum or product. An exclusive one leaves each element out of its own total."""
     flipped = [axis] if is_reversed else []
     terms = reverse(builder, x, flipped)
     if is_exclusive:
@@ -20,7 +20,7 @@ def cumulative(
 
 
 def with_accumulator_scale(builder: GraphBuilder, bias: Tensor, x: Encoding, weights: Tensor) -> Tensor:
-    """An integer bias is added to the sum of products as it is, whatever scale the file gives it."""
+    """Gives an integer bias the accumulator's scale. Runtimes add it as it is, whatever scale the file gives it."""
     if not (bias.dtype.is_integer and x.quantization and weights.quantization):
         return bias
     require(x.quantization.is_per_tensor, "the input has more than one scale")

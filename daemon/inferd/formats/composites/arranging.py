@@ -10,7 +10,7 @@ from inferd.graph.shapes import positive_axis, require
 
 
 def iota(builder: GraphBuilder, count: Size, axis: int = 0, rank: int = 1) -> Expr:
-    """0, 1, 2 and so on in int64, along one axis of `rank`; the others have a size of 1."""
+    """Returns 0, 1, 2 and so on in int64, along one axis of `rank`; the others have a size of 1."""
     row = Expr(builder, 0).add(ops.Range(), count, 1)
     return row.reshape([count if at == positive_axis(axis, rank) else 1 for at in range(rank)])
 
@@ -20,7 +20,7 @@ def full(builder: GraphBuilder, sizes: Sequence[Size], value: float, dtype: Elem
 
 
 def elements(builder: GraphBuilder, sizes: Tensor) -> list[Size]:
-    """The integers in a short list, each as a number where it is known."""
+    """Returns the integers in a short list, each as a number where it is known."""
     known = sizes.integers()
     require(known is not None, f"{sizes} must be a few integers, whose number is known")
     flat = Expr(builder, sizes).reshape([-1])
@@ -40,14 +40,15 @@ def stack(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def split(builder: GraphBuilder, x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
-    """The lengths must add up to the axis."""
+    """Splits `x` along an axis. The lengths must add up to the size of the axis."""
     edges = [Expr(builder, 0)]
     fits = Expr(builder, scalar(True, ElementType.BOOL))
     for length in lengths:
         edges.append(edges[-1] + length)
         fits &= edges[-1] >= edges[-2]
     fits &= edges[-1].equal(builder.size(x, axis))
-    # Every part depends on the check through a bound, where it is shape arithmetic and cuts no step in two.
+    # Every part depends on the check through a bound. There it is arithmetic on sizes, and splits no driver's
+    # partition.
     end = edges[-1].checked(fits, "the lengths of the parts do not add up to the axis")
     axis = positive_axis(axis, x.rank)
     sizes = builder.sizes(x)
@@ -66,7 +67,7 @@ def reverse(builder: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def reverse_sequences(builder: GraphBuilder, x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
-    """Reverses the first `lengths[b]` steps of each entry of the batch."""
+    """Reverses the first `lengths[b]` time steps of each entry of the batch."""
     batch_axis = positive_axis(batch_axis, x.rank)
     time_axis = positive_axis(time_axis, x.rank)
     require(batch_axis != time_axis and lengths.rank == 1, "it needs two axes, and a list of lengths")
@@ -97,7 +98,10 @@ def pad(
     value: Tensor | float = 0,
     mode: ops.PadMode = ops.PadMode.CONSTANT,
 ) -> Tensor:
-    """One amount for each axis. A negative one crops: first, unless the mode is constant. `value` is real."""
+    """Pads `x`, with one amount for each axis in `before` and `after`. `value` is a real value, not a stored one.
+
+    A negative amount crops. Cropping comes last in the constant mode, and first in the others.
+    """
     require(len(before) == len(after) == x.rank, "it needs two amounts for each axis")
     if mode is ops.PadMode.CONSTANT:
         return _cropped(builder, _grown(builder, x, before, after, value, mode), before, after)

@@ -1,4 +1,4 @@
-"""Trading the pixels of square blocks for channels, and back.
+"""Depth-to-space and space-to-depth.
 
 With `depth_first`, a channel's index is (row in the block, column in the block, channel), as in TensorFlow and in
 ONNX's DCR mode. Without, it is (channel, row, column), as in PyTorch's pixel shuffle and in ONNX's CRD mode.

@@ -7,39 +7,43 @@ from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, Graph, GraphBuilder, Tensor, ops
 from inferd.graph.shapes import common_shape, require
 
+#: This function adds one arm of a branch to the builder, and returns its results.
 Arm = Callable[[GraphBuilder], Sequence[Tensor]]
-#: From the carried values, then a scan's rows, to the next carried values, then the rows to stack. It is called
-#: again, with more free dimensions, for as long as a turn changes the shape of a carried value.
+#: This function adds one iteration. It takes the carried values, then a scan's rows. It returns the next carried
+#: values, then the rows to stack. It is called again, with more free dimensions, until no carried shape changes.
 Turn = Callable[[GraphBuilder, Sequence[Tensor]], Sequence[Tensor]]
 
-#: A scan of at most this many turns is written out, so that drivers run it in one piece.
+#: A scan of at most this many iterations is unrolled, so that drivers run it in one piece.
 _UNROLLED_TURNS = 4
 
 
 def branch(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm) -> Sequence[Tensor]:
-    """The condition has one element. If it is known, only the arm that it takes is built."""
+    """Adds an `If` on a condition of one element. If the condition is constant, only the arm that it takes is built."""
     condition = builder.reshape(builder.convert(condition, ElementType.BOOL), [])
     if condition.is_constant:
         return (if_true if condition.value else if_false)(builder)
-    bodies = [inner.finish(None, arm(inner)) for arm in (if_true, if_false) for inner in [builder.nested()]]
+    bodies = []
+    for arm in (if_true, if_false):
+        inner = builder.nested()
+        bodies.append(inner.finish(None, arm(inner)))
     return add_if(builder, condition, bodies)
 
 
 def add_if(builder: GraphBuilder, condition: Tensor, bodies: Sequence[Graph]) -> Sequence[Tensor]:
-    """Each of the two bodies has as inputs the outer tensors that it reads. The node gives both of them all."""
+    """Adds an `If` of two bodies, whose inputs are the outer tensors that each reads. The node gives all to both."""
     captured = tuple(dict.fromkeys(bodies[0].inputs + bodies[1].inputs))
     closed = [Graph(captured, body.nodes, body.outputs) for body in bodies]
     return builder.add_node(ops.If(), (condition, *captured), closed)
 
 
 def loop(builder: GraphBuilder, carried: Sequence[Tensor], turn: Turn) -> Sequence[Tensor]:
-    """Turns while the first carried value, a bool scalar, is true. Gives the last carried values, then the stacks."""
+    """Loops while the first carried value, a bool scalar, is true. Returns the last carried values, then the stacks."""
     body, captured = _settled_body(builder, carried, (), turn)
     return builder.add_node(ops.While(len(carried)), (*carried, *captured), [body])
 
 
 def scan(builder: GraphBuilder, carried: Sequence[Tensor], sequences: Sequence[Tensor], turn: Turn) -> Sequence[Tensor]:
-    """One turn for each row along the sequences' first axis. Gives the last carried values, then the stacks."""
+    """Loops over the rows along the sequences' first axis. Returns the last carried values, then the stacks."""
     require(sequences and all(x.rank for x in sequences), "it needs a sequence to scan")
     length, *others = {x.shape[0] for x in sequences}
     if others or not length or length > _UNROLLED_TURNS:
@@ -56,7 +60,7 @@ def scan(builder: GraphBuilder, carried: Sequence[Tensor], sequences: Sequence[T
 def _settled_body(
     builder: GraphBuilder, initial: Sequence[Tensor], rows: Sequence[Tensor], turn: Turn
 ) -> tuple[Graph, list[Tensor]]:
-    """A body whose inputs fit every turn, and the outer tensors that it reads."""
+    """Returns a body whose inputs fit every iteration, and the outer tensors that it reads."""
     shapes = [x.shape for x in initial]
     while True:
         inner = builder.nested()

@@ -12,7 +12,10 @@ Term: TypeAlias = "Expr | Tensor | float"
 
 
 class Expr:
-    """A tensor with its builder; an `int` is an int64 scalar. A number among operands takes the tensor's real type."""
+    """A tensor with its builder. Each operator or method adds a node to that builder, and returns a new `Expr`.
+
+    An `int` given to the constructor becomes an int64 scalar. A number among operands takes the tensor's real type.
+    """
 
     def __init__(self, builder: GraphBuilder, value: Size) -> None:
         self.builder = builder
@@ -23,11 +26,11 @@ class Expr:
 
     @property
     def size(self) -> Size:
-        """An integer scalar as a size: a number if it is known."""
+        """Returns this integer scalar as a `Size`, which is a number if the scalar is constant."""
         return int(self.tensor.value) if self.tensor.is_constant else self.to(ElementType.INT64).tensor
 
     def add(self, op: ops.Operation, *others: Term) -> "Expr":
-        """Any operation, with this as its first operand."""
+        """Adds a node of any operation, with this tensor as its first operand."""
         return Expr(self.builder, self.builder.add(op, self.tensor, *map(self._operand, others)))
 
     def apply(self, function: UnaryFunction) -> "Expr":
@@ -52,11 +55,14 @@ class Expr:
         return self.add(ops.Compare(Comparison.NOT_EQUAL), other)
 
     def where(self, condition: "Expr | Tensor", otherwise: Term) -> "Expr":
-        """This where the condition is true."""
+        """Takes this tensor where the condition is true, and `otherwise` elsewhere."""
         return Expr(self.builder, self._operand(condition)).add(ops.Where(), self, self._operand(otherwise))
 
     def checked(self, condition: "Expr", message: str) -> "Expr":
-        """This, and an error where the condition is false: at load if that is known, and otherwise for the request."""
+        """Returns this tensor behind a check of the condition.
+
+        A constant condition fails at load, and any other at run time.
+        """
         is_settled = condition.tensor.is_constant
         require(not is_settled or condition.tensor.value.all(), message)
         return self if is_settled else self.add(ops.Check(message), condition)
@@ -74,10 +80,9 @@ class Expr:
         return Expr(self.builder, self.builder.transpose(self.tensor, permutation))
 
     def take(self, axis: int, indices: "Expr | Size") -> "Expr":
-        """A number takes the axis away. Negative indices count from the end."""
-        return self.add(
-            ops.Gather(self._axis(axis)), Expr(self.builder, indices) if isinstance(indices, int) else indices
-        )
+        """Gathers along an axis. A scalar index removes the axis. Negative indices count from the end."""
+        op = ops.Gather(self._axis(axis))
+        return self.add(op, Expr(self.builder, indices) if isinstance(indices, int) else indices)
 
     def _axis(self, axis: int) -> int:
         return positive_axis(axis, self.tensor.rank)

@@ -18,17 +18,17 @@ def scatter_elements(
     require(indices.rank == x.rank, "input and indices differ in rank")
     axis = positive_axis(axis, x.rank)
     sizes = builder.sizes(indices)
-    columns = [
-        builder.convert(indices, ElementType.INT64)
-        if at == axis
-        else builder.broadcast(iota(builder, size, at, x.rank).tensor, sizes)
-        for at, size in enumerate(sizes)
-    ]
+    columns = []
+    for at, size in enumerate(sizes):
+        if at == axis:
+            columns.append(builder.convert(indices, ElementType.INT64))
+        else:
+            columns.append(builder.broadcast(iota(builder, size, at, x.rank).tensor, sizes))
     return builder.add(op, x, stack(builder, columns, -1), updates)
 
 
 def with_batch_positions(builder: GraphBuilder, positions: Tensor, batch_rank: int) -> Tensor:
-    """Positions for `GatherNd`, each of which now starts with its own place in the first `batch_rank` axes."""
+    """Prefixes each position for `GatherNd` with its own indices in the first `batch_rank` axes."""
     require(0 <= batch_rank < positions.rank, "the batch has more axes than the indices")
     *sizes, _ = builder.sizes(positions)
     places = (iota(builder, sizes[axis], axis, positions.rank).tensor for axis in range(batch_rank))
@@ -40,22 +40,25 @@ def with_batch_positions(builder: GraphBuilder, positions: Tensor, batch_rank: i
 
 
 def top_k(builder: GraphBuilder, x: Tensor, axis: int, count: Size, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """Values and indices. With the size of the axis as the count, it is a stable sort."""
+    """Returns the top values and their indices. With the size of the axis as the count, it is a stable sort."""
     axis = positive_axis(axis, x.rank)
     indices = builder.add(ops.TopK(axis, largest), x, builder.pack([count]))
     return builder.add(ops.GatherElements(axis), x, indices), indices
 
 
 class Distinct(NamedTuple):
-    #: For each distinct row, where it first occurs, and how often it does.
+    """The distinct rows of a matrix, described as NumPy's `unique` describes them."""
+
+    #: This has the index at which each distinct row first occurs.
     first: Tensor
+    #: This has the number of times that each distinct row occurs.
     counts: Tensor
-    #: For each row, which of the distinct ones it is.
+    #: This has, for each row of the matrix, which of the distinct rows it is.
     inverse: Tensor
 
 
 def distinct_rows(builder: GraphBuilder, matrix: Tensor, is_sorted: bool) -> Distinct:
-    """In lexical order, or else in the order of first occurrence."""
+    """Finds the distinct rows, in lexical order if `is_sorted`, and otherwise in the order of first occurrence."""
     rows = builder.size(matrix, 0)
     ranks = Expr(builder, matrix).add(ops.DenseRank())
     places = ranks.unsqueeze(1).tensor
@@ -70,7 +73,8 @@ def distinct_rows(builder: GraphBuilder, matrix: Tensor, is_sorted: bool) -> Dis
         is_first = own.equal(index)
         first = is_first.add(ops.NonZero()).reshape([-1])
         inverse = (is_first.to(ElementType.INT64).add(ops.Cumulative(Reduction.SUM, 0)) - 1).take(0, own)
-    zeros, ones = (full(builder, builder.sizes(x.tensor), n, ElementType.INT64) for x, n in ((first, 0), (index, 1)))
+    zeros = full(builder, builder.sizes(first.tensor), 0, ElementType.INT64)
+    ones = full(builder, builder.sizes(index.tensor), 1, ElementType.INT64)
     counts = builder.add(ops.ScatterNd(combine=Reduction.SUM), zeros, inverse.unsqueeze(1).tensor, ones)
     return Distinct(first.tensor, counts, inverse.tensor)
 

@@ -9,7 +9,7 @@ from inferd.graph.shapes import require
 
 
 def widened(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """Half precision as float32. Runtimes round a result once, and so must a lowering of several steps."""
+    """Converts half precision to float32. Runtimes round a result once, and so must a lowering of several nodes."""
     return builder.convert(x, ElementType.FLOAT32) if x.dtype.is_half else x
 
 
@@ -20,7 +20,7 @@ def _per_channel(values: Expr, rank: int) -> Expr:
 def batch_norm(
     builder: GraphBuilder, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
-    """Inference-mode batch norm over axis 1, as a product and a sum."""
+    """Adds inference-mode batch norm over axis 1, as a product and a sum."""
     require(x.rank >= 2, "batch norm needs a channel axis")
     wide = widened(builder, x)
     gain, bias, centre, spread = (Expr(builder, term).to(wide.dtype) for term in (scale, shift, mean, variance))
@@ -32,7 +32,7 @@ def batch_norm(
 def group_norm(
     builder: GraphBuilder, x: Tensor, groups: Size, scale: Tensor | None, shift: Tensor | None, epsilon: float
 ) -> Tensor:
-    """Over groups of the channels in axis 1, and all later axes. Scale and shift have one value for each channel."""
+    """Normalises over groups of the channels in axis 1, and all later axes. Scale and shift are per channel."""
     require(x.rank >= 2, "group norm needs a channel axis")
     wide = Expr(builder, widened(builder, x))
     sizes = builder.sizes(x)

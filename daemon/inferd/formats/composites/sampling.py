@@ -14,12 +14,14 @@ from inferd.graph.builder import Size
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
 
-#: The index of a tap that reads zero.
+#: A tap with this index reads zero.
 NO_PIXEL = -1
 
 
 class Filter(NamedTuple):
-    #: The distance from which on the weight is zero.
+    """An interpolation filter, which weighs a pixel by its distance from a sample."""
+
+    #: The weight is zero from this distance on.
     radius: int
     weight: Callable[[Expr], Expr]
 
@@ -32,7 +34,7 @@ def _cubic_weight(a: float, distance: Expr) -> Expr:
 
 
 def cubic(a: float = -0.75) -> Filter:
-    """Keys' filter. Pillow, and so antialiasing in PyTorch, has -0.5."""
+    """Returns Keys' cubic filter. Pillow, and so antialiasing in PyTorch, has `a = -0.5`."""
     return Filter(2, partial(_cubic_weight, a))
 
 
@@ -40,7 +42,7 @@ LINEAR = Filter(1, lambda distance: (1 - distance).maximum(0))
 
 
 class Outside(enum.Enum):
-    """What lies around an image."""
+    """What a sample outside the image reads, as in GridSample's `padding_mode`."""
 
     ZEROS = enum.auto()
     BORDER = enum.auto()
@@ -59,7 +61,7 @@ def _real(size: Size, like: Expr) -> Expr:
 
 
 def nearest_valid(pixels: Expr, size: Size) -> Expr:
-    """Whole real numbers as indices into an axis. The second clamp is for NaN."""
+    """Converts whole real numbers to indices, clamped to an axis of that size. The second clamp is for NaN."""
     last = Expr(pixels.builder, size) - 1
     return pixels.maximum(0).minimum(_real(last.size, pixels)).to(ElementType.INT64).maximum(0).minimum(last)
 
@@ -73,7 +75,7 @@ def interpolate(
     stretch: Expr | None = None,
     exclude_outside: bool = False,
 ) -> Tensor:
-    """The samples of one axis at a list of positions.
+    """Returns the samples of one axis at a list of positions.
 
     To antialias, `stretch`, a scalar of at least 1, widens the filter. Taps beyond the ends read the pixel at the end,
     or with `exclude_outside` do not count.
@@ -98,8 +100,13 @@ def interpolate(
 
 
 def _reflected(positions: Expr, size: Size, about_centres: bool) -> Expr:
-    """Mirrored about the outer pixels' centres, or about their far edges, until they lie between these."""
-    low, span = (0.0, (_real(size, positions) - 1)) if about_centres else (-0.5, _real(size, positions))
+    """Mirrors positions about the outer pixels' centres, or about their far edges, until they lie between these."""
+    if about_centres:
+        low = 0.0
+        span = _real(size, positions) - 1
+    else:
+        low = -0.5
+        span = _real(size, positions)
     phase = abs(positions - low) % (2 * span).maximum(1)
     return phase.minimum(2 * span - phase).maximum(0) + low
 
@@ -125,7 +132,10 @@ def axis_taps(
 
 
 def joined_taps(images: Expr, sizes: Sequence[Size], axes: Sequence[Taps]) -> Taps:
-    """Every choice of one tap for each axis, as rows of `pixel_table`. The samples of all arguments broadcast."""
+    """Combines one tap of each axis in every way, into rows of `pixel_table`.
+
+    The samples of all arguments broadcast.
+    """
     builder = images.builder
 
     def flat(pairs: Expr) -> Expr:
@@ -143,13 +153,13 @@ def joined_taps(images: Expr, sizes: Sequence[Size], axes: Sequence[Taps]) -> Ta
 
 
 def pixel_table(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """[batch, *space, channels] with one row for each pixel, and a last one of zeros for `NO_PIXEL`."""
+    """Flattens [batch, *space, channels] to one row for each pixel, and a last row of zeros for `NO_PIXEL`."""
     *pixels, channels = builder.sizes(x)
     return pad_axis(builder, builder.reshape(widened(builder, x), [builder.product(pixels), channels]), 0, 0, 1)
 
 
 def blend(table: Tensor, taps: Taps, reduction: Reduction = Reduction.SUM) -> Expr:
-    """Puts the channels in place of the axis of taps."""
+    """Combines the weighted pixels of each sample. The channels take the place of the axis of taps."""
     pixels = Expr(taps.indices.builder, table).add(ops.Gather(0), taps.indices)
     return (pixels * taps.weights.to(table.real_type).unsqueeze(-1)).reduce(reduction, [-2])
 
@@ -165,7 +175,7 @@ def grid_sample(
 ) -> Tensor:
     """Samples [batch, channels, *space] at a grid of [batch, *samples, axes], last axis first, from -1 to 1.
 
-    With no filter the nearest pixel is taken. PyTorch's `reflect_first` decides the ties of that outside the image.
+    With no filter the nearest pixel is taken. PyTorch's `reflect_first` decides its ties outside the image.
     """
     require(grid.rank == x.rank > 2, "the grid does not fit the input")
     batch, channels, *space = builder.sizes(x)

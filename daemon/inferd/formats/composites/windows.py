@@ -15,7 +15,7 @@ from inferd.graph.shapes import require
 
 @dataclass(frozen=True)
 class Geometry:
-    """An `ops.Window` with one value for each spatial axis."""
+    """The strides, dilations and padding of a window over any number of spatial axes, with one value for each."""
 
     strides: Sequence[int]
     dilations: Sequence[int]
@@ -36,14 +36,14 @@ class Geometry:
 
     @property
     def window(self) -> ops.Window:
-        """Of one or two axes."""
+        """Returns the 2-D window of a geometry that has one or two axes."""
         top, left = _pair(self.before, 0)
         bottom, right = _pair(self.after, 0)
         padding = (top, bottom), (left, right)
         return ops.Window(_pair(self.strides, 1), _pair(self.dilations, 1), padding, self.fit, self.may_overhang)
 
     def padding(self, builder: GraphBuilder, axis: int, size: Size, kernel: Size) -> tuple[Size, Size]:
-        """Explicit, or as SAME chooses it. What a last window overhangs is not in it."""
+        """Returns the padding before and after an axis: explicit, or as SAME chooses it. It leaves out any overhang."""
         if self.fit in (ops.Fit.FLOOR, ops.Fit.CEIL):
             return self.before[axis], self.after[axis]
         stride = self.strides[axis]
@@ -56,12 +56,12 @@ class Geometry:
 
 
 def _pair(values: Sequence[int], missing: int) -> ops.Pair:
-    """A 1-D layer runs on images one pixel high."""
+    """Returns a height and a width. A 1-D layer runs on images one pixel high, with `missing` for the height."""
     return (missing, values[0]) if len(values) == 1 else (values[0], values[1])
 
 
 def to_channels_last(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """From [batch, channels, *space], and likewise for weights. A pass cancels the transposes between layers."""
+    """Transposes [batch, channels, *space], or weights likewise. A pass cancels the transposes between layers."""
     return move_axis(builder, x, 1, -1)
 
 
@@ -70,7 +70,7 @@ def to_channels_first(builder: GraphBuilder, x: Tensor) -> Tensor:
 
 
 def transposed_weights(builder: GraphBuilder, weights: Tensor, groups: int) -> Tensor:
-    """From [input channels, output channels / groups, *kernel] to what `convolve` takes."""
+    """Rearranges a transposed convolution's [input channels, output channels / groups, *kernel] for `convolve`."""
     require(weights.rank > 2 and groups > 0, "the weights have no kernel, or there are no groups")
     if groups == 1:
         return move_axis(builder, weights, 0, -1)
@@ -88,7 +88,10 @@ def convolve(
     groups: int = 1,
     output_padding: Sequence[int] | None = None,
 ) -> Tensor:
-    """Weights are [output channels, *kernel, input channels / groups]. With `output_padding`, it is transposed."""
+    """Adds a convolution, which is transposed if `output_padding` is given.
+
+    Weights are [output channels, *kernel, input channels / groups].
+    """
     geometry.check(x, weights.shape[2:], *([] if output_padding is None else [output_padding]))
     if not weights.is_fixed:
         if output_padding is not None:
@@ -99,14 +102,15 @@ def convolve(
     op: ops.Operation = ops.Conv(geometry.window, groups)
     if output_padding is not None:
         op = ops.ConvTranspose(geometry.window, groups, _pair(output_padding, 0))
-    image, kernel = (builder.unsqueeze(operand, [1] * (x.rank == 3)) for operand in (x, weights))
-    return builder.squeeze(builder.add(op, image, kernel, *filter(None, [bias])), [1] * (x.rank == 3))
+    height_axes = [1] if x.rank == 3 else []
+    image, kernel = (builder.unsqueeze(operand, height_axes) for operand in (x, weights))
+    return builder.squeeze(builder.add(op, image, kernel, *filter(None, [bias])), height_axes)
 
 
 def _as_forward(
     builder: GraphBuilder, x: Tensor, weights: Tensor, geometry: Geometry, output_padding: Sequence[int]
 ) -> tuple[Tensor, Tensor, Geometry]:
-    """The input, weights and geometry of the plain convolution that equals a transposed one."""
+    """Returns the input, weights and geometry of the plain convolution that equals a transposed one."""
     space = range(x.rank - 2)
     for axis in space:
         reach = (Expr(builder, builder.size(weights, axis + 1)) - 1) * geometry.dilations[axis]
@@ -120,7 +124,7 @@ def _as_forward(
 def _product_of_patches(
     builder: GraphBuilder, x: Tensor, weights: Tensor, bias: Tensor | None, geometry: Geometry, groups: int
 ) -> Tensor:
-    """A convolution as im2col and a matrix product for each group, which needs no size to be known at load."""
+    """Adds a convolution as im2col and a matrix product for each group, which needs no size to be known at load."""
     batch, *sizes, input_channels = builder.sizes(x)
     channels, *kernel, group_channels = builder.sizes(weights)
     require(groups > 0, "there are no groups")
@@ -130,7 +134,7 @@ def _product_of_patches(
         fits &= Expr(builder, channels).equal(builder.size(bias, 0))
     per_group = (Expr(builder, channels) // groups).checked(fits, "the channels of the operands do not fit").size
 
-    # Each spatial axis becomes two: the windows, and the steps within one.
+    # Each spatial axis becomes two: the windows, and the taps within one.
     patches = x
     windows = []
     for axis, (size, length) in enumerate(zip(sizes, kernel, strict=True)):
@@ -164,7 +168,7 @@ def _sum_over_depth(
     groups: int,
     output_padding: Sequence[int] | None,
 ) -> Tensor:
-    """One convolution of the later axes for each step of the kernel along the first, which joins the batch."""
+    """Sums one convolution of the later axes for each tap along the first spatial axis, which joins the batch."""
     dtype = x.real_type
     depth = weights.fixed_shape[1]
     x = builder.convert(x, ElementType.FLOAT32 if dtype.is_half else dtype)
@@ -205,7 +209,7 @@ def pool(
     geometry: Geometry,
     count_padding: bool = False,
 ) -> Tensor:
-    """Both kinds are separable, so the axes before the last two are pooled one at a time."""
+    """Adds a max or an average pool. Both are separable, so the axes before the last two are pooled one at a time."""
     geometry.check(x, kernel)
 
     def of_images(images: Tensor, size: Sequence[int], part: Geometry) -> Tensor:
@@ -213,7 +217,7 @@ def pool(
         return builder.add(replace(op, count_padding=True) if count_padding else op, images)
 
     if x.rank <= 4:
-        lifted = [1] * (x.rank == 3)
+        lifted = [1] if x.rank == 3 else []
         return builder.squeeze(of_images(builder.unsqueeze(x, lifted), kernel, geometry), lifted)
     batch, depth, *rest = builder.sizes(x)
     merged = builder.reshape(x, [builder.product([batch, depth]), *rest])
@@ -226,12 +230,12 @@ def pool(
 def positions_of_maxima(
     builder: GraphBuilder, x: Tensor, pooled: Tensor, kernel: Sequence[int], geometry: Geometry
 ) -> Tensor:
-    """For each result of a max pool, the row-major position in its image of the first pixel that holds it."""
+    """Returns, for each result of a max pool, the row-major position in its image of the first pixel that holds it."""
     space = range(x.rank - 2)
     pixels = Expr(builder, x)
     position = Expr(builder, 0)
     is_inside = Expr(builder, 0).equal(0)
-    # Each spatial axis becomes two: the windows, and the steps within one.
+    # Each spatial axis becomes two: the windows, and the taps within one.
     for axis in space:
         size = builder.size(x, axis + 1)
         rank = 2 * len(space) + 2

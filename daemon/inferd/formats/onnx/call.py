@@ -16,13 +16,19 @@ _Meaning = TypeVar("_Meaning")
 
 
 class Subgraph(NamedTuple):
+    """A graph attribute of a node, such as the body of a loop."""
+
     block: Block
-    #: Adds its nodes to the builder, for these inputs, and gives its outputs.
+    #: This adds the subgraph's nodes to a builder, for the given inputs, and returns its outputs.
     lower: Callable[[GraphBuilder, Sequence[Value]], list[Value]]
 
 
 class Call:
-    """Keeps track of what the lowering asks for, so that nothing in the node is ignored."""
+    """The inputs and attributes of one node, for the lowering of its operator.
+
+    It records what that lowering reads, so that an input or an attribute is never silently ignored. Each lowering of a
+    node gets a new one.
+    """
 
     def __init__(
         self,
@@ -34,7 +40,7 @@ class Call:
         subgraphs: Mapping[str, Subgraph],
     ) -> None:
         self.builder = builder
-        #: Of the default domain.
+        #: This is the opset of the default domain, also for a node of another domain.
         self.opset = opset
         self.input_count = len(inputs)
         self.output_count = len(outputs)
@@ -46,11 +52,12 @@ class Call:
         self._unread |= {f"input {position}" for position, value in enumerate(inputs) if value}
 
     def refuse_the_unread(self) -> None:
+        """Raises `UnsupportedError` for the inputs and attributes that the lowering has not read."""
         if self._unread:
             raise UnsupportedError(*sorted(self._unread))
 
     def optional_value(self, position: int) -> Value | None:
-        """An input that may be a sequence."""
+        """Returns an input that may be a sequence, or None if it is left out."""
         self._unread.discard(f"input {position}")
         return self._inputs[position] if position < len(self._inputs) else None
 
@@ -74,7 +81,7 @@ class Call:
         return Expr(self.builder, self.input(position))
 
     def number(self, position: int) -> Expr:
-        """An input of one integer, as an int64 scalar."""
+        """Returns an input of one integer, as an int64 scalar."""
         require(self.input(position).real_type.is_integer, f"input {position} must be an integer")
         return self.expr(position).reshape([]).to(ElementType.INT64)
 
@@ -86,7 +93,7 @@ class Call:
         return value.items
 
     def wants(self, position: int) -> bool:
-        """Whether anything reads that output."""
+        """Returns whether anything reads that output."""
         return position < len(self._outputs) and bool(self._outputs[position])
 
     def has(self, name: str) -> bool:
@@ -96,7 +103,7 @@ class Call:
         return int(self._attribute(name, AttributeProto.INT, default))
 
     def flag(self, name: str, default: bool = False) -> bool:
-        """Any value but 0 and 1 is an error, since runtimes disagree about what it means."""
+        """Reads an integer attribute as a bool. Any value but 0 and 1 is an error, since runtimes disagree about it."""
         value = self.integer(name, default)
         require(value in (0, 1), f"attribute {name} must be 0 or 1")
         return bool(value)
@@ -108,7 +115,7 @@ class Call:
         return str(self._attribute(name, AttributeProto.STRING, default.encode()), errors="replace")
 
     def one_of(self, name: str, default: str, meanings: Mapping[str, _Meaning]) -> _Meaning:
-        """What a text attribute means. Any other text is refused."""
+        """Returns what a text attribute means. Any other text is refused."""
         if (text := self.text(name, default)) not in meanings:
             raise UnsupportedError(f"{name} '{text}'")
         return meanings[text]
@@ -132,7 +139,10 @@ class Call:
         return self._subgraphs[name]
 
     def moved_integers(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> list[int]:
-        """A list that was an attribute before opset `since`, and is an input from then on. It must be constant."""
+        """Reads a list that was an attribute before opset `since`, and is an input from then on.
+
+        It must be constant.
+        """
         if self.opset < since:
             return self.integers(name, default)
         if default is not None and not self.optional(position):

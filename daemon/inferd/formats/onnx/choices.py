@@ -20,7 +20,8 @@ from inferd.graph.shapes import element_count, require
 from inferd.graph.tensor import MAX_TRACKED_ELEMENTS
 
 Arm = Callable[[GraphBuilder], Sequence[Value]]
-#: From a tensor of each arm to the output of the branch that gives them. None is for an arm that has no such tensor.
+#: This function takes a tensor of each arm, and returns the output of the branch that gives them. None stands for an
+#: arm that has no such tensor.
 _Export = Callable[[Tensor | None, Tensor | None], Tensor]
 
 #: Every node that reads a choice is lowered this many times, at worst.
@@ -28,7 +29,7 @@ _MAX_VARIANTS = 16
 
 
 def either(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm) -> Sequence[Value]:
-    """A branch of the model's own. The condition has one element; if it is known, only one arm is built."""
+    """Adds a branch that the model itself has. The condition has one element; if it is known, only one arm is built."""
     require(condition.dtype is ElementType.BOOL, "the condition must be bool")
     condition = builder.reshape(condition, [])
     if condition.is_constant:
@@ -37,12 +38,15 @@ def either(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm
 
 
 def fork(builder: GraphBuilder, choice: Choice, if_true: Arm, if_false: Arm) -> Sequence[Value]:
-    """The same work for each side of a choice."""
+    """Adds a branch that the model does not have, to do the same work for each side of a choice."""
     return _Branch(builder, choice.condition, is_fork=True).build(if_true, if_false)
 
 
 def single_tensor(builder: GraphBuilder, value: Value, rank: int | None, role: str) -> Tensor:
-    """For a place that takes nothing else. Of a choice, the sides of another rank than `rank` become errors."""
+    """Returns the value as one tensor, for a use that takes nothing else.
+
+    The sides of a choice that have another rank than `rank` become errors.
+    """
     if isinstance(value, Tensor):
         return value
     if not all(isinstance(variant, Tensor) for variant in variants(value)):
@@ -63,6 +67,8 @@ def single_tensor(builder: GraphBuilder, value: Value, rank: int | None, role: s
 
 
 class _Branch:
+    """Builds one `If` node, whose arms may fail or give results of different ranks. Each instance is used once."""
+
     def __init__(self, builder: GraphBuilder, condition: Tensor, is_fork: bool, keeps_lengths: bool = True) -> None:
         self._builder = builder
         self._condition = condition
@@ -124,7 +130,7 @@ class _Branch:
         return choice
 
     def _would_lose_a_rank(self, first: Tensor, second: Tensor) -> bool:
-        """Whether these may be two shapes of different lengths, or numbers that follow from two ranks."""
+        """Returns whether these may be two shapes of different lengths, or numbers that follow from two ranks."""
         if not (self._keeps_lengths and _is_few_numbers(first) and _is_few_numbers(second)):
             return False
         return first.shape != second.shape or (self._is_fork and (first.is_constant or second.is_constant))
@@ -165,6 +171,6 @@ def _are_equal_numbers(first: Tensor, second: Tensor) -> bool:
 
 
 def _stand_in(builder: GraphBuilder, like: Tensor | None) -> Tensor:
-    """What an arm gives for a result that only the other has. Nothing reads it."""
+    """Returns what an arm gives for a result that only the other arm has. Nothing reads it."""
     assert like
     return builder.broadcast(scalar(0, like.dtype), [dim or 0 for dim in like.shape])

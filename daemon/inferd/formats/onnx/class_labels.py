@@ -45,9 +45,9 @@ _Value = TypeVar("_Value")
 class ClassLabels:
     """The names of classes, by the tensor that they describe."""
 
-    #: For tensors that hold indices in the place of strings.
+    #: These label the tensors that hold indices in the place of strings.
     of_values: Mapping[str, _Names]
-    #: For tensors that hold a score for each class.
+    #: These label the tensors that hold a score for each class.
     of_columns: Mapping[str, _Names]
 
     def attach(self, port: Port) -> Port:
@@ -59,7 +59,10 @@ class ClassLabels:
 
 
 def extract_class_labels(graph: GraphProto) -> ClassLabels:
-    """Changes the graph in place. One that has no operator of `ai.onnx.ml` stays as it is."""
+    """Replaces class names by indices in the graph, in place.
+
+    A graph with no operator of `ai.onnx.ml` stays as it is.
+    """
     if not any(node.domain == DOMAIN for node in graph.node):
         return ClassLabels({}, {})
     _split_sequence_outputs(graph)
@@ -84,7 +87,7 @@ def _split_sequence_outputs(graph: GraphProto) -> None:
 
 
 def _score_columns(nodes: Sequence[NodeProto], constants: Mapping[str, TensorProto]) -> Iterator[tuple[str, _Names]]:
-    """The tensors that the graph shows to have one column for each class."""
+    """Yields each tensor that the graph shows to have one column for each class, with the names of the classes."""
     producers = {node.output[0]: node for node in nodes}
     for node in nodes:
         kind = _kind(node)
@@ -95,7 +98,7 @@ def _score_columns(nodes: Sequence[NodeProto], constants: Mapping[str, TensorPro
             if kind != _SVM or _attribute(node, "prob_a").floats:
                 yield node.output[1], _listed_classes(node)
         elif kind == _EXTRACTOR and node.input[0] in constants:
-            # Other classifiers are spelled out, and end with `classes[argmax(scores)]`.
+            # Other classifiers are exported as plain operators, and end with `classes[argmax(scores)]`.
             best = producers.get(node.input[-1], NodeProto())
             if _kind(best) == "ArgMax" and _attribute(best, "axis").i in (1, -1):
                 classes = constants[node.input[0]]
@@ -146,7 +149,7 @@ def _index_strings(nodes: Sequence[NodeProto], constants: Mapping[str, TensorPro
 
 
 def _check_readers(nodes: Sequence[NodeProto], strings: Mapping[str, _Names]) -> None:
-    """No index may be taken for a number, and no number for an index."""
+    """Refuses a node that would take an index for a number, or a number for an index."""
     for node in nodes:
         read = [name for name in chain(node.input, _read_in_subgraphs(node)) if name in strings]
         if read and read != _moved_inputs(node):
@@ -188,7 +191,7 @@ def _listed_classes(node: NodeProto) -> _Names:
 
 
 def _encoded_strings(node: NodeProto) -> _Names:
-    """The values of a `LabelEncoder`, and then its default."""
+    """Returns the values of a `LabelEncoder`, and then its default."""
     return _decoded([*_attribute(node, "values_strings").strings, _attribute(node, "default_string").s or b"_Unused"])
 
 
@@ -210,7 +213,7 @@ def _kind(node: NodeProto) -> str:
 
 
 def _attribute(node: NodeProto, name: str) -> AttributeProto:
-    """An attribute that is left out is empty."""
+    """Returns the node's attribute of that name, or an empty one if it is left out."""
     return next((attribute for attribute in node.attribute if attribute.name == name), AttributeProto())
 
 

@@ -1,9 +1,9 @@
-"""Finds the layers that ONNX Runtime's quantiser spells out, and states each as one `DynamicQuantizeMatMul`.
+"""Finds the layers that ONNX Runtime's quantiser writes as several nodes, and fuses each to a `DynamicQuantizeMatMul`.
 
-With `steps, scale, zero_point = DynamicQuantizeLinear(x)`, such a layer is one of:
+With `quantized, scale, zero_point = DynamicQuantizeLinear(x)`, such a layer is one of:
 
-1. `Cast(MatMulInteger(steps, weights, zero_point)) * (scale * weights_scale)`
-2. `MatMulIntegerToFloat(steps, weights, scale, weights_scale, zero_point)`
+1. `Cast(MatMulInteger(quantized, weights, zero_point)) * (scale * weights_scale)`
+2. `MatMulIntegerToFloat(quantized, weights, scale, weights_scale, zero_point)`
 """
 
 from collections import Counter
@@ -15,6 +15,8 @@ _DOMAIN = "com.microsoft"
 
 
 class _Writers:
+    """Finds the node that writes a tensor, by the tensor's name."""
+
     def __init__(self, nodes: Sequence[NodeProto]) -> None:
         self._nodes = {name: node for node in nodes for name in node.output if name}
 
@@ -23,14 +25,17 @@ class _Writers:
         return node if node and _is(node, op_type) else None
 
     def unquantized(self, steps: str, scale: str, zero_point: str) -> str | None:
-        """The tensor whose dynamic quantisation these are."""
+        """Returns the tensor whose dynamic quantisation these are."""
         node = self.get(steps, "DynamicQuantizeLinear")
         fits = node and len(node.input) == 1 and scale and zero_point and node.output == [steps, scale, zero_point]
         return node.input[0] if node and fits else None
 
 
 def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """`outputs` are those of the graph. Integer products that nothing reads any more are dropped."""
+    """Returns the nodes with each such layer fused.
+
+    `outputs` are those of the graph. Integer products that nothing reads any more are dropped.
+    """
     if all(node.op_type != "DynamicQuantizeLinear" for node in nodes):
         return list(nodes)
     writers = _Writers(nodes)
@@ -39,15 +44,19 @@ def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> l
     replaced = set[str]()
     for node in nodes:
         layer = _from_integer_product(writers, node, reads) or _from_float_product(writers, node)
-        fused.append(layer[0] if layer else node)
-        replaced.update(layer[1] if layer else ())
+        if layer is None:
+            fused.append(node)
+            continue
+        replacement, intermediates = layer
+        fused.append(replacement)
+        replaced.update(intermediates)
     return [node for node in fused if replaced.isdisjoint(node.output)]
 
 
 def _from_integer_product(
     writers: _Writers, node: NodeProto, reads: Mapping[str, int]
 ) -> tuple[NodeProto, list[str]] | None:
-    """The layer, and the tensors that only its spelling needed."""
+    """Matches the first form. Returns the fused node, and the intermediate tensors that it no longer needs."""
     for floats, scales in _factors(node if _is(node, "Mul") else None):
         cast = writers.get(floats, "Cast")
         if not (cast and len(cast.input) == 1 and _attributes(cast) == {"to": TensorProto.FLOAT}):
@@ -78,7 +87,10 @@ def _layer(inputs: Sequence[str], last: NodeProto, name: str) -> NodeProto:
 
 
 def _is(node: NodeProto, op_type: str, domain: str = "") -> bool:
-    """A node with attributes that its operator lacks, or a name that is not text, is left to be refused."""
+    """Returns whether the node has that operator.
+
+    A node with attributes that its operator lacks, or a name that is not text, does not match, and is refused later.
+    """
     if (node.op_type, node.domain) != (op_type, domain) or (node.attribute and op_type != "Cast"):
         return False
     return all(isinstance(name, str) for name in (node.name, *node.input, *node.output))
@@ -89,7 +101,7 @@ def _attributes(cast: NodeProto) -> dict[str, int]:
 
 
 def _factors(product: NodeProto | None) -> list[tuple[str, str]]:
-    """In both orders."""
+    """Returns the two inputs of a `Mul` in both orders."""
     if not (product and len(product.input) == 2):
         return []
     left, right = product.input

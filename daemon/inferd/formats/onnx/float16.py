@@ -27,26 +27,26 @@ _FACTOR_RANGE = (1e-30, 1e38)
 
 @dataclass
 class _Results:
-    """What is known about the float16 tensors of one model. The builders of all its bodies share it."""
+    """What is known about the float16 tensors of one model. The builders of all its bodies add to it."""
 
     unrounded: dict[Tensor, Tensor] = field(default_factory=dict)
-    #: Those that come from a `Cast`, and have at most been moved since.
+    #: These tensors come from a `Cast`, and have at most been moved since.
     cast: set[Tensor] = field(default_factory=set)
 
 
 class Float16Builder(GraphBuilder):
-    """Builds the graph of an ONNX model. Nodes with no float16 tensor are added as they are."""
+    """The builder of an ONNX model, which computes float16 nodes in float32. Other nodes are added as they are."""
 
     def __init__(self, evaluate: Evaluator | None = None, fold_limit: int = SHAPE_FOLD_LIMIT) -> None:
         super().__init__(evaluate, fold_limit)
         self._results = _Results()
         self._widened: dict[Tensor, Tensor] = {}
-        #: Weights that lowerings have unpacked, by what they were made of. The builders of all bodies share it.
+        #: Lowerings keep here the weights that they have unpacked, by what they were made of. All bodies share it.
         self.unpacked: dict[Hashable, Tensor] = {}
 
     @staticmethod
     def of(builder: GraphBuilder) -> "Float16Builder":
-        """The builder that an ONNX lowering was given."""
+        """Returns the builder that an ONNX lowering was given, as this class."""
         assert isinstance(builder, Float16Builder)
         return builder
 
@@ -88,18 +88,18 @@ class Float16Builder(GraphBuilder):
         return self.convert(scalar(value, _SINGLE), _HALF) if dtype is _HALF else scalar(value, dtype)
 
     def unrounded(self, x: Tensor) -> Tensor:
-        """The float32 tensor behind a float16 result. Any other tensor is its own."""
+        """Returns the float32 tensor behind a float16 result, and any other tensor as it is."""
         return self._results.unrounded.get(x, x)
 
     def set_unrounded(self, x: Tensor, unrounded: Tensor) -> None:
         self._results.unrounded[x] = unrounded
 
     def rounded(self, x: Tensor) -> Tensor:
-        """The values that a float16 tensor would store, as float32. Any other tensor stays as it is."""
+        """Returns the values that a float16 tensor would store, as float32, and any other tensor as it is."""
         return self._convert_as_written(x, Encoding(_SINGLE)) if x.dtype is _HALF else x
 
     def cast(self, x: Tensor, dtype: ElementType) -> Tensor:
-        """A `Cast` node. A cast to float16 and straight back is meant to round, and does."""
+        """Lowers a `Cast`. A cast to float16 and straight back is meant to round, and does."""
         if x.encoding == Encoding(dtype):
             return x
         result = self.convert(self.rounded(x) if x in self._results.cast else x, dtype)
@@ -129,14 +129,17 @@ class Float16Builder(GraphBuilder):
         return result
 
     def _stored_weights(self, x: Tensor) -> Array | None:
-        """The values of a large constant, also if it is being dequantised."""
+        """Returns the values of a large constant, also if it is being dequantised."""
         node = self.producer(x)
         if node and isinstance(node.op, ops.Convert) and node.inputs[0].quantization:
             x = node.inputs[0]
         return x.real_value() if x.is_constant and x.value.size > SHAPE_FOLD_LIMIT else None
 
     def _move_unrounded(self, op: ops.Operation, inputs: Sequence[Tensor], declared: Tensor) -> None:
-        """A table that is stored in float16 has nothing unrounded, so only what is taken from it is ever widened."""
+        """Applies a data movement to the unrounded tensors too.
+
+        A table that is stored in float16 has nothing unrounded, so only what is taken from it is ever widened.
+        """
         computed = [x for x in inputs if x in self._results.unrounded]
         if not computed:
             return
@@ -146,7 +149,7 @@ class Float16Builder(GraphBuilder):
             self._results.cast.add(declared)
 
     def _scaled_layer(self, op: ops.Operation, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The float32 result of a layer that multiplies in float16, so that its weights keep their size.
+        """Returns the float32 result of a layer that multiplies in float16, so that its weights keep their size.
 
         Each row of the input is divided by a factor at which no sum can overflow, and the result is multiplied by it.
         An infinity or a NaN reaches only the sums that it is part of.
@@ -174,7 +177,7 @@ def _has_large_weights(operands: Sequence[Tensor]) -> bool:
 
 
 def _largest_gain(op: ops.Operation, weights: Tensor) -> float:
-    """How many times larger than the input's peak a sum can be. It is at least 1, so that the input fits as well."""
+    """Returns how many times larger than the input's peak a sum can be, and at least 1, so that the input fits too."""
     summed_axes = tuple(range(1, weights.rank)) if isinstance(op, ops.Weighted) else (-2,)
     gains = np.abs(weights.real_value()).sum(summed_axes, dtype=np.float32)
     return float(gains[np.isfinite(gains)].max(initial=1))

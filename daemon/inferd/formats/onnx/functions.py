@@ -16,6 +16,8 @@ from inferd.graph.shapes import require
 
 
 class Function:
+    """An ONNX function: its body, the opsets that it imports, and the attributes that it takes."""
+
     def __init__(self, proto: onnx.FunctionProto, files: ModelFiles, defaults: Sequence[AttributeProto] = ()) -> None:
         self.block = Block(proto, files)
         self.opsets = versions_of(proto.opset_import)
@@ -25,7 +27,7 @@ class Function:
 
 @cache
 def expandable() -> frozenset[str]:
-    """The operators whose newest schema has a function."""
+    """Returns the operators whose newest schema has a function."""
     schemas = (x for x in defs.get_all_schemas() if x.has_function or x.has_context_dependent_function)  # type: ignore[attr-defined]
     return frozenset(qualified_name(schema.domain, schema.name) for schema in schemas)
 
@@ -37,7 +39,7 @@ def expansion(
     inputs: Sequence[Value | None],
     files: ModelFiles,
 ) -> Function:
-    """The function that the schema of that version gives for such a node."""
+    """Returns the function that the schema of that version gives for such a node."""
     try:
         schema = defs.get_schema(statement.op_type, version, statement.domain)
     except (defs.SchemaError, TypeError):
@@ -71,7 +73,7 @@ def expansion(
 
 
 def _check_against(schema: defs.OpSchema, statement: Statement, attributes: Mapping[str, AttributeProto]) -> None:
-    """The code that writes a body takes this for granted."""
+    """Checks a node against its schema, since ONNX's code that writes a body takes a valid node for granted."""
     formal = schema.attributes
     if unknown := attributes.keys() - formal.keys():
         raise UnsupportedError(*(f"attribute {name}" for name in sorted(unknown)))

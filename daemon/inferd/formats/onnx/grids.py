@@ -1,4 +1,4 @@
-"""Scales and zero points, which ONNX keeps in tensors of their own, beside plain integers."""
+"""Quantisation parameters, which ONNX keeps in tensors of their own, beside plain integers."""
 
 from dataclasses import dataclass
 
@@ -17,15 +17,19 @@ _ONE = scalar(1, ElementType.FLOAT32)
 
 @dataclass(frozen=True)
 class Grid:
-    """A quantisation of the graph where it can be one. Where it cannot, its arithmetic is spelled out."""
+    """The scale and zero point inputs of a node.
+
+    Where they are constants that a `Quantization` can hold, they become the quantisation of a tensor. Otherwise their
+    arithmetic is added as nodes.
+    """
 
     builder: GraphBuilder
     scale: Tensor
     zero_point: Tensor | None
-    #: The axis along which a list of scales, or the blocks, run. With none, only one scale is allowed.
+    #: A list of scales, or the blocks, run along this axis. With no axis, only one scale is allowed.
     axis: int | None = None
     block_size: int = 0
-    #: Whether scales of a higher rank may broadcast against the tensor.
+    #: If this is set, scales of a higher rank may broadcast against the tensor.
     broadcasts: bool = False
 
     def __post_init__(self) -> None:
@@ -35,16 +39,16 @@ class Grid:
 
     @classmethod
     def at(cls, call: Call, position: int, axis: int | None = None, broadcasts: bool = False) -> "Grid":
-        """From a scale at that input, and perhaps a zero point at the next."""
+        """Reads the scale from the input at that position, and an optional zero point from the next."""
         return cls(call.builder, call.input(position), call.optional(position + 1), axis, broadcasts=broadcasts)
 
     @classmethod
     def of_integers(cls, call: Call, position: int, axis: int | None = None, broadcasts: bool = False) -> "Grid":
-        """From an optional zero point at that input, with a scale of 1."""
+        """Reads an optional zero point from the input at that position. The scale is 1."""
         return cls(call.builder, _ONE, call.optional(position), axis, broadcasts=broadcasts)
 
     def read(self, stored: Tensor) -> Tensor:
-        """What the integers stand for: a quantised tensor, or else float32."""
+        """Returns what the integers stand for, as a quantised tensor if it can, and otherwise as float32."""
         require(stored.dtype.is_integer, f"{stored} must be integers")
         require(not self.zero_point or self.zero_point.dtype is stored.dtype, "the zero point has another type")
         if not (quantization := self._quantization(stored)):
@@ -55,7 +59,7 @@ class Grid:
         return real if is_movable else self.builder.convert(real, ElementType.FLOAT32)
 
     def read_as_float(self, stored: Tensor) -> Tensor:
-        """The plain arithmetic, in float32."""
+        """Returns `(stored - zero_point) * scale`, computed by nodes in float32."""
         real = Expr(self.builder, stored).to(ElementType.FLOAT32)
         if self.zero_point:
             real -= self._spread(self.zero_point, stored)
@@ -64,7 +68,10 @@ class Grid:
         return self._shaped_like(real, stored)
 
     def store(self, real: Tensor, dtype: ElementType, precision: ElementType = ElementType.FLOAT32) -> Tensor:
-        """The nearest integers. `precision` is that of the division by the scale."""
+        """Returns the nearest integers, as a tensor with no quantisation.
+
+        `precision` is that of the division by the scale.
+        """
         self._check_type(dtype)
         if precision is ElementType.FLOAT32 and (quantization := self._quantization(real)):
             real = real if real.real_type.is_float else self.builder.convert(real, precision)
@@ -77,14 +84,14 @@ class Grid:
         return self._shaped_like(steps.add(ops.Clamp((low, high))).to(dtype), real)
 
     def store_result(self, real: Tensor, dtype: ElementType) -> Tensor:
-        """Like `store`, but the operation that has made `real` of quantised operands now rounds its own result."""
+        """Does as `quantize`, but makes the operation that gave `real` from quantised operands round its own result."""
         self._check_type(dtype)
         if not ((quantization := self._quantization(real)) and quantization.is_per_tensor):
             return self.store(real, dtype)
         return self.builder.reinterpret(_made_in(self.builder, real, Encoding(dtype, quantization)), Encoding(dtype))
 
     def of_sums(self, weights: "Grid") -> "Grid":
-        """Of an int32 bias, which is added to the products of this grid's integers and the weights'."""
+        """Returns the parameters of an int32 bias, which joins the products of these integers and the weights'."""
         require(self.scale.rank <= 1 and weights.scale.rank <= 1, "a bias needs at most one scale for each channel")
         if self.scale.is_constant and weights.scale.is_constant and self.scale.value.size == 1:
             scale = Tensor.constant(self.scale.value.astype(np.float32) * weights.scale.value.astype(np.float32))
@@ -123,7 +130,7 @@ class Grid:
         return Quantization.of(scale, zero_point, axis) if scale.ndim == 1 and x.shape[axis] is not None else None
 
     def _spread(self, parameter: Tensor, x: Tensor) -> Expr:
-        """In float32, and in a shape that broadcasts against `x`."""
+        """Returns a parameter in float32, in a shape that broadcasts against `x`."""
         values = Expr(self.builder, parameter).to(ElementType.FLOAT32)
         if element_count(parameter.shape) == 1 or (self.axis is None and not parameter.is_fixed):
             return values.reshape([])
@@ -148,9 +155,9 @@ def _made_in(builder: GraphBuilder, real: Tensor, encoding: Encoding) -> Tensor:
 
 
 def as_real(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """8-bit integers as a quantised tensor, for an operation that gives the same integers on any grid.
+    """Treats 8-bit integers as a quantised tensor, for an operation that gives the same integers at any scale.
 
-    It is the grid that they came from, where there is one, so that the two reinterpretations cancel.
+    It uses the parameters that they came with, if there are any, so that the two reinterpretations cancel.
     """
     if x.dtype not in (ElementType.INT8, ElementType.UINT8):
         return x
@@ -160,7 +167,7 @@ def as_real(builder: GraphBuilder, x: Tensor) -> Tensor:
 
 
 def as_stored(builder: GraphBuilder, result: Tensor, real: Tensor) -> Tensor:
-    """The result of an operation on `real`, which `as_real` gave, as plain integers again."""
+    """Turns the result of an operation on `real`, which `as_quantized` gave, into plain integers again."""
     if not real.quantization:
         return result
     return builder.reinterpret(_made_in(builder, result, real.encoding), Encoding(real.dtype))

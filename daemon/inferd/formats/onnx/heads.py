@@ -32,9 +32,8 @@ def size_of(x: Expr, axis: int) -> Size:
 def as_heads(x: Expr, heads: Size) -> Expr:
     require(x.tensor.rank == 3, f"{x.tensor} is not [batch, tokens, features]")
     batch, tokens, features = x.builder.sizes(x.tensor)
-    return x.reshape([batch, tokens, heads, (Expr(x.builder, features) // heads).size]).transpose(
-        _SWAP_HEADS_AND_TOKENS
-    )
+    head_width = (Expr(x.builder, features) // heads).size
+    return x.reshape([batch, tokens, heads, head_width]).transpose(_SWAP_HEADS_AND_TOKENS)
 
 
 def as_features(x: Expr) -> Expr:
@@ -53,7 +52,7 @@ def scaled_scores(call: Call, query: Expr, key: Expr) -> Expr:
 
 
 def masked(scores: Expr, terms: Sequence[Expr]) -> Expr:
-    """The terms are summed first, since they are smaller than the scores."""
+    """Adds masks and biases to the scores. They are summed first, since they are smaller than the scores."""
     return (scores + reduce(Expr.__add__, terms)).reshape(scores.builder.sizes(scores.tensor)) if terms else scores
 
 

@@ -18,7 +18,7 @@ from inferd.graph.tensor import MAX_TRACKED_ELEMENTS
 
 
 def counted(operand: Tensor, role: str) -> Tensor:
-    """A list whose length decides a rank."""
+    """Checks an operand whose length decides a rank, and returns it."""
     require(operand.real_type.is_integer, f"the {role} must be integers, not {operand}")
     if not operand.is_fixed:
         raise UnsupportedError(f"{role} of a length that is known only at run time")
@@ -26,8 +26,9 @@ def counted(operand: Tensor, role: str) -> Tensor:
 
 
 def listed(call: Call, name: str, position: int, since: int = 0, default: Sequence[int] | None = None) -> list[Size]:
-    """A list that was an attribute before opset `since`, and is an input from then on."""
-    if call.opset < since or not (operand := call.optional(position)) or operand.is_constant:
+    """Reads a list that was an attribute before opset `since`, and is an input from then on."""
+    operand = call.optional(position) if call.opset >= since else None
+    if not operand or operand.is_constant:
         return [*call.moved_integers(name, position, since, default)]
     return elements(call.builder, counted(operand, name))
 
@@ -44,7 +45,7 @@ def positive_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 
 def axis_matches(builder: GraphBuilder, axes: Sequence[Size], rank: int) -> Expr:
-    """As [len(axes), rank] of int64: 1 where an entry names that axis, and otherwise 0."""
+    """Returns an int64 matrix of [len(axes), rank], which is 1 where an entry names that axis, and otherwise 0."""
     named = Expr(builder, builder.pack(axes)).unsqueeze(1)
     named = named.checked((named >= -rank) & (named < rank), f"an axis is out of range for rank {rank}")
     matches = (named % max(rank, 1)).equal(iota(builder, rank)).to(ElementType.INT64)
@@ -54,7 +55,7 @@ def axis_matches(builder: GraphBuilder, axes: Sequence[Size], rank: int) -> Expr
 def by_axis(
     builder: GraphBuilder, axes: Sequence[Size], values: Sequence[Size], defaults: Sequence[Size]
 ) -> list[Size]:
-    """For each axis, its value if it is among `axes`, and otherwise its default."""
+    """Returns, for each axis, its value if it is among `axes`, and otherwise its default."""
     require(len(values) == len(axes), f"it needs one value for each of {len(axes)} axes, and has {len(values)}")
     if (known := all_known(axes)) is not None:
         given = dict(zip(positive_axes(known, len(defaults)), values, strict=True))
@@ -65,7 +66,7 @@ def by_axis(
 
 
 def other_axes(builder: GraphBuilder, axes: Sequence[Size], rank: int) -> Tensor:
-    """In order, those that are not among `axes`."""
+    """Returns the axes that are not among `axes`, in order."""
     require(len(axes) <= rank, f"{len(axes)} axes are too many for rank {rank}")
     uses = axis_matches(builder, axes, rank).reduce(ops.Reduction.SUM, [0])
     return top_k(builder, uses.tensor, 0, rank - len(axes), largest=False)[1]
@@ -74,7 +75,7 @@ def other_axes(builder: GraphBuilder, axes: Sequence[Size], rank: int) -> Tensor
 def select(
     builder: GraphBuilder, index: Size, count: int, arm: Callable[[GraphBuilder, int], Tensor], role: str
 ) -> Tensor:
-    """The result of `arm` for one of `count` positions. A negative index counts from the end."""
+    """Returns the result of `arm` for one of `count` positions. A negative index counts from the end."""
     at = Expr(builder, index)
     at = at.checked((at >= -count) & (at < count), f"the {role} is out of range for {count}")
     require(count, f"there is no such {role}")
@@ -94,7 +95,7 @@ def select(
 
 
 def rearranged(builder: GraphBuilder, x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
-    """`move(x)`, which only picks elements. Those that are known stay so, also in a table of sizes."""
+    """Returns `move(x)`, which only picks elements. Those that are known stay so, also in a table of sizes."""
     if x.known and x.rank > 1:
         places = move(Tensor.constant(np.arange(len(x.known)).reshape(x.fixed_shape)))
         if places.is_constant:
@@ -105,16 +106,17 @@ def rearranged(builder: GraphBuilder, x: Tensor, move: Callable[[Tensor], Tensor
 def elementwise(builder: GraphBuilder, op: ops.Operation, *operands: Tensor) -> Tensor:
     """Adds the node. Where its operands are shapes of which a part is known, that part of its result is too."""
     result = builder.add(op, *operands)
-    if result.is_constant or result.dtype is not ElementType.INT64 or not (known := _known(builder, result)):
+    if result.is_constant or result.dtype is not ElementType.INT64:
         return result
-    if all(value is None for value in known):
+    known = _known(builder, result)
+    if not known or all(value is None for value in known):
         return result
     sizes = [Expr(builder, result).take(0, at).size if value is None else value for at, value in enumerate(known)]
     return builder.pack(sizes)
 
 
 def _known(builder: GraphBuilder, x: Tensor, depth: int = 2) -> Sequence[Dim] | None:
-    """The elements of a short list or a scalar, also of bools, as far as the last few nodes tell."""
+    """Returns the elements of a short list or a scalar, also of bools, as far as the last few nodes tell."""
     if x.rank > 1 or x.real_type.is_float or not x.is_fixed or sum(x.fixed_shape) > MAX_TRACKED_ELEMENTS:
         return None
     if x.is_constant or x.known:
@@ -128,7 +130,9 @@ def _known(builder: GraphBuilder, x: Tensor, depth: int = 2) -> Sequence[Dim] | 
     for at in range(length):
         row = [column[at % len(column)] for column in columns]
         if isinstance(node.op, ops.Where):
-            results.append(None if row[0] is None else row[1 if row[0] else 2])
+            condition, if_true, if_false = row
+            chosen = if_true if condition else if_false
+            results.append(None if condition is None else chosen)
         elif None in row:
             results.append(None)
         else:

@@ -36,14 +36,16 @@ class _Bound(NamedTuple):
 
 @dataclass(frozen=True)
 class _Scope:
+    """The names, opsets and function attributes that the nodes of one graph or function body can see."""
+
     builder: GraphBuilder
     opsets: Mapping[str, int]
     #: None is an optional input of a function that its caller left out.
     names: ChainMap[str, Value | None] = field(default_factory=ChainMap)
-    #: The attributes of the function that this is in.
+    #: These are the attributes of the function whose body this is.
     arguments: Mapping[str, _Bound] = field(default_factory=dict)
     depth: int = 0
-    #: Whether this is in the expansion of a standard operator, whose names are not the file's.
+    #: This marks the expansion of a standard operator, whose names are not the file's.
     is_expansion: bool = False
 
     def find(self, name: str) -> Value | None:
@@ -59,7 +61,10 @@ class _Scope:
         return value
 
     def bind(self, statement: Statement) -> dict[str, _Bound]:
-        """A reference to an attribute that the function's caller left out is an attribute left out."""
+        """Resolves a node's attributes.
+
+        One that refers to an attribute that the function's caller left out is left out.
+        """
         bound = {}
         for name, attribute in statement.attributes.items():
             if not (reference := attribute.proto.ref_attr_name):
@@ -75,14 +80,14 @@ class _Scope:
 
 
 def _has_changed(name: str, version: int) -> bool:
-    """Between that opset and the oldest one whose meanings we know."""
+    """Returns whether an operator has changed between that opset and the oldest one whose meanings we know."""
     if name in EXPERIMENTAL:
         return False
     return not onnx.defs.has(name, version) or onnx.defs.get_schema(name, _OLDEST_OPSET).since_version > version
 
 
 class Lowering:
-    """Of one model."""
+    """Lowers the graph of one model, with its subgraphs and functions, to our operations."""
 
     def __init__(self, model: onnx.ModelProto, files: ModelFiles) -> None:
         self.main = Block(model.graph, files)
@@ -95,7 +100,7 @@ class Lowering:
         self._lowered = count(1)
 
     def missing(self) -> Iterator[str]:
-        """The opsets and operators that the model uses and that we lack."""
+        """Yields the opsets and operators that the model uses and that we lack."""
         newest = onnx.defs.onnx_opset_version()
         pending = [(self.main, self._opsets)]
         seen = set()
@@ -120,7 +125,7 @@ class Lowering:
         return [*map(scope.value, self.main.outputs)]
 
     def _run(self, block: Block, outer: _Scope, inputs: Sequence[Value | None]) -> _Scope:
-        """The scope that holds the block's results."""
+        """Lowers the nodes of a graph, and returns the scope that holds their results."""
         if outer.depth > MAX_NESTING:
             raise ModelError(f"subgraphs and functions are nested deeper than the limit of {MAX_NESTING}")
         own: dict[str, Value | None] = {**block.constants, **dict(zip_longest(block.inputs, inputs))}
@@ -140,10 +145,11 @@ class Lowering:
         return [*map(scope.value, block.outputs)]
 
     def _lower(self, statement: Statement, scope: _Scope) -> Sequence[Value]:
-        """A value for each output that has a name."""
+        """Lowers one node, and returns a value for each output that has a name."""
         if next(self._lowered) > MAX_NODES:
             raise ModelError(f"the model has more operations than the limit of {MAX_NODES}")
-        if choices := {name: value for name in statement.reads if isinstance(value := scope.find(name), Choice)}:
+        values = {name: scope.find(name) for name in statement.reads}
+        if choices := {name: value for name, value in values.items() if isinstance(value, Choice)}:
             return self._lower_each_side(statement, scope, choices)
         inputs = [scope.find(name) if name else None for name in statement.inputs]
         label = "" if scope.is_expansion else statement.label
@@ -179,16 +185,16 @@ class Lowering:
         }
         attributes = {name: x.attribute for name, x in bound.items()}
         opset = scope.opsets.get("", _OLDEST_OPSET) if statement.domain else scope.version("")
-        call = Call(scope.builder, opset, inputs, statement.outputs, attributes, subgraphs)
-        results = OPERATORS[statement.name](call)
-        call.refuse_the_unread()
+        node = Call(scope.builder, opset, inputs, statement.outputs, attributes, subgraphs)
+        results = OPERATORS[statement.name](node)
+        node.refuse_the_unread()
         listed = results if isinstance(results, Sequence) else [results]
         return dict(enumerate(x.tensor if isinstance(x, Expr) else x for x in listed))
 
     def _call_function(
         self, function: Function | None, statement: Statement, scope: _Scope, inputs: Sequence[Value | None]
     ) -> dict[int, Value | None]:
-        """Without a function of the model's own, it is the schema's."""
+        """Inlines a function. If `function` is None, it inlines the one in the operator's schema."""
         bound = scope.bind(statement)
         is_expansion = not function
         if not function:

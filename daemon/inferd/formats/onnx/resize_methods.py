@@ -17,8 +17,10 @@ from inferd.graph.shapes import require
 
 _FLOAT = ElementType.FLOAT32
 _DOUBLE = ElementType.FLOAT64
-#: The relative error of a scale or a region that is given in float32, and of a few operations in float64.
-_FLOAT_ERROR, _DOUBLE_ERROR = 2.0**-24, 2.0**-49
+#: This is the relative error of a scale or a region that is given in float32.
+_FLOAT_ERROR = 2.0**-24
+#: This is the relative error of a few operations in float64.
+_DOUBLE_ERROR = 2.0**-49
 CROP = "tf_crop_and_resize"
 
 
@@ -30,11 +32,11 @@ class Axis:
     source: Expr
     target: Expr
     scale: Expr
-    #: Whether the scale is the target's size over the source's by definition.
+    #: If this is set, the scale is the target's size over the source's by definition.
     is_ratio: bool = False
-    #: Whether the target's size is the scaled source's, rounded down.
+    #: If this is set, the target's size is the scaled source's, rounded down.
     is_floor: bool = False
-    #: The start and the end of the region that is resized, as shares of the axis.
+    #: These are the start and the end of the region that is resized, as fractions of the axis.
     region: tuple[Expr, Expr] | None = None
 
     def real(self, size: Expr) -> Expr:
@@ -56,12 +58,14 @@ class Axis:
 
     @property
     def is_exact(self) -> bool:
-        """Whether the scale is known to be the target's size over the source's."""
+        """Returns whether the scale is known to be the target's size over the source's."""
         scale = self.known_scale
         source = self.source.size
-        return self.is_ratio or (
-            scale is not None and (scale * (source if isinstance(source, int) else 1)).is_integer()
-        )
+        if self.is_ratio:
+            return True
+        if scale is None:
+            return False
+        return (scale * source if isinstance(source, int) else scale).is_integer()
 
 
 def _half_pixel(at: Expr, axis: Axis) -> Expr:
@@ -82,7 +86,7 @@ def _cropped(at: Expr, axis: Axis) -> Expr:
     return spread.where(axis.target > 1, 0.5 * (start + end) * last)
 
 
-#: Where in the input each index of the output lies.
+#: For each `coordinate_transformation_mode`, this gives where in the input an index of the output lies.
 POSITIONS: Mapping[str, Callable[[Expr, Axis], Expr]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
@@ -108,17 +112,20 @@ _SAMPLINGS = {
 
 @dataclass(frozen=True)
 class Method:
+    """The attributes of a `Resize` that decide how it samples its input."""
+
+    #: This is the `coordinate_transformation_mode`.
     positions: str
-    #: None takes the nearest pixel.
+    #: With no filter, the nearest pixel is taken.
     kernel: Filter | None
-    #: None is the rule before opset 11: down when it enlarges, and up when it shrinks.
+    #: This is the `nearest_mode`. None is the rule before opset 11: down when it enlarges, and up when it shrinks.
     rounding: str | None
     antialias: bool = False
     exclude_outside: bool = False
     extrapolation: float = 0.0
 
     def repeats(self, axis: Axis) -> bool:
-        """Whether it only repeats each pixel, as `ops.Resize` then does."""
+        """Returns whether this mode only repeats each pixel of the axis, as `ops.Resize` then does."""
         scale = axis.known_scale
         # A reciprocal that is rounded down would put the first copy of a pixel just before it.
         if self.kernel or not (scale and scale.is_integer() and float(np.float32(1 / scale)) * scale >= 1):
@@ -130,7 +137,10 @@ class Method:
         return self.positions in ("asymmetric", "tf_half_pixel_for_nn") and self.rounding in ("floor", None)
 
     def is_bilinear(self, axis: Axis) -> bool:
-        """Whether `ops.Resize` interpolates in the same way. It ignores the scale of an axis that keeps its size."""
+        """Returns whether `ops.Resize` interpolates the axis in the same way.
+
+        It ignores the scale if the size is kept.
+        """
         scale = axis.known_scale
         if self.kernel is not LINEAR or self.positions not in _SAMPLINGS or (self.antialias and (scale or 0) < 1):
             return False
@@ -146,7 +156,12 @@ def resized(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Meth
     if not method.kernel:
         return reduce(along, axes, x)
     require(x.dtype is not ElementType.BOOL, "it cannot interpolate bool")
-    wide = _FLOAT if x.dtype.size < 4 else x.dtype if x.dtype.is_float else _DOUBLE
+    if x.dtype.size < 4:
+        wide = _FLOAT
+    elif x.dtype.is_float:
+        wide = x.dtype
+    else:
+        wide = _DOUBLE
     result = Expr(builder, reduce(along, axes, builder.convert(x, wide)))
     if x.dtype.is_integer:
         low, high = map(float, x.dtype.limits)
@@ -158,7 +173,7 @@ def _as_images(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: M
     """Resizes neighbouring axes in pairs, each as the height and width of images."""
     by_axis = {axis.index: axis for axis in axes}
     order = list(range(x.rank))
-    # In the order of the layers around it, so that the transposes cancel.
+    # The axes are put in the order of the layers around the resize, so that the transposes cancel.
     is_channels_first = x.rank > 2 and x.rank - 1 in by_axis and 1 not in by_axis
     if is_channels_first:
         x = move_axis(builder, x, 1, -1)

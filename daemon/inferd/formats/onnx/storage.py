@@ -37,7 +37,7 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """In the order in which protobuf writes them."""
+    """Yields the graph's constants in the order in which protobuf writes them."""
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.type == onnx.AttributeProto.TENSOR:

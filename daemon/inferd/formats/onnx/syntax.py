@@ -24,11 +24,13 @@ def qualified_name(domain: str, name: str) -> str:
 
 
 def versions_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    """By domain. Of two imports of one, the higher counts."""
+    """Returns the opset of each domain. Of two imports of one domain, the higher counts."""
     return {canonical_domain(entry.domain): entry.version for entry in sorted(imports, key=lambda entry: entry.version)}
 
 
 class Attribute:
+    """An attribute of a node. A subgraph in it is parsed at once, and a tensor on first use."""
+
     def __init__(self, proto: AttributeProto, files: ModelFiles) -> None:
         self.proto = proto
         self._files = files
@@ -37,14 +39,17 @@ class Attribute:
 
     @cached_property
     def constant(self) -> Tensor:
-        """Read once, however often its node is lowered."""
+        """Returns the tensor in the attribute. It is read once, however often its node is lowered."""
         if self.proto.type == AttributeProto.SPARSE_TENSOR:
             return read_sparse(self.proto.sparse_tensor, self._files)
         return read_constant(self.proto.t, self._files)
 
 
 class Statement:
-    """A node. An empty name is an input that is left out, or an output that is left out or that nothing reads."""
+    """A node of the file, before it is lowered. Only its `ParsedGraph` changes it, and only while that is made.
+
+    An empty name is an input that is left out, or an output that is left out or that nothing reads.
+    """
 
     def __init__(self, proto: onnx.NodeProto, files: ModelFiles) -> None:
         self.domain = canonical_domain(proto.domain)
@@ -53,22 +58,23 @@ class Statement:
         self.overload = str(proto.overload)
         self.inputs: tuple[str, ...] = tuple(proto.input)
         self.outputs: tuple[str, ...] = tuple(proto.output)
-        #: What people call it. A node with no name goes by its first result.
+        #: Messages call the node by this. A node with no name goes by its first result.
         self.label = str(proto.name or next(filter(None, self.outputs), ""))
         self.attributes = {str(attribute.name): Attribute(attribute, files) for attribute in proto.attribute}
         if len(self.attributes) < len(proto.attribute):
             raise ModelError(f"corrupt file: a {self.name} has one attribute twice")
         self.blocks = [attribute.block for attribute in self.attributes.values() if attribute.block]
         captured = (name for block in self.blocks for name in block.free_names)
-        #: With what its subgraphs take from around them.
+        #: These are the names of its inputs, and those that its subgraphs take from around them.
         self.reads = tuple(filter(None, dict.fromkeys([*self.inputs, *captured])))
 
 
 class Block:
-    """A graph, or the body of a function."""
+    """A graph or the body of a function, with its nodes in topological order. It does not change once it is made."""
 
     def __init__(self, proto: onnx.GraphProto | onnx.FunctionProto, files: ModelFiles) -> None:
-        self._graph = graph = proto if isinstance(proto, onnx.GraphProto) else onnx.GraphProto()
+        graph = proto if isinstance(proto, onnx.GraphProto) else onnx.GraphProto()
+        self._graph = graph
         self._files = files
         constants = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         # Old exporters list the initializers among the inputs too.
@@ -81,7 +87,7 @@ class Block:
         else:
             self.inputs = list(proto.input)
             self.outputs = list(proto.output)
-        statements = [Statement(node, files) for node in fuse_dynamic_layers(proto.node, self.outputs)]
+        statements = [Statement(fused, files) for fused in fuse_dynamic_layers(proto.node, self.outputs)]
         own: set[str] = set()
         for name in filter(None, [*self.inputs, *constants, *(name for x in statements for name in x.outputs)]):
             if name in own:
@@ -100,7 +106,7 @@ class Block:
         return dense | {proto.values.name: read_sparse(proto, self._files) for proto in self._graph.sparse_initializer}
 
     def walk(self) -> Iterator[Statement]:
-        """Its statements, and those of the subgraphs in it."""
+        """Yields its nodes, and those of the subgraphs in it."""
         for statement in self.statements:
             yield statement
             for block in statement.blocks:
@@ -108,7 +114,7 @@ class Block:
 
 
 def _in_order(statements: Sequence[Statement]) -> list[Statement]:
-    """The file's own order, as far as that has each tensor written before it is read."""
+    """Sorts nodes topologically, and keeps the file's own order wherever that is valid."""
     written = {name for statement in statements for name in statement.outputs}
     readers: dict[str, list[int]] = defaultdict(list)
     waits = [0] * len(statements)

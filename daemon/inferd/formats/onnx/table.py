@@ -7,11 +7,11 @@ from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.values import Value
 
-#: One for each output, in order. Those that the node does not want may be None, or left off the end.
+#: A lowering returns a result for each output, in order. Those that nothing reads may be None, or left off the end.
 Results = Value | Expr | Sequence[Value | Expr | None]
 _Lowering = TypeVar("_Lowering", bound=Callable[[Call], Results])
 
-#: By name, after the domain and a dot unless that is the default one.
+#: The key is the operator's name, after its domain and a dot unless that is the default domain.
 OPERATORS: dict[str, Callable[[Call], Results]] = {}
 
 

@@ -76,7 +76,7 @@ def _elements(proto: onnx.TensorProto, files: ModelFiles) -> Array:
 
 
 def read_sparse(proto: onnx.SparseTensorProto, files: ModelFiles) -> Tensor:
-    """As a dense tensor. An index is a position in the flattened tensor, or a row of coordinates."""
+    """Reads a sparse tensor as a dense one. An index is a position in the flattened tensor, or a row of coordinates."""
     shape = checked_sizes(proto.dims)
     values = read_constant(proto.values, files).value
     dense = np.zeros(math.prod(shape), values.dtype)
@@ -91,7 +91,7 @@ def read_sparse(proto: onnx.SparseTensorProto, files: ModelFiles) -> Tensor:
 
 
 def external_bytes(proto: onnx.TensorProto, files: ModelFiles) -> tuple[str, int, memoryview]:
-    """The file that has the tensor, its offset there, and its bytes."""
+    """Returns the file that has the tensor, its offset there, and its bytes."""
     fields = {entry.key: entry.value for entry in proto.external_data}
     location = str(fields.get("location", ""))
     offset = int(fields.get("offset", 0))

@@ -20,7 +20,7 @@ class Parts:
 
     whole: Tensor
     axis: int
-    #: A positive int64 scalar.
+    #: This positive int64 scalar is the length of each part.
     length: Tensor
     keeps_axis: bool
 
@@ -45,7 +45,7 @@ def variants(value: Value) -> list[Value]:
 
 
 def given(value: Value, condition: Tensor, holds: bool) -> Value:
-    """What is left of the value once that condition is decided."""
+    """Returns what is left of the value once that condition is decided."""
     if not isinstance(value, Choice):
         return value
     if value.condition is condition:

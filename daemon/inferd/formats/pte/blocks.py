@@ -14,13 +14,15 @@ _DEEPEST = 32
 
 @dataclass(frozen=True)
 class Branch:
+    """A `cond`: the index of the value that holds its condition, and its two arms."""
+
     condition: int
     arms: tuple[list["Block"], list["Block"]]
 
 
 @dataclass(frozen=True)
 class Loop:
-    """The body ends with the step of its counter."""
+    """A `map` or a `scan`, with the indices of its counter and its limit. The body ends by incrementing the counter."""
 
     counter: int
     limit: int

@@ -32,6 +32,8 @@ def _read_ptd(file: memoryview, name: str) -> dict[str, memoryview]:
 
 
 class Container:
+    """A read-only view of a `.pte` and its `.ptd`, which finds the bytes of tensors and of delegates' payloads."""
+
     def __init__(self, files: ModelFiles) -> None:
         file = memoryview(files.model())
         self._program = Table.root(file, [b"ET12"], "an ExecuTorch program")
@@ -69,7 +71,10 @@ class Container:
         return self._named[key]
 
     def data(self, tensor: Declared) -> memoryview:
-        """Starts at the tensor's data and may run past its end, since the file stores no length."""
+        """Returns the bytes from the start of a tensor's data on.
+
+        They may run past its end, since the file stores no length.
+        """
         if tensor.is_external:
             return self.named(tensor.name)
         if tensor.place:

@@ -19,7 +19,7 @@ from inferd.graph.builder import Size
 from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.shapes import inverse_permutation
 
-#: An arena and an offset, or the index of a value that has memory of its own.
+#: A location is an arena and an offset, or the index of a value that has memory of its own.
 _Location = tuple[int, int] | int
 #: With `share_mutable_buffers`, the exporter puts the state that methods share into this arena.
 _SHARED_ARENA = 2
@@ -63,30 +63,37 @@ class _Content:
 
 @dataclass(frozen=True)
 class State:
+    """A mutable buffer, which becomes an extra input and output of the graph."""
+
     name: str
-    #: The value that first read it.
+    #: This is the index of the value that first read it.
     value: int
     input: Tensor
     initial: Array
 
 
 class Memory:
+    """The contents of a method's memory while it is traced.
+
+    The reader writes the inputs, and after that only the `Tracer` changes it. A body has a copy of its own.
+    """
+
     def __init__(self, program: Program, container: Container, builder: GraphBuilder) -> None:
         self._program = program
         self._container = container
         self._builder = builder
         self._contents: dict[_Location, _Content] = {}
-        #: For each value that was read or written: the content that it saw, and how it saw it.
+        #: Each value that was read or written has the content that it saw, and its view of that content.
         self._views: dict[int, tuple[_Content, _Held]] = {}
         self._aliases: dict[int, _Location] = {}
         self._scalars: dict[int, Argument] = {}
-        # Nested scopes share these.
+        # The copies for bodies share these three.
         self._unwritten: dict[_Location, _Content] = {}
         self._extents: dict[tuple[int, int], int] = {}
         self.state: list[State] = []
 
     def nested(self, builder: GraphBuilder) -> "Memory":
-        """A copy for the body of a branch or loop."""
+        """Returns a copy for the body of a branch or loop."""
         inner = copy(self)
         inner._builder = builder
         inner._contents = dict(self._contents)
@@ -96,7 +103,7 @@ class Memory:
         return inner
 
     def forget_writes_of(self, inner: "Memory") -> None:
-        """What a body wrote cannot be read outside it, until the caller writes it there again."""
+        """Makes what a body wrote unreadable outside it, until the caller writes it there again."""
         for location, content in inner._contents.items():
             if self._contents.get(location) is not content:
                 self._contents[location] = _Content(Absent("side effect of a branch or loop"))
@@ -116,7 +123,7 @@ class Memory:
         return value
 
     def is_blank(self, index: int) -> bool:
-        """Whether a tensor has no content yet: it has not been used, and nothing marks it as state."""
+        """Returns whether a tensor has no content yet: it has not been used, and nothing marks it as state."""
         return index not in self._views and not _is_marked_as_state(self._program.tensor(index))
 
     def read(self, index: int) -> Tensor:
@@ -148,12 +155,15 @@ class Memory:
         self._scalars[index] = tensor.value.item() if tensor.is_constant else Symbolic(tensor)
 
     def alias(self, index: int, base: int, view: _Held) -> None:
-        """Make a value a view of one that has been read."""
+        """Makes a value a view of one that has been read."""
         self._aliases[index] = self._location(base)
         self._views[index] = self._views[base][0], view
 
     def check_state(self) -> None:
-        """State has memory to itself. An unwritten tensor inside another's is some view that we do not know."""
+        """Checks that all state has memory to itself.
+
+        An unwritten tensor inside another's is a view that we do not know.
+        """
         for state in self.state:
             declared = self._program.tensor(state.value)
             if not declared.place:
@@ -175,7 +185,7 @@ class Memory:
         return self._aliases.get(index, declared.place if declared.place and 0 not in declared.sizes else index)
 
     def _first_content(self, index: int, location: _Location) -> _Content:
-        """Of memory that no instruction has written: a constant, or state."""
+        """Returns the content of memory that no instruction has written, which is a constant or state."""
         if location not in self._unwritten:
             declared = self._program.tensor(index)
             data = self._stored_data(declared)
@@ -194,7 +204,10 @@ class Memory:
         return self._unwritten[location]
 
     def _stored_data(self, declared: Declared) -> Array:
-        """The two parts of complex numbers are a first axis."""
+        """Returns a tensor's data in logical order, or zeros if it has none.
+
+        The parts of complex numbers are a first axis.
+        """
         parts = (2,) * declared.is_complex
         if not declared.has_data:
             return np.broadcast_to(np.zeros((), declared.dtype.numpy), parts + declared.sizes)
@@ -212,7 +225,10 @@ class Memory:
         sizes: list[Size] = builder.sizes(earlier) if isinstance(earlier, Tensor) else list(declared.sizes)
 
         def reshaped(part: Tensor) -> Tensor:
-            """In logical order, as in PyTorch. ExecuTorch takes memory as it lies, which scrambles channels-last."""
+            """Reshapes in logical order, as PyTorch does.
+
+            ExecuTorch takes memory as it lies, which scrambles channels-last.
+            """
             if part.dtype is not declared.dtype:
                 raise UnsupportedError(f"view of {part.dtype} as {declared.dtype}")
             return builder.reshape(part, sizes)

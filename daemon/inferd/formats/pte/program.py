@@ -26,7 +26,7 @@ SCALAR_TYPES = EnumTable(
         ElementType.UINT64: 29,
     },
 )
-#: Each as the type of its two parts.
+#: Each complex type maps to the type of its two parts.
 _COMPLEX_TYPES = {8: ElementType.FLOAT16, 9: ElementType.FLOAT32, 10: ElementType.FLOAT64}
 _BOUNDED = 1
 
@@ -35,18 +35,18 @@ _BOUNDED = 1
 class Declared:
     """A tensor in the table of values."""
 
-    #: For complex numbers, the type of each part.
+    #: For complex numbers, this is the type of each part.
     dtype: ElementType
     is_complex: bool
-    #: Logical sizes; upper bounds if the tensor is dynamic.
+    #: These are the logical sizes, or their upper bounds if the tensor is dynamic.
     sizes: tuple[int, ...]
-    #: The logical axes in the order in which memory holds them.
+    #: These are the logical axes in the order in which memory holds them.
     dim_order: tuple[int, ...]
     is_dynamic: bool
     is_bounded: bool
-    #: Arena and offset, if the exporter planned its memory.
+    #: This is the arena and the offset, if the exporter planned the tensor's memory.
     place: tuple[int, int] | None
-    #: Of its data among the constants or, if it has a place, among the initial states. 0 is none.
+    #: This indexes the initial states if the tensor has an allocation, and else the constants. 0 means no data.
     data_index: int
     state_segment: int
     name: str
@@ -61,7 +61,7 @@ class Declared:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """The sizes in the order of memory. The two parts of complex numbers are a last axis."""
+        """Returns the sizes in the order of memory. The two parts of complex numbers are a last axis."""
         return tuple(self.sizes[axis] for axis in self.dim_order) + (2,) * self.is_complex
 
     @property
@@ -85,24 +85,32 @@ Value = None | bool | int | float | str | list[float] | list[bool] | References 
 
 @dataclass(frozen=True)
 class KernelCall:
+    """An instruction that runs an operator on the values at these indices."""
+
     operator: str
     arguments: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class DelegateCall:
+    """An instruction that runs a delegate on the values at these indices."""
+
     delegate: int
     arguments: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Move:
+    """An instruction that assigns one value to another."""
+
     source: int
     target: int
 
 
 @dataclass(frozen=True)
 class JumpIfFalse:
+    """An instruction that goes on at `destination` if the value at `condition` is false."""
+
     condition: int
     destination: int
 
@@ -116,7 +124,10 @@ Instruction = KernelCall | DelegateCall | Move | JumpIfFalse | Free
 
 
 class Program:
-    """One method."""
+    """The values and instructions of one method, which ExecuTorch's schema calls an `ExecutionPlan`.
+
+    It is read-only.
+    """
 
     def __init__(self, table: Table) -> None:
         self.name = table.string(0)
@@ -136,7 +147,7 @@ class Program:
         return item(self.values, index, "value")
 
     def members(self, index: int) -> tuple[int, ...]:
-        """The values in a list, or else the value itself."""
+        """Returns the values in a list, or else the value itself."""
         value = self.value(index)
         return value.indices if isinstance(value, References) else (index,)
 

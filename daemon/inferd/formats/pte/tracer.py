@@ -17,7 +17,7 @@ from inferd.graph.shapes import compatible, format_shape, inverse_permutation, r
 
 _VIEW = "executorch_prim::et_view.default"
 _STORE_ROW = "executorch_prim::et_copy_index.tensor"
-#: Operators about memory rather than values, which the tracer follows itself.
+#: These operators concern memory and not values, so the tracer follows them itself.
 OWN_OPERATORS = (_VIEW, _STORE_ROW)
 
 
@@ -32,6 +32,8 @@ def _name(block: Block) -> str:
 
 
 class Tracer:
+    """Lowers the instructions of one method or body in order. It owns its builder and its `Memory` meanwhile."""
+
     def __init__(
         self,
         program: Program,
@@ -44,7 +46,7 @@ class Tracer:
         self._delegates = delegates
         self._builder = builder
         self._memory = memory
-        #: Of the loop whose body this is.
+        #: This is the number of iterations of the loop whose body is traced, if it is one.
         self._iterations = iterations
 
     def run(self, blocks: Sequence[Block]) -> None:
@@ -72,7 +74,7 @@ class Tracer:
                 self._loop(block)
 
     def tensor(self, index: int) -> Tensor:
-        """A value as a tensor, also if it is a number."""
+        """Returns a value as a tensor, also if it is a number."""
         value = self._memory.argument(index)
         if isinstance(value, Complex):
             raise UnsupportedError("complex numbers as an output, or as a result of a branch or loop")
@@ -108,7 +110,9 @@ class Tracer:
         if not operator or len(arguments) <= operator.arity:
             raise ModelError(f"corrupt file: {name} is called with {len(arguments)} arguments")
         # With no out tensor, the result goes into the first argument of an in-place operator, or else is returned.
-        slots = arguments[operator.arity : -1] or (arguments[:1] if name.endswith("_") else arguments[-1:])
+        slots = arguments[operator.arity : -1]
+        if not slots:
+            slots = arguments[:1] if name.endswith("_") else arguments[-1:]
         targets = [target for slot in slots for target in self._program.members(slot)]
         outputs = [value for value in map(self._program.value, targets) if isinstance(value, Declared)]
         # A scan starts by copying into tensors that hold nothing yet.
@@ -136,13 +140,13 @@ class Tracer:
             x = builder.transpose(self._memory.read(index), self._program.tensor(index).dim_order)
             return x if x.rank else builder.reshape(x, [1])
 
-        for position, result in item(self._delegates, instruction.delegate, "delegate").inline(builder, fetch).items():
+        delegate = item(self._delegates, instruction.delegate, "delegate")
+        for position, result in delegate.inline(builder, fetch).items():
             index = item(instruction.arguments, position, "delegate argument")
             order = self._program.tensor(index).dim_order
             stored = builder.reinterpret(result, Encoding(result.dtype))
-            self._store(
-                index, builder.transpose(stored, inverse_permutation(order)) if order else builder.reshape(stored, [])
-            )
+            logical = builder.transpose(stored, inverse_permutation(order)) if order else builder.reshape(stored, [])
+            self._store(index, logical)
 
     def _nested(self, iterations: Size | None) -> "Tracer":
         builder = self._builder.nested()

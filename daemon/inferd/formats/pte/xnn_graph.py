@@ -25,6 +25,8 @@ def stored_constants(payload: memoryview, constants: Constants) -> Iterator[Stor
 
 
 class Delegate:
+    """The parsed XNNPACK subgraph of one delegate. It is read-only, so it can be inlined at each of its uses."""
+
     def __init__(self, payload: memoryview, constants: Constants) -> None:
         graph, values = _open(payload, constants)
         self._values = {value.id: value for value in map(values.read, graph.tables(2))}
@@ -36,7 +38,7 @@ class Delegate:
                 yield f"XNNPACK node {'ScaledDotProductAttention' if kind == _ATTENTION else f'kind {kind}'}"
 
     def inline(self, builder: GraphBuilder, fetch: Callable[[int], Tensor]) -> dict[int, Tensor]:
-        """Add the delegate's nodes to a graph. Inputs and results go by their position in the call's arguments."""
+        """Adds the delegate's nodes to a graph. Inputs and results go by their position in the call's arguments."""
         tensors = {value.id: value.constant for value in self._values.values() if value.constant}
         for value in self._values.values():
             if value.is_input:

@@ -21,12 +21,14 @@ class CorruptHeaderError(ModelError):
 
 
 class Header(NamedTuple):
+    """Where the graph and the constants lie in a payload."""
+
     graph: slice
     constants: slice
 
 
 def parse_header(payload: bytes | memoryview) -> Header | None:
-    """None if there is no header, which means that the whole payload is a flatbuffer."""
+    """Returns None if there is no header, which means that the whole payload is a flatbuffer."""
     if len(payload) < _LAYOUT.size:
         raise ShortHeaderError(f"truncated XNNPACK payload: {len(payload)} bytes, and a header has {_LAYOUT.size}")
     magic, graph_start, graph_size, constants_start, constants_size = _LAYOUT.unpack_from(payload)

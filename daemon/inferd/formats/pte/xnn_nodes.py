@@ -23,6 +23,8 @@ _FLOAT32_BIAS = 0x80
 
 
 class NodeReader:
+    """One XNNPACK node, as its lowering sees it. It writes the node's results into the delegate's table of tensors."""
+
     def __init__(
         self, builder: GraphBuilder, node: Table, values: Mapping[int, XnnValue], tensors: dict[int, Tensor]
     ) -> None:
@@ -172,9 +174,8 @@ def _arg_max_pool(node: NodeReader) -> None:
 
 def _resize(node: NodeReader) -> None:
     flags = node.flags(4, _ALIGN_CORNERS | _LEGACY_SAMPLING)
-    sampling = {0: ops.Sampling.HALF_PIXEL, _LEGACY_SAMPLING: ops.Sampling.ASYMMETRIC}.get(
-        flags, ops.Sampling.ALIGN_CORNERS
-    )
+    without_alignment = {0: ops.Sampling.HALF_PIXEL, _LEGACY_SAMPLING: ops.Sampling.ASYMMETRIC}
+    sampling = without_alignment.get(flags, ops.Sampling.ALIGN_CORNERS)
     node.emit(3, ops.Resize(ops.Interpolation.LINEAR, sampling), node.input(2), node.builder.pack(node.pair(0)))
 
 
@@ -207,7 +208,7 @@ def _concatenate(count: int, node: NodeReader) -> None:
     node.emit(5, ops.Concat(node.table.integer(0)), *parts)
 
 
-#: By the tag of the node's union.
+#: The key is the tag of the node's union.
 NODES: dict[int, Callable[[NodeReader], None]] = {
     1: partial(_binary, BinaryFunction.ADD),
     2: _fully_connected,

@@ -41,7 +41,7 @@ _BFLOAT16_ROUNDING = np.float32(1.00389105)
 
 
 class Constants:
-    """A program's named data, read once however many delegates and methods share it."""
+    """A program's named data. Each `ValueReader` adds what it decodes to `arrays`, so shared weights are read once."""
 
     def __init__(self, named: Callable[[str], memoryview]) -> None:
         self.named = named
@@ -50,18 +50,22 @@ class Constants:
 
 @dataclass(frozen=True)
 class XnnValue:
+    """A tensor as an XNNPACK payload declares it."""
+
     id: int
     encoding: Encoding
     constant: Tensor | None
-    #: Its position among the delegate call's arguments.
+    #: This is its position among the arguments of the delegate's instruction.
     external_id: int
     is_input: bool
     is_output: bool
-    #: If it is quantised anew on each call: how many trailing axes share a scale.
+    #: If it is quantised anew on each run, this many trailing axes share a scale.
     dynamic_axes: int | None
 
 
 class ValueReader:
+    """Decodes the values of one XNNPACK payload."""
+
     def __init__(self, graph: Table, payload_constants: memoryview | None, shared: Constants) -> None:
         """`payload_constants` is None for a payload with no header, whose constants are inside the graph."""
         self._region = payload_constants
@@ -85,8 +89,11 @@ class ValueReader:
         constant = Tensor.constant(self._array(data_index, dtype, dims), quantization) if data_index else None
         if constant:
             constant.check()
-        # The oldest files mark a float input for dynamic quantisation, instead of converting it in a node.
-        dynamic_axes = parameters.integer(0, "i") if scheme == _DYNAMIC else 1 if tensor.integer(7, "h") else None
+        if scheme == _DYNAMIC:
+            dynamic_axes: int | None = parameters.integer(0, "i")
+        else:
+            # The oldest files mark a float input for dynamic quantisation, instead of converting it in a node.
+            dynamic_axes = 1 if tensor.integer(7, "h") else None
         return XnnValue(
             id=tensor.integer(6),
             encoding=Encoding(dtype, quantization),
@@ -98,7 +105,7 @@ class ValueReader:
         )
 
     def stored(self, entries: list[Table]) -> Iterator[Stored]:
-        """All constants, with none decoded. Those that belong to no value are scales, and count as vectors."""
+        """Yields all constants, with none decoded. Those that belong to no value are scales, and count as vectors."""
         values = (_tensor_of(*entry.union(0, "an XNNPACK value")) for entry in entries)
         tensors = {tensor.integer(3): tensor for tensor in values}
         # The first entry stands for no data.
@@ -158,7 +165,7 @@ def _tensor_of(kind: int, table: Table) -> Table:
 def _decode(data: memoryview, dtype: ElementType, dims: tuple[int, ...]) -> Array:
     if dtype is not ElementType.UINT4:
         return array_from(data, dtype, dims)
-    # Two to a byte, the even index in the low half, and each row padded to whole bytes.
+    # Two values share a byte, with the even index in the low half. Each row is padded to whole bytes.
     rows = math.prod(dims[:-1])
     columns = dims[-1] if dims else 1
     pairs = array_from(data, ElementType.UINT8, (rows, (columns + 1) // 2))

@@ -1,4 +1,4 @@
-"""What a lowering is given."""
+"""One use of a TFLite operator, as its lowering sees it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from inferd.graph.builder import Size
 from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.shapes import positive_axis, require
 
-#: By the code of a fused activation.
+#: The key is the code of a fused activation.
 CLAMPS: dict[int, ops.Bounds] = {0: ops.UNBOUNDED, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 _OTHER_ACTIVATIONS = {4: "TANH", 5: "SIGN_BIT"}
 
@@ -28,7 +28,10 @@ def activation_bounds(code: int) -> ops.Bounds:
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operator. A result may be real where its tensor is quantised; the scope then rounds it."""
+    """The inputs, options and declared outputs of one use of an operator, for its lowering.
+
+    A result may be real where its tensor is quantised. The scope then rounds it.
+    """
 
     scope: Scope
     operator: Operator
@@ -48,7 +51,7 @@ class Call:
 
     @property
     def encoding(self) -> Encoding:
-        """Of the first output."""
+        """Returns the encoding of the first output."""
         return self.output().tensor.encoding
 
     def output(self, position: int = 0) -> Declared:
@@ -58,7 +61,7 @@ class Call:
         return self.scope.subgraph.tensors[item(self.operator.inputs, position, "input")]
 
     def producer(self, position: int) -> "Call | None":
-        """The call that wrote an input, if that was in this subgraph."""
+        """Returns the node that wrote an input, if that was in this subgraph."""
         written = self.scope.writers.get(self.operator.inputs[position])
         return Call(self.scope, *written) if written else None
 
@@ -82,16 +85,16 @@ class Call:
         return Expr(self.builder, self.input(position))
 
     def real(self, position: int) -> Expr:
-        """Dequantised once, for a formula that reads it more often."""
+        """Returns an input dequantised once, for a formula that reads it more often."""
         return self.expr(position).to(self.input(position).real_type)
 
     def stored(self, position: int) -> Tensor:
-        """The integers of a quantised input, as plain ones."""
+        """Returns the integers of a quantised input, as plain ones."""
         x = self.input(position)
         return self.builder.reinterpret(x, Encoding(x.dtype))
 
     def copied(self, position: int) -> Tensor:
-        """For kernels that pick among stored elements: the input's own, under the output's quantisation."""
+        """Returns an input's stored elements under the output's quantisation, for kernels that only pick among them."""
         x = self.input(position)
         quantization = self.encoding.quantization
         require(x.dtype is self.encoding.dtype, f"it cannot copy {x} into a tensor of {self.encoding}")
@@ -108,7 +111,7 @@ class Call:
         return sizes[0]
 
     def constants(self, position: int, role: str) -> list[int]:
-        """Integers that are attributes in our graph."""
+        """Returns the integers of an input that must be constant, because they are attributes in our graph."""
         known = [size for size in self.sizes(position) if isinstance(size, int)]
         if len(known) < math.prod(self.input(position).fixed_shape):
             raise UnsupportedError(f"{role} that the request decides")
@@ -120,11 +123,11 @@ class Call:
         return positive_axis(axes[0], rank)
 
     def emit(self, op: ops.Operation, *inputs: Tensor) -> Tensor:
-        """The last operation of a lowering, which stores its result itself. Drivers have kernels for that."""
+        """Adds the last operation of a lowering with the output's encoding, since drivers have kernels for that."""
         return self.builder.add(op, *inputs, encoding=self.encoding)
 
     def clamped(self, x: Expr) -> Tensor:
-        """The fused activation, for a result that no single operation gives."""
+        """Applies the fused activation, for a result that no single operation gives."""
         low, high = self.activation
         is_real = x.tensor.real_type.is_float
         if (low, high) == ops.UNBOUNDED:
@@ -135,9 +138,8 @@ class Call:
 
     def update(self, position: int, value: Tensor) -> None:
         """Overwrites an input, as recurrent kernels do with their state."""
-        self.scope[self.operator.inputs[position]] = self.builder.reshape(
-            value, self.builder.sizes(self.input(position))
-        )
+        reshaped = self.builder.reshape(value, self.builder.sizes(self.input(position)))
+        self.scope[self.operator.inputs[position]] = reshaped
 
     def with_first(self, x: Tensor) -> "Call":
         return replace(self, values=[x, *self.values[1:]])

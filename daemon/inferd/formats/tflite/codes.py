@@ -2,7 +2,7 @@
 
 from inferd.formats.flatbuffer import Table
 
-# In the order of their codes, each with its latest version in LiteRT 2.4.1 if that is not 1.
+# The builtins are in the order of their codes, each with its latest version in LiteRT 2.4.1 if that is not 1.
 _BUILTINS = """
 ADD:6 AVERAGE_POOL_2D:3 CONCATENATION:7 CONV_2D:8 DEPTHWISE_CONV_2D:7 DEPTH_TO_SPACE:2 DEQUANTIZE:10 EMBEDDING_LOOKUP:6
 FLOOR FULLY_CONNECTED:17 HASHTABLE_LOOKUP L2_NORMALIZATION:2 L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION LOGISTIC:3
@@ -39,7 +39,10 @@ _SECOND_VERSIONS = ("Landmarks2TransformMatrix", "TransformLandmarks", "Transfor
 
 
 def operator_name(code: Table) -> str:
-    """As the table of lowerings and messages have it. An unknown version is in the name, so that nothing lowers it."""
+    """Returns the name that lowerings and messages use.
+
+    An unknown version is in the name, so that nothing lowers it.
+    """
     # Old files set only the first field, and new ones cap it at 127.
     number = max(code.integer(0, "b"), code.integer(3, "i"))
     version = code.integer(2, "i", 1)

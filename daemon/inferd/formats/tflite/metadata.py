@@ -23,12 +23,15 @@ _AXIS_LABELS, _VALUE_LABELS, _CALIBRATION_TABLE = 2, 3, 4
 _TRANSFORMATIONS: tuple[Literal["identity", "log", "inverse_logistic"], ...] = ("identity", "log", "inverse_logistic")
 _MAX_LABEL_BYTES = 4 * 2**20
 _DETECTION = "TFLite_Detection_PostProcess (custom)"
-#: Today's, YOLOv8's first, and YOLOv5's.
+#: These are the names that today's exporter, YOLOv8's first and YOLOv5's give the file.
 _ULTRALYTICS_FILES = ("metadata.json", "temp_meta.txt", "meta.txt")
 
 
 class Metadata:
-    """The `TFLITE_METADATA` of a program, and the files in the archive that follows it."""
+    """Reads the `TFLITE_METADATA` of a program, and the files in the archive that follows it.
+
+    All files that one instance reads count towards one limit of bytes.
+    """
 
     def __init__(self, program: Program) -> None:
         self._content = program.content
@@ -50,7 +53,8 @@ class Metadata:
         for name in _ULTRALYTICS_FILES:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 text = self._file(name).decode()
-                if isinstance(fields := json.loads(text) if name.endswith("json") else ast.literal_eval(text), dict):
+                fields = json.loads(text) if name.endswith("json") else ast.literal_eval(text)
+                if isinstance(fields, dict):
                     return fields
         return {}
 
@@ -78,9 +82,8 @@ class Metadata:
         # The first file is in the default language.
         for file in table.tables(6):
             if (kind := file.integer(2, "b")) in (_AXIS_LABELS, _VALUE_LABELS):
-                labels = tuple(
-                    line.decode("utf-8-sig", errors="replace") for line in self._file(file.string(0)).splitlines()
-                )
+                lines = self._file(file.string(0)).splitlines()
+                labels = tuple(line.decode("utf-8-sig", errors="replace") for line in lines)
                 return replace(port, labels=labels, labels_name_values=bool(labels) and kind == _VALUE_LABELS)
         return port
 
@@ -96,7 +99,7 @@ class Metadata:
         return ScoreCalibration(())
 
     def _file(self, name: str) -> bytes:
-        """From the zip archive that follows the model. Empty if it cannot be had."""
+        """Returns a file from the zip archive that follows the model, or no bytes if it cannot be read."""
         try:
             with zipfile.ZipFile(io.BytesIO(self._content)) as archive:
                 entry = archive.getinfo(name)
@@ -113,7 +116,7 @@ class Metadata:
 
 
 def _sigmoid(line: str) -> Sigmoid | None:
-    """Raises `ValueError` unless the line is blank, or has a scale, a slope, an offset and perhaps a least score."""
+    """Raises `ValueError` unless the line is blank, or has a scale, a slope, an offset and perhaps a minimum score."""
     if not line.strip():
         return None
     numbers = [float(text) for text in line.split(",")]
@@ -125,11 +128,8 @@ def _sigmoid(line: str) -> Sigmoid | None:
 def _with_detections(signature: Signature, subgraph: Subgraph) -> Signature:
     """Converters put the four outputs of the post-processing in any order, under any names."""
     for operator in subgraph.operators:
-        if (
-            operator.name == _DETECTION
-            and len(operator.outputs) == 4
-            and set(operator.outputs) <= set(subgraph.outputs)
-        ):
+        is_detection = operator.name == _DETECTION and len(operator.outputs) == 4
+        if is_detection and set(operator.outputs) <= set(subgraph.outputs):
             outputs = tuple(map(subgraph.outputs.index, operator.outputs))
             classes = operator.custom_options.integer("num_classes")
             vision = replace(signature.vision, decoder="ssd", outputs=outputs, classes=classes, box_units="relative")

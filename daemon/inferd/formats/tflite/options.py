@@ -12,7 +12,7 @@ from inferd.graph.errors import ModelError
 
 _Value = TypeVar("_Value")
 
-#: Added to the type of options that are in the operator's second union.
+#: This is added to the type of options that are in the operator's second union.
 _SECOND = 1000
 _WINDOW = "padding:b stride_w stride_h"
 _POOL = (5, f"{_WINDOW} filter_w filter_h activation:b")
@@ -22,7 +22,7 @@ _RANDOM = (114, "seed:q seed2:q")
 _CLIPS = "activation:b cell_clip proj_clip"
 _INDEXED_WINDOWS = "window_axes dropped_axes indexed_axes vector_axis:q"
 
-#: Each operator's type of options, and the fields up to the last that we read, as `name[:struct code][=default]`.
+#: Each operator has its type of options, and its fields up to the last that we read, as `name[:code][=default]`.
 _TABLES = {
     "ADD": (11, "activation:b"),
     "ARG_MAX": (40, "type:b"),
@@ -98,6 +98,8 @@ _TABLES = {
 
 
 class _Field(NamedTuple):
+    """Where an option lies in its table, with its `struct` code and its default."""
+
     slot: int
     code: str
     default: int
@@ -113,24 +115,29 @@ def _fields(layout: str) -> dict[str, _Field]:
     return fields
 
 
-#: A table with no fields, behind its vtable.
+#: This is a table with no fields, behind its vtable.
 _EMPTY = Table(memoryview(struct.pack("<HHi", 4, 4, 4)), 4)
 
 
 class Options:
-    """Indexing gives an integer, an enum or a flag. As in LiteRT, a table of another type counts as none."""
+    """The options of a builtin operator, by name.
+
+    Indexing gives an integer, an enum or a flag. As in LiteRT, a table of another type counts as none.
+    """
 
     def __init__(self, name: str, operator: Table) -> None:
         kind, layout = _TABLES.get(name, (None, ""))
         offset, slot = (_SECOND, 11) if kind and kind > _SECOND else (0, 3)
         self._fields = _fields(layout)
-        self._table = (operator.integer(slot, "B") + offset == kind and operator.table(slot + 1)) or _EMPTY
+        is_right_type = operator.integer(slot, "B") + offset == kind
+        table = operator.table(slot + 1) if is_right_type else None
+        self._table = table or _EMPTY
 
     def __getitem__(self, name: str) -> int:
         return self._table.integer(*self._fields[name])
 
     def get(self, name: str, default: int) -> int:
-        """For a field that only some of the operators with one lowering have."""
+        """Returns a field that only some of the operators with one lowering have, or else the default."""
         return self[name] if name in self._fields else default
 
     def real(self, name: str) -> float:
@@ -150,13 +157,16 @@ class Options:
 
 
 class CustomOptions:
-    """As in C++, a key that is absent reads as 0, and a number converts to the type that is asked for."""
+    """The options of a custom operator, by key.
+
+    As in C++, a key that is absent reads as 0, and a number converts to the type that is asked for.
+    """
 
     def __init__(self, data: memoryview) -> None:
         self._data = bytes(data)
 
     def fields(self, count: int) -> tuple[int, ...]:
-        """For the operators whose options are no map, but the bytes of a C struct of integers."""
+        """Reads options that are no map, but the bytes of a C struct of integers."""
         if len(self._data) < 4 * count:
             raise ModelError("corrupt file: the options of a custom operator are too short")
         return struct.unpack_from(f"<{count}i", self._data)

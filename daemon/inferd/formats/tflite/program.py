@@ -12,9 +12,9 @@ from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.limits import MAX_NESTING
 
 _SCHEMA_VERSION = 3
-#: In place of the index of an optional tensor.
+#: This stands in place of the index of an optional tensor that is left out.
 ABSENT = -1
-#: The options that name a subgraph.
+#: These options of each operator name a subgraph.
 _CALLEES = {
     "CALL_ONCE": ("init",),
     "IF": ("then", "else"),
@@ -26,6 +26,8 @@ _CALLEES = {
 
 
 class Operator:
+    """An operator as the file states it, with its tensors and its subgraphs as indices. It is read-only."""
+
     def __init__(self, name: str, table: Table, file: memoryview) -> None:
         self.name = name
         self._table = table
@@ -45,6 +47,8 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
+    """A subgraph as the file states it. Its inputs and outputs are indices into its tensors."""
+
     index: int
     tensors: Declarations
     inputs: tuple[int, ...]
@@ -53,6 +57,8 @@ class Subgraph:
 
 
 class Program:
+    """A `.tflite` file, whose subgraphs are parsed on demand. Only `load` adds to them."""
+
     def __init__(self, content: bytes) -> None:
         self.content = content
         self._file = memoryview(content)
@@ -60,15 +66,16 @@ class Program:
         if self.root.integer(0) != _SCHEMA_VERSION:
             raise UnsupportedError(f"TFLite schema version {self.root.integer(0)}")
         self._names = [*map(operator_name, self.root.tables(1))]
-        self._tables, self._buffers = self.root.tables(2), self.root.tables(4)
-        #: Those that have been loaded. Each comes after all that it calls.
+        self._tables = self.root.tables(2)
+        self._buffers = self.root.tables(4)
+        #: These are the subgraphs that have been loaded. Each comes after all that it calls.
         self.subgraphs: dict[int, Subgraph] = {}
 
     def buffer(self, index: int) -> memoryview:
         return _data(self._file, item(self._buffers, index, "buffer"), 0, 1)
 
     def load(self, indices: Iterable[int], depth: int = 0) -> None:
-        """These subgraphs, and those that they call. Others, such as a delegate's self-test, are never read."""
+        """Loads these subgraphs, and those that they call. Others, such as a delegate's self-test, are never read."""
         for index in indices:
             if index in self.subgraphs:
                 continue
@@ -85,7 +92,7 @@ class Program:
 
 
 def _data(file: memoryview, table: Table, inline_slot: int, offset_slot: int) -> memoryview:
-    """Bytes that are in the table, or past the end of the flatbuffer, which cannot be longer than 2 GiB."""
+    """Returns bytes that are in the table, or past the end of the flatbuffer, which cannot be longer than 2 GiB."""
     offset = table.integer(offset_slot, "Q")
     if offset > 1:
         return region(file, offset, table.integer(offset_slot + 1, "Q"), "a buffer")

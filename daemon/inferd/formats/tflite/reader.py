@@ -30,7 +30,8 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
 
     context = Context(program, lower)
     _initialize(context, evaluate)
-    reader = _MethodReader(context, evaluate, set().union(*(context.variables.written[at] for at in entries.values())))
+    written_variables = set[str]().union(*(context.variables.written[at] for at in entries.values()))
+    reader = _MethodReader(context, evaluate, written_variables)
     while True:
         shapes = reader.state_shapes.copy()
         methods = {name: reader.read(program.subgraphs[at], signatures.get(name)) for name, at in entries.items()}
@@ -57,7 +58,10 @@ def _initialize(context: Context, evaluate: Evaluator) -> None:
 
 
 class _MethodReader:
-    """A variable that no method writes is a constant. The others are state, which all methods share."""
+    """Makes a `Method` of each signature.
+
+    A variable that no method writes is a constant. The others are state, which all methods share.
+    """
 
     def __init__(self, context: Context, evaluate: Evaluator, mutable: set[str]) -> None:
         self._context = context
@@ -100,7 +104,10 @@ def _tensor(value: Value) -> Tensor:
 
 
 def _names(subgraph: Subgraph, indices: Sequence[int], entries: list[Table], role: str) -> list[str]:
-    """The signature's, else the tensors' own, else positions: a file may be stripped of names, or repeat one."""
+    """Names a method's ports by its signature, else by their tensors, else by position.
+
+    A file may be stripped of names, or repeat one.
+    """
     public = defaultdict(list)
     for entry in reversed(entries):
         public[entry.integer(1)].append(entry.string(0))

@@ -18,12 +18,12 @@ Value: TypeAlias = Tensor | Handle
 Operands: TypeAlias = Sequence[Value | None]
 Lower: TypeAlias = Callable[["Scope", Operator, Operands], Sequence[Value]]
 
-#: How often each operator of a file may be lowered, on average. It keeps the time of a load linear in the file.
+#: Each operator of a file may be lowered this often, on average. That keeps the time of a load linear in the file.
 _MAX_USES = 256
 
 
 class Context:
-    """What all the scopes of one model share."""
+    """What all the scopes of one model share. Each call of a subgraph takes from its budget, through `charge`."""
 
     def __init__(self, program: Program, lower: Lower) -> None:
         self.program = program
@@ -44,7 +44,7 @@ def _size(subgraph: Subgraph) -> int:
 
 @dataclass(frozen=True)
 class Caller:
-    """A place from which subgraphs are called."""
+    """A place from which subgraphs are called, with the builder and the values of the variables there."""
 
     context: Context
     builder: GraphBuilder
@@ -60,7 +60,7 @@ class Caller:
         return Scope(replace(self, depth=self.depth + 1), subgraph).run(arguments)
 
     def within(self, body: GraphBuilder) -> "Caller":
-        """For the body of a branch or a loop, which must return the variables that it changes."""
+        """Returns the caller for the body of a branch or a loop, which must return the variables that it changes."""
         return replace(self, builder=body, state=self.state.fork())
 
     def assign(self, name: str, value: Tensor) -> None:
@@ -70,14 +70,14 @@ class Caller:
 
 
 class Scope:
-    """The values of a subgraph's tensors during one call of it."""
+    """The values of a subgraph's tensors during one call of it. Only `run` and `TfliteNode.update` assign to them."""
 
     def __init__(self, caller: Caller, subgraph: Subgraph) -> None:
         self.caller = caller
         self.subgraph = subgraph
         self._variables = caller.context.variables.tensors[subgraph.index]
         self._values: dict[int, Value] = {}
-        #: For each tensor that an operator gave: that operator, and what it read.
+        #: Each tensor that an operator gave has that operator, and the operands that it read.
         self.writers: dict[int, tuple[Operator, Operands]] = {}
 
     def run(self, arguments: Sequence[Value]) -> list[Value]:
@@ -118,7 +118,10 @@ class Scope:
 
 
 def _stored(builder: GraphBuilder, value: Tensor, declared: Declared) -> Tensor:
-    """Real numbers are rounded to the tensor's grid. Integers are copied as they are, whatever their scale was."""
+    """Gives a value its tensor's encoding.
+
+    Real numbers are quantised, and integers are copied whatever their scale was.
+    """
     encoding = declared.tensor.encoding
     require(not declared.is_complex or value.shape[-1:] == (2,), f"{value} is not a tensor of complex numbers")
     if value.dtype is encoding.dtype:

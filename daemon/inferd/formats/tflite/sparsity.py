@@ -12,7 +12,7 @@ _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 
 
 def stored_positions(sparsity: Table, shape: tuple[int, ...]) -> Array:
-    """For each stored element, its row-major position in the dense tensor.
+    """Returns, for each stored element, its row-major position in the dense tensor.
 
     Elements lie at the leaves of a tree with one level for each axis, then one for each axis within a block. A level
     is dense, or it lists the children that each of its parents has.

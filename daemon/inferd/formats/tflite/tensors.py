@@ -14,7 +14,7 @@ from inferd.graph import Array, ElementType, Encoding, Quantization, Tensor
 from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.limits import MAX_NAME_LENGTH
 
-# In the order of their codes.
+# The types are in the order of their codes.
 _TYPE_NAMES = """
 float32 float16 int32 uint8 int64 string bool int16 complex64 int8 float64 complex128 uint64 resource variant uint32
 uint16 int4 bfloat16 int2 uint4 float8_e4m3fn float8_e5m2
@@ -24,23 +24,26 @@ _TYPES = dict(enumerate(_TYPE_NAMES.split()))
 _STORED_AS = {"complex64": "float32", "complex128": "float64", "int2": "int4", "resource": "int32"}
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _BLOCK_WISE = 2
-#: Stands in for the scale of a channel or a tensor that is all zeros, which converters may give as 0.
+#: This stands in for the scale of a channel or a tensor that is all zeros, which converters may give as 0.
 _MIN_SCALE = np.float32(1e-20)
 
 
 @dataclass(frozen=True)
 class Declared:
-    """The shape of a tensor that is computed may be missing or stale, and is inferred instead."""
+    """A tensor as a subgraph declares it.
+
+    The shape of a computed one may be missing or stale, and is inferred instead.
+    """
 
     name: str
-    #: Never quantised if it has 32 bits or more: kernels take those integers as they are.
+    #: This is never quantised if it has 32 bits or more, since kernels take those integers as they are.
     tensor: Tensor
-    #: With the quantisation that the file gives, for the few operators that heed it in such a tensor.
+    #: This has the quantisation that the file gives, for the few operators that heed it in such a tensor.
     scaled: Encoding
-    #: Its shape with a size for each free dimension.
+    #: This is its shape, with a size for each free dimension.
     sizes: tuple[int, ...]
     type_name: str
-    #: False where an empty shape may mean that the converter did not know the rank.
+    #: This is false where an empty shape may mean that the converter did not know the rank.
     has_rank: bool
 
     @property
@@ -49,14 +52,17 @@ class Declared:
 
     @property
     def cleared(self) -> Tensor:
-        """As LiteRT resets a variable: zero bytes, but for int8, which starts at its zero point."""
+        """Returns a variable as LiteRT resets it: zero bytes, but for int8, which starts at its zero point."""
         dtype, quantization = self.tensor.encoding
         start = quantization.zero_point.flat[0] if quantization and dtype is ElementType.INT8 else 0
         return Tensor.constant(np.broadcast_to(np.array(start, dtype.numpy), self.sizes), quantization)
 
 
 class Declarations:
-    """Each is read when it is first used, so that a tensor that nothing reads cannot refuse a model."""
+    """The tensors of one subgraph, by index.
+
+    Each is read when it is first used, so that a tensor that nothing reads cannot refuse a model.
+    """
 
     def __init__(self, tables: list[Table], buffer: Callable[[int], memoryview]) -> None:
         self._tables = tables
@@ -69,7 +75,7 @@ class Declarations:
         return self._read[index]
 
     def name(self, index: int) -> str:
-        """Also of a tensor that would be refused."""
+        """Returns a tensor's name without reading the rest, which might be refused."""
         return item(self._tables, index, "tensor").string(3)
 
     def is_variable(self, index: int) -> bool:
@@ -95,7 +101,10 @@ class Declarations:
 
     @cached_property
     def _is_16x8(self) -> bool:
-        """In such a model a scale of 0 marks a tensor of zeros. In others it marks plain integers."""
+        """Returns whether activations have 16 bits.
+
+        A scale of 0 then marks a tensor of zeros, and otherwise plain integers.
+        """
         return any(_TYPES.get(x.integer(1, "b")) == "int16" and _is_any_set(_scales(x)) for x in self._tables)
 
     def _plain(self, table: Table) -> Tensor:
@@ -121,7 +130,10 @@ class Declarations:
             if kind != _BLOCK_WISE:
                 raise UnsupportedError("custom or multi-axis quantisation")
             return self._block_wise(table.required(5, "a block-wise quantisation"), sizes)
-        if not table or not _is_any_set(scales := table.array(2, "f")):
+        if not table:
+            return None
+        scales = table.array(2, "f")
+        if not _is_any_set(scales):
             return None
         zero_points = table.array(3, "q")
         zero_point = zero_points if len(zero_points) > 1 else zero_points.sum()
@@ -152,7 +164,8 @@ class Declarations:
 
 
 def _type_name(table: Table) -> str:
-    name = _TYPES.get(code := table.integer(1, "b"), str(code))
+    code = table.integer(1, "b")
+    name = _TYPES.get(code, str(code))
     if code not in _TYPES or name in ("string", "variant") or name.startswith("float8"):
         raise UnsupportedError(f"a tensor of type {name}")
     return name

@@ -22,15 +22,19 @@ class Handle:
 
 
 class Variables:
-    """What can be told of a program's variables without lowering it."""
+    """What can be told of a program's variables without lowering it.
+
+    After it is made, only the reader changes it, by adding the initial values that CALL_ONCE assigns.
+    """
 
     def __init__(self, program: Program) -> None:
-        #: Constants. A variable that no CALL_ONCE sets starts as zeros.
+        #: Each variable starts as a constant, which is zeros unless a CALL_ONCE sets it.
         self.initial: dict[str, Tensor] = {}
-        #: For each subgraph: the names of its tensors that are state, and of all that a call of it may change.
+        #: For each subgraph, this names the tensors that are state.
         self.tensors: dict[int, dict[int, str]] = {}
+        #: For each subgraph, this names all the variables that a call of it may change.
         self.written: dict[int, set[str]] = {}
-        #: Operators whose only work is to give such a tensor its initial value. No call runs them.
+        #: These operators only give a tensor that is state its initial value. No call runs them.
         self.initializers: set[Operator] = set()
         subgraphs = program.subgraphs.values()
         self._resources = {
@@ -46,7 +50,7 @@ class Variables:
         return self.initial[name]
 
     def _find_tensors(self, subgraph: Subgraph) -> dict[int, str]:
-        """One that is marked as a variable is state only if it is read before anything is written to it."""
+        """Names the tensors that are state: those marked as variables, and read before anything writes them."""
         seen = {ABSENT, *subgraph.inputs}
         names = {}
         starts: dict[int, Tensor] = {}
@@ -86,7 +90,7 @@ class Variables:
 
 
 def _dequantized_start(subgraph: Subgraph, operator: Operator) -> Tensor | None:
-    """How a float16 model stores a first state. LiteRT dequantises a constant in the first call alone."""
+    """Returns the first state that a float16 model stores behind a DEQUANTIZE. LiteRT runs that only once."""
     if operator.name != "DEQUANTIZE" or not len(operator.inputs) == len(operator.outputs) == 1:
         return None
     if not subgraph.tensors.is_variable(operator.outputs[0]):
@@ -99,7 +103,7 @@ def _dequantized_start(subgraph: Subgraph, operator: Operator) -> Tensor | None:
 
 
 class State:
-    """The values of the variables at one place in a method."""
+    """The values of the variables at one place in a method. The lowerings at that place assign to `written`."""
 
     def __init__(self, before: Callable[[str], Tensor]) -> None:
         self._before = before
@@ -109,5 +113,5 @@ class State:
         return self.written.get(name) or self._before(name)
 
     def fork(self) -> "State":
-        """For a branch or a loop, whose writes stay its own."""
+        """Returns the state for a branch or a loop, whose writes stay its own."""
         return State(self.__getitem__)

@@ -44,7 +44,7 @@ from inferd.graph.ops.searching import DenseRank, NonMaxSuppression, NonZero, To
 from inferd.graph.ops.trees import TreeEnsemble
 from inferd.graph.ops.window import NO_PADDING, Fit, Padding, Pair, Window
 
-#: Every operation that a node can hold.
+#: These are all the operations that a node can hold.
 OPERATIONS: tuple[type[Operation], ...] = (
     *(Convert, Reinterpret, Bitcast, Unary, Clamp, Binary, Compare, Where),
     *(Conv, ConvTranspose, FullyConnected, Matmul, MaxPool, AveragePool, Resize),

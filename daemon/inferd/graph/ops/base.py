@@ -1,4 +1,4 @@
-"""What every row of the operation table states."""
+"""The base classes of operations, and the checks that their shape rules share."""
 
 from __future__ import annotations
 
@@ -28,48 +28,55 @@ def _snake_case(name: str) -> str:
 
 
 class Operation(msgspec.Struct, frozen=True, tag_field="op", tag=_snake_case, omit_defaults=True):
-    """Fields are the attributes; the parameters of `infer` are the operands, and its body is the shape rule.
+    """The immutable definition of what a node computes.
+
+    Its fields are the attributes. The parameters of `infer` are the operands, and its body is the shape rule.
 
     Operations are defined on real values. A quantised operand is read as the numbers that it stands for, and a
-    quantised output is the result rounded to its grid. Axes count from the front, and are never negative.
+    quantised output is the result quantised with the output's parameters. Axes count from the front, and are never
+    negative.
     """
 
-    #: The lowest feature level that knows the operation. One added after a release gets a new level.
+    #: This is the lowest feature level that knows the operation. One added after a release gets a new level.
     feature_level: ClassVar[int] = 1
-    #: Positions of the operands whose values, not only whose shapes, decide the output's shape.
+    #: These are the positions of the operands whose values, not only whose shapes, decide the output's shape.
     shape_operands: ClassVar[tuple[int, ...]] = ()
-    #: Whether it only picks and arranges stored elements, so that its output is encoded as its first operand is.
+    #: If this is set, the operation only picks and arranges stored elements, and keeps its first operand's encoding.
     moves_data: ClassVar[bool] = False
-    #: Whether equal operands give equal results, so that it can be computed ahead or only once.
+    #: If this is set, equal operands give equal results, so a node can be folded or merged with its like.
     is_pure: ClassVar[bool] = True
-    #: The rough cost of one element, in additions.
+    #: This is the rough cost of one element, in additions.
     element_cost: ClassVar[int] = 1
 
     @property
     def label(self) -> str:
-        """The name that people see."""
+        """Returns the name by which messages and passes refer to the operation."""
         return str(self.__struct_config__.tag)
 
     def infer(self, *operands: Any, **_: Any) -> Tensor:
-        """The output for these operands, as far as it can be known. Raises `OperandError` if they do not fit."""
+        """Returns the output for these operands, as far as it can be known.
+
+        Raises `OperandError` if they do not fit.
+        """
         raise NotImplementedError
 
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
-        least, most = _arity(type(self))
-        require(least <= len(operands) <= most and not bodies, f"{len(operands)} is the wrong number of operands")
+        min_count, max_count = _arity(type(self))
+        has_right_count = min_count <= len(operands) <= max_count
+        require(has_right_count and not bodies, f"{len(operands)} is the wrong number of operands")
         if self.moves_data and operands[0].quantization:
             require(operands[0].quantization.is_per_tensor, "it cannot move elements that have their own scales")
         return (self.infer(*operands),)
 
     def can_encode(self, inferred: Tensor, encoding: Encoding) -> bool:
-        """Whether the output may be stored in another encoding than the inferred one."""
+        """Returns whether the output may be stored in another encoding than the inferred one."""
         return not self.moves_data and inferred.dtype.is_float and encoding.quantization is not None
 
     def multiply_adds(self, node: Node) -> int:
         return 0
 
     def work(self, node: Node) -> int:
-        """The rough cost of the node, in additions."""
+        """Returns the rough cost of the node, in additions."""
         largest = max(least_count(tensor.shape) for tensor in (node.inputs[:1] + node.outputs))
         return node.multiply_adds + self.element_cost * largest
 
@@ -91,8 +98,9 @@ class Activated(Operation, frozen=True, kw_only=True):
 def _arity(kind: type[Operation]) -> tuple[int, float]:
     _, *operands = inspect.signature(kind.infer).parameters.values()
     named = [operand for operand in operands if operand.kind is not operand.VAR_POSITIONAL]
-    least = sum(operand.default is operand.empty for operand in named)
-    return least, len(named) if named == operands else math.inf
+    min_count = sum(operand.default is operand.empty for operand in named)
+    max_count = len(named) if named == operands else math.inf
+    return min_count, max_count
 
 
 def require_float(*operands: Tensor | None) -> None:
@@ -118,7 +126,7 @@ def require_indices(operand: Tensor) -> None:
 
 
 def sizes_in(operand: Tensor, role: str, count: int | None = None) -> tuple[Dim, ...]:
-    """What is known of the values of a shape operand."""
+    """Returns what is known of the values of a shape operand."""
     values = operand.integers()
     if values is None or operand.rank != 1 or count not in (None, len(values)):
         raise OperandError(f"the {role} is {operand}, and must be a list of {count or 'a few'} integers")

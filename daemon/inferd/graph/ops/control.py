@@ -12,11 +12,13 @@ from inferd.graph.quantization import Array
 from inferd.graph.shapes import Dim, common_shape, compatible, require, same_dim
 from inferd.graph.tensor import Tensor
 
-#: Runs a body. Its results need only stay valid until its next run.
+#: This function runs a body. Its results need only stay valid until its next run.
 Body = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class ControlFlow(Operation, frozen=True):
+    """An operation that runs subgraphs, which are the bodies of its node."""
+
     feature_level: ClassVar[int] = 4
 
     @property
@@ -25,7 +27,7 @@ class ControlFlow(Operation, frozen=True):
         raise NotImplementedError
 
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
-        """The values of the node's `outputs`."""
+        """Returns the values of the node's `outputs`."""
         raise NotImplementedError
 
 
@@ -41,7 +43,7 @@ def _require_condition(operands: Sequence[Tensor]) -> None:
 
 
 class If(ControlFlow, frozen=True):
-    """Operands: a condition, then the inputs of both bodies. The first body runs if it is true, else the second."""
+    """Runs its first body if the condition is true, else its second. It takes the condition, then their inputs."""
 
     @property
     def first_captured(self) -> int:
@@ -61,7 +63,7 @@ class If(ControlFlow, frozen=True):
 
 
 class Loop(ControlFlow, frozen=True):
-    """Its first `carried` operands are replaced, after each turn, by the body's first results.
+    """A loop, whose first `carried` operands are replaced by the body's first results after each iteration.
 
     The outputs are the last carried values, then each further result of the body, stacked along a new first axis.
     """
@@ -85,15 +87,16 @@ class Loop(ControlFlow, frozen=True):
         stacks = []
         for position, output in enumerate(outputs[self.carried :]):
             rows = [turn[position] for turn in turns]
-            require(len({row.shape for row in rows}) < 2, "the turns of a loop give results of different shapes")
+            require(len({row.shape for row in rows}) < 2, "the iterations of a loop give results of different shapes")
             stacks.append(np.stack(rows) if rows else np.empty([dim or 0 for dim in output.shape], output.dtype.numpy))
         return stacks
 
 
 class While(Loop, frozen=True):
-    """Operands: the carried values, of which the first is the condition, then values that never change.
+    """A loop that runs for as long as its condition is true, perhaps never.
 
-    The body takes all of them. It runs for as long as the condition is true, perhaps never.
+    Its operands are the carried values, of which the first is the condition, then values that never change. The body
+    takes all of them.
     """
 
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
@@ -114,9 +117,10 @@ class While(Loop, frozen=True):
 
 
 class Scan(Loop, frozen=True):
-    """Operands: the carried values, then `scanned` sequences of one length, then values that never change.
+    """A loop that runs once for each row along the first axis of some sequences.
 
-    The body takes all of them, but of each sequence only the turn's row along the first axis.
+    Its operands are the carried values, then `scanned` sequences of one length, then values that never change. The body
+    takes all of them, but only the current row of each sequence.
     """
 
     scanned: int
@@ -143,7 +147,8 @@ class Scan(Loop, frozen=True):
         turns = []
         require(len({len(sequence) for sequence in sequences}) == 1, "the sequences of a scan differ in length")
         for turn in range(len(sequences[0])):
-            results = [*map(np.array, bodies[0]([*carried, *(x[turn, ...] for x in sequences), *fixed]))]
+            rows = (x[turn, ...] for x in sequences)
+            results = [*map(np.array, bodies[0]([*carried, *rows, *fixed]))]
             carried = results[: self.carried]
             turns.append(results[self.carried :])
         return [*carried, *self._finish(turns, outputs)]

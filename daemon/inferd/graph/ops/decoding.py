@@ -28,7 +28,7 @@ class RmsNorm(Operation, frozen=True):
 
 
 class Rotary(Operation, frozen=True):
-    """Turns each pair (a, b) of the last axis into `(a * cos - b * sin, b * cos + a * sin)`.
+    """Rotates each pair (a, b) of the last axis into `(a * cos - b * sin, b * cos + a * sin)`.
 
     The last axis of the tables has an entry for each pair, or else one for each element. The other axes broadcast.
     """
@@ -36,7 +36,7 @@ class Rotary(Operation, frozen=True):
     feature_level: ClassVar[int] = 6
     element_cost = 3
 
-    #: Whether a pair is two neighbours. If not, it has one element from each half.
+    #: If this is set, a pair is two neighbours. Otherwise it has one element from each half.
     is_interleaved: bool = False
 
     def infer(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class SpanAttention(Operation, frozen=True):
 
 
 class UpdateCache(Movement, frozen=True):
-    """A cache of `length` tokens: for each entry of the batch its past up to its start, the new tokens, and zeros.
+    """Gives a cache of `length` tokens: for each batch entry, its past up to its start, the new tokens, and zeros.
 
     Past and new tokens are [batch, heads, tokens, width], `starts` is [batch], and `length` is a list of one size.
     A start outside the past is an error. Tokens beyond the length are dropped.

@@ -17,7 +17,7 @@ _NIBBLES = (ElementType.INT4, ElementType.UINT4)
 
 
 class Convert(Operation, frozen=True):
-    """The same values in the output's encoding: a cast, which truncates towards zero, or any change of quantisation."""
+    """Changes the encoding: a cast, which truncates towards zero, or any change of quantisation."""
 
     def infer(self, x: Tensor) -> Tensor:
         return Tensor(x.real_type, x.shape, known=x.known)
@@ -27,7 +27,7 @@ class Convert(Operation, frozen=True):
 
 
 class Reinterpret(Operation, frozen=True):
-    """The same stored integers under the output's quantisation, or under none."""
+    """Gives the same stored integers under the output's quantisation parameters, or under none."""
 
     element_cost = 0
 
@@ -39,7 +39,10 @@ class Reinterpret(Operation, frozen=True):
 
 
 class Bitcast(Operation, frozen=True):
-    """The same little-endian bytes as another type. A narrower one adds a last axis, and a wider one takes it away."""
+    """Reads the same little-endian bytes as another type.
+
+    A narrower type adds a last axis, and a wider one removes it.
+    """
 
     element_cost = 0
 
@@ -56,6 +59,8 @@ class Bitcast(Operation, frozen=True):
 
 
 class UnaryFunction(enum.StrEnum):
+    """The functions that `Unary` can apply."""
+
     ABS = "abs"
     NEGATE = "negate"
     SQUARE = "square"
@@ -97,6 +102,8 @@ _EXACT = frozenset(map(UnaryFunction, ("abs", "negate", "square", "sign", "ceil"
 
 
 class Unary(Operation, frozen=True):
+    """Applies a function to each element. Only ELU and leaky ReLU read `alpha`."""
+
     function: UnaryFunction
     alpha: float = 0.0
 
@@ -116,6 +123,8 @@ class Unary(Operation, frozen=True):
 
 
 class Clamp(Operation, frozen=True):
+    """Limits each element to the bounds."""
+
     bounds: Bounds
 
     def infer(self, x: Tensor) -> Tensor:
@@ -125,6 +134,8 @@ class Clamp(Operation, frozen=True):
 
 
 class BinaryFunction(enum.StrEnum):
+    """The functions that `Binary` can apply."""
+
     ADD = "add"
     SUBTRACT = "subtract"
     MULTIPLY = "multiply"
@@ -148,6 +159,8 @@ _BITWISE = frozenset((BinaryFunction.AND, BinaryFunction.OR, BinaryFunction.XOR)
 
 
 class Binary(Activated, frozen=True):
+    """Applies a function to each pair of elements."""
+
     function: BinaryFunction
 
     @property
@@ -168,6 +181,8 @@ class Binary(Activated, frozen=True):
 
 
 class Comparison(enum.StrEnum):
+    """The tests that `Compare` can apply."""
+
     EQUAL = "equal"
     NOT_EQUAL = "not_equal"
     LESS = "less"
@@ -177,6 +192,8 @@ class Comparison(enum.StrEnum):
 
 
 class Compare(Operation, frozen=True):
+    """Compares each pair of elements, and gives bools."""
+
     function: Comparison
 
     @property
@@ -189,6 +206,8 @@ class Compare(Operation, frozen=True):
 
 
 class Where(Operation, frozen=True):
+    """Takes each element from `if_true` where the condition is true, and from `if_false` elsewhere."""
+
     def infer(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
         require(condition.dtype is ElementType.BOOL, "the condition must be bool")
         require_same_type(if_true, if_false)

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
 
 
 class Indexed(Movement, frozen=True, kw_only=True):
-    #: Whether a negative index counts from the end. If not, it is out of range.
+    """An operation that reads or writes its first operand at the indices in its second."""
+
+    #: If this is set, a negative index counts from the end. Otherwise it is out of range.
     wrap_negative: bool = True
 
     def valid_indices(self, size: int) -> range:
-        """For an axis of that size."""
+        """Returns the indices that are in range for an axis of that size."""
         return range(-size if self.wrap_negative else 0, size)
 
     def work(self, node: "Node") -> int:
@@ -41,7 +43,7 @@ class Gather(Indexed, frozen=True):
 
 
 class GatherElements(Indexed, frozen=True):
-    """The output has the shape of the indices; each element comes from its own position, except along `axis`."""
+    """Gives a tensor of the indices' shape. Each element comes from its own position, except along `axis`."""
 
     axis: int
 
@@ -63,14 +65,14 @@ def _addressed_shape(x: Tensor, indices: Tensor) -> Shape:
 
 
 class GatherNd(Indexed, frozen=True):
-    """The last axis of the indices holds a position in the input's leading axes."""
+    """Gathers slices of the input. The last axis of the indices holds a position in the input's leading axes."""
 
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.with_shape(_addressed_shape(x, indices))
 
 
 class ScatterNd(Indexed, frozen=True):
-    """A copy of the input, with updates at the positions that `GatherNd` would read. The last of a position wins."""
+    """Copies the input, with updates at the positions that `GatherNd` would read. A position's last update wins."""
 
     #: If given, every update is combined with what is there instead.
     combine: Reduction | None = None

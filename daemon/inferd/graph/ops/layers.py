@@ -21,11 +21,11 @@ class Weighted(Activated, frozen=True, kw_only=True):
     Weights and bias may have any real encoding; the output has the input's real type.
     """
 
-    #: Dynamic quantisation: on each call, each row of the input is rounded to 8 bits over its own range.
+    #: This selects dynamic quantisation: on each run, each row of the input is rounded to 8 bits over its own range.
     quantize_input: bool = False
 
     def row_rank(self, weights_shape: Shape) -> int:
-        """How many trailing axes make a row: a whole image, unless each output reads only one pixel."""
+        """Returns how many trailing axes make a row: a whole image, unless each output reads only one pixel."""
         return len(weights_shape) - 1
 
     def check_weights(self, x: Tensor, weights: Tensor, bias: Tensor | None, rank: int) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ class Weighted(Activated, frozen=True, kw_only=True):
 
 
 class Convolution(Weighted, frozen=True):
-    """Weights are [output channels, height, width, input channels / groups]."""
+    """The base of 2-D convolutions. Weights are [output channels, height, width, input channels / groups]."""
 
     window: Window = Window()
     groups: int = 1
@@ -56,6 +56,8 @@ class Convolution(Weighted, frozen=True):
 
 
 class Conv(Convolution, frozen=True):
+    """A 2-D convolution, which is depthwise if it has a group for each input channel."""
+
     def row_rank(self, weights_shape: Shape) -> int:
         is_dense = self.groups == 1 and self.window.strides == (1, 1) and self.window.padding == NO_PADDING
         return 1 if is_dense and weights_shape[1:3] == (1, 1) else 3
@@ -66,9 +68,12 @@ class Conv(Convolution, frozen=True):
 
 
 class ConvTranspose(Convolution, frozen=True):
-    """Each input pixel adds the kernel, times its value, to the output. The window's padding is then cropped off."""
+    """A transposed convolution. Each input pixel adds the kernel, times its value, to the output.
 
-    #: Extra rows at the bottom and columns on the right.
+    The window's padding is then cropped off.
+    """
+
+    #: The output gets this many more rows at the bottom, and columns on the right.
     output_padding: Pair = (0, 0)
 
     def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -91,23 +96,23 @@ class ConvTranspose(Convolution, frozen=True):
 
 
 class InputGrid(enum.StrEnum):
-    """Which elements of an input share one grid in dynamic quantisation."""
+    """Says which elements of an input share one scale and zero point in dynamic quantisation."""
 
     ROWS = "rows"
     TENSOR = "tensor"  # all of them, by the formulas of ONNX's DynamicQuantizeLinear
-    BLOCKS = "blocks"  # each block of a row; its largest magnitude becomes 127 steps, and its zero point is 0
+    BLOCKS = "blocks"  # each block of a row; its largest magnitude becomes 127, and its zero point is 0
 
 
 class FullyConnected(Weighted, frozen=True):
-    """Weights are [output channels, input channels], and apply to the input's last axis."""
+    """A dense layer over the input's last axis. Weights are [output channels, input channels]."""
 
     #: It counts only with `quantize_input`.
     input_grid: InputGrid = InputGrid.ROWS
-    #: The length of the blocks, for `InputGrid.BLOCKS`. The last one of a row may be shorter.
+    #: This is the length of the blocks, for `InputGrid.BLOCKS`. The last one of a row may be shorter.
     input_block: int = 0
 
     def infer(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-        require(self.quantize_input or self.input_grid is InputGrid.ROWS, "it has a grid, and quantises nothing")
+        require(self.quantize_input or self.input_grid is InputGrid.ROWS, "it has an input_grid, and quantises nothing")
         require((self.input_block > 0) == (self.input_grid is InputGrid.BLOCKS), "only blocks have a length")
         channels, input_channels = self.check_weights(x, weights, bias, 2)
         require(x.rank > 0, "the input must not be a scalar")
@@ -130,6 +135,8 @@ class Matmul(Operation, frozen=True):
 
 
 class Pool(Activated, frozen=True):
+    """The base of 2-D pools."""
+
     kernel: Pair
     window: Window = Window()
 
@@ -148,11 +155,13 @@ class Pool(Activated, frozen=True):
 
 
 class MaxPool(Pool, frozen=True):
-    """Padding never wins."""
+    """Takes the maximum of each window. Padding is never the maximum."""
 
 
 class AveragePool(Pool, frozen=True):
-    #: Whether the window's explicit padding counts as zeros. Padding that its fit adds never counts.
+    """Takes the mean of each window."""
+
+    #: If this is set, the window's explicit padding counts as zeros. Padding that its fit adds never counts.
     count_padding: bool = False
 
 
@@ -165,32 +174,36 @@ class Sampling(enum.StrEnum):
 
 
 class Interpolation(enum.StrEnum):
+    """How `Resize` computes a value that lies between pixels."""
+
     LINEAR = "linear"
     FLOOR = "floor"  # the pixel at or before the position
 
 
 class Resize(Operation, frozen=True):
-    """Linear interpolation leaves an axis alone if its size stays the same, whatever its scale."""
+    """Resizes images to a height and a width.
+
+    Linear interpolation leaves an axis alone if its size stays the same, whatever its scale.
+    """
 
     shape_operands = (1,)
     element_cost = 4
 
     interpolation: Interpolation
     sampling: Sampling
-    #: The scale of each axis, where it is not the output's size over the input's.
+    #: These are the scales of the two axes, if they are not the output's sizes over the input's.
     scales: tuple[float, float] | None = None
 
     def positions(self, axis: int, source: int, target: int) -> Array:
-        """Where each output pixel lies in the input, along the height (0) or the width (1)."""
+        """Returns where each output pixel lies in the input, along the height (0) or the width (1)."""
         # In float32, as the makers' runtimes do it: the last bit can decide which pixel is taken.
         index = np.arange(target, dtype=np.float32)
         if self.sampling is Sampling.ALIGN_CORNERS:
             positions = index * np.float32((source - 1) / max(target - 1, 1))
         else:
             offset = 0.5 if self.sampling is Sampling.HALF_PIXEL else 0
-            positions = (index + offset) * np.float32(
-                1 / self.scales[axis] if self.scales else source / target
-            ) - offset
+            inverse_scale = 1 / self.scales[axis] if self.scales else source / target
+            positions = (index + offset) * np.float32(inverse_scale) - offset
         return np.asarray(np.clip(positions, 0, source - 1))
 
     def infer(self, x: Tensor, size: Tensor) -> Tensor:
@@ -211,15 +224,15 @@ class EmptyRows(enum.StrEnum):
 
 
 class Softmax(Operation, frozen=True):
-    """A mask is added to the scores first, and both broadcast. With a mask, the axis is the last one."""
+    """Softmax along `axis`. A mask is added to the scores first, and both broadcast. With one, the axis is the last."""
 
     element_cost = 10
 
     axis: int
-    #: Whether an empty row, as a mask leaves it, gives zeros and not NaN.
+    #: If this is set, a row that is all masked gives zeros and not NaN.
     zero_empty_rows: bool = False
     empty_rows: EmptyRows = EmptyRows.BY_SCORES
-    #: Whether the mask takes the place of each score where it is not 0, instead of being added. There it is -1 or less.
+    #: If this is set, the mask replaces each score where it is not 0, instead of being added. There it is -1 or less.
     mask_replaces: bool = False
 
     def infer(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -235,7 +248,7 @@ class Softmax(Operation, frozen=True):
 
 
 class LogSoftmax(Operation, frozen=True):
-    """Exact also for shares that would underflow, and for a winner's share that would round to 1."""
+    """The logarithm of softmax. It is accurate also where a probability would underflow, or would round to 1."""
 
     element_cost = 10
 
@@ -260,7 +273,7 @@ class Attention(Operation, frozen=True):
     group_size: int = 1
 
     def softmax(self, axis: int) -> Softmax:
-        """The one that makes shares of its scaled scores and its mask."""
+        """Returns the softmax that turns its scaled scores and its mask into probabilities."""
         return Softmax(axis, self.zero_empty_rows, self.empty_rows, self.mask_replaces)
 
     def infer(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -286,7 +299,7 @@ class Attention(Operation, frozen=True):
 
 
 class LayerNorm(Operation, frozen=True):
-    """Zero mean and unit variance over the axes from `axis` on, then a scale and a shift that broadcast."""
+    """Normalises to zero mean and unit variance over the axes from `axis` on, then applies a scale and a shift."""
 
     element_cost = 8
 

@@ -23,10 +23,14 @@ from inferd.graph.tensor import Tensor
 
 
 class Movement(Operation, frozen=True):
+    """An operation that only picks and arranges stored elements, so its output has its first operand's encoding."""
+
     moves_data: ClassVar[bool] = True
 
 
 class ShapeOf(Operation, frozen=True):
+    """Gives the input's shape as an int64 vector."""
+
     element_cost = 0
 
     def infer(self, x: Tensor) -> Tensor:
@@ -34,7 +38,7 @@ class ShapeOf(Operation, frozen=True):
 
 
 class Range(Operation, frozen=True):
-    """From `start` up to, and without, `stop`."""
+    """Gives the numbers from `start` up to, and without, `stop`."""
 
     shape_operands = (0, 1, 2)
 
@@ -49,11 +53,13 @@ class Range(Operation, frozen=True):
     @staticmethod
     def length(start: float, stop: float, step: float) -> int:
         require(step != 0 and math.isfinite((stop - start) / step), f"no range leads from {start} to {stop} by {step}")
-        return max(-int((start - stop) // step) if isinstance(step, int) else math.ceil((stop - start) / step), 0)
+        if isinstance(step, int):
+            return max(-int((start - stop) // step), 0)
+        return max(math.ceil((stop - start) / step), 0)
 
 
 class Reshape(Movement, frozen=True):
-    """One size may be -1, to be inferred."""
+    """Gives the same elements in another shape. One size may be -1, to be inferred."""
 
     shape_operands = (1,)
     element_cost = 0
@@ -73,6 +79,8 @@ class Reshape(Movement, frozen=True):
 
 
 class Transpose(Movement, frozen=True):
+    """Reorders the axes."""
+
     #: Axis i of the output is axis `permutation[i]` of the input.
     permutation: tuple[int, ...]
 
@@ -82,7 +90,7 @@ class Transpose(Movement, frozen=True):
 
 
 class Broadcast(Movement, frozen=True):
-    """Input and shape broadcast against each other: a size of 1 in either gives way."""
+    """Broadcasts the input and a shape against each other: a size of 1 in either gives way."""
 
     shape_operands = (1,)
 
@@ -91,6 +99,8 @@ class Broadcast(Movement, frozen=True):
 
 
 class Concat(Movement, frozen=True):
+    """Joins tensors of one encoding along `axis`."""
+
     axis: int
 
     def infer(self, first: Tensor, *others: Tensor) -> Tensor:
@@ -133,7 +143,7 @@ class Slice(Movement, frozen=True):
 
 
 class PadMode(enum.StrEnum):
-    """As in NumPy, also where the padding is longer than the axis."""
+    """How `Pad` fills the new elements. The modes are NumPy's, also where the padding is longer than the axis."""
 
     CONSTANT = "constant"
     EDGE = "edge"
@@ -143,7 +153,7 @@ class PadMode(enum.StrEnum):
 
 
 class Pad(Movement, frozen=True):
-    """`amounts` has what goes before each axis, then what goes after each."""
+    """Pads each axis. `amounts` has what goes before each axis, then what goes after each."""
 
     shape_operands = (1,)
 
@@ -151,7 +161,7 @@ class Pad(Movement, frozen=True):
     mode: PadMode = PadMode.CONSTANT
 
     def sources(self, size: int, amounts: tuple[int, int]) -> Array:
-        """Unless the mode is constant: for each place along a padded axis, the index that it repeats."""
+        """Returns the input index that each position along a padded axis repeats. The mode must not be constant."""
         return np.asarray(np.pad(np.arange(size), amounts, self.mode.value))
 
     def infer(self, x: Tensor, amounts: Tensor) -> Tensor:
@@ -168,7 +178,7 @@ class Pad(Movement, frozen=True):
 
 
 class Check(Movement, frozen=True):
-    """Its first operand, if all of the second is true. If not, the operands are rejected with the message."""
+    """Gives its first operand if all of the second is true, and otherwise rejects the request with the message."""
 
     element_cost = 0
 

@@ -23,7 +23,7 @@ class Fourier(Operation, frozen=True):
 
 
 class Determinant(Operation, frozen=True):
-    """Of the matrices in the last two axes."""
+    """Gives the determinant of each matrix in the last two axes."""
 
     element_cost = 16
 
@@ -35,19 +35,21 @@ class Determinant(Operation, frozen=True):
 
 
 class Distribution(enum.StrEnum):
+    """The distributions that `Random` can draw from."""
+
     UNIFORM = "uniform"  # from 0 up to, and without, 1
     NORMAL = "normal"  # with a mean of 0 and a deviation of 1
 
 
 class Random(Operation, frozen=True):
-    """New float32 numbers on every run."""
+    """Draws new float32 numbers on every run."""
 
     is_pure: ClassVar[bool] = False
     shape_operands = (0,)
     element_cost = 8
 
     distribution: Distribution
-    #: Not negative. With one, a driver repeats its stream of numbers each time that it prepares the node.
+    #: With a seed, a driver repeats its stream of numbers each time that it prepares the node. It is not negative.
     seed: int | None = None
 
     def infer(self, shape: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from inferd.graph.tensor import Tensor
 
 
 class Reduction(enum.StrEnum):
+    """The ways in which several elements can be combined into one."""
+
     SUM = "sum"
     MEAN = "mean"
     PRODUCT = "product"
@@ -22,7 +24,7 @@ def _reduced(shape: Shape, axes: tuple[int, ...], keep_dims: bool) -> Shape:
 
 
 class Reduce(Operation, frozen=True):
-    """With no axes, nothing is reduced."""
+    """Combines the elements along `axes`. With no axes, nothing is reduced."""
 
     function: Reduction
     axes: tuple[int, ...]
@@ -40,7 +42,7 @@ class Reduce(Operation, frozen=True):
 
 
 class ArgReduce(Operation, frozen=True):
-    """The index of the first largest, or smallest, element."""
+    """Gives the index of the first largest, or smallest, element along `axis`."""
 
     function: Reduction
     axis: int
@@ -58,7 +60,7 @@ class ArgReduce(Operation, frozen=True):
 
 
 class Cumulative(Operation, frozen=True):
-    """Each element combined with all those before it along `axis`."""
+    """Combines each element with all those before it along `axis`."""
 
     function: Reduction
     axis: int

@@ -45,7 +45,7 @@ class TopK(Operation, frozen=True):
 
 
 class DenseRank(Operation, frozen=True):
-    """For each row of a matrix, how many distinct rows come before it in lexical order."""
+    """Gives, for each row of a matrix, the number of distinct rows that come before it in lexical order."""
 
     element_cost = _COST_OF_SORTING
 
@@ -58,18 +58,19 @@ class NonMaxSuppression(Operation, frozen=True):
     """For each image and class, takes boxes by falling score, and drops those that overlap a taken one too much.
 
     Boxes are [images, boxes, 4], as two opposite corners; scores are [images, classes, boxes]. Of equal scores the
-    earlier box is taken first. The other operands are scalars: the most boxes for each image and class, the highest
-    intersection over union that is allowed, a score that a box must exceed, and perhaps `sigma`. Where that is above 0,
-    a taken box also lowers the others' scores, by the factor `exp(-overlap**2 / (2 * sigma))`.
+    earlier box is taken first. The other operands are scalars: the maximum number of boxes for each image and class,
+    the highest intersection over union that is allowed, a score that a box must exceed, and perhaps `sigma`. Where that
+    is above 0, a taken box also lowers the others' scores, by the factor `exp(-iou**2 / (2 * sigma))`.
 
-    Gives [count, 3] of (image, class, box), by image, class and turn; and each one's score when it was taken.
+    Gives [count, 3] of (image, class, box), sorted by image, class and order of taking; and each one's score when it
+    was taken.
     """
 
     feature_level: ClassVar[int] = 3
     shape_operands = (0, 1)
     element_cost = _COST_OF_SORTING
 
-    #: Whether an overlap that equals the limit is too much.
+    #: If this is set, an overlap that equals the limit is too much.
     drops_at_limit: bool = False
 
     def infer(

@@ -32,9 +32,9 @@ class TreeEnsemble(Operation, frozen=True):
 
     combine: Reduction
     target_count: int
-    #: The number of columns that `x` must have at least.
+    #: `x` must have at least this many columns.
     feature_count: int
-    #: The most splits between a root and a leaf.
+    #: No path from a root to a leaf has more splits than this.
     depth: int
 
     def infer(

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import msgspec
 
 from inferd.graph.shapes import Dim, require
+from inferd.graph.sizes import SymInt, at_least, less, maximum, select
 
 Pair = tuple[int, int]
-#: ((top, bottom), (left, right))
+#: Padding is ((top, bottom), (left, right)).
 Padding = tuple[Pair, Pair]
 NO_PADDING: Padding = ((0, 0), (0, 0))
 
@@ -23,11 +24,13 @@ class Fit(enum.StrEnum):
 
 
 class Window(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The strides, dilations and padding with which a convolution or a pool moves its kernel."""
+
     strides: Pair = (1, 1)
     dilations: Pair = (1, 1)
     padding: Padding = NO_PADDING
     fit: Fit = Fit.FLOOR
-    #: Whether the kernel may be wider than the padded input. If it overhangs by less than a stride, there is one
+    #: This lets the kernel be wider than the padded input. If it overhangs by less than a stride, there is one
     #: window. If by less than two strides, there is none, and the output is empty.
     may_overhang: bool = False
 
@@ -37,10 +40,11 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
         require(self.fit in (Fit.FLOOR, Fit.CEIL) or self.padding == NO_PADDING, "SAME chooses the padding itself")
 
     def extent(self, axis: int, kernel: int) -> int:
+        """Returns how many pixels the dilated kernel spans along the height (0) or the width (1)."""
         return (kernel - 1) * self.dilations[axis] + 1
 
     def resolve(self, sizes: Sequence[int], kernel: Sequence[int]) -> Padding:
-        """The padding that gives the same windows under `Fit.FLOOR`."""
+        """Returns the padding that gives the same windows under `Fit.FLOOR`."""
         return self._pads(0, sizes[0], kernel[0]), self._pads(1, sizes[1], kernel[1])
 
     def output_sizes(self, sizes: Sequence[Dim], kernel: Sequence[int]) -> tuple[Dim, Dim]:
@@ -58,16 +62,28 @@ class Window(msgspec.Struct, frozen=True, omit_defaults=True):
         return slack // self.strides[axis] + 1
 
     def _pads(self, axis: int, size: int, kernel: int) -> Pair:
-        before, after = self.padding[axis]
-        stride = self.strides[axis]
-        extent = self.extent(axis, kernel)
-        if self.fit is Fit.FLOOR:
-            overhang = extent - (before + size + after)
-            return before, after + (overhang if self.may_overhang and 0 < overhang < stride else 0)
-        if self.fit is Fit.CEIL:
-            last_start = -(-(size + before + after - extent) // stride) * stride
-            if last_start >= size + before:
-                last_start -= stride
-            return before, max(last_start + extent - size - before, 0) if last_start >= 0 else after
-        total = max((size - 1) // stride * stride + extent - size, 0)
-        return (total // 2, total - total // 2) if self.fit is Fit.SAME else (total - total // 2, total // 2)
+        before, after = axis_padding(self, axis, int(size), int(kernel))
+        assert isinstance(before, int)
+        assert isinstance(after, int)
+        return before, after
+
+
+def axis_padding(window: Window, axis: int, size: SymInt, kernel: int) -> tuple[SymInt, SymInt]:
+    """Returns the padding before and after one axis that gives the same windows under `Fit.FLOOR`.
+
+    The size may be symbolic. If it is a number, so are the results.
+    """
+    before, after = window.padding[axis]
+    stride = window.strides[axis]
+    extent = window.extent(axis, kernel)
+    if window.fit is Fit.FLOOR:
+        if not window.may_overhang:
+            return before, after
+        overhang = extent - (before + size + after)
+        return before, after + select(less(0, overhang) * less(overhang, stride), overhang, 0)
+    if window.fit is Fit.CEIL:
+        last_start = -(-(size + before + after - extent) // stride) * stride
+        last_start -= stride * at_least(last_start, size + before)
+        return before, select(at_least(last_start, 0), maximum(last_start + extent - size - before, 0), after)
+    total = maximum((size - 1) // stride * stride + extent - size, 0)
+    return (total // 2, total - total // 2) if window.fit is Fit.SAME else (total - total // 2, total // 2)

@@ -1,4 +1,4 @@
-"""Activations with attributes, or of several steps, and the softmax family."""
+"""Activations that have attributes or need several nodes, and the softmax family."""
 
 import math
 from collections.abc import Callable

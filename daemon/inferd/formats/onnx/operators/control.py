@@ -17,7 +17,7 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import require
 
 _TRUE = scalar(True, ElementType.BOOL)
-#: A loop that carries a sequence is written out.
+#: A loop that carries a sequence is unrolled.
 _MAX_UNROLLED_TURNS = 1024
 
 
@@ -31,7 +31,7 @@ def _if(call: Call) -> Sequence[Value]:
 def _as_tensors(
     builder: GraphBuilder, results: Sequence[Value], carried: Sequence[Tensor], declared: Sequence[int | None]
 ) -> list[Tensor]:
-    """The results of a turn. One that is carried keeps its rank."""
+    """Returns the results of one iteration as tensors. A carried value must keep its rank."""
     ranks = [*(x.rank for x in carried), *declared[len(carried) :]]
     require(len(results) == len(ranks), "the body gives fewer values than the loop carries")
     tensors = [single_tensor(builder, x, rank, "a result of the body") for x, rank in zip(results, ranks, strict=True)]
@@ -41,7 +41,10 @@ def _as_tensors(
 
 
 class _Loop:
-    """As in the makers' runtimes, the body's condition counts even if the node was given none."""
+    """Builds the iterations of a `Loop` node.
+
+    As in the makers' runtimes, the body's condition counts even if the node was given none.
+    """
 
     def __init__(self, call: Call) -> None:
         self._body = call.subgraph("body")
@@ -56,7 +59,7 @@ class _Loop:
     def step(
         self, builder: GraphBuilder, turns: Tensor, carried: Sequence[Value]
     ) -> tuple[Tensor, Tensor, list[Value]]:
-        """Whether to go on, the new count of turns, and the body's other results."""
+        """Adds one iteration. Returns whether to go on, the new count of iterations, and the body's other results."""
         # Some exporters declare these two as lists of one.
         ranks = (min(declared_rank(value) or 0, 1) for value in self._body.block.declared_inputs)
         counters = [builder.reshape(x, [1] * rank) for x, rank in zip((turns, _TRUE), ranks, strict=False)]
@@ -77,7 +80,9 @@ class _Loop:
             carried, row = results[: len(carried)], results[len(carried) :]
             rows.append([single_tensor(builder, x, None, "a result of the body") for x in row])
         if not going.is_constant or going.value:
-            raise UnsupportedError(f"a sequence, unless it takes a known number of turns, up to {_MAX_UNROLLED_TURNS}")
+            raise UnsupportedError(
+                f"a sequence, unless it takes a known number of iterations, up to {_MAX_UNROLLED_TURNS}"
+            )
         return [*carried, *(stack(builder, column, 0) for column in zip(*rows, strict=True))]
 
 
@@ -113,7 +118,9 @@ def _scan(call: Call) -> Sequence[Tensor]:
     builder = call.builder
     body = call.subgraph("body")
     scanned = call.integer("num_scan_inputs")
-    inputs = [call.input(position) for position in range(call.opset < 9, call.input_count)]
+    # Before opset 9, the first input holds the lengths of the sequences.
+    first_input = 1 if call.opset < 9 else 0
+    inputs = [call.input(position) for position in range(first_input, call.input_count)]
     require(0 < scanned <= len(inputs), "num_scan_inputs does not fit the inputs")
     carried = len(inputs) - scanned
     if call.opset < 9:

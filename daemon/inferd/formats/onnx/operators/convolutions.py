@@ -23,7 +23,7 @@ from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import compatible, require
 
-#: Far above any real stride, dilation, padding or kernel.
+#: This limit is far above any real stride, dilation, padding or kernel.
 MAX_WINDOW = 2**24
 _SAME = {"SAME_UPPER": ops.Fit.SAME, "SAME_LOWER": ops.Fit.SAME_LOWER}
 
@@ -44,7 +44,7 @@ def read_geometry(call: Call, axes: int, ceil: bool = False) -> Geometry:
 
 
 def _kernel(call: Call, x: Tensor, weights: Tensor) -> list[Size]:
-    """The weights decide it. Where their size is free, `kernel_shape` is only that of the exporter's example."""
+    """Returns the kernel's size from the weights. Where that is free, `kernel_shape` is only the exporter's example."""
     require(x.rank == weights.rank > 2, f"{x} and {weights} are no image and its weights")
     declared = tuple(call.integers("kernel_shape", ()))
     require(not declared or compatible(declared, weights.shape[2:]), "kernel_shape is not the weights'")
@@ -52,7 +52,7 @@ def _kernel(call: Call, x: Tensor, weights: Tensor) -> list[Size]:
 
 
 def convolution(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-    """With the node's attributes, and in ONNX's order of axes."""
+    """Adds a convolution with the node's attributes. Operands and result are in ONNX's order of axes."""
     builder = call.builder
     geometry = read_geometry(call, len(_kernel(call, x, weights)))
     x = to_channels_last(builder, x)
@@ -96,7 +96,7 @@ def conv_transpose(call: Call) -> Tensor:
 def _crops(
     call: Call, sizes: Sequence[Size], kernel: Sequence[Size], geometry: Geometry, extra: Sequence[int]
 ) -> tuple[Sequence[Size], Sequence[Size]]:
-    """What a transposed convolution takes off each end. Negative amounts, only ever at the far end, add to it."""
+    """Returns what a transposed convolution crops off each end. A negative amount, only ever at the far end, adds."""
     wanted = call.integers("output_shape", ())
     if not wanted and geometry.fit is ops.Fit.FLOOR:
         return geometry.before, geometry.after
@@ -117,13 +117,12 @@ def _crops(
 def _window_pixels(
     builder: GraphBuilder, geometry: Geometry, axis: int, sizes: Sequence[Size], kernel: Sequence[Size]
 ) -> tuple[Size, Expr]:
-    """How many windows an axis has, and its index under each step of each, in [*kernel, *windows]."""
+    """Returns how many windows an axis has, and its index under each tap of each, in [*kernel, *windows]."""
     stride = geometry.strides[axis]
     dilation = geometry.dilations[axis]
     before = geometry.before[axis]
-    slack = (
-        Expr(builder, sizes[axis]) + before + geometry.after[axis] - (Expr(builder, kernel[axis]) - 1) * dilation - 1
-    )
+    padded = Expr(builder, sizes[axis]) + before + geometry.after[axis]
+    slack = padded - (Expr(builder, kernel[axis]) - 1) * dilation - 1
     count = (slack.checked(slack >= 0, "the image is too small for the kernel") // stride + 1).size
     steps = iota(builder, kernel[axis], axis, 2 * len(sizes))
     windows = iota(builder, count, len(sizes) + axis, 2 * len(sizes))
@@ -148,9 +147,8 @@ def columns_to_image(call: Call) -> Expr:
         windows.append(count)
     batch, rows, length = builder.sizes(x)
     channels = Expr(builder, rows) // builder.product(block)
-    channels = channels.checked(
-        Expr(builder, length).equal(builder.product(windows)), "it needs a column for each block"
-    )
+    has_all_columns = Expr(builder, length).equal(builder.product(windows))
+    channels = channels.checked(has_all_columns, "it needs a column for each block")
     planes = builder.product([batch, channels.size])
     terms = Expr(builder, x).reshape([planes, builder.product([*block, length])]).transpose((1, 0))
     # The padding is summed in one more pixel, which is then dropped.
@@ -179,7 +177,7 @@ def deformable_conv(call: Call) -> Tensor:
     area = builder.product(windows)
 
     def per_window(position: int, sizes: Sequence[Size]) -> Expr:
-        """An input that has values for each window, which it shows by its later axes."""
+        """Reads an input whose later axes run over the windows."""
         given = call.input(position)
         require(given.rank == x.rank, "the offsets and the mask must have the input's rank")
         fits = reduce(Expr.__and__, map(Expr.equal, (Expr(builder, n) for n in windows), builder.sizes(given)[2:]))

@@ -17,7 +17,7 @@ from inferd.graph.shapes import require
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
-#: Names for the axes under an ellipsis, which are aligned at the end.
+#: These letters name the axes under an ellipsis, which are aligned at the end.
 _UNNAMED = "".join(map(chr, range(ord("0"), ord("A"))))
 
 
@@ -31,7 +31,7 @@ class _Factor(NamedTuple):
         return self.values.transpose([self.letters.index(letter) for letter in letters])
 
     def diagonal(self) -> "_Factor":
-        """With each letter once."""
+        """Takes the diagonal of each repeated letter, so that each letter is left once."""
         builder = self.values.builder
         for first, letter in enumerate(self.letters):
             if (second := self.letters.rfind(letter)) != first:
@@ -73,7 +73,11 @@ def _as_matrices(x: Expr, heights: Sequence[Size], widths: Sequence[Size]) -> Ex
 def _contract(left: _Factor, right: _Factor, keep: str) -> _Factor:
     if left.values.tensor.is_constant:  # so that it can become the weights of a layer
         left, right = right, left
-    builder, left, right = left.values.builder, left.summed(right.letters + keep), right.summed(left.letters + keep)
+    builder = left.values.builder
+    keep_left = right.letters + keep
+    keep_right = left.letters + keep
+    left = left.summed(keep_left)
+    right = right.summed(keep_right)
     shared = _among(left.letters, right.letters)
     batch = _among(shared, keep)
     inner = _among(shared, keep, False)
@@ -100,7 +104,8 @@ def einsum(call: Call) -> Expr:
     equation = call.text("equation", "").replace(" ", "")
     operands = call.inputs()
     match = _EQUATION.fullmatch(equation) if call.has("equation") else None
-    if not match or len(terms := match[1].split(",")) != len(operands):
+    terms = match[1].split(",") if match else []
+    if not match or len(terms) != len(operands):
         raise OperandError(f"'{equation}' is no equation for {len(operands)} operands")
     factors = []
     widest = ""

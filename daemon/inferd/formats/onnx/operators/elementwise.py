@@ -119,7 +119,9 @@ def _is_inf(call: Call) -> Expr:
     positive = call.flag("detect_positive", True)
     if negative and positive:
         return abs(x).equal(math.inf)
-    return x.equal(-math.inf if negative else math.inf) if negative or positive else x > math.inf
+    if negative or positive:
+        return x.equal(-math.inf if negative else math.inf)
+    return x > math.inf  # this is false everywhere
 
 
 def _cast_to(dtype: ElementType, call: Call) -> Tensor:

@@ -55,7 +55,7 @@ def _range(call: Call) -> Expr:
 
 
 def _diagonals(builder: GraphBuilder, x: Tensor) -> Expr:
-    """For each place in the last two axes, how far it lies above the main diagonal."""
+    """Returns how far each element of the last two axes lies above the main diagonal."""
     require(x.rank >= 2, "the input must have rank 2 or more")
     return iota(builder, builder.size(x, -1)) - iota(builder, builder.size(x, -2), 0, 2)
 

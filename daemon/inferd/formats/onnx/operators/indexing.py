@@ -12,7 +12,7 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction
 from inferd.graph.shapes import positive_axis, require
 
-#: From the operation, the target and the updates to the result.
+#: This function takes the scatter operation, the target and the updates, and returns the result.
 _Write = Callable[[ops.ScatterNd, Tensor, Tensor], Tensor]
 
 _REDUCTIONS = {
@@ -54,14 +54,18 @@ def _gather_nd(call: Call) -> Expr:
 
 
 def _scatter(call: Call, x: Tensor, write: _Write, read: Callable[[Tensor], Tensor]) -> Tensor:
-    """`read` gives, for each update, what a tensor like `x` has at the place that it goes to."""
+    """Adds a scatter with the node's `reduction`.
+
+    `read` gives, for each update, what a tensor like `x` has at the position that the update goes to.
+    """
     builder = call.builder
     updates = call.input(2)
     combine = call.one_of("reduction", "none", _REDUCTIONS)
     if combine is not Reduction.MEAN:
         return write(ops.ScatterNd(combine=combine), x, updates)
     require(x.dtype is updates.dtype is not ElementType.BOOL, "a mean takes numbers of one type")
-    wide = ElementType.FLOAT64 if x.dtype.is_float else x.dtype if x.dtype.size == 8 else ElementType.INT64
+    wide_integer = x.dtype if x.dtype.size == 8 else ElementType.INT64
+    wide = ElementType.FLOAT64 if x.dtype.is_float else wide_integer
     old, new = (Expr(builder, term).to(wide) for term in (x, updates))
 
     def summed(old: Expr, new: Expr) -> Expr:

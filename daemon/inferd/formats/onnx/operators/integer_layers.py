@@ -18,7 +18,7 @@ from inferd.graph.shapes import require
 
 #: Float32 holds every integer up to this.
 _EXACT_UP_TO = 2**24
-#: Of an 8-bit integer from any other, and so from its zero point.
+#: No 8-bit integer is further than this from another, and so from its zero point.
 _FARTHEST = 255
 _MAX_PIECES = 64
 
@@ -42,7 +42,7 @@ def quantized_matmul(call: Call) -> Tensor:
 
 
 def _largest_sum(weights: Tensor, summed: tuple[int, ...]) -> float:
-    """A bound on any partial sum of products with 8-bit inputs less their zero point."""
+    """Returns a bound on any partial sum of products with 8-bit inputs less their zero point."""
     if not weights.is_constant:
         return _FARTHEST**2 * float(np.prod([weights.shape[axis] or np.inf for axis in summed]))
     # The inputs reach only so far up and down together, so weights of opposite signs do not add to each other's worst.
@@ -52,7 +52,7 @@ def _largest_sum(weights: Tensor, summed: tuple[int, ...]) -> float:
 
 
 def _pieces(builder: GraphBuilder, x: Tensor, axis: int, size: int, length: int) -> list[Tensor]:
-    """Along an axis that has no scales of its own."""
+    """Cuts `x` into pieces of that length, along an axis that has no scales of its own."""
     stops = {start: start + length if start + length < size else TO_THE_END for start in range(0, size, length)}
     if not x.is_constant:
         return [builder.slice(x, axis, *bounds) for bounds in stops.items()]
@@ -67,7 +67,7 @@ def _exact_sums(
     summed: tuple[int, ...],
     split_axis: int | None,
 ) -> Expr:
-    """A layer of whole numbers as int32: in float32 where that is exact, in pieces if need be, and else in float64.
+    """Computes an integer layer exactly, as int32: in float32 if it can, in pieces if need be, and else in float64.
 
     `summed` are the axes of the weights that it sums over. It is split along the first, and the input's `split_axis`.
     """
@@ -89,7 +89,7 @@ def _exact_sums(
 
 
 def _centred(call: Call, input_axis: int | None, weights_axis: int, broadcasts: bool) -> tuple[Tensor, Tensor]:
-    """Input and weights less their zero points."""
+    """Returns the input and the weights, each less its zero point."""
     x = call.input(0)
     weights = call.input(1)
     for operand in (x, weights):

@@ -28,7 +28,10 @@ from inferd.graph.shapes import require
 
 
 def _unpadded_keys(mask: Expr, batch: Size, keys: Size) -> Expr:
-    """From 0 for padding, or from where the keys of each entry end, and perhaps after that where they start."""
+    """Returns which keys are not padding.
+
+    The mask has 0 for padding, or else lists where each entry's keys end, and perhaps after that where they start.
+    """
     builder = mask.builder
     rank = mask.tensor.rank
     if rank in (2, 3):
@@ -37,9 +40,8 @@ def _unpadded_keys(mask: Expr, batch: Size, keys: Size) -> Expr:
         raise UnsupportedError(f"a mask of rank {rank}")
     count = Expr(builder, size_of(mask, 0))
     both = Expr(builder, batch) * 2
-    missing = (both - count).checked(
-        count.equal(batch) | count.equal(both), "a mask must have ends, or ends and starts"
-    )
+    missing = both - count
+    missing = missing.checked(count.equal(batch) | count.equal(both), "a mask must have ends, or ends and starts")
     bounds = Expr(builder, pad_axis(builder, mask.tensor, 0, 0, missing.size)).to(ElementType.INT64)
     ends, starts = (bounds.reshape([2, batch, 1, 1, 1]).take(0, row) for row in (0, 1))
     return (iota(builder, keys) >= starts) & (iota(builder, keys) < ends)
@@ -48,7 +50,10 @@ def _unpadded_keys(mask: Expr, batch: Size, keys: Size) -> Expr:
 def _attend(
     call: Call, heads: Sequence[Expr], past: Sequence[Expr], mask: Tensor | None, bias: Tensor | None
 ) -> tuple[Expr, Expr, Expr, Expr]:
-    """From query, key and value, and perhaps the past of the last two: the result, their present, and the scores."""
+    """Attends with query, key and value heads, and perhaps the past of the last two.
+
+    Returns the result, the present keys and values, and the scores.
+    """
     builder = call.builder
     query, key, value = heads
     terms = [Expr(builder, bias)] if bias else []
@@ -56,9 +61,8 @@ def _attend(
     if past:
         key, value = (old.add(ops.Concat(2), new) for old, new in zip(past, (key, value), strict=True))
     if mask:
-        terms.append(
-            penalty(_unpadded_keys(Expr(builder, mask), size_of(query, 0), size_of(key, 2)), masked_value, query)
-        )
+        is_unpadded = _unpadded_keys(Expr(builder, mask), size_of(query, 0), size_of(key, 2))
+        terms.append(penalty(is_unpadded, masked_value, query))
     if call.flag("unidirectional"):
         rows = iota(builder, size_of(query, 2), 0, 2)
         is_past = iota(builder, size_of(key, 2)) <= rows + (size_of(past[0], 2) if past else 0)
@@ -74,14 +78,13 @@ def _thirds(call: Call, x: Expr, widths: Sequence[Size]) -> list[Expr]:
 
 def _self_attention(call: Call, merged: Expr, mask: Tensor | None, past: Tensor | None, bias: Tensor | None) -> Results:
     refuse_if_set(call, "do_rotary", "past_present_share_buffer")
-    widths: Sequence[Size] = (
-        call.integers("qkv_hidden_sizes", ()) or [(Expr(call.builder, size_of(merged, -1)) // 3).size] * 3
-    )
+    widths: Sequence[Size] = call.integers("qkv_hidden_sizes", ())
+    if not widths:
+        widths = [(Expr(call.builder, size_of(merged, -1)) // 3).size] * 3
     require(len(widths) == 3 and not (past and past.rank != 5), "qkv_hidden_sizes or the past has the wrong shape")
     heads = [as_heads(part, head_count(call, "num_heads")) for part in _thirds(call, merged, widths)]
-    result, *present, _ = _attend(
-        call, heads, [Expr(call.builder, past).take(0, row) for row in (0, 1)] if past else [], mask, bias
-    )
+    past_heads = [Expr(call.builder, past).take(0, row) for row in (0, 1)] if past else []
+    result, *present, _ = _attend(call, heads, past_heads, mask, bias)
     return result, stack(call.builder, [part.tensor for part in present], 0) if call.wants(1) else None
 
 

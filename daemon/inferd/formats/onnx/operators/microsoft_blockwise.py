@@ -20,7 +20,7 @@ _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
-#: By `quant_type`: the share of its block's largest size that each code of bitsandbytes stands for.
+#: For each `quant_type`, this has the fraction of its block's largest magnitude that each code of bitsandbytes means.
 _CODE_BOOKS = {0: (*_FP4, *(-share for share in _FP4)), 1: _NF4}
 
 
@@ -37,7 +37,7 @@ def _bits(call: Call) -> int:
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
-    """Along the last axis, low bits first."""
+    """Unpacks fields of that many bits along the last axis, low bits first."""
     require(packed.dtype == np.uint8 and packed.ndim, "packed values must be a list of bytes")
     count = 8 // bits
     fields = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
@@ -52,9 +52,10 @@ def _rows(values: Array, rows: int, columns: int, role: str) -> Array:
 
 
 def _blockwise(packed: Array, scale: Array, zero_point: Array, bits: int, columns: int) -> Tensor:
-    """A quantised matrix where it can be one. `packed` is [rows, blocks, bytes], and the others are [rows, blocks].
+    """Returns a block-wise quantised matrix, or a float one if its parameters allow no `Quantization`.
 
-    A block with a negative scale is mirrored, which keeps its values.
+    `packed` is [rows, blocks, bytes], and the others are [rows, blocks]. A block with a negative scale is mirrored,
+    which keeps its values.
     """
     rows = len(packed)
     block = packed.shape[2] * 8 // bits
@@ -73,7 +74,7 @@ def _blockwise(packed: Array, scale: Array, zero_point: Array, bits: int, column
 
 
 def _packed_matrix(call: Call, position: int, rows: int, columns: int, block: int) -> Tensor:
-    """From the bytes at that input, the scales at input 2, and any zero points at input 3.
+    """Reads a matrix from the bytes at that input, the scales at input 2, and any zero points at input 3.
 
     A language model's embedding and its head may be the same bytes, and are then one constant.
     """
@@ -123,7 +124,7 @@ def matmul_with_packed_weights(call: Call) -> Expr:
         raise UnsupportedError("weights that are empty, or packed for a GPU")
     weights = _packed_matrix(call, 1, rows, columns, block)
     op = ops.FullyConnected()
-    # The level is the least that is allowed, so floats meet every one. Only integer weights gain by less.
+    # The level is the minimum accuracy, so floats meet every level. Only integer weights gain from a lower one.
     if call.integer("accuracy_level", 0) == _INT8_ACCURACY and weights.quantization:
         op = ops.FullyConnected(quantize_input=True, input_grid=ops.InputGrid.BLOCKS, input_block=block)
     return call.expr(0).add(op, weights, *filter(None, [call.optional(5)]))
@@ -159,7 +160,7 @@ def gather_block_quantized(call: Call) -> Expr:
 
 
 def _table(call: Call, blocked: int, block: int) -> tuple[Array, Array, Array]:
-    """The integers, and a scale and a zero point for each block along that axis."""
+    """Returns the integers, and a scale and a zero point for each block along that axis."""
     data = _constant(call, 0)
     scale = _constant(call, 2)
     bits = _bits(call)

@@ -90,7 +90,10 @@ def _with_positions(call: Call, heads: Sequence[Expr], places: Expr, has_past: E
 
 
 def _updated_cache(call: Call, position: int, new: Expr, starts: Expr, total: Expr) -> Expr:
-    """A past that is longer than the total is a buffer of a fixed size, which it keeps."""
+    """Adds the new tokens to a cache.
+
+    A past that is longer than the total is a buffer of a fixed size, and keeps it.
+    """
     builder = call.builder
     batch, heads, _, width = call.builder.sizes(new.tensor)
     past = call.input(position) if call.optional(3) else full(builder, [batch, heads, 0, width], 0, new.tensor.dtype)
@@ -99,7 +102,7 @@ def _updated_cache(call: Call, position: int, new: Expr, starts: Expr, total: Ex
 
 
 def _span(call: Call, places: Expr, ends: Expr) -> list[Expr]:
-    """Where the keys that each query sees stop, and with a window also where they start."""
+    """Returns where the keys that each query sees stop, and with a window also where they start."""
     causal_stops = (places + 1).minimum(ends)
     stops = causal_stops if call.flag("causal", True) else ends
     window = call.integer("local_window_size", -1)
@@ -127,7 +130,7 @@ def _repeated(x: Expr, copies: int) -> Expr:
 
 
 def _masked_scores(call: Call, query: Expr, key: Expr, span: Sequence[Expr]) -> tuple[Expr, Expr]:
-    """With their soft cap and their bias; and which of them lie in the span."""
+    """Returns the scores with their soft cap, mask and bias, and which of them lie in the span."""
     builder = call.builder
     length = size_of(key, 2)
     scores = scaled_scores(call, query, key)
@@ -145,7 +148,7 @@ def _masked_scores(call: Call, query: Expr, key: Expr, span: Sequence[Expr]) -> 
 
 
 def _shown_scores(stage: int, scores: Expr, is_allowed: Expr, keys: Size) -> Tensor | None:
-    """The scores before the softmax or after it, as `qk_output` says. They are 0 where a key is masked."""
+    """Returns the scores before the softmax or after it, as `qk_output` says. They are 0 where a key is masked."""
     if not stage:
         return None
     shown = scores.where(is_allowed, 0) if stage == _BEFORE_SOFTMAX else scores.add(ops.Softmax(3))

@@ -20,7 +20,7 @@ _EPSILON = 1e-12
 
 
 def _biased(call: Call, position: int) -> Expr:
-    """The first input, plus the one at that position if it is given."""
+    """Returns the first input, plus the one at that position if it is given."""
     x = call.expr(0)
     bias = call.optional(position)
     return x + bias if bias else x
@@ -56,9 +56,8 @@ def fused_matmul(call: Call) -> Expr:
 
 @operator("com.microsoft.FusedGemm")
 def fused_gemm(call: Call) -> Expr:
-    alpha, beta = (
-        iter([call.real(name)] if call.has(name) else []) for name in ("activation_alpha", "activation_beta")
-    )
+    alpha = iter([call.real("activation_alpha")] if call.has("activation_alpha") else [])
+    beta = iter([call.real("activation_beta")] if call.has("activation_beta") else [])
     name = call.text("activation", "")
     return named_activation(name, alpha, beta)(gemm(call)) if name else gemm(call)
 
@@ -100,9 +99,11 @@ def embed_layer_norm(call: Call) -> Results:
 @operator("com.microsoft.QEmbedLayerNormalization")
 def quantized_embed_layer_norm(call: Call) -> Results:
     """The scales of the five tables follow the mask, and then their zero points."""
-    return _embedded(
-        call, lambda at: Grid(call.builder, call.input(at + 6), call.input(at + 11)).read(call.input(at)), None
-    )[:2]
+
+    def table(at: int) -> Tensor:
+        return Grid(call.builder, call.input(at + 6), call.input(at + 11)).read(call.input(at))
+
+    return _embedded(call, table, None)[:2]
 
 
 def _embedded(call: Call, table: Callable[[int], Tensor], positions: Tensor | None) -> list[Expr | Tensor]:

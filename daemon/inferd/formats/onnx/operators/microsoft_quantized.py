@@ -16,12 +16,12 @@ from inferd.graph.shapes import positive_axis, require
 
 
 def _real(call: Call, position: int) -> Expr:
-    """The input at that position, which its scale and its zero point follow."""
+    """Dequantises the input at that position. Its scale and its zero point are the next two inputs."""
     return Expr(call.builder, Grid.at(call, position + 1).read(call.input(position)))
 
 
 def _stored(call: Call, result: Expr, position: int) -> Tensor:
-    """In the first input's type, on the grid at that position."""
+    """Quantises a result to the first input's type, with the scale and the zero point at that position."""
     return Grid.at(call, position).store_result(result.tensor, call.input(0).dtype)
 
 
@@ -113,7 +113,7 @@ def gemm(call: Call) -> Tensor:
 
 
 def dequantized_product(call: Call, centred: Tensor, scale: Tensor, weights: Grid, bias: Tensor | None) -> Expr:
-    """Of integers less their zero point and the node's second input. The scale comes last, since it may vary."""
+    """Multiplies integers less their zero point by the node's second input. The scale comes last, since it may vary."""
     result = Expr(call.builder, matrix_product(call.builder, centred, weights.read(call.input(1))))
     result *= Expr(call.builder, scale).to(result.tensor.dtype)
     return (result + Expr(call.builder, bias).to(result.tensor.dtype) if bias else result).to(weights.scale.dtype)
@@ -128,7 +128,7 @@ def integer_matmul_to_float(call: Call) -> Expr:
 
 @operator("com.microsoft.DynamicQuantizeMatMul")
 def dynamically_quantized_matmul(call: Call) -> Expr:
-    """It also stands for a layer that the file spells out, whose scale may be anything that broadcasts."""
+    """It also stands for a layer that `dynamic_layers` has fused, whose scale may be anything that broadcasts."""
     builder = call.builder
     x = call.expr(0)
     stored = call.input(1)
@@ -142,14 +142,14 @@ def dynamically_quantized_matmul(call: Call) -> Expr:
             return x.add(op, weights, bias)
         result = x.add(op, weights)
     else:
-        steps, step, zero_point = dynamic_steps(x)
+        steps, input_scale, zero_point = dynamic_steps(x)
         centred = Grid.of_integers(call, 3, axis=-1, broadcasts=True).read(stored)
-        result = Expr(builder, matrix_product(builder, (steps - zero_point).tensor, centred)) * (step * scale)
+        result = Expr(builder, matrix_product(builder, (steps - zero_point).tensor, centred)) * (input_scale * scale)
     return result + bias if bias else result
 
 
 def _layer_weights(grid: Grid, stored: Tensor) -> Tensor | None:
-    """A quantised constant with a row for each output, if the matrix and its grid make one."""
+    """Returns a quantised constant with a row for each output, if the matrix and its parameters make one."""
     if not (stored.is_constant and stored.rank == 2 and stored.value.size):
         return None
     if any(part.shape not in ((), (1,), stored.shape[1:]) for part in (grid.scale, grid.zero_point) if part):

@@ -84,31 +84,26 @@ def sliced(
 
 
 def _positions(builder: GraphBuilder, size: Size, start: Size, stop: Size, step: Size) -> Tensor:
-    """What a slice takes of an axis."""
+    """Returns the indices that a slice takes of an axis, for a step that may be known only at run time."""
     length = Expr(builder, size)
     stride = Expr(builder, step)
     back = (stride < 0).to(ElementType.INT64)
     first, last = ((x + length).where(x < 0, x) for x in (Expr(builder, start), Expr(builder, stop)))
-    return (
-        first.maximum(0)
-        .minimum(length - back)
-        .add(ops.Range(), last.maximum(-back).minimum(length - back), stride)
-        .tensor
-    )
+    first = first.maximum(0).minimum(length - back)
+    last = last.maximum(-back).minimum(length - back)
+    return first.add(ops.Range(), last, stride).tensor
 
 
 @operator("Pad")
 def _pad(call: Call) -> Tensor:
     builder = call.builder
     x = call.input(0)
-    mode = call.one_of(
-        "mode", "constant", {name: ops.PadMode(name) for name in ("constant", "edge", "reflect", "wrap")}
-    )
+    modes = {name: ops.PadMode(name) for name in ("constant", "edge", "reflect", "wrap")}
+    mode = call.one_of("mode", "constant", modes)
     amounts = listed(call, "pads", 1, 11)
     axes = listed(call, "axes", 3, 0, range(x.rank))
-    before, after = (
-        by_axis(builder, axes, half, [0] * x.rank) for half in (amounts[: len(axes)], amounts[len(axes) :])
-    )
+    before = by_axis(builder, axes, amounts[: len(axes)], [0] * x.rank)
+    after = by_axis(builder, axes, amounts[len(axes) :], [0] * x.rank)
     value = scalar(call.real("value", 0.0), x.real_type) if call.opset < 11 else call.optional(2)
     return arranging.pad(builder, x, before, after, value if value and 0 not in value.shape else 0, mode)
 

@@ -10,7 +10,7 @@ from inferd.graph.ops import UnaryFunction
 
 Activation = Callable[[Expr], Expr]
 
-#: Each with the defaults of its parameters.
+#: Each activation comes with the defaults of its parameters.
 _FUNCTIONS: Mapping[str, tuple[Callable[..., Expr], Sequence[float]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "clip": (lambda x, low, high: x.add(ops.Clamp((low, high))), (-math.inf, math.inf)),
@@ -28,7 +28,10 @@ _FUNCTIONS: Mapping[str, tuple[Callable[..., Expr], Sequence[float]]] = {
 
 
 def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
-    """It takes the next alpha and the next beta only if it has such a parameter."""
+    """Returns the activation of that name.
+
+    It takes the next alpha and the next beta only if it has such a parameter.
+    """
     if name.lower() not in _FUNCTIONS:
         raise UnsupportedError(f"the activation {name}")
     function, defaults = _FUNCTIONS[name.lower()]

@@ -100,14 +100,14 @@ def _inverse_root_mean_square(x: Expr, axis: int, epsilon: float) -> Expr:
 
 
 def layer_statistics(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
-    """The mean and the inverse of the deviation, in float32."""
+    """Returns the mean and the inverse of the deviation, in float32."""
     values = x.to(ElementType.FLOAT32)
     mean = values.reduce(Reduction.MEAN, range(positive_axis(axis, x.tensor.rank), x.tensor.rank), keep_dims=True)
     return mean, _inverse_root_mean_square(values - mean, axis, epsilon)
 
 
 def rms_norm(x: Expr, axis: int, epsilon: float, scale: Tensor) -> tuple[Expr, Expr]:
-    """The result, of the scale's type, and the factor that normalised it."""
+    """Returns the result, of the scale's type, and the factor that normalised it."""
     wide = Expr(x.builder, widened(x.builder, x.tensor))
     factor = _inverse_root_mean_square(wide, axis, epsilon)
     gain = Expr(x.builder, scale).to(wide.tensor.dtype)
@@ -159,7 +159,7 @@ def lp_normalization(call: Call) -> Expr:
         raise UnsupportedError(f"p = {p}")
     require(x.tensor.dtype.is_float, "it takes real numbers")
     tiny = float(np.finfo(x.tensor.dtype.numpy).tiny)
-    # Brought to about 1 first, so that squares neither overflow nor vanish. Zeros stay zeros.
+    # The values are scaled to about 1 first, so that squares neither overflow nor vanish. Zeros stay zeros.
     x = x / abs(x).reduce(Reduction.MAX, axes, keep_dims=True).maximum(tiny)
     total = (abs(x) if p == 1 else x.apply(UnaryFunction.SQUARE)).reduce(Reduction.SUM, axes, True).maximum(tiny)
     return (x / (total if p == 1 else total.apply(UnaryFunction.SQRT))).to(call.input(0).dtype)

@@ -19,8 +19,9 @@ from inferd.graph.shapes import require
 
 _FLOAT = ElementType.FLOAT32
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-#: Twice the values of a 4-bit float, and half those of an 8-bit exponent.
+#: These are twice the values of a 4-bit float.
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+#: These are half the values of an 8-bit exponent.
 _EXPONENT_LEVELS = tuple(2.0 ** (exponent - 128) for exponent in range(256))
 
 
@@ -39,14 +40,14 @@ class _Blocks:
         return raw.add(ops.Bitcast(dtype)).reshape([self.count, count]).to(_FLOAT)
 
     def fields(self, start: int, length: int, bits: int, run: int | None = None) -> Expr:
-        """Of each `run` of bytes, first the lowest field of every byte, then the next."""
+        """Unpacks bit fields. Of each `run` of bytes, the lowest field of every byte comes first, then the next."""
         runs = self._bytes(start, length).reshape([self.count, length // (run or length), 1, run or length])
         shifts = Tensor.constant(np.arange(0, 8, bits, dtype=np.uint8)[:, None])
         values = runs.combine(BinaryFunction.SHIFT_RIGHT, shifts) & (1 << bits) - 1
         return values.reshape([self.count, length * 8 // bits]).to(_FLOAT)
 
     def spread(self, groups: Expr) -> Expr:
-        """One value for each group of a block of 256, as one for each element."""
+        """Repeats the one value of each group in a block of 256 for each element of that group."""
         _, count = groups.tensor.fixed_shape
         builder = groups.builder
         copies = builder.broadcast(groups.unsqueeze(2).tensor, [self.count, count, 256 // count])
@@ -96,7 +97,7 @@ def _iq4_xs(blocks: _Blocks) -> Expr:
     return blocks.spread(scales) * _levels(_IQ4_LEVELS, blocks.fields(8, 128, 4, run=16))
 
 
-#: The elements of a block, its bytes, and its decoder.
+#: Each format has the number of elements in a block, the block's size in bytes, and its decoder.
 _FORMATS: Mapping[str, tuple[int, int, Callable[[_Blocks], Expr]]] = {
     "gguf:q1_0": (128, 18, lambda b: b.numbers(0) * (b.fields(2, 16, 1, run=1) * 2 - 1)),
     "gguf:q2_0": (64, 18, lambda b: b.numbers(0) * (b.fields(2, 16, 2, run=1) - 1)),

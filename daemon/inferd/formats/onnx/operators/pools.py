@@ -19,7 +19,7 @@ from inferd.graph.shapes import require
 
 
 def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
-    """For an input whose channels are last."""
+    """Returns the kernel's size and the geometry of a pool, for an input whose channels are last."""
     kernel = call.integers("kernel_shape")
     geometry = read_geometry(call, x.rank - 2, call.flag("ceil_mode"))
     geometry.check(x, kernel)
@@ -58,7 +58,7 @@ def max_pool(call: Call) -> Results:
 
 
 def _mean_with_zeros(builder: GraphBuilder, x: Tensor, kernel: Sequence[int], geometry: Geometry) -> Tensor:
-    """The padding counts, also that which SAME chooses."""
+    """Adds an average pool in which the padding counts as zeros, also that which SAME chooses."""
     if geometry.fit in (ops.Fit.SAME, ops.Fit.SAME_LOWER):
         amounts = [geometry.padding(builder, axis, builder.size(x, axis + 1), size) for axis, size in enumerate(kernel)]
         before, after = zip((0, 0), *amounts, (0, 0), strict=True)
@@ -68,7 +68,7 @@ def _mean_with_zeros(builder: GraphBuilder, x: Tensor, kernel: Sequence[int], ge
 
 
 def _taps(builder: GraphBuilder, x: Tensor, means: Tensor, kernel: Sequence[int], geometry: Geometry) -> Expr:
-    """What `_mean_with_zeros` divided each sum by: the kernel's taps, less those that lie past the padding."""
+    """Returns what `_mean_with_zeros` divided each sum by: the kernel's taps, less those that lie past the padding."""
     if geometry.fit is not ops.Fit.CEIL and not geometry.may_overhang:
         return Expr(builder, builder.product(kernel))
     taps = Expr(builder, 1)
@@ -104,11 +104,15 @@ def _powers(call: Call, x: Tensor) -> tuple[Expr, int]:
     values = Expr(call.builder, widened(call.builder, x))
     p = call.integer("p", 2)
     require(p > 0, "p must be positive")
-    return values.apply(UnaryFunction.SQUARE) if p == 2 else abs(values) if p == 1 else abs(values) ** p, p
+    if p == 2:
+        return values.apply(UnaryFunction.SQUARE), p
+    return (abs(values) if p == 1 else abs(values) ** p), p
 
 
 def _root(total: Expr, p: int) -> Expr:
-    return total.apply(UnaryFunction.SQRT) if p == 2 else total if p == 1 else total ** (1 / p)
+    if p == 2:
+        return total.apply(UnaryFunction.SQRT)
+    return total if p == 1 else total ** (1 / p)
 
 
 @operator("LpPool")
@@ -125,7 +129,7 @@ def lp_pool(call: Call) -> Tensor:
 def _over_space(x: Expr, reduction: Reduction) -> Expr:
     require(x.tensor.rank >= 2, "the input has no channel axis")
     result = x.reduce(reduction, range(2, x.tensor.rank), keep_dims=True)
-    # A pool before this one may have left nothing. The check is on a size, where it cuts no step in two.
+    # A pool before this one may have left nothing. The check is on a size, where it splits no driver's partition.
     builder = x.builder
     sizes = x.builder.sizes(result.tensor)
     has_pixels = Expr(builder, builder.product(builder.sizes(x.tensor)[2:])) > 0

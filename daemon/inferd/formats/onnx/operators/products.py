@@ -11,7 +11,7 @@ from inferd.graph.shapes import require
 
 
 def matrix_product(builder: GraphBuilder, left: Tensor, right: Tensor) -> Tensor:
-    """As in NumPy: a vector is a row on the left and a column on the right, and that axis is dropped."""
+    """Multiplies as NumPy does: a vector is a row on the left and a column on the right, and that axis is dropped."""
     rows = [0] * (left.rank == 1)
     columns = [1] * (right.rank == 1)
     product = builder.add(ops.Matmul(), builder.unsqueeze(left, rows), builder.unsqueeze(right, columns))
@@ -19,7 +19,7 @@ def matrix_product(builder: GraphBuilder, left: Tensor, right: Tensor) -> Tensor
 
 
 def swapped(builder: GraphBuilder, x: Tensor, swap: int) -> Tensor:
-    """Each matrix transposed, if `swap` is set. A vector stays as it is."""
+    """Transposes each matrix, if `swap` is set. A vector stays as it is."""
     return move_axis(builder, x, -1, -2) if swap and x.rank > 1 else x
 
 

@@ -1,4 +1,4 @@
-"""Between real numbers and the integers that stand for them."""
+"""The operators that quantise and dequantise."""
 
 from inferd.formats.composites.expression import Expr
 from inferd.formats.onnx.call import Call
@@ -54,7 +54,7 @@ def _calibrate(x: Expr) -> tuple[Expr, Expr]:
 
 
 def dynamic_steps(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """What `DynamicQuantizeLinear` gives, but all in the input's type: steps, scale and zero point."""
+    """Returns the quantised values, scale and zero point of `DynamicQuantizeLinear`, but all in the input's type."""
     scale, zero_point = _calibrate(x)
     return ((x / scale).apply(UnaryFunction.ROUND) + zero_point).add(ops.Clamp((0.0, _LAST_STEP))), scale, zero_point
 

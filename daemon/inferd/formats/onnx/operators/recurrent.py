@@ -1,4 +1,4 @@
-"""Recurrent layers. The inputs of all steps are projected at once, and one scan then runs every direction."""
+"""Recurrent layers. The inputs of all time steps are projected at once, and one scan then runs every direction."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import compatible, require
 
-#: For each direction, whether it runs backwards.
+#: Each `direction` has a flag for each of its passes, which says whether that runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 @dataclass(frozen=True)
 class _Direction:
-    """What one direction of a layer is made of. Weights are [gates * width, inputs]."""
+    """The weights and settings of one direction of a layer. Weights are [gates * width, inputs]."""
 
     width: int
     weights: Tensor
@@ -53,12 +53,12 @@ class _Direction:
         return (Expr(builder, self.input_bias) + self.recurrent_bias).tensor
 
 
-#: From a direction's index, its projected input at one step, and its states, to its next states.
+#: A cell takes a direction's index, its projected input at one time step, and its states, and returns the next states.
 _Cell = Callable[[int, Expr, Sequence[Expr]], Sequence[Expr]]
 
 
 def _widened(builder: GraphBuilder, x: Tensor) -> Tensor:
-    """A constant of any size stays one, so that a loop's body has it as its own."""
+    """Converts half precision to float32. A constant of any size stays one, so that a loop's body has it as its own."""
     if not x.dtype.is_half:
         return x
     return Tensor.constant(x.value.astype(np.float32)) if x.is_constant else builder.convert(x, ElementType.FLOAT32)
@@ -228,9 +228,8 @@ def _lstm(call: Call, quantizes: bool) -> Results:
             return layer.activate(0, own + memory * peepholes[3 * index + which] if peepholes else own)
 
         admit = gate(0, memory)
-        memory = (1 - admit if is_coupled else gate(2, memory)) * memory + admit * layer.activate(
-            1, layer.gates(sums, 3)
-        )
+        forget = 1 - admit if is_coupled else gate(2, memory)
+        memory = forget * memory + admit * layer.activate(1, layer.gates(sums, 3))
         return [gate(1, memory) * layer.activations[2](memory), memory]
 
     return _run(call, directions, [layer.bias(builder) for layer in directions], 2, cell)

@@ -19,7 +19,7 @@ from inferd.graph.shapes import positive_axis
 
 
 class _Axes:
-    """Those of one node, which may be known only at run time."""
+    """The axes that one node reduces, which may be known only at run time."""
 
     def __init__(self, call: Call, since: int) -> None:
         self._builder = call.builder
@@ -31,13 +31,13 @@ class _Axes:
         self._known = None if known is None else {positive_axis(axis, self._rank) for axis in known}
 
     def reduce(self, function: Reduction, x: Expr) -> Expr:
-        """To the node's output shape."""
+        """Reduces `x` to the node's output shape."""
         if self._known is not None:
             return x.reduce(function, self._known, self._keep_dims) if self._known else x
         return self.finish(self.reduce_in_place(function, x))
 
     def reduce_in_place(self, function: Reduction, x: Expr) -> Expr:
-        """Each axis stays, with a size of 1."""
+        """Reduces `x`, and keeps each reduced axis with a size of 1."""
         if self._known is not None:
             return x.reduce(function, self._known, keep_dims=True) if self._known else x
         uses = axis_matches(self._builder, self._axes, self._rank).reduce(Reduction.SUM, [0])
@@ -52,7 +52,7 @@ class _Axes:
         return Expr(self._builder, result)
 
     def finish(self, x: Expr) -> Expr:
-        """From the shape that `reduce_in_place` gives to the node's output shape."""
+        """Reshapes a result of `reduce_in_place` to the node's output shape."""
         if self._keep_dims:
             return x
         if self._known is not None:

@@ -50,12 +50,15 @@ def _read_regions(call: Call, columns: int) -> Expr:
 
 
 def _most(counts: Expr) -> Size:
-    """At least 1."""
+    """Returns the largest of the counts, and at least 1."""
     return counts.to(ElementType.INT64).reduce(Reduction.MAX, range(counts.tensor.rank)).maximum(1).size
 
 
 def _pool_regions(x: Expr, images: Expr, axes: Sequence[Taps], reduction: Reduction) -> Tensor:
-    """Takes [regions, bins, taps] for rows and for columns. One region at a time, since all taps together are huge."""
+    """Pools each region, from taps of [regions, bins, taps] for rows and for columns.
+
+    It takes one region at a time, since all taps together are huge.
+    """
     builder = x.builder
     batch, channels, *space = x.builder.sizes(x.tensor)
     images = images.checked((images >= 0) & (images < batch), "a region is in no image of the batch")

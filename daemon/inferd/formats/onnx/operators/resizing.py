@@ -37,7 +37,7 @@ def _by_scales(builder: GraphBuilder, x: Tensor, axes: Sequence[int], scales: Te
 
 
 def _copied_size(builder: GraphBuilder, sizes: Tensor, at: int) -> tuple[Tensor, int] | None:
-    """The tensor and the axis whose size an element of a list is, if it only passed through to there."""
+    """Returns the tensor and the axis whose size an element of a list is, if it only passed through to there."""
     while (node := builder.producer(sizes)) and sizes.rank < 2 and 0 <= at < (element_count(sizes.shape) or 0):
         match node.op, node.inputs:
             case ops.ShapeOf(), [source]:
@@ -103,9 +103,8 @@ def resize(call: Call) -> Tensor:
     indices = [positive_axis(axis, x.rank) for axis in call.integers("axes", range(x.rank))]
     check_axes(indices, x.rank)
     # An empty tensor stands for one that is left out.
-    region, scales, sizes = (
-        given if given and 0 not in given.shape else None for given in map(call.optional, (1, 2, 3))
-    )
+    optional_inputs = [call.optional(position) for position in (1, 2, 3)]
+    region, scales, sizes = (given if given and 0 not in given.shape else None for given in optional_inputs)
     if sizes:
         require(not (scales and scales.is_fixed), "it has both scales and sizes")
         axes = _by_sizes(call, x, indices, sizes)

@@ -14,7 +14,7 @@ from inferd.graph.shapes import require
 
 
 def angles_at(positions: Expr, tables: Sequence[Tensor]) -> list[Expr]:
-    """The cosines and sines at [batch, tokens] positions, in a shape that broadcasts against heads."""
+    """Returns the cosines and sines at [batch, tokens] positions, in a shape that broadcasts against heads."""
     require(all(table.rank == 2 for table in tables), "the cosines and sines must have rank 2")
     require(positions.tensor.rank == 2, "the positions must have rank 2")
     places = positions.unsqueeze(1)
@@ -22,7 +22,7 @@ def angles_at(positions: Expr, tables: Sequence[Tensor]) -> list[Expr]:
 
 
 def rotated(x: Expr, angles: Sequence[Expr], is_interleaved: bool) -> Expr:
-    """Heads, by cosines and sines that have an entry for each pair. What those do not reach stays as it is."""
+    """Rotates heads by cosines and sines that have an entry for each pair. What those do not reach stays as it is."""
     builder = x.builder
     *outer, width = builder.sizes(x.tensor)
     half = size_of(angles[0], 3)
@@ -42,7 +42,7 @@ def _features(x: Expr, start: Size, stop: Size) -> Expr:
 
 
 def _rotated_pair_by_pair(x: Expr, angles: Sequence[Expr], half: Size, is_interleaved: bool) -> Expr:
-    """For a free width, which the operation does not take."""
+    """Rotates heads of a free width, which `ops.Rotary` does not take."""
     builder = x.builder
     sizes = x.builder.sizes(x.tensor)
     axis, shape = (4, [*sizes[:3], half, 2]) if is_interleaved else (3, [*sizes[:3], 2, half])
@@ -93,6 +93,6 @@ def microsoft_rotary_embedding(call: Call) -> Expr:
     heads = x if x.tensor.rank == 4 else as_heads(x, count or (Expr(builder, size_of(x, -1)) // width).size)
     half = _turned_pairs(call, heads)
     tables = [builder.reshape(builder.slice(table, 1, 0, half), [builder.size(table, 0), half]) for table in tables]
-    if positions.tensor.rank < 2:  # that of the first token
+    if positions.tensor.rank < 2:  # it is the position of the first token
         positions = positions.reshape([]).to(ElementType.INT64) + iota(builder, size_of(heads, 2), 1, 2)
     return _embedded(call, heads, angles_at(positions, tables))

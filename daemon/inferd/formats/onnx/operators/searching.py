@@ -10,7 +10,7 @@ from inferd.graph.shapes import require
 
 
 def _with_axis(call: Call) -> tuple[Expr, int]:
-    """Without an axis, the input is taken as flat."""
+    """Returns the input and the axis. Without an axis, the input is flattened."""
     return (call.expr(0), call.integer("axis")) if call.has("axis") else (call.expr(0).reshape([-1]), 0)
 
 

@@ -16,8 +16,9 @@ _MAX_ITEMS = 4096
 
 
 def _position(call: Call, at: int, length: int, last: int) -> int:
-    """An optional input, from `-length` to `last`, which is also its default."""
-    if not isinstance(position := call.number(at).size if call.optional(at) else last, int):
+    """Reads an optional position from `-length` to `last`, which is also its default, and counts it from the front."""
+    position = call.number(at).size if call.optional(at) else last
+    if not isinstance(position, int):
         raise UnsupportedError("a position that is known only at run time")
     require(-length <= position <= last and last >= 0, f"position {position} is out of range for {length} items")
     return position + length if position < 0 else position
@@ -96,7 +97,8 @@ def _split(call: Call) -> Value:
     length = call.number(1) if given else Expr(builder, 1)
     length = length.checked(length > 0, "the length of a part must be positive")
     parts = Parts(x, axis, length.tensor, keeps_axis=bool(given or keep_dims))
-    if not isinstance(count := _count(builder, parts).size, int) or count > _MAX_ITEMS:
+    count = _count(builder, parts).size
+    if not isinstance(count, int) or count > _MAX_ITEMS:
         return parts
     return TensorList(tuple(_part(builder, parts, Expr(builder, position)) for position in range(count)))
 
@@ -104,7 +106,7 @@ def _split(call: Call) -> Value:
 @operator("Optional", "OptionalGetElement")
 def _element(call: Call) -> Value:
     """An optional that holds something is that thing itself."""
-    if call.has("type"):  # which is there to describe an empty one
+    if call.has("type"):  # this attribute describes an empty optional
         raise UnsupportedError("attribute type")
     return call.value(0)
 

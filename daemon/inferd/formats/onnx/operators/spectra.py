@@ -21,7 +21,7 @@ def _positive(call: Call, position: int, role: str) -> Expr:
 
 
 def _fitted(x: Expr, axis: int, length: Size) -> Expr:
-    """Cut to that length, or filled up with zeros."""
+    """Cuts an axis to that length, or pads it with zeros."""
     builder = x.builder
     sizes = x.builder.sizes(x.tensor)
     missing = (Expr(builder, length) - sizes[axis]).size
@@ -36,7 +36,7 @@ def _complex(x: Expr) -> Expr:
 
 
 def _spectrum(x: Expr, is_one_sided: bool) -> Expr:
-    """Of [..., length, parts]."""
+    """Returns the Fourier transform of [..., length, parts]."""
     whole = _complex(x).add(ops.Fourier())
     if not is_one_sided:
         return whole
@@ -46,7 +46,10 @@ def _spectrum(x: Expr, is_one_sided: bool) -> Expr:
 
 
 def _real_signal(half: Expr, length: Expr) -> Expr:
-    """From one side of its spectrum. Each bin with a mirror image counts twice, and the imaginary parts cancel."""
+    """Recovers a real signal from one side of its spectrum.
+
+    Each bin with a mirror image counts twice, and the imaginary parts cancel.
+    """
     bins = iota(half.builder, (length // 2 + 1).size, 0, 2)
     copies = ((bins > 0) & (2 * bins < length)).to(half.tensor.dtype) + 1
     side = _fitted(_complex(half), -2, (length // 2 + 1).size) * copies
@@ -63,7 +66,12 @@ def fourier_transform(call: Call) -> Tensor:
     def along(builder: GraphBuilder, axis: int) -> Tensor:
         signal = Expr(builder, move_axis(builder, x, axis, -2))
         size = Expr(builder, builder.size(x, axis))
-        length = Expr(builder, given) if given else 2 * (size - 1) if is_inverse and is_one_sided else size
+        if given:
+            length = Expr(builder, given)
+        elif is_inverse and is_one_sided:
+            length = 2 * (size - 1)
+        else:
+            length = size
         if is_inverse and is_one_sided:
             result = _real_signal(signal, length)
         elif is_inverse:
@@ -83,7 +91,8 @@ def fourier_transform(call: Call) -> Tensor:
 
     require(x.rank >= 2, "the input must have rank 2 or more")
     given = _positive(call, 1, "dft_length").tensor if call.optional(1) else None
-    axis = Expr(builder, call.integer("axis", 1) if call.opset < 20 else call.optional(2) or -2).reshape([])
+    given_axis = call.integer("axis", 1) if call.opset < 20 else call.optional(2) or -2
+    axis = Expr(builder, given_axis).reshape([])
     axis = (axis + x.rank).where(axis < 0, axis)
     axis = axis.checked((axis >= 0) & (axis < x.rank - 1), "the axis is out of range")
     return along_one_of(builder, axis.tensor, x.rank - 2)[0]
@@ -109,12 +118,12 @@ def short_time_fourier_transform(call: Call) -> Expr:
 
 @operator("MelWeightMatrix")
 def mel_weight_matrix(call: Call) -> Expr:
-    """Triangles whose corners lie on whole bins."""
+    """The filters are triangles whose corners lie on whole bins."""
     builder = call.builder
     wide = ElementType.FLOAT64
     bands, length, rate = (_positive(call, *each) for each in enumerate(("num_mel_bins", "dft_length", "sample_rate")))
     edges = [call.expr(position).reshape([]).to(wide) for position in (3, 4)]
-    # Mels, but for a factor, which cancels.
+    # These are mels but for a constant factor, which cancels.
     low, high = ((hertz / 700).apply(UnaryFunction.LOG1P) for hertz in edges)
     count = (length // 2 + 1).to(wide)
     is_valid = (edges[0] >= 0) & (edges[0] <= edges[1]) & (edges[1] * (length + 1).to(wide) / rate.to(wide) < count)

@@ -26,7 +26,7 @@ operator("bitwise_not.out")(partial(_unary, UnaryFunction.NOT))
 
 
 def _logarithm(base: int, call: Call, x: Tensor) -> Expr:
-    """In float64, so that a power of the base gives a whole float32."""
+    """Computes in float64, so that a power of the base gives a whole float32."""
     return call.expr(x).to(ElementType.FLOAT64).apply(UnaryFunction.LOG) / math.log(base)
 
 
@@ -97,8 +97,8 @@ def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None) -> T
     x = call.cast(x)
     bounds = (-math.inf if low is None else low, math.inf if high is None else high)
     match bounds:
-        case (int() | float() as least, int() | float() as most) if x.dtype.is_float and least <= most:
-            return call.builder.add(ops.Clamp((float(least), float(most))), x)
+        case (int() | float() as lower, int() | float() as upper) if x.dtype.is_float and lower <= upper:
+            return call.builder.add(ops.Clamp((float(lower), float(upper))), x)
     for function, bound in ((BinaryFunction.MAXIMUM, low), (BinaryFunction.MINIMUM, high)):
         x = x if bound is None else _binary(function, call, x, bound)
     return x
@@ -147,7 +147,7 @@ for _names, _function in {
 
 @operator("pow.Tensor_Scalar_out")
 def power(call: Call, x: Tensor, exponent: Number) -> Expr:
-    """The exponents that PyTorch, too, has cheaper ways for."""
+    """Some exponents become products or roots, as they do in PyTorch."""
     base = call.wide(x)
     match exponent if call.dtype.is_float else None:
         case 1:
@@ -195,7 +195,7 @@ def _compare(function: Comparison, call: Call, left: Tensor, right: Operand) -> 
 
 
 def comparison_type(*operands: Operand) -> ElementType:
-    """PyTorch's promotion: among floats, or else integers, tensors with axes decide, then scalar tensors."""
+    """Promotes types as PyTorch does: among floats, or else integers, tensors with axes decide, then scalar tensors."""
     if len(types := {as_tensor(operand).dtype for operand in operands}) == 1:
         return types.pop()
     is_real = any(dtype.is_float for dtype in types)

@@ -45,7 +45,7 @@ def attend(
 
 
 def _attended(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
-    """Of [batch, heads, positions, features]. `seen` is a mask, or else the stop of each query's span."""
+    """Attends with heads of [batch, heads, positions, features]. `seen` is a mask, or the stop of each query's span."""
     queries, keys, values = heads
     if not seen.tensor.dtype.is_float:
         return queries.add(ops.SpanAttention(scale), keys, values, seen)
@@ -54,7 +54,10 @@ def _attended(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
 
 
 def _attended_as_rows(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
-    """For a free number of heads: each of the keys' is an entry of the batch, and those that share it are rows."""
+    """Attends with a free number of heads.
+
+    Each key head joins the batch, and the query heads that share it are rows.
+    """
     builder = seen.builder
     batch, count, length, features = builder.sizes(heads[0].tensor)
     _, shared, capacity, _ = builder.sizes(heads[1].tensor)
@@ -69,7 +72,7 @@ def _attended_as_rows(heads: Sequence[Expr], seen: Expr, scale: float) -> Expr:
 
 
 def _stops(call: Call, start: Int, length: Size, capacity: Size, is_causal: bool) -> Expr:
-    """How many positions of the cache each query sees."""
+    """Returns how many positions of the cache each query sees."""
     first = call.expr(start)
     message = "the positions are outside the cache"
     first = first.checked(first >= 0, message).checked(first <= Expr(call.builder, capacity) - length, message)

@@ -17,12 +17,12 @@ from inferd.graph.shapes import require
 
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
-#: What an operator is where an argument or a result is complex.
+#: These lowerings replace an operator's own where an argument or a result is complex.
 COMPLEX_FORMS: dict[str, Callable[[Call, Sequence[Argument]], list[Result]]] = {}
 
 
 def lower(name: str, call: Call, arguments: Sequence[Argument]) -> list[Result]:
-    """The results of any operator in the table."""
+    """Returns the results of any operator in the table."""
     if not (holds(list(arguments), Complex) or any(output.is_complex for output in call.outputs)):
         return OPERATORS[name](call, arguments)
     if name not in COMPLEX_FORMS:
@@ -39,7 +39,7 @@ def complex_form(*names: str) -> Callable[[_Lowering], _Lowering]:
 
 
 def complex_operator(name: str) -> Callable[[_Lowering], _Lowering]:
-    """One that has no form for real numbers."""
+    """Registers an operator that has no form for real numbers."""
 
     def register(lowering: _Lowering) -> _Lowering:
         OPERATORS[qualified(name)] = COMPLEX_FORMS[qualified(name)] = Operator(lowering)
@@ -62,13 +62,16 @@ def _part(call: Call, value: Argument, is_imaginary: bool) -> Argument:
 
 
 def _part_by_part(name: str, positions: tuple[int, ...], call: Call, arguments: Sequence[Argument]) -> list[Result]:
-    """For an operator that is linear in the arguments at these positions."""
+    """Lowers an operator once for each part. It must be linear in the arguments at these positions."""
     if not call.out.is_complex:
         raise UnsupportedError("a real result of complex numbers")
-    reals, imaginaries = (
-        OPERATORS[name](call, [_part(call, x, second) if at in positions else x for at, x in enumerate(arguments)])
-        for second in (False, True)
-    )
+
+    def of_part(is_imaginary: bool) -> list[Result]:
+        parts = [_part(call, x, is_imaginary) if at in positions else x for at, x in enumerate(arguments)]
+        return OPERATORS[name](call, parts)
+
+    reals = of_part(is_imaginary=False)
+    imaginaries = of_part(is_imaginary=True)
     pairs = zip(reals, imaginaries, strict=True)
     return [Complex(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a for a, b in pairs]
 
@@ -94,7 +97,7 @@ for _positions, _names in {
 
 
 def interleaved(call: Call, x: Complex) -> Tensor:
-    """The parts as a last axis."""
+    """Stacks the real and the imaginary part along a new last axis."""
     return stack(call.builder, [x.real, x.imaginary], -1)
 
 
@@ -113,7 +116,7 @@ def conjugate(call: Call, x: Complex) -> Complex:
 
 
 def _precise_parts(call: Call, x: Complex | Operand) -> list[Expr]:
-    """In float64, where the squares of float32 neither overflow nor vanish."""
+    """Returns the two parts in float64, where the squares of float32 neither overflow nor vanish."""
     parts = (x.real, x.imaginary) if isinstance(x, Complex) else (x, 0)
     return [call.expr(part).to(ElementType.FLOAT64) for part in parts]
 

@@ -10,7 +10,7 @@ from inferd.graph.builder import Size
 from inferd.graph.ops import Distribution, UnaryFunction
 from inferd.graph.shapes import require
 
-#: How many numbers below 1 are evenly spaced and exact in each type.
+#: Each type holds this many evenly spaced numbers below 1 exactly.
 _UNIFORM_STEPS = {ElementType.FLOAT16: 2**11, ElementType.BFLOAT16: 2**8}
 
 

@@ -40,7 +40,7 @@ def nonzero(call: Call, x: Tensor) -> Tensor:
 
 
 def _against(builder: GraphBuilder, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The input, and the positions in it where the mask is set, after the two are broadcast together."""
+    """Returns the input, and the positions in it where the mask is set, after the two are broadcast together."""
     x = builder.broadcast(x, builder.sizes(mask))
     return x, builder.add(ops.NonZero(), builder.reshape(builder.broadcast(mask, builder.sizes(x)), [-1]))
 
@@ -60,7 +60,7 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Expr:
 
 
 def segments_of(builder: GraphBuilder, edges: Expr, length: Expr) -> Expr:
-    """For each position below `length`, how many of the edges are at or before it."""
+    """Returns, for each position below `length`, how many of the edges are at or before it."""
     zeros = full(builder, [(length + 1).size], 0, ElementType.INT64)
     ones = full(builder, builder.sizes(edges.tensor), 1, ElementType.INT64)
     count = ops.ScatterNd(combine=Reduction.SUM, wrap_negative=False)
@@ -84,10 +84,10 @@ def repeat_interleave(call: Call, repeats: Tensor, output_size: Int | None) -> E
 class _Addressing:
     """Advanced indexing in terms of `GatherNd`, which indexes leading axes only."""
 
-    #: Brings the indexed axes to the front.
+    #: This permutation brings the indexed axes to the front.
     order: tuple[int, ...]
     positions: Tensor
-    #: Takes what `GatherNd` gives to what PyTorch does.
+    #: This permutation turns what `GatherNd` gives into what PyTorch does.
     result_order: tuple[int, ...]
 
 
@@ -118,7 +118,10 @@ def _address(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]) -> 
 
 
 def _axis_by_axis(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
-    """One index, or a grid of indices for adjacent axes, as exports of padding and resizing have, is plain gathers."""
+    """Lowers to plain gathers, if there is one index, or an outer product of indices for adjacent axes.
+
+    Exports of padding and resizing have those. It returns None for any other indices.
+    """
     given = {axis: index for axis, index in enumerate(indices) if index}
     if not given or any(index.dtype in _MASKS for index in given.values()):
         return None

@@ -50,8 +50,10 @@ def unsqueeze(call: Call, x: Tensor, dim: int) -> Tensor:
 @operator("squeeze_copy.dim_out", "squeeze_copy.dims_out")
 def squeeze(call: Call, x: Tensor, dims: list[int] | int) -> Tensor:
     """An axis that is not of size 1 stays; the result's rank shows whether the free ones go."""
-    axes = [positive_axis(dim, x.rank) for dim in ([dims] if isinstance(dims, int) else dims)] if x.rank else []
-    ones, free = ([axis for axis in axes if x.shape[axis] == dim] for dim in (1, None))
+    given = [dims] if isinstance(dims, int) else dims
+    axes = [positive_axis(dim, x.rank) for dim in given] if x.rank else []
+    ones = [axis for axis in axes if x.shape[axis] == 1]
+    free = [axis for axis in axes if x.shape[axis] is None]
     return call.builder.squeeze(x, ones if len(call.out.sizes) == x.rank - len(ones) else ones + free)
 
 
@@ -151,7 +153,7 @@ def roll(call: Call, x: Tensor, shifts: list[Int], dims: list[int]) -> Tensor:
 
 
 def _sides(x: Tensor, amounts: list[Int]) -> tuple[list[Size], list[Size]]:
-    """What goes before and after each axis, from pairs that start at the last one."""
+    """Returns what goes before and after each axis, from pairs that start at the last one."""
     require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.rank, "the padding does not fit the rank")
     every = sizes([*amounts, *[0] * (2 * x.rank - len(amounts))])
     return every[-2::-2], every[::-2]

@@ -23,7 +23,7 @@ def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 def _statistics(x: Expr, axes: Iterable[int], epsilon: float) -> tuple[Expr, Expr]:
-    """The mean, and the inverse of the deviation. The axes stay."""
+    """Returns the mean, and the inverse of the deviation. The axes stay."""
     axes = tuple(axes)
     mean = x.reduce(Reduction.MEAN, axes, keep_dims=True)
     variance = (x - mean).apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes, keep_dims=True)

@@ -20,7 +20,7 @@ def _geometry(space: int, strides: list[int], padding: list[int], dilations: lis
 
 
 def _channels_last(call: Call, x: Tensor, space: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The input as a batch of real numbers, and the way back for a result."""
+    """Returns the input as a batch of real numbers, and the way back for a result."""
     require(x.rank - space in (1, 2), f"{x} does not have channels and {space} spatial axes")
     builder = call.builder
     added = [0] * (space + 2 - x.rank)
@@ -60,7 +60,7 @@ def _average_pool(
     geometry = _geometry(space, strides or kernel, padding, [1], ceil)
     kernel = per_axis(kernel, space)
     if not x.dtype.is_float and (divisor is not None or space > 2):
-        raise UnsupportedError("integers")  # a quotient in several steps can fall just short of a whole number
+        raise UnsupportedError("integers")  # a quotient of several nodes can fall just short of a whole number
     batch, restore = _channels_last(call, x, space)
     means = windows.pool(builder, ops.AveragePool, batch, kernel, geometry, count_padding and divisor is None)
     if divisor is None:

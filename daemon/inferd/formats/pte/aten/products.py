@@ -72,7 +72,7 @@ def linear(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None) -> Expr:
 
 
 def _norm(differences: Expr, order: float) -> Expr:
-    """Along the last axis."""
+    """Returns the norm of that order along the last axis."""
     require(order >= 0, "the order of the norm must not be negative")
     if order == 0:
         return differences.not_equal(0).to(differences.tensor.dtype).reduce(Reduction.SUM, [-1])

@@ -18,9 +18,11 @@ from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
 
 _FLOAT = ElementType.FLOAT32
-#: ExecuTorch's least scale, and its scale for a range that is empty.
-_SMALLEST_SCALE, _SCALE_OF_ZEROS = float(np.float32(6.1e-5)), 0.1
-#: Where in a byte each element of a packed row starts, by its width in bits.
+#: ExecuTorch never chooses a smaller scale than this.
+_SMALLEST_SCALE = float(np.float32(6.1e-5))
+#: It chooses this scale for a range that is empty.
+_SCALE_OF_ZEROS = 0.1
+#: For each width in bits, this says where in a byte each element of a packed row starts.
 _BIT_POSITIONS = {4: (4, 0), 2: (0, 2, 4, 6)}
 
 
@@ -29,7 +31,7 @@ def _names(*names: str) -> list[str]:
 
 
 def _static(x: Tensor, dtype: ElementType, scale: Tensor, zero_point: Tensor, axis: int | None) -> Encoding | None:
-    """None if no encoding can state these parameters."""
+    """Returns the encoding that has these parameters, or None if they are not constants that one can hold."""
     shape = () if axis is None else (x.shape[axis],)
     if not (scale.is_constant and zero_point.is_constant and dtype.is_integer) or None in shape:
         return None
@@ -64,8 +66,8 @@ def _quantize(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor, axis: in
     real = call.cast(x, _FLOAT)
     is_narrow = (low, high) != call.dtype.limits
     if is_narrow and axis is None:
-        least, most = encoding.quantization.dequantize(np.array([low, high])).tolist()
-        real = builder.add(ops.Clamp((least, most)), real)
+        real_low, real_high = encoding.quantization.dequantize(np.array([low, high])).tolist()
+        real = builder.add(ops.Clamp((real_low, real_high)), real)
         is_narrow = False
     stored = call.expr(builder.reinterpret(builder.convert(real, encoding), Encoding(call.dtype)))
     return stored.maximum(low).minimum(high) if is_narrow else stored
@@ -133,7 +135,7 @@ def dequantize_tokens(
 
 
 def _choose_parameters(rows: Expr, low: int, high: int) -> list[Expr]:
-    """The scale and the zero point that fit each row's range, and zero, into the integers' range."""
+    """Returns the scale and the zero point that fit each row's range, and zero, into the integers' range."""
     require(low < high, "the range of the integers is empty")
     least, most = (rows.reduce(end, [-1], True).to(ElementType.FLOAT64) for end in (Reduction.MIN, Reduction.MAX))
     least = least.minimum(0)
@@ -149,7 +151,7 @@ def _choose_parameters(rows: Expr, low: int, high: int) -> list[Expr]:
 
 @operator(*_names("choose_qparams.Tensor_out"))
 def choose_parameters(call: Call, x: Tensor, low: int, high: int, least_scale: float, dtype: int) -> list[Expr]:
-    """Like ExecuTorch's kernel, it has a least scale of its own."""
+    """Like ExecuTorch's kernel, it ignores `min_scale`, and has a minimum of its own."""
     return [part.reshape(call.out.sizes) for part in _choose_parameters(call.expr(x).reshape([-1]), low, high)]
 
 
@@ -182,7 +184,7 @@ def add(
 
 
 def _mixed_weights(call: Call, weights: Tensor, scales: Tensor, zero_points: Tensor | None) -> Expr:
-    """A matrix with a scale for each row, or for each group in a row, of which the last may be shorter."""
+    """Dequantises a matrix with a scale for each row, or for each group in a row, of which the last may be shorter."""
     if zero_points:
         raise UnsupportedError("zero points")  # ExecuTorch has none either
     require(weights.rank == 2 and scales.rank in (1, 2), "it needs a matrix, with scales for its rows")
@@ -258,7 +260,7 @@ for _name, _bits in (("embedding_byte", 8), ("embedding_4bit", 4), ("embedding_2
 
 
 def dequantized_rows(call: Call, table: Tensor, ids: Tensor) -> Tensor | None:
-    """Rows of a table that is a dequantised constant, without the whole of it. None for any other table."""
+    """Returns rows of a table that is a dequantised constant, without the whole of it. None for any other table."""
     node = call.builder.producer(table)
     if not (node and isinstance(node.op, ops.Convert) and (stored := node.inputs[0]).is_constant):
         return None

@@ -16,9 +16,14 @@ _ON_BOOL = {Reduction.SUM: Reduction.MAX, Reduction.PRODUCT: Reduction.MIN}
 
 
 def _axes(x: Tensor, dims: _Dims) -> tuple[int, ...]:
-    """No axes means all of them. A scalar has an axis 0, which changes nothing."""
+    """Returns the axes to reduce, which are all of them if none is given.
+
+    A scalar has an axis 0, which changes nothing.
+    """
     listed = [dims] if isinstance(dims, int) else dims
-    return tuple(sorted(positive_axis(dim, x.rank) for dim in listed) if listed and x.rank else range(x.rank))
+    if not (listed and x.rank):
+        return tuple(range(x.rank))
+    return tuple(sorted(positive_axis(dim, x.rank) for dim in listed))
 
 
 def _reduce(function: Reduction, call: Call, x: Tensor, dims: _Dims, keep_dims: bool) -> Tensor:

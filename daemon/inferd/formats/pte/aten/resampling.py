@@ -70,13 +70,13 @@ def _antialiased(
     for axis, count, factor in ((3, shape[1], horizontal), (2, shape[0], vertical)):
         source = call.wide(call.builder.size(x, axis))
         target = call.wide(count)
-        if align:  # PyTorch aligns the corners in the step alone
-            step = ((source - 1) / (target - 1).maximum(1)).where(target > 1, 0)
+        if align:  # PyTorch aligns the corners only in the spacing of the samples
+            spacing = ((source - 1) / (target - 1).maximum(1)).where(target > 1, 0)
         else:
-            step = call.wide(1 / factor) if factor and factor > 0 else source / target
-        step = step.where(source.not_equal(target), 1)
-        positions = (call.wide(iota(call.builder, size(count)).tensor) + 0.5) * step - 0.5
-        x = sampling.interpolate(call.builder, x, axis, positions, kernel, step.maximum(1), exclude_outside=True)
+            spacing = call.wide(1 / factor) if factor and factor > 0 else source / target
+        spacing = spacing.where(source.not_equal(target), 1)
+        positions = (call.wide(iota(call.builder, size(count)).tensor) + 0.5) * spacing - 0.5
+        x = sampling.interpolate(call.builder, x, axis, positions, kernel, spacing.maximum(1), exclude_outside=True)
     return x
 
 

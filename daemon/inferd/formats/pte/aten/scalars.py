@@ -27,8 +27,10 @@ def sym_stride(call: Call, x: Tensor, dim: int) -> Tensor:
 
 @operator("_local_scalar_dense")
 def item(call: Call, x: Tensor) -> Tensor:
-    widest = ElementType.FLOAT64 if x.dtype.is_float else ElementType.INT64 if x.dtype.is_integer else x.dtype
-    return call.cast(call.builder.reshape(x, []), widest)
+    number = call.builder.reshape(x, [])
+    if x.dtype.is_float:
+        return call.cast(number, ElementType.FLOAT64)
+    return call.cast(number, ElementType.INT64) if x.dtype.is_integer else number
 
 
 def _combine(op: ops.Operation, call: Call, left: Number, right: Number) -> Tensor:

@@ -118,7 +118,7 @@ def fold(
     padding: list[int],
     strides: list[int],
 ) -> Expr:
-    """From [batch, channels * kernel, windows], or the same without a batch, to the sum of the windows."""
+    """Sums the windows in [batch, channels * kernel, windows] into images. The batch may be left out."""
     builder = call.builder
     counts = {len(shape), *map(len, (kernel, dilations, padding, strides))}
     require(x.rank in (2, 3) and counts == {2}, "it needs columns, and two of each setting")

@@ -8,12 +8,12 @@ from inferd.graph import Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import positive_axis, require
 
-#: For each normalisation, the power of the length that the result is divided by.
+#: For each normalisation, this is the power of the length that the result is divided by.
 _POWERS = {0: 0, 1: 0.5, 2: 1}
 
 
 def _transformed(call: Call, signal: Tensor, dims: list[int], normalization: int, is_forward: bool) -> Tensor:
-    """Of pairs, whose last axis holds the two parts. `dims` do not count that axis."""
+    """Transforms a signal whose last axis holds the real and the imaginary part. `dims` do not count that axis."""
     if normalization not in _POWERS:
         raise UnsupportedError(f"normalisation {normalization}")
     builder = call.builder
@@ -48,7 +48,9 @@ def transform_real(call: Call, x: Tensor, dims: list[int], normalization: int, i
 def transform_to_real(call: Call, x: Complex, dims: list[int], normalization: int, length: Int) -> Tensor:
     """The last of the axes holds half a spectrum; the other half is its mirror image, conjugated."""
     require(dims, "it needs an axis")
-    x, axis = transform(call, x, dims[:-1], normalization, False), positive_axis(dims[-1], x.real.rank)
+    rank = x.real.rank
+    x = transform(call, x, dims[:-1], normalization, False)
+    axis = positive_axis(dims[-1], rank)
     bins = iota(call.builder, size(length))
     mirrored = call.expr(length) - bins
     real, imaginary = (call.expr(part).take(axis, bins.minimum(mirrored)) for part in (x.real, x.imaginary))

@@ -41,10 +41,13 @@ def sizes(values: Sequence[Int]) -> list[Size]:
 
 @dataclass(frozen=True)
 class Call:
+    """What the lowering of one ATen operator is given besides its arguments: the builder, and its out tensors."""
+
     builder: GraphBuilder
-    #: The out tensors. The exporter has done PyTorch's type promotion, and results are converted to these types.
+    #: These are the out tensors. The exporter has done PyTorch's type promotion, and results are converted to their
+    #: types.
     outputs: Sequence[Declared]
-    #: The axes of the first argument in the order in which memory holds them, for operators that speak of strides.
+    #: These are the first argument's axes in the order in which memory holds them, for operators that speak of strides.
     memory_order: tuple[int, ...] = ()
 
     @property
@@ -57,17 +60,17 @@ class Call:
         return self.out.dtype
 
     def cast(self, value: Operand, dtype: ElementType | None = None) -> Tensor:
-        """To the result's type, unless another is given."""
+        """Converts a value to the result's type, unless another is given."""
         if isinstance(value, float) and (dtype or self.dtype).is_float:
             return scalar(value, dtype or self.dtype)
         return self.builder.convert(as_tensor(value), dtype or self.dtype)
 
     def widen(self, value: Operand) -> Tensor:
-        """To the type that PyTorch computes the result in, which is float32 for half precision."""
+        """Converts a value to the type that PyTorch computes the result in, which is float32 for half precision."""
         return self.cast(value, ElementType.FLOAT32 if self.dtype.is_half else self.dtype)
 
     def real(self, x: Tensor) -> Tensor:
-        """Integers as floats that hold them, for operations that take only those."""
+        """Converts integers to floats that hold them, for operations that take only floats."""
         if x.dtype.is_float:
             return x
         return self.cast(x, ElementType.FLOAT32 if x.dtype.size == 1 else ElementType.FLOAT64)
@@ -83,11 +86,13 @@ class Call:
 
 
 class Operator:
-    def __init__(self, lower: Lowering, lifts_scalars: bool = False, mutates: tuple[int, ...] = ()) -> None:
-        """`lifts_scalars`: the lowering sees a tensor of rank 0 as one of shape [1], which has the axis that it needs.
+    """A lowering, which checks a file's arguments against the annotations of its parameters before it runs.
 
-        `mutates`: the positions of arguments that it writes to. Their new contents follow its results.
-        """
+    With `lifts_scalars`, the lowering sees a tensor of rank 0 as one of shape [1], which has the axis that it needs.
+    `mutates` has the positions of the arguments that it writes to. Their new contents follow its results.
+    """
+
+    def __init__(self, lower: Lowering, lifts_scalars: bool = False, mutates: tuple[int, ...] = ()) -> None:
         self._lower = lower
         self._lifts_scalars = lifts_scalars
         self.mutates = mutates
@@ -103,14 +108,15 @@ class Operator:
         if self._lifts_scalars:
             arguments = [call.builder.reshape(x, [1]) if isinstance(x, Tensor) and not x.rank else x for x in arguments]
         given = self._lower(call, *arguments)
-        results = [x.tensor if isinstance(x, Expr) else x for x in (given if isinstance(given, Sequence) else [given])]
+        given_list = given if isinstance(given, Sequence) else [given]
+        results = [x.tensor if isinstance(x, Expr) else x for x in given_list]
         if self._lifts_scalars and not call.out.sizes:
             return [call.builder.reshape(x, []) if isinstance(x, Tensor) else x for x in results]
         return results
 
 
 def holds(argument: Argument, kind: type) -> bool:
-    """Whether it is of that kind, or is a list with such a member."""
+    """Returns whether the argument is of that kind, or is a list with such a member."""
     return any(holds(part, kind) for part in argument) if isinstance(argument, list) else isinstance(argument, kind)
 
 
@@ -122,7 +128,7 @@ def _fits(value: object, annotation: Any) -> bool:
     return isinstance(value, int | float if annotation is float else annotation)
 
 
-#: By qualified name and overload.
+#: The key is the qualified name with its overload, such as `aten::add.out`.
 OPERATORS: dict[str, Operator] = {}
 
 

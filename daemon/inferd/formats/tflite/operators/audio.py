@@ -13,7 +13,7 @@ from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
 _MIN_ENERGY = 1e-12
-#: Of the elements of a window or a filter bank, which are made from a few numbers in the file.
+#: This limits the elements of a window or a filter bank, which are made from a few numbers in the file.
 _LARGEST_TABLE = 2**24
 
 
@@ -23,7 +23,7 @@ def _real(values: Array) -> Tensor:
 
 @operator("AudioSpectrogram (custom)")
 def _spectrogram(call: Call) -> Expr:
-    """From [samples, channels] to [channels, frames, frequencies]."""
+    """Turns [samples, channels] into [channels, frames, frequencies]."""
     builder = call.builder
     options = call.operator.custom_options
     length = options.integer("window_size")
@@ -58,7 +58,7 @@ def _mfcc(call: Call) -> Expr:
 
 
 def _mel_filters(frequencies: Array, low: int, high: int, bands: int) -> Array:
-    """Triangles that are evenly spaced in mels. The frequency that is nearest to `low` is in none of them."""
+    """Returns triangles that are evenly spaced in mels. The frequency that is nearest to `low` is in none of them."""
     mels, first, last = (np.log1p(np.divide(hertz, 700)) for hertz in (frequencies, low, high))
     places = (mels - first) / (last - first) * (bands + 1)
     triangles = np.maximum(1 - np.abs(places - np.arange(1, bands + 1)[:, None]), 0)

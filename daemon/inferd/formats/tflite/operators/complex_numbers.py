@@ -26,7 +26,7 @@ def _parts(call: Call, position: int) -> tuple[Expr, Expr]:
 
 
 def real_transform(x: Expr) -> Expr:
-    """The frequencies of the last axis that are not mirror images of others."""
+    """Returns the frequencies of the last axis that are not mirror images of others."""
     length = Expr(x.builder, x.builder.size(x.tensor, -1))
     spectrum = x.builder.add(ops.Fourier(), pad_axis(x.builder, x.unsqueeze(-1).tensor, -1, 0, 1))
     return Expr(x.builder, x.builder.slice(spectrum, -2, 0, (length // 2 + 1).size))
@@ -55,7 +55,7 @@ def _part(call: Call) -> Expr:
 
 @complex_operator("COMPLEX_ABS")
 def _complex_abs(call: Call) -> Expr:
-    """In double precision, where the squares neither overflow nor vanish."""
+    """Computes in double precision, where the squares neither overflow nor vanish."""
     require(call.declared(0).is_complex, "the input must be complex")
     squares = call.expr(0).to(ElementType.FLOAT64).apply(UnaryFunction.SQUARE)
     return squares.reduce(Reduction.SUM, [-1]).apply(UnaryFunction.SQRT).to(call.input(0).dtype)

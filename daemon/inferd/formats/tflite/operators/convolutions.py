@@ -20,13 +20,13 @@ _FITS = (ops.Fit.SAME, ops.Fit.FLOOR)
 def _geometry(call: Call, axes: str = "hw") -> Geometry:
     strides = [call.options[f"stride_{axis}"] for axis in axes]
     dilations = [call.options.get(f"dilation_{axis}", 1) for axis in axes]
-    return Geometry(
-        strides, dilations, [0] * len(axes), [0] * len(axes), item(_FITS, call.options["padding"], "padding")
-    )
+    no_padding = [0] * len(axes)
+    fit = item(_FITS, call.options["padding"], "padding")
+    return Geometry(strides, dilations, no_padding, no_padding, fit)
 
 
 def _channels(call: Call, otherwise: int) -> int:
-    """Of the input. Where its shape does not say, the file's word is taken, and checked when the layer runs."""
+    """Returns the input's channels. If they are free, the declared number is taken, and checked when the layer runs."""
     declared = call.declared(0).tensor.shape[3:] or (None,)
     return call.input(0).shape[3] or declared[0] or otherwise
 
@@ -71,12 +71,13 @@ def transposed(
     sizes: Sequence[Size],
     spread_out: Callable[[Geometry, Sequence[int]], Tensor],
 ) -> Tensor:
-    """A transposed convolution with the given output sizes, where it would have `spreads` if nothing were cropped.
+    """Adds a transposed convolution with the given output sizes. It would have `full_sizes` if nothing were cropped.
 
-    `spread_out` makes the layer, from a geometry and an output padding.
+    `make_layer` adds the layer, from a geometry and an output padding.
     """
     excess = [(spread - size).size for spread, size in zip(spreads, sizes, strict=True)]
-    if len(known := [amount for amount in excess if isinstance(amount, int)]) == len(excess):
+    known = [amount for amount in excess if isinstance(amount, int)]
+    if len(known) == len(excess):
         before = [max(amount, 0) // 2 for amount in known]
         after = [max(amount, 0) - first for amount, first in zip(known, before, strict=True)]
         cropping = replace(geometry, before=before, after=after, fit=ops.Fit.FLOOR)

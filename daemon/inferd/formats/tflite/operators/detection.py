@@ -1,4 +1,4 @@
-"""Non-maximum suppression. Each result is padded with zeros to the most that it can hold."""
+"""Non-maximum suppression. Each result is padded with zeros to its maximum length."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _REAL = ElementType.FLOAT32
 
 
 def _filled(builder: GraphBuilder, found: Tensor, length: Size, filler: int) -> Expr:
-    """To a length that does not depend on the data, so that no later shape does."""
+    """Pads rows to a length that does not depend on the data, so that no later shape does."""
     sizes = [length, *builder.sizes(found)[1:]]
     longer = builder.add(ops.Concat(0), found, full(builder, sizes, filler, found.dtype))
     return Expr(builder, builder.slice(longer, 0, 0, length)).reshape(sizes)
@@ -39,7 +39,7 @@ def _non_max_suppression(call: Call) -> list[Expr]:
 
 @dataclass(frozen=True)
 class _Detections:
-    """One entry for each place in the outputs. Those that are not used have valid indices all the same."""
+    """The detections, with an entry for each row of the outputs. Unused entries have valid indices all the same."""
 
     anchors: Expr
     classes: Expr
@@ -78,7 +78,7 @@ def _detection_post_process(call: Call) -> list[Expr]:
 
 
 def _decoded_boxes(call: Call) -> Expr:
-    """From offsets to anchors of (y, x, height, width), to (top, left, bottom, right)."""
+    """Decodes offsets from anchors of (y, x, height, width) into boxes of (top, left, bottom, right)."""
     builder = call.builder
     options = call.operator.custom_options
     require(call.input(0).rank == 3 and call.input(2).rank == 2, "boxes must have rank 3, and anchors rank 2")
@@ -118,9 +118,8 @@ def _by_best_class(call: Call, boxes: Expr, scores: Expr, most: int, per_box: in
     best, best_classes = top_k(builder, scores.take(0, anchors).tensor, 1, kept)
 
     def places(values: Tensor) -> Expr:
-        return Expr(builder, pad_axis(builder, builder.broadcast(values, [most, kept]), 1, 0, per_box - kept)).reshape(
-            [-1]
-        )
+        padded = pad_axis(builder, builder.broadcast(values, [most, kept]), 1, 0, per_box - kept)
+        return Expr(builder, padded).reshape([-1])
 
     anchors, is_used = (places(values.unsqueeze(1).tensor) for values in (anchors, is_taken))
     count = is_taken.to(_REAL).reduce(Reduction.SUM, [0])

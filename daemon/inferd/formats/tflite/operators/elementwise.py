@@ -137,7 +137,7 @@ def _densify(call: Call) -> Tensor:
 
 @operator("CAST")
 def cast(call: Call) -> Expr:
-    """Of the stored elements. Real numbers saturate in an integer type, and NaN becomes its highest value."""
+    """Casts the stored elements. Real numbers saturate in an integer type, and NaN becomes its highest value."""
     x = Expr(call.builder, call.stored(0))
     dtype = call.encoding.dtype
     if not (x.tensor.dtype.is_float and dtype.is_integer):
@@ -165,7 +165,7 @@ def _fake_quant(call: Call) -> Expr:
     require(0 < bits <= 16 and 1e-30 < high - low < 1e30, "it needs a range, and 1 to 16 bits")
     steps = 2**bits - 1
     scale = (np.float32(high) - np.float32(low)) / np.float32(steps)
-    # The range is moved so that zero is on its grid. Ties round up.
+    # The range is moved so that zero is exactly representable. Ties round up.
     zero_point = math.floor(min(max(float(-low / scale), 0), steps) + 0.5)
     low = float(-zero_point * scale)
     high = float((steps - zero_point) * scale)

@@ -13,13 +13,14 @@ _SPARSE = 1
 _DENSE = 2
 _SEED_BYTES = 4
 _LONGEST_KEY = 32
-# FarmHash's constants.
-_K1, _K2 = 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
+# These two are FarmHash's constants.
+_K1 = 0xB492B66FBE98F273
+_K2 = 0x9AE16A3B2F90404F
 
 
 @operator("HASHTABLE_LOOKUP")
 def _hashtable_lookup(call: Call) -> tuple[Expr, Expr]:
-    """The row of each key, or zeros; and whether it was found."""
+    """Returns the row of each key, or zeros; and whether it was found."""
     require(call.input(0).rank == call.input(1).rank == 1, "it needs two lists of keys")
     matches = call.expr(0).unsqueeze(1).equal(call.input(1))
     values = Expr(call.builder, call.stored(2))
@@ -59,7 +60,7 @@ def _lsh_projection(call: Call) -> Expr:
 
 
 def _fingerprint(keys: Expr, length: int) -> Expr:
-    """FarmHash's Fingerprint64 of the 4 to 32 bytes along the last axis."""
+    """Returns FarmHash's Fingerprint64 of the 4 to 32 bytes along the last axis."""
     factor = _K2 + 2 * length
 
     def word(start: int, dtype: ElementType = ElementType.UINT64) -> Expr:

@@ -49,7 +49,7 @@ def _gather(call: Call) -> Tensor | Expr:
 
 
 def _positions(call: Call, position: int) -> Tensor:
-    """Their length decides a rank. Where their shape hides it, the file's word is taken, and checked."""
+    """Returns indices whose last axis decides a rank. If that is free, its declared size is taken, and checked."""
     indices = call.input(position)
     if indices.shape[-1:] != (None,):
         return indices

@@ -1,4 +1,4 @@
-"""Long short-term memory, on real numbers, on quantised weights, and on integers throughout.
+"""LSTMs: in floats, with quantised weights, and in integers throughout.
 
 The integer kind is computed in float32, with the saturation and the rounding of its state that the kernel has.
 """
@@ -30,19 +30,28 @@ from inferd.graph.shapes import require
 
 _REAL = ElementType.FLOAT32
 _INPUT, _FORGET, _CELL, _OUTPUT = range(4)
-# Positions among one direction's inputs. The weights of the backward direction come 17 later.
-_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _PROJECTION, _PROJECTION_BIAS, _NORM_GAINS = 1, 5, 12, 16, 17, 20
+# These are positions among one direction's inputs. The weights of the backward direction come 17 later.
+_WEIGHTS = 1
+_RECURRENT_WEIGHTS = 5
 _PEEPHOLES = {_INPUT: 9, _FORGET: 10, _OUTPUT: 11}
+_BIASES = 12
+_PROJECTION = 16
+_PROJECTION_BIAS = 17
+_NORM_GAINS = 20
+
 _BASIC_KERNEL = 1
 _NORM_EPSILON = 1e-8
 #: The integer kernel holds the sum that goes into a gate in 16 bits, 12 of them after the point.
 _GATE_SCALE = 2**-12
-#: It normalises to 10 bits after the point.
+#: The integer kernel normalises to 10 bits after the point.
 _NORMALIZED = Encoding(ElementType.INT32, Quantization.of(2**-10))
 
 
 def _joined(builder: GraphBuilder, parts: Sequence[Tensor]) -> Tensor:
-    """Along the first axis, so that all gates are one product. Constants stay constant, and quantised."""
+    """Joins the gates' parts along the first axis, so that all are one product.
+
+    Constants stay constant, and quantised.
+    """
     first = parts[0]
     require(first.rank and all((x.dtype, x.shape) == (first.dtype, first.shape) for x in parts), "the gates differ")
     if not all(part.is_constant for part in parts):
@@ -67,14 +76,16 @@ def _grid(encoding: Encoding) -> Quantization:
 
 
 class _Cell:
-    """One direction. Without an input gate, what the forget gate lets go is replaced."""
+    """Lowers one direction of an LSTM. Without an input gate, what the forget gate lets go is replaced."""
 
     def __init__(self, call: Call, direction: Direction) -> None:
         self._call = call
         self._direction = direction
         self._offset = 17 if direction.is_backward else 0
         is_two_way = call.operator.name.startswith("BIDIRECTIONAL")
-        self._state_position = (37 if direction.is_backward else 35) if is_two_way else 18
+        self._state_position = 18
+        if is_two_way:
+            self._state_position = 37 if direction.is_backward else 35
         self._gates = [gate for gate in range(4) if gate != _INPUT or call.optional(self._offset + _WEIGHTS)]
         self._is_normalized = not is_two_way and call.optional(_NORM_GAINS + _FORGET) is not None
         self._is_integer = direction.x.quantization is not None
@@ -105,11 +116,11 @@ class _Cell:
         return _joined(self._call.builder, [self._weights(first + gate) for gate in self._gates])
 
     def _intermediate(self, index: int) -> Encoding:
-        """The encoding of a gate before it is normalised, or at 4 that of the output before it is projected."""
+        """Returns the encoding of a gate before it is normalised, or at 4 that of the output before it is projected."""
         return self._call.scope.subgraph.tensors[self._call.operator.intermediates[index]].scaled
 
     def _projected_input(self) -> Tensor:
-        """The input's share of every gate, for all steps at once."""
+        """Returns the input's contribution to every gate, for all time steps at once."""
         call = self._call
         builder = self._call.builder
         is_backward, x, auxiliary = self._direction
@@ -148,8 +159,8 @@ class _Cell:
         clip = self._call.options.real("cell_clip")
         if not self._is_integer:
             return clip
-        most = 2**15 * float(_grid(self._call.input(self._state_position + 1).encoding).scale)
-        return min(clip, most) if clip > 0 else most
+        limit = 2**15 * float(_grid(self._call.input(self._state_position + 1).encoding).scale)
+        return min(clip, limit) if clip > 0 else limit
 
     def _before_activation(self, gate: int, total: Expr, cell: Expr) -> Expr:
         call = self._call
@@ -175,13 +186,13 @@ class _Cell:
         if not projection:
             return body.reinterpret(body.convert(x.tensor, Encoding(encoding.dtype, grid)), encoding)
         # On this path the kernel negates the zero point, and clips the stored integers.
-        stored = body.convert(
-            x.tensor, Encoding(ElementType.INT8, replace(grid, zero_point=np.minimum(-grid.zero_point, 127)))
-        )
+        negated = replace(grid, zero_point=np.minimum(-grid.zero_point, 127))
+        stored = body.convert(x.tensor, Encoding(ElementType.INT8, negated))
         result = Expr(body, dense(body, stored, projection, bias))
         grid = _grid(encoding)
-        if clip > 0 and (steps := int(min(clip / float(grid.scale), 127))):
-            low, high = grid.dequantize(np.array([-steps, steps])).tolist()
+        stored_clip = int(min(clip / float(grid.scale), 127)) if clip > 0 else 0
+        if stored_clip:
+            low, high = grid.dequantize(np.array([-stored_clip, stored_clip])).tolist()
             result = result.add(ops.Clamp((low, high)))
         return body.convert(result.tensor, encoding)
 
@@ -201,19 +212,21 @@ def _bidirectional_lstm(call: Call) -> list[Tensor]:
 
 
 def _basic_lstm(call: Call) -> list[Tensor]:
-    """One matrix for input and state together. Its quantised kernel has fixed grids, which the file repeats."""
+    """Lowers the kernel with one matrix for input and state together.
+
+    Its scales are fixed, and the file repeats them.
+    """
     builder = call.builder
     require(call.input(0).rank == call.input(4).rank == 2, "input and state must have rank 2")
     both = builder.add(ops.Concat(1), call.input(0), builder.reinterpret(call.input(1), call.input(0).encoding))
     sums = Expr(builder, dense(builder, both, call.input(2), call.input(3)))
     if both.quantization:
         sums = _within(sums, 2**15 * _GATE_SCALE)
-    taken, new, kept, shown = (
-        Expr(builder, x) for x in split(builder, sums.tensor, 1, [builder.size(call.input(4), 1)] * 4)
-    )
-    cell = taken.apply(UnaryFunction.SIGMOID) * new.apply(UnaryFunction.TANH)
-    cell += kept.apply(UnaryFunction.SIGMOID) * call.input(4)
-    hidden = shown.apply(UnaryFunction.SIGMOID) * cell.apply(UnaryFunction.TANH)
+    parts = split(builder, sums.tensor, 1, [builder.size(call.input(4), 1)] * 4)
+    input_gate, candidate, forget_gate, output_gate = (Expr(builder, part) for part in parts)
+    cell = input_gate.apply(UnaryFunction.SIGMOID) * candidate.apply(UnaryFunction.TANH)
+    cell += forget_gate.apply(UnaryFunction.SIGMOID) * call.input(4)
+    hidden = output_gate.apply(UnaryFunction.SIGMOID) * cell.apply(UnaryFunction.TANH)
     call.update(1, hidden.tensor)
     call.update(4, cell.tensor)
     return [hidden.tensor, cell.tensor, both, sums.tensor]

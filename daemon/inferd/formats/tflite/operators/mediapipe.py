@@ -40,7 +40,7 @@ def _transpose_conv_bias(call: Call) -> Tensor:
         last = Expr(builder, builder.size(x, axis)) - 1
         length = weights.fixed_shape[axis]
         spreads.append(last * stride + length)
-        # Not TRANSPOSE_CONV's rule: this is the padding that a forward convolution would give the input.
+        # Unlike in TRANSPOSE_CONV, this is the padding that a forward convolution would give the input.
         cropped = (length - 1 - last % stride).maximum(0) * int(geometry.fit is ops.Fit.SAME)
         sizes.append((spreads[-1] - cropped).size)
 

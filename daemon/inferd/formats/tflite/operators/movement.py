@@ -26,12 +26,10 @@ def _concatenation(call: Call) -> Tensor:
         raise UnsupportedError("a fused activation")
     if updated := written_item(call):
         return updated
-    parts = [
-        call.builder.convert(part, call.encoding)
-        if part.quantization and call.encoding.quantization
-        else call.copied(at)
-        for at, part in enumerate(call.inputs)
-    ]
+    parts = []
+    for at, part in enumerate(call.inputs):
+        is_requantized = part.quantization and call.encoding.quantization
+        parts.append(call.builder.convert(part, call.encoding) if is_requantized else call.copied(at))
     return call.builder.add(ops.Concat(positive_axis(call.options["axis"], parts[0].rank)), *parts)
 
 
@@ -58,7 +56,7 @@ def _reverse_sequence(call: Call) -> Tensor:
 
 
 def _amounts(call: Call, position: int, axes: int) -> tuple[list[Size], list[Size]]:
-    """What goes before each axis, and what goes after."""
+    """Returns what goes before each axis, and what goes after."""
     amounts = call.sizes(position)
     require(len(amounts) == 2 * axes, "it needs two amounts for each axis")
     require(all(isinstance(amount, Tensor) or amount >= 0 for amount in amounts), "an amount is negative")
@@ -113,7 +111,10 @@ def _block(call: Call) -> list[int]:
 
 
 def _blocks_to_batch(axes: int) -> list[int]:
-    """The order from [batch, rows, within a row, ..., channels] to [within a row, ..., batch, rows, ..., channels]."""
+    """Returns the permutation that moves the offsets within blocks in front of the batch.
+
+    It takes [batch, rows, within a row, ..., channels] to [within a row, ..., batch, rows, ..., channels].
+    """
     return [*range(2, 2 * axes + 1, 2), 0, *range(1, 2 * axes + 2, 2)]
 
 
@@ -125,9 +126,8 @@ def _space_to_batch(call: Call) -> Expr:
     x = _padded(call, call.copied(0), ops.Pad(), [0, *before, 0], [0, *after, 0])
     batch, *space, channels = builder.sizes(x)
     counts = [(Expr(builder, size) // length).size for size, length in zip(space, block, strict=True)]
-    cut = Expr(builder, x).reshape(
-        [batch, *(size for pair in zip(counts, block, strict=True) for size in pair), channels]
-    )
+    split_sizes = [size for pair in zip(counts, block, strict=True) for size in pair]
+    cut = Expr(builder, x).reshape([batch, *split_sizes, channels])
     return cut.transpose(_blocks_to_batch(len(block))).reshape([builder.product([batch, *block]), *counts, channels])
 
 

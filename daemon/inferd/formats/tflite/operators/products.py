@@ -41,7 +41,7 @@ def _fully_connected(call: Call) -> Tensor:
 
 
 def _unshuffled(weights: Tensor, layout: int) -> Tensor:
-    """From tiles of 4 rows by 16 columns, with the sign bit flipped."""
+    """Restores weights that are stored in tiles of 4 rows by 16 columns, with the sign bit flipped."""
     if layout != _SHUFFLED or not weights.is_constant or weights.dtype is not ElementType.UINT8:
         raise UnsupportedError(f"weights format {layout}")
     rows, columns = weights.fixed_shape
@@ -58,7 +58,7 @@ def _batch_matmul(call: Call) -> Tensor:
     require(min(left.rank, right.rank) >= 2, "operands must have rank 2 or more")
     left = move_axis(builder, left, -1, -2) if call.options["adj_x"] else left
     right = move_axis(builder, right, -1, -2) if call.options["adj_y"] else right
-    if call.encoding.dtype is ElementType.INT32:  # of the stored integers, with no regard to their zero points
+    if call.encoding.dtype is ElementType.INT32:  # the stored integers are multiplied, whatever their zero points
         wide = (builder.convert(builder.reinterpret(x, Encoding(x.dtype)), call.encoding) for x in (left, right))
         return builder.add(ops.Matmul(), *wide)
     is_layer = right.is_constant and right.real_type.is_float and math.prod(right.fixed_shape[:-2]) == 1

@@ -24,7 +24,9 @@ def _resize_bilinear(call: Call) -> Tensor:
     corners = call.options["align_corners"]
     centres = call.options["half_pixel_centers"]
     require(not (corners and centres), "it cannot align both the corners and the centres")
-    sampling = Sampling.ALIGN_CORNERS if corners else Sampling.HALF_PIXEL if centres else Sampling.ASYMMETRIC
+    if corners:
+        return _resize(call, Interpolation.LINEAR, Sampling.ALIGN_CORNERS)
+    sampling = Sampling.HALF_PIXEL if centres else Sampling.ASYMMETRIC
     return _resize(call, Interpolation.LINEAR, sampling)
 
 
@@ -47,14 +49,17 @@ def _resize_nearest(call: Call) -> Tensor | Expr:
 
 
 def _repeats(source: Dim, target: Size) -> bool:
-    """Whether `ops.Resize` repeats each pixel equally. A step that is rounded down would start each pixel late."""
+    """Returns whether `ops.Resize` repeats each pixel equally.
+
+    A ratio that is rounded down would start each pixel late.
+    """
     if not (isinstance(target, int) and source and target and target % source == 0):
         return False
     return float(np.float32(source / target)) * target >= source
 
 
 def _nearest(source: Expr, target: Size, corners: bool, centres: bool) -> Expr:
-    """In float32, step by step as LiteRT does it: the last bit can decide which pixel is taken."""
+    """Finds the nearest pixels in float32, exactly as LiteRT does: the last bit can decide which is taken."""
     count = Expr(source.builder, target)
     real = ElementType.FLOAT32
     count = count.checked((count > 0) & (source > 0), "an image must not be empty")

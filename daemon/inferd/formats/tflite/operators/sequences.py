@@ -49,21 +49,27 @@ def state_of(call: Call, position: int, batch: Size, width: Size) -> Tensor:
 def recur(
     builder: GraphBuilder, state: Sequence[Tensor], rows: Tensor, turn: Turn, backwards: bool
 ) -> Sequence[Tensor]:
-    """The last state, then the sequence of the turn's last result."""
+    """Scans over time. Returns the last state, then the sequence of each iteration's last result."""
     axes = [0] if backwards else []
     *last, outputs = scan(builder, state, [reverse(builder, rows, axes)], turn)
     return [*last, reverse(builder, outputs, axes)]
 
 
 class Direction(NamedTuple):
+    """One direction of a recurrent layer, with the input that it reads."""
+
     is_backward: bool
     x: Tensor
-    #: A second input, which has weights of its own.
+    #: This is a second input, which has weights of its own.
     auxiliary: Tensor | None
 
 
 def both_ways(call: Call, auxiliary: int, auxiliary_weights: int, run: Callable[[Direction], Tensor]) -> list[Tensor]:
-    """Takes the positions of two optional inputs. With no weights, the second input is the backward direction's own."""
+    """Runs both directions of a layer.
+
+    `auxiliary` and `auxiliary_weights` are the positions of two optional inputs. With no such weights, the auxiliary
+    input is the backward direction's own.
+    """
     x = time_first(call, 0)
     other = time_first(call, auxiliary) if call.optional(auxiliary) else None
     if call.optional(auxiliary_weights):

@@ -14,6 +14,8 @@ from inferd.graph.shapes import positive_axis, require
 
 
 class _Cut(NamedTuple):
+    """The bounds of a slice along one axis."""
+
     axis: int
     start: Size
     stop: Size
@@ -21,7 +23,7 @@ class _Cut(NamedTuple):
 
 
 def _sliced(builder: GraphBuilder, x: Tensor, cuts: list[_Cut]) -> Tensor:
-    """Axes that stay whole are left out, so that their sizes stay known."""
+    """Slices `x`. Axes that stay whole are left out, so that their sizes stay known."""
     cuts = [cut for cut in cuts if cut[1:] not in ((0, TO_THE_END, 1), (0, x.shape[cut.axis], 1))]
     if not cuts:
         return x
@@ -54,7 +56,7 @@ def _slice(call: Call) -> Tensor:
 
 
 def _entries(call: Call, count: int) -> Iterator[int | None]:
-    """The positions in the lists of bounds, with None for each axis of the input that stays whole."""
+    """Yields the positions in the lists of bounds, with None for each axis of the input that stays whole."""
     ellipses = [at for at in range(count) if call.options["ellipsis_mask"] >> at & 1]
     new_axes = [at for at in range(count) if call.options["new_axis_mask"] >> at & 1 and at not in ellipses]
     whole = call.input(0).rank - (count - len(ellipses) - len(new_axes))
@@ -93,7 +95,9 @@ def _strided_slice(call: Call) -> Tensor:
             elif call.options["offset"]:
                 cuts.append(_cut_by_length(builder, x, _Cut(axis, start, stop, step), "end" in masks))
             else:
-                cuts.append(_Cut(axis, start, TO_THE_END * (1 if step > 0 else -1) if "end" in masks else stop, step))
+                if "end" in masks:
+                    stop = TO_THE_END if step > 0 else -TO_THE_END
+                cuts.append(_Cut(axis, start, stop, step))
         axis += 1
     result = Expr(builder, _sliced(builder, x, cuts))
     for axis, index in reversed(picks):

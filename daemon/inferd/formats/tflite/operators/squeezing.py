@@ -32,7 +32,8 @@ def _squeeze(call: Call) -> Tensor:
     shape = x.shape
     if len(declared) == x.rank:
         shape = tuple(given if own is None else own for own, given in zip(x.shape, declared, strict=True))
-    ones, free = ([axis for axis, size in enumerate(shape) if size == wanted] for wanted in (1, None))
+    ones = [axis for axis, size in enumerate(shape) if size == 1]
+    free = [axis for axis, size in enumerate(shape) if size is None]
     if not free:
         return call.builder.squeeze(x, ones)
     if not call.output().has_rank:
@@ -44,7 +45,10 @@ def _squeeze(call: Call) -> Tensor:
 
 
 def _keeping_free_axes(call: Call, x: Tensor, free: list[int], ones: list[int]) -> Tensor:
-    """A request that gives one the size 1 is rejected, if later operators could then work on other axes."""
+    """Squeezes only the axes that are known to be 1.
+
+    A request that gives a free axis the size 1 is rejected, if later operators could then work on other axes.
+    """
     builder = call.builder
     subgraph = call.scope.subgraph
     if subgraph not in _sensitive:

@@ -34,7 +34,7 @@ def _binary(call: Call) -> Tensor:
 
 
 def _combination(call: Call) -> tuple[Reduction, BinaryFunction] | None:
-    """What the body does with two elements. None is to take the second."""
+    """Returns how the body combines two elements, or None if it takes the second."""
     if call.declared(0).is_complex:
         raise UnsupportedError("complex numbers")
     body = call.scope.caller.context.program.subgraphs[call.options["body"]]
@@ -51,7 +51,7 @@ def _combination(call: Call) -> tuple[Reduction, BinaryFunction] | None:
 
 
 def _spread(call: Call, factors: Sequence[int], before: Sequence[int], after: Sequence[int]) -> Tensor:
-    """The first input, with the second between its elements and around them."""
+    """Returns the first input, with the second between its elements and around them."""
     x = call.stored(0)
     value = call.builder.reshape(call.stored(1), [])
     require(len(factors) == x.rank, "it needs one dilation for each axis")
@@ -82,7 +82,8 @@ def _reduce_window(call: Call) -> Expr:
 class _Windows:
     """The parts of the first input that start at the second, as rows of a table.
 
-    A row holds the axes that every window covers whole, so that no index is computed for each element.
+    A row holds the axes that every window covers whole, so that no index is computed for each element. `locate` must
+    be called once, before `table`, `to_rows` or `restored` is used.
     """
 
     def __init__(self, call: Call) -> None:
@@ -98,7 +99,7 @@ class _Windows:
         self._batch = builder.sizes(indices)[:-1]
         starts = Expr(builder, indices).to(ElementType.INT64).reshape([*self._batch, len(indexed)])
         self._starts = {axis: starts.take(-1, at) for at, axis in enumerate(indexed)}
-        #: The input's axes that a window has.
+        #: A window has these axes of the input.
         self.kept = [axis for axis in range(self._x.rank) if axis not in dropped]
         self.rank = len(self._batch) + len(self.kept)
         for axes, rank in ((dropped, self._x.rank), (indexed, self._x.rank), (self.window_axes, self.rank)):
@@ -117,7 +118,7 @@ class _Windows:
         self._row = [builder.size(x, axis) for axis in whole]
         self._places = [*self._batch, *(length_of[axis] for axis in partial)]
         place_of = dict(zip(self.kept, self.window_axes, strict=True))
-        #: From the axes of all windows together, to places and then rows.
+        #: This permutation takes the axes of all windows together to their positions, and then their rows.
         self.to_rows = [at for at in range(self.rank) if at not in self.window_axes]
         self.to_rows += [place_of[axis] for axis in (*partial, *whole)]
         number = Expr(builder, builder.broadcast(Expr(builder, 0).tensor, self._places))

@@ -13,9 +13,9 @@ Result = Value | Expr
 Lowering = Callable[[Call], Result | Sequence[Result]]
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
-#: By the names that `codes.operator_name` gives.
+#: The keys are the names that `codes.operator_name` gives.
 OPERATORS: dict[str, Lowering] = {}
-#: What is used instead where an input or an output is complex.
+#: These lowerings replace an operator's own where an input or an output is complex.
 COMPLEX_OPERATORS: dict[str, Lowering] = {}
 
 
@@ -29,13 +29,15 @@ def operator(*names: str, table: dict[str, Lowering] = OPERATORS) -> Callable[[_
 
 def lower(scope: Scope, operator: Operator, operands: Operands) -> list[Value]:
     indices = (index for index in (*operator.inputs, *operator.outputs) if index != ABSENT)
-    # One that calls a subgraph only hands its operands on.
+    # An operator that calls a subgraph only hands its operands on.
     is_complex = not operator.callees and any(scope.subgraph.tensors[index].is_complex for index in indices)
     if is_complex and operator.name not in COMPLEX_OPERATORS:
         raise UnsupportedError("complex numbers")
-    return results((COMPLEX_OPERATORS if is_complex else OPERATORS)[operator.name], Call(scope, operator, operands))
+    table = COMPLEX_OPERATORS if is_complex else OPERATORS
+    return results(table[operator.name], Call(scope, operator, operands))
 
 
 def results(lowering: Lowering, call: Call) -> list[Value]:
     given = lowering(call)
-    return [x.tensor if isinstance(x, Expr) else x for x in (given if isinstance(given, Sequence) else [given])]
+    given_list = given if isinstance(given, Sequence) else [given]
+    return [x.tensor if isinstance(x, Expr) else x for x in given_list]

@@ -1,18 +1,18 @@
 """How converters write an item into a list: `concatenate(list[:i], item, list[i + 1:])`.
 
-Every recurrent layer that became a loop does this on each turn. Taken literally, each turn would have shapes of its
-own, and drivers would prepare the body again for each.
+Every recurrent layer that became a loop does this in each iteration. Taken literally, each iteration would have shapes
+of its own, and drivers would prepare the body again for each.
 """
 
 from inferd.formats.tflite.call import Call
 from inferd.graph import GraphBuilder, Tensor, ops
 
-#: More steps than a converter puts between a counter and a bound.
+#: No converter puts this many nodes between a counter and a bound.
 _LONGEST_TRACE = 16
 
 
 def written_item(call: Call) -> Tensor | None:
-    """For a CONCATENATION of that form, the list with the item in its place."""
+    """Returns the list with the item scattered into its place, if the CONCATENATION has that form."""
     if len(call.values) != 3 or call.options["axis"] != 0:
         return None
     builder = call.builder
@@ -27,9 +27,9 @@ def written_item(call: Call) -> Tensor | None:
     start, *origin = tail.sizes(1)
     is_whole_rows = {*head.sizes(1), *origin} == {0} and {*rest, *tail.sizes(2)} == {-1}
     is_alike = all(x.encoding == call.encoding and x.rank == items.rank for x in (items, *call.inputs))
-    if not (
-        is_whole_rows and is_alike and item.shape[0] == 1 and isinstance(count, Tensor) and isinstance(start, Tensor)
-    ):
+    if not (is_whole_rows and is_alike and item.shape[0] == 1):
+        return None
+    if not (isinstance(count, Tensor) and isinstance(start, Tensor)):
         return None
     source, offset = _traced(builder, count)
     if _traced(builder, start) != (source, offset + 1):
@@ -38,7 +38,7 @@ def written_item(call: Call) -> Tensor | None:
 
 
 def _traced(builder: GraphBuilder, x: Tensor) -> tuple[tuple[Tensor, int], int]:
-    """An integer as an element of an earlier tensor, plus a constant."""
+    """Traces an integer back to an element of an earlier tensor. Returns that element, and the constant added to it."""
     element = 0
     offset = 0
     for _ in range(_LONGEST_TRACE):

@@ -16,20 +16,24 @@ _MIN_STEP = 1e-37
 
 
 def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
-    """Real input on quantised weights: LiteRT quantises the input on each call."""
+    """Returns whether the input is real and the weights are quantised. LiteRT then quantises the input on each run."""
     return x.dtype.is_float and weights.quantization is not None
 
 
 def on_own_grid(x: Expr, axes: Sequence[int]) -> Expr:
-    """What `quantize_input` does in a layer: each row is rounded to 256 steps that span it, one of them zero."""
+    """Does what `quantize_input` does in a layer: each row is rounded to 256 levels that span it, one of them zero."""
     low = x.reduce(Reduction.MIN, axes, keep_dims=True).minimum(0)
-    step = ((x.reduce(Reduction.MAX, axes, keep_dims=True).maximum(0) - low) / 255).maximum(_MIN_STEP)
-    last = (low / step).apply(UnaryFunction.ROUND) + 255
-    return (x / step).apply(UnaryFunction.ROUND).minimum(last) * step
+    high = x.reduce(Reduction.MAX, axes, keep_dims=True).maximum(0)
+    scale = ((high - low) / 255).maximum(_MIN_STEP)
+    last = (low / scale).apply(UnaryFunction.ROUND) + 255
+    return (x / scale).apply(UnaryFunction.ROUND).minimum(last) * scale
 
 
 def signed_weights(weights: Tensor) -> Tensor:
-    """For real input. The first converters stored such weights as int8, and declared them as uint8."""
+    """Returns the weights as a layer with real input reads them.
+
+    The first converters stored such weights as int8, and declared them as uint8.
+    """
     if not (quantization := weights.quantization):
         return weights
     if weights.dtype is ElementType.UINT8 and weights.is_constant:
@@ -41,7 +45,7 @@ def signed_weights(weights: Tensor) -> Tensor:
 
 
 def accumulated(builder: GraphBuilder, bias: Tensor, x: Encoding, weights: Tensor) -> Tensor:
-    """A bias of any shape, as the vector that joins the sum of products."""
+    """Returns a bias of any shape as the vector that is added to the accumulator."""
     return with_accumulator_scale(builder, builder.reshape(bias, [-1]) if bias.rank != 1 else bias, x, weights)
 
 
@@ -53,7 +57,7 @@ def layer(
     bias: Tensor | None,
     into: Encoding | None = None,
 ) -> Tensor:
-    """A convolution or a fully connected layer in the arithmetic that its operands' types choose."""
+    """Adds a convolution or a fully connected layer, in the arithmetic that its operands' types choose."""
     if is_dynamic_range(x, weights):
         op = structs.replace(op, quantize_input=True)
         weights = signed_weights(weights)
@@ -62,5 +66,5 @@ def layer(
 
 
 def dense(builder: GraphBuilder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Gives real numbers."""
+    """Adds a fully connected layer whose result is not quantised."""
     return layer(builder, ops.FullyConnected(), x, weights, bias)

@@ -12,7 +12,7 @@ DOMAIN = "ai.onnx.ml"
 
 
 def feature_rows(call: Call) -> Expr:
-    """The first input as [rows, features]. A vector is one row."""
+    """Returns the first input as [rows, features]. A vector is one row."""
     x = call.expr(0)
     require(x.tensor.rank in (1, 2), f"the input is {x.tensor}, and must have rank 1 or 2")
     return x.unsqueeze(0) if x.tensor.rank == 1 else x
@@ -24,12 +24,12 @@ def working_type(x: Expr) -> ElementType:
 
 
 def integer_array(call: Call, name: str) -> Array:
-    """An attribute that is left out is empty."""
+    """Reads an attribute of integers, which is empty if it is left out."""
     return np.array(call.integers(name, ()), np.int64)
 
 
 def real_array(call: Call, name: str) -> Array:
-    """An attribute that is left out is empty."""
+    """Reads an attribute of floats, which is empty if it is left out."""
     return np.array(call.reals(name, ()), np.float32)
 
 
@@ -43,7 +43,7 @@ def constant_like(x: Expr, values: ArrayLike) -> Tensor:
 
 
 def dot_rows(x: Expr, rows: Array) -> Expr:
-    """The product of each row of `x` with each of `rows`."""
+    """Returns the product of each row of `x` with each of `rows`."""
     return x.add(ops.Matmul(), constant_like(x, rows.T))
 
 

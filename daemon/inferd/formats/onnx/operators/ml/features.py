@@ -151,7 +151,10 @@ def _encoder_default(call: Call, values: Array) -> Tensor:
 
 
 def _last_not_above(sorted_keys: Array, x: Expr) -> Expr:
-    """A binary search, which needs no tensor of elements by keys. It gives 0 where all keys are above."""
+    """Returns the index of the last key that is not above each element, or 0 where all keys are above.
+
+    It is a binary search, which needs no tensor of elements by keys.
+    """
     positions = Expr(x.builder, full(x.builder, x.builder.sizes(x.tensor), 0, ElementType.INT64))
     span = len(sorted_keys)
     while half := span // 2:

@@ -11,7 +11,7 @@ from inferd.graph import Array, Tensor, ops
 from inferd.graph.errors import ModelError
 from inferd.graph.shapes import require
 
-#: Loading and running both take a turn for each level, so this bounds their time on a damaged file.
+#: Loading and running both take an iteration for each level, so this bounds their time on a damaged file.
 MAX_DEPTH = 20_000
 #: The tables hold int32.
 _MAX_INDEX = 2**31 - 2
@@ -32,14 +32,14 @@ class Mode(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Nodes:
-    """The nodes of all trees, with an element for each in every array. None is a `BRANCH_MEMBER`."""
+    """The nodes of all trees, with an element for each in every array. No node is a `BRANCH_MEMBER`."""
 
     modes: Array
     features: Array
     thresholds: Array
     if_true: Array
     if_false: Array
-    #: Whether NaN takes the true side. Where it does not, it is compared as any other value.
+    #: Where this is set, NaN takes the true side. Elsewhere it is compared as any other value.
     missing_is_true: Array
 
 
@@ -99,7 +99,7 @@ def _index_table(indices: Array) -> Tensor:
 
 
 def _intervals(modes: Array, thresholds: Array) -> Array:
-    """Each comparison as a closed interval. A bound of NaN makes it empty."""
+    """Returns each comparison as a closed interval. A bound of NaN makes it empty."""
     with np.errstate(over="ignore"):
         above = np.where(thresholds == np.inf, np.nan, np.nextafter(thresholds, np.inf))
         below = np.where(thresholds == -np.inf, np.nan, np.nextafter(thresholds, -np.inf))

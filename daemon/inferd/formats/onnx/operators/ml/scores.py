@@ -1,4 +1,4 @@
-"""From a model's raw scores to what it gives: transformed scores, and labels."""
+"""Turns a model's raw scores into its outputs: transformed scores, and labels."""
 
 import enum
 import math
@@ -69,7 +69,7 @@ def transformed(scores: Expr, transform: Transform) -> Expr:
 
 
 def both_classes(score: Expr, transform: Transform, is_probability: bool) -> Expr:
-    """The two columns of a binary classifier that computes only the second, as a probability or as a margin."""
+    """Returns both columns of a binary classifier that computes only the second, as a probability or as a margin."""
     other = 1 - score if is_probability and transform is not Transform.LOGISTIC else -score
     pair = other.add(ops.Concat(1), score)
     return pair if transform in (Transform.SOFTMAX, Transform.SOFTMAX_ZERO) else transformed(pair, transform)
@@ -81,12 +81,12 @@ def best_class(classes: Array, scores: Expr) -> Expr:
 
 
 def binary_class(classes: Array, score: Expr, threshold: float) -> Expr:
-    """The second class where the score, of [rows, 1], is above the threshold."""
+    """Returns the second class where the score, of [rows, 1], is above the threshold."""
     return look_up(classes, (score > threshold).to(ElementType.INT64).reshape([-1]))
 
 
 def _probit(probability: Expr) -> Expr:
-    """The approximation that ONNX Runtime and ONNX's reference both use."""
+    """Computes the probit by the approximation that ONNX Runtime and ONNX's reference both use."""
     centred = probability * 2 - 1
     log = ((1 - centred) * (1 + centred)).apply(UnaryFunction.LOG)
     middle = log * 0.5 + 2 / (math.pi * _WINITZKI)

@@ -141,7 +141,7 @@ def _pair_scores(call: Call, kernels: Expr, vectors_per_class: Array) -> Expr:
 
 
 def _against_each_class(chances: Expr, class_count: int) -> Expr:
-    """From each pair's chance that its first class wins, to [rows, class, rival]. The diagonal is 0."""
+    """Spreads each pair's probability that its first class wins over [rows, class, rival]. The diagonal is 0."""
     first, second = np.triu_indices(class_count, 1)
     pairs = np.zeros((class_count, class_count), np.int64)
     pairs[first, second] = pairs[second, first] = np.arange(len(first))
@@ -151,7 +151,7 @@ def _against_each_class(chances: Expr, class_count: int) -> Expr:
 
 
 def _couple(wins: Expr, class_count: int) -> Expr:
-    """Probabilities of classes from those of pairs, by the second method of Wu, Lin and Weng (2004).
+    """Computes probabilities of classes from those of pairs, by the second method of Wu, Lin and Weng (2004).
 
     It minimises `p @ q @ p` one class at a time. Each row stops by itself, so its answer is the same in any batch.
     """

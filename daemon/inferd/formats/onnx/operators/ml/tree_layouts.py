@@ -22,7 +22,7 @@ def reals_or_tensor(call: Call, name: str) -> Array:
 
 
 def read_by_ids(call: Call, prefix: str) -> Forest:
-    """The classifier's and the regressor's layout, in which a node has the id of its tree and an id in that tree.
+    """Reads the classifier's and the regressor's layout, in which a node has the id of its tree and an id in that tree.
 
     The names of the weights' attributes begin with `prefix`. The first node of a tree is its root.
     """
@@ -53,7 +53,7 @@ def read_by_ids(call: Call, prefix: str) -> Forest:
 
 
 def read_by_positions(call: Call) -> Forest:
-    """The layout of `TreeEnsemble`, which lists the splits and the leaves apart."""
+    """Reads the layout of `TreeEnsemble`, which lists the splits and the leaves apart."""
     if call.has("nodes_hitrates"):
         call.tensor("nodes_hitrates")
     modes = call.tensor("nodes_modes").value.ravel().astype(np.int64)
@@ -143,7 +143,7 @@ def _read_named_modes(call: Call) -> Array:
 
 
 def _read_missing(call: Call, count: int) -> Array:
-    """The list may be short, or left out."""
+    """Reads which nodes send NaN to their true side. The list may be short, or left out."""
     given = integer_array(call, "nodes_missing_value_tracks_true")[:count]
     return np.pad(given != 0, (0, count - len(given)))
 

@@ -61,7 +61,8 @@ def tree_ensemble_classifier(call: Call) -> list[Expr]:
     require(len(base_values) <= len(classes), f"it has {len(base_values)} base values for {len(classes)} classes")
     forest = read_by_ids(call, "class")
     scores = _scores(call, forest, Reduction.SUM, len(classes), base_values)
-    if len(classes) != 2 or len(scored := np.unique(forest.weights.targets)) != 1:
+    scored = np.unique(forest.weights.targets)
+    if len(classes) != 2 or len(scored) != 1:
         return [best_class(classes, scores), transformed(scores.to(ElementType.FLOAT32), transform)]
 
     has_second_id = scored[0] == 1
@@ -76,7 +77,7 @@ def tree_ensemble_classifier(call: Call) -> list[Expr]:
 
 
 def _scores(call: Call, forest: Forest, combine: Reduction, target_count: int, base_values: Array) -> Expr:
-    """Computed in float64 if the input or the thresholds are. Base values that are left out are 0."""
+    """Returns the raw scores, in float64 if the input or the thresholds are. Base values that are left out are 0."""
     require(target_count > 0, "it has no targets")
     x = feature_rows(call)
     x = x.to(ElementType.FLOAT64 if forest.nodes.thresholds.dtype == np.float64 else working_type(x))
