@@ -10,7 +10,7 @@ from inferd.files import ModelFiles
 from inferd.formats import read_model
 from inferd.formats.pte import aten
 from inferd.formats.pte.aten.complex_numbers import from_interleaved, magnitude
-from inferd.formats.pte.aten.table import Call
+from inferd.formats.pte.aten.table import KernelContext
 from inferd.formats.pte.container import Container
 from inferd.formats.pte.program import SCALAR_TYPES, KernelCall, Program
 from inferd.graph import ElementType, OperandError, ops
@@ -124,7 +124,7 @@ def test_a_magnitude_neither_overflows_nor_vanishes():
     parts = float32([[3e37, 4e37], [2e38, -1e38], [3e-30, -4e-30], [0, 0], [-np.inf, 1], [np.nan, 1]])
 
     def magnitudes(builder, x):
-        call = Call(builder, [SimpleNamespace(dtype=x.dtype)])
+        call = KernelContext(builder, [SimpleNamespace(dtype=x.dtype)])
         return magnitude(call, from_interleaved(call, x)).tensor
 
     (got,) = executor_of(build(magnitudes, real(6, 2))).run("forward", [parts])

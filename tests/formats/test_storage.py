@@ -11,7 +11,7 @@ from formats.tflite.network import Net, Spec, constant
 from inferd.extents import BLOCK, find_gaps
 from inferd.files import ModelFiles
 from inferd.formats import read_model
-from inferd.formats.storage import MAX_SETTING_BYTES, tail_digest, weight_spans
+from inferd.formats.storage import MAX_NON_WEIGHT_BYTES, tail_digest, weight_spans
 from inferd.graph.errors import ModelError
 from inferd.registry import evaluate
 from support import pte
@@ -211,7 +211,7 @@ def test_the_weights_of_an_exported_program_are_found_in_its_files(name):
     nodes = [node for method in read(files.path).methods.values() for node in method.graph.nodes]
     matrices = [each.value for node in nodes for each in node.inputs if each.is_constant and each.rank > 1]
     # The reader transposes some, so their bytes are compared in any order.
-    wanted = [sorted(matrix.tobytes()) for matrix in matrices if matrix.nbytes > MAX_SETTING_BYTES]
+    wanted = [sorted(matrix.tobytes()) for matrix in matrices if matrix.nbytes > MAX_NON_WEIGHT_BYTES]
     assert wanted
     assert not [each for each in wanted if each not in map(sorted, found)]
 

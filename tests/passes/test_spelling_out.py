@@ -75,8 +75,8 @@ def test_the_spelling_gives_the_same_answer(case, is_free):
 
 
 def test_quantised_operands_and_results_keep_their_grids():
-    x, grid = quantized(3, 8), quantized(3, 8, scale=0.02).encoding
-    graph = build(lambda builder, x: builder.add(ops.RmsNorm(0.1), x, constant(8), encoding=grid), x)
+    x, encoding = quantized(3, 8), quantized(3, 8, scale=0.02).encoding
+    graph = build(lambda builder, x: builder.add(ops.RmsNorm(0.1), x, constant(8), encoding=encoding), x)
     inputs = [whole(-128, 128, 3, 8, dtype=np.int8)]
     want = executor_of(graph, drivers=("reference",)).run("forward", inputs)
     np.testing.assert_array_equal(executor_of(graph, **AT_LEVEL_5).run("forward", inputs), want, strict=True)

@@ -37,12 +37,13 @@ class Maker:
     def idioms(self):
         return [getattr(self, name) for name in dir(self) if name.startswith("add_")]
 
-    def extend(self, idioms, least, most):
-        for _ in range(self.random.randint(least, most)):
+    def extend(self, idioms, min_count, max_count):
+        for _ in range(self.random.randint(min_count, max_count)):
             with suppress(OperandError, IndexError):
                 result = self.pick(idioms)(self.made[-1] if self.random.random() < 0.75 else self.pick(self.made))
                 result = result if isinstance(result, Expr) else Expr(self.builder, result)
-                self.made += [result] * (least_count([size or 4 for size in result.tensor.shape]) < 2000)
+                if least_count([size or 4 for size in result.tensor.shape]) < 2000:
+                    self.made.append(result)
 
     def constant(self, *shape):
         return Tensor.constant(self.numbers.uniform(-1, 1, shape).astype(self.dtype.numpy))
@@ -150,7 +151,7 @@ class Maker:
         return x.add(op, *others).transpose((0, 3, 1, 2) if is_nchw else (0, 1, 2, 3))
 
     def add_quantization(self, x):
-        """Of the inputs, moved about, since only they are certain to be rounded alike."""
+        """Quantises an input, perhaps moved about, since only inputs are certain to be rounded alike."""
         x, dtype = self.pick(self.made[:2]), self.pick([ElementType.INT8, ElementType.UINT8, ElementType.INT16])
         moved = self.pick([self.add_transpose, self.add_reshape, lambda x: x])(x)
         stored = self.builder.convert(moved.tensor, Encoding(dtype, Quantization.of(1 / 64, 70)))
@@ -163,14 +164,14 @@ class Maker:
             arms = (lambda b: [(Expr(b, x.tensor) * weights).tensor], lambda b: [x.tensor])
             return branch(self.builder, is_long.tensor, *arms)[0]
 
-        def turn(builder, values):
+        def iteration(builder, values):
             return [(Expr(builder, values[0]) * weights + values[1]).apply(UnaryFunction.TANH).tensor] * 2
 
-        return self.pick(scan(self.builder, [x.take(0, 0).tensor], [x.tensor], turn))
+        return self.pick(scan(self.builder, [x.take(0, 0).tensor], [x.tensor], iteration))
 
 
 class SizesMaker(Maker):
-    """Has what exporters do with free sizes, and 1-D networks."""
+    """Makes graphs with the arithmetic on free sizes that exporters write, and with 1-D networks."""
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -191,7 +192,7 @@ class SizesMaker(Maker):
         return own + shared + [self.add_shape_of_another, self.add_clamp, self.add_gate] + [self.add_line_layer] * 3
 
     def some_size(self):
-        """One that a tensor has, or one that follows from two of those."""
+        """Returns a size that a tensor has, or one that follows from two of those."""
         a, b = (
             Expr(self.builder, self.builder.size(x.tensor, self.axis(x))) for x in self.random.choices(self.made, k=2)
         )
@@ -253,10 +254,10 @@ class HalfMaker(Maker):
 
 
 class QdqMaker(Maker):
-    """A few idioms between one quantisation and the next, so that answers are at most a step apart."""
+    """Puts only a few idioms between two quantisations, so that answers are at most one quantised level apart."""
 
     tolerance = 0.031
-    other_sizes = (1, 2, 3, 5, 7)  # the mean of nothing is NaN, which has no place on a grid
+    other_sizes = (1, 2, 3, 5, 7)  # the mean of nothing is NaN, which cannot be quantised
 
     def graph(self):
         self.made = [*map(self.qdq, self.made)]

@@ -13,7 +13,7 @@ from inferd.graph.shapes import format_shape
 
 
 @contextmanager
-def blaming(operator: str, node: str = "") -> Iterator[None]:
+def error_context(operator: str, node: str = "") -> Iterator[None]:
     """Puts the file's own names for an operator and its node into the errors of its lowering."""
     node = node[:MAX_NAME_LENGTH]
     try:

@@ -25,7 +25,7 @@ _FLATBUFFERS = (".pte", ".ptd", ".tflite")
 _MAX_PADDING = 2**16
 
 
-class _Sign(enum.IntEnum):
+class _Evidence(enum.IntEnum):
     """How much a run of zeros looks like the missing part of a download."""
 
     NONE = enum.auto()
@@ -49,10 +49,12 @@ def check_holes(files: ModelFiles) -> None:
         for hole in holes:
             zeros = _zeros_around(content, hole)
             covered = _covered(zeros, spans.get(name, ()))
-            sign = _sign(content, zeros, covered)
+            evidence = _evidence(content, zeros, covered)
             if name.lower().endswith(_FLATBUFFERS) and _is_among_tables(zeros, covered):
-                sign = max(sign, _Sign.LIKELY)
-            if sign is _Sign.CERTAIN or (sign is _Sign.LIKELY and not was_finished and len(holes) <= _MAX_CONNECTIONS):
+                evidence = max(evidence, _Evidence.LIKELY)
+            if evidence is _Evidence.CERTAIN or (
+                evidence is _Evidence.LIKELY and not was_finished and len(holes) <= _MAX_CONNECTIONS
+            ):
                 raise incomplete_copy(name, hole.start)
 
 
@@ -64,11 +66,11 @@ def _is_among_tables(zeros: range, covered: set[Span]) -> bool:
     """Returns whether a block or more of the zeros is neither a tensor nor the padding in front of a segment."""
     outside = len(zeros) - sum(min(span.stop, zeros.stop) - max(span.start, zeros.start) for span in covered)
     ends = [zeros.stop, *(span.start for span in covered)]
-    is_padding = outside < _MAX_PADDING and any(_is_on(end, BLOCK, _ROW_SLACK) for end in ends)
+    is_padding = outside < _MAX_PADDING and any(_is_near_multiple(end, BLOCK, _ROW_SLACK) for end in ends)
     return outside >= BLOCK and not is_padding
 
 
-def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
+def _evidence(content: bytes, zeros: range, covered: set[Span]) -> _Evidence:
     edges = _edges_in_dense_data(content, zeros)
     size = len(content)
     reaches_end = zeros.stop == size
@@ -76,10 +78,12 @@ def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
     cuts = []
     for edge in edges:
         cuts += [(edge, span) for span in covered if span.start + _ROW_SLACK < edge < span.stop - _ROW_SLACK]
-    within_rows = [(edge, span) for edge, span in cuts if not _is_on(edge - span.start, span.row_bytes, _ROW_SLACK)]
-    if any(reaches_end or _is_on(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
-        return _Sign.CERTAIN
-    cut_on_block = [span for edge, span in cuts if _is_on(edge, BLOCK, _VALUE_SLACK)]
+    within_rows = [
+        (edge, span) for edge, span in cuts if not _is_near_multiple(edge - span.start, span.row_bytes, _ROW_SLACK)
+    ]
+    if any(reaches_end or _is_near_multiple(edge, BLOCK, _VALUE_SLACK) for edge, _ in within_rows):
+        return _Evidence.CERTAIN
+    cut_on_block = [span for edge, span in cuts if _is_near_multiple(edge, BLOCK, _VALUE_SLACK)]
     # Rows that were pruned hardly ever end on two blocks of the file, unless their tensor begins on one.
     lacks_whole_blocks = len([span for span in cut_on_block if span.start % BLOCK]) > 1
     is_likely = (
@@ -89,7 +93,7 @@ def _sign(content: bytes, zeros: range, covered: set[Span]) -> _Sign:
         or (reaches_end and (cuts or (matrices and len(zeros) > size / 8)))
         or (cut_on_block and len(zeros) > size / 2)
     )
-    return _Sign.LIKELY if is_likely else _Sign.NONE
+    return _Evidence.LIKELY if is_likely else _Evidence.NONE
 
 
 def _zeros_around(content: bytes, hole: range) -> range:
@@ -113,6 +117,6 @@ def _edges_in_dense_data(content: bytes, zeros: range) -> list[int]:
     return [edge for edge, sample in beyond.items() if len(sample) - sample.count(0) >= _SAMPLE // 4]
 
 
-def _is_on(offset: int, step: int, slack: int) -> bool:
-    """Returns whether the offset is less than `slack` from a multiple of `step`."""
-    return min(offset % step, -offset % step) < slack
+def _is_near_multiple(offset: int, unit: int, slack: int) -> bool:
+    """Returns whether the offset is less than `slack` from a multiple of `unit`."""
+    return min(offset % unit, -offset % unit) < slack

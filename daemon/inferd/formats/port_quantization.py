@@ -39,12 +39,14 @@ def _of_output(graph: Graph, y: Tensor) -> Quantization | None:
     return y.quantization
 
 
-def _described(port: Port, grid: Quantization | None) -> Port:
+def _described(port: Port, quantization: Quantization | None) -> Port:
     """Returns the port with these parameters. Block-wise scales are a whole tensor themselves, and are left out."""
-    if grid is None or grid.block_size is not None:
+    if quantization is None or quantization.block_size is not None:
         return port
-    if grid.axis is None:
-        return structs.replace(port, quantization=PortQuantization(float(grid.scale), int(grid.zero_point)))
-    scales = tuple(grid.scale.tolist())
-    zero_points = tuple(grid.zero_point.tolist())
-    return structs.replace(port, quantization=PortQuantization(scales, zero_points, grid.axis))
+    if quantization.axis is None:
+        return structs.replace(
+            port, quantization=PortQuantization(float(quantization.scale), int(quantization.zero_point))
+        )
+    scales = tuple(quantization.scale.tolist())
+    zero_points = tuple(quantization.zero_point.tolist())
+    return structs.replace(port, quantization=PortQuantization(scales, zero_points, quantization.axis))

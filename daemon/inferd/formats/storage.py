@@ -11,7 +11,7 @@ from inferd.files import ModelFiles
 from inferd.graph.errors import ModelError
 
 #: A constant of at most this size is a shape, an axis or an epsilon, which training leaves as it is.
-MAX_SETTING_BYTES = 16
+MAX_NON_WEIGHT_BYTES = 16
 
 #: So many bytes of a file's last weights count towards its tail.
 _TAIL_BYTES = 16
@@ -43,7 +43,7 @@ class Span(NamedTuple):
         return self.row_bytes == self.stop - self.start
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor whose data is a view of its file's whole content."""
 
     data: memoryview
@@ -78,7 +78,7 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
     content = files.beside(name) or b""
     if name == files.path.name and (spans := weight_spans(files)) is not None:
         stored = spans.get(name, [])
-        learned = [span for span in stored if not _is_grid(content, span)]
+        learned = [span for span in stored if not _holds_anchors(content, span)]
         weights = [range(span.start, span.stop) for span in learned or stored]
     else:
         weights = [range(len(content))]
@@ -89,7 +89,7 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
     return None
 
 
-def _is_grid(content: bytes, span: Span) -> bool:
+def _holds_anchors(content: bytes, span: Span) -> bool:
     """Returns whether a tensor holds only whole and half numbers, which are not learned.
 
     A detector's file ends with such anchors, and no training changes them.

@@ -115,7 +115,7 @@ class GraphBuilder:
     def carry_over(self, node: Node, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Adds another graph's node with these operands. Its shape rule runs again only if they tell anything new."""
         are_all_constant = all(x.is_constant for x in operands)
-        keeps_outputs = all(map(_alike, node.inputs, operands)) and not are_all_constant
+        keeps_outputs = all(map(_is_equivalent, node.inputs, operands)) and not are_all_constant
         if keeps_outputs and node.outputs[0] not in self._producers:
             return self._append(Node(node.op, tuple(operands), node.outputs, node.bodies, node.name))
         return self.add_node(node.op, operands, node.bodies, [tensor.encoding for tensor in node.outputs])
@@ -265,7 +265,7 @@ def scalar(value: float, dtype: ElementType) -> Tensor:
         raise OperandError(f"{value} does not fit {dtype}") from None
 
 
-def _alike(old: Tensor, new: Tensor) -> bool:
+def _is_equivalent(old: Tensor, new: Tensor) -> bool:
     return old is new or (
         old.shape == new.shape
         and old.data is new.data

@@ -128,10 +128,10 @@ class Port(msgspec.Struct, frozen=True):
             raise OperandError(
                 f"input '{self.name}': expected shape {self.published_shape}, got {format_shape(shape)}{hint}"
             )
-        for axis, most in enumerate(self.max_shape or ()):
-            if shape[axis] > most:
+        for axis, max_size in enumerate(self.max_shape or ()):
+            if shape[axis] > max_size:
                 name = self.axis_name(axis)
-                raise OperandError(f"{self.name}: {name} is {shape[axis]}, and this model takes at most {most}")
+                raise OperandError(f"{self.name}: {name} is {shape[axis]}, and this model takes at most {max_size}")
 
 
 class InputAxis(msgspec.Struct, frozen=True, array_like=True):

@@ -75,17 +75,17 @@ class Quantization:
         )
 
     def dequantize(self, stored: Array) -> Array:
-        scale = self._spread(self.scale, stored.shape)
-        zero_point = self._spread(self.zero_point, stored.shape)
+        scale = self._broadcastable(self.scale, stored.shape)
+        zero_point = self._broadcastable(self.zero_point, stored.shape)
         return np.asarray((stored.astype(np.float32) - zero_point.astype(np.float32)) * scale)
 
     def quantize(self, real: Array, dtype: ElementType) -> Array:
         """Divides by the scale, rounds with ties to even, and saturates. NaN becomes the zero point."""
-        rounded = np.nan_to_num(np.rint(real / self._spread(self.scale, real.shape)))
-        stored = np.clip(rounded.astype(np.float64) + self._spread(self.zero_point, real.shape), *dtype.limits)
+        rounded = np.nan_to_num(np.rint(real / self._broadcastable(self.scale, real.shape)))
+        stored = np.clip(rounded.astype(np.float64) + self._broadcastable(self.zero_point, real.shape), *dtype.limits)
         return np.asarray(stored).astype(dtype.numpy)
 
-    def _spread(self, parameter: Array, shape: tuple[int, ...]) -> Array:
+    def _broadcastable(self, parameter: Array, shape: tuple[int, ...]) -> Array:
         if self.axis is None:
             return parameter
         if self.block_size is None:

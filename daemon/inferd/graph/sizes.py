@@ -27,7 +27,7 @@ _MAX_DEGREE = 16
 #: A broadcast of more sizes stays nested.
 _MAX_PARTS = 16
 #: A bound beyond this counts as unbounded.
-_FAR = 2**200
+_MAX_BOUND = 2**200
 
 _serials = itertools.count()
 
@@ -58,7 +58,7 @@ class Function(enum.StrEnum):
 
 
 #: A minimum is concave, and a maximum is convex.
-_BENDS = {Function.MINIMUM: -1, Function.MAXIMUM: 1}
+_CONVEXITY = {Function.MINIMUM: -1, Function.MAXIMUM: 1}
 
 
 class Atom:
@@ -71,8 +71,8 @@ class Atom:
     __slots__ = ("__weakref__", "high", "low", "serial")
 
     def __init__(self, low: int, high: int) -> None:
-        self.low = max(low, -_FAR)
-        self.high = min(high, _FAR)
+        self.low = max(low, -_MAX_BOUND)
+        self.high = min(high, _MAX_BOUND)
         self.serial = next(_serials)
 
 
@@ -151,7 +151,7 @@ class Expression:
         if other == 0:
             return self
         total = _total([*self.terms.items(), *_terms(other).items()])
-        return total if isinstance(other, int) else _without_opposite_bends(total)
+        return total if isinstance(other, int) else _cancel_min_against_max(total)
 
     def __neg__(self) -> SymInt:
         return self * -1
@@ -204,7 +204,7 @@ def bounds(x: SymInt) -> tuple[int, int]:
         low += term_low
         high += term_high
     if low < 0:
-        low = max(low, _least_of_rising(x, low))
+        low = max(low, _min_of_rising_quadratic(x, low))
     return low, high
 
 
@@ -226,8 +226,8 @@ def floor_divide(x: SymInt, divisor: SymInt) -> SymInt:
         if quotient is not None:
             return quotient
         largest = max(map(abs, bounds(x)))
-        is_natural = min(bounds(x)[0], divisor.low) >= 0
-        return _call(Function.FLOOR_DIVIDE, (x, divisor), 0 if is_natural else -largest, largest)
+        is_non_negative = min(bounds(x)[0], divisor.low) >= 0
+        return _call(Function.FLOOR_DIVIDE, (x, divisor), 0 if is_non_negative else -largest, largest)
     if isinstance(x, int) or divisor == 0:
         return divisor and x // divisor
     if divisor < 0:
@@ -277,7 +277,7 @@ def equal(a: SymInt, b: SymInt) -> SymInt:
     if len(difference.terms) == 1:  # a product is 0 if a factor is
         factors = {atom for atoms in difference.terms for atom in atoms if atom.low <= 0 <= atom.high}
         difference = Expression({tuple(sorted(factors, key=_serial)): 1})
-    is_positive = difference.terms[max(difference.terms, key=_rank)] > 0
+    is_positive = difference.terms[max(difference.terms, key=_monomial_order)] > 0
     return _call(Function.IS_ZERO, (difference if is_positive else -difference,), 0, 1)
 
 
@@ -391,7 +391,7 @@ def _on_reals(function: Callable[..., np.floating]) -> Callable[..., int]:
 
 
 _FUNCTIONS: dict[Function, Callable[..., int]] = {
-    Function.MULTIPLY: lambda a, b: min(max(a * b, -_FAR), _FAR),
+    Function.MULTIPLY: lambda a, b: min(max(a * b, -_MAX_BOUND), _MAX_BOUND),
     Function.FLOOR_DIVIDE: lambda x, divisor: divisor and x // divisor,
     Function.MINIMUM: min,
     Function.MAXIMUM: max,
@@ -440,22 +440,22 @@ def _joined(a: Monomial, b: Monomial) -> Monomial:
     return tuple(sorted(a + b, key=_serial)) if a and b else a or b
 
 
-def _rank(monomial: Monomial) -> tuple[int, ...]:
+def _monomial_order(monomial: Monomial) -> tuple[int, ...]:
     """Returns a sort key for monomials whose order multiplication keeps, as long division needs."""
     return len(monomial), *map(_serial, reversed(monomial))
 
 
 def _ordered(operands: Iterable[SymInt]) -> tuple[SymInt, ...]:
-    return tuple(sorted(operands, key=lambda x: sorted((_rank(atoms), k) for atoms, k in _terms(x).items())))
+    return tuple(sorted(operands, key=lambda x: sorted((_monomial_order(atoms), k) for atoms, k in _terms(x).items())))
 
 
 def _exact_quotient(x: SymInt, divisor: Expression) -> SymInt | None:
-    leading = max(divisor.terms, key=_rank)
+    leading = max(divisor.terms, key=_monomial_order)
     quotient: SymInt = 0
     for _ in range(_MAX_TERMS):
         if isinstance(x, int):
             return None if x else quotient
-        first = max(x.terms, key=_rank)
+        first = max(x.terms, key=_monomial_order)
         factor, remainder = divmod(x.terms[first], divisor.terms[leading])
         if remainder or any(first.count(atom) < leading.count(atom) for atom in leading):
             return None
@@ -468,30 +468,30 @@ def _exact_quotient(x: SymInt, divisor: Expression) -> SymInt | None:
     return None
 
 
-def _without_opposite_bends(x: SymInt) -> SymInt:
+def _cancel_min_against_max(x: SymInt) -> SymInt:
     """Cancels minima against maxima whose operands are equally far apart, as `min(a, b) + max(a, b)` is `a + b`."""
     groups: dict[frozenset[SymInt], list[tuple[Call, int]]] = defaultdict(list)
-    extremes = [(atoms[0], k) for atoms, k in _terms(x).items() if len(atoms) == 1]
-    bends = [(atom, k) for atom, k in extremes if isinstance(atom, Call) and atom.function in _BENDS]
-    if len(bends) < 2:
+    linear_terms = [(atoms[0], k) for atoms, k in _terms(x).items() if len(atoms) == 1]
+    min_max_terms = [(atom, k) for atom, k in linear_terms if isinstance(atom, Call) and atom.function in _CONVEXITY]
+    if len(min_max_terms) < 2:
         return x
-    for atom, k in bends:
-        gap = _plain_sum(atom.operands[0], -atom.operands[1])
+    for atom, k in min_max_terms:
+        gap = _unsimplified_sum(atom.operands[0], -atom.operands[1])
         groups[frozenset((gap, -gap))].append((atom, k))
     for group in groups.values():
-        if sum(_BENDS[atom.function] * k for atom, k in group) == 0:
+        if sum(_CONVEXITY[atom.function] * k for atom, k in group) == 0:
             # Each is the mean of its operands, plus or minus half of their distance. The distances cancel.
-            doubled = _plain_sum(*(k * operand for atom, k in group for operand in atom.operands))
+            doubled = _unsimplified_sum(*(k * operand for atom, k in group for operand in atom.operands))
             halved = _total((atoms, k // 2) for atoms, k in _terms(doubled).items())
-            x = _plain_sum(x, halved, _total(((atom,), -k) for atom, k in group))
+            x = _unsimplified_sum(x, halved, _total(((atom,), -k) for atom, k in group))
     return x
 
 
-def _plain_sum(*parts: SymInt) -> SymInt:
+def _unsimplified_sum(*parts: SymInt) -> SymInt:
     return _total(term for part in parts for term in _terms(part).items())
 
 
-def _least_of_rising(x: Expression, otherwise: int) -> int:
+def _min_of_rising_quadratic(x: Expression, otherwise: int) -> int:
     """Returns a tighter lower bound for a quadratic that only rises from its atoms' lower bounds, or else `otherwise`.
 
     Such a quadratic has its minimum at those bounds, as `2 * a * a - a` has from 1 on.

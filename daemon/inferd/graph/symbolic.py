@@ -49,7 +49,7 @@ class SymbolicShapes:
         self._shapes: dict[Tensor, SymShape] = {}
         self._values: dict[Tensor, Array | None] = {}
         self._required: set[SymInt] = set()
-        self._natural: set[SymInt] = set()
+        self._non_negative: set[SymInt] = set()
         for x in graph.inputs if graph else ():
             self.shape(x)
         for node in graph.nodes if graph else ():
@@ -78,7 +78,7 @@ class SymbolicShapes:
             given = size if dim is None else dim
             declared.append(self._symbol(Origin(x, axis)) if given is None else given)
         self._shapes[x] = tuple(declared)
-        self._natural.update(self._shapes[x])
+        self._non_negative.update(self._shapes[x])
 
     def values(self, x: Tensor) -> Array | None:
         """Returns the symbolic elements of a small tensor that follows from sizes and constants, or else None.
@@ -128,11 +128,11 @@ class SymbolicShapes:
         """Returns the condition `x < 0`. Unlike `sizes.less`, it knows that no tensor's size is negative."""
         if isinstance(x, int):
             return int(x < 0)
-        is_sum_of_products = all(k > 0 and all(map(self._is_natural, atoms)) for atoms, k in x.terms.items())
-        return 0 if is_sum_of_products or x in self._natural else sizes.less(x, 0)
+        is_sum_of_products = all(k > 0 and all(map(self._is_non_negative, atoms)) for atoms, k in x.terms.items())
+        return 0 if is_sum_of_products or x in self._non_negative else sizes.less(x, 0)
 
-    def _is_natural(self, atom: Atom) -> bool:
-        return atom.low >= 0 or Expression.of(atom) in self._natural
+    def _is_non_negative(self, atom: Atom) -> bool:
+        return atom.low >= 0 or Expression.of(atom) in self._non_negative
 
     def _symbol(self, origin: Origin) -> Expression:
         name = f"s{len(self.origins)}"

@@ -20,9 +20,9 @@ from inferd.graph.tensor import MAX_TRACKED_ELEMENTS, Tensor
 if TYPE_CHECKING:
     from inferd.graph.symbolic import SymbolicShapes
 
-_WHOLE = (ElementType.INT32, ElementType.INT64)
+_INTEGER = (ElementType.INT32, ElementType.INT64)
 _REAL = (ElementType.FLOAT32, ElementType.FLOAT64)
-_FOLLOWED = (*_WHOLE, *_REAL, ElementType.BOOL)
+_TRACKED = (*_INTEGER, *_REAL, ElementType.BOOL)
 
 _Formula = Callable[..., SymInt]
 
@@ -33,7 +33,7 @@ def _truncating_divide(x: SymInt, divisor: SymInt) -> SymInt:
 
 
 #: These tables give the formula of an operation by its label.
-_OF_INTEGERS: dict[str, _Formula] = {
+_INTEGER_FORMULAS: dict[str, _Formula] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -53,15 +53,15 @@ _OF_INTEGERS: dict[str, _Formula] = {
     "greater": lambda a, b: less(b, a),
     "greater_equal": sizes.at_least,
 }
-_OF_TRUTHS: dict[str, _Formula] = {
+_BOOL_FORMULAS: dict[str, _Formula] = {
     "not": lambda x: 1 - x,
     "and": sizes.minimum,
     "or": sizes.maximum,
-    "xor": _OF_INTEGERS["not_equal"],
+    "xor": _INTEGER_FORMULAS["not_equal"],
     "equal": equal,
-    "not_equal": _OF_INTEGERS["not_equal"],
+    "not_equal": _INTEGER_FORMULAS["not_equal"],
 }
-_OF_REALS = {
+_REAL_FUNCTIONS = {
     "add": Function.REAL_ADD,
     "subtract": Function.REAL_SUBTRACT,
     "multiply": Function.REAL_MULTIPLY,
@@ -79,37 +79,37 @@ _REDUCTIONS: dict[ops.Reduction, _Formula] = {
 
 
 def values_of_constant(x: Tensor) -> Array | None:
-    if not is_followed(x):
+    if not is_tracked(x):
         return None
     whole = x.value.astype(np.float64).view(np.int64) if x.dtype in _REAL else x.value.astype(np.int64)
     return whole.astype(object)
 
 
-def values_of_result(known: SymbolicShapes, node: Node) -> Array | None:
+def values_of_result(symbolic: SymbolicShapes, node: Node) -> Array | None:
     """Returns the symbolic elements of the node's output, or None unless they follow from those of its operands."""
     output = node.output
-    if not is_followed(output):
+    if not is_tracked(output):
         return None
     if isinstance(node.op, ops.ShapeOf):
-        return np.array(known.shape(node.inputs[0]), object)
+        return np.array(symbolic.shape(node.inputs[0]), object)
     operands = []
     for x in node.inputs:
-        if (values := known.values(x)) is None:
+        if (values := symbolic.values(x)) is None:
             return None
         operands.append(values)
     infer_values = _moved if node.op.moves_data else _computed
-    result = infer_values(known, node, *operands)
+    result = infer_values(symbolic, node, *operands)
     if result is None:
         return None
     result = np.asarray(result, object).reshape(output.fixed_shape)
-    may_wrap = output.dtype in _WHOLE and not all(_fits(x, output.dtype) for x in result.flat)
+    may_wrap = output.dtype in _INTEGER and not all(_fits(x, output.dtype) for x in result.flat)
     return None if may_wrap else result
 
 
-def is_followed(x: Tensor) -> bool:
+def is_tracked(x: Tensor) -> bool:
     """Returns whether the tensor is small and simple enough to have symbolic elements."""
     count = element_count(x.shape)
-    return x.dtype in _FOLLOWED and not x.quantization and x.is_fixed and (count or 0) <= MAX_TRACKED_ELEMENTS
+    return x.dtype in _TRACKED and not x.quantization and x.is_fixed and (count or 0) <= MAX_TRACKED_ELEMENTS
 
 
 def _fits(x: SymInt, dtype: ElementType) -> bool:
@@ -126,7 +126,7 @@ def _are_numbers(*operands: Array) -> bool:
     return all(isinstance(value, int) for operand in operands for value in operand.flat)
 
 
-def _moved(known: SymbolicShapes, node: Node, x: Array, *others: Array) -> Array | None:
+def _moved(symbolic: SymbolicShapes, node: Node, x: Array, *others: Array) -> Array | None:
     match op := node.op:
         case ops.Reshape():
             return x if x.size == element_count(node.output.shape) else None
@@ -146,12 +146,12 @@ def _moved(known: SymbolicShapes, node: Node, x: Array, *others: Array) -> Array
             return x.take(others[0].astype(np.intp), op.axis) if all(at in valid for at in others[0].flat) else None
         case ops.Check():
             for holds in others[0].flat:
-                known.require(holds, node)
+                symbolic.require(holds, node)
             return x
     return None
 
 
-def _computed(known: SymbolicShapes, node: Node, *operands: Array) -> Array | None:
+def _computed(symbolic: SymbolicShapes, node: Node, *operands: Array) -> Array | None:
     op = node.op
     source = node.inputs[0].dtype if node.inputs else None
     if isinstance(op, ops.Reduce) and source not in _REAL and operands[0].size and op.function in _REDUCTIONS:
@@ -162,9 +162,9 @@ def _computed(known: SymbolicShapes, node: Node, *operands: Array) -> Array | No
     formula = _formula(node)
     if formula is None:
         return None
-    if op.label in _DIVISIONS and source in _WHOLE:
+    if op.label in _DIVISIONS and source in _INTEGER:
         for divisor in operands[1].flat:
-            known.require(1 - equal(divisor, 0), node)
+            symbolic.require(1 - equal(divisor, 0), node)
     return np.asarray(np.frompyfunc(formula, len(operands), 1)(*operands), object)
 
 
@@ -180,18 +180,18 @@ def _formula(node: Node) -> _Formula | None:
     if isinstance(op, ops.Binary) and op.activation != ops.UNBOUNDED:
         return None
     if node.inputs[0].dtype not in _REAL:
-        return (_OF_INTEGERS if node.inputs[0].dtype in _WHOLE else _OF_TRUTHS).get(op.label)
-    if op.label not in _OF_REALS:
+        return (_INTEGER_FORMULAS if node.inputs[0].dtype in _INTEGER else _BOOL_FORMULAS).get(op.label)
+    if op.label not in _REAL_FUNCTIONS:
         return None
-    return lambda *operands: _stored(real_call(_OF_REALS[op.label], *operands), target)
+    return lambda *operands: _stored(real_call(_REAL_FUNCTIONS[op.label], *operands), target)
 
 
 def _conversion(source: ElementType, target: ElementType) -> _Formula | None:
     if target in _REAL:
         return lambda x: _stored(x if source in _REAL else real_call(Function.TO_REAL, x), target)
     if source in _REAL:
-        return partial(real_call, Function.TRUNCATE) if target in _WHOLE else None
-    return (lambda x: x) if target in _WHOLE else (lambda x: 1 - equal(x, 0))
+        return partial(real_call, Function.TRUNCATE) if target in _INTEGER else None
+    return (lambda x: x) if target in _INTEGER else (lambda x: 1 - equal(x, 0))
 
 
 def _stored(real: SymInt, dtype: ElementType) -> SymInt:

@@ -14,18 +14,19 @@ from inferd.passes.constants import fold_constants
 from inferd.passes.context import Context, Pass
 from inferd.passes.dequantized_operands import absorb_dequantization
 from inferd.passes.duplicates import merge_duplicates
+from inferd.passes.dynamic_slices import convert_slices_to_gathers
 from inferd.passes.free_sizes import fold_free_sizes
-from inferd.passes.gates import recognize_gates
+from inferd.passes.gated_activations import recognize_gated_activations
 from inferd.passes.identities import drop_identities
-from inferd.passes.idle_rounding import drop_idle_rounding
 from inferd.passes.input_affine import fuse_input_affine
+from inferd.passes.int16_quantization import emulate_int16_quantization
 from inferd.passes.layer_norm import recognize_layer_norm
 from inferd.passes.log_softmax import recognize_log_softmax
-from inferd.passes.narrowing import gather_narrowed
 from inferd.passes.neutral_arithmetic import drop_neutral_arithmetic
 from inferd.passes.padding import fuse_padding
 from inferd.passes.products import normalize_products
 from inferd.passes.quantized_results import absorb_quantization
+from inferd.passes.redundant_rounding import drop_redundant_rounding
 from inferd.passes.reflections import recognize_reflection
 from inferd.passes.rms_norm import recognize_rms_norm
 from inferd.passes.rotary import recognize_rotary
@@ -35,7 +36,6 @@ from inferd.passes.softmax_guards import recognize_softmax_guards
 from inferd.passes.squeezes import sink_squeezes
 from inferd.passes.transposes import sink_transposes
 from inferd.passes.upsampling import convolve_phases
-from inferd.passes.wide_quantization import emulate_wide_quantization
 
 _BASIC = OptimizationLevel.BASIC
 _EXTENDED = OptimizationLevel.EXTENDED
@@ -48,16 +48,16 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (recognize_reflection, _ALL),  # before folding, which would make a table of its indices
     (absorb_dequantization, _EXTENDED),  # before folding, which would turn quantised weights into floats
     (fold_constants, _BASIC),
-    (emulate_wide_quantization, _BASIC),
+    (emulate_int16_quantization, _BASIC),
     (simplify_arithmetic, _BASIC),
     (drop_neutral_arithmetic, _BASIC),
     (merge_duplicates, _BASIC),
     (normalize_products, _BASIC),
     (rejoin_complex_pairs, _EXTENDED),
-    (gather_narrowed, _EXTENDED),
+    (convert_slices_to_gathers, _EXTENDED),
     (drop_identities, _BASIC),
     # These come before the fusions, which would take a pattern's first or last node.
-    (recognize_gates, _ALL),
+    (recognize_gated_activations, _ALL),
     (recognize_layer_norm, _ALL),
     (recognize_rms_norm, _ALL),
     (recognize_rotary, _ALL),
@@ -67,7 +67,7 @@ PASSES: tuple[tuple[Pass, OptimizationLevel], ...] = (
     (sink_transposes, _EXTENDED),
     (drop_identities, _EXTENDED),
     (recognize_shared_heads, _ALL),  # once the transposes of the keys have cancelled
-    (drop_idle_rounding, _EXTENDED),
+    (drop_redundant_rounding, _EXTENDED),
     (fuse_channel_affine, _EXTENDED),
     (sink_squeezes, _EXTENDED),
     (fuse_padding, _EXTENDED),

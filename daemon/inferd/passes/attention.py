@@ -18,7 +18,7 @@ def recognize_attention(context: Context, node: Node, operands: Sequence[Tensor]
     logits, *own_mask = softmax.inputs
     if softmax.op.axis != softmax.output.rank - 1:
         return None
-    sums = () if own_mask else match.either_way(logits, "add")
+    sums = () if own_mask else match.commuted_operands(logits, "add")
     for scaled, *mask in (softmax.inputs, *sums):
         scale, scores = match.unscaled(scaled)
         product = match.operands(scores, "matmul")

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from inferd.graph import GraphBuilder, Node, Tensor, ops
 from inferd.graph.limits import MAX_RANK
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, number
+from inferd.passes.matching import Matcher, scalar_value
 
 _MAX_MOVES = 8
 
@@ -28,8 +28,8 @@ def _stacked(builder: GraphBuilder, real: Tensor, imaginary: Tensor, moves: int)
     op = first.op
     source, *settings = first.inputs
     if isinstance(op, ops.Gather):
-        is_parted = op.axis == real.rank and source.shape[real.rank :] == (2,) and source is second.inputs[0]
-        return source if is_parted and [number(node.inputs[1]) for node in (first, second)] == [0, 1] else None
+        is_split = op.axis == real.rank and source.shape[real.rank :] == (2,) and source is second.inputs[0]
+        return source if is_split and [scalar_value(node.inputs[1]) for node in (first, second)] == [0, 1] else None
     if [*map(_identity, settings)] != [*map(_identity, second.inputs[1:])]:
         return None
     if not (pairs := _stacked(builder, source, second.inputs[0], moves - 1)):

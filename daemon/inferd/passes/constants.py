@@ -6,7 +6,7 @@ from inferd.graph import Node, Tensor
 from inferd.graph.shapes import least_count
 from inferd.passes.context import Context
 
-_ELEMENTS_ALWAYS_WORTH_IT = 2**18
+_ALWAYS_FOLDED_ELEMENTS = 2**18
 
 
 def fold_constants(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -14,7 +14,7 @@ def fold_constants(context: Context, node: Node, operands: Sequence[Tensor]) -> 
         return None
     result_size = least_count(node.op.infer(*operands).shape)
     operands_size = sum(operand.value.size for operand in operands)
-    if result_size > max(_ELEMENTS_ALWAYS_WORTH_IT, operands_size):
+    if result_size > max(_ALWAYS_FOLDED_ELEMENTS, operands_size):
         return None
     (result,) = context.evaluate(Node(node.op, tuple(operands), node.outputs))
     return Tensor.constant(result, node.output.quantization)

@@ -55,8 +55,8 @@ def _moved(
     if not x.quantization or isinstance(op, ops.ScatterNd) or (isinstance(op, ops.Pad) and op.value):
         return None
     if isinstance(op, ops.Concat):
-        is_one_grid = x.quantization.is_per_tensor and all(part.encoding == x.encoding for part in sources)
-        return builder.add(op, *sources) if is_one_grid else None
+        has_one_encoding = x.quantization.is_per_tensor and all(part.encoding == x.encoding for part in sources)
+        return builder.add(op, *sources) if has_one_encoding else None
     if x.quantization.is_per_tensor:
         return builder.add(op, x, *operands[1:]) if x.is_constant or is_8_bit(x) else None
     if x.is_constant and isinstance(op, ops.Transpose):

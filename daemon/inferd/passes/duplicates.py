@@ -8,10 +8,10 @@ from inferd.passes.context import Context
 
 
 def merge_duplicates(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
-    return once(context, node, operands) if len(node.outputs) == 1 else None
+    return add_unless_duplicate(context, node, operands) if len(node.outputs) == 1 else None
 
 
-def once(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
+def add_unless_duplicate(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor:
     """Carries over a node with one output, or returns the result of an equal node that it has carried over before."""
     if not node.op.is_pure:
         return context.builder.carry_over(node, operands)[0]

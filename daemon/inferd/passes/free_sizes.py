@@ -13,11 +13,11 @@ from collections.abc import Sequence
 
 from inferd.graph import Node, Tensor, ops
 from inferd.graph.sizes import SymInt
-from inferd.graph.symbolic_values import is_followed
+from inferd.graph.symbolic_values import is_tracked
 from inferd.passes.context import Context
-from inferd.passes.duplicates import once
-from inferd.passes.following import stated
-from inferd.passes.matching import has_many_scales
+from inferd.passes.duplicates import add_unless_duplicate
+from inferd.passes.lazy_shapes import static_shape
+from inferd.passes.matching import has_per_axis_scales
 
 
 def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -29,19 +29,21 @@ def fold_free_sizes(context: Context, node: Node, operands: Sequence[Tensor]) ->
         holds = shapes.values(operands[1])
         if holds is not None and all(each == 1 for each in holds.flat):
             return operands[0]
-    elif is_followed(node.output):
-        result = once(context, node, operands)
+    elif is_tracked(node.output):
+        result = add_unless_duplicate(context, node, operands)
         if _holds_sizes(context, result) and not (result.dtype.is_float or shapes.is_checked(result)):
-            return _anew(context, result) if node.output in context.read_outside else result
-    operands = [_anew(context, x) for x in operands]
-    result = once(context, node, operands)  # so that equal results have equal sizes, also if those depend on data
+            return _recomputed(context, result) if node.output in context.read_outside else result
+    operands = [_recomputed(context, x) for x in operands]
+    result = add_unless_duplicate(
+        context, node, operands
+    )  # so that equal results have equal sizes, also if those depend on data
     if node.output in context.read_for_shape:
         context.read_for_shape.add(result)
     shape = shapes.shape(result)
     if isinstance(node.op, ops.Reshape) and (listed := _without_inference(context, node, operands, result)):
         result = builder.add(node.op, operands[0], shapes.pack(listed))
         shape = shapes.shape(result)
-    if result.shape != stated(shape) and not has_many_scales(result):
+    if result.shape != static_shape(shape) and not has_per_axis_scales(result):
         result = builder.add(ops.Reshape(), result, shapes.pack(shape))
     return result
 
@@ -50,7 +52,7 @@ def _holds_sizes(context: Context, x: Tensor) -> bool:
     return not x.is_constant and context.shapes.values(x) is not None
 
 
-def _anew(context: Context, x: Tensor) -> Tensor:
+def _recomputed(context: Context, x: Tensor) -> Tensor:
     """Returns a tensor equal to `x`. If it holds sizes, it is computed from their expressions, in few nodes."""
     shapes = context.shapes
     if x.is_constant or x.dtype.is_float:
@@ -59,7 +61,7 @@ def _anew(context: Context, x: Tensor) -> Tensor:
     if values is None or shapes.is_checked(x):
         return x
     listed = list(values.flat)
-    if None not in stated(listed):
+    if None not in static_shape(listed):
         return Tensor.constant(values.astype(x.dtype.numpy))
     if x not in context.memo:
         made = context.builder.reshape(shapes.pack(listed), x.fixed_shape) if x.rank else shapes.tensor(listed[0])

@@ -11,7 +11,7 @@ import numpy as np
 
 from inferd.graph import ElementType, Node, Tensor, ops
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, number
+from inferd.passes.matching import Matcher, scalar_value
 
 #: Weights stay within this factor of their size, so that they lose nothing in half precision.
 _MAX_SCALE = 64
@@ -53,8 +53,8 @@ def _is_read_once(context: Context, x: Tensor) -> bool:
 
 
 def _unshifted(context: Context, x: Tensor) -> tuple[float, Tensor]:
-    for source, other in Matcher(context.builder).either_way(x, "add"):
-        if (term := number(other)) is not None and source.rank == x.rank and _is_read_once(context, x):
+    for source, other in Matcher(context.builder).commuted_operands(x, "add"):
+        if (term := scalar_value(other)) is not None and source.rank == x.rank and _is_read_once(context, x):
             return term, source
     return 0.0, x
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from inferd.graph import GraphBuilder, Node, Tensor, ops
 from inferd.graph.builder import scalar
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, is_plain, number
+from inferd.passes.matching import Matcher, is_plain, scalar_value
 
 
 class _Statistics(NamedTuple):
@@ -58,21 +58,21 @@ def _with_constant(builder: GraphBuilder, norm: Node | None, label: str, constan
     if not (norm and isinstance(norm.op, ops.LayerNorm) and is_plain(norm) and _fits(constant, norm.output)):
         return None
     x, scale, shift = norm.inputs
-    if number(shift) == 0 and label == "add":
+    if scalar_value(shift) == 0 and label == "add":
         return builder.add(norm.op, x, scale, constant)
-    if number(shift) == 0 and number(scale) == 1 and label == "multiply":
+    if scalar_value(shift) == 0 and scalar_value(scale) == 1 and label == "multiply":
         return builder.add(norm.op, x, constant, shift)
     return None
 
 
 def _as_tensorflow(match: Matcher, product: Tensor, difference: Tensor) -> Tensor | None:
     shift, subtracted = match.operands(difference, "subtract") or (difference, difference)
-    for x, factor in match.either_way(product, "multiply"):
-        for inverse, scale in match.either_way(factor, "multiply"):
+    for x, factor in match.commuted_operands(product, "multiply"):
+        for inverse, scale in match.commuted_operands(factor, "multiply"):
             if not (_fits(scale, x) and _fits(shift, x)):
                 continue
             found = _statistics(match, inverse, is_inverse=True)
-            if found and found.x is x and (found.mean, factor) in match.either_way(subtracted, "multiply"):
+            if found and found.x is x and (found.mean, factor) in match.commuted_operands(subtracted, "multiply"):
                 return _layer_norm(match.builder, found, scale, shift)
     return None
 
@@ -80,12 +80,12 @@ def _as_tensorflow(match: Matcher, product: Tensor, difference: Tensor) -> Tenso
 def _statistics(match: Matcher, root: Tensor, is_inverse: bool) -> _Statistics | None:
     """Matches `root` as the standard deviation of some tensor, or with `is_inverse` as its inverse."""
     rank = root.rank  # a number may have added axes
-    if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
+    if is_inverse and (quotient := match.operands(root, "divide")) and scalar_value(quotient[0]) == 1:
         root = quotient[1]
         is_inverse = False
     for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
-        for variance, small in match.either_way(total, "add"):
-            epsilon = number(small)
+        for variance, small in match.commuted_operands(total, "add"):
+            epsilon = scalar_value(small)
             outer = match.node(variance, "reduce_mean")
             if epsilon is None or not outer:
                 continue

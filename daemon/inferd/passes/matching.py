@@ -8,10 +8,10 @@ import numpy as np
 from inferd.graph import GraphBuilder, Node, Tensor, ops
 
 #: No formula that we look for is longer, and without a bound a long chain would be read once for each of its nodes.
-_DEPTH = 5
+_MAX_DEPTH = 5
 
 
-def number(tensor: Tensor) -> float | None:
+def scalar_value(tensor: Tensor) -> float | None:
     """Returns the value of an unquantised constant of one element, and None for any other tensor."""
     is_number = tensor.is_constant and tensor.value.size == 1 and not tensor.quantization
     return float(tensor.value.item()) if is_number else None
@@ -23,7 +23,7 @@ def is_plain(node: Node) -> bool:
     return not (has_activation or any(tensor.quantization for tensor in node.tensors))
 
 
-def has_many_scales(tensor: Tensor) -> bool:
+def has_per_axis_scales(tensor: Tensor) -> bool:
     return tensor.quantization is not None and not tensor.quantization.is_per_tensor
 
 
@@ -51,16 +51,16 @@ class Matcher:
     def operands(self, tensor: Tensor, *labels: str) -> tuple[Tensor, ...]:
         return node.inputs if (node := self.node(tensor, *labels)) else ()
 
-    def either_way(self, tensor: Tensor, label: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """Returns the operands of a commutative operation, in both orders."""
+    def commuted_operands(self, tensor: Tensor, label: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the operands of a commutative operation, in both orders."""
         if operands := self.operands(tensor, label):
             yield from ((operands[0], operands[1]), (operands[1], operands[0]))
 
-    def has_half_constants(self, tensor: Tensor, x: Tensor, depth: int = 2 * _DEPTH) -> bool:
+    def has_half_constants(self, tensor: Tensor, x: Tensor, depth: int = 2 * _MAX_DEPTH) -> bool:
         """Returns whether a formula of `x` was written in half precision, even if it is now computed in float32."""
         if tensor.dtype.is_half or tensor is x:
             return True
-        if (value := number(tensor)) is not None:
+        if (value := scalar_value(tensor)) is not None:
             with np.errstate(over="ignore"):
                 return float(np.float16(value)) == value
         if not (depth and (node := self.builder.producer(tensor))):
@@ -70,7 +70,7 @@ class Matcher:
     def unscaled(self, tensor: Tensor) -> tuple[float, Tensor]:
         """Splits a tensor into a constant factor and a tensor of the same shape. The factor is 1 if it has none."""
         scale = 1.0
-        for _ in range(_DEPTH):
+        for _ in range(_MAX_DEPTH):
             term = self._scaled_term(tensor)
             if term is None:
                 break
@@ -84,18 +84,18 @@ class Matcher:
     def _scaled_term(self, tensor: Tensor) -> tuple[Tensor, float] | None:
         """Matches a product or a quotient of a tensor and a number, and returns the tensor and its factor."""
         if division := self.operands(tensor, "divide"):
-            divisor = number(division[1])
+            divisor = scalar_value(division[1])
             return (division[0], 1 / divisor) if divisor else None
-        for x, other in self.either_way(tensor, "multiply"):
-            if factor := number(other):
+        for x, other in self.commuted_operands(tensor, "multiply"):
+            if factor := scalar_value(other):
                 return x, factor
         return None
 
-    def polynomial(self, tensor: Tensor, x: Tensor, depth: int = _DEPTH) -> list[float] | None:
-        """Returns the tensor's coefficients as a polynomial in `x`, from the constant one up, or None if it is none."""
+    def polynomial(self, tensor: Tensor, x: Tensor, depth: int = _MAX_DEPTH) -> list[float] | None:
+        """Returns the tensor's coefficients as a polynomial in `x`, from the constant one up, or else None."""
         if tensor is x:
             return [0.0, 1.0]
-        if (value := number(tensor)) is not None:
+        if (value := scalar_value(tensor)) is not None:
             return [value or 0.0]
         if not (depth and (node := self.node(tensor, "add", "multiply", "divide", "square"))):
             return None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from inferd.graph import Node, Tensor, ops
 from inferd.passes.context import Context
-from inferd.passes.matching import is_plain, number
+from inferd.passes.matching import is_plain, scalar_value
 
 #: For each label, this has the neutral element, and the operand positions at which it changes nothing.
 _NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), "divide": (1, (1,))}
@@ -19,21 +19,25 @@ def drop_neutral_arithmetic(context: Context, node: Node, operands: Sequence[Ten
     if not (isinstance(node.op, ops.Unary | ops.Binary) and is_plain(node)):
         return None
     builder = context.builder
-    spreads = [_spread(context, x) for x in operands]
+    broadcasts = [_scalar_broadcast(context, x) for x in operands]
     if isinstance(node.op, ops.Unary):
-        (spread,) = spreads
-        return builder.add(spread.op, builder.add(node.op, spread.inputs[0]), spread.inputs[1]) if spread else None
-    for position, spread in enumerate(spreads):
-        if spread and context.shapes.covers(operands[1 - position], spread.output):
-            narrow = [spread.inputs[0] if at == position else x for at, x in enumerate(operands)]
+        (broadcast,) = broadcasts
+        return (
+            builder.add(broadcast.op, builder.add(node.op, broadcast.inputs[0]), broadcast.inputs[1])
+            if broadcast
+            else None
+        )
+    for position, broadcast in enumerate(broadcasts):
+        if broadcast and context.shapes.covers(operands[1 - position], broadcast.output):
+            narrow = [broadcast.inputs[0] if at == position else x for at, x in enumerate(operands)]
             return _unchanged(context, node, narrow) or builder.add(node.op, *narrow)
     return _unchanged(context, node, operands)
 
 
-def _spread(context: Context, x: Tensor) -> Node | None:
+def _scalar_broadcast(context: Context, x: Tensor) -> Node | None:
     """Returns the node that makes `x` by broadcasting a number, if there is one."""
     node = context.builder.producer(x)
-    return node if node and isinstance(node.op, ops.Broadcast) and number(node.inputs[0]) is not None else None
+    return node if node and isinstance(node.op, ops.Broadcast) and scalar_value(node.inputs[0]) is not None else None
 
 
 def _unchanged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -42,7 +46,7 @@ def _unchanged(context: Context, node: Node, operands: Sequence[Tensor]) -> Tens
     for position in positions:
         other = operands[position]
         x = operands[1 - position]
-        if number(other) == neutral and other.rank <= x.rank:
+        if scalar_value(other) == neutral and other.rank <= x.rank:
             is_exact = neutral == 1 or not x.dtype.is_float
             return x if is_exact or not context.shows_sign_of_zero(node.output) else None
     return None

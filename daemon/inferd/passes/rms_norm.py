@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from inferd.graph import Node, Tensor, ops
 from inferd.graph.builder import scalar
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, is_plain, number
+from inferd.passes.matching import Matcher, is_plain, scalar_value
 
 
 def recognize_rms_norm(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -29,7 +29,7 @@ def recognize_rms_norm(context: Context, node: Node, operands: Sequence[Tensor])
 
 
 def _has_no_scale(norm: Node) -> bool:
-    return isinstance(norm.op, ops.RmsNorm) and is_plain(norm) and number(norm.inputs[1]) == 1
+    return isinstance(norm.op, ops.RmsNorm) and is_plain(norm) and scalar_value(norm.inputs[1]) == 1
 
 
 def _is_scale_of(scale: Tensor, x: Tensor) -> bool:
@@ -45,13 +45,13 @@ def _epsilon(match: Matcher, x: Tensor, root: Tensor, is_inverse: bool) -> float
     """
     if root.rank != x.rank:  # a number may have added axes
         return None
-    if is_inverse and (quotient := match.operands(root, "divide")) and number(quotient[0]) == 1:
+    if is_inverse and (quotient := match.operands(root, "divide")) and scalar_value(quotient[0]) == 1:
         root = quotient[1]
         is_inverse = False
     over_rows = ops.Reduce(ops.Reduction.MEAN, (x.rank - 1,), keep_dims=True)
     for total in match.operands(root, "rsqrt" if is_inverse else "sqrt"):
-        for mean_square, small in match.either_way(total, "add"):
+        for mean_square, small in match.commuted_operands(total, "add"):
             mean = match.node(mean_square, "reduce_mean")
             if mean and mean.op == over_rows and match.operands(mean.inputs[0], "square") == (x,):
-                return number(small)
+                return scalar_value(small)
     return None

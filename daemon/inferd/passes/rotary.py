@@ -10,7 +10,7 @@ from itertools import product
 
 from inferd.graph import Node, Tensor, ops
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, is_plain, number
+from inferd.passes.matching import Matcher, is_plain, scalar_value
 
 
 def recognize_rotary(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -19,21 +19,23 @@ def recognize_rotary(context: Context, node: Node, operands: Sequence[Tensor]) -
     if not (node.output.dtype.is_float and node.output.rank and is_plain(node)):
         return None
     if node.op.label == "add":
-        return _with_turned_halves(context, *operands) or _with_turned_halves(context, *reversed(operands))
+        return _with_rotated_halves(context, *operands) or _with_rotated_halves(context, *reversed(operands))
     if node.op != ops.Concat(node.output.rank - 1):
         return None
     return _of_halves(context, *operands) or _of_neighbours(context, *operands)
 
 
-def _with_turned_halves(context: Context, straight: Tensor, crossed: Tensor) -> Tensor | None:
+def _with_rotated_halves(context: Context, straight: Tensor, crossed: Tensor) -> Tensor | None:
     match = Matcher(context.builder)
-    for (x, cos), (turned, sin) in product(*(match.either_way(term, "multiply") for term in (straight, crossed))):
-        concat = match.node(turned, "concat")
+    for (x, cos), (rotated, sin) in product(
+        *(match.commuted_operands(term, "multiply") for term in (straight, crossed))
+    ):
+        concat = match.node(rotated, "concat")
         if not (concat and concat.op == ops.Concat(x.rank - 1) and len(concat.inputs) == 2):
             continue
         negative, first = concat.inputs
-        is_turned = any(_halved(context, first, second) is x for second in match.operands(negative, "negate"))
-        if is_turned and cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]:
+        is_rotated = any(_halved(context, first, second) is x for second in match.operands(negative, "negate"))
+        if is_rotated and cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]:
             return context.builder.add(ops.Rotary(), x, cos, sin)
     return None
 
@@ -68,9 +70,9 @@ def _rotations(match: Matcher, left: Tensor, right: Tensor) -> Iterator[tuple[Te
     if not (terms := match.operands(left, "subtract")):
         return
     sums = []
-    for pair in match.either_way(right, "add"):
+    for pair in match.commuted_operands(right, "add"):
         sums.append([set(match.operands(term, "multiply")) for term in pair])
-    for (first, cos), (second, sin) in product(*(match.either_way(term, "multiply") for term in terms)):
+    for (first, cos), (second, sin) in product(*(match.commuted_operands(term, "multiply") for term in terms)):
         widths = {x.shape[-1] if x.rank else None for x in (first, second, cos, sin)}
         if [{second, cos}, {first, sin}] in sums and len(widths) == 1 and all(widths):
             yield first, second, cos, sin
@@ -110,16 +112,16 @@ def _before_new_axis(context: Context, column: Tensor) -> Tensor | None:
     return None
 
 
-def _picked_from(context: Context, part: Tensor, place: int) -> Tensor | None:
-    """Returns the tensor `pairs` for which `part` is `pairs[..., place]`."""
+def _picked_from(context: Context, part: Tensor, component: int) -> Tensor | None:
+    """Returns the tensor `pairs` for which `part` is `pairs[..., component]`."""
     match = Matcher(context.builder)
     if gather := match.node(part, "gather"):
         pairs, index = gather.inputs
         is_of_pairs = isinstance(gather.op, ops.Gather) and gather.op.axis == part.rank and pairs.shape[-1] == 2
-        return pairs if is_of_pairs and not index.rank and number(index) == place else None
+        return pairs if is_of_pairs and not index.rank and scalar_value(index) == component else None
     for column in match.operands(part, "reshape")[:1]:
         cut = _cut(context, column)
-        is_column = cut and cut[0].shape[-1] == 2 and cut[1] == range(place, place + 1)
+        is_column = cut and cut[0].shape[-1] == 2 and cut[1] == range(component, component + 1)
         if cut and is_column and context.shapes.shape(column) == (*context.shapes.shape(part), 1):
             return cut[0]
     return None

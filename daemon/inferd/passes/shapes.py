@@ -10,7 +10,7 @@ from inferd.graph.builder import Size, scalar
 from inferd.graph.ops import BinaryFunction, Comparison
 from inferd.graph.sizes import Atom, Call, Expression, Function, Symbol, SymInt, equal, select
 from inferd.graph.symbolic import Origin
-from inferd.passes.following import FollowedShapes, stated
+from inferd.passes.lazy_shapes import LazyShapes, static_shape
 
 _ARITHMETIC = {
     Function.MULTIPLY: BinaryFunction.MULTIPLY,
@@ -31,7 +31,7 @@ _CONVERSIONS = {Function.TO_SINGLE: ElementType.FLOAT32, Function.TRUNCATE: Elem
 _TESTS = {Function.IS_ZERO: Comparison.EQUAL, Function.IS_NEGATIVE: Comparison.LESS}
 
 
-class BuilderShapes(FollowedShapes):
+class BuilderShapes(LazyShapes):
     """Adds the nodes that compute symbolic sizes to a pass's builder.
 
     It computes each size once, from the sizes of the graph's inputs where that takes few nodes.
@@ -55,7 +55,7 @@ class BuilderShapes(FollowedShapes):
         """Packs symbolic sizes into an int64 vector, as a shape operand takes them."""
         key = tuple(sizes)
         builder = self._builder
-        if None not in (numbers := stated(key)):
+        if None not in (numbers := static_shape(key)):
             return Tensor.constant(np.array(numbers, np.int64))
         if key not in self._lists:
             if len(key) == 1:
@@ -94,7 +94,7 @@ class BuilderShapes(FollowedShapes):
         is_plain = not isinstance(size.atom, Call) or size.atom.function is Function.TRUNCATE
         if not is_plain and isinstance(made, Tensor) and (node := self._builder.producer(made)):
             # Following its nodes might give the same size in another form.
-            self._followed.add(node)
+            self._inferred.add(node)
             self._values[made] = np.array(size, object)
 
     def _read(self, origin: Origin) -> Size:
@@ -125,9 +125,9 @@ class BuilderShapes(FollowedShapes):
         if holder := self._holders.get(Expression.of(atom)):
             return self._read(holder)
         if atom.function in _TESTS:
-            return builder.convert(self._truth(Expression.of(atom)), ElementType.INT64)
+            return builder.convert(self._as_bool(Expression.of(atom)), ElementType.INT64)
         if atom.function is Function.SELECT:
-            return builder.add(ops.Where(), self._truth(atom.operands[0]), *map(self.tensor, atom.operands[1:]))
+            return builder.add(ops.Where(), self._as_bool(atom.operands[0]), *map(self.tensor, atom.operands[1:]))
         if atom.function is Function.BROADCAST:
             return self._broadcast(atom.operands)
         if atom.function is Function.TO_REAL:
@@ -148,7 +148,7 @@ class BuilderShapes(FollowedShapes):
             return Tensor.constant(np.int64(bits).view(np.float64))
         return self._builder.convert(self.tensor(bits), ElementType.FLOAT64)
 
-    def _truth(self, condition: SymInt) -> Tensor:
+    def _as_bool(self, condition: SymInt) -> Tensor:
         test = condition.atom if isinstance(condition, Expression) else None
         if isinstance(test, Call) and test.function in _TESTS:
             comparison = _TESTS[test.function]

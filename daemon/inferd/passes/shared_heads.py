@@ -47,8 +47,10 @@ def _ungathered(source: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, int
 def _unmerged(context: Context, x: Tensor, spread: Tensor, axis: int, token_axis: int) -> tuple[Tensor, int] | None:
     shapes = context.shapes
     match = Matcher(context.builder)
-    if not (broadcast := match.operands(spread, "broadcast")) or (source := broadcast[0]).rank != spread.rank:
+    broadcast = match.operands(spread, "broadcast")
+    if not broadcast or broadcast[0].rank != spread.rank:
         return None
+    source = broadcast[0]
     shape = list(shapes.shape(x))
     wide = shapes.shape(spread)
     grown = [at for at, size in enumerate(shapes.shape(source)) if size != wide[at]]

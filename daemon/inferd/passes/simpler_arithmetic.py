@@ -10,7 +10,7 @@ from inferd.graph import ElementType, GraphBuilder, Node, Tensor, ops
 from inferd.graph.builder import scalar
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, is_plain, number
+from inferd.passes.matching import Matcher, is_plain, scalar_value
 
 _MAX_TERMS = 16
 _POWERS: dict[float | None, Callable[[GraphBuilder, Tensor], Tensor]] = {
@@ -28,7 +28,7 @@ def simplify_arithmetic(context: Context, node: Node, operands: Sequence[Tensor]
         return None
     x = operands[0]
     other = operands[-1]
-    if node.op.label == "power" and other.rank <= x.rank and (power := _POWERS.get(number(other))):
+    if node.op.label == "power" and other.rank <= x.rank and (power := _POWERS.get(scalar_value(other))):
         return power(context.builder, x)
     if node.op.label == "multiply" and x is other:
         return context.builder.unary(UnaryFunction.SQUARE, x)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from inferd.graph import ElementType, Node, Tensor, ops
 from inferd.graph.builder import scalar
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, is_plain, number
+from inferd.passes.matching import Matcher, is_plain, scalar_value
 
 
 def recognize_softmax_guards(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -35,42 +35,44 @@ def _with_mask(context: Context, op: ops.Softmax, operands: Sequence[Tensor]) ->
         return None
     condition, *choices = selection
     for side in (0, 1):
-        fill = number(choices[side])
+        fill = scalar_value(choices[side])
         scores = choices[1 - side]
         if fill is not None and fill <= -1 and match.node(match.unscaled(scores)[1], "matmul"):
             choices[1 - side] = scalar(0, masked.dtype)
-            shares = builder.add(replace(op, mask_replaces=True), scores, builder.add(ops.Where(), condition, *choices))
-            context.memo[shares] = masked
-            return shares
+            probabilities = builder.add(
+                replace(op, mask_replaces=True), scores, builder.add(ops.Where(), condition, *choices)
+            )
+            context.memo[probabilities] = masked
+            return probabilities
     return None
 
 
-def _with_guard(context: Context, condition: Tensor, zeros: Tensor, shares: Tensor) -> Tensor | None:
+def _with_guard(context: Context, condition: Tensor, zeros: Tensor, probabilities: Tensor) -> Tensor | None:
     match = Matcher(context.builder)
-    softmax = match.node(shares, "softmax")
-    if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(context, zeros, shares)):
+    softmax = match.node(probabilities, "softmax")
+    if not (softmax and isinstance(softmax.op, ops.Softmax) and _is_zeros_like(context, zeros, probabilities)):
         return None
-    if condition.rank > shares.rank or softmax.op.zero_empty_rows:
+    if condition.rank > probabilities.rank or softmax.op.zero_empty_rows:
         return None
     op = softmax.op
 
     def guarded(test: ops.EmptyRows, *operands: Tensor) -> Tensor:
         return context.builder.add(replace(op, zero_empty_rows=True, empty_rows=test), *operands)
 
-    if match.operands(condition, "not_equal") == (shares, shares):
+    if match.operands(condition, "not_equal") == (probabilities, probabilities):
         return guarded(ops.EmptyRows.BY_RESULT, *softmax.inputs)
-    scores = context.memo.get(shares, softmax.inputs[0])  # as the guard knows them
+    scores = context.memo.get(probabilities, softmax.inputs[0])  # as the guard knows them
     if _tests_rows(match, condition, scores, op):
         return guarded(ops.EmptyRows.BY_SCORES, *softmax.inputs)
-    for unmasked, mask in match.either_way(scores, "add"):
+    for unmasked, mask in match.commuted_operands(scores, "add"):
         if _tests_mask(match, condition, mask, op, scores):
             return guarded(ops.EmptyRows.BY_MASK, unmasked, mask)
     return None
 
 
-def _is_zeros_like(context: Context, zeros: Tensor, shares: Tensor) -> bool:
+def _is_zeros_like(context: Context, zeros: Tensor, probabilities: Tensor) -> bool:
     source, *_ = Matcher(context.builder).operands(zeros, "broadcast") or (zeros,)
-    return source.is_constant and not source.value.any() and context.shapes.covers(shares, zeros)
+    return source.is_constant and not source.value.any() and context.shapes.covers(probabilities, zeros)
 
 
 def _tests_rows(match: Matcher, condition: Tensor, scores: Tensor, softmax: ops.Softmax) -> bool:
@@ -78,8 +80,8 @@ def _tests_rows(match: Matcher, condition: Tensor, scores: Tensor, softmax: ops.
         reduction = match.node(has_any, "reduce_max")
         if reduction and reduction.op == ops.Reduce(ops.Reduction.MAX, (softmax.axis,), keep_dims=True):
             for is_masked in match.operands(reduction.inputs[0], "not"):
-                pairs = match.either_way(is_masked, "equal")
-                return any(x is scores and number(bound) == -math.inf for x, bound in pairs)
+                pairs = match.commuted_operands(is_masked, "equal")
+                return any(x is scores and scalar_value(bound) == -math.inf for x, bound in pairs)
     return False
 
 
@@ -89,6 +91,6 @@ def _tests_mask(match: Matcher, condition: Tensor, mask: Tensor, softmax: ops.So
     if condition.is_constant and mask.is_constant:
         return np.array_equal(condition.value, (mask.value == -math.inf).all(-1, keepdims=True))
     largest = ops.Reduce(ops.Reduction.MAX, (mask.rank - 1,), keep_dims=True)
-    pairs = match.either_way(condition, "equal")
-    tested = (match.node(x, "reduce_max") for x, bound in pairs if number(bound) == -math.inf)
+    pairs = match.commuted_operands(condition, "equal")
+    tested = (match.node(x, "reduce_max") for x, bound in pairs if scalar_value(bound) == -math.inf)
     return any(node and node.op == largest and node.inputs == (mask,) for node in tested)

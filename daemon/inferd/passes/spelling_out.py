@@ -21,8 +21,8 @@ _ADD = BinaryFunction.ADD
 _SUBTRACT = BinaryFunction.SUBTRACT
 _MULTIPLY = BinaryFunction.MULTIPLY
 _DIVIDE = BinaryFunction.DIVIDE
-_LAST_UNSIGNED_STEP = 255.0
-_LAST_SIGNED_STEP = 127.0
+_UINT8_MAX = 255.0
+_INT8_MAX = 127.0
 
 
 def spell_out(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
@@ -41,7 +41,11 @@ def spell_out(context: Context, node: Node, operands: Sequence[Tensor]) -> Tenso
             result = builder.add(replace(op, group_size=1), operands[0], keys, values, *operands[3:])
         case ops.FullyConnected() if op.input_grid is not ops.InputGrid.ROWS:
             (x,) = _widened(builder, operands[:1])
-            x = _rounded_by_blocks(builder, x, op.input_block) if op.input_block else _rounded_as_a_whole(builder, x)
+            x = (
+                _fake_quantize_blocks(builder, x, op.input_block)
+                if op.input_block
+                else _fake_quantize_tensor(builder, x)
+            )
             result = builder.add(ops.FullyConnected(activation=op.activation), x, *operands[1:])
         case _:
             return None
@@ -76,11 +80,11 @@ def _rotary(builder: GraphBuilder, op: ops.Rotary, x: Tensor, cos: Tensor, sin: 
     (first, second), cosines, sines = map(parts, (x, cos, sin))
     straight = [builder.binary(_MULTIPLY, *pair) for pair in zip((first, second), cosines, strict=True)]
     crossed = [builder.binary(_MULTIPLY, *pair) for pair in zip((second, first), sines, strict=True)]
-    turned = builder.binary(_SUBTRACT, straight[0], crossed[0]), builder.binary(_ADD, straight[1], crossed[1])
+    rotated = builder.binary(_SUBTRACT, straight[0], crossed[0]), builder.binary(_ADD, straight[1], crossed[1])
     if not op.is_interleaved:
-        return builder.add(ops.Concat(turned[0].rank - 1), *turned)
-    outer = builder.sizes(turned[0])[:-1]
-    columns = (builder.reshape(part, [builder.product([*outer, half]), 1]) for part in turned)
+        return builder.add(ops.Concat(rotated[0].rank - 1), *rotated)
+    outer = builder.sizes(rotated[0])[:-1]
+    columns = (builder.reshape(part, [builder.product([*outer, half]), 1]) for part in rotated)
     return builder.reshape(builder.add(ops.Concat(1), *columns), [*outer, width])
 
 
@@ -100,12 +104,12 @@ def _span_attention(
     _, groups, length, _ = builder.sizes(keys)
     copies = builder.compute_size(BinaryFunction.FLOOR_DIVIDE, count, groups)
     rows = builder.product([copies, tokens])
-    places = _positions(builder, length)
+    positions = _positions(builder, length)
 
     def compared(comparison: Comparison, bound: Tensor) -> Tensor:
         each = builder.broadcast(builder.convert(bound, ElementType.INT64), [batch, tokens])
         each = builder.broadcast(builder.reshape(each, [batch, 1, tokens]), [batch, copies, tokens])
-        return builder.add(ops.Compare(comparison), places, builder.reshape(each, [batch, 1, rows, 1]))
+        return builder.add(ops.Compare(comparison), positions, builder.reshape(each, [batch, 1, rows, 1]))
 
     is_seen = compared(Comparison.LESS, stops)
     if starts:
@@ -125,18 +129,18 @@ def _updated_cache(builder: GraphBuilder, past: Tensor, new: Tensor, starts: Ten
     both = builder.add(ops.Pad(), builder.add(ops.Concat(2), past, new), builder.pack([0, 0, 0, 0, 0, 0, 1, 0]))
     batch, heads, stored, width = builder.sizes(both)
     old_count = builder.size(past, 2)
-    lanes = builder.product([batch, heads])
+    total_heads = builder.product([batch, heads])
     starts = builder.reshape(builder.convert(starts, ElementType.INT64), [batch, 1, 1])
     inside = builder.binary(BinaryFunction.MINIMUM, builder.binary(BinaryFunction.MAXIMUM, starts, 0), old_count)
     fits = builder.add(ops.Compare(Comparison.EQUAL), inside, starts)
     starts = builder.add(ops.Check("a position is outside the past"), starts, fits)
 
-    places = _positions(builder, builder.convert(builder.reshape(length, []), ElementType.INT64))
-    later = builder.binary(_ADD, builder.binary(_SUBTRACT, places, starts), old_count)
+    positions = _positions(builder, builder.convert(builder.reshape(length, []), ElementType.INT64))
+    later = builder.binary(_ADD, builder.binary(_SUBTRACT, positions, starts), old_count)
     later = builder.binary(BinaryFunction.MINIMUM, later, builder.compute_size(_SUBTRACT, stored, 1))
-    rows = builder.add(ops.Where(), builder.add(ops.Compare(Comparison.LESS), places, starts), places, later)
-    firsts = builder.binary(_MULTIPLY, builder.reshape(_positions(builder, lanes), [batch, heads, 1]), stored)
-    table = builder.reshape(both, [builder.product([lanes, stored]), width])
+    rows = builder.add(ops.Where(), builder.add(ops.Compare(Comparison.LESS), positions, starts), positions, later)
+    firsts = builder.binary(_MULTIPLY, builder.reshape(_positions(builder, total_heads), [batch, heads, 1]), stored)
+    table = builder.reshape(both, [builder.product([total_heads, stored]), width])
     return builder.add(ops.Gather(0), table, builder.binary(_ADD, rows, firsts))
 
 
@@ -145,23 +149,23 @@ def _positions(builder: GraphBuilder, count: Size) -> Tensor:
     return builder.add(ops.Range(), scalar(0, ElementType.INT64), stop, scalar(1, ElementType.INT64))
 
 
-def _rounded_as_a_whole(builder: GraphBuilder, x: Tensor) -> Tensor:
+def _fake_quantize_tensor(builder: GraphBuilder, x: Tensor) -> Tensor:
     axes = tuple(range(x.rank))
     low = builder.binary(BinaryFunction.MINIMUM, builder.add(ops.Reduce(Reduction.MIN, axes), x), 0)
     high = builder.binary(BinaryFunction.MAXIMUM, builder.add(ops.Reduce(Reduction.MAX, axes), x), 0)
     span = builder.binary(_SUBTRACT, high, low)
-    scale = builder.binary(_ADD, builder.binary(_DIVIDE, span, _LAST_UNSIGNED_STEP), _one_where_zero(builder, span))
+    scale = builder.binary(_ADD, builder.binary(_DIVIDE, span, _UINT8_MAX), _one_where_zero(builder, span))
 
     def rounded(real: Tensor) -> Tensor:
         return builder.unary(UnaryFunction.ROUND, builder.binary(_DIVIDE, real, scale))
 
-    saturate = ops.Clamp((0.0, _LAST_UNSIGNED_STEP))
+    saturate = ops.Clamp((0.0, _UINT8_MAX))
     zero_point = builder.add(saturate, rounded(builder.unary(UnaryFunction.NEGATE, low)))
-    steps = builder.add(ops.Binary(_ADD, activation=saturate.bounds), rounded(x), zero_point)
-    return builder.binary(_MULTIPLY, builder.binary(_SUBTRACT, steps, zero_point), scale)
+    quantized = builder.add(ops.Binary(_ADD, activation=saturate.bounds), rounded(x), zero_point)
+    return builder.binary(_MULTIPLY, builder.binary(_SUBTRACT, quantized, zero_point), scale)
 
 
-def _rounded_by_blocks(builder: GraphBuilder, x: Tensor, length: int) -> Tensor:
+def _fake_quantize_blocks(builder: GraphBuilder, x: Tensor, length: int) -> Tensor:
     *outer, width = builder.sizes(x)
     count = builder.compute_size(BinaryFunction.FLOOR_DIVIDE, builder.compute_size(_ADD, width, length - 1), length)
     whole_width = builder.product([count, length])
@@ -171,9 +175,9 @@ def _rounded_by_blocks(builder: GraphBuilder, x: Tensor, length: int) -> Tensor:
     blocks = builder.reshape(x, [builder.product([*outer, count]), length])
     largest = builder.add(ops.Reduce(Reduction.MAX, (1,), keep_dims=True), builder.unary(UnaryFunction.ABS, blocks))
     divisor = builder.binary(_ADD, largest, _one_where_zero(builder, largest))
-    steps_per_unit = builder.binary(_DIVIDE, scalar(_LAST_SIGNED_STEP, x.dtype), divisor)
-    steps = builder.unary(UnaryFunction.ROUND, builder.binary(_MULTIPLY, blocks, steps_per_unit))
-    rounded = builder.binary(_MULTIPLY, steps, builder.binary(_DIVIDE, largest, _LAST_SIGNED_STEP))
+    inverse_scale = builder.binary(_DIVIDE, scalar(_INT8_MAX, x.dtype), divisor)
+    quantized = builder.unary(UnaryFunction.ROUND, builder.binary(_MULTIPLY, blocks, inverse_scale))
+    rounded = builder.binary(_MULTIPLY, quantized, builder.binary(_DIVIDE, largest, _INT8_MAX))
     rounded = builder.reshape(rounded, [*outer, whole_width])
     return rounded if whole_width == width else builder.slice(rounded, -1, 0, width)
 

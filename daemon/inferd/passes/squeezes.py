@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from inferd.graph import Node, Tensor, ops
 from inferd.passes.context import Context
-from inferd.passes.matching import has_many_scales
+from inferd.passes.matching import has_per_axis_scales
 
 _ELEMENTWISE = ops.Unary | ops.Clamp | ops.Convert | ops.Reinterpret | ops.Binary | ops.Where
 
@@ -23,7 +23,7 @@ def sink_squeezes(context: Context, node: Node, operands: Sequence[Tensor]) -> T
         return _reshaped(context, node, *operands)
     if not any(x in images for x in operands) or len(node.outputs) > 1 or node.output.rank != 3:
         return None
-    if any(map(has_many_scales, node.tensors)) or any(_is_product(context, x) for x in operands):
+    if any(map(has_per_axis_scales, node.tensors)) or any(_is_product(context, x) for x in operands):
         return None
     op = node.op
     widened = len(operands)

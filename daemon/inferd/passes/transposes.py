@@ -15,14 +15,14 @@ from inferd.graph import GraphBuilder, Node, Tensor, ops
 from inferd.graph.shapes import inverse_permutation
 from inferd.graph.sizes import SymInt
 from inferd.passes.context import Context
-from inferd.passes.matching import has_many_scales
+from inferd.passes.matching import has_per_axis_scales
 
 _Order = tuple[int, ...]
 
 
 def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     builder = context.builder
-    if len(node.outputs) > 1 or any(map(has_many_scales, node.tensors)):
+    if len(node.outputs) > 1 or any(map(has_per_axis_scales, node.tensors)):
         return None
     if isinstance(node.op, ops.Unary | ops.Clamp | ops.Binary | ops.Compare | ops.Where | ops.Concat):
         return _through_elementwise(context, node, operands)

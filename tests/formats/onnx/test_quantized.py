@@ -15,12 +15,12 @@ U8, I8 = np.uint8, np.int8
 ONE_STEP = 1 / 127
 
 
-def grid(scale, zero_point, dtype=U8):
+def qparams(scale, zero_point, dtype=U8):
     return np.float32(scale), dtype(zero_point)
 
 
 def quantized(*shape, scale=0.02, zero_point=120, dtype=U8):
-    return Fed(steps(dtype, *shape)), *grid(scale, zero_point, dtype)
+    return Fed(steps(dtype, *shape)), *qparams(scale, zero_point, dtype)
 
 
 def per_channel(*shape, axis=0):
@@ -45,7 +45,7 @@ def nibbles(dtype, *shape):
     ),
     node("QuantizeLinear", Fed(noise(3, 10)), uniform(0.01, 0.02, 3, 3), steps(U8, 3, 3), block_size=4, tolerance=0),
     node("QuantizeLinear", Fed(noise(40)), np.float32(1e-4), output_dtype=TensorProto.INT16, tolerance=0),
-    node("QuantizeLinear", Fed(noise(40)), *grid(-0.01, 7, I8), tolerance=0),
+    node("QuantizeLinear", Fed(noise(40)), *qparams(-0.01, 7, I8), tolerance=0),
     node("DequantizeLinear", *quantized(3, 5), opset=10),
     node("DequantizeLinear", Fed(steps(I8, 3, 4)), reals(0.5, 0, -2), steps(I8, 3), axis=0),
     node("DequantizeLinear", Fed(steps(np.int32, 4)), uniform(1, 2, 4), axis=0),
@@ -58,7 +58,7 @@ def nibbles(dtype, *shape):
         axis=0,
         block_size=4,
     ),
-    microsoft("QuantizeLinear", Fed(noise(40)), *grid(1e-4, 30000, np.uint16), tolerance=0),
+    microsoft("QuantizeLinear", Fed(noise(40)), *qparams(1e-4, 30000, np.uint16), tolerance=0),
     microsoft("DequantizeLinear", *quantized(40, dtype=np.int16)),
     *(
         node("DynamicQuantizeLinear", Fed(x), outputs=3, tolerance=0)
@@ -97,7 +97,7 @@ def test_integer_layers_are_exact(case, tmp_path):
         "QLinearConv",
         *quantized(2, 4, 7, 6, dtype=I8, zero_point=-5),
         *per_channel(6, 2, 3, 3),
-        *grid(0.06, 3, I8),
+        *qparams(0.06, 3, I8),
         steps(np.int16, 6).astype(np.int32),
         group=2,
         pads=[1, 1, 1, 1],
@@ -106,7 +106,7 @@ def test_integer_layers_are_exact(case, tmp_path):
         "QLinearConv",
         *quantized(2, 4, 9),
         *per_channel(1100, 4, 3),
-        *grid(0.06, 99),
+        *qparams(0.06, 99),
         steps(np.int16, 1100).astype(np.int32),
         strides=[2],
     ),
@@ -114,19 +114,19 @@ def test_integer_layers_are_exact(case, tmp_path):
         "QLinearConv",
         *quantized(1, 4, 5, 5),
         steps(U8, 8, 4, 2, 2),
-        *grid(0.01, 133),
-        *grid(0.06, 99),
+        *qparams(0.01, 133),
+        *qparams(0.06, 99),
         auto_pad="SAME_UPPER",
     ),
-    node("QLinearConv", *quantized(1, 2, 4, 4, 4), *per_channel(3, 2, 2, 2, 2), *grid(0.06, 99)),
-    node("QLinearMatMul", *quantized(2, 5, 20), *per_channel(20, 60, axis=1), *grid(0.06, 99)),
-    node("QLinearMatMul", *quantized(2, 5, 20), *quantized(2, 20, 6), *grid(0.2, 99)),
+    node("QLinearConv", *quantized(1, 2, 4, 4, 4), *per_channel(3, 2, 2, 2, 2), *qparams(0.06, 99)),
+    node("QLinearMatMul", *quantized(2, 5, 20), *per_channel(20, 60, axis=1), *qparams(0.06, 99)),
+    node("QLinearMatMul", *quantized(2, 5, 20), *quantized(2, 20, 6), *qparams(0.2, 99)),
     microsoft(
         "QGemm",
         *quantized(5, 20),
         *per_channel(30, 20),
         steps(np.int16, 30).astype(np.int32),
-        *grid(0.06, 99),
+        *qparams(0.06, 99),
         transB=1,
     ),
     microsoft(
@@ -134,18 +134,18 @@ def test_integer_layers_are_exact(case, tmp_path):
         *quantized(20, 5),
         *quantized(20, 6),
         steps(np.int16, 5, 1).astype(np.int32),
-        *grid(0.1, 99),
+        *qparams(0.1, 99),
         transA=1,
         alpha=0.5,
     ),
-    microsoft("QLinearAdd", *quantized(4, 30), *quantized(30, scale=0.01), *grid(0.02, 99)),
-    microsoft("QLinearMul", *quantized(4, 30), steps(U8, 4, 1), *grid(0.01, 3), *grid(0.02, 99)),
-    microsoft("QLinearSigmoid", *quantized(90), *grid(1 / 256, 0)),
-    microsoft("QLinearLeakyRelu", *quantized(90, dtype=I8, zero_point=5), *grid(0.01, -70, I8), alpha=0.2),
+    microsoft("QLinearAdd", *quantized(4, 30), *quantized(30, scale=0.01), *qparams(0.02, 99)),
+    microsoft("QLinearMul", *quantized(4, 30), steps(U8, 4, 1), *qparams(0.01, 3), *qparams(0.02, 99)),
+    microsoft("QLinearSigmoid", *quantized(90), *qparams(1 / 256, 0)),
+    microsoft("QLinearLeakyRelu", *quantized(90, dtype=I8, zero_point=5), *qparams(0.01, -70, I8), alpha=0.2),
     microsoft(
         "QLinearAveragePool",
         *quantized(2, 3, 7, 6),
-        *grid(0.01, 99),
+        *qparams(0.01, 99),
         kernel_shape=[3, 2],
         pads=[1, 0, 1, 1],
         count_include_pad=1,
@@ -153,18 +153,18 @@ def test_integer_layers_are_exact(case, tmp_path):
     microsoft(
         "QLinearAveragePool",
         *quantized(2, 7, 6, 3),
-        *grid(0.01, 99),
+        *qparams(0.01, 99),
         kernel_shape=[2, 2],
         strides=[2, 2],
         ceil_mode=1,
         channels_last=1,
     ),
-    microsoft("QLinearGlobalAveragePool", *quantized(2, 20, 3, 2), *grid(0.008, 99)),
-    microsoft("QLinearGlobalAveragePool", *quantized(2, 3, 2, 20), *grid(0.008, 99), channels_last=1),
+    microsoft("QLinearGlobalAveragePool", *quantized(2, 20, 3, 2), *qparams(0.008, 99)),
+    microsoft("QLinearGlobalAveragePool", *quantized(2, 3, 2, 20), *qparams(0.008, 99), channels_last=1),
     microsoft(
-        "QLinearConcat", *grid(0.02, 120), *quantized(2, 30), *quantized(2, 9, scale=0.013, zero_point=7), axis=-1
+        "QLinearConcat", *qparams(0.02, 120), *quantized(2, 30), *quantized(2, 9, scale=0.013, zero_point=7), axis=-1
     ),
-    microsoft("QLinearWhere", Fed(noise(4, 9) > 0), *quantized(4, 9), *quantized(9, scale=0.013), *grid(0.015, 99)),
+    microsoft("QLinearWhere", Fed(noise(4, 9) > 0), *quantized(4, 9), *quantized(9, scale=0.013), *qparams(0.015, 99)),
 )
 def test_quantized_layers(case, tmp_path):
     case.tolerance = ONE_STEP
@@ -173,7 +173,9 @@ def test_quantized_layers(case, tmp_path):
 
 @pytest.mark.parametrize("opset", [11, 13])
 def test_quantized_softmax(opset, tmp_path):
-    case = microsoft("QLinearSoftmax", *quantized(9, 3, 2, scale=0.05), *grid(1 / 256, 0), axis=1, tolerance=ONE_STEP)
+    case = microsoft(
+        "QLinearSoftmax", *quantized(9, 3, 2, scale=0.05), *qparams(1 / 256, 0), axis=1, tolerance=ONE_STEP
+    )
     case.nodes[0].attribute.add(name="opset", i=opset, type="INT")
     check(case, tmp_path)
 
@@ -194,7 +196,7 @@ def packed_gather(data, scales, zero_points=None, **settings):
 @each(
     microsoft("QGemm", *quantized(5, 20), *per_channel(20, 30, axis=1)),
     microsoft("DynamicQuantizeMatMul", Fed(noise(2, 3, 40)), *per_channel(40, 50, axis=1), noise(50)),
-    microsoft("DynamicQuantizeMatMul", Fed(noise(3, 40)), steps(U8, 40, 5), *grid(0.01, 99)),
+    microsoft("DynamicQuantizeMatMul", Fed(noise(3, 40)), steps(U8, 40, 5), *qparams(0.01, 99)),
     microsoft(
         "MatMulIntegerToFloat",
         Fed(steps(U8, 2, 3, 40)),

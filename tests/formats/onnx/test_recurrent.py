@@ -29,8 +29,8 @@ def layer(kind, length=7, lengths=None, has_state=True, has_peepholes=False, dty
 def quantized_lstm(per_column):
     weights = [seven_bits(2, inputs, 4 * WIDTH) for inputs in (INPUTS, WIDTH)]
     shape = (2, 4 * WIDTH) if per_column else (2,)
-    grids = [part for _ in weights for part in (uniform(0.002, 0.004, *shape), np.zeros(shape, np.int8))]
-    operands = Fed(noise(6, 1, INPUTS)), *weights, noise(2, 8 * WIDTH), None, None, None, None, *grids
+    qparams = [part for _ in weights for part in (uniform(0.002, 0.004, *shape), np.zeros(shape, np.int8))]
+    operands = Fed(noise(6, 1, INPUTS)), *weights, noise(2, 8 * WIDTH), None, None, None, None, *qparams
     # A hidden value that lies between two steps may round either way.
     return microsoft(
         "DynamicQuantizeLSTM", *operands, hidden_size=WIDTH, direction="bidirectional", outputs=3, tolerance=2e-3

@@ -132,8 +132,8 @@ def test_loop(tmp_path, limits):
     """It carries a list that grows, and stacks a result of each turn."""
     model = parsed(f"""g (int64 most, bool go, float[2] x) => (float[n] list, float[t, 2] rows) {{
         list, rows = Loop ({limits}, x) <body = g (int64 i, bool c, float[k] old) => (bool more, new, float[2] row) {{
-            turn = Cast <to = 1> (i)
-            row = Mul (x, turn)
+            iteration = Cast <to = 1> (i)
+            row = Mul (x, iteration)
             new = Concat <axis = 0> (old, row)
             four = Constant <value_int = 4> ()
             more = Less (i, four)
@@ -174,8 +174,8 @@ def test_scan_along_any_axis_in_either_direction(tmp_path, length):
             scan_output_axes = [1], scan_output_directions = [1], {SCAN_BODY}
         >
     }}""")
-    turns = 5 if length == "t" else length
-    assert_like_onnx_runtime(tmp_path, model, [noise(2), noise(turns, 2), noise(2, turns)])
+    iterations = 5 if length == "t" else length
+    assert_like_onnx_runtime(tmp_path, model, [noise(2), noise(iterations, 2), noise(2, iterations)])
 
 
 @pytest.mark.parametrize("lengths", ["lengths", '""'])

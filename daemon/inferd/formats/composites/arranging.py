@@ -71,11 +71,11 @@ def reverse_sequences(builder: GraphBuilder, x: Tensor, lengths: Tensor, batch_a
     batch_axis = positive_axis(batch_axis, x.rank)
     time_axis = positive_axis(time_axis, x.rank)
     require(batch_axis != time_axis and lengths.rank == 1, "it needs two axes, and a list of lengths")
-    steps = builder.size(x, time_axis)
+    time_steps = builder.size(x, time_axis)
     ends = Expr(builder, lengths).to(ElementType.INT64)
-    ends = ends.checked((ends >= 0) & (ends <= steps), "a length is out of range")
+    ends = ends.checked((ends >= 0) & (ends <= time_steps), "a length is out of range")
     ends = ends.reshape([builder.size(x, axis) if axis == batch_axis else 1 for axis in range(x.rank)])
-    time = iota(builder, steps, time_axis, x.rank)
+    time = iota(builder, time_steps, time_axis, x.rank)
     sources = (ends - 1 - time).where(time < ends, time).tensor
     return builder.add(ops.GatherElements(time_axis), x, builder.broadcast(sources, builder.sizes(x)))
 

@@ -49,7 +49,7 @@ def group_norm(
 def local_response_norm(
     builder: GraphBuilder, x: Tensor, axis: int, reach: ops.Pair, bias: float, alpha: float, beta: float
 ) -> Tensor:
-    """`x / (bias + alpha * sum of squares) ** beta`, summed over `reach` channels before and after each."""
+    """Adds `x / (bias + alpha * sum of squares) ** beta`, summed over `reach` channels before and after each."""
     last = Expr(builder, move_axis(builder, widened(builder, x), axis, -1))
     sizes = builder.sizes(last.tensor)
     length = sum(reach) + 1

@@ -41,7 +41,7 @@ def cubic(a: float = -0.75) -> Filter:
 LINEAR = Filter(1, lambda distance: (1 - distance).maximum(0))
 
 
-class Outside(enum.Enum):
+class SamplePadding(enum.Enum):
     """What a sample outside the image reads, as in GridSample's `padding_mode`."""
 
     ZEROS = enum.auto()
@@ -88,8 +88,8 @@ def interpolate(
     # Samples that all lie on pixels need one tap, which keeps an axis that is not resized cheap and exact.
     blends = (before.not_equal(positions) | (stretch > 1)).reduce(Reduction.MAX, [0])
     reach = (stretch * kernel.radius).apply(UnaryFunction.CEIL).to(ElementType.INT64).where(blends, 0)
-    steps = iota(builder, (2 * reach).maximum(1).size) - (reach - 1).maximum(0)
-    pixels = before.unsqueeze(1) + steps.to(positions.tensor.real_type)
+    offsets = iota(builder, (2 * reach).maximum(1).size) - (reach - 1).maximum(0)
+    pixels = before.unsqueeze(1) + offsets.to(positions.tensor.real_type)
     weights = kernel.weight(abs(pixels - positions.unsqueeze(1)) / stretch)
     if exclude_outside:
         weights = weights.where((pixels >= 0) & (pixels < _real(size, pixels)), 0)
@@ -112,20 +112,22 @@ def _reflected(positions: Expr, size: Size, about_centres: bool) -> Expr:
 
 
 def axis_taps(
-    positions: Expr, size: Size, kernel: Filter | None, outside: Outside, align_corners: bool = False
+    positions: Expr, size: Size, kernel: Filter | None, outside: SamplePadding, align_corners: bool = False
 ) -> Taps:
     """Adds an axis of taps to the positions. With no filter the nearest pixel is taken, of two the even one."""
     builder = positions.builder
     positions = positions.unsqueeze(-1)
     if kernel:
-        steps = (iota(builder, 2 * kernel.radius) + (1 - kernel.radius)).to(positions.tensor.real_type)
-        pixels = positions.apply(UnaryFunction.FLOOR) + steps
+        offsets = (iota(builder, 2 * kernel.radius) + (1 - kernel.radius)).to(positions.tensor.real_type)
+        pixels = positions.apply(UnaryFunction.FLOOR) + offsets
         weights = kernel.weight(abs(pixels - positions))
     else:
         pixels = positions.apply(UnaryFunction.ROUND)
         weights = Expr(builder, builder.broadcast(_real(1, pixels).tensor, builder.sizes(pixels.tensor)))
-    indices = nearest_valid(_reflected(pixels, size, align_corners) if outside is Outside.REFLECTION else pixels, size)
-    if outside is Outside.ZEROS:
+    indices = nearest_valid(
+        _reflected(pixels, size, align_corners) if outside is SamplePadding.REFLECTION else pixels, size
+    )
+    if outside is SamplePadding.ZEROS:
         is_inside = (pixels >= 0) & (pixels < _real(size, pixels))
         return Taps(indices.where(is_inside, NO_PIXEL), weights.where(is_inside, 0))
     return Taps(indices, weights)
@@ -169,7 +171,7 @@ def grid_sample(
     x: Tensor,
     grid: Tensor,
     kernel: Filter | None,
-    outside: Outside,
+    outside: SamplePadding,
     align_corners: bool,
     reflect_first: bool = False,
 ) -> Tensor:
@@ -188,7 +190,7 @@ def grid_sample(
         shifted = points.take(2, len(space) - 1 - axis) + 1
         length = _real(space[axis], points)
         positions = shifted / 2 * (length - 1) if align_corners else (shifted * length - 1) / 2
-        if reflect_first and outside is Outside.REFLECTION:
+        if reflect_first and outside is SamplePadding.REFLECTION:
             positions = _reflected(positions, space[axis], align_corners)
         return axis_taps(positions, space[axis], kernel, outside, align_corners)
 

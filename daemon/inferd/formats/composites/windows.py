@@ -143,9 +143,9 @@ def _product_of_patches(
         slack = slack.checked((slack >= 0) & (Expr(builder, length) > 0), "the kernel does not fit the input")
         windows.append((slack // geometry.strides[axis] + 1).size)
         starts = iota(builder, windows[-1], 0, 2) * geometry.strides[axis]
-        steps = iota(builder, length, 1, 2) * geometry.dilations[axis]
+        tap_offsets = iota(builder, length, 1, 2) * geometry.dilations[axis]
         padded = pad_axis(builder, patches, 2 * axis + 1, before, after)
-        patches = Expr(builder, padded).take(2 * axis + 1, starts + steps).tensor
+        patches = Expr(builder, padded).take(2 * axis + 1, starts + tap_offsets).tensor
 
     last = patches.rank - 1
     by_window = Expr(builder, patches).transpose([0, *range(1, last, 2), *range(2, last, 2), last])
@@ -189,12 +189,12 @@ def _sum_over_depth(
     batch, _, *rest = builder.sizes(x)
     planes = ((span - 1) // stride + 1).size
 
-    def term(step: int) -> Expr:
-        part = builder.slice(x, 1, step * dilation, (span + step * dilation).size, stride)
+    def term(tap: int) -> Expr:
+        part = builder.slice(x, 1, tap * dilation, (span + tap * dilation).size, stride)
         merged = builder.reshape(part, [builder.product([batch, planes]), *rest])
-        kernel = Expr(builder, weights).to(weights.real_type).take(1, taps[step]).tensor
+        kernel = Expr(builder, weights).to(weights.real_type).take(1, taps[tap]).tensor
         inner = None if output_padding is None else output_padding[1:]
-        return Expr(builder, convolve(builder, merged, kernel, None if step else bias, geometry[1:], groups, inner))
+        return Expr(builder, convolve(builder, merged, kernel, None if tap else bias, geometry[1:], groups, inner))
 
     require(depth, "the kernel is empty")
     total = reduce(Expr.__add__, map(term, range(depth)))
@@ -240,8 +240,8 @@ def positions_of_maxima(
         size = builder.size(x, axis + 1)
         rank = 2 * len(space) + 2
         starts = iota(builder, builder.size(pooled, axis + 1), 0, 2) * geometry.strides[axis]
-        steps = iota(builder, kernel[axis], 1, 2) * geometry.dilations[axis]
-        at = starts + steps - geometry.padding(builder, axis, size, kernel[axis])[0]
+        tap_offsets = iota(builder, kernel[axis], 1, 2) * geometry.dilations[axis]
+        at = starts + tap_offsets - geometry.padding(builder, axis, size, kernel[axis])[0]
         pixels = pixels.take(2 * axis + 1, at.maximum(0).minimum(Expr(builder, size) - 1))
         at = at.unsqueeze(*range(2 * axis + 1), *range(2 * axis + 3, rank))
         position = position * size + at

@@ -19,7 +19,7 @@ from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import element_count, require
 from inferd.graph.tensor import MAX_TRACKED_ELEMENTS
 
-Arm = Callable[[GraphBuilder], Sequence[Value]]
+BranchBody = Callable[[GraphBuilder], Sequence[Value]]
 #: This function takes a tensor of each arm, and returns the output of the branch that gives them. None stands for an
 #: arm that has no such tensor.
 _Export = Callable[[Tensor | None, Tensor | None], Tensor]
@@ -28,7 +28,7 @@ _Export = Callable[[Tensor | None, Tensor | None], Tensor]
 _MAX_VARIANTS = 16
 
 
-def either(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm) -> Sequence[Value]:
+def either(builder: GraphBuilder, condition: Tensor, if_true: BranchBody, if_false: BranchBody) -> Sequence[Value]:
     """Adds a branch that the model itself has. The condition has one element; if it is known, only one arm is built."""
     require(condition.dtype is ElementType.BOOL, "the condition must be bool")
     condition = builder.reshape(condition, [])
@@ -37,7 +37,7 @@ def either(builder: GraphBuilder, condition: Tensor, if_true: Arm, if_false: Arm
     return _Branch(builder, condition, is_fork=False).build(if_true, if_false)
 
 
-def fork(builder: GraphBuilder, choice: Choice, if_true: Arm, if_false: Arm) -> Sequence[Value]:
+def fork(builder: GraphBuilder, choice: Choice, if_true: BranchBody, if_false: BranchBody) -> Sequence[Value]:
     """Adds a branch that the model does not have, to do the same work for each side of a choice."""
     return _Branch(builder, choice.condition, is_fork=True).build(if_true, if_false)
 
@@ -76,7 +76,7 @@ class _Branch:
         self._keeps_lengths = keeps_lengths
         self._inner = builder.nested(), builder.nested()
 
-    def build(self, *arms: Arm) -> Sequence[Value]:
+    def build(self, *arms: BranchBody) -> Sequence[Value]:
         first, second = map(self._attempt, arms, self._inner)
         if isinstance(first, InferdError) and isinstance(second, InferdError):
             raise second if isinstance(second, UnsupportedError) else first
@@ -91,7 +91,7 @@ class _Branch:
         outputs = iter(self._add_node(pairs, first, second))
         return self._join(first, second, lambda *_: next(outputs))
 
-    def _attempt(self, arm: Arm, inner: GraphBuilder) -> Sequence[Value] | InferdError:
+    def _attempt(self, arm: BranchBody, inner: GraphBuilder) -> Sequence[Value] | InferdError:
         try:
             return arm(inner)
         except OperandError as error:
@@ -143,7 +143,7 @@ class _Branch:
         can_fail = any(isinstance(outcome, InferdError) for outcome in outcomes)
         bodies = []
         for side, (inner, outcome) in enumerate(zip(self._inner, outcomes, strict=True)):
-            results = [pair[side] or _stand_in(inner, pair[1 - side]) for pair in pairs]
+            results = [pair[side] or _placeholder(inner, pair[1 - side]) for pair in pairs]
             if self._is_fork:  # the model has no branch here at which float16 would be rounded
                 results = [_unrounded(inner, result) for result in results]
             verdict = Expr(inner, self._condition)
@@ -170,7 +170,7 @@ def _are_equal_numbers(first: Tensor, second: Tensor) -> bool:
     return are_known and np.array_equal(first.value, second.value)
 
 
-def _stand_in(builder: GraphBuilder, like: Tensor | None) -> Tensor:
+def _placeholder(builder: GraphBuilder, like: Tensor | None) -> Tensor:
     """Returns what an arm gives for a result that only the other arm has. Nothing reads it."""
     assert like
     return builder.broadcast(scalar(0, like.dtype), [dim or 0 for dim in like.shape])

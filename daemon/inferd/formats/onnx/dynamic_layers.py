@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto, helper
 _DOMAIN = "com.microsoft"
 
 
-class _Writers:
+class _Producers:
     """Finds the node that writes a tensor, by the tensor's name."""
 
     def __init__(self, nodes: Sequence[NodeProto]) -> None:
@@ -24,10 +24,10 @@ class _Writers:
         node = self._nodes.get(name)
         return node if node and _is(node, op_type) else None
 
-    def unquantized(self, steps: str, scale: str, zero_point: str) -> str | None:
+    def unquantized(self, quantized: str, scale: str, zero_point: str) -> str | None:
         """Returns the tensor whose dynamic quantisation these are."""
-        node = self.get(steps, "DynamicQuantizeLinear")
-        fits = node and len(node.input) == 1 and scale and zero_point and node.output == [steps, scale, zero_point]
+        node = self.get(quantized, "DynamicQuantizeLinear")
+        fits = node and len(node.input) == 1 and scale and zero_point and node.output == [quantized, scale, zero_point]
         return node.input[0] if node and fits else None
 
 
@@ -38,12 +38,12 @@ def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> l
     """
     if all(node.op_type != "DynamicQuantizeLinear" for node in nodes):
         return list(nodes)
-    writers = _Writers(nodes)
+    producers = _Producers(nodes)
     reads = Counter([*outputs, *(name for node in nodes for name in _names_read(node))])
     fused = []
     replaced = set[str]()
     for node in nodes:
-        layer = _from_integer_product(writers, node, reads) or _from_float_product(writers, node)
+        layer = _from_integer_product(producers, node, reads) or _from_float_product(producers, node)
         if layer is None:
             fused.append(node)
             continue
@@ -54,30 +54,30 @@ def fuse_dynamic_layers(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> l
 
 
 def _from_integer_product(
-    writers: _Writers, node: NodeProto, reads: Mapping[str, int]
+    producers: _Producers, node: NodeProto, reads: Mapping[str, int]
 ) -> tuple[NodeProto, list[str]] | None:
     """Matches the first form. Returns the fused node, and the intermediate tensors that it no longer needs."""
     for floats, scales in _factors(node if _is(node, "Mul") else None):
-        cast = writers.get(floats, "Cast")
+        cast = producers.get(floats, "Cast")
         if not (cast and len(cast.input) == 1 and _attributes(cast) == {"to": TensorProto.FLOAT}):
             continue
-        product = writers.get(cast.input[0], "MatMulInteger")
+        product = producers.get(cast.input[0], "MatMulInteger")
         if not (product and len(product.input) in (3, 4) and reads[floats] == reads[cast.input[0]] == 1):
             continue
-        steps, weights, zero_point, *rest = product.input
-        for scale, weights_scale in _factors(writers.get(scales, "Mul")):
-            if x := writers.unquantized(steps, scale, zero_point):
+        quantized, weights, zero_point, *rest = product.input
+        for scale, weights_scale in _factors(producers.get(scales, "Mul")):
+            if x := producers.unquantized(quantized, scale, zero_point):
                 return _layer([x, weights, weights_scale, *rest], node, product.name), [floats, cast.input[0]]
     return None
 
 
-def _from_float_product(writers: _Writers, node: NodeProto) -> tuple[NodeProto, list[str]] | None:
+def _from_float_product(producers: _Producers, node: NodeProto) -> tuple[NodeProto, list[str]] | None:
     if not (_is(node, "MatMulIntegerToFloat", _DOMAIN) and 5 <= len(node.input) <= 7):
         return None
-    steps, weights, first, second, zero_point, *rest = node.input
+    quantized, weights, first, second, zero_point, *rest = node.input
     # ONNX Runtime's optimiser leaves the scales in the order in which they were multiplied.
     for scale, weights_scale in ((first, second), (second, first)):
-        if x := writers.unquantized(steps, scale, zero_point):
+        if x := producers.unquantized(quantized, scale, zero_point):
             return _layer([x, weights, weights_scale, *rest], node, node.name), []
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.graph import ElementType, ops
 from inferd.graph.builder import Size, scalar
 from inferd.graph.errors import UnsupportedError
@@ -14,15 +14,15 @@ from inferd.graph.shapes import require
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
-def refuse_if_set(call: Call, *names: str) -> None:
+def refuse_if_set(node: OnnxNode, *names: str) -> None:
     for name in names:
-        if call.integer(name, 0):
+        if node.integer(name, 0):
             raise UnsupportedError(f"attribute {name}")
 
 
-def head_count(call: Call, name: str) -> int:
-    require(call.integer(name) > 0, f"{name} must be positive")
-    return call.integer(name)
+def head_count(node: OnnxNode, name: str) -> int:
+    require(node.integer(name) > 0, f"{name} must be positive")
+    return node.integer(name)
 
 
 def size_of(x: Expr, axis: int) -> Size:
@@ -41,14 +41,14 @@ def as_features(x: Expr) -> Expr:
     return x.transpose(_SWAP_HEADS_AND_TOKENS).reshape([batch, tokens, x.builder.product([heads, width])])
 
 
-def penalty(is_allowed: Expr, amount: float, like: Expr) -> Expr:
+def additive_mask(is_allowed: Expr, amount: float, like: Expr) -> Expr:
     return Expr(like.builder, scalar(0, like.tensor.dtype)).where(is_allowed, amount)
 
 
-def scaled_scores(call: Call, query: Expr, key: Expr) -> Expr:
+def scaled_scores(node: OnnxNode, query: Expr, key: Expr) -> Expr:
     scores = query.add(ops.Matmul(), key.transpose((0, 1, 3, 2)))
-    width = Expr(call.builder, size_of(query, 3)).to(ElementType.FLOAT32)
-    return scores * (call.real("scale", 0.0) or width.apply(UnaryFunction.RSQRT).to(scores.tensor.dtype))
+    width = Expr(node.builder, size_of(query, 3)).to(ElementType.FLOAT32)
+    return scores * (node.real("scale", 0.0) or width.apply(UnaryFunction.RSQRT).to(scores.tensor.dtype))
 
 
 def masked(scores: Expr, terms: Sequence[Expr]) -> Expr:
@@ -56,5 +56,5 @@ def masked(scores: Expr, terms: Sequence[Expr]) -> Expr:
     return (scores + reduce(Expr.__add__, terms)).reshape(scores.builder.sizes(scores.tensor)) if terms else scores
 
 
-def mixed_values(scores: Expr, value: Expr) -> Expr:
+def weighted_values(scores: Expr, value: Expr) -> Expr:
     return as_features(scores.add(ops.Softmax(3)).add(ops.Matmul(), value))

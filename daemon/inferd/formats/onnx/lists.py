@@ -9,7 +9,7 @@ from inferd.formats.composites.arranging import elements, iota
 from inferd.formats.composites.control import branch
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.indexing import top_k
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
@@ -17,7 +17,7 @@ from inferd.graph.shapes import Dim, positive_axis, require
 from inferd.graph.tensor import MAX_TRACKED_ELEMENTS
 
 
-def counted(operand: Tensor, role: str) -> Tensor:
+def of_fixed_length(operand: Tensor, role: str) -> Tensor:
     """Checks an operand whose length decides a rank, and returns it."""
     require(operand.real_type.is_integer, f"the {role} must be integers, not {operand}")
     if not operand.is_fixed:
@@ -25,12 +25,14 @@ def counted(operand: Tensor, role: str) -> Tensor:
     return operand
 
 
-def listed(call: Call, name: str, position: int, since: int = 0, default: Sequence[int] | None = None) -> list[Size]:
+def integer_list(
+    node: OnnxNode, name: str, position: int, since: int = 0, default: Sequence[int] | None = None
+) -> list[Size]:
     """Reads a list that was an attribute before opset `since`, and is an input from then on."""
-    operand = call.optional(position) if call.opset >= since else None
+    operand = node.optional(position) if node.opset >= since else None
     if not operand or operand.is_constant:
-        return [*call.moved_integers(name, position, since, default)]
-    return elements(call.builder, counted(operand, name))
+        return [*node.attribute_or_input(name, position, since, default)]
+    return elements(node.builder, of_fixed_length(operand, name))
 
 
 def all_known(sizes: Sequence[Size]) -> list[int] | None:

@@ -10,7 +10,7 @@ import onnx
 from inferd.files import ModelFiles
 from inferd.formats.onnx.reader import parse
 from inferd.formats.onnx.tensors import external_bytes
-from inferd.formats.storage import MAX_SETTING_BYTES, Span
+from inferd.formats.storage import MAX_NON_WEIGHT_BYTES, Span
 
 _NOT_TRAINED = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 #: Protobuf's parser gives no offsets, so a tensor is found by so many of its first bytes.
@@ -29,7 +29,7 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
             continue
         listed = np.array(tensor.float_data, "<f4") if is_float32 else np.array(tensor.double_data, "<f8")
         stored = tensor.raw_data or listed.tobytes()
-        if len(stored) > MAX_SETTING_BYTES and (start := content.find(stored[:_SOUGHT_BYTES], position)) >= 0:
+        if len(stored) > MAX_NON_WEIGHT_BYTES and (start := content.find(stored[:_SOUGHT_BYTES], position)) >= 0:
             position = start + len(stored)
             if tensor.data_type not in _NOT_TRAINED:
                 spans[files.path.name].append(Span.of(start, len(stored), tensor.dims, is_float32))

@@ -35,7 +35,7 @@ class Attribute:
         self.proto = proto
         self._files = files
         is_graph = proto.type == AttributeProto.GRAPH and not proto.ref_attr_name
-        self.block = Block(proto.g, files) if is_graph else None
+        self.graph = ParsedGraph(proto.g, files) if is_graph else None
 
     @cached_property
     def constant(self) -> Tensor:
@@ -45,7 +45,7 @@ class Attribute:
         return read_constant(self.proto.t, self._files)
 
 
-class Statement:
+class ParsedNode:
     """A node of the file, before it is lowered. Only its `ParsedGraph` changes it, and only while that is made.
 
     An empty name is an input that is left out, or an output that is left out or that nothing reads.
@@ -63,13 +63,13 @@ class Statement:
         self.attributes = {str(attribute.name): Attribute(attribute, files) for attribute in proto.attribute}
         if len(self.attributes) < len(proto.attribute):
             raise ModelError(f"corrupt file: a {self.name} has one attribute twice")
-        self.blocks = [attribute.block for attribute in self.attributes.values() if attribute.block]
-        captured = (name for block in self.blocks for name in block.free_names)
+        self.subgraphs = [attribute.graph for attribute in self.attributes.values() if attribute.graph]
+        captured = (name for graph in self.subgraphs for name in graph.free_names)
         #: These are the names of its inputs, and those that its subgraphs take from around them.
         self.reads = tuple(filter(None, dict.fromkeys([*self.inputs, *captured])))
 
 
-class Block:
+class ParsedGraph:
     """A graph or the body of a function, with its nodes in topological order. It does not change once it is made."""
 
     def __init__(self, proto: onnx.GraphProto | onnx.FunctionProto, files: ModelFiles) -> None:
@@ -87,49 +87,49 @@ class Block:
         else:
             self.inputs = list(proto.input)
             self.outputs = list(proto.output)
-        statements = [Statement(fused, files) for fused in fuse_dynamic_layers(proto.node, self.outputs)]
+        nodes = [ParsedNode(fused, files) for fused in fuse_dynamic_layers(proto.node, self.outputs)]
         own: set[str] = set()
-        for name in filter(None, [*self.inputs, *constants, *(name for x in statements for name in x.outputs)]):
+        for name in filter(None, [*self.inputs, *constants, *(name for x in nodes for name in x.outputs)]):
             if name in own:
                 raise ModelError(f"corrupt file: tensor '{name}' is written twice")
             own.add(name)
-        self.statements = _in_order(statements)
-        read = [*(name for statement in statements for name in statement.reads), *self.outputs]
+        self.nodes = _in_order(nodes)
+        read = [*(name for node in nodes for name in node.reads), *self.outputs]
         self.free_names: list[str] = [name for name in dict.fromkeys(read) if name not in own]
         unread = own.difference(read)
-        for statement in statements:
-            statement.outputs = tuple("" if name in unread else name for name in statement.outputs)
+        for node in nodes:
+            node.outputs = tuple("" if name in unread else name for name in node.outputs)
 
     @cached_property
     def constants(self) -> dict[str, Tensor]:
         dense = {proto.name: read_constant(proto, self._files) for proto in self._graph.initializer}
         return dense | {proto.values.name: read_sparse(proto, self._files) for proto in self._graph.sparse_initializer}
 
-    def walk(self) -> Iterator[Statement]:
+    def walk(self) -> Iterator[ParsedNode]:
         """Yields its nodes, and those of the subgraphs in it."""
-        for statement in self.statements:
-            yield statement
-            for block in statement.blocks:
-                yield from block.walk()
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs:
+                yield from graph.walk()
 
 
-def _in_order(statements: Sequence[Statement]) -> list[Statement]:
+def _in_order(nodes: Sequence[ParsedNode]) -> list[ParsedNode]:
     """Sorts nodes topologically, and keeps the file's own order wherever that is valid."""
-    written = {name for statement in statements for name in statement.outputs}
+    written = {name for node in nodes for name in node.outputs}
     readers: dict[str, list[int]] = defaultdict(list)
-    waits = [0] * len(statements)
-    for index, statement in enumerate(statements):
-        for name in written.intersection(statement.reads):
+    waits = [0] * len(nodes)
+    for index, node in enumerate(nodes):
+        for name in written.intersection(node.reads):
             readers[name].append(index)
             waits[index] += 1
     ready = [index for index, count in enumerate(waits) if not count]
     ordered = []
     while ready:
-        ordered.append(statements[heappop(ready)])
+        ordered.append(nodes[heappop(ready)])
         for index in (index for name in ordered[-1].outputs for index in readers[name]):
             waits[index] -= 1
             if not waits[index]:
                 heappush(ready, index)
-    if len(ordered) < len(statements):
+    if len(ordered) < len(nodes):
         raise ModelError("corrupt file: its nodes form a cycle")
     return ordered

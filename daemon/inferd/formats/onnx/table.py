@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.values import Value
 
 #: A lowering returns a result for each output, in order. Those that nothing reads may be None, or left off the end.
 Results = Value | Expr | Sequence[Value | Expr | None]
-_Lowering = TypeVar("_Lowering", bound=Callable[[Call], Results])
+_Lowering = TypeVar("_Lowering", bound=Callable[[OnnxNode], Results])
 
 #: The key is the operator's name, after its domain and a dot unless that is the default domain.
-OPERATORS: dict[str, Callable[[Call], Results]] = {}
+OPERATORS: dict[str, Callable[[OnnxNode], Results]] = {}
 
 
 def operator(*names: str) -> Callable[[_Lowering], _Lowering]:

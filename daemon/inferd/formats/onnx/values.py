@@ -15,7 +15,7 @@ class TensorList:
 
 
 @dataclass(frozen=True, eq=False)
-class Parts:
+class SplitSequence:
     """A sequence of equal cuts of a tensor, whose number depends on the request. The last may be shorter."""
 
     whole: Tensor
@@ -37,7 +37,7 @@ class Choice:
     if_false: "Value"
 
 
-Value: TypeAlias = Tensor | TensorList | Parts | Choice
+Value: TypeAlias = Tensor | TensorList | SplitSequence | Choice
 
 
 def variants(value: Value) -> list[Value]:
@@ -57,6 +57,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Value) -> Value:
     if isinstance(value, Choice):
         sides = (map_tensors(function, side) for side in (value.if_true, value.if_false))
         return Choice(function(value.condition), *sides)
-    if isinstance(value, Parts):
+    if isinstance(value, SplitSequence):
         return replace(value, whole=function(value.whole), length=function(value.length))
     return TensorList(tuple(map(function, value.items))) if isinstance(value, TensorList) else function(value)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inferd.formats.pte.program import DelegateCall, Free, JumpIfFalse, KernelCall, Move, Program
 from inferd.graph.errors import UnsupportedError
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def structure(program: Program) -> list[Block]:
     }
 
     def parse(at: int, stop: int, depth: int) -> list[Block]:
-        if depth > _DEEPEST:
-            raise UnsupportedError(f"control flow nested more than {_DEEPEST} deep")
+        if depth > _MAX_DEPTH:
+            raise UnsupportedError(f"control flow nested more than {_MAX_DEPTH} deep")
         blocks: list[Block] = []
         while at < stop:
             instruction = code[at]
@@ -58,10 +58,15 @@ def structure(program: Program) -> list[Block]:
     def loop(top: int, end: int, stop: int, depth: int) -> Loop:
         match code[max(end - 2, top) : end + 1]:
             case [
-                KernelCall("executorch_prim::add.Scalar", (counter, step, stepped)),
+                KernelCall("executorch_prim::add.Scalar", (counter, increment, incremented)),
                 KernelCall("executorch_prim::eq.Scalar", (compared, limit, done)),
                 JumpIfFalse(condition),
-            ] if counter == stepped == compared and done == condition and program.value(step) == 1 and end < stop:
+            ] if (
+                counter == incremented == compared
+                and done == condition
+                and program.value(increment) == 1
+                and end < stop
+            ):
                 return Loop(counter, limit, parse(top, end - 1, depth))
         raise UnsupportedError("loop that is neither a map nor a scan")
 

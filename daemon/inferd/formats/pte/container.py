@@ -4,10 +4,10 @@ import struct
 
 from inferd.files import ModelFiles
 from inferd.formats.flatbuffer import Table, item, region
-from inferd.formats.pte.program import Declared
+from inferd.formats.pte.program import DeclaredTensor
 from inferd.graph.errors import ModelError, UnsupportedError
 
-_SHORTEST_EXTENDED_HEADER = 24
+_MIN_EXTENDED_HEADER_BYTES = 24
 _IN_A_SEGMENT = 1
 
 
@@ -59,8 +59,8 @@ class Container:
         if bytes(file[8:12]) != b"eh00":
             return None
         length, size, base = struct.unpack("<IQQ", region(file, 12, 20, "the header"))
-        if length < _SHORTEST_EXTENDED_HEADER:
-            raise ModelError(f"corrupt file: its header has {length} bytes, not {_SHORTEST_EXTENDED_HEADER} or more")
+        if length < _MIN_EXTENDED_HEADER_BYTES:
+            raise ModelError(f"corrupt file: its header has {length} bytes, not {_MIN_EXTENDED_HEADER_BYTES} or more")
         region(file, 0, size, "the program")
         return int(base)
 
@@ -70,14 +70,14 @@ class Container:
             raise ModelError(f"weights '{key}' are not in the program, and {self.ptd_name} {where}")
         return self._named[key]
 
-    def data(self, tensor: Declared) -> memoryview:
+    def data(self, tensor: DeclaredTensor) -> memoryview:
         """Returns the bytes from the start of a tensor's data on.
 
         They may run past its end, since the file stores no length.
         """
         if tensor.is_external:
             return self.named(tensor.name)
-        if tensor.place:
+        if tensor.allocation:
             initial_states = item(self._program.tables(6), tensor.state_segment, "mutable segment")
             return self._subsegment(initial_states, tensor.data_index)
         offsets = self._program.table(5)

@@ -13,7 +13,7 @@ import numpy as np
 
 from inferd.formats.common import array_from
 from inferd.formats.pte.container import Container
-from inferd.formats.pte.program import Declared, Program, References
+from inferd.formats.pte.program import DeclaredTensor, Program, ValueList
 from inferd.graph import Array, GraphBuilder, Tensor
 from inferd.graph.builder import Size
 from inferd.graph.errors import ModelError, UnsupportedError
@@ -26,14 +26,14 @@ _SHARED_ARENA = 2
 
 
 @dataclass(frozen=True)
-class Absent:
+class Uncomputed:
     """Stands for a result that we do not compute. Only reading it is an error."""
 
     feature: str
 
 
 @dataclass(frozen=True)
-class Symbolic:
+class RuntimeScalar:
     """An Int, Double or Bool that is known only at run time, as a scalar tensor."""
 
     tensor: Tensor
@@ -50,8 +50,8 @@ class Complex:
         return Complex(function(self.real), function(self.imaginary))
 
 
-Argument = None | bool | int | float | str | Symbolic | Tensor | Complex | list["Argument"]
-_Held = Tensor | Complex | Absent
+Argument = None | bool | int | float | str | RuntimeScalar | Tensor | Complex | list["Argument"]
+_Held = Tensor | Complex | Uncomputed
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,16 +106,16 @@ class Memory:
         """Makes what a body wrote unreadable outside it, until the caller writes it there again."""
         for location, content in inner._contents.items():
             if self._contents.get(location) is not content:
-                self._contents[location] = _Content(Absent("side effect of a branch or loop"))
+                self._contents[location] = _Content(Uncomputed("side effect of a branch or loop"))
 
     def argument(self, index: int) -> Argument:
         if index in self._scalars:
             return self._scalars[index]
         match value := self._program.value(index):
-            case Declared():
+            case DeclaredTensor():
                 return self._read(index)
-            case References(indices):
-                if any(at >= 0 and isinstance(self._program.value(at), References) for at in indices):
+            case ValueList(indices):
+                if any(at >= 0 and isinstance(self._program.value(at), ValueList) for at in indices):
                     raise ModelError("corrupt file: a list holds a list")
                 return [None if at == -1 else self.argument(at) for at in indices]
             case list():
@@ -152,7 +152,7 @@ class Memory:
             self._extents[location] = max(self._extents.get(location, 0), _byte_size(declared))
 
     def write_scalar(self, index: int, tensor: Tensor) -> None:
-        self._scalars[index] = tensor.value.item() if tensor.is_constant else Symbolic(tensor)
+        self._scalars[index] = tensor.value.item() if tensor.is_constant else RuntimeScalar(tensor)
 
     def alias(self, index: int, base: int, view: _Held) -> None:
         """Makes a value a view of one that has been read."""
@@ -166,14 +166,14 @@ class Memory:
         """
         for state in self.state:
             declared = self._program.tensor(state.value)
-            if not declared.place:
+            if not declared.allocation:
                 continue
-            arena, start = declared.place
+            arena, start = declared.allocation
             size = _byte_size(declared)
             for (other_arena, other), other_size in self._extents.items():
                 if other_arena == arena and other != start and other < start + size and start < other + other_size:
                     raise UnsupportedError("view of a part of a tensor's memory")
-            if not (declared.place in self._extents or _is_marked_as_state(declared)):
+            if not (declared.allocation in self._extents or _is_marked_as_state(declared)):
                 raise ModelError(
                     f"value {state.value} is read and never written: the file is corrupt, or has a view inside "
                     "a map or a scan, which the exporter gets wrong"
@@ -182,7 +182,9 @@ class Memory:
     def _location(self, index: int) -> _Location:
         declared = self._program.tensor(index)
         # An empty tensor takes no room, so it shares its place with one that is alive.
-        return self._aliases.get(index, declared.place if declared.place and 0 not in declared.sizes else index)
+        return self._aliases.get(
+            index, declared.allocation if declared.allocation and 0 not in declared.sizes else index
+        )
 
     def _first_content(self, index: int, location: _Location) -> _Content:
         """Returns the content of memory that no instruction has written, which is a constant or state."""
@@ -194,7 +196,7 @@ class Memory:
                 tensor = Complex(*map(Tensor.constant, data)) if declared.is_complex else Tensor.constant(data)
             elif declared.is_complex:
                 raise UnsupportedError("complex numbers as state")
-            elif declared.place or declared.name:
+            elif declared.allocation or declared.name:
                 tensor = Tensor(declared.dtype, declared.sizes, is_state=True, name=declared.name)
                 name = f"shared {location}" if _is_shared(declared) else f"{self._program.name} {location}"
                 self.state.append(State(name, index, tensor, data))
@@ -203,7 +205,7 @@ class Memory:
             self._unwritten[location] = _Content(tensor)
         return self._unwritten[location]
 
-    def _stored_data(self, declared: Declared) -> Array:
+    def _stored_data(self, declared: DeclaredTensor) -> Array:
         """Returns a tensor's data in logical order, or zeros if it has none.
 
         The parts of complex numbers are a first axis.
@@ -214,10 +216,10 @@ class Memory:
         stored = array_from(self._container.data(declared), declared.dtype, declared.stored_shape)
         return stored.transpose((-1,) * declared.is_complex + inverse_permutation(declared.dim_order))
 
-    def _view(self, content: _Content, declared: Declared, earlier: _Held | None) -> _Held:
+    def _view(self, content: _Content, declared: DeclaredTensor, earlier: _Held | None) -> _Held:
         tensor = content.tensor
         builder = self._builder
-        if isinstance(tensor, Absent):
+        if isinstance(tensor, Uncomputed):
             return tensor
         if isinstance(tensor, Complex) != declared.is_complex:
             raise UnsupportedError("view between real and complex numbers")
@@ -236,14 +238,14 @@ class Memory:
         return tensor.map(reshaped) if isinstance(tensor, Complex) else reshaped(tensor)
 
 
-def _is_shared(declared: Declared) -> bool:
-    return declared.place is not None and declared.place[0] == _SHARED_ARENA
+def _is_shared(declared: DeclaredTensor) -> bool:
+    return declared.allocation is not None and declared.allocation[0] == _SHARED_ARENA
 
 
-def _is_marked_as_state(declared: Declared) -> bool:
+def _is_marked_as_state(declared: DeclaredTensor) -> bool:
     """By default the exporter does not mark state at all: it is just memory that is read before it is written."""
     return declared.has_data or bool(declared.name) or _is_shared(declared)
 
 
-def _byte_size(declared: Declared) -> int:
+def _byte_size(declared: DeclaredTensor) -> int:
     return math.prod(declared.sizes) * declared.dtype.size * (1 + declared.is_complex)

@@ -32,7 +32,7 @@ _BOUNDED = 1
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredTensor:
     """A tensor in the table of values."""
 
     #: For complex numbers, this is the type of each part.
@@ -45,7 +45,7 @@ class Declared:
     is_dynamic: bool
     is_bounded: bool
     #: This is the arena and the offset, if the exporter planned the tensor's memory.
-    place: tuple[int, int] | None
+    allocation: tuple[int, int] | None
     #: This indexes the initial states if the tensor has an allocation, and else the constants. 0 means no data.
     data_index: int
     state_segment: int
@@ -70,17 +70,17 @@ class Declared:
 
     @property
     def is_constant(self) -> bool:
-        return self.has_data and not self.place
+        return self.has_data and not self.allocation
 
 
 @dataclass(frozen=True)
-class References:
+class ValueList:
     """A list of other values, which may change while the method runs. -1 is None."""
 
     indices: tuple[int, ...]
 
 
-Value = None | bool | int | float | str | list[float] | list[bool] | References | Declared
+Value = None | bool | int | float | str | list[float] | list[bool] | ValueList | DeclaredTensor
 
 
 @dataclass(frozen=True)
@@ -149,10 +149,10 @@ class Program:
     def members(self, index: int) -> tuple[int, ...]:
         """Returns the values in a list, or else the value itself."""
         value = self.value(index)
-        return value.indices if isinstance(value, References) else (index,)
+        return value.indices if isinstance(value, ValueList) else (index,)
 
-    def tensor(self, index: int) -> Declared:
-        if not isinstance(value := self.value(index), Declared):
+    def tensor(self, index: int) -> DeclaredTensor:
+        if not isinstance(value := self.value(index), DeclaredTensor):
             raise ModelError(f"corrupt file: value {index} is not a tensor")
         return value
 
@@ -172,17 +172,17 @@ def _value(tag: int, table: Table) -> Value:
         case 6:
             return table.string(0)
         case 7:
-            return References(table.integers(0, "q"))
+            return ValueList(table.integers(0, "q"))
         case 8:
             return [float(number) for number in table.array(0, "d")]
         case 9:
             return [bool(flag) for flag in table.integers(0, "B")]
         case 10 | 11:
-            return References(table.integers(0))
+            return ValueList(table.integers(0))
     raise UnsupportedError(f"ExecuTorch value kind {tag}")
 
 
-def _tensor(table: Table) -> Declared:
+def _tensor(table: Table) -> DeclaredTensor:
     sizes = checked_sizes(table.integers(2))
     dim_order = table.integers(3, "B")
     if sorted(dim_order) != list(range(len(sizes))):
@@ -193,14 +193,14 @@ def _tensor(table: Table) -> Declared:
     extra = table.table(9)
     dynamism = table.integer(8, "b")
     scalar_type = table.integer(0, "b")
-    return Declared(
+    return DeclaredTensor(
         dtype=_COMPLEX_TYPES.get(scalar_type) or SCALAR_TYPES.decode(scalar_type),
         is_complex=scalar_type in _COMPLEX_TYPES,
         sizes=sizes,
         dim_order=dim_order,
         is_dynamic=dynamism != 0,
         is_bounded=dynamism == _BOUNDED,
-        place=(plan.integer(0), plan.integer(1) + (plan.integer(2) << 32)) if plan else None,
+        allocation=(plan.integer(0), plan.integer(1) + (plan.integer(2) << 32)) if plan else None,
         data_index=table.integer(5),
         state_segment=extra.integer(0, "Q") if extra else 0,
         name=extra.string(1) if extra else "",

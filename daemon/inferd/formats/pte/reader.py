@@ -7,8 +7,8 @@ from inferd.formats.pte import aten, metadata
 from inferd.formats.pte.blocks import structure
 from inferd.formats.pte.container import Container
 from inferd.formats.pte.memory import Memory
-from inferd.formats.pte.program import Declared, KernelCall, Program
-from inferd.formats.pte.tracer import OWN_OPERATORS, Tracer
+from inferd.formats.pte.program import DeclaredTensor, KernelCall, Program
+from inferd.formats.pte.tracer import MEMORY_OPERATORS, Tracer
 from inferd.formats.pte.xnn_graph import Delegate
 from inferd.formats.pte.xnn_values import Constants
 from inferd.graph import Array, GraphBuilder, Tensor
@@ -48,9 +48,11 @@ def _missing(program: Program, delegates: list[Delegate]) -> Iterator[str]:
             yield f"delegate {backend}"
     for delegate in delegates:
         yield from delegate.missing()
-    for call in program.instructions:
-        if isinstance(call, KernelCall) and call.operator not in aten.OPERATORS and call.operator not in OWN_OPERATORS:
-            yield f"operator {call.operator}"
+    for instruction in program.instructions:
+        if not isinstance(instruction, KernelCall):
+            continue
+        if instruction.operator not in aten.OPERATORS and instruction.operator not in MEMORY_OPERATORS:
+            yield f"operator {instruction.operator}"
 
 
 def _trace(
@@ -66,7 +68,7 @@ def _trace(
     for position, index in enumerate(program.inputs):
         name = f"input_{position}"
         value = program.value(index)
-        if isinstance(value, Declared):
+        if isinstance(value, DeclaredTensor):
             if value.is_complex:
                 raise UnsupportedError("complex numbers as an input")
             tensor = Tensor(value.dtype, value.shape, name=name)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from inferd.formats.common import blaming
+from inferd.formats.common import error_context
 from inferd.formats.composites.control import add_if
 from inferd.formats.flatbuffer import item
 from inferd.formats.pte import aten
 from inferd.formats.pte.blocks import Block, Branch, Loop
-from inferd.formats.pte.memory import Absent, Complex, Memory, Symbolic
-from inferd.formats.pte.program import Declared, DelegateCall, KernelCall, Move, Program
+from inferd.formats.pte.memory import Complex, Memory, RuntimeScalar, Uncomputed
+from inferd.formats.pte.program import DeclaredTensor, DelegateCall, KernelCall, Move, Program
 from inferd.formats.pte.xnn_graph import Delegate
 from inferd.graph import ElementType, Encoding, Graph, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size, scalar
@@ -18,7 +18,7 @@ from inferd.graph.shapes import compatible, format_shape, inverse_permutation, r
 _VIEW = "executorch_prim::et_view.default"
 _STORE_ROW = "executorch_prim::et_copy_index.tensor"
 #: These operators concern memory and not values, so the tracer follows them itself.
-OWN_OPERATORS = (_VIEW, _STORE_ROW)
+MEMORY_OPERATORS = (_VIEW, _STORE_ROW)
 
 
 def _name(block: Block) -> str:
@@ -57,8 +57,8 @@ class Tracer:
     def _follow(self, block: Block) -> None:
         match block:
             case KernelCall(operator, (base, sizes, view)) if operator == _VIEW:
-                call = aten.Call(self._builder, [self._program.tensor(view)])
-                (result,) = aten.lower("aten::view_copy.out", call, [*map(self._memory.argument, (base, sizes))])
+                ctx = aten.KernelContext(self._builder, [self._program.tensor(view)])
+                (result,) = aten.lower("aten::view_copy.out", ctx, [*map(self._memory.argument, (base, sizes))])
                 self._memory.alias(view, base, result)
             case KernelCall(operator, (stack, row, index)) if operator == _STORE_ROW:
                 self._store_row(stack, self._memory.read(row), self.tensor(index))
@@ -78,13 +78,13 @@ class Tracer:
         value = self._memory.argument(index)
         if isinstance(value, Complex):
             raise UnsupportedError("complex numbers as an output, or as a result of a branch or loop")
-        if not isinstance(value, Tensor | Symbolic | int | float):
+        if not isinstance(value, Tensor | RuntimeScalar | int | float):
             raise UnsupportedError(f"{type(value).__name__} as an input, an output or a result")
         return aten.as_tensor(value)
 
     def _store(self, index: int, result: aten.Result) -> None:
         declared = self._program.value(index)
-        if not isinstance(declared, Declared):
+        if not isinstance(declared, DeclaredTensor):
             if not isinstance(result, Tensor):
                 raise ModelError(f"corrupt file: value {index} is not a tensor")
             self._memory.write_scalar(index, self._builder.reshape(result, []))
@@ -97,7 +97,7 @@ class Tracer:
                 raise OperandError(f"a result is {part}, where the file says {format_shape(declared.sizes)}")
             return self._builder.convert(part, declared.dtype)
 
-        if not isinstance(result, Absent):
+        if not isinstance(result, Uncomputed):
             require(isinstance(result, Complex) == declared.is_complex, "of a result and its tensor, one is complex")
             result = result.map(fitted) if isinstance(result, Complex) else fitted(result)
         self._memory.write(index, result)
@@ -114,18 +114,18 @@ class Tracer:
         if not slots:
             slots = arguments[:1] if name.endswith("_") else arguments[-1:]
         targets = [target for slot in slots for target in self._program.members(slot)]
-        outputs = [value for value in map(self._program.value, targets) if isinstance(value, Declared)]
+        outputs = [value for value in map(self._program.value, targets) if isinstance(value, DeclaredTensor)]
         # A scan starts by copying into tensors that hold nothing yet.
         skipped = int(name == "aten::copy_" and self._memory.is_blank(arguments[0]))
         values = [None] * skipped + [self._memory.argument(index) for index in arguments[skipped : operator.arity]]
         first = self._program.value(arguments[0])
-        call = aten.Call(self._builder, outputs, first.dim_order if isinstance(first, Declared) else ())
-        with blaming(name):
+        ctx = aten.KernelContext(self._builder, outputs, first.dim_order if isinstance(first, DeclaredTensor) else ())
+        with error_context(name):
             for position in operator.mutates:
                 if self._program.tensor(arguments[position]).is_constant:
                     raise UnsupportedError("a constant to write to")
                 targets.append(arguments[position])
-            results = aten.lower(name, call, values)
+            results = aten.lower(name, ctx, values)
             if len(results) != len(targets):
                 raise OperandError(f"it has {len(results)} results, and the file expects {len(targets)}")
             for target, result in zip(targets, results, strict=True):
@@ -184,7 +184,7 @@ class Tracer:
                     start[stack] = builder.broadcast(zero, [iterations, *(dim or 1 for dim in declared.shape)])
                     shapes[stack] = (start[stack].shape[0], *declared.shape)
 
-        def goes_on(tracer: Tracer) -> Tensor:
+        def should_continue(tracer: Tracer) -> Tensor:
             return tracer._builder.add(ops.Compare(ops.Comparison.LESS), tracer.tensor(loop.counter), count)
 
         inner = self._nested(iterations)
@@ -192,10 +192,12 @@ class Tracer:
         for index, tensor in zip(start, carried, strict=True):
             inner._store(index, tensor)
         inner.run(loop.body)
-        body = inner._builder.finish(None, [goes_on(inner), *map(inner.tensor, start)])
+        body = inner._builder.finish(None, [should_continue(inner), *map(inner.tensor, start)])
         captured = [tensor for tensor in body.inputs if tensor not in carried]
         body = Graph((Tensor(ElementType.BOOL, ()), *carried, *captured), body.nodes, body.outputs)
-        results = builder.add_node(ops.While(len(body.outputs)), (goes_on(self), *start.values(), *captured), [body])
+        results = builder.add_node(
+            ops.While(len(body.outputs)), (should_continue(self), *start.values(), *captured), [body]
+        )
         self._leave([inner], list(start), results[1:])
 
     def _leave(self, bodies: Sequence["Tracer"], targets: Sequence[int], results: Sequence[Tensor]) -> None:

@@ -6,7 +6,7 @@ from inferd.formats.flatbuffer import Table
 from inferd.formats.pte.xnn_header import parse_header
 from inferd.formats.pte.xnn_nodes import NODES, NodeReader
 from inferd.formats.pte.xnn_values import Constants, ValueReader
-from inferd.formats.storage import Stored
+from inferd.formats.storage import StoredTensor
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.errors import ModelError, OperandError
 
@@ -19,7 +19,7 @@ def _open(payload: memoryview, constants: Constants) -> tuple[Table, ValueReader
     return graph, ValueReader(graph, payload[header.constants] if header else None, constants)
 
 
-def stored_constants(payload: memoryview, constants: Constants) -> Iterator[Stored]:
+def stored_constants(payload: memoryview, constants: Constants) -> Iterator[StoredTensor]:
     graph, values = _open(payload, constants)
     return values.stored(graph.tables(2))
 

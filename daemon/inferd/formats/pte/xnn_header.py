@@ -9,7 +9,7 @@ from inferd.graph.errors import ModelError
 # padding and the length are not read: a longer header only moves the regions.
 _LAYOUT = struct.Struct("<4x4s2xIIIQ")
 _MAGIC = b"XH00"
-_SMALLEST_FLATBUFFER = 8
+_MIN_FLATBUFFER_BYTES = 8
 
 
 class ShortHeaderError(ModelError):
@@ -36,7 +36,7 @@ def parse_header(payload: bytes | memoryview) -> Header | None:
         return None
     graph = slice(graph_start, graph_start + graph_size)
     constants = slice(constants_start, constants_start + constants_size)
-    if graph_size < _SMALLEST_FLATBUFFER:
+    if graph_size < _MIN_FLATBUFFER_BYTES:
         raise CorruptHeaderError(f"corrupt XNNPACK header: a graph of {graph_size} bytes")
     for name, part in (("graph", graph), ("constants", constants)):
         if part.stop > len(payload):

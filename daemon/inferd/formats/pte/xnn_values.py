@@ -8,7 +8,7 @@ import numpy as np
 
 from inferd.formats.common import array_from, checked_sizes
 from inferd.formats.flatbuffer import Table, item, region
-from inferd.formats.storage import Stored
+from inferd.formats.storage import StoredTensor
 from inferd.graph import Array, ElementType, Encoding, Quantization, Tensor
 from inferd.graph.errors import ModelError, UnsupportedError
 
@@ -104,7 +104,7 @@ class ValueReader:
             dynamic_axes=dynamic_axes,
         )
 
-    def stored(self, entries: list[Table]) -> Iterator[Stored]:
+    def stored(self, entries: list[Table]) -> Iterator[StoredTensor]:
         """Yields all constants, with none decoded. Those that belong to no value are scales, and count as vectors."""
         values = (_tensor_of(*entry.union(0, "an XNNPACK value")) for entry in entries)
         tensors = {tensor.integer(3): tensor for tensor in values}
@@ -112,9 +112,9 @@ class ValueReader:
         for index, entry in enumerate(self._entries[1:], 1):
             if tensor := tensors.get(index):
                 is_float32 = _DATATYPES.get(tensor.integer(0, "h")) is ElementType.FLOAT32
-                yield Stored(self._data(entry), tensor.integers(2, "I"), is_float32)
+                yield StoredTensor(self._data(entry), tensor.integers(2, "I"), is_float32)
             else:
-                yield Stored(self._data(entry), (), is_float32=False)
+                yield StoredTensor(self._data(entry), (), is_float32=False)
 
     def _quantization(
         self, scheme: int, table: Table, dtype: ElementType, dims: tuple[int, ...]

@@ -9,7 +9,7 @@ from inferd.formats.flatbuffer import Table
 from inferd.formats.tflite.metadata import Metadata
 from inferd.formats.tflite.operators import OPERATORS, lower
 from inferd.formats.tflite.program import Program, Subgraph
-from inferd.formats.tflite.scope import Caller, Context, Value
+from inferd.formats.tflite.scope import Caller, ModelContext, Value
 from inferd.formats.tflite.variables import State
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.builder import Evaluator
@@ -17,7 +17,7 @@ from inferd.graph.errors import ModelError, UnsupportedError, refuse_all
 from inferd.graph.model import Method, Model, Port, Signature, Vision
 from inferd.graph.shapes import common_shape
 
-_NOT_ON_THE_WIRE = ("complex64", "complex128", "resource", "int4", "uint4", "int2")
+_UNSUPPORTED_PORT_TYPES = ("complex64", "complex128", "resource", "int4", "uint4", "int2")
 
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
@@ -28,7 +28,7 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     used = {operator.name for subgraph in program.subgraphs.values() for operator in subgraph.operators}
     refuse_all(f"operator {name}" for name in used - OPERATORS.keys())
 
-    context = Context(program, lower)
+    context = ModelContext(program, lower)
     _initialize(context, evaluate)
     written_variables = set[str]().union(*(context.variables.written[at] for at in entries.values()))
     reader = _MethodReader(context, evaluate, written_variables)
@@ -44,14 +44,14 @@ def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     return Model("tflite", methods, {name: context.variables.initial[name].value for name in sorted(state)})
 
 
-def _initialize(context: Context, evaluate: Evaluator) -> None:
+def _initialize(context: ModelContext, evaluate: Evaluator) -> None:
     """Runs now what CALL_ONCE would run in the first call. The values that it assigns are the initial state."""
     variables = context.variables
     subgraphs = context.program.subgraphs.values()
     calls = (operator for subgraph in subgraphs for operator in subgraph.operators if operator.name == "CALL_ONCE")
     for index in dict.fromkeys(operator.callees[0] for operator in calls):
         state = State(variables.start_of)
-        Caller(context, GraphBuilder(evaluate, fold_limit=sys.maxsize), state).call(index, [])
+        Caller(context, GraphBuilder(evaluate, fold_limit=sys.maxsize), state).invoke(index, [])
         if not all(value.is_constant for value in state.written.values()):
             raise UnsupportedError("CALL_ONCE with a loop or random numbers")
         variables.initial.update(state.written)
@@ -63,7 +63,7 @@ class _MethodReader:
     A variable that no method writes is a constant. The others are state, which all methods share.
     """
 
-    def __init__(self, context: Context, evaluate: Evaluator, mutable: set[str]) -> None:
+    def __init__(self, context: ModelContext, evaluate: Evaluator, mutable: set[str]) -> None:
         self._context = context
         self._evaluate = evaluate
         #: A method that gives a variable another shape frees those dimensions here, and all must be read again.
@@ -81,14 +81,14 @@ class _MethodReader:
             return before.get(name, start)
 
         for index in (*subgraph.inputs, *subgraph.outputs):
-            if (type_name := subgraph.tensors[index].type_name) in _NOT_ON_THE_WIRE:
+            if (type_name := subgraph.tensors[index].type_name) in _UNSUPPORTED_PORT_TYPES:
                 raise UnsupportedError(f"input or output of type {type_name}")
         builder = GraphBuilder(self._evaluate)
         state = State(variable)
         taken = _names(subgraph, subgraph.inputs, signature.tables(0) if signature else [], "input")
         declared = (subgraph.tensors[index].tensor for index in subgraph.inputs)
         inputs = [Tensor(x.dtype, x.shape, x.quantization, name=name) for x, name in zip(declared, taken, strict=True)]
-        outputs = [*map(_tensor, Caller(self._context, builder, state).call(subgraph.index, inputs))]
+        outputs = [*map(_tensor, Caller(self._context, builder, state).invoke(subgraph.index, inputs))]
         for name, value in state.written.items():
             self.state_shapes[name] = common_shape(variable(name).shape, value.shape)
         given = _names(subgraph, subgraph.outputs, signature.tables(1) if signature else [], "output")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from inferd.formats.common import blaming
+from inferd.formats.common import error_context
 from inferd.formats.tflite.program import ABSENT, Operator, Program, Subgraph
-from inferd.formats.tflite.tensors import Declared
+from inferd.formats.tflite.tensors import DeclaredTensor
 from inferd.formats.tflite.variables import Handle, State, Variables
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.errors import ModelError
@@ -22,7 +22,7 @@ Lower: TypeAlias = Callable[["Scope", Operator, Operands], Sequence[Value]]
 _MAX_USES = 256
 
 
-class Context:
+class ModelContext:
     """What all the scopes of one model share. Each call of a subgraph takes from its budget, through `charge`."""
 
     def __init__(self, program: Program, lower: Lower) -> None:
@@ -46,12 +46,12 @@ def _size(subgraph: Subgraph) -> int:
 class Caller:
     """A place from which subgraphs are called, with the builder and the values of the variables there."""
 
-    context: Context
+    context: ModelContext
     builder: GraphBuilder
     state: State
     depth: int = 0
 
-    def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
+    def invoke(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         if self.depth > MAX_NESTING:
             raise ModelError(f"subgraphs are nested deeper than the limit of {MAX_NESTING}")
         subgraph = self.context.program.subgraphs[index]
@@ -78,7 +78,7 @@ class Scope:
         self._variables = caller.context.variables.tensors[subgraph.index]
         self._values: dict[int, Value] = {}
         #: Each tensor that an operator gave has that operator, and the operands that it read.
-        self.writers: dict[int, tuple[Operator, Operands]] = {}
+        self.producers: dict[int, tuple[Operator, Operands]] = {}
 
     def run(self, arguments: Sequence[Value]) -> list[Value]:
         for index, argument in zip(self.subgraph.inputs, arguments, strict=True):
@@ -88,14 +88,14 @@ class Scope:
                 continue
             # An operator has no name, and goes by its first result.
             name = next((self.subgraph.tensors.name(index) for index in operator.outputs if index != ABSENT), "")
-            with blaming(operator.name, name), self.caller.builder.naming(name):
+            with error_context(operator.name, name), self.caller.builder.naming(name):
                 operands = [None if index == ABSENT else self[index] for index in operator.inputs]
                 results = self.caller.context.lower(self, operator, operands)
                 # Outputs past the results are scratch space, which nothing may read.
                 for index, result in zip(operator.outputs, results, strict=False):
                     if index != ABSENT:
                         self[index] = result
-                        self.writers[index] = (operator, operands)
+                        self.producers[index] = (operator, operands)
         return [self[index] for index in self.subgraph.outputs]
 
     def __getitem__(self, index: int) -> Value:
@@ -114,10 +114,10 @@ class Scope:
             if index in self._variables:
                 self.caller.assign(self._variables[index], value)
         self._values[index] = value
-        self.writers.pop(index, None)
+        self.producers.pop(index, None)
 
 
-def _stored(builder: GraphBuilder, value: Tensor, declared: Declared) -> Tensor:
+def _stored(builder: GraphBuilder, value: Tensor, declared: DeclaredTensor) -> Tensor:
     """Gives a value its tensor's encoding.
 
     Real numbers are quantised, and integers are copied whatever their scale was.

@@ -29,7 +29,7 @@ _MIN_SCALE = np.float32(1e-20)
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredTensor:
     """A tensor as a subgraph declares it.
 
     The shape of a computed one may be missing or stale, and is inferred instead.
@@ -67,9 +67,9 @@ class Declarations:
     def __init__(self, tables: list[Table], buffer: Callable[[int], memoryview]) -> None:
         self._tables = tables
         self._buffer = buffer
-        self._read: dict[int, Declared] = {}
+        self._read: dict[int, DeclaredTensor] = {}
 
-    def __getitem__(self, index: int) -> Declared:
+    def __getitem__(self, index: int) -> DeclaredTensor:
         if index not in self._read:
             self._read[index] = self._declared(item(self._tables, index, "tensor"))
         return self._read[index]
@@ -81,7 +81,7 @@ class Declarations:
     def is_variable(self, index: int) -> bool:
         return bool(item(self._tables, index, "tensor").integer(5, "B"))
 
-    def _declared(self, table: Table) -> Declared:
+    def _declared(self, table: Table) -> DeclaredTensor:
         name = _type_name(table)
         tensor = self._plain(table)
         sizes = tensor.fixed_shape
@@ -97,7 +97,7 @@ class Declarations:
             tensor = replace(tensor, name=table.string(3)[:MAX_NAME_LENGTH])
         tensor.check()
         has_rank = bool(table.integers(0) or table.integer(8, "B"))
-        return Declared(table.string(3), tensor, Encoding(tensor.dtype, quantization), sizes, name, has_rank)
+        return DeclaredTensor(table.string(3), tensor, Encoding(tensor.dtype, quantization), sizes, name, has_rank)
 
     @cached_property
     def _is_16x8(self) -> bool:

@@ -74,19 +74,21 @@ class Loop(ControlFlow, frozen=True):
     def first_captured(self) -> int:
         return self.carried
 
-    def _infer_turns(self, inputs: Sequence[Tensor], bodies: Sequence[Graph], turns: Dim) -> tuple[Tensor, ...]:
+    def _infer_iterations(
+        self, inputs: Sequence[Tensor], bodies: Sequence[Graph], iterations: Dim
+    ) -> tuple[Tensor, ...]:
         require(len(bodies) == 1 and 0 <= self.carried <= len(inputs), "it needs one body, and what that carries")
         (body,) = bodies
         carried = body.inputs[: self.carried]
         rows = body.outputs[self.carried :]
         _require_fit(inputs, body.inputs, "the inputs of a loop")
         _require_fit(body.outputs[: self.carried], carried, "the results of a loop")
-        return (*(x.with_shape(x.shape) for x in carried), *(x.with_shape((turns, *x.shape)) for x in rows))
+        return (*(x.with_shape(x.shape) for x in carried), *(x.with_shape((iterations, *x.shape)) for x in rows))
 
-    def _finish(self, turns: Sequence[Sequence[Array]], outputs: Sequence[Tensor]) -> list[Array]:
+    def _finish(self, iterations: Sequence[Sequence[Array]], outputs: Sequence[Tensor]) -> list[Array]:
         stacks = []
         for position, output in enumerate(outputs[self.carried :]):
-            rows = [turn[position] for turn in turns]
+            rows = [iteration[position] for iteration in iterations]
             require(len({row.shape for row in rows}) < 2, "the iterations of a loop give results of different shapes")
             stacks.append(np.stack(rows) if rows else np.empty([dim or 0 for dim in output.shape], output.dtype.numpy))
         return stacks
@@ -102,18 +104,18 @@ class While(Loop, frozen=True):
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
         _require_condition(operands)
         require(self.carried, "it must carry its condition")
-        return self._infer_turns(operands, bodies, None)
+        return self._infer_iterations(operands, bodies, None)
 
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
         carried = operands[: self.carried]
         fixed = operands[self.carried :]
-        turns = []
+        iterations = []
         while carried[0]:
             results = [*map(np.array, bodies[0]([*carried, *fixed]))]
             carried = results[: self.carried]
             if rows := results[self.carried :]:
-                turns.append(rows)
-        return [*carried, *self._finish(turns, outputs)]
+                iterations.append(rows)
+        return [*carried, *self._finish(iterations, outputs)]
 
 
 class Scan(Loop, frozen=True):
@@ -132,23 +134,23 @@ class Scan(Loop, frozen=True):
     def infer_outputs(self, operands: Sequence[Tensor], bodies: Sequence[Graph]) -> tuple[Tensor, ...]:
         end = self.first_captured
         sequences = operands[self.carried : end]
-        turns = None
+        iterations = None
         require(0 < self.scanned == len(sequences) and all(x.rank for x in sequences), "it needs a sequence to scan")
         for sequence in sequences:
-            turns = same_dim(turns, sequence.shape[0], "the lengths of the sequences")
+            iterations = same_dim(iterations, sequence.shape[0], "the lengths of the sequences")
         rows = (x.with_shape(x.shape[1:]) for x in sequences)
-        return self._infer_turns([*operands[: self.carried], *rows, *operands[end:]], bodies, turns)
+        return self._infer_iterations([*operands[: self.carried], *rows, *operands[end:]], bodies, iterations)
 
     def run(self, operands: Sequence[Array], bodies: Sequence[Body], outputs: Sequence[Tensor]) -> Sequence[Array]:
         end = self.first_captured
         carried = operands[: self.carried]
         sequences = operands[self.carried : end]
         fixed = operands[end:]
-        turns = []
+        iterations = []
         require(len({len(sequence) for sequence in sequences}) == 1, "the sequences of a scan differ in length")
-        for turn in range(len(sequences[0])):
-            rows = (x[turn, ...] for x in sequences)
+        for iteration in range(len(sequences[0])):
+            rows = (x[iteration, ...] for x in sequences)
             results = [*map(np.array, bodies[0]([*carried, *rows, *fixed]))]
             carried = results[: self.carried]
-            turns.append(results[self.carried :])
-        return [*carried, *self._finish(turns, outputs)]
+            iterations.append(results[self.carried :])
+        return [*carried, *self._finish(iterations, outputs)]

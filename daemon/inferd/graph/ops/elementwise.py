@@ -12,7 +12,7 @@ from inferd.graph.tensor import Tensor
 if TYPE_CHECKING:
     from inferd.graph.graph import Node
 
-_COST_OF_A_SERIES = 8
+_TRANSCENDENTAL_COST = 8
 _NIBBLES = (ElementType.INT4, ElementType.UINT4)
 
 
@@ -119,7 +119,7 @@ class Unary(Operation, frozen=True):
         return Tensor(x.real_type, x.shape)
 
     def work(self, node: "Node") -> int:
-        return super().work(node) * (1 if self.function in _EXACT else _COST_OF_A_SERIES)
+        return super().work(node) * (1 if self.function in _EXACT else _TRANSCENDENTAL_COST)
 
 
 class Clamp(Operation, frozen=True):

@@ -74,12 +74,21 @@ class NonMaxSuppression(Operation, frozen=True):
     drops_at_limit: bool = False
 
     def infer(
-        self, boxes: Tensor, scores: Tensor, most: Tensor, overlap: Tensor, floor: Tensor, sigma: Tensor | None = None
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        max_boxes: Tensor,
+        iou_threshold: Tensor,
+        score_threshold: Tensor,
+        sigma: Tensor | None = None,
     ) -> Tensor:
-        require_float(boxes, scores, overlap, floor, sigma)
-        require_indices(most)
+        require_float(boxes, scores, iou_threshold, score_threshold, sigma)
+        require_indices(max_boxes)
         require(boxes.rank == scores.rank == 3, "boxes and scores must have rank 3")
-        require(not any(x.rank for x in (most, overlap, floor, sigma) if x), "the limits must be scalars")
+        require(
+            not any(x.rank for x in (max_boxes, iou_threshold, score_threshold, sigma) if x),
+            "the limits must be scalars",
+        )
         same_dim(boxes.shape[0], scores.shape[0], "the images of boxes and scores")
         same_dim(boxes.shape[1], scores.shape[2], "the numbers of boxes and scores")
         same_dim(boxes.shape[2], 4, "the numbers of a box and of two corners")

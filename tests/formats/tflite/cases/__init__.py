@@ -12,8 +12,8 @@ CASES = {}
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
 #: Scales and zero points under which random integers are real numbers of about -3 to 3.
-GRIDS = {"int8": (0.023, -7), "uint8": (0.023, 121), "int16": (1e-4, 0)}
-KINDS = ("float32", *GRIDS)
+QPARAMS = {"int8": (0.023, -7), "uint8": (0.023, 121), "int16": (1e-4, 0)}
+KINDS = ("float32", *QPARAMS)
 
 
 def tensor(dtype, *shape, **fields):
@@ -27,9 +27,9 @@ def real(*shape, **fields):
 
 def of_kind(kind, *shape, wider=1.0, **fields):
     """Float32, or quantised to `wider` times the usual range."""
-    if kind not in GRIDS:
+    if kind not in QPARAMS:
         return Spec(kind, shape, **fields)
-    return Spec(kind, shape, **{"scale": GRIDS[kind][0] * wider, "zero_point": GRIDS[kind][1], **fields})
+    return Spec(kind, shape, **{"scale": QPARAMS[kind][0] * wider, "zero_point": QPARAMS[kind][1], **fields})
 
 
 def fed(values, dtype=None):

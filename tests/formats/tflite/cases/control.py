@@ -23,8 +23,8 @@ def accumulate(net, variable, amount, like):
 
 def counted(net, limit, *specs):
     """The condition of a loop whose first value counts its turns."""
-    condition, turn, *_ = net.subgraph(INT32, *specs)
-    return condition.returns(condition.add("LESS", turn, limit, out=BOOL)).index
+    condition, iteration, *_ = net.subgraph(INT32, *specs)
+    return condition.returns(condition.add("LESS", iteration, limit, out=BOOL)).index
 
 
 def repeat(net, condition, body, *operands):
@@ -50,31 +50,31 @@ for skipped in (1, 0):
     def loop_over_steps(net, skipped=skipped):
         """A recurrent layer as converters write it. Each row replaces one of a list, or else is put in between."""
         specs = real(3), real(5, 3), real(5, 3), real(3, 3)
-        body, turn, hidden, outputs, x, weights = net.subgraph(INT32, *specs)
+        body, iteration, hidden, outputs, x, weights = net.subgraph(INT32, *specs)
         mixed = body.add("FULLY_CONNECTED", hidden, weights, None, keepNumDims=True)
-        new = body.add("TANH", body.add("ADD", mixed, body.add("GATHER", x, turn)))
+        new = body.add("TANH", body.add("ADD", mixed, body.add("GATHER", x, iteration)))
         size, start = (
             body.add("CONCATENATION", body.add("EXPAND_DIMS", row, 0), [column])
-            for row, column in ((turn, -1), (body.add("ADD", turn, skipped), 0))
+            for row, column in ((iteration, -1), (body.add("ADD", iteration, skipped), 0))
         )
         before, after = body.add("SLICE", outputs, [0, 0], size), body.add("SLICE", outputs, start, [-1, -1])
         written = body.add("CONCATENATION", before, body.add("EXPAND_DIMS", new, 0), after)
-        body.returns(body.add("ADD", turn, 1), new, written, x, weights)
+        body.returns(body.add("ADD", iteration, 1), new, written, x, weights)
         operands = 0, specs[0].but(fixed=[0]), drawn(specs[1]), specs[2], drawn(specs[3])
         net.returns(*repeat(net, counted(net, 4, *specs), body, *operands)[:3])
 
 
 @model(calls=OFTEN)
 def loop_that_grows_or_never_turns(net):
-    body, turn, x = net.subgraph(INT32, real(2))
-    body.returns(body.add("ADD", turn, 1), body.add("CONCATENATION", x, body.add("NEG", x)))
+    body, iteration, x = net.subgraph(INT32, real(2))
+    body.returns(body.add("ADD", iteration, 1), body.add("CONCATENATION", x, body.add("NEG", x)))
     net.returns(*repeat(net, counted(net, 3, real(2)), body, tensor("int32", bounds=(0, 4)), real(2)))
 
 
 @model()
 def loop_that_swaps(net):
-    body, turn, a, b = net.subgraph(INT32, real(2), real(2))
-    body.returns(body.add("ADD", turn, 1), body.add("SUB", b, 0.0), body.add("SUB", a, 1.0))
+    body, iteration, a, b = net.subgraph(INT32, real(2), real(2))
+    body.returns(body.add("ADD", iteration, 1), body.add("SUB", b, 0.0), body.add("SUB", a, 1.0))
     net.returns(*repeat(net, counted(net, 3, real(2), real(2)), body, fed(0), real(2), real(2)))
 
 
@@ -137,11 +137,11 @@ def variables_in_a_branch_in_a_loop(net):
     first.returns(accumulate(first, passed, x, real(2)))
     accumulate(second, handle(second, "named"), 1, INT32)
     second.returns(second.add("SIN", y))
-    body, turn, passed, x = net.subgraph(INT32, RESOURCE, real(2))
+    body, iteration, passed, x = net.subgraph(INT32, RESOURCE, real(2))
     is_positive = body.add("GREATER", body.add("SUM", x, [0]), 0.0, out=BOOL)
     chosen = body.add(
         "IF", is_positive, passed, x, out=real(2), thenSubgraphIndex=first.index, elseSubgraphIndex=second.index
     )
-    body.returns(body.add("ADD", turn, 1), passed, body.add("SUB", chosen, 0.5))
+    body.returns(body.add("ADD", iteration, 1), passed, body.add("SUB", chosen, 0.5))
     *_, last = repeat(net, counted(net, 3, RESOURCE, real(2)), body, 0, handle(net, "passed"), real(2))
     net.returns(last, net.add("READ_VARIABLE", handle(net, "named"), out=INT32))

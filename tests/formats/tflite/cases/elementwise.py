@@ -1,6 +1,19 @@
 import numpy as np
 
-from formats.tflite.cases import GRIDS, KINDS, RELU, RELU6, RELU_N1_TO_1, case, drawn, fed, model, of_kind, real, tensor
+from formats.tflite.cases import (
+    KINDS,
+    QPARAMS,
+    RELU,
+    RELU6,
+    RELU_N1_TO_1,
+    case,
+    drawn,
+    fed,
+    model,
+    of_kind,
+    real,
+    tensor,
+)
 from formats.tflite.network import constant
 
 BOOL = tensor("bool")
@@ -106,7 +119,7 @@ for kind in ("float32", "int8", "int64"):
 case("SELECT", fed([True, False, True]), real(3, 3), real(3, 3), out=real())
 case("SELECT", tensor("bool"), real(2, 3), real(2, 3), out=real())
 
-for kind in GRIDS:
+for kind in QPARAMS:
     case("QUANTIZE", real(40, bounds=(-4, 4)), out=of_kind(kind))
     case("DEQUANTIZE", of_kind(kind, 2, 9), out=real())
     case("QUANTIZE", of_kind(kind, 40), out=of_kind("int8", wider=0.8))

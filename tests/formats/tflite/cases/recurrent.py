@@ -108,10 +108,10 @@ for features, options in (
     case("LSTM", real(BATCH, FEATURES), *one_way(**features), **options)
     case("UNIDIRECTIONAL_SEQUENCE_LSTM", sequence(6, True), *one_way(**features), timeMajor=True, **options)
     case("UNIDIRECTIONAL_SEQUENCE_LSTM", sequence(5, False), *one_way(dtype="int8", **features), **options, **DYNAMIC)
-    grids = [*[tensor("int16", 0, scale=2e-4)] * 4, HIDDEN.but(shape=(0,))]
+    qparams = [*[tensor("int16", 0, scale=2e-4)] * 4, HIDDEN.but(shape=(0,))]
     operands, options = (
         one_way(dtype="int8", integer=True, **features),
-        {"out": HIDDEN, "intermediates": grids, **options},
+        {"out": HIDDEN, "intermediates": qparams, **options},
     )
     if features.get("peepholes") and features.get("projected"):  # LiteRT's integer peepholes need as many cells
         operands = one_way(dtype="int8", integer=True, projected=True)

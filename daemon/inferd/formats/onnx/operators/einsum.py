@@ -8,7 +8,7 @@ from typing import NamedTuple
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.graph import GraphBuilder, ops
 from inferd.graph.builder import Size
@@ -21,7 +21,7 @@ _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
 _UNNAMED = "".join(map(chr, range(ord("0"), ord("A"))))
 
 
-class _Factor(NamedTuple):
+class _Operand(NamedTuple):
     """An operand of an Einstein sum, with a letter for each axis."""
 
     values: Expr
@@ -30,7 +30,7 @@ class _Factor(NamedTuple):
     def arranged(self, letters: str) -> Expr:
         return self.values.transpose([self.letters.index(letter) for letter in letters])
 
-    def diagonal(self) -> "_Factor":
+    def diagonal(self) -> "_Operand":
         """Takes the diagonal of each repeated letter, so that each letter is left once."""
         builder = self.values.builder
         for first, letter in enumerate(self.letters):
@@ -41,13 +41,13 @@ class _Factor(NamedTuple):
                 side = Expr(builder, rows).checked(Expr(builder, rows).equal(columns), "a diagonal needs a square")
                 flat = moved.reshape([*sizes, builder.product([rows, columns])])
                 letters = "".join(self.letters[axis] for axis in (*others, first))
-                return _Factor(flat.take(-1, iota(builder, side.size) * (side + 1)), letters).diagonal()
+                return _Operand(flat.take(-1, iota(builder, side.size) * (side + 1)), letters).diagonal()
         return self
 
-    def summed(self, keep: str) -> "_Factor":
+    def summed(self, keep: str) -> "_Operand":
         axes = [axis for axis, letter in enumerate(self.letters) if letter not in keep]
         values = self.values.reduce(ops.Reduction.SUM, axes) if axes else self.values
-        return _Factor(values, _among(self.letters, keep))
+        return _Operand(values, _among(self.letters, keep))
 
 
 def _among(letters: str, others: str, present: bool = True) -> str:
@@ -70,7 +70,7 @@ def _as_matrices(x: Expr, heights: Sequence[Size], widths: Sequence[Size]) -> Ex
     return whole.reshape([*batch, builder.product(heights), builder.product(widths)])
 
 
-def _contract(left: _Factor, right: _Factor, keep: str) -> _Factor:
+def _contract(left: _Operand, right: _Operand, keep: str) -> _Operand:
     if left.values.tensor.is_constant:  # so that it can become the weights of a layer
         left, right = right, left
     builder = left.values.builder
@@ -88,22 +88,22 @@ def _contract(left: _Factor, right: _Factor, keep: str) -> _Factor:
     middle = len(batch) + len(rows)
     if not inner:
         product = first.unsqueeze(*range(middle, middle + len(columns))) * second.unsqueeze(*range(len(batch), middle))
-        return _Factor(product, batch + rows + columns)
+        return _Operand(product, batch + rows + columns)
     ours = builder.sizes(first.tensor)
     theirs = builder.sizes(second.tensor)
     heights = ours[len(batch) : middle]
     widths = theirs[len(batch) + len(inner) :]
     depths = [*map(partial(_broadcast_size, builder), ours[middle:], theirs[len(batch) :])]
     result = _as_matrices(first, heights, depths).add(ops.Matmul(), _as_matrices(second, depths, widths))
-    return _Factor(result.reshape([*builder.sizes(result.tensor)[:-2], *heights, *widths]), batch + rows + columns)
+    return _Operand(result.reshape([*builder.sizes(result.tensor)[:-2], *heights, *widths]), batch + rows + columns)
 
 
 @operator("Einsum")
-def einsum(call: Call) -> Expr:
+def einsum(node: OnnxNode) -> Expr:
     """Contracts the operands from left to right."""
-    equation = call.text("equation", "").replace(" ", "")
-    operands = call.inputs()
-    match = _EQUATION.fullmatch(equation) if call.has("equation") else None
+    equation = node.text("equation", "").replace(" ", "")
+    operands = node.inputs()
+    match = _EQUATION.fullmatch(equation) if node.has("equation") else None
     terms = match[1].split(",") if match else []
     if not match or len(terms) != len(operands):
         raise OperandError(f"'{equation}' is no equation for {len(operands)} operands")
@@ -114,7 +114,7 @@ def einsum(call: Call) -> Expr:
         letters = term.replace("...", unnamed)
         widest = max(widest, unnamed, key=len)
         require(len(letters) == x.rank, f"'{term}' does not name the axes of {x}")
-        factors.append(_Factor(Expr(call.builder, widened(call.builder, x)), letters).diagonal())
+        factors.append(_Operand(Expr(node.builder, widened(node.builder, x)), letters).diagonal())
     once = "".join(sorted(letter for letter in match[1] if letter.isalpha() and match[1].count(letter) == 1))
     output = (f"...{once}" if match[2] is None else match[2]).replace("...", widest)
     require(len(set(output)) == len(output) and set(output) <= set(match[1] + widest), "the output's letters are wrong")

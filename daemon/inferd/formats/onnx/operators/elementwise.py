@@ -5,9 +5,9 @@ from functools import partial, reduce
 
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
-from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.float16 import Float16Builder
 from inferd.formats.onnx.lists import elementwise
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.formats.onnx.tensors import element_type
 from inferd.graph import ElementType, Tensor, ops
@@ -42,12 +42,12 @@ _ONE_OPERATION: dict[str, ops.Operation] = {
 }
 
 
-def _apply(op: ops.Operation, call: Call) -> Tensor:
-    return elementwise(call.builder, op, *call.inputs())
+def _apply(op: ops.Operation, node: OnnxNode) -> Tensor:
+    return elementwise(node.builder, op, *node.inputs())
 
 
-def _fold(function: BinaryFunction, call: Call) -> Tensor:
-    return reduce(partial(elementwise, call.builder, ops.Binary(function)), call.inputs())
+def _fold(function: BinaryFunction, node: OnnxNode) -> Tensor:
+    return reduce(partial(elementwise, node.builder, ops.Binary(function)), node.inputs())
 
 
 for _name, _op in _ONE_OPERATION.items():
@@ -58,29 +58,29 @@ operator("Sum")(partial(_fold, BinaryFunction.ADD))
 
 
 @operator("Mean")
-def _mean(call: Call) -> Expr:
-    terms = [Expr(call.builder, widened(call.builder, x)) for x in call.inputs()]
-    return (sum(terms[1:], terms[0]) / len(terms)).to(call.input(0).real_type)
+def _mean(node: OnnxNode) -> Expr:
+    terms = [Expr(node.builder, widened(node.builder, x)) for x in node.inputs()]
+    return (sum(terms[1:], terms[0]) / len(terms)).to(node.input(0).real_type)
 
 
 @operator("Reciprocal")
-def _reciprocal(call: Call) -> Expr:
-    return 1 / call.expr(0)
+def _reciprocal(node: OnnxNode) -> Expr:
+    return 1 / node.expr(0)
 
 
 @operator("Erf")
-def _erf(call: Call) -> Expr:
-    x = call.expr(0)
-    dtype = call.input(0).real_type
+def _erf(node: OnnxNode) -> Expr:
+    x = node.expr(0)
+    dtype = node.input(0).real_type
     return (x if dtype.is_float else x.to(ElementType.FLOAT64)).apply(UnaryFunction.ERF).to(dtype)
 
 
 @operator("Pow")
-def _pow(call: Call) -> Expr:
+def _pow(node: OnnxNode) -> Expr:
     """The exponent may be of any type; the result has that of the base."""
-    base = call.input(0)
-    exponent = call.input(1)
-    x = call.expr(0)
+    base = node.input(0)
+    exponent = node.input(1)
+    x = node.expr(0)
     dtype = base.real_type
     if exponent.is_constant and exponent.value.size == 1 and exponent.rank <= base.rank:
         if exponent.real_value().item() == 2:
@@ -92,31 +92,31 @@ def _pow(call: Call) -> Expr:
     is_float32_enough = dtype.is_float and ElementType.FLOAT64 not in (dtype, exponent.real_type)
     real = ElementType.FLOAT32 if is_float32_enough else ElementType.FLOAT64
     wide = real if dtype.is_float or exponent.real_type.is_float else ElementType.INT64
-    return (x.to(wide) ** call.expr(1).to(wide)).to(dtype)
+    return (x.to(wide) ** node.expr(1).to(wide)).to(dtype)
 
 
 @operator("Mod")
-def _mod(call: Call) -> Tensor:
-    return _apply(ops.Binary(BinaryFunction.REMAINDER if call.flag("fmod") else BinaryFunction.MODULO), call)
+def _mod(node: OnnxNode) -> Tensor:
+    return _apply(ops.Binary(BinaryFunction.REMAINDER if node.flag("fmod") else BinaryFunction.MODULO), node)
 
 
 @operator("BitShift")
-def _bit_shift(call: Call) -> Tensor:
+def _bit_shift(node: OnnxNode) -> Tensor:
     functions = {"LEFT": BinaryFunction.SHIFT_LEFT, "RIGHT": BinaryFunction.SHIFT_RIGHT}
-    return _apply(ops.Binary(call.one_of("direction", "", functions)), call)
+    return _apply(ops.Binary(node.one_of("direction", "", functions)), node)
 
 
 @operator("IsNaN")
-def _is_nan(call: Call) -> Expr:
-    return call.expr(0).not_equal(call.input(0))
+def _is_nan(node: OnnxNode) -> Expr:
+    return node.expr(0).not_equal(node.input(0))
 
 
 @operator("IsInf")
-def _is_inf(call: Call) -> Expr:
+def _is_inf(node: OnnxNode) -> Expr:
     """Models ask this to find out whether float16 has overflowed, so it reads the rounded value."""
-    x = Expr(call.builder, Float16Builder.of(call.builder).rounded(call.input(0)))
-    negative = call.flag("detect_negative", True)
-    positive = call.flag("detect_positive", True)
+    x = Expr(node.builder, Float16Builder.of(node.builder).rounded(node.input(0)))
+    negative = node.flag("detect_negative", True)
+    positive = node.flag("detect_positive", True)
     if negative and positive:
         return abs(x).equal(math.inf)
     if negative or positive:
@@ -124,28 +124,28 @@ def _is_inf(call: Call) -> Expr:
     return x > math.inf  # this is false everywhere
 
 
-def _cast_to(dtype: ElementType, call: Call) -> Tensor:
+def _cast_to(dtype: ElementType, node: OnnxNode) -> Tensor:
     # These concern only 8-bit floats, which are refused as types.
-    call.flag("saturate", True)
-    call.text("round_mode", "up")
-    if dtype in (ElementType.INT4, ElementType.UINT4) and call.input(0).real_type.is_float:
+    node.flag("saturate", True)
+    node.text("round_mode", "up")
+    if dtype in (ElementType.INT4, ElementType.UINT4) and node.input(0).real_type.is_float:
         raise UnsupportedError(f"real numbers to {dtype}")  # runtimes disagree on how it rounds
-    return Float16Builder.of(call.builder).cast(call.input(0), dtype)
+    return Float16Builder.of(node.builder).cast(node.input(0), dtype)
 
 
 @operator("Cast")
-def _cast(call: Call) -> Tensor:
-    return _cast_to(element_type(call.integer("to")), call)
+def _cast(node: OnnxNode) -> Tensor:
+    return _cast_to(element_type(node.integer("to")), node)
 
 
 @operator("CastLike")
-def _cast_like(call: Call) -> Tensor:
-    return _cast_to(call.input(1).real_type, call)
+def _cast_like(node: OnnxNode) -> Tensor:
+    return _cast_to(node.input(1).real_type, node)
 
 
 @operator("BitCast")
-def _bit_cast(call: Call) -> Expr:
-    source = call.input(0).real_type
-    target = element_type(call.integer("to"))
+def _bit_cast(node: OnnxNode) -> Expr:
+    source = node.input(0).real_type
+    target = element_type(node.integer("to"))
     require(source.size == target.size, f"{source} and {target} differ in width")
-    return call.expr(0).to(source).add(ops.Bitcast(target))
+    return node.expr(0).to(source).add(ops.Bitcast(target))

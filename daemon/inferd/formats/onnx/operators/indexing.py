@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inferd.formats.composites.arranging import full, iota, move_axis, stack
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.indexing import scatter_elements, with_batch_positions
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -25,12 +25,12 @@ _REDUCTIONS = {
 }
 
 
-def _axis(call: Call, default: int = 0) -> int:
-    return positive_axis(call.integer("axis", default), call.input(0).rank)
+def _axis(node: OnnxNode, default: int = 0) -> int:
+    return positive_axis(node.integer("axis", default), node.input(0).rank)
 
 
-def _positions(call: Call) -> Tensor:
-    indices = call.input(1)
+def _positions(node: OnnxNode) -> Tensor:
+    indices = node.input(1)
     require(indices.rank, "the indices must not be a scalar")
     if indices.shape[-1] is None:
         raise UnsupportedError("positions of a length that is known only at run time")
@@ -38,29 +38,29 @@ def _positions(call: Call) -> Tensor:
 
 
 @operator("Gather")
-def _gather(call: Call) -> Tensor:
-    return call.builder.add(ops.Gather(_axis(call)), call.input(0), call.input(1))
+def _gather(node: OnnxNode) -> Tensor:
+    return node.builder.add(ops.Gather(_axis(node)), node.input(0), node.input(1))
 
 
 @operator("GatherElements")
-def _gather_elements(call: Call) -> Tensor:
-    return call.builder.add(ops.GatherElements(_axis(call)), call.input(0), call.input(1))
+def _gather_elements(node: OnnxNode) -> Tensor:
+    return node.builder.add(ops.GatherElements(_axis(node)), node.input(0), node.input(1))
 
 
 @operator("GatherND")
-def _gather_nd(call: Call) -> Expr:
-    positions = with_batch_positions(call.builder, _positions(call), call.integer("batch_dims", 0))
-    return call.expr(0).add(ops.GatherNd(), positions)
+def _gather_nd(node: OnnxNode) -> Expr:
+    positions = with_batch_positions(node.builder, _positions(node), node.integer("batch_dims", 0))
+    return node.expr(0).add(ops.GatherNd(), positions)
 
 
-def _scatter(call: Call, x: Tensor, write: _Write, read: Callable[[Tensor], Tensor]) -> Tensor:
+def _scatter(node: OnnxNode, x: Tensor, write: _Write, read: Callable[[Tensor], Tensor]) -> Tensor:
     """Adds a scatter with the node's `reduction`.
 
-    `read` gives, for each update, what a tensor like `x` has at the position that the update goes to.
+    `dequantize` gives, for each update, what a tensor like `x` has at the position that the update goes to.
     """
-    builder = call.builder
-    updates = call.input(2)
-    combine = call.one_of("reduction", "none", _REDUCTIONS)
+    builder = node.builder
+    updates = node.input(2)
+    combine = node.one_of("reduction", "none", _REDUCTIONS)
     if combine is not Reduction.MEAN:
         return write(ops.ScatterNd(combine=combine), x, updates)
     require(x.dtype is updates.dtype is not ElementType.BOOL, "a mean takes numbers of one type")
@@ -75,34 +75,38 @@ def _scatter(call: Call, x: Tensor, write: _Write, read: Callable[[Tensor], Tens
     if wide.is_float:
         return (summed(old, new) / counts).to(x.dtype).tensor
     # Quotients and remainders are summed apart, since the plain sum may overflow.
-    shares = read(counts.tensor)
-    return (summed(old // counts, new // shares) + summed(old % counts, new % shares) // counts).to(x.dtype).tensor
+    update_counts = read(counts.tensor)
+    return (
+        (summed(old // counts, new // update_counts) + summed(old % counts, new % update_counts) // counts)
+        .to(x.dtype)
+        .tensor
+    )
 
 
 @operator("ScatterElements", "Scatter")
-def _scatter_elements(call: Call) -> Tensor:
-    builder = call.builder
-    axis = _axis(call)
-    indices = call.input(1)
+def _scatter_elements(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    axis = _axis(node)
+    indices = node.input(1)
     return _scatter(
-        call,
-        call.input(0),
+        node,
+        node.input(0),
         write=lambda op, x, new: scatter_elements(builder, op, x, axis, indices, new),
         read=lambda x: builder.add(ops.GatherElements(axis), x, indices),
     )
 
 
 @operator("ScatterND")
-def _scatter_nd(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.input(0)
-    positions = _positions(call)
+def _scatter_nd(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = node.input(0)
+    positions = _positions(node)
     is_whole = positions.shape[-1] == 0
     if is_whole:  # an empty position means the whole tensor, which is the only entry of a new first axis
         x = builder.unsqueeze(x, [0])
         positions = full(builder, [*builder.sizes(positions)[:-1], 1], 0, ElementType.INT64)
     result = _scatter(
-        call,
+        node,
         x,
         write=lambda op, x, new: builder.add(op, x, positions, new),
         read=lambda x: builder.add(ops.GatherNd(), x, positions),
@@ -111,31 +115,31 @@ def _scatter_nd(call: Call) -> Tensor:
 
 
 @operator("TensorScatter")
-def _tensor_scatter(call: Call) -> Tensor:
-    builder = call.builder
-    cache = call.input(0)
-    update = call.input(1)
-    axis = _axis(call, -2)
+def _tensor_scatter(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    cache = node.input(0)
+    update = node.input(1)
+    axis = _axis(node, -2)
     require(axis, "the axis must not be that of the batch")
     sizes = [builder.size(cache, 0), builder.size(update, axis)]
-    starts = call.optional(2) or full(builder, sizes[:1], 0, ElementType.INT64)
-    steps = Expr(builder, starts).to(ElementType.INT64).reshape([sizes[0], 1]) + iota(builder, sizes[1])
-    if call.one_of("mode", "linear", {"linear": False, "circular": True}):
-        steps %= builder.size(cache, axis)
-    positions = stack(builder, [builder.broadcast(iota(builder, sizes[0], 0, 2).tensor, sizes), steps.tensor], -1)
+    starts = node.optional(2) or full(builder, sizes[:1], 0, ElementType.INT64)
+    time_steps = Expr(builder, starts).to(ElementType.INT64).reshape([sizes[0], 1]) + iota(builder, sizes[1])
+    if node.one_of("mode", "linear", {"linear": False, "circular": True}):
+        time_steps %= builder.size(cache, axis)
+    positions = stack(builder, [builder.broadcast(iota(builder, sizes[0], 0, 2).tensor, sizes), time_steps.tensor], -1)
     cache, update = (move_axis(builder, x, axis, 1) for x in (cache, update))
     return move_axis(builder, builder.add(ops.ScatterNd(wrap_negative=False), cache, positions, update), 1, axis)
 
 
 @operator("OneHot")
-def _one_hot(call: Call) -> Expr:
-    indices = call.expr(0).to(ElementType.INT64)
-    depth = call.expr(1).reshape([]).to(ElementType.INT64)
+def _one_hot(node: OnnxNode) -> Expr:
+    indices = node.expr(0).to(ElementType.INT64)
+    depth = node.expr(1).reshape([]).to(ElementType.INT64)
     rank = indices.tensor.rank + 1
-    values = call.expr(2).reshape([2])
-    axis = positive_axis(call.integer("axis", -1), rank)
+    values = node.expr(2).reshape([2])
+    axis = positive_axis(node.integer("axis", -1), rank)
     depth = depth.checked(depth >= 0, "the depth is negative")
-    if call.opset >= 11:
+    if node.opset >= 11:
         indices = (indices + depth).where(indices < 0, indices)
-    is_hot = indices.unsqueeze(axis).equal(iota(call.builder, depth.size, axis, rank))
+    is_hot = indices.unsqueeze(axis).equal(iota(node.builder, depth.size, axis, rank))
     return values.take(0, 1).where(is_hot, values.take(0, 0))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from inferd.formats.composites import arranging, blocks
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.lists import all_known, by_axis, listed, positive_axes, rearranged
+from inferd.formats.onnx.lists import all_known, by_axis, integer_list, positive_axes, rearranged
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import TO_THE_END, Size, scalar
@@ -15,10 +15,10 @@ _DEPTH_FIRST = {"DCR": True, "CRD": False}
 
 
 @operator("Transpose")
-def _transpose(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.input(0)
-    order = call.integers("perm", range(x.rank)[::-1])
+def _transpose(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = node.input(0)
+    order = node.integers("perm", range(x.rank)[::-1])
     return rearranged(builder, x, lambda x: builder.transpose(x, order))
 
 
@@ -31,34 +31,34 @@ def concatenate(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Te
 
 
 @operator("Concat")
-def _concat(call: Call) -> Tensor:
-    return concatenate(call.builder, call.inputs(), call.integer("axis"))
+def _concat(node: OnnxNode) -> Tensor:
+    return concatenate(node.builder, node.inputs(), node.integer("axis"))
 
 
 @operator("Split")
-def _split(call: Call) -> list[Tensor]:
-    builder = call.builder
-    x = call.input(0)
-    axis = call.integer("axis", 0)
-    count = call.output_count
-    lengths = listed(call, "split", 1, 13, ())
-    require(count and call.integer("num_outputs", count) == count, "num_outputs is not the number of outputs")
+def _split(node: OnnxNode) -> list[Tensor]:
+    builder = node.builder
+    x = node.input(0)
+    axis = node.integer("axis", 0)
+    count = node.output_count
+    lengths = integer_list(node, "split", 1, 13, ())
+    require(count and node.integer("num_outputs", count) == count, "num_outputs is not the number of outputs")
     if not lengths:
         size = Expr(builder, builder.size(x, axis))
         each = (size + (count - 1)) // count
-        last = size - each * (count - 1) if call.opset >= 18 else each
+        last = size - each * (count - 1) if node.opset >= 18 else each
         lengths = [*[each.size] * (count - 1), last.size]
     require(len(lengths) == count, f"it has {len(lengths)} lengths for {count} outputs")
     return arranging.split(builder, x, axis, lengths)
 
 
 @operator("Slice")
-def _slice(call: Call) -> Tensor:
-    starts = listed(call, "starts", 1, 10)
-    stops = listed(call, "ends", 2, 10)
-    axes = listed(call, "axes", 3, 10, range(len(starts)))
-    steps = listed(call, "steps", 4, 10, [1] * len(starts))
-    return sliced(call.builder, call.input(0), starts, stops, axes, steps)
+def _slice(node: OnnxNode) -> Tensor:
+    starts = integer_list(node, "starts", 1, 10)
+    stops = integer_list(node, "ends", 2, 10)
+    axes = integer_list(node, "axes", 3, 10, range(len(starts)))
+    steps = integer_list(node, "steps", 4, 10, [1] * len(starts))
+    return sliced(node.builder, node.input(0), starts, stops, axes, steps)
 
 
 def sliced(
@@ -95,39 +95,39 @@ def _positions(builder: GraphBuilder, size: Size, start: Size, stop: Size, step:
 
 
 @operator("Pad")
-def _pad(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.input(0)
+def _pad(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = node.input(0)
     modes = {name: ops.PadMode(name) for name in ("constant", "edge", "reflect", "wrap")}
-    mode = call.one_of("mode", "constant", modes)
-    amounts = listed(call, "pads", 1, 11)
-    axes = listed(call, "axes", 3, 0, range(x.rank))
+    mode = node.one_of("mode", "constant", modes)
+    amounts = integer_list(node, "pads", 1, 11)
+    axes = integer_list(node, "axes", 3, 0, range(x.rank))
     before = by_axis(builder, axes, amounts[: len(axes)], [0] * x.rank)
     after = by_axis(builder, axes, amounts[len(axes) :], [0] * x.rank)
-    value = scalar(call.real("value", 0.0), x.real_type) if call.opset < 11 else call.optional(2)
+    value = scalar(node.real("value", 0.0), x.real_type) if node.opset < 11 else node.optional(2)
     return arranging.pad(builder, x, before, after, value if value and 0 not in value.shape else 0, mode)
 
 
 @operator("Tile")
-def _tile(call: Call) -> Tensor:
-    return arranging.tile(call.builder, call.input(0), listed(call, "repeats", 1))
+def _tile(node: OnnxNode) -> Tensor:
+    return arranging.tile(node.builder, node.input(0), integer_list(node, "repeats", 1))
 
 
 @operator("ReverseSequence")
-def _reverse_sequence(call: Call) -> Tensor:
-    axes = call.integer("batch_axis", 1), call.integer("time_axis", 0)
-    return arranging.reverse_sequences(call.builder, call.input(0), call.input(1), *axes)
+def _reverse_sequence(node: OnnxNode) -> Tensor:
+    axes = node.integer("batch_axis", 1), node.integer("time_axis", 0)
+    return arranging.reverse_sequences(node.builder, node.input(0), node.input(1), *axes)
 
 
 @operator("DepthToSpace")
-def _depth_to_space(call: Call) -> Tensor:
-    block = call.integer("blocksize")
-    depth_first = call.one_of("mode", "DCR", _DEPTH_FIRST)
-    return blocks.depth_to_space(call.builder, call.input(0), block, channels_first=True, depth_first=depth_first)
+def _depth_to_space(node: OnnxNode) -> Tensor:
+    block = node.integer("blocksize")
+    depth_first = node.one_of("mode", "DCR", _DEPTH_FIRST)
+    return blocks.depth_to_space(node.builder, node.input(0), block, channels_first=True, depth_first=depth_first)
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(call: Call) -> Tensor:
-    block = call.integer("blocksize")
-    depth_first = call.one_of("mode", "DCR", _DEPTH_FIRST)
-    return blocks.space_to_depth(call.builder, call.input(0), block, channels_first=True, depth_first=depth_first)
+def _space_to_depth(node: OnnxNode) -> Tensor:
+    block = node.integer("blocksize")
+    depth_first = node.one_of("mode", "DCR", _DEPTH_FIRST)
+    return blocks.space_to_depth(node.builder, node.input(0), block, channels_first=True, depth_first=depth_first)

@@ -4,7 +4,7 @@ import numpy as np
 
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import batch_norm, group_norm, local_response_norm, widened
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.convolutions import MAX_WINDOW
 from inferd.formats.onnx.table import Results, operator
 from inferd.formats.onnx.tensors import element_type
@@ -15,14 +15,16 @@ from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import compatible, positive_axis, require
 
 
-def _epsilon(call: Call) -> float:
-    return call.real("epsilon", 1e-5)
+def _epsilon(node: OnnxNode) -> float:
+    return node.real("epsilon", 1e-5)
 
 
-def _check_stash_type(call: Call) -> None:
+def _check_stash_type(node: OnnxNode) -> None:
     """Statistics are float32, or float64 for such an input."""
-    kind = element_type(call.integer("stash_type", 1))
-    is_double = kind is call.input(0).dtype is ElementType.FLOAT64 and not (call.wants(1) or call.wants(2))
+    kind = element_type(node.integer("stash_type", 1))
+    is_double = kind is node.input(0).dtype is ElementType.FLOAT64 and not (
+        node.is_output_used(1) or node.is_output_used(2)
+    )
     if not (kind is ElementType.FLOAT32 or is_double):
         raise UnsupportedError(f"stash_type {kind}")
 
@@ -34,13 +36,13 @@ def _one_for_each_channel(x: Tensor, *parameters: Tensor) -> None:
 
 
 @operator("BatchNormalization")
-def batch_normalization(call: Call) -> Results:
-    builder = call.builder
-    momentum = call.real("momentum", 0.9)
-    x, *parameters = map(call.input, range(5))
+def batch_normalization(node: OnnxNode) -> Results:
+    builder = node.builder
+    momentum = node.real("momentum", 0.9)
+    x, *parameters = map(node.input, range(5))
     sizes = builder.sizes(x)
     require(sizes, "the input must not be a scalar")
-    if not call.flag("spatial", True) or x.rank == 1:  # each element of an example is a channel
+    if not node.flag("spatial", True) or x.rank == 1:  # each element of an example is a channel
         x = builder.reshape(x, [sizes[0], builder.product(sizes[1:])])
         parameters = [builder.reshape(parameter, [-1]) for parameter in parameters]
     _one_for_each_channel(x, *parameters)
@@ -48,7 +50,7 @@ def batch_normalization(call: Call) -> Results:
     running = []
     saved = []
     # Before opset 14, a node trains if it has the outputs of training, even if nothing reads them.
-    if call.flag("training_mode") or (call.opset < 14 and call.output_count > 1):
+    if node.flag("training_mode") or (node.opset < 14 and node.output_count > 1):
         values = Expr(builder, widened(builder, x))
         axes = [0, *range(2, x.rank)]
         mean = values.reduce(Reduction.MEAN, axes, keep_dims=True)
@@ -60,34 +62,34 @@ def batch_normalization(call: Call) -> Results:
         ]
         statistics = [new.tensor for new in current]
         # As in ONNX Runtime and cuDNN, the saved variance is the inverse of the deviation.
-        saved = [current[0].to(x.dtype), (variance + _epsilon(call)).apply(UnaryFunction.RSQRT).to(x.dtype)]
-    result = batch_norm(builder, x, scale, shift, statistics[0], statistics[1], _epsilon(call))
+        saved = [current[0].to(x.dtype), (variance + _epsilon(node)).apply(UnaryFunction.RSQRT).to(x.dtype)]
+    result = batch_norm(builder, x, scale, shift, statistics[0], statistics[1], _epsilon(node))
     return result if result.rank == len(sizes) else builder.reshape(result, sizes), *running, *saved
 
 
 @operator("InstanceNormalization")
-def instance_normalization(call: Call) -> Tensor:
-    x, scale, shift = map(call.input, range(3))
+def instance_normalization(node: OnnxNode) -> Tensor:
+    x, scale, shift = map(node.input, range(3))
     _one_for_each_channel(x, scale, shift)
-    groups = scale.shape[0] or call.builder.size(x, 1)
-    return group_norm(call.builder, x, groups, scale, shift, _epsilon(call))
+    groups = scale.shape[0] or node.builder.size(x, 1)
+    return group_norm(node.builder, x, groups, scale, shift, _epsilon(node))
 
 
 @operator("GroupNormalization")
-def group_normalization(call: Call) -> Tensor:
-    builder = call.builder
-    groups = call.integer("num_groups")
-    x, scale, shift = map(call.input, range(3))
-    _check_stash_type(call)
+def group_normalization(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    groups = node.integer("num_groups")
+    x, scale, shift = map(node.input, range(3))
+    _check_stash_type(node)
     require(groups > 0 and x.rank >= 2, "it needs channels, and groups of them")
-    if call.opset >= 21:
+    if node.opset >= 21:
         _one_for_each_channel(x, scale, shift)
-        return group_norm(builder, x, groups, scale, shift, _epsilon(call))
+        return group_norm(builder, x, groups, scale, shift, _epsilon(node))
     # Until then, scale and shift had one value for each group.
     sizes = builder.sizes(x)
     rows = builder.reshape(x, [sizes[0], groups, (Expr(builder, sizes[1]) // groups).size, *sizes[2:]])
     _one_for_each_channel(rows, scale, shift)
-    return builder.reshape(group_norm(builder, rows, groups, scale, shift, _epsilon(call)), sizes)
+    return builder.reshape(group_norm(builder, rows, groups, scale, shift, _epsilon(node)), sizes)
 
 
 def layer_norm(x: Expr, axis: int, epsilon: float, scale: Tensor, shift: Tensor | None) -> Expr:
@@ -118,43 +120,43 @@ def rms_norm(x: Expr, axis: int, epsilon: float, scale: Tensor) -> tuple[Expr, E
 
 
 @operator("LayerNormalization")
-def layer_normalization(call: Call) -> Results:
-    x = call.expr(0)
-    axis = call.integer("axis", -1)
-    epsilon = _epsilon(call)
-    _check_stash_type(call)
-    result = layer_norm(x, axis, epsilon, call.input(1), call.optional(2))
-    if not (call.wants(1) or call.wants(2)):
+def layer_normalization(node: OnnxNode) -> Results:
+    x = node.expr(0)
+    axis = node.integer("axis", -1)
+    epsilon = _epsilon(node)
+    _check_stash_type(node)
+    result = layer_norm(x, axis, epsilon, node.input(1), node.optional(2))
+    if not (node.is_output_used(1) or node.is_output_used(2)):
         return result
     return result, *layer_statistics(x, axis, epsilon)
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(call: Call) -> Results:
-    _check_stash_type(call)
-    return rms_norm(call.expr(0), call.integer("axis", -1), _epsilon(call), call.input(1))
+def rms_normalization(node: OnnxNode) -> Results:
+    _check_stash_type(node)
+    return rms_norm(node.expr(0), node.integer("axis", -1), _epsilon(node), node.input(1))
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_normalization(call: Call) -> Expr:
+def mean_variance_normalization(node: OnnxNode) -> Expr:
     """Its older functions are invalid in float16, and lose the variance of data that lies far from zero."""
-    x = Expr(call.builder, widened(call.builder, call.input(0)))
-    if call.opset < 9:
-        axes = [0, 1, 2, 3] if call.flag("across_channels") else [0, 2, 3]
+    x = Expr(node.builder, widened(node.builder, node.input(0)))
+    if node.opset < 9:
+        axes = [0, 1, 2, 3] if node.flag("across_channels") else [0, 2, 3]
     else:
-        axes = call.integers("axes", (0, 2, 3)) or [*range(x.tensor.rank)]
+        axes = node.integers("axes", (0, 2, 3)) or [*range(x.tensor.rank)]
     result = x - x.reduce(Reduction.MEAN, axes, keep_dims=True)
-    if call.opset >= 9 or call.flag("normalize_variance", True):
+    if node.opset >= 9 or node.flag("normalize_variance", True):
         variance = result.apply(UnaryFunction.SQUARE).reduce(Reduction.MEAN, axes, keep_dims=True)
-        result /= variance.apply(UnaryFunction.SQRT) + call.real("epsilon", 1e-9)
-    return result.to(call.input(0).dtype)
+        result /= variance.apply(UnaryFunction.SQRT) + node.real("epsilon", 1e-9)
+    return result.to(node.input(0).dtype)
 
 
 @operator("LpNormalization")
-def lp_normalization(call: Call) -> Expr:
-    x = Expr(call.builder, widened(call.builder, call.input(0)))
-    axes = [call.integer("axis", -1)]
-    p = call.integer("p", 2)
+def lp_normalization(node: OnnxNode) -> Expr:
+    x = Expr(node.builder, widened(node.builder, node.input(0)))
+    axes = [node.integer("axis", -1)]
+    p = node.integer("p", 2)
     if p not in (1, 2):
         raise UnsupportedError(f"p = {p}")
     require(x.tensor.dtype.is_float, "it takes real numbers")
@@ -162,14 +164,14 @@ def lp_normalization(call: Call) -> Expr:
     # The values are scaled to about 1 first, so that squares neither overflow nor vanish. Zeros stay zeros.
     x = x / abs(x).reduce(Reduction.MAX, axes, keep_dims=True).maximum(tiny)
     total = (abs(x) if p == 1 else x.apply(UnaryFunction.SQUARE)).reduce(Reduction.SUM, axes, True).maximum(tiny)
-    return (x / (total if p == 1 else total.apply(UnaryFunction.SQRT))).to(call.input(0).dtype)
+    return (x / (total if p == 1 else total.apply(UnaryFunction.SQRT))).to(node.input(0).dtype)
 
 
 @operator("LRN")
-def local_response_normalization(call: Call) -> Tensor:
-    size = call.integer("size")
+def local_response_normalization(node: OnnxNode) -> Tensor:
+    size = node.integer("size")
     require(0 < size <= MAX_WINDOW, "the size is out of range")
-    bias = call.real("bias", 1.0)
-    alpha = call.real("alpha", 1e-4)
-    beta = call.real("beta", 0.75)
-    return local_response_norm(call.builder, call.input(0), 1, ((size - 1) // 2, size // 2), bias, alpha / size, beta)
+    bias = node.real("bias", 1.0)
+    alpha = node.real("alpha", 1e-4)
+    beta = node.real("beta", 0.75)
+    return local_response_norm(node.builder, node.input(0), 1, ((size - 1) // 2, size // 2), bias, alpha / size, beta)

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferd.formats.common import checked_sizes
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.formats.onnx.tensors import element_type
 from inferd.graph import ElementType, Tensor, ops
@@ -82,14 +82,14 @@ def _with_six_bit_scales(has_fifth_bit: bool, blocks: _Blocks) -> Expr:
         heads = blocks.fields(4 + 4 * which, 4, 8)
         return blocks.spread(blocks.numbers(2 * which) * (heads % 64).add(ops.Concat(1), heads // 64 * 16 + low_bits))
 
-    steps = blocks.fields(48 if has_fifth_bit else 16, 128, 4, run=32)
-    steps = steps + blocks.fields(16, 32, 1) * 16 if has_fifth_bit else steps
-    return term(0, tails % 16) * steps - term(1, tails // 16)
+    quantized = blocks.fields(48 if has_fifth_bit else 16, 128, 4, run=32)
+    quantized = quantized + blocks.fields(16, 32, 1) * 16 if has_fifth_bit else quantized
+    return term(0, tails % 16) * quantized - term(1, tails // 16)
 
 
 def _q6_k(blocks: _Blocks) -> Expr:
-    steps = blocks.fields(0, 128, 4, run=64) + blocks.fields(128, 64, 2, run=32) * 16 - 32
-    return blocks.spread(blocks.numbers(208) * blocks.numbers(192, ElementType.INT8, 16)) * steps
+    quantized = blocks.fields(0, 128, 4, run=64) + blocks.fields(128, 64, 2, run=32) * 16 - 32
+    return blocks.spread(blocks.numbers(208) * blocks.numbers(192, ElementType.INT8, 16)) * quantized
 
 
 def _iq4_xs(blocks: _Blocks) -> Expr:
@@ -125,14 +125,14 @@ _FORMATS: Mapping[str, tuple[int, int, Callable[[_Blocks], Expr]]] = {
 
 
 @operator("DequantizePacked")
-def dequantize_packed(call: Call) -> Expr:
-    if (name := call.text("format", "")) not in _FORMATS:
+def dequantize_packed(node: OnnxNode) -> Expr:
+    if (name := node.text("format", "")) not in _FORMATS:
         raise UnsupportedError(f"the format '{name}'")
     elements, size, decode = _FORMATS[name]
-    x = call.input(0)
-    shape = checked_sizes(call.integers("shape"))
-    dtype = element_type(call.integer("output_dtype", 1))
+    x = node.input(0)
+    shape = checked_sizes(node.integers("shape"))
+    dtype = element_type(node.integer("output_dtype", 1))
     require(x.dtype is ElementType.UINT8 and x.rank == 1 and dtype.is_float, "it makes real numbers of a list of bytes")
     require(shape and shape[-1] % elements == 0, f"the last axis must be a multiple of {elements}")
     count = math.prod(shape) // elements
-    return decode(_Blocks(Expr(call.builder, x).reshape([count, size]), count)).reshape(shape).to(dtype)
+    return decode(_Blocks(Expr(node.builder, x).reshape([count, size]), count)).reshape(shape).to(dtype)

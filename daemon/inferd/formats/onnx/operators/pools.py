@@ -8,9 +8,9 @@ from inferd.formats.composites.arranging import elements, full, iota, pad
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
 from inferd.formats.composites.windows import Geometry, pool, positions_of_maxima, to_channels_first, to_channels_last
-from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.grids import as_real, as_stored
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.convolutions import MAX_WINDOW, read_geometry
+from inferd.formats.onnx.quantization import as_integers, as_quantized
 from inferd.formats.onnx.table import Results, operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -18,10 +18,10 @@ from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
 
-def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
+def _read_window(node: OnnxNode, x: Tensor) -> tuple[list[int], Geometry]:
     """Returns the kernel's size and the geometry of a pool, for an input whose channels are last."""
-    kernel = call.integers("kernel_shape")
-    geometry = read_geometry(call, x.rank - 2, call.flag("ceil_mode"))
+    kernel = node.integers("kernel_shape")
+    geometry = read_geometry(node, x.rank - 2, node.flag("ceil_mode"))
     geometry.check(x, kernel)
     require(all(0 < size <= MAX_WINDOW for size in kernel), "kernel_shape is out of range")
     if geometry.fit in (ops.Fit.SAME, ops.Fit.SAME_LOWER):
@@ -36,15 +36,15 @@ def _read_window(call: Call, x: Tensor) -> tuple[list[int], Geometry]:
 
 
 @operator("MaxPool")
-def max_pool(call: Call) -> Results:
-    builder = call.builder
-    by_columns = call.flag("storage_order")
-    real = as_real(builder, call.input(0))
+def max_pool(node: OnnxNode) -> Results:
+    builder = node.builder
+    by_columns = node.flag("storage_order")
+    real = as_quantized(builder, node.input(0))
     x = to_channels_last(builder, real)
-    kernel, geometry = _read_window(call, x)
+    kernel, geometry = _read_window(node, x)
     pooled = pool(builder, ops.MaxPool, x, kernel, geometry)
-    result = as_stored(builder, to_channels_first(builder, pooled), real)
-    if not call.wants(1):
+    result = as_integers(builder, to_channels_first(builder, pooled), real)
+    if not node.is_output_used(1):
         return result
     batch, channels, *space = builder.sizes(real)
     within = Expr(builder, to_channels_first(builder, positions_of_maxima(builder, x, pooled, kernel, geometry)))
@@ -79,30 +79,30 @@ def _taps(builder: GraphBuilder, x: Tensor, means: Tensor, kernel: Sequence[int]
     return taps
 
 
-def average_channels_last(call: Call, x: Tensor) -> Tensor:
-    builder = call.builder
-    kernel, geometry = _read_window(call, x)
-    if not call.flag("count_include_pad"):
+def average_channels_last(node: OnnxNode, x: Tensor) -> Tensor:
+    builder = node.builder
+    kernel, geometry = _read_window(node, x)
+    if not node.flag("count_include_pad"):
         return pool(builder, ops.AveragePool, x, kernel, geometry)
     if geometry.fit is ops.Fit.CEIL and max(geometry.dilations) > 1:
         # ONNX's own test of this counts what lies past the padding, and ONNX Runtime does not.
         raise UnsupportedError("count_include_pad, ceil_mode and dilations together")
     means = _mean_with_zeros(builder, x, kernel, geometry)
-    if call.opset < 19 and geometry.may_overhang and geometry.fit is ops.Fit.FLOOR and max(geometry.strides) > 1:
+    if node.opset < 19 and geometry.may_overhang and geometry.fit is ops.Fit.FLOOR and max(geometry.strides) > 1:
         # Until opset 19, ONNX Runtime counts what overhangs as padding too.
-        shares = _taps(builder, x, means, kernel, geometry).to(ElementType.FLOAT32) / math.prod(kernel)
-        return (Expr(builder, means) * shares.to(means.real_type)).tensor
+        fractions = _taps(builder, x, means, kernel, geometry).to(ElementType.FLOAT32) / math.prod(kernel)
+        return (Expr(builder, means) * fractions.to(means.real_type)).tensor
     return means
 
 
 @operator("AveragePool")
-def average_pool(call: Call) -> Tensor:
-    return to_channels_first(call.builder, average_channels_last(call, to_channels_last(call.builder, call.input(0))))
+def average_pool(node: OnnxNode) -> Tensor:
+    return to_channels_first(node.builder, average_channels_last(node, to_channels_last(node.builder, node.input(0))))
 
 
-def _powers(call: Call, x: Tensor) -> tuple[Expr, int]:
-    values = Expr(call.builder, widened(call.builder, x))
-    p = call.integer("p", 2)
+def _powers(node: OnnxNode, x: Tensor) -> tuple[Expr, int]:
+    values = Expr(node.builder, widened(node.builder, x))
+    p = node.integer("p", 2)
     require(p > 0, "p must be positive")
     if p == 2:
         return values.apply(UnaryFunction.SQUARE), p
@@ -116,11 +116,11 @@ def _root(total: Expr, p: int) -> Expr:
 
 
 @operator("LpPool")
-def lp_pool(call: Call) -> Tensor:
-    builder = call.builder
-    x = to_channels_last(builder, call.input(0))
-    kernel, geometry = _read_window(call, x)
-    powers, p = _powers(call, x)
+def lp_pool(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = to_channels_last(builder, node.input(0))
+    kernel, geometry = _read_window(node, x)
+    powers, p = _powers(node, x)
     means = _mean_with_zeros(builder, powers.tensor, kernel, geometry)
     total = Expr(builder, means) * _taps(builder, x, means, kernel, geometry).to(means.dtype)
     return to_channels_first(builder, _root(total, p).to(x.dtype).tensor)
@@ -138,28 +138,28 @@ def _over_space(x: Expr, reduction: Reduction) -> Expr:
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(call: Call) -> Expr:
-    return _over_space(call.expr(0), Reduction.MEAN)
+def global_average_pool(node: OnnxNode) -> Expr:
+    return _over_space(node.expr(0), Reduction.MEAN)
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(call: Call) -> Expr:
-    return _over_space(call.expr(0), Reduction.MAX)
+def global_max_pool(node: OnnxNode) -> Expr:
+    return _over_space(node.expr(0), Reduction.MAX)
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(call: Call) -> Expr:
-    powers, p = _powers(call, call.input(0))
-    return _root(_over_space(powers, Reduction.SUM), p).to(call.input(0).dtype)
+def global_lp_pool(node: OnnxNode) -> Expr:
+    powers, p = _powers(node, node.input(0))
+    return _root(_over_space(powers, Reduction.SUM), p).to(node.input(0).dtype)
 
 
 @operator("MaxUnpool")
-def max_unpool(call: Call) -> Expr:
-    builder = call.builder
-    x = call.input(0)
-    kernel, geometry = _read_window(call, to_channels_last(builder, x))
+def max_unpool(node: OnnxNode) -> Expr:
+    builder = node.builder
+    x = node.input(0)
+    kernel, geometry = _read_window(node, to_channels_last(builder, x))
     sizes = builder.sizes(x)
-    if shape := call.optional(2):
+    if shape := node.optional(2):
         sizes = elements(builder, builder.reshape(shape, [x.rank]))
     else:
         for axis, size in enumerate(kernel):
@@ -167,6 +167,6 @@ def max_unpool(call: Call) -> Expr:
             sizes[axis + 2] = (spread - geometry.before[axis] - geometry.after[axis]).size
     count = builder.product(builder.sizes(x))
     zeros = Expr(builder, full(builder, [builder.product(sizes)], 0, x.dtype))
-    places = builder.reshape(call.input(1), [count, 1])
+    places = builder.reshape(node.input(1), [count, 1])
     values = builder.reshape(x, [count])
     return zeros.add(ops.ScatterNd(wrap_negative=False), places, values).reshape(sizes)

@@ -3,7 +3,7 @@
 from inferd.formats.composites.arranging import move_axis
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.graph import GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -30,22 +30,22 @@ def scaled(x: Expr, factor: float) -> Expr:
 
 
 @operator("MatMul")
-def matmul(call: Call) -> Tensor:
-    return matrix_product(call.builder, call.input(0), call.input(1))
+def matmul(node: OnnxNode) -> Tensor:
+    return matrix_product(node.builder, node.input(0), node.input(1))
 
 
 @operator("Gemm")
-def gemm(call: Call) -> Expr:
-    builder = call.builder
-    left = call.input(0)
-    right = call.input(1)
-    term = call.optional(2)
+def gemm(node: OnnxNode) -> Expr:
+    builder = node.builder
+    left = node.input(0)
+    right = node.input(1)
+    term = node.optional(2)
     require(left.rank > 0 and right.rank == 2, f"{left} and {right} are no rows and their matrix")
-    left = swapped(builder, left, call.integer("transA", 0))
-    right = swapped(builder, right, call.integer("transB", 0))
+    left = swapped(builder, left, node.integer("transA", 0))
+    right = swapped(builder, right, node.integer("transB", 0))
     product = matrix_product(builder, widened(builder, left), widened(builder, right))
-    result = scaled(Expr(builder, product), call.real("alpha", 1.0))
-    beta = call.real("beta", 1.0)
+    result = scaled(Expr(builder, product), node.real("alpha", 1.0))
+    beta = node.real("beta", 1.0)
     if term and beta:
         result += scaled(Expr(builder, widened(builder, term)), beta)
         if term.rank > 1 or product.shape[-1] in (1, None):  # it must not widen the product

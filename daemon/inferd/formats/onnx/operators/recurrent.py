@@ -8,10 +8,10 @@ import numpy as np
 from inferd.formats.composites.arranging import full, iota, move_axis, reverse, reverse_sequences, stack
 from inferd.formats.composites.control import scan
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.grids import Grid
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.named_activations import Activation, named_activation
-from inferd.formats.onnx.operators.quantizing import dynamic_steps
+from inferd.formats.onnx.operators.quantizing import dynamic_quantize
+from inferd.formats.onnx.quantization import QuantParams
 from inferd.formats.onnx.table import Results, operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -37,8 +37,8 @@ class _Direction:
     def project(self, x: Expr, weights: Tensor, bias: Tensor | None = None) -> Expr:
         if not self.quantizes:
             return x.add(ops.FullyConnected(), weights, *filter(None, [bias]))
-        steps, scale, zero_point = dynamic_steps(x)
-        result = (steps - zero_point).add(ops.FullyConnected(), weights) * scale
+        quantized, scale, zero_point = dynamic_quantize(x)
+        result = (quantized - zero_point).add(ops.FullyConnected(), weights) * scale
         return result + bias if bias else result
 
     def gates(self, x: Expr, first: int, count: int = 1, axis: int = -1) -> Expr:
@@ -68,41 +68,41 @@ def _row(builder: GraphBuilder, x: Tensor, index: int) -> Tensor:
     return builder.squeeze(builder.slice(_widened(builder, x), 0, index, index + 1), [0])
 
 
-def _backwards(call: Call) -> Sequence[bool]:
-    return call.one_of("direction", "forward", _DIRECTIONS)
+def _backwards(node: OnnxNode) -> Sequence[bool]:
+    return node.one_of("direction", "forward", _DIRECTIONS)
 
 
-def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes: bool = False) -> list[_Direction]:
-    builder = call.builder
-    count = len(_backwards(call))
-    require(all(call.input(position).rank == 3 for position in range(3)), "the input and the weights must have rank 3")
-    if not (call.input(1).is_fixed and call.input(2).is_fixed):
+def _read_directions(node: OnnxNode, gates: int, defaults: Sequence[str], quantizes: bool = False) -> list[_Direction]:
+    builder = node.builder
+    count = len(_backwards(node))
+    require(all(node.input(position).rank == 3 for position in range(3)), "the input and the weights must have rank 3")
+    if not (node.input(1).is_fixed and node.input(2).is_fixed):
         raise UnsupportedError("weights that have a free dimension")
-    require(call.input(1).shape[0] == call.input(2).shape[0] == count, "it needs weights for each direction")
-    names = call.texts("activations", ()) or [*defaults] * count
+    require(node.input(1).shape[0] == node.input(2).shape[0] == count, "it needs weights for each direction")
+    names = node.texts("activations", ()) or [*defaults] * count
     # The default of RNN lists two, also for one direction.
     require(
         len(names) == len(defaults) * count or (gates, len(names)) == (1, 2), "it has the wrong number of activations"
     )
-    alphas = iter(call.reals("activation_alpha", ()))
-    betas = iter(call.reals("activation_beta", ()))
+    alphas = iter(node.reals("activation_alpha", ()))
+    betas = iter(node.reals("activation_beta", ()))
     activations = [named_activation(name, alphas, betas) for name in names]
-    clip = call.real("clip") if call.has("clip") else None
+    clip = node.real("clip") if node.has("clip") else None
 
     def matrix(position: int, index: int) -> Tensor:
-        stored = _row(builder, call.input(position), index)
+        stored = _row(builder, node.input(position), index)
         if not quantizes:
             return stored
-        scale, zero_point = (_row(builder, call.input(2 * position + offset), index) for offset in (6, 7))
-        return Grid(builder, scale, zero_point, axis=0).read(builder.transpose(stored, (1, 0)))
+        scale, zero_point = (_row(builder, node.input(2 * position + offset), index) for offset in (6, 7))
+        return QuantParams(builder, scale, zero_point, axis=0).dequantize(builder.transpose(stored, (1, 0)))
 
     def direction(index: int) -> _Direction:
         weights = matrix(1, index)
         recurrence = matrix(2, index)
         rows, width = recurrence.fixed_shape
-        require(call.integer("hidden_size", width) == width, "hidden_size is not that of the weights")
+        require(node.integer("hidden_size", width) == width, "hidden_size is not that of the weights")
         require(rows == gates * width == weights.shape[0], f"the weights must have {gates * width} rows")
-        bias = call.optional(3) or Tensor.constant(np.zeros((count, 2 * rows), call.input(0).dtype.numpy))
+        bias = node.optional(3) or Tensor.constant(np.zeros((count, 2 * rows), node.input(0).dtype.numpy))
         require(compatible(bias.shape, (count, 2 * rows)), f"the bias must have {2 * rows} values for each direction")
         halves = builder.reshape(_row(builder, bias, index), [2, rows])
         own = activations[index * len(defaults) :]
@@ -113,12 +113,14 @@ def _read_directions(call: Call, gates: int, defaults: Sequence[str], quantizes:
     return [*map(direction, range(count))]
 
 
-def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor], states: int, cell: _Cell) -> Results:
-    builder = call.builder
-    backwards = _backwards(call)
-    lengths = call.optional(4)
-    dtype = call.input(0).dtype
-    is_batch_first = call.flag("layout")
+def _run(
+    node: OnnxNode, directions: Sequence[_Direction], biases: Sequence[Tensor], states: int, cell: _Cell
+) -> Results:
+    builder = node.builder
+    backwards = _backwards(node)
+    lengths = node.optional(4)
+    dtype = node.input(0).dtype
+    is_batch_first = node.flag("layout")
 
     def swapped(x: Tensor) -> Tensor:
         return move_axis(builder, x, 0, 1) if is_batch_first else x
@@ -128,12 +130,12 @@ def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor],
             return x
         return reverse_sequences(builder, x, lengths, 1, 0) if lengths else reverse(builder, x, [0])
 
-    x = _widened(builder, swapped(call.input(0)))
-    steps, batch, _ = builder.sizes(x)
+    x = _widened(builder, swapped(node.input(0)))
+    time_steps, batch, _ = builder.sizes(x)
     width = directions[0].width
 
     def initial(index: int, state: int) -> Tensor:
-        if not (given := call.optional(5 + state)):
+        if not (given := node.optional(5 + state)):
             return full(builder, [batch, width], 0, x.dtype)
         require(given.rank == 3, "an initial state must have rank 3")
         return _row(builder, builder.reshape(swapped(given), [len(directions), batch, width]), index)
@@ -145,10 +147,10 @@ def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor],
     ]
     if lengths:
         ends = Expr(builder, lengths).to(ElementType.INT64)
-        ends = ends.checked((ends >= 0) & (ends <= steps), "a sequence length is out of range").reshape([batch, 1])
-        is_running = iota(builder, steps, 0, 3) < ends
+        ends = ends.checked((ends >= 0) & (ends <= time_steps), "a sequence length is out of range").reshape([batch, 1])
+        is_running = iota(builder, time_steps, 0, 3) < ends
 
-    def turn(inner: GraphBuilder, values: Sequence[Tensor]) -> list[Tensor]:
+    def iteration(inner: GraphBuilder, values: Sequence[Tensor]) -> list[Tensor]:
         carried = values[: states * len(indices)]
         rows = values[states * len(indices) :]
         following: list[Tensor] = []
@@ -156,10 +158,10 @@ def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor],
             old = [Expr(inner, state) for state in carried[index * states :][:states]]
             new = cell(index, Expr(inner, rows[index]), old)
             following += [(a.where(rows[-1], b) if lengths else a).tensor for a, b in zip(new, old, strict=True)]
-        return [*following, *(following[::states] if call.wants(0) else [])]
+        return [*following, *(following[::states] if node.is_output_used(0) else [])]
 
     carried = [initial(index, state) for index in indices for state in range(states)]
-    results = scan(builder, carried, [*sequences, *([is_running.tensor] if lengths else [])], turn)
+    results = scan(builder, carried, [*sequences, *([is_running.tensor] if lengths else [])], iteration)
     outputs: list[Expr | None] = [None]
     if stacks := results[len(carried) :]:
         every = Expr(builder, stack(builder, [*map(in_order, stacks, indices)], 1))
@@ -173,21 +175,21 @@ def _run(call: Call, directions: Sequence[_Direction], biases: Sequence[Tensor],
 
 
 @operator("RNN")
-def rnn(call: Call) -> Results:
-    directions = _read_directions(call, 1, ["Tanh"])
+def rnn(node: OnnxNode) -> Results:
+    directions = _read_directions(node, 1, ["Tanh"])
 
     def cell(index: int, row: Expr, states: Sequence[Expr]) -> list[Expr]:
         layer = directions[index]
         return [layer.activate(0, row + layer.project(states[0], layer.recurrence))]
 
-    return _run(call, directions, [layer.bias(call.builder) for layer in directions], 1, cell)
+    return _run(node, directions, [layer.bias(node.builder) for layer in directions], 1, cell)
 
 
 @operator("GRU")
-def gru(call: Call) -> Results:
+def gru(node: OnnxNode) -> Results:
     """The gates are update, reset, candidate."""
-    directions = _read_directions(call, 3, ["Sigmoid", "Tanh"])
-    resets_last = call.flag("linear_before_reset")
+    directions = _read_directions(node, 3, ["Sigmoid", "Tanh"])
+    resets_last = node.flag("linear_before_reset")
 
     def cell(index: int, row: Expr, states: Sequence[Expr]) -> list[Expr]:
         layer = directions[index]
@@ -204,17 +206,17 @@ def gru(call: Call) -> Results:
         update = layer.gates(gates, 0)
         return [(1 - update) * layer.activate(1, layer.gates(row, 2) + recalled) + update * hidden]
 
-    biases = [layer.input_bias if resets_last else layer.bias(call.builder) for layer in directions]
-    return _run(call, directions, biases, 1, cell)
+    biases = [layer.input_bias if resets_last else layer.bias(node.builder) for layer in directions]
+    return _run(node, directions, biases, 1, cell)
 
 
-def _lstm(call: Call, quantizes: bool) -> Results:
+def _lstm(node: OnnxNode, quantizes: bool) -> Results:
     """The gates are input, output, forget, candidate."""
-    builder = call.builder
-    directions = _read_directions(call, 4, ["Sigmoid", "Tanh", "Tanh"], quantizes)
-    is_coupled = call.flag("input_forget")
+    builder = node.builder
+    directions = _read_directions(node, 4, ["Sigmoid", "Tanh", "Tanh"], quantizes)
+    is_coupled = node.flag("input_forget")
     peepholes = []
-    if given := call.optional(7):
+    if given := node.optional(7):
         table = builder.reshape(given, [3 * len(directions), directions[0].width])
         peepholes = [_row(builder, table, index) for index in range(3 * len(directions))]
 
@@ -232,14 +234,14 @@ def _lstm(call: Call, quantizes: bool) -> Results:
         memory = forget * memory + admit * layer.activate(1, layer.gates(sums, 3))
         return [gate(1, memory) * layer.activations[2](memory), memory]
 
-    return _run(call, directions, [layer.bias(builder) for layer in directions], 2, cell)
+    return _run(node, directions, [layer.bias(builder) for layer in directions], 2, cell)
 
 
 @operator("LSTM")
-def lstm(call: Call) -> Results:
-    return _lstm(call, quantizes=False)
+def lstm(node: OnnxNode) -> Results:
+    return _lstm(node, quantizes=False)
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM")
-def dynamically_quantized_lstm(call: Call) -> Results:
-    return _lstm(call, quantizes=True)
+def dynamically_quantized_lstm(node: OnnxNode) -> Results:
+    return _lstm(node, quantizes=True)

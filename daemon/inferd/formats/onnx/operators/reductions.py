@@ -9,8 +9,8 @@ from inferd.formats.composites.arranging import reverse
 from inferd.formats.composites.control import branch
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
-from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.lists import all_known, axis_matches, listed, other_axes, select
+from inferd.formats.onnx.lists import all_known, axis_matches, integer_list, other_axes, select
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
@@ -21,12 +21,14 @@ from inferd.graph.shapes import positive_axis
 class _Axes:
     """The axes that one node reduces, which may be known only at run time."""
 
-    def __init__(self, call: Call, since: int) -> None:
-        self._builder = call.builder
-        self._rank = call.input(0).rank
-        self._keep_dims = call.flag("keepdims", True)
-        none_means_none = call.flag("noop_with_empty_axes")
-        self._axes: Sequence[Size] = listed(call, "axes", 1, since, ()) or range(0 if none_means_none else self._rank)
+    def __init__(self, node: OnnxNode, since: int) -> None:
+        self._builder = node.builder
+        self._rank = node.input(0).rank
+        self._keep_dims = node.flag("keepdims", True)
+        none_means_none = node.flag("noop_with_empty_axes")
+        self._axes: Sequence[Size] = integer_list(node, "axes", 1, since, ()) or range(
+            0 if none_means_none else self._rank
+        )
         known = all_known(self._axes)
         self._known = None if known is None else {positive_axis(axis, self._rank) for axis in known}
 
@@ -100,29 +102,29 @@ _FORMULAS: dict[str, Callable[[_Axes, Expr], Expr]] = {
 }
 
 
-def _reduce(name: str, call: Call) -> Expr:
-    axes = _Axes(call, since=13 if name == "ReduceSum" else 18)
-    return _FORMULAS[name](axes, call.expr(0)).to(call.input(0).real_type)
+def _reduce(name: str, node: OnnxNode) -> Expr:
+    axes = _Axes(node, since=13 if name == "ReduceSum" else 18)
+    return _FORMULAS[name](axes, node.expr(0)).to(node.input(0).real_type)
 
 
-def _arg_reduce(function: Reduction, call: Call) -> Tensor | Expr:
-    builder = call.builder
-    x = call.input(0)
-    op = ops.ArgReduce(function, positive_axis(call.integer("axis", 0), x.rank), call.flag("keepdims", True))
-    if not call.flag("select_last_index"):
+def _arg_reduce(function: Reduction, node: OnnxNode) -> Tensor | Expr:
+    builder = node.builder
+    x = node.input(0)
+    op = ops.ArgReduce(function, positive_axis(node.integer("axis", 0), x.rank), node.flag("keepdims", True))
+    if not node.flag("select_last_index"):
         return builder.add(op, x)
     return Expr(builder, builder.size(x, op.axis)) - 1 - builder.add(op, reverse(builder, x, [op.axis]))
 
 
-def _cumulative(function: Reduction, call: Call) -> Tensor:
-    x = call.input(0)
-    is_exclusive = call.flag("exclusive")
-    is_reversed = call.flag("reverse")
+def _cumulative(function: Reduction, node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    is_exclusive = node.flag("exclusive")
+    is_reversed = node.flag("reverse")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
         return cumulative(builder, function, x, axis, is_exclusive, is_reversed)
 
-    return select(call.builder, call.number(1).size, x.rank, along, "axis")
+    return select(node.builder, node.integer_input(1).size, x.rank, along, "axis")
 
 
 for _name in _FORMULAS:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from inferd.formats.composites.arranging import iota, move_axis
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.heads import as_features, as_heads, head_count, refuse_if_set, size_of
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.builder import TO_THE_END, Size
@@ -26,14 +26,14 @@ def rotated(x: Expr, angles: Sequence[Expr], is_interleaved: bool) -> Expr:
     builder = x.builder
     *outer, width = builder.sizes(x.tensor)
     half = size_of(angles[0], 3)
-    turned = builder.product([2, half])
-    part = x if turned == width else _features(x, 0, turned).reshape([*outer, turned])
+    rotated_width = builder.product([2, half])
+    part = x if rotated_width == width else _features(x, 0, rotated_width).reshape([*outer, rotated_width])
     if isinstance(half, int):
         result = part.add(ops.Rotary(is_interleaved), *angles)
     else:
         result = _rotated_pair_by_pair(part, angles, half, is_interleaved)
-    if turned != width:
-        result = result.add(ops.Concat(3), _features(x, turned, TO_THE_END))
+    if rotated_width != width:
+        result = result.add(ops.Concat(3), _features(x, rotated_width, TO_THE_END))
     return result.reshape([*outer, width])
 
 
@@ -51,48 +51,48 @@ def _rotated_pair_by_pair(x: Expr, angles: Sequence[Expr], half: Size, is_interl
     return Expr(builder, move_axis(builder, result.tensor, 4, axis)).reshape(sizes)
 
 
-def _turned_pairs(call: Call, heads: Expr) -> Size:
-    turned = call.integer("rotary_embedding_dim", 0)
-    require(turned >= 0, "rotary_embedding_dim must not be negative")
-    return (Expr(call.builder, turned or size_of(heads, 3)) // 2).size
+def _rotated_pairs(node: OnnxNode, heads: Expr) -> Size:
+    rotated_width = node.integer("rotary_embedding_dim", 0)
+    require(rotated_width >= 0, "rotary_embedding_dim must not be negative")
+    return (Expr(node.builder, rotated_width or size_of(heads, 3)) // 2).size
 
 
-def _embedded(call: Call, heads: Expr, angles: Sequence[Expr]) -> Expr:
-    result = rotated(heads, angles, call.flag("interleaved"))
-    return result if call.input(0).rank == 4 else as_features(result)
+def _embedded(node: OnnxNode, heads: Expr, angles: Sequence[Expr]) -> Expr:
+    result = rotated(heads, angles, node.flag("interleaved"))
+    return result if node.input(0).rank == 4 else as_features(result)
 
 
 @operator("RotaryEmbedding")
-def rotary_embedding(call: Call) -> Expr:
-    builder = call.builder
-    x = call.expr(0)
-    tables = [call.input(1), call.input(2)]
-    call.integer("num_heads", 0)  # heads that have their own axis need no count
-    heads = x if x.tensor.rank == 4 else as_heads(x, head_count(call, "num_heads"))
-    half = _turned_pairs(call, heads)
-    if call.optional(3):
-        angles = angles_at(call.expr(3), tables)
+def rotary_embedding(node: OnnxNode) -> Expr:
+    builder = node.builder
+    x = node.expr(0)
+    tables = [node.input(1), node.input(2)]
+    node.integer("num_heads", 0)  # heads that have their own axis need no count
+    heads = x if x.tensor.rank == 4 else as_heads(x, head_count(node, "num_heads"))
+    half = _rotated_pairs(node, heads)
+    if node.optional(3):
+        angles = angles_at(node.expr(3), tables)
     else:
         require(all(table.rank == 3 for table in tables), "without positions, the cosines and sines must have rank 3")
         angles = [Expr(builder, table).unsqueeze(1) for table in tables]
-    return _embedded(call, heads, [table.reshape([*builder.sizes(table.tensor)[:3], half]) for table in angles])
+    return _embedded(node, heads, [table.reshape([*builder.sizes(table.tensor)[:3], half]) for table in angles])
 
 
 @operator("com.microsoft.RotaryEmbedding")
-def microsoft_rotary_embedding(call: Call) -> Expr:
-    builder = call.builder
-    x = call.expr(0)
-    positions = call.expr(1)
-    refuse_if_set(call, "is_packed_batching")
-    if call.real("scale", 1.0) != 1:
+def microsoft_rotary_embedding(node: OnnxNode) -> Expr:
+    builder = node.builder
+    x = node.expr(0)
+    positions = node.expr(1)
+    refuse_if_set(node, "is_packed_batching")
+    if node.real("scale", 1.0) != 1:
         raise UnsupportedError("attribute scale")
-    tables = [call.input(2), call.input(3)]
-    count = call.integer("num_heads", 0)
+    tables = [node.input(2), node.input(3)]
+    count = node.integer("num_heads", 0)
     require(count >= 0, "num_heads must not be negative")
     width = Expr(builder, builder.size(tables[0], -1)) * 2
     heads = x if x.tensor.rank == 4 else as_heads(x, count or (Expr(builder, size_of(x, -1)) // width).size)
-    half = _turned_pairs(call, heads)
+    half = _rotated_pairs(node, heads)
     tables = [builder.reshape(builder.slice(table, 1, 0, half), [builder.size(table, 0), half]) for table in tables]
     if positions.tensor.rank < 2:  # it is the position of the first token
         positions = positions.reshape([]).to(ElementType.INT64) + iota(builder, size_of(heads, 2), 1, 2)
-    return _embedded(call, heads, angles_at(positions, tables))
+    return _embedded(node, heads, angles_at(positions, tables))

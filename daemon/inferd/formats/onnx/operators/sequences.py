@@ -2,11 +2,11 @@
 
 from inferd.formats.composites.arranging import split, stack
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.lists import listed, select
+from inferd.formats.onnx.lists import integer_list, select
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.movement import concatenate
 from inferd.formats.onnx.table import operator
-from inferd.formats.onnx.values import Parts, TensorList, Value
+from inferd.formats.onnx.values import SplitSequence, TensorList, Value
 from inferd.graph import GraphBuilder, Tensor
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import positive_axis, require
@@ -15,9 +15,9 @@ from inferd.graph.shapes import positive_axis, require
 _MAX_ITEMS = 4096
 
 
-def _position(call: Call, at: int, length: int, last: int) -> int:
+def _position(node: OnnxNode, at: int, length: int, last: int) -> int:
     """Reads an optional position from `-length` to `last`, which is also its default, and counts it from the front."""
-    position = call.number(at).size if call.optional(at) else last
+    position = node.integer_input(at).size if node.optional(at) else last
     if not isinstance(position, int):
         raise UnsupportedError("a position that is known only at run time")
     require(-length <= position <= last and last >= 0, f"position {position} is out of range for {length} items")
@@ -25,21 +25,21 @@ def _position(call: Call, at: int, length: int, last: int) -> int:
 
 
 @operator("SequenceEmpty")
-def _empty(call: Call) -> TensorList:
-    call.integer("dtype", 1)  # its items will have their own
+def _empty(node: OnnxNode) -> TensorList:
+    node.integer("dtype", 1)  # its items will have their own
     return TensorList(())
 
 
 @operator("SequenceConstruct")
-def _construct(call: Call) -> TensorList:
-    return TensorList(tuple(call.inputs()))
+def _construct(node: OnnxNode) -> TensorList:
+    return TensorList(tuple(node.inputs()))
 
 
-def _count(builder: GraphBuilder, parts: Parts) -> Expr:
+def _count(builder: GraphBuilder, parts: SplitSequence) -> Expr:
     return -(-Expr(builder, builder.size(parts.whole, parts.axis)) // parts.length)
 
 
-def _part(builder: GraphBuilder, parts: Parts, position: Expr) -> Tensor:
+def _part(builder: GraphBuilder, parts: SplitSequence, position: Expr) -> Tensor:
     count = _count(builder, parts)
     position = position.checked((position >= -count) & (position < count), "the position is out of range")
     start = (position % count) * parts.length
@@ -48,55 +48,55 @@ def _part(builder: GraphBuilder, parts: Parts, position: Expr) -> Tensor:
 
 
 @operator("SequenceLength")
-def _length(call: Call) -> Expr:
-    if isinstance(parts := call.value(0), Parts):
-        return _count(call.builder, parts)
-    return Expr(call.builder, len(call.sequence(0)))
+def _length(node: OnnxNode) -> Expr:
+    if isinstance(parts := node.value(0), SplitSequence):
+        return _count(node.builder, parts)
+    return Expr(node.builder, len(node.sequence(0)))
 
 
 @operator("SequenceAt")
-def _at(call: Call) -> Tensor:
-    if isinstance(parts := call.value(0), Parts):
-        return _part(call.builder, parts, call.number(1))
-    items = call.sequence(0)
-    position = call.number(1).size
+def _at(node: OnnxNode) -> Tensor:
+    if isinstance(parts := node.value(0), SplitSequence):
+        return _part(node.builder, parts, node.integer_input(1))
+    items = node.sequence(0)
+    position = node.integer_input(1).size
     if isinstance(position, Tensor) and len({x.rank for x in items}) > 1:
         raise UnsupportedError("a position that is known only at run time, among items of different ranks")
-    return select(call.builder, position, len(items), lambda _, at: items[at], "position")
+    return select(node.builder, position, len(items), lambda _, at: items[at], "position")
 
 
 @operator("SequenceInsert")
-def _insert(call: Call) -> TensorList:
-    items = call.sequence(0)
-    at = _position(call, 2, len(items), len(items))
-    return TensorList((*items[:at], call.input(1), *items[at:]))
+def _insert(node: OnnxNode) -> TensorList:
+    items = node.sequence(0)
+    at = _position(node, 2, len(items), len(items))
+    return TensorList((*items[:at], node.input(1), *items[at:]))
 
 
 @operator("SequenceErase")
-def _erase(call: Call) -> TensorList:
-    items = call.sequence(0)
-    at = _position(call, 1, len(items), len(items) - 1)
+def _erase(node: OnnxNode) -> TensorList:
+    items = node.sequence(0)
+    at = _position(node, 1, len(items), len(items) - 1)
     return TensorList(items[:at] + items[at + 1 :])
 
 
 @operator("ConcatFromSequence")
-def _concat(call: Call) -> Tensor:
-    join = stack if call.flag("new_axis") else concatenate
-    return join(call.builder, call.sequence(0), call.integer("axis"))
+def _concat(node: OnnxNode) -> Tensor:
+    join = stack if node.flag("new_axis") else concatenate
+    return join(node.builder, node.sequence(0), node.integer("axis"))
 
 
 @operator("SplitToSequence")
-def _split(call: Call) -> Value:
-    builder = call.builder
-    x = call.input(0)
-    given = call.optional(1)
-    axis = positive_axis(call.integer("axis", 0), x.rank)
-    keep_dims = call.flag("keepdims", True)
+def _split(node: OnnxNode) -> Value:
+    builder = node.builder
+    x = node.input(0)
+    given = node.optional(1)
+    axis = positive_axis(node.integer("axis", 0), x.rank)
+    keep_dims = node.flag("keepdims", True)
     if given and given.rank:
-        return TensorList(tuple(split(builder, x, axis, listed(call, "lengths", 1))))
-    length = call.number(1) if given else Expr(builder, 1)
+        return TensorList(tuple(split(builder, x, axis, integer_list(node, "lengths", 1))))
+    length = node.integer_input(1) if given else Expr(builder, 1)
     length = length.checked(length > 0, "the length of a part must be positive")
-    parts = Parts(x, axis, length.tensor, keeps_axis=bool(given or keep_dims))
+    parts = SplitSequence(x, axis, length.tensor, keeps_axis=bool(given or keep_dims))
     count = _count(builder, parts).size
     if not isinstance(count, int) or count > _MAX_ITEMS:
         return parts
@@ -104,13 +104,13 @@ def _split(call: Call) -> Value:
 
 
 @operator("Optional", "OptionalGetElement")
-def _element(call: Call) -> Value:
+def _element(node: OnnxNode) -> Value:
     """An optional that holds something is that thing itself."""
-    if call.has("type"):  # this attribute describes an empty optional
+    if node.has("type"):  # this attribute describes an empty optional
         raise UnsupportedError("attribute type")
-    return call.value(0)
+    return node.value(0)
 
 
 @operator("OptionalHasElement")
-def _has_element(call: Call) -> Tensor:
-    return Tensor.constant(call.optional_value(0) is not None)
+def _has_element(node: OnnxNode) -> Tensor:
+    return Tensor.constant(node.optional_value(0) is not None)

@@ -5,9 +5,9 @@ from functools import partial
 
 from inferd.formats.composites.arranging import elements, full
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
 from inferd.formats.onnx.choices import either
-from inferd.formats.onnx.lists import all_known, counted, listed, other_axes, positive_axes
+from inferd.formats.onnx.lists import all_known, integer_list, of_fixed_length, other_axes, positive_axes
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.formats.onnx.values import Value
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
@@ -20,33 +20,33 @@ _MAX_FREE_AXES_TO_SQUEEZE = 4
 
 
 @operator("Identity", "MemcpyFromHost", "MemcpyToHost")
-def _identity(call: Call) -> Value:
-    return call.value(0)
+def _identity(node: OnnxNode) -> Value:
+    return node.value(0)
 
 
 @operator("Shape")
-def _shape(call: Call) -> Tensor:
-    x = call.input(0)
-    shape = call.builder.add(ops.ShapeOf(), x)
+def _shape(node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    shape = node.builder.add(ops.ShapeOf(), x)
     axes = range(x.rank)
-    wanted = axes[call.integer("start", 0) : call.integer("end", x.rank)]
-    return shape if wanted == axes else call.builder.slice(shape, 0, wanted.start, wanted.stop)
+    wanted = axes[node.integer("start", 0) : node.integer("end", x.rank)]
+    return shape if wanted == axes else node.builder.slice(shape, 0, wanted.start, wanted.stop)
 
 
 @operator("Size")
-def _size(call: Call) -> Expr:
-    return Expr(call.builder, call.builder.product(call.builder.sizes(call.input(0))))
+def _size(node: OnnxNode) -> Expr:
+    return Expr(node.builder, node.builder.product(node.builder.sizes(node.input(0))))
 
 
 @operator("Reshape")
-def _reshape(call: Call) -> Tensor:
+def _reshape(node: OnnxNode) -> Tensor:
     """A size of 0 copies the input's, unless `allowzero` is set."""
-    builder = call.builder
-    x = call.input(0)
-    shape = counted(call.input(1), "sizes")
+    builder = node.builder
+    x = node.input(0)
+    shape = of_fixed_length(node.input(1), "sizes")
     require(shape.rank == 1, "the shape must be a list")
     sizes = elements(builder, shape)
-    if call.flag("allowzero"):
+    if node.flag("allowzero"):
         return builder.reshape(x, sizes)
     require(0 not in sizes[x.rank :], "a size of 0 has no axis to copy")
     copied = [axis for axis, size in enumerate(sizes) if size == 0]
@@ -64,20 +64,20 @@ def _reshape(call: Call) -> Tensor:
 
 
 @operator("Flatten")
-def _flatten(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.input(0)
-    axis = call.integer("axis", 1)
+def _flatten(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = node.input(0)
+    axis = node.integer("axis", 1)
     axis = axis if axis == x.rank else positive_axis(axis, x.rank)
     sizes = builder.sizes(x)
     return builder.reshape(x, [builder.product(sizes[:axis]), builder.product(sizes[axis:])])
 
 
 @operator("Unsqueeze")
-def _unsqueeze(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.input(0)
-    axes = listed(call, "axes", 1, 13)
+def _unsqueeze(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = node.input(0)
+    axes = integer_list(node, "axes", 1, 13)
     rank = x.rank + len(axes)
     if (known := all_known(axes)) is not None:
         return builder.unsqueeze(x, positive_axes(known, rank))
@@ -87,10 +87,10 @@ def _unsqueeze(call: Call) -> Tensor:
 
 
 @operator("Squeeze")
-def _squeeze(call: Call) -> Tensor | Sequence[Value]:
-    builder = call.builder
-    x = call.input(0)
-    axes = listed(call, "axes", 1, 13, ())
+def _squeeze(node: OnnxNode) -> Tensor | Sequence[Value]:
+    builder = node.builder
+    x = node.input(0)
+    axes = integer_list(node, "axes", 1, 13, ())
     if not axes:
         if x.shape.count(None) > _MAX_FREE_AXES_TO_SQUEEZE:
             raise UnsupportedError(f"no axes, on more than {_MAX_FREE_AXES_TO_SQUEEZE} free dimensions")
@@ -114,6 +114,6 @@ def _squeeze_all(x: Tensor, undecided: Sequence[Size], kept: Sequence[Size], bui
 
 
 @operator("Expand")
-def _expand(call: Call) -> Tensor:
-    builder = call.builder
-    return builder.add(ops.Broadcast(), call.input(0), builder.reshape(counted(call.input(1), "sizes"), [-1]))
+def _expand(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    return builder.add(ops.Broadcast(), node.input(0), builder.reshape(of_fixed_length(node.input(1), "sizes"), [-1]))

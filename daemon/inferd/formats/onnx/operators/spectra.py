@@ -6,7 +6,7 @@ from inferd.formats.composites.arranging import iota, move_axis, pad_axis
 from inferd.formats.composites.control import branch
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.indexing import frames
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.table import operator
 from inferd.formats.onnx.tensors import element_type
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
@@ -15,8 +15,8 @@ from inferd.graph.ops import UnaryFunction
 from inferd.graph.shapes import require
 
 
-def _positive(call: Call, position: int, role: str) -> Expr:
-    value = call.number(position)
+def _positive(node: OnnxNode, position: int, role: str) -> Expr:
+    value = node.integer_input(position)
     return value.checked(value > 0, f"{role} must be positive")
 
 
@@ -57,11 +57,11 @@ def _real_signal(half: Expr, length: Expr) -> Expr:
 
 
 @operator("DFT")
-def fourier_transform(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.input(0)
-    is_inverse = call.flag("inverse")
-    is_one_sided = call.flag("onesided")
+def fourier_transform(node: OnnxNode) -> Tensor:
+    builder = node.builder
+    x = node.input(0)
+    is_inverse = node.flag("inverse")
+    is_one_sided = node.flag("onesided")
 
     def along(builder: GraphBuilder, axis: int) -> Tensor:
         signal = Expr(builder, move_axis(builder, x, axis, -2))
@@ -90,8 +90,8 @@ def fourier_transform(call: Call) -> Tensor:
         )
 
     require(x.rank >= 2, "the input must have rank 2 or more")
-    given = _positive(call, 1, "dft_length").tensor if call.optional(1) else None
-    given_axis = call.integer("axis", 1) if call.opset < 20 else call.optional(2) or -2
+    given = _positive(node, 1, "dft_length").tensor if node.optional(1) else None
+    given_axis = node.integer("axis", 1) if node.opset < 20 else node.optional(2) or -2
     axis = Expr(builder, given_axis).reshape([])
     axis = (axis + x.rank).where(axis < 0, axis)
     axis = axis.checked((axis >= 0) & (axis < x.rank - 1), "the axis is out of range")
@@ -99,41 +99,41 @@ def fourier_transform(call: Call) -> Tensor:
 
 
 @operator("STFT")
-def short_time_fourier_transform(call: Call) -> Expr:
-    builder = call.builder
-    x = call.input(0)
-    window = call.optional(2)
+def short_time_fourier_transform(node: OnnxNode) -> Expr:
+    builder = node.builder
+    x = node.input(0)
+    window = node.optional(2)
     require(x.rank in (2, 3) and not (window and window.rank != 1), "the signal or the window has the wrong rank")
     signal = Expr(builder, x).unsqueeze(*[2] * (x.rank == 2))
-    step = _positive(call, 1, "frame_step")
+    step = _positive(node, 1, "frame_step")
     samples = Expr(builder, builder.size(x, 1))
     length = Expr(builder, builder.size(window, 0)) if window else samples
-    length = _positive(call, 3, "frame_length") if call.optional(3) else length
+    length = _positive(node, 3, "frame_length") if node.optional(3) else length
     slack = (samples - length).checked(samples >= length, "the signal is shorter than a frame")
     windows = Expr(builder, frames(builder, signal.tensor, 1, (slack // step + 1).size, length.size, step.size))
     if window:
         windows *= builder.reshape(window, [length.size, 1])
-    return _spectrum(windows, call.flag("onesided", True))
+    return _spectrum(windows, node.flag("onesided", True))
 
 
 @operator("MelWeightMatrix")
-def mel_weight_matrix(call: Call) -> Expr:
+def mel_weight_matrix(node: OnnxNode) -> Expr:
     """The filters are triangles whose corners lie on whole bins."""
-    builder = call.builder
+    builder = node.builder
     wide = ElementType.FLOAT64
-    bands, length, rate = (_positive(call, *each) for each in enumerate(("num_mel_bins", "dft_length", "sample_rate")))
-    edges = [call.expr(position).reshape([]).to(wide) for position in (3, 4)]
+    bands, length, rate = (_positive(node, *each) for each in enumerate(("num_mel_bins", "dft_length", "sample_rate")))
+    edges = [node.expr(position).reshape([]).to(wide) for position in (3, 4)]
     # These are mels but for a constant factor, which cancels.
     low, high = ((hertz / 700).apply(UnaryFunction.LOG1P) for hertz in edges)
     count = (length // 2 + 1).to(wide)
     is_valid = (edges[0] >= 0) & (edges[0] <= edges[1]) & (edges[1] * (length + 1).to(wide) / rate.to(wide) < count)
-    step = ((high - low) / (bands + 2).to(wide)).checked(is_valid, "the edges are outside the spectrum")
+    spacing = ((high - low) / (bands + 2).to(wide)).checked(is_valid, "the edges are outside the spectrum")
 
     def corner(offset: int) -> Expr:
-        hertz = 700 * ((iota(builder, bands.size, 1, 2) + offset).to(wide) * step + low).apply(UnaryFunction.EXPM1)
+        hertz = 700 * ((iota(builder, bands.size, 1, 2) + offset).to(wide) * spacing + low).apply(UnaryFunction.EXPM1)
         return ((length + 1).to(wide) * hertz) // rate.to(wide)
 
     left, peak, right = map(corner, range(3))
     bins = iota(builder, (length // 2 + 1).size, 0, 2).to(wide)
     slopes = ((peak - bins) / (peak - left).maximum(1)).maximum((bins - peak) / (right - peak).maximum(1))
-    return (1 - slopes).maximum(0).to(element_type(call.integer("output_datatype", 1)))
+    return (1 - slopes).maximum(0).to(element_type(node.integer("output_datatype", 1)))

@@ -17,6 +17,6 @@ from inferd.formats.pte.aten import (  # noqa: F401 (they fill the table)
     spectral,
 )
 from inferd.formats.pte.aten.complex_numbers import lower
-from inferd.formats.pte.aten.table import OPERATORS, Call, Result, as_tensor
+from inferd.formats.pte.aten.table import OPERATORS, KernelContext, Result, as_tensor
 
-__all__ = ["OPERATORS", "Call", "Result", "as_tensor", "lower"]
+__all__ = ["OPERATORS", "KernelContext", "Result", "as_tensor", "lower"]

@@ -8,8 +8,17 @@ import numpy as np
 
 from inferd.formats.composites.arranging import full, stack
 from inferd.formats.composites.expression import Expr
-from inferd.formats.pte.aten.table import OPERATORS, Call, Lowering, Operand, Operator, Result, holds, qualified
-from inferd.formats.pte.memory import Argument, Complex, Symbolic
+from inferd.formats.pte.aten.table import (
+    OPERATORS,
+    KernelContext,
+    Lowering,
+    Operand,
+    Operator,
+    Result,
+    holds,
+    qualified,
+)
+from inferd.formats.pte.memory import Argument, Complex, RuntimeScalar
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import OperandError, UnsupportedError
 from inferd.graph.ops import UnaryFunction
@@ -18,16 +27,16 @@ from inferd.graph.shapes import require
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
 #: These lowerings replace an operator's own where an argument or a result is complex.
-COMPLEX_FORMS: dict[str, Callable[[Call, Sequence[Argument]], list[Result]]] = {}
+COMPLEX_FORMS: dict[str, Callable[[KernelContext, Sequence[Argument]], list[Result]]] = {}
 
 
-def lower(name: str, call: Call, arguments: Sequence[Argument]) -> list[Result]:
+def lower(name: str, ctx: KernelContext, arguments: Sequence[Argument]) -> list[Result]:
     """Returns the results of any operator in the table."""
-    if not (holds(list(arguments), Complex) or any(output.is_complex for output in call.outputs)):
-        return OPERATORS[name](call, arguments)
+    if not (holds(list(arguments), Complex) or any(output.is_complex for output in ctx.outputs)):
+        return OPERATORS[name](ctx, arguments)
     if name not in COMPLEX_FORMS:
         raise UnsupportedError("complex numbers")
-    return COMPLEX_FORMS[name](call, arguments)
+    return COMPLEX_FORMS[name](ctx, arguments)
 
 
 def complex_form(*names: str) -> Callable[[_Lowering], _Lowering]:
@@ -48,27 +57,29 @@ def complex_operator(name: str) -> Callable[[_Lowering], _Lowering]:
     return register
 
 
-def _part(call: Call, value: Argument, is_imaginary: bool) -> Argument:
+def _part(ctx: KernelContext, value: Argument, is_imaginary: bool) -> Argument:
     match value:
         case Complex(real, imaginary):
             return imaginary if is_imaginary else real
         case list():
-            return [_part(call, member, is_imaginary) for member in value]
+            return [_part(ctx, member, is_imaginary) for member in value]
         case Tensor() if is_imaginary:
-            return full(call.builder, call.builder.sizes(value), 0, value.dtype)
-        case int() | float() | Symbolic() if is_imaginary:
+            return full(ctx.builder, ctx.builder.sizes(value), 0, value.dtype)
+        case int() | float() | RuntimeScalar() if is_imaginary:
             return 0
     return value
 
 
-def _part_by_part(name: str, positions: tuple[int, ...], call: Call, arguments: Sequence[Argument]) -> list[Result]:
+def _part_by_part(
+    name: str, positions: tuple[int, ...], ctx: KernelContext, arguments: Sequence[Argument]
+) -> list[Result]:
     """Lowers an operator once for each part. It must be linear in the arguments at these positions."""
-    if not call.out.is_complex:
+    if not ctx.out.is_complex:
         raise UnsupportedError("a real result of complex numbers")
 
     def of_part(is_imaginary: bool) -> list[Result]:
-        parts = [_part(call, x, is_imaginary) if at in positions else x for at, x in enumerate(arguments)]
-        return OPERATORS[name](call, parts)
+        parts = [_part(ctx, x, is_imaginary) if at in positions else x for at, x in enumerate(arguments)]
+        return OPERATORS[name](ctx, parts)
 
     reals = of_part(is_imaginary=False)
     imaginaries = of_part(is_imaginary=True)
@@ -96,14 +107,14 @@ for _positions, _names in {
     COMPLEX_FORMS.update({name: partial(_part_by_part, name, _positions) for name in map(qualified, _names)})
 
 
-def interleaved(call: Call, x: Complex) -> Tensor:
+def interleaved(ctx: KernelContext, x: Complex) -> Tensor:
     """Stacks the real and the imaginary part along a new last axis."""
-    return stack(call.builder, [x.real, x.imaginary], -1)
+    return stack(ctx.builder, [x.real, x.imaginary], -1)
 
 
-def from_interleaved(call: Call, x: Tensor) -> Complex:
+def from_interleaved(ctx: KernelContext, x: Tensor) -> Complex:
     require(x.rank and x.shape[-1] in (2, None), "the last axis must hold two parts")
-    return Complex(*(call.expr(x).take(-1, part).tensor for part in (0, 1)))
+    return Complex(*(ctx.expr(x).take(-1, part).tensor for part in (0, 1)))
 
 
 complex_operator("view_as_real_copy.out")(interleaved)
@@ -111,21 +122,21 @@ complex_operator("view_as_complex_copy.out")(from_interleaved)
 
 
 @complex_form("_conj_physical.out")
-def conjugate(call: Call, x: Complex) -> Complex:
-    return Complex(x.real, (-call.expr(x.imaginary)).tensor)
+def conjugate(ctx: KernelContext, x: Complex) -> Complex:
+    return Complex(x.real, (-ctx.expr(x.imaginary)).tensor)
 
 
-def _precise_parts(call: Call, x: Complex | Operand) -> list[Expr]:
+def _precise_parts(ctx: KernelContext, x: Complex | Operand) -> list[Expr]:
     """Returns the two parts in float64, where the squares of float32 neither overflow nor vanish."""
     parts = (x.real, x.imaginary) if isinstance(x, Complex) else (x, 0)
-    return [call.expr(part).to(ElementType.FLOAT64) for part in parts]
+    return [ctx.expr(part).to(ElementType.FLOAT64) for part in parts]
 
 
 @complex_form("abs.out")
-def magnitude(call: Call, x: Complex) -> Expr:
+def magnitude(ctx: KernelContext, x: Complex) -> Expr:
     """The parts are brought to about 1 first, so that their squares neither overflow nor vanish."""
-    real = call.wide(x.real)
-    imaginary = call.wide(x.imaginary)
+    real = ctx.wide(x.real)
+    imaginary = ctx.wide(x.imaginary)
     limits = np.finfo(real.tensor.dtype.numpy)
     # The bounds keep the reciprocal a normal number too, in case a driver multiplies by that.
     size = abs(real).maximum(abs(imaginary)).add(ops.Clamp((float(limits.tiny), float(1 / limits.tiny))))
@@ -134,19 +145,19 @@ def magnitude(call: Call, x: Complex) -> Expr:
 
 
 @complex_form("mul.out", "mul.Scalar_out")
-def multiply(call: Call, left: Complex | Operand, right: Complex | Operand) -> Complex:
+def multiply(ctx: KernelContext, left: Complex | Operand, right: Complex | Operand) -> Complex:
     match left, right:
         case Complex(), Complex():
-            a, b, c, d = map(call.wide, (left.real, left.imaginary, right.real, right.imaginary))
+            a, b, c, d = map(ctx.wide, (left.real, left.imaginary, right.real, right.imaginary))
             return Complex((a * c - b * d).tensor, (a * d + b * c).tensor)
         case (Complex() as x, factor) | (factor, Complex() as x) if not isinstance(factor, Complex):
-            return x.map(lambda part: (call.wide(part) * call.widen(factor)).tensor)
+            return x.map(lambda part: (ctx.wide(part) * ctx.widen(factor)).tensor)
     raise OperandError("real operands have no complex product")
 
 
 @complex_form("div.out", "div.Scalar_out")
-def divide(call: Call, left: Complex | Operand, right: Complex | Operand) -> Complex:
-    a, b = _precise_parts(call, left)
-    c, d = _precise_parts(call, right)
+def divide(ctx: KernelContext, left: Complex | Operand, right: Complex | Operand) -> Complex:
+    a, b = _precise_parts(ctx, left)
+    c, d = _precise_parts(ctx, right)
     size = c * c + d * d
     return Complex(((a * c + b * d) / size).tensor, ((b * c - a * d) / size).tensor)

@@ -6,7 +6,7 @@ from inferd.formats.composites.arranging import full, iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.pte.aten.movement import take_slice
 from inferd.formats.pte.aten.quantized import dequantized_rows
-from inferd.formats.pte.aten.table import Call, Int, as_tensor, operator, size
+from inferd.formats.pte.aten.table import Int, KernelContext, as_tensor, operator, size
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction
 from inferd.graph.shapes import inverse_permutation, positive_axis, require
@@ -15,28 +15,30 @@ _MASKS = (ElementType.BOOL, ElementType.UINT8)
 
 
 @operator("embedding.out")
-def embedding(call: Call, table: Tensor, ids: Tensor, padding_id: Int, by_frequency: bool, sparse: bool) -> Tensor:
-    return dequantized_rows(call, table, ids) or call.builder.add(ops.Gather(0, wrap_negative=False), table, ids)
+def embedding(
+    ctx: KernelContext, table: Tensor, ids: Tensor, padding_id: Int, by_frequency: bool, sparse: bool
+) -> Tensor:
+    return dequantized_rows(ctx, table, ids) or ctx.builder.add(ops.Gather(0, wrap_negative=False), table, ids)
 
 
 @operator("select_copy.int_out")
-def select(call: Call, x: Tensor, dim: int, index: Int) -> Tensor:
-    return call.builder.add(ops.Gather(positive_axis(dim, x.rank)), x, as_tensor(index))
+def select(ctx: KernelContext, x: Tensor, dim: int, index: Int) -> Tensor:
+    return ctx.builder.add(ops.Gather(positive_axis(dim, x.rank)), x, as_tensor(index))
 
 
 @operator("index_select.out", lifts_scalars=True)
-def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    return call.builder.add(ops.Gather(positive_axis(dim, x.rank), wrap_negative=False), x, indices)
+def index_select(ctx: KernelContext, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    return ctx.builder.add(ops.Gather(positive_axis(dim, x.rank), wrap_negative=False), x, indices)
 
 
 @operator("gather.out", lifts_scalars=True)
-def gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
-    return call.builder.add(ops.GatherElements(positive_axis(dim, x.rank), wrap_negative=False), x, indices)
+def gather(ctx: KernelContext, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
+    return ctx.builder.add(ops.GatherElements(positive_axis(dim, x.rank), wrap_negative=False), x, indices)
 
 
 @operator("nonzero.out")
-def nonzero(call: Call, x: Tensor) -> Tensor:
-    return call.builder.add(ops.NonZero(), x)
+def nonzero(ctx: KernelContext, x: Tensor) -> Tensor:
+    return ctx.builder.add(ops.NonZero(), x)
 
 
 def _against(builder: GraphBuilder, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,17 +48,17 @@ def _against(builder: GraphBuilder, x: Tensor, mask: Tensor) -> tuple[Tensor, Te
 
 
 @operator("masked_select.out")
-def masked_select(call: Call, x: Tensor, mask: Tensor) -> Expr:
-    x, positions = _against(call.builder, x, mask)
-    return call.expr(x).reshape([-1]).add(ops.GatherNd(), positions)
+def masked_select(ctx: KernelContext, x: Tensor, mask: Tensor) -> Expr:
+    x, positions = _against(ctx.builder, x, mask)
+    return ctx.expr(x).reshape([-1]).add(ops.GatherNd(), positions)
 
 
 @operator("masked_scatter.out")
-def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Expr:
-    builder = call.builder
+def masked_scatter(ctx: KernelContext, x: Tensor, mask: Tensor, source: Tensor) -> Expr:
+    builder = ctx.builder
     x, positions = _against(builder, x, mask)
     updates = builder.slice(builder.reshape(source, [-1]), 0, 0, builder.size(positions, 0))
-    return call.expr(x).reshape([-1]).add(ops.ScatterNd(), positions, updates).reshape(builder.sizes(x))
+    return ctx.expr(x).reshape([-1]).add(ops.ScatterNd(), positions, updates).reshape(builder.sizes(x))
 
 
 def segments_of(builder: GraphBuilder, edges: Expr, length: Expr) -> Expr:
@@ -69,15 +71,15 @@ def segments_of(builder: GraphBuilder, edges: Expr, length: Expr) -> Expr:
 
 
 @operator("repeat_interleave.Tensor_out")
-def repeat_interleave(call: Call, repeats: Tensor, output_size: Int | None) -> Expr:
+def repeat_interleave(ctx: KernelContext, repeats: Tensor, output_size: Int | None) -> Expr:
     require(repeats.rank == 1, "the repeats must be a list")
-    counts = call.expr(repeats).to(ElementType.INT64)
+    counts = ctx.expr(repeats).to(ElementType.INT64)
     counts = counts.checked(counts >= 0, "a number of repeats is negative")
     total = counts.reduce(Reduction.SUM, [0])
     if output_size is not None:
         counts = counts.checked(total.equal(size(output_size)), "the repeats do not add up to the output's size")
-        total = call.expr(output_size)
-    return segments_of(call.builder, counts.add(ops.Cumulative(Reduction.SUM, 0)), total)
+        total = ctx.expr(output_size)
+    return segments_of(ctx.builder, counts.add(ops.Cumulative(Reduction.SUM, 0)), total)
 
 
 @dataclass(frozen=True)
@@ -137,39 +139,39 @@ def _axis_by_axis(builder: GraphBuilder, x: Tensor, indices: list[Tensor | None]
 
 
 @operator("index.Tensor_out")
-def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    if gathered := _axis_by_axis(call.builder, x, indices):
+def index(ctx: KernelContext, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    if gathered := _axis_by_axis(ctx.builder, x, indices):
         return gathered
-    builder = call.builder
-    address = _address(call.builder, x, indices)
+    builder = ctx.builder
+    address = _address(ctx.builder, x, indices)
     found = builder.add(ops.GatherNd(), builder.transpose(x, address.order), address.positions)
     return builder.transpose(found, address.result_order)
 
 
 @operator("index_put.out", "index_put_")
-def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
-    builder = call.builder
-    address = _address(call.builder, x, indices)
+def index_put(ctx: KernelContext, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    builder = ctx.builder
+    address = _address(ctx.builder, x, indices)
     x = builder.transpose(x, address.order)
     positions = address.positions
     shape = builder.sizes(positions)[:-1] + builder.sizes(x)[positions.shape[-1] :]
     if values.rank > len(shape):
         values = builder.squeeze(values, range(values.rank - len(shape)))
-    values = builder.broadcast(call.cast(values), [shape[axis] for axis in address.result_order])
+    values = builder.broadcast(ctx.cast(values), [shape[axis] for axis in address.result_order])
     updates = builder.transpose(values, inverse_permutation(address.result_order))
     updated = builder.add(ops.ScatterNd(combine=ops.Reduction.SUM if accumulate else None), x, positions, updates)
     return builder.transpose(updated, inverse_permutation(address.order))
 
 
 @operator("select_scatter.out")
-def select_scatter(call: Call, x: Tensor, values: Tensor, dim: int, position: Int) -> Tensor:
-    return index_put(call, x, [*[None] * positive_axis(dim, x.rank), as_tensor(position)], values, False)
+def select_scatter(ctx: KernelContext, x: Tensor, values: Tensor, dim: int, position: Int) -> Tensor:
+    return index_put(ctx, x, [*[None] * positive_axis(dim, x.rank), as_tensor(position)], values, False)
 
 
 @operator("slice_scatter.out")
 def slice_scatter(
-    call: Call, x: Tensor, values: Tensor, dim: int, start: Int | None, stop: Int | None, step: int
+    ctx: KernelContext, x: Tensor, values: Tensor, dim: int, start: Int | None, stop: Int | None, step: int
 ) -> Tensor:
     axis = positive_axis(dim, x.rank)
-    every = iota(call.builder, call.builder.size(x, axis)).tensor
-    return index_put(call, x, [*[None] * axis, take_slice(call, every, 0, start, stop, step)], values, False)
+    every = iota(ctx.builder, ctx.builder.size(x, axis)).tensor
+    return index_put(ctx, x, [*[None] * axis, take_slice(ctx, every, 0, start, stop, step)], values, False)

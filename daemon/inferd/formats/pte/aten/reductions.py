@@ -6,7 +6,7 @@ from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.indexing import top_k
 from inferd.formats.pte.aten.arithmetic import comparison_type
-from inferd.formats.pte.aten.table import Call, Int, Operand, operator, size
+from inferd.formats.pte.aten.table import Int, KernelContext, Operand, operator, size
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
@@ -26,21 +26,23 @@ def _axes(x: Tensor, dims: _Dims) -> tuple[int, ...]:
     return tuple(sorted(positive_axis(dim, x.rank) for dim in listed))
 
 
-def _reduce(function: Reduction, call: Call, x: Tensor, dims: _Dims, keep_dims: bool) -> Tensor:
-    function = _ON_BOOL.get(function, function) if call.dtype is ElementType.BOOL else function
-    return call.builder.add(ops.Reduce(function, _axes(x, dims), keep_dims), call.cast(x))
+def _reduce(function: Reduction, ctx: KernelContext, x: Tensor, dims: _Dims, keep_dims: bool) -> Tensor:
+    function = _ON_BOOL.get(function, function) if ctx.dtype is ElementType.BOOL else function
+    return ctx.builder.add(ops.Reduce(function, _axes(x, dims), keep_dims), ctx.cast(x))
 
 
-def _reduce_as(function: Reduction, call: Call, x: Tensor, dims: _Dims, keep_dims: bool, dtype: int | None) -> Tensor:
-    return _reduce(function, call, x, dims, keep_dims)
+def _reduce_as(
+    function: Reduction, ctx: KernelContext, x: Tensor, dims: _Dims, keep_dims: bool, dtype: int | None
+) -> Tensor:
+    return _reduce(function, ctx, x, dims, keep_dims)
 
 
-def _reduce_all(function: Reduction, call: Call, x: Tensor) -> Tensor:
-    return _reduce(function, call, x, None, False)
+def _reduce_all(function: Reduction, ctx: KernelContext, x: Tensor) -> Tensor:
+    return _reduce(function, ctx, x, None, False)
 
 
-def _reduce_all_as(function: Reduction, call: Call, x: Tensor, dtype: int | None) -> Tensor:
-    return _reduce(function, call, x, None, False)
+def _reduce_all_as(function: Reduction, ctx: KernelContext, x: Tensor, dtype: int | None) -> Tensor:
+    return _reduce(function, ctx, x, None, False)
 
 
 operator("amax.out")(partial(_reduce, Reduction.MAX))
@@ -55,51 +57,53 @@ operator("prod.out")(partial(_reduce_all_as, Reduction.PRODUCT))
 
 
 @operator("any.out", "any.dims_out")
-def any_along(call: Call, x: Tensor, dims: _Dims, keep_dims: bool) -> Expr:
+def any_along(ctx: KernelContext, x: Tensor, dims: _Dims, keep_dims: bool) -> Expr:
     """Here alone, an empty list means no axes."""
-    return call.expr(x).to(ElementType.BOOL).reduce(Reduction.MAX, () if dims == [] else _axes(x, dims), keep_dims)
+    return ctx.expr(x).to(ElementType.BOOL).reduce(Reduction.MAX, () if dims == [] else _axes(x, dims), keep_dims)
 
 
 @operator("any.all_out")
-def any_at_all(call: Call, x: Tensor) -> Expr:
-    return any_along(call, x, None, False)
+def any_at_all(ctx: KernelContext, x: Tensor) -> Expr:
+    return any_along(ctx, x, None, False)
 
 
 @operator("var_mean.correction_out")
-def variance_and_mean(call: Call, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool) -> list[Expr]:
-    values = call.wide(x)
+def variance_and_mean(
+    ctx: KernelContext, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool
+) -> list[Expr]:
+    values = ctx.wide(x)
     axes = _axes(x, dims)
     squares = (values - values.reduce(Reduction.MEAN, axes, keep_dims=True)).apply(UnaryFunction.SQUARE)
-    count = call.wide(call.builder.product(call.builder.size(x, axis) for axis in axes))
+    count = ctx.wide(ctx.builder.product(ctx.builder.size(x, axis) for axis in axes))
     freedom = (count - (1 if correction is None else correction)).maximum(0)
     return [squares.reduce(Reduction.SUM, axes, keep_dims) / freedom, values.reduce(Reduction.MEAN, axes, keep_dims)]
 
 
 @operator("var.correction_out", "var.out")
-def variance(call: Call, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool) -> Expr:
+def variance(ctx: KernelContext, x: Tensor, dims: _Dims, correction: float | None, keep_dims: bool) -> Expr:
     """In `var.out` the correction is a flag, which counts as 0 or 1."""
-    return variance_and_mean(call, x, dims, correction, keep_dims)[0]
+    return variance_and_mean(ctx, x, dims, correction, keep_dims)[0]
 
 
-def _arg_reduce(function: Reduction, call: Call, x: Tensor, dim: int | None, keep_dims: bool) -> Tensor:
+def _arg_reduce(function: Reduction, ctx: KernelContext, x: Tensor, dim: int | None, keep_dims: bool) -> Tensor:
     if dim is None or not x.rank:
-        index = call.builder.add(ops.ArgReduce(function, 0), call.builder.reshape(x, [-1]))
-        return call.builder.reshape(index, [1] * x.rank * keep_dims)
-    return call.builder.add(ops.ArgReduce(function, positive_axis(dim, x.rank), keep_dims), x)
+        index = ctx.builder.add(ops.ArgReduce(function, 0), ctx.builder.reshape(x, [-1]))
+        return ctx.builder.reshape(index, [1] * x.rank * keep_dims)
+    return ctx.builder.add(ops.ArgReduce(function, positive_axis(dim, x.rank), keep_dims), x)
 
 
-def _extreme(function: Reduction, call: Call, x: Tensor, dim: int, keep_dims: bool) -> list[Tensor]:
-    return [_reduce(function, call, x, dim, keep_dims), _arg_reduce(function, call, x, dim, keep_dims)]
+def _extreme(function: Reduction, ctx: KernelContext, x: Tensor, dim: int, keep_dims: bool) -> list[Tensor]:
+    return [_reduce(function, ctx, x, dim, keep_dims), _arg_reduce(function, ctx, x, dim, keep_dims)]
 
 
-def _running_extreme(function: Reduction, call: Call, x: Tensor, dim: int) -> list[Expr]:
+def _running_extreme(function: Reduction, ctx: KernelContext, x: Tensor, dim: int) -> list[Expr]:
     """Of equal elements, and of NaNs, the index is that of the latest."""
     axis = positive_axis(dim, x.rank)
-    values = call.expr(x)
+    values = ctx.expr(x)
     values = values.to(ElementType.UINT8) if x.dtype is ElementType.BOOL else values
     extremes = values.add(ops.Cumulative(function, axis))
-    steps = iota(call.builder, call.builder.size(x, axis), axis, x.rank)
-    records = steps.where(values.equal(extremes) | values.not_equal(values), 0)
+    indices = iota(ctx.builder, ctx.builder.size(x, axis), axis, x.rank)
+    records = indices.where(values.equal(extremes) | values.not_equal(values), 0)
     return [extremes, records.add(ops.Cumulative(Reduction.MAX, axis))]
 
 
@@ -109,8 +113,8 @@ for _reduction in (Reduction.MAX, Reduction.MIN):
     operator(f"cum{_reduction}.out", lifts_scalars=True)(partial(_running_extreme, _reduction))
 
 
-def _cumulative(function: Reduction, call: Call, x: Tensor, dim: int, dtype: int | None) -> Tensor:
-    return call.builder.add(ops.Cumulative(function, positive_axis(dim, x.rank)), call.cast(x))
+def _cumulative(function: Reduction, ctx: KernelContext, x: Tensor, dim: int, dtype: int | None) -> Tensor:
+    return ctx.builder.add(ops.Cumulative(function, positive_axis(dim, x.rank)), ctx.cast(x))
 
 
 operator("cumsum.out", lifts_scalars=True)(partial(_cumulative, Reduction.SUM))
@@ -118,25 +122,27 @@ operator("cumprod.out", lifts_scalars=True)(partial(_cumulative, Reduction.PRODU
 
 
 @operator("topk.values", lifts_scalars=True)
-def top(call: Call, x: Tensor, count: Int, dim: int, largest: bool, is_sorted: bool) -> tuple[Tensor, Tensor]:
-    return top_k(call.builder, x, dim, size(count), largest)
+def top(ctx: KernelContext, x: Tensor, count: Int, dim: int, largest: bool, is_sorted: bool) -> tuple[Tensor, Tensor]:
+    return top_k(ctx.builder, x, dim, size(count), largest)
 
 
 @operator("sort.values", lifts_scalars=True)
-def sort(call: Call, x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    return top_k(call.builder, x, dim, call.builder.size(x, dim), descending)
+def sort(ctx: KernelContext, x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    return top_k(ctx.builder, x, dim, ctx.builder.size(x, dim), descending)
 
 
 @operator("sort.values_stable", lifts_scalars=True)
-def stable_sort(call: Call, x: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    return sort(call, x, dim, descending)
+def stable_sort(
+    ctx: KernelContext, x: Tensor, stable: bool | None, dim: int, descending: bool
+) -> tuple[Tensor, Tensor]:
+    return sort(ctx, x, dim, descending)
 
 
 @operator("bucketize.Tensor_out", "bucketize.Scalar_out")
-def bucketize(call: Call, x: Operand, boundaries: Tensor, as_int32: bool, right: bool) -> Expr:
+def bucketize(ctx: KernelContext, x: Operand, boundaries: Tensor, as_int32: bool, right: bool) -> Expr:
     """Counts the boundaries that are not above, so NaN lands after the last."""
     require(boundaries.rank == 1, "the boundaries must be a list")
     dtype = comparison_type(x, boundaries)
-    values = call.expr(call.cast(x, dtype)).unsqueeze(-1)
-    edges = call.expr(boundaries).to(dtype)
-    return (~(edges > values if right else edges >= values)).to(call.dtype).reduce(Reduction.SUM, [-1])
+    values = ctx.expr(ctx.cast(x, dtype)).unsqueeze(-1)
+    edges = ctx.expr(boundaries).to(dtype)
+    return (~(edges > values if right else edges >= values)).to(ctx.dtype).reduce(Reduction.SUM, [-1])

@@ -2,41 +2,41 @@
 
 from functools import partial
 
-from inferd.formats.pte.aten.table import Call, Number, as_tensor, operator
+from inferd.formats.pte.aten.table import KernelContext, Number, as_tensor, operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Comparison, UnaryFunction
 from inferd.graph.shapes import positive_axis, require
 
 
 @operator("sym_size.int")
-def sym_size(call: Call, x: Tensor, dim: int) -> Tensor:
-    return as_tensor(call.builder.size(x, dim))
+def sym_size(ctx: KernelContext, x: Tensor, dim: int) -> Tensor:
+    return as_tensor(ctx.builder.size(x, dim))
 
 
 @operator("sym_numel")
-def sym_numel(call: Call, x: Tensor) -> Tensor:
-    return as_tensor(call.builder.product(call.builder.sizes(x)))
+def sym_numel(ctx: KernelContext, x: Tensor) -> Tensor:
+    return as_tensor(ctx.builder.product(ctx.builder.sizes(x)))
 
 
 @operator("sym_stride.int")
-def sym_stride(call: Call, x: Tensor, dim: int) -> Tensor:
-    require(len(call.memory_order) == x.rank, "the file gives the tensor another rank")
-    inner = call.memory_order[call.memory_order.index(positive_axis(dim, x.rank)) + 1 :]
-    return as_tensor(call.builder.product(call.builder.size(x, axis) for axis in inner))
+def sym_stride(ctx: KernelContext, x: Tensor, dim: int) -> Tensor:
+    require(len(ctx.memory_order) == x.rank, "the file gives the tensor another rank")
+    inner = ctx.memory_order[ctx.memory_order.index(positive_axis(dim, x.rank)) + 1 :]
+    return as_tensor(ctx.builder.product(ctx.builder.size(x, axis) for axis in inner))
 
 
 @operator("_local_scalar_dense")
-def item(call: Call, x: Tensor) -> Tensor:
-    number = call.builder.reshape(x, [])
+def item(ctx: KernelContext, x: Tensor) -> Tensor:
+    number = ctx.builder.reshape(x, [])
     if x.dtype.is_float:
-        return call.cast(number, ElementType.FLOAT64)
-    return call.cast(number, ElementType.INT64) if x.dtype.is_integer else number
+        return ctx.cast(number, ElementType.FLOAT64)
+    return ctx.cast(number, ElementType.INT64) if x.dtype.is_integer else number
 
 
-def _combine(op: ops.Operation, call: Call, left: Number, right: Number) -> Tensor:
+def _combine(op: ops.Operation, ctx: KernelContext, left: Number, right: Number) -> Tensor:
     is_real = op == ops.Binary(BinaryFunction.DIVIDE) or any(as_tensor(x).dtype.is_float for x in (left, right))
     dtype = ElementType.FLOAT64 if is_real else ElementType.INT64
-    return call.builder.add(op, call.cast(left, dtype), call.cast(right, dtype))
+    return ctx.builder.add(op, ctx.cast(left, dtype), ctx.cast(right, dtype))
 
 
 for _name, _op in {
@@ -59,9 +59,9 @@ for _name, _op in {
     operator(f"executorch_prim::{_name}")(partial(_combine, _op))
 
 
-def _apply(function: UnaryFunction | None, dtype: ElementType | None, call: Call, x: Number) -> Tensor:
-    result = call.builder.unary(function, as_tensor(x)) if function else as_tensor(x)
-    return call.cast(result, dtype or result.dtype)
+def _apply(function: UnaryFunction | None, dtype: ElementType | None, ctx: KernelContext, x: Number) -> Tensor:
+    result = ctx.builder.unary(function, as_tensor(x)) if function else as_tensor(x)
+    return ctx.cast(result, dtype or result.dtype)
 
 
 for _name, _function, _dtype in (
@@ -77,5 +77,5 @@ for _name, _function, _dtype in (
 
 
 @operator("executorch_prim::sym_ite.Scalar")
-def choose(call: Call, condition: Number, if_true: Number, if_false: Number) -> Tensor:
-    return call.builder.add(ops.Where(), *map(as_tensor, (condition, if_true, if_false)))
+def choose(ctx: KernelContext, condition: Number, if_true: Number, if_false: Number) -> Tensor:
+    return ctx.builder.add(ops.Where(), *map(as_tensor, (condition, if_true, if_false)))

@@ -6,8 +6,8 @@ from inferd.formats.composites.arranging import full, iota, pad
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.indexing import scatter_elements
 from inferd.formats.pte.aten.indexing import embedding, segments_of
-from inferd.formats.pte.aten.table import Call, Int, Number, Result, operator, sizes
-from inferd.formats.pte.memory import Absent
+from inferd.formats.pte.aten.table import Int, KernelContext, Number, Result, operator, sizes
+from inferd.formats.pte.memory import Uncomputed
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction
@@ -23,9 +23,11 @@ _REDUCTIONS = {
 _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
 
-def _scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, combine: Reduction | None) -> Tensor:
+def _scatter(
+    ctx: KernelContext, x: Tensor, dim: int, indices: Tensor, source: Tensor, combine: Reduction | None
+) -> Tensor:
     """The source is one number, or a tensor that is at least as large as the indices."""
-    builder = call.builder
+    builder = ctx.builder
     if 0 in indices.shape:
         return x
     shape = builder.sizes(indices)
@@ -39,39 +41,39 @@ def _scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, c
 
 
 @operator("scatter.src_out", "scatter.value_out", lifts_scalars=True)
-def scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Number) -> Tensor:
-    return _scatter(call, x, dim, indices, call.cast(source), None)
+def scatter(ctx: KernelContext, x: Tensor, dim: int, indices: Tensor, source: Tensor | Number) -> Tensor:
+    return _scatter(ctx, x, dim, indices, ctx.cast(source), None)
 
 
 @operator("scatter_add.out", lifts_scalars=True)
-def scatter_add(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
-    return _scatter(call, call.widen(x), dim, indices, source, Reduction.SUM)
+def scatter_add(ctx: KernelContext, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    return _scatter(ctx, ctx.widen(x), dim, indices, source, Reduction.SUM)
 
 
 @operator("scatter_reduce.two_out", lifts_scalars=True)
 def scatter_reduce(
-    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, name: str, include_self: bool
+    ctx: KernelContext, x: Tensor, dim: int, indices: Tensor, source: Tensor, name: str, include_self: bool
 ) -> Expr:
     if name not in _REDUCTIONS:
         raise UnsupportedError(f"the reduction '{name}'")
     combine = _REDUCTIONS[name]
-    x = call.widen(x)
-    one = call.widen(1)
+    x = ctx.widen(x)
+    one = ctx.widen(1)
     if not include_self:
         # Any of the updates is a start that changes no maximum or minimum.
-        start = {Reduction.SUM: call.widen(0), Reduction.PRODUCT: one}.get(combine, source)
-        x = _scatter(call, x, dim, indices, start, None)
-    total = call.expr(_scatter(call, x, dim, indices, source, combine))
+        start = {Reduction.SUM: ctx.widen(0), Reduction.PRODUCT: one}.get(combine, source)
+        x = _scatter(ctx, x, dim, indices, start, None)
+    total = ctx.expr(_scatter(ctx, x, dim, indices, source, combine))
     if name != "mean":
         return total
-    own = full(call.builder, call.builder.sizes(x), include_self, x.dtype)
-    counts = call.expr(_scatter(call, own, dim, indices, one, Reduction.SUM)).maximum(1)
+    own = full(ctx.builder, ctx.builder.sizes(x), include_self, x.dtype)
+    counts = ctx.expr(_scatter(ctx, own, dim, indices, one, Reduction.SUM)).maximum(1)
     return total / counts if x.dtype.is_float else total // counts
 
 
 @operator("_embedding_bag.out", "_embedding_bag_forward_only.out")
 def embedding_bag(
-    call: Call,
+    ctx: KernelContext,
     table: Tensor,
     ids: Tensor,
     offsets: Tensor,
@@ -82,35 +84,35 @@ def embedding_bag(
     has_last_offset: bool,
     padding_id: int,
 ) -> list[Expr | Result]:
-    builder = call.builder
+    builder = ctx.builder
     require((table.rank, ids.rank, offsets.rank) == (2, 1, 1), "it needs a matrix, a list of ids and one of offsets")
     if mode not in (_BAG_SUM, _BAG_MEAN, _BAG_MAX):
         raise UnsupportedError(f"mode {mode}")
-    rows = call.wide(embedding(call, table, ids, padding_id, by_frequency, sparse))
+    rows = ctx.wide(embedding(ctx, table, ids, padding_id, by_frequency, sparse))
     if weights:
-        rows *= call.wide(weights).unsqueeze(1)
+        rows *= ctx.wide(weights).unsqueeze(1)
     # Bag 0 is a spare one, for padding.
-    bags = segments_of(builder, call.expr(offsets).to(ElementType.INT64), call.length(ids, 0))
-    bags = bags.where(call.expr(ids).not_equal(padding_id), 0).unsqueeze(1)
-    count = call.length(offsets, 0) + 1
+    bags = segments_of(builder, ctx.expr(offsets).to(ElementType.INT64), ctx.length(ids, 0))
+    bags = bags.where(ctx.expr(ids).not_equal(padding_id), 0).unsqueeze(1)
+    count = ctx.length(offsets, 0) + 1
 
     def collect(updates: Tensor, combine: Reduction, start: float) -> Expr:
         empty = full(builder, [count.size, builder.size(updates, 1)], start, updates.dtype)
         filled = builder.add(ops.ScatterNd(combine=combine), empty, bags.tensor, updates)
-        return call.expr(builder.slice(filled, 0, 1, (count - int(has_last_offset)).size))
+        return ctx.expr(builder.slice(filled, 0, 1, (count - int(has_last_offset)).size))
 
     members = collect(full(builder, builder.sizes(bags.tensor), 1, rows.tensor.dtype), Reduction.SUM, 0)
     if mode == _BAG_MAX:
         result = collect(rows.tensor, Reduction.MAX, -math.inf).where(members > 0, 0)
     else:
         result = collect(rows.tensor, Reduction.SUM, 0)
-    for_training = Absent("use of what aten::_embedding_bag keeps for training")
+    for_training = Uncomputed("use of what aten::_embedding_bag keeps for training")
     return [result / members.maximum(1) if mode == _BAG_MEAN else result, *[for_training] * 3]
 
 
 @operator("col2im.out")
 def fold(
-    call: Call,
+    ctx: KernelContext,
     x: Tensor,
     shape: list[Int],
     kernel: list[int],
@@ -119,22 +121,22 @@ def fold(
     strides: list[int],
 ) -> Expr:
     """Sums the windows in [batch, channels * kernel, windows] into images. The batch may be left out."""
-    builder = call.builder
+    builder = ctx.builder
     counts = {len(shape), *map(len, (kernel, dilations, padding, strides))}
     require(x.rank in (2, 3) and counts == {2}, "it needs columns, and two of each setting")
     require(min(*kernel, *dilations, *strides) > 0, "strides, dilations and kernel must be positive")
     require(min(padding) >= 0, "padding must not be negative")
-    padded = [call.expr(length) + 2 * amount for length, amount in zip(shape, padding, strict=True)]
-    positions = call.expr(0)
+    padded = [ctx.expr(length) + 2 * amount for length, amount in zip(shape, padding, strict=True)]
+    positions = ctx.expr(0)
     for axis, length in enumerate(padded):
         windows = (length - (kernel[axis] - 1) * dilations[axis] - 1) // strides[axis] + 1
-        steps = iota(builder, kernel[axis], axis, 4)
+        taps = iota(builder, kernel[axis], axis, 4)
         starts = iota(builder, windows.size, axis + 2, 4)
-        positions = positions * length + steps * dilations[axis] + starts * strides[axis]
-    planes = [*builder.sizes(x)[:-2], (call.length(x, -2) // math.prod(kernel)).size]
-    columns = call.wide(x).reshape([builder.product(planes), -1]).transpose((1, 0))
+        positions = positions * length + taps * dilations[axis] + starts * strides[axis]
+    planes = [*builder.sizes(x)[:-2], (ctx.length(x, -2) // math.prod(kernel)).size]
+    columns = ctx.wide(x).reshape([builder.product(planes), -1]).transpose((1, 0))
     blank = full(builder, [(padded[0] * padded[1]).size, builder.product(planes)], 0, columns.tensor.dtype)
-    total = call.expr(blank).add(ops.ScatterNd(combine=Reduction.SUM), positions.reshape([-1, 1]), columns)
+    total = ctx.expr(blank).add(ops.ScatterNd(combine=Reduction.SUM), positions.reshape([-1, 1]), columns)
     images = total.transpose((1, 0)).reshape([*planes, *(length.size for length in padded)])
     crop = [0] * len(planes) + [-amount for amount in padding]
-    return call.expr(pad(builder, images.tensor, crop, crop)).reshape([*planes, *sizes(shape)])
+    return ctx.expr(pad(builder, images.tensor, crop, crop)).reshape([*planes, *sizes(shape)])

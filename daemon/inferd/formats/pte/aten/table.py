@@ -9,30 +9,30 @@ from typing import Any, TypeVar, get_args, get_origin
 import numpy as np
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.pte.memory import Absent, Argument, Complex, Symbolic
-from inferd.formats.pte.program import Declared
+from inferd.formats.pte.memory import Argument, Complex, RuntimeScalar, Uncomputed
+from inferd.formats.pte.program import DeclaredTensor
 from inferd.graph import ElementType, GraphBuilder, Tensor
 from inferd.graph.builder import Size, scalar
 from inferd.graph.errors import OperandError, UnsupportedError
 from inferd.graph.shapes import require
 
-Int = int | Symbolic
-Number = int | float | Symbolic
+Int = int | RuntimeScalar
+Number = int | float | RuntimeScalar
 Operand = Tensor | Number
-Result = Tensor | Complex | Absent
+Result = Tensor | Complex | Uncomputed
 Lowering = Callable[..., Result | Expr | Sequence[Result | Expr]]
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
 
 def as_tensor(value: Operand) -> Tensor:
     """A number becomes a scalar of bool, int64 or float64."""
-    if isinstance(value, Tensor | Symbolic):
-        return value.tensor if isinstance(value, Symbolic) else value
+    if isinstance(value, Tensor | RuntimeScalar):
+        return value.tensor if isinstance(value, RuntimeScalar) else value
     return Tensor.constant(np.array(value))
 
 
 def size(value: Int) -> Size:
-    return value.tensor if isinstance(value, Symbolic) else int(value)
+    return value.tensor if isinstance(value, RuntimeScalar) else int(value)
 
 
 def sizes(values: Sequence[Int]) -> list[Size]:
@@ -40,18 +40,18 @@ def sizes(values: Sequence[Int]) -> list[Size]:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelContext:
     """What the lowering of one ATen operator is given besides its arguments: the builder, and its out tensors."""
 
     builder: GraphBuilder
     #: These are the out tensors. The exporter has done PyTorch's type promotion, and results are converted to their
     #: types.
-    outputs: Sequence[Declared]
+    outputs: Sequence[DeclaredTensor]
     #: These are the first argument's axes in the order in which memory holds them, for operators that speak of strides.
     memory_order: tuple[int, ...] = ()
 
     @property
-    def out(self) -> Declared:
+    def out(self) -> DeclaredTensor:
         require(self.outputs, "it has no out tensor")
         return self.outputs[0]
 
@@ -99,19 +99,19 @@ class Operator:
         _, *self._parameters = inspect.signature(lower).parameters.values()
         self.arity = len(self._parameters)
 
-    def __call__(self, call: Call, arguments: Sequence[Argument]) -> list[Result]:
+    def __call__(self, ctx: KernelContext, arguments: Sequence[Argument]) -> list[Result]:
         for parameter, argument in zip(self._parameters, arguments, strict=True):
             if not _fits(argument, parameter.annotation):
-                if holds(argument, Symbolic):
+                if holds(argument, RuntimeScalar):
                     raise UnsupportedError(f"a '{parameter.name}' that is known only at run time")
                 raise OperandError(f"'{parameter.name}' cannot be {argument!r}")
         if self._lifts_scalars:
-            arguments = [call.builder.reshape(x, [1]) if isinstance(x, Tensor) and not x.rank else x for x in arguments]
-        given = self._lower(call, *arguments)
+            arguments = [ctx.builder.reshape(x, [1]) if isinstance(x, Tensor) and not x.rank else x for x in arguments]
+        given = self._lower(ctx, *arguments)
         given_list = given if isinstance(given, Sequence) else [given]
         results = [x.tensor if isinstance(x, Expr) else x for x in given_list]
-        if self._lifts_scalars and not call.out.sizes:
-            return [call.builder.reshape(x, []) if isinstance(x, Tensor) else x for x in results]
+        if self._lifts_scalars and not ctx.out.sizes:
+            return [ctx.builder.reshape(x, []) if isinstance(x, Tensor) else x for x in results]
         return results
 
 

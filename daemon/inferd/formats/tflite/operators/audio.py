@@ -4,7 +4,7 @@ import numpy as np
 
 from inferd.formats.composites.arranging import iota, pad_axis
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.complex_numbers import real_transform
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import Array, Tensor, ops
@@ -14,7 +14,7 @@ from inferd.graph.shapes import require
 
 _MIN_ENERGY = 1e-12
 #: This limits the elements of a window or a filter bank, which are made from a few numbers in the file.
-_LARGEST_TABLE = 2**24
+_MAX_TABLE_ELEMENTS = 2**24
 
 
 def _real(values: Array) -> Tensor:
@@ -22,14 +22,14 @@ def _real(values: Array) -> Tensor:
 
 
 @operator("AudioSpectrogram (custom)")
-def _spectrogram(call: Call) -> Expr:
+def _spectrogram(node: TfliteNode) -> Expr:
     """Turns [samples, channels] into [channels, frames, frequencies]."""
-    builder = call.builder
-    options = call.operator.custom_options
+    builder = node.builder
+    options = node.operator.custom_options
     length = options.integer("window_size")
     stride = options.integer("stride")
-    require(2 <= length <= _LARGEST_TABLE and 0 < stride < 2**31, "the window or the stride is out of range")
-    sound = call.expr(0).transpose((1, 0))
+    require(2 <= length <= _MAX_TABLE_ELEMENTS and 0 < stride < 2**31, "the window or the stride is out of range")
+    sound = node.expr(0).transpose((1, 0))
     count = ((Expr(builder, builder.size(sound.tensor, 1)) - length) // stride + 1).maximum(0)
     frames = sound.take(1, iota(builder, count.size, 0, 2) * stride + iota(builder, length, 1, 2))
     windowed = frames * _real(np.hanning(length + 1)[:-1])
@@ -39,21 +39,21 @@ def _spectrogram(call: Call) -> Expr:
 
 
 @operator("Mfcc (custom)")
-def _mfcc(call: Call) -> Expr:
-    options = call.operator.custom_options
-    rates = call.constants(1, "a sample rate")
+def _mfcc(node: TfliteNode) -> Expr:
+    options = node.operator.custom_options
+    rates = node.constants(1, "a sample rate")
     bands = options.integer("filterbank_channel_count")
     count = options.integer("dct_coefficient_count")
     low = options.integer("lower_frequency_limit")
     high = options.integer("upper_frequency_limit")
-    require(call.input(0).rank == 3 and len(rates) == 1, "it needs a spectrogram and one sample rate")
-    if (bins := call.input(0).shape[2]) is None:
+    require(node.input(0).rank == 3 and len(rates) == 1, "it needs a spectrogram and one sample rate")
+    if (bins := node.input(0).shape[2]) is None:
         raise UnsupportedError("a free number of frequencies")
-    require(0 < count <= bands and bands * max(bins, count) <= _LARGEST_TABLE, "the counts are out of range")
+    require(0 < count <= bands and bands * max(bins, count) <= _MAX_TABLE_ELEMENTS, "the counts are out of range")
     require(bins > 1 and 0 <= low < high <= rates[0] / 2, "the limits must lie below half the sample rate")
     filters = _mel_filters(np.linspace(0, rates[0] / 2, bins), low, high, bands)
     cosines = np.sqrt(2 / bands) * np.cos(np.outer(np.arange(count), np.arange(bands) + 0.5) * np.pi / bands)
-    energies = call.expr(0).apply(UnaryFunction.SQRT).add(ops.FullyConnected(), _real(filters))
+    energies = node.expr(0).apply(UnaryFunction.SQRT).add(ops.FullyConnected(), _real(filters))
     return energies.maximum(_MIN_ENERGY).apply(UnaryFunction.LOG).add(ops.FullyConnected(), _real(cosines))
 
 

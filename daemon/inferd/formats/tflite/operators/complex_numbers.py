@@ -4,7 +4,7 @@ from functools import partial
 
 from inferd.formats.composites.arranging import pad, pad_axis, stack
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.elementwise import cast
 from inferd.formats.tflite.operators.table import COMPLEX_OPERATORS, OPERATORS, Result, operator, results
 from inferd.graph import ElementType, OperandError, Tensor, ops
@@ -16,13 +16,13 @@ complex_operator = partial(operator, table=COMPLEX_OPERATORS)
 
 
 @operator("COMPLEX_ABS", "IMAG", "REAL", "RFFT2D")
-def _without_complex_numbers(call: Call) -> Tensor:
+def _without_complex_numbers(node: TfliteNode) -> Tensor:
     raise OperandError("it needs a complex tensor")
 
 
-def _parts(call: Call, position: int) -> tuple[Expr, Expr]:
-    require(call.declared(position).is_complex, f"input {position} must be complex")
-    return call.expr(position).take(-1, 0), call.expr(position).take(-1, 1)
+def _parts(node: TfliteNode, position: int) -> tuple[Expr, Expr]:
+    require(node.declared(position).is_complex, f"input {position} must be complex")
+    return node.expr(position).take(-1, 0), node.expr(position).take(-1, 1)
 
 
 def real_transform(x: Expr) -> Expr:
@@ -33,11 +33,11 @@ def real_transform(x: Expr) -> Expr:
 
 
 @complex_operator("RFFT2D")
-def _rfft_2d(call: Call) -> Expr:
-    builder = call.builder
-    x = call.input(0)
-    lengths = call.sizes(1)
-    require(x.rank >= 2 and len(lengths) == 2 and not call.declared(0).is_complex, "it needs two real axes")
+def _rfft_2d(node: TfliteNode) -> Expr:
+    builder = node.builder
+    x = node.input(0)
+    lengths = node.sizes(1)
+    require(x.rank >= 2 and len(lengths) == 2 and not node.declared(0).is_complex, "it needs two real axes")
     sizes = builder.sizes(x)
     after = [(Expr(builder, length) - size).size for length, size in zip(lengths, sizes[-2:], strict=True)]
     fitted = Expr(builder, pad(builder, x, [0] * x.rank, [*[0] * (x.rank - 2), *after]))
@@ -49,46 +49,46 @@ def _rfft_2d(call: Call) -> Expr:
 
 
 @complex_operator("REAL", "IMAG")
-def _part(call: Call) -> Expr:
-    return _parts(call, 0)[call.operator.name == "IMAG"]
+def _part(node: TfliteNode) -> Expr:
+    return _parts(node, 0)[node.operator.name == "IMAG"]
 
 
 @complex_operator("COMPLEX_ABS")
-def _complex_abs(call: Call) -> Expr:
+def _complex_abs(node: TfliteNode) -> Expr:
     """Computes in double precision, where the squares neither overflow nor vanish."""
-    require(call.declared(0).is_complex, "the input must be complex")
-    squares = call.expr(0).to(ElementType.FLOAT64).apply(UnaryFunction.SQUARE)
-    return squares.reduce(Reduction.SUM, [-1]).apply(UnaryFunction.SQRT).to(call.input(0).dtype)
+    require(node.declared(0).is_complex, "the input must be complex")
+    squares = node.expr(0).to(ElementType.FLOAT64).apply(UnaryFunction.SQUARE)
+    return squares.reduce(Reduction.SUM, [-1]).apply(UnaryFunction.SQRT).to(node.input(0).dtype)
 
 
 @complex_operator("MUL")
-def _multiply(call: Call) -> Tensor:
-    if call.activation != ops.UNBOUNDED:
+def _multiply(node: TfliteNode) -> Tensor:
+    if node.activation != ops.UNBOUNDED:
         raise UnsupportedError("a fused activation on complex numbers")
-    a, b = _parts(call, 0)
-    c, d = _parts(call, 1)
-    return stack(call.builder, [(a * c - b * d).tensor, (a * d + b * c).tensor], -1)
+    a, b = _parts(node, 0)
+    c, d = _parts(node, 1)
+    return stack(node.builder, [(a * c - b * d).tensor, (a * d + b * c).tensor], -1)
 
 
 @complex_operator("CAST")
-def _cast(call: Call) -> Tensor | Expr:
-    if not call.output().is_complex:
-        return cast(call.with_first(_parts(call, 0)[0].tensor))
-    result = cast(call)
-    return result if call.declared(0).is_complex else pad_axis(call.builder, result.unsqueeze(-1).tensor, -1, 0, 1)
+def _cast(node: TfliteNode) -> Tensor | Expr:
+    if not node.output().is_complex:
+        return cast(node.with_first(_parts(node, 0)[0].tensor))
+    result = cast(node)
+    return result if node.declared(0).is_complex else pad_axis(node.builder, result.unsqueeze(-1).tensor, -1, 0, 1)
 
 
-def _on_part(call: Call, part: Expr) -> Tensor:
-    (result,) = results(OPERATORS[call.operator.name], call.with_first(part.tensor))
+def _on_part(node: TfliteNode, part: Expr) -> Tensor:
+    (result,) = results(OPERATORS[node.operator.name], node.with_first(part.tensor))
     assert isinstance(result, Tensor)
     return result
 
 
 @complex_operator("RANK", "SHAPE")
-def _of_either_part(call: Call) -> Result:
-    return _on_part(call, _parts(call, 0)[0])
+def _of_either_part(node: TfliteNode) -> Result:
+    return _on_part(node, _parts(node, 0)[0])
 
 
 @complex_operator("BROADCAST_TO", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "STRIDED_SLICE", "TRANSPOSE")
-def _on_each_part(call: Call) -> Tensor:
-    return stack(call.builder, [_on_part(call, part) for part in _parts(call, 0)], -1)
+def _on_each_part(node: TfliteNode) -> Tensor:
+    return stack(node.builder, [_on_part(node, part) for part in _parts(node, 0)], -1)

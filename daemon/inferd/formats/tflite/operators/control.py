@@ -5,7 +5,7 @@ from functools import partial
 
 from inferd.formats.composites.control import branch, loop
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.formats.tflite.scope import Caller, Value
 from inferd.formats.tflite.variables import Handle
@@ -14,9 +14,9 @@ from inferd.graph.errors import ModelError, UnsupportedError
 from inferd.graph.shapes import require
 
 
-def _arguments(call: Call) -> list[Value]:
-    require(all(call.values), "an input is left out")
-    return [value for value in call.values if value]
+def _arguments(node: TfliteNode) -> list[Value]:
+    require(all(node.values), "an input is left out")
+    return [value for value in node.values if value]
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
@@ -26,56 +26,56 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
     return tensors
 
 
-def _changed_variables(call: Call) -> list[str]:
-    variables = call.scope.caller.context.variables
-    names = set[str]().union(*(variables.written[callee] for callee in call.operator.callees))
+def _changed_variables(node: TfliteNode) -> list[str]:
+    variables = node.scope.caller.context.variables
+    names = set[str]().union(*(variables.written[callee] for callee in node.operator.callees))
     return sorted(names & variables.initial.keys())
 
 
-def _all_outputs(call: Call, results: Sequence[Value]) -> Sequence[Value]:
-    require(len(results) == len(call.operator.outputs), "a subgraph has another number of outputs")
+def _all_outputs(node: TfliteNode, results: Sequence[Value]) -> Sequence[Value]:
+    require(len(results) == len(node.operator.outputs), "a subgraph has another number of outputs")
     return results
 
 
 @operator("STABLEHLO_COMPOSITE")
-def _composite(call: Call) -> Sequence[Value]:
-    return _all_outputs(call, call.scope.caller.call(call.options["decomposition"], _arguments(call)))
+def _composite(node: TfliteNode) -> Sequence[Value]:
+    return _all_outputs(node, node.scope.caller.invoke(node.options["decomposition"], _arguments(node)))
 
 
 @operator("IF", "STABLEHLO_CASE")
-def _choose(call: Call) -> Sequence[Value]:
+def _choose(node: TfliteNode) -> Sequence[Value]:
     """A case whose index is out of range takes its last branch."""
-    caller = call.scope.caller
-    names = _changed_variables(call)
-    count = len(call.operator.outputs)
-    callees = call.operator.callees
+    caller = node.scope.caller
+    names = _changed_variables(node)
+    count = len(node.operator.outputs)
+    callees = node.operator.callees
     require(callees, "it has no branches")
 
     def arm(position: int, body: GraphBuilder) -> list[Tensor]:
         inner = caller.within(body)
-        results = _tensors(_all_outputs(call, inner.call(callees[position], _arguments(call)[1:])))
-        stored = (body.reinterpret(x, call.output(at).tensor.encoding) for at, x in enumerate(results))
+        results = _tensors(_all_outputs(node, inner.invoke(callees[position], _arguments(node)[1:])))
+        stored = (body.reinterpret(x, node.output(at).tensor.encoding) for at, x in enumerate(results))
         return [*stored, *(inner.state[name] for name in names)]
 
     def among(start: int, stop: int, body: GraphBuilder) -> Sequence[Tensor]:
         if stop - start == 1:
             return arm(start, body)
-        index = Expr(body, call.input(0))
+        index = Expr(body, node.input(0))
         middle = (start + stop) // 2
-        is_early = index if call.operator.name == "IF" else (index >= 0) & (index < middle)
+        is_early = index if node.operator.name == "IF" else (index >= 0) & (index < middle)
         return branch(body, is_early.tensor, partial(among, start, middle), partial(among, middle, stop))
 
-    results = among(0, len(callees), call.builder)
+    results = among(0, len(callees), node.builder)
     caller.state.written.update(zip(names, results[count:], strict=True))
     return results[:count]
 
 
 @operator("WHILE")
-def _while(call: Call) -> Sequence[Value]:
-    caller = call.scope.caller
-    arguments = _arguments(call)
-    names = _changed_variables(call)
-    condition_index, body_index = call.operator.callees
+def _while(node: TfliteNode) -> Sequence[Value]:
+    caller = node.scope.caller
+    arguments = _arguments(node)
+    names = _changed_variables(node)
+    condition_index, body_index = node.operator.callees
     body = caller.context.program.subgraphs[body_index]
     require(len(body.inputs) == len(body.outputs) == len(arguments), "the body must take and give each input")
     # What the body hands on untouched is not carried, so that weights stay constant and resources stay known.
@@ -88,7 +88,7 @@ def _while(call: Call) -> Sequence[Value]:
     start = _tensors([arguments[at] for at in changing])
 
     def carry(place: Caller, values: Sequence[Value]) -> list[Tensor]:
-        results = _tensors(place.call(condition_index, values))
+        results = _tensors(place.invoke(condition_index, values))
         require(len(results) == 1 and results[0].dtype is ElementType.BOOL, "the condition must give one bool")
         changed = zip(_tensors([values[at] for at in changing]), start, strict=True)
         return [
@@ -102,39 +102,39 @@ def _while(call: Call) -> Sequence[Value]:
         current = dict(zip(changing, carried[1:], strict=False))
         return [current.get(at, argument) for at, argument in enumerate(arguments)]
 
-    def turn(builder: GraphBuilder, carried: Sequence[Tensor]) -> list[Tensor]:
+    def iteration(builder: GraphBuilder, carried: Sequence[Tensor]) -> list[Tensor]:
         inner = caller.within(builder)
-        return carry(inner, inner.call(body_index, unpack(inner, carried)))
+        return carry(inner, inner.invoke(body_index, unpack(inner, carried)))
 
-    return _all_outputs(call, unpack(caller, loop(call.builder, carry(caller, arguments), turn)))
+    return _all_outputs(node, unpack(caller, loop(node.builder, carry(caller, arguments), iteration)))
 
 
 @operator("CALL_ONCE")
-def _call_once(call: Call) -> Sequence[Value]:
+def _call_once(node: TfliteNode) -> Sequence[Value]:
     """The reader has run the subgraph already, which is the same unless something comes before it."""
-    caller = call.scope.caller
+    caller = node.scope.caller
     if caller.depth > 1 or caller.state.written:
         raise UnsupportedError("a place after an assignment, or in a branch or a loop")
     return []
 
 
 @operator("VAR_HANDLE")
-def _var_handle(call: Call) -> Handle:
-    return Handle.of(call.operator)
+def _var_handle(node: TfliteNode) -> Handle:
+    return Handle.of(node.operator)
 
 
-def _variable(call: Call) -> str:
-    if not (call.values and isinstance(handle := call.values[0], Handle)):
-        raise ModelError(f"corrupt file: the first input of {call.operator.name} is no variable")
+def _variable(node: TfliteNode) -> str:
+    if not (node.values and isinstance(handle := node.values[0], Handle)):
+        raise ModelError(f"corrupt file: the first input of {node.operator.name} is no variable")
     return handle.name
 
 
 @operator("READ_VARIABLE")
-def _read_variable(call: Call) -> Tensor:
-    return call.scope.caller.state[_variable(call)]
+def _read_variable(node: TfliteNode) -> Tensor:
+    return node.scope.caller.state[_variable(node)]
 
 
 @operator("ASSIGN_VARIABLE")
-def _assign_variable(call: Call) -> Sequence[Value]:
-    call.scope.caller.assign(_variable(call), call.input(1))
+def _assign_variable(node: TfliteNode) -> Sequence[Value]:
+    node.scope.caller.assign(_variable(node), node.input(1))
     return []

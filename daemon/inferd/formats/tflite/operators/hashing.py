@@ -2,7 +2,7 @@
 
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, ops
 from inferd.graph.errors import UnsupportedError
@@ -12,45 +12,45 @@ from inferd.graph.shapes import element_count, require
 _SPARSE = 1
 _DENSE = 2
 _SEED_BYTES = 4
-_LONGEST_KEY = 32
+_MAX_KEY_BYTES = 32
 # These two are FarmHash's constants.
 _K1 = 0xB492B66FBE98F273
 _K2 = 0x9AE16A3B2F90404F
 
 
 @operator("HASHTABLE_LOOKUP")
-def _hashtable_lookup(call: Call) -> tuple[Expr, Expr]:
+def _hashtable_lookup(node: TfliteNode) -> tuple[Expr, Expr]:
     """Returns the row of each key, or zeros; and whether it was found."""
-    require(call.input(0).rank == call.input(1).rank == 1, "it needs two lists of keys")
-    matches = call.expr(0).unsqueeze(1).equal(call.input(1))
-    values = Expr(call.builder, call.stored(2))
+    require(node.input(0).rank == node.input(1).rank == 1, "it needs two lists of keys")
+    matches = node.expr(0).unsqueeze(1).equal(node.input(1))
+    values = Expr(node.builder, node.stored(2))
     is_found = matches.reduce(Reduction.MAX, [1])
     rows = values.take(0, matches.add(ops.ArgReduce(Reduction.MAX, 1)))
     return rows.where(is_found.unsqueeze(*range(1, rows.tensor.rank)), 0), is_found.to(ElementType.UINT8)
 
 
 @operator("LSH_PROJECTION")
-def _lsh_projection(call: Call) -> Expr:
+def _lsh_projection(node: TfliteNode) -> Expr:
     """Each seed gives one bit: the sign of the weighted sum of the hashes of the seed with each row."""
-    builder = call.builder
-    x = call.stored(1)
-    kind = call.options["type"]
-    require(kind in (_SPARSE, _DENSE) and call.input(0).rank == 2 and x.rank, "it needs a type, seeds and rows")
+    builder = node.builder
+    x = node.stored(1)
+    kind = node.options["type"]
+    require(kind in (_SPARSE, _DENSE) and node.input(0).rank == 2 and x.rank, "it needs a type, seeds and rows")
     width = element_count(x.shape[1:])
-    if not width or _SEED_BYTES + width * x.dtype.size > _LONGEST_KEY:
-        raise UnsupportedError(f"rows of a free size, or of more than {_LONGEST_KEY - _SEED_BYTES} bytes")
-    functions, bits = builder.sizes(call.input(0))
+    if not width or _SEED_BYTES + width * x.dtype.size > _MAX_KEY_BYTES:
+        raise UnsupportedError(f"rows of a free size, or of more than {_MAX_KEY_BYTES - _SEED_BYTES} bytes")
+    functions, bits = builder.sizes(node.input(0))
     rows = builder.size(x, 0)
     row_bytes = width * x.dtype.size
-    seeds, items = (Expr(builder, part).add(ops.Bitcast(ElementType.UINT8)) for part in (call.input(0), x))
+    seeds, items = (Expr(builder, part).add(ops.Bitcast(ElementType.UINT8)) for part in (node.input(0), x))
     seeds = Expr(builder, builder.broadcast(seeds.unsqueeze(2).tensor, [functions, bits, rows, _SEED_BYTES]))
     items = Expr(
         builder, builder.broadcast(items.reshape([rows, row_bytes]).tensor, [functions, bits, rows, row_bytes])
     )
     hashes = _fingerprint(seeds.add(ops.Concat(3), items), _SEED_BYTES + row_bytes)
     terms = hashes.add(ops.Bitcast(ElementType.INT64)).to(ElementType.FLOAT64)
-    if call.optional(2):
-        terms *= call.expr(2).reshape([rows]).to(ElementType.FLOAT64)
+    if node.optional(2):
+        terms *= node.expr(2).reshape([rows]).to(ElementType.FLOAT64)
     signs = (terms.reduce(Reduction.SUM, [2]) > 0).to(ElementType.INT64)
     if kind == _DENSE:
         return signs.reshape([-1]).to(ElementType.INT32)

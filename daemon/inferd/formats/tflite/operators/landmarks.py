@@ -4,7 +4,7 @@ import numpy as np
 
 from inferd.formats.composites.arranging import iota, stack
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.builder import TO_THE_END, scalar
@@ -14,24 +14,27 @@ from inferd.graph.shapes import require
 _REAL = ElementType.FLOAT32
 
 
-def _output_size(call: Call) -> ops.Pair:
-    height, width = map(call.operator.custom_options.integer, ("output_height", "output_width"))
+def _output_size(node: TfliteNode) -> ops.Pair:
+    height, width = map(node.operator.custom_options.integer, ("output_height", "output_width"))
     require(0 < height < 2**31 and 0 < width < 2**31, "the output's size is out of range")
     return height, width
 
 
-def _transformed(call: Call, x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    matrix = call.expr(1).reshape([16])
+def _transformed(node: TfliteNode, x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    matrix = node.expr(1).reshape([16])
     first, second = (x * matrix.take(0, at) + y * matrix.take(0, at + 1) + matrix.take(0, at + 3) for at in (0, 4))
     return first, second
 
 
 @operator("Landmarks2TransformMatrix (custom)")
-def _landmarks_to_matrix(call: Call) -> Expr:
-    """From a pixel of the crop to the image. The crop is the box around some landmarks, turned to level two others."""
-    options = call.operator.custom_options
-    height, width = _output_size(call)
-    points = call.expr(0).reshape([-1, 3])
+def _landmarks_to_matrix(node: TfliteNode) -> Expr:
+    """Returns the matrix that takes a pixel of the crop to the image.
+
+    The crop is the box around some landmarks, rotated so that two others are level.
+    """
+    options = node.operator.custom_options
+    height, width = _output_size(node)
+    points = node.expr(0).reshape([-1, 3])
 
     def landmarks(indices: list[int]) -> tuple[Expr, Expr]:
         require(indices and all(0 <= index < 2**31 for index in indices), "a landmark is missing or out of range")
@@ -46,7 +49,7 @@ def _landmarks_to_matrix(call: Call) -> Expr:
     x, y = landmarks(options.integers("subset_idxs"))
 
     def span(values: Expr, scale: str) -> tuple[Expr, Expr]:
-        """Where the crop starts along a turned axis, and how long it is."""
+        """Returns where the crop starts along a rotated axis, and how long it is."""
         low, high = (values.reduce(function, [0]) for function in (Reduction.MIN, Reduction.MAX))
         require(options.real(scale) > 0, f"{scale} must be positive")
         length = (high - low) * options.real(scale)
@@ -56,35 +59,35 @@ def _landmarks_to_matrix(call: Call) -> Expr:
     v, down = span(sin * x + cos * y, "scale_y")
     across = across / width
     down = down / height
-    zero, one = (Expr(call.builder, scalar(value, _REAL)) for value in (0, 1))
+    zero, one = (Expr(node.builder, scalar(value, _REAL)) for value in (0, 1))
     rows = (
         (cos * across, sin * down, zero, cos * u + sin * v),
         (-sin * across, cos * down, zero, cos * v - sin * u),
         (zero, zero, one, zero),
         (zero, zero, zero, one),
     )
-    return Expr(call.builder, stack(call.builder, [x.tensor for row in rows for x in row], 0)).reshape([1, 4, 4])
+    return Expr(node.builder, stack(node.builder, [x.tensor for row in rows for x in row], 0)).reshape([1, 4, 4])
 
 
 @operator("TransformLandmarks (custom)")
-def _transform_landmarks(call: Call) -> Tensor:
-    builder = call.builder
-    points = call.expr(0)
+def _transform_landmarks(node: TfliteNode) -> Tensor:
+    builder = node.builder
+    points = node.expr(0)
     require(points.tensor.rank == 3 and points.tensor.shape[2] in (2, 3), "landmarks must be [1, count, 2 or 3]")
-    moved = stack(builder, [x.tensor for x in _transformed(call, points.take(2, 0), points.take(2, 1))], 2)
+    moved = stack(builder, [x.tensor for x in _transformed(node, points.take(2, 0), points.take(2, 1))], 2)
     return builder.add(ops.Concat(2), moved, builder.slice(points.tensor, 2, 2, TO_THE_END))
 
 
 @operator("TransformTensorBilinear (custom)")
-def _transform_tensor(call: Call) -> Expr:
+def _transform_tensor(node: TfliteNode) -> Expr:
     """A pixel whose centre falls outside the centres of the image's pixels is 0."""
-    builder = call.builder
-    height, width = _output_size(call)
-    require(call.input(0).rank == 4, "the image must have rank 4")
-    _, rows, columns, channels = builder.sizes(call.input(0))
-    pixels = call.expr(0).reshape([builder.product([rows, columns]), channels])
+    builder = node.builder
+    height, width = _output_size(node)
+    require(node.input(0).rank == 4, "the image must have rank 4")
+    _, rows, columns, channels = builder.sizes(node.input(0))
+    pixels = node.expr(0).reshape([builder.product([rows, columns]), channels])
     centres = (iota(builder, size, axis, 3).to(_REAL) + 0.5 for size, axis in ((width, 1), (height, 0)))
-    x, y = (position - 0.5 for position in _transformed(call, *centres))
+    x, y = (position - 0.5 for position in _transformed(node, *centres))
     last_x, last_y = (Expr(builder, size) - 1 for size in (columns, rows))
     is_inside = (x >= 0) & (x <= last_x.to(_REAL)) & (y >= 0) & (y <= last_y.to(_REAL))
 
@@ -92,12 +95,12 @@ def _transform_tensor(call: Call) -> Expr:
         position = position.where(is_inside, 0)
         before = position.apply(UnaryFunction.FLOOR)
         index = before.to(ElementType.INT64).take(2, 0)
-        share = position - before
-        return [(index, 1 - share), ((index + 1).minimum(last), share)]
+        fraction = position - before
+        return [(index, 1 - fraction), ((index + 1).minimum(last), fraction)]
 
     first, *others = (
-        pixels.take(0, row * columns + column) * (row_share * column_share)
-        for row, row_share in neighbours(y, last_y)
-        for column, column_share in neighbours(x, last_x)
+        pixels.take(0, row * columns + column) * (row_weight * column_weight)
+        for row, row_weight in neighbours(y, last_y)
+        for column, column_weight in neighbours(x, last_x)
     )
     return sum(others, first).where(is_inside, 0).unsqueeze(0)

@@ -3,7 +3,7 @@
 from inferd.formats.composites import arranging, blocks
 from inferd.formats.composites.expression import Expr
 from inferd.formats.flatbuffer import item
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.formats.tflite.operators.tensor_lists import written_item
 from inferd.graph import Tensor, ops
@@ -15,98 +15,98 @@ _MIRRORS = (ops.PadMode.REFLECT, ops.PadMode.SYMMETRIC)
 
 
 @operator("TRANSPOSE")
-def _transpose(call: Call) -> Tensor:
-    x = call.copied(0)
-    return call.builder.transpose(x, [positive_axis(axis, x.rank) for axis in call.constants(1, "a permutation")])
+def _transpose(node: TfliteNode) -> Tensor:
+    x = node.copied(0)
+    return node.builder.transpose(x, [positive_axis(axis, x.rank) for axis in node.constants(1, "a permutation")])
 
 
 @operator("CONCATENATION")
-def _concatenation(call: Call) -> Tensor:
-    if call.activation != ops.UNBOUNDED:
+def _concatenation(node: TfliteNode) -> Tensor:
+    if node.activation != ops.UNBOUNDED:
         raise UnsupportedError("a fused activation")
-    if updated := written_item(call):
+    if updated := written_item(node):
         return updated
     parts = []
-    for at, part in enumerate(call.inputs):
-        is_requantized = part.quantization and call.encoding.quantization
-        parts.append(call.builder.convert(part, call.encoding) if is_requantized else call.copied(at))
-    return call.builder.add(ops.Concat(positive_axis(call.options["axis"], parts[0].rank)), *parts)
+    for at, part in enumerate(node.inputs):
+        is_requantized = part.quantization and node.encoding.quantization
+        parts.append(node.builder.convert(part, node.encoding) if is_requantized else node.copied(at))
+    return node.builder.add(ops.Concat(positive_axis(node.options["axis"], parts[0].rank)), *parts)
 
 
 @operator("PACK")
-def _pack(call: Call) -> Tensor:
-    require(call.options["count"] == len(call.inputs), "its count is not the number of its inputs")
-    return arranging.stack(call.builder, [*map(call.copied, range(len(call.values)))], call.options["axis"])
+def _pack(node: TfliteNode) -> Tensor:
+    require(node.options["count"] == len(node.inputs), "its count is not the number of its inputs")
+    return arranging.stack(node.builder, [*map(node.copied, range(len(node.values)))], node.options["axis"])
 
 
 @operator("TILE")
-def _tile(call: Call) -> Tensor:
-    return arranging.tile(call.builder, call.copied(0), call.sizes(1))
+def _tile(node: TfliteNode) -> Tensor:
+    return arranging.tile(node.builder, node.copied(0), node.sizes(1))
 
 
 @operator("REVERSE_V2")
-def _reverse(call: Call) -> Tensor:
-    return arranging.reverse(call.builder, call.copied(0), call.constants(1, "axes"))
+def _reverse(node: TfliteNode) -> Tensor:
+    return arranging.reverse(node.builder, node.copied(0), node.constants(1, "axes"))
 
 
 @operator("REVERSE_SEQUENCE")
-def _reverse_sequence(call: Call) -> Tensor:
-    axes = call.options["batch_dim"], call.options["seq_dim"]
-    return arranging.reverse_sequences(call.builder, call.copied(0), call.input(1), *axes)
+def _reverse_sequence(node: TfliteNode) -> Tensor:
+    axes = node.options["batch_dim"], node.options["seq_dim"]
+    return arranging.reverse_sequences(node.builder, node.copied(0), node.input(1), *axes)
 
 
-def _amounts(call: Call, position: int, axes: int) -> tuple[list[Size], list[Size]]:
+def _amounts(node: TfliteNode, position: int, axes: int) -> tuple[list[Size], list[Size]]:
     """Returns what goes before each axis, and what goes after."""
-    amounts = call.sizes(position)
+    amounts = node.sizes(position)
     require(len(amounts) == 2 * axes, "it needs two amounts for each axis")
     require(all(isinstance(amount, Tensor) or amount >= 0 for amount in amounts), "an amount is negative")
     return amounts[0::2], amounts[1::2]
 
 
-def _padded(call: Call, x: Tensor, op: ops.Pad, before: list[Size], after: list[Size]) -> Tensor:
-    return call.builder.add(op, x, call.builder.pack([*before, *after]))
+def _padded(node: TfliteNode, x: Tensor, op: ops.Pad, before: list[Size], after: list[Size]) -> Tensor:
+    return node.builder.add(op, x, node.builder.pack([*before, *after]))
 
 
 @operator("PAD", "PADV2")
-def _pad(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.copied(0)
-    before, after = _amounts(call, 1, x.rank)
-    if not call.optional(2):
-        return _padded(call, x, ops.Pad(), before, after)
-    value = builder.reshape(call.copied(2), [])
+def _pad(node: TfliteNode) -> Tensor:
+    builder = node.builder
+    x = node.copied(0)
+    before, after = _amounts(node, 1, x.rank)
+    if not node.optional(2):
+        return _padded(node, x, ops.Pad(), before, after)
+    value = builder.reshape(node.copied(2), [])
     if value.is_constant:
         number = value.real_value().item()
-        return _padded(call, x, ops.Pad(float(number) if x.real_type.is_float else int(number)), before, after)
+        return _padded(node, x, ops.Pad(float(number) if x.real_type.is_float else int(number)), before, after)
     return arranging.pad(builder, x, before, after, value)
 
 
 @operator("MIRROR_PAD")
-def _mirror_pad(call: Call) -> Tensor:
-    x = call.copied(0)
-    mode = item(_MIRRORS, call.options["mode"], "mode of mirroring")
-    return _padded(call, x, ops.Pad(mode=mode), *_amounts(call, 1, x.rank))
+def _mirror_pad(node: TfliteNode) -> Tensor:
+    x = node.copied(0)
+    mode = item(_MIRRORS, node.options["mode"], "mode of mirroring")
+    return _padded(node, x, ops.Pad(mode=mode), *_amounts(node, 1, x.rank))
 
 
 @operator("DILATE")
-def _dilate(call: Call) -> Tensor:
-    x = call.copied(0)
-    factors = call.constants(1, "dilations")
+def _dilate(node: TfliteNode) -> Tensor:
+    x = node.copied(0)
+    factors = node.constants(1, "dilations")
     require(len(factors) == x.rank, "it needs one dilation for each axis")
     for axis, factor in enumerate(factors):
-        x = arranging.dilate(call.builder, x, axis, factor, call.copied(2))
+        x = arranging.dilate(node.builder, x, axis, factor, node.copied(2))
     return x
 
 
 @operator("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
-def _depth_and_space(call: Call) -> Tensor:
-    rearrange = blocks.depth_to_space if call.operator.name == "DEPTH_TO_SPACE" else blocks.space_to_depth
-    return rearrange(call.builder, call.copied(0), call.options["block_size"], channels_first=False, depth_first=True)
+def _depth_and_space(node: TfliteNode) -> Tensor:
+    rearrange = blocks.depth_to_space if node.operator.name == "DEPTH_TO_SPACE" else blocks.space_to_depth
+    return rearrange(node.builder, node.copied(0), node.options["block_size"], channels_first=False, depth_first=True)
 
 
-def _block(call: Call) -> list[int]:
-    block = call.constants(1, "a block shape")
-    require(len(block) == call.input(0).rank - 2 > 0 and min(block) > 0, "it needs a block size for each spatial axis")
+def _block(node: TfliteNode) -> list[int]:
+    block = node.constants(1, "a block shape")
+    require(len(block) == node.input(0).rank - 2 > 0 and min(block) > 0, "it needs a block size for each spatial axis")
     return block
 
 
@@ -119,11 +119,11 @@ def _blocks_to_batch(axes: int) -> list[int]:
 
 
 @operator("SPACE_TO_BATCH_ND")
-def _space_to_batch(call: Call) -> Expr:
-    builder = call.builder
-    block = _block(call)
-    before, after = _amounts(call, 2, len(block))
-    x = _padded(call, call.copied(0), ops.Pad(), [0, *before, 0], [0, *after, 0])
+def _space_to_batch(node: TfliteNode) -> Expr:
+    builder = node.builder
+    block = _block(node)
+    before, after = _amounts(node, 2, len(block))
+    x = _padded(node, node.copied(0), ops.Pad(), [0, *before, 0], [0, *after, 0])
     batch, *space, channels = builder.sizes(x)
     counts = [(Expr(builder, size) // length).size for size, length in zip(space, block, strict=True)]
     split_sizes = [size for pair in zip(counts, block, strict=True) for size in pair]
@@ -132,17 +132,17 @@ def _space_to_batch(call: Call) -> Expr:
 
 
 @operator("BATCH_TO_SPACE_ND")
-def _batch_to_space(call: Call) -> Tensor:
-    builder = call.builder
-    block = _block(call)
-    x = call.copied(0)
+def _batch_to_space(node: TfliteNode) -> Tensor:
+    builder = node.builder
+    block = _block(node)
+    x = node.copied(0)
     whole, *counts, channels = builder.sizes(x)
     batch = (Expr(builder, whole) // builder.product(block)).size
     order = _blocks_to_batch(len(block))
     space = [builder.product(pair) for pair in zip(counts, block, strict=True)]
     moved = Expr(builder, x).reshape([*block, batch, *counts, channels]).transpose(inverse_permutation(order))
     x = moved.reshape([batch, *space, channels]).tensor
-    for axis, (size, first, last) in enumerate(zip(space, *_amounts(call, 2, len(block)), strict=True), 1):
+    for axis, (size, first, last) in enumerate(zip(space, *_amounts(node, 2, len(block)), strict=True), 1):
         if (first, last) != (0, 0):
             start = Expr(builder, first)
             stop = Expr(builder, size) - last

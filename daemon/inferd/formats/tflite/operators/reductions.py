@@ -8,7 +8,7 @@ from inferd.formats.composites.accumulating import cumulative
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import local_response_norm
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.errors import UnsupportedError
@@ -36,41 +36,41 @@ _MIN_NORM = 1e-6
 
 
 @operator(*_REDUCTIONS)
-def _reduce(call: Call) -> Tensor | Expr:
-    x = call.input(0)
-    function = _REDUCTIONS[call.operator.name]
-    keep_dims = bool(call.options["keep_dims"])
-    axes = sorted({positive_axis(axis, x.rank) for axis in call.constants(1, "axes")} if x.rank else ())
+def _reduce(node: TfliteNode) -> Tensor | Expr:
+    x = node.input(0)
+    function = _REDUCTIONS[node.operator.name]
+    keep_dims = bool(node.options["keep_dims"])
+    axes = sorted({positive_axis(axis, x.rank) for axis in node.constants(1, "axes")} if x.rank else ())
     if function is Reduction.MEAN and x.real_type.is_integer:
-        total = call.expr(0).to(ElementType.INT64).reduce(Reduction.SUM, axes, keep_dims)
-        count = call.builder.product(call.builder.size(x, axis) for axis in axes)
-        return (total / Expr(call.builder, count).maximum(1)).to(x.dtype)
-    x = call.copied(0) if function in (Reduction.MAX, Reduction.MIN) else x
-    return call.emit(ops.Reduce(function, tuple(axes), keep_dims), x)
+        total = node.expr(0).to(ElementType.INT64).reduce(Reduction.SUM, axes, keep_dims)
+        count = node.builder.product(node.builder.size(x, axis) for axis in axes)
+        return (total / Expr(node.builder, count).maximum(1)).to(x.dtype)
+    x = node.copied(0) if function in (Reduction.MAX, Reduction.MIN) else x
+    return node.emit(ops.Reduce(function, tuple(axes), keep_dims), x)
 
 
 @operator("ARG_MAX", "ARG_MIN")
-def _arg_reduce(call: Call) -> Expr:
-    x = Expr(call.builder, call.stored(0))
-    function = Reduction[call.operator.name.removeprefix("ARG_")]
-    return x.add(ops.ArgReduce(function, call.axis(1, x.tensor.rank))).to(call.encoding.dtype)
+def _arg_reduce(node: TfliteNode) -> Expr:
+    x = Expr(node.builder, node.stored(0))
+    function = Reduction[node.operator.name.removeprefix("ARG_")]
+    return x.add(ops.ArgReduce(function, node.axis(1, x.tensor.rank))).to(node.encoding.dtype)
 
 
 @operator("CUMSUM")
-def _cumsum(call: Call) -> Tensor:
-    x = call.input(0)
-    is_exclusive = bool(call.options["exclusive"])
-    is_reversed = bool(call.options["reverse"])
-    return cumulative(call.builder, Reduction.SUM, x, call.axis(1, x.rank), is_exclusive, is_reversed)
+def _cumsum(node: TfliteNode) -> Tensor:
+    x = node.input(0)
+    is_exclusive = bool(node.options["exclusive"])
+    is_reversed = bool(node.options["reverse"])
+    return cumulative(node.builder, Reduction.SUM, x, node.axis(1, x.rank), is_exclusive, is_reversed)
 
 
 @operator("REDUCE_WINDOW")
-def _reduce_window(call: Call) -> Expr:
-    if (code := call.options["function"]) not in _WINDOW_FUNCTIONS:
+def _reduce_window(node: TfliteNode) -> Expr:
+    if (code := node.options["function"]) not in _WINDOW_FUNCTIONS:
         raise UnsupportedError(f"function {code}")
     reduction, combination = _WINDOW_FUNCTIONS[code]
-    settings = [call.constants(position, "a window") for position in (2, 3, 4)]
-    return reduced_windows(call.expr(0), reduction, *settings).combine(combination, call.expr(1).reshape([]))
+    settings = [node.constants(position, "a window") for position in (2, 3, 4)]
+    return reduced_windows(node.expr(0), reduction, *settings).combine(combination, node.expr(1).reshape([]))
 
 
 def reduced_windows(x: Expr, reduction: Reduction, *settings: Sequence[int]) -> Expr:
@@ -87,41 +87,41 @@ def reduced_windows(x: Expr, reduction: Reduction, *settings: Sequence[int]) -> 
 
 
 @operator("BUCKETIZE")
-def _bucketize(call: Call) -> Expr:
-    dtype = ElementType.FLOAT64 if call.input(0).dtype is ElementType.FLOAT64 else ElementType.FLOAT32
-    boundaries = np.array(call.options.reals("boundaries"), dtype.numpy)
+def _bucketize(node: TfliteNode) -> Expr:
+    dtype = ElementType.FLOAT64 if node.input(0).dtype is ElementType.FLOAT64 else ElementType.FLOAT32
+    boundaries = np.array(node.options.reals("boundaries"), dtype.numpy)
     require(np.all(boundaries[:-1] <= boundaries[1:]), "the boundaries must be sorted")
-    is_below = call.expr(0).to(dtype).unsqueeze(-1) < Tensor.constant(boundaries)
+    is_below = node.expr(0).to(dtype).unsqueeze(-1) < Tensor.constant(boundaries)
     return (~is_below).to(ElementType.INT32).reduce(Reduction.SUM, [-1])
 
 
 @operator("SOFTMAX")
-def _softmax(call: Call) -> Tensor:
-    x = call.expr(0)
-    beta = call.options.real("beta")
-    return call.emit(ops.Softmax(positive_axis(-1, x.tensor.rank)), (x if beta == 1 else x * beta).tensor)
+def _softmax(node: TfliteNode) -> Tensor:
+    x = node.expr(0)
+    beta = node.options.real("beta")
+    return node.emit(ops.Softmax(positive_axis(-1, x.tensor.rank)), (x if beta == 1 else x * beta).tensor)
 
 
 @operator("LOG_SOFTMAX")
-def _log_softmax(call: Call) -> Tensor:
-    return call.real(0).add(ops.LogSoftmax(call.input(0).rank - 1)).tensor
+def _log_softmax(node: TfliteNode) -> Tensor:
+    return node.real(0).add(ops.LogSoftmax(node.input(0).rank - 1)).tensor
 
 
 @operator("L2_NORMALIZATION")
-def _l2_normalization(call: Call) -> Expr:
-    if call.activation != ops.UNBOUNDED:
+def _l2_normalization(node: TfliteNode) -> Expr:
+    if node.activation != ops.UNBOUNDED:
         raise UnsupportedError("a fused activation")
-    x = call.real(0)
+    x = node.real(0)
     norm = x.apply(UnaryFunction.SQUARE).reduce(Reduction.SUM, [-1], keep_dims=True).apply(UnaryFunction.SQRT)
     return x / norm.maximum(_MIN_NORM)
 
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")
-def _local_response_normalization(call: Call) -> Tensor:
-    x = call.input(0)
-    radius = call.options["radius"]
+def _local_response_normalization(node: TfliteNode) -> Tensor:
+    x = node.input(0)
+    radius = node.options["radius"]
     require(x.rank == 4, "the input must have rank 4")
     radius = min(radius, x.shape[3] or radius)
     return local_response_norm(
-        call.builder, x, -1, (radius, radius), *map(call.options.real, ("bias", "alpha", "beta"))
+        node.builder, x, -1, (radius, radius), *map(node.options.real, ("bias", "alpha", "beta"))
     )

@@ -4,7 +4,7 @@ import numpy as np
 
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.builder import Size
@@ -12,38 +12,38 @@ from inferd.graph.ops import Interpolation, Sampling, UnaryFunction
 from inferd.graph.shapes import Dim, require
 
 
-def _resize(call: Call, interpolation: Interpolation, sampling: Sampling) -> Tensor:
-    x = call.copied(0)
+def _resize(node: TfliteNode, interpolation: Interpolation, sampling: Sampling) -> Tensor:
+    x = node.copied(0)
     if x.real_type.is_integer:  # pixels with no scale
-        x = call.builder.reinterpret(x, Encoding(x.dtype, Quantization.of(1)))
-    return call.builder.add(ops.Resize(interpolation, sampling), x, call.input(1), encoding=x.encoding)
+        x = node.builder.reinterpret(x, Encoding(x.dtype, Quantization.of(1)))
+    return node.builder.add(ops.Resize(interpolation, sampling), x, node.input(1), encoding=x.encoding)
 
 
 @operator("RESIZE_BILINEAR")
-def _resize_bilinear(call: Call) -> Tensor:
-    corners = call.options["align_corners"]
-    centres = call.options["half_pixel_centers"]
+def _resize_bilinear(node: TfliteNode) -> Tensor:
+    corners = node.options["align_corners"]
+    centres = node.options["half_pixel_centers"]
     require(not (corners and centres), "it cannot align both the corners and the centres")
     if corners:
-        return _resize(call, Interpolation.LINEAR, Sampling.ALIGN_CORNERS)
+        return _resize(node, Interpolation.LINEAR, Sampling.ALIGN_CORNERS)
     sampling = Sampling.HALF_PIXEL if centres else Sampling.ASYMMETRIC
-    return _resize(call, Interpolation.LINEAR, sampling)
+    return _resize(node, Interpolation.LINEAR, sampling)
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR")
-def _resize_nearest(call: Call) -> Tensor | Expr:
-    x = call.copied(0)
-    targets = call.sizes(1)
+def _resize_nearest(node: TfliteNode) -> Tensor | Expr:
+    x = node.copied(0)
+    targets = node.sizes(1)
     require(x.rank == 4 and len(targets) == 2, "it needs an input of rank 4, and two sizes")
-    corners = bool(call.options["align_corners"])
-    centres = bool(call.options["half_pixel_centers"])
+    corners = bool(node.options["align_corners"])
+    centres = bool(node.options["half_pixel_centers"])
     repeats = all(map(_repeats, x.shape[1:3], targets))
     if not corners and (repeats or not centres) and (x.real_type.is_float or x.dtype.size == 1):
         # With centres, only a repetition is the same as this.
-        return _resize(call, Interpolation.FLOOR, Sampling.ASYMMETRIC)
-    result = Expr(call.builder, x)
+        return _resize(node, Interpolation.FLOOR, Sampling.ASYMMETRIC)
+    result = Expr(node.builder, x)
     for axis, target in enumerate(targets, 1):
-        source = Expr(call.builder, call.builder.size(x, axis))
+        source = Expr(node.builder, node.builder.size(x, axis))
         result = result.take(axis, _nearest(source, target, corners, centres))
     return result
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from inferd.formats.composites.arranging import iota, split, stack
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.builder import TO_THE_END, Size
@@ -32,11 +32,11 @@ def _sliced(builder: GraphBuilder, x: Tensor, cuts: list[_Cut]) -> Tensor:
 
 
 @operator("SLICE")
-def _slice(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.copied(0)
-    starts = call.sizes(1)
-    lengths = call.sizes(2)
+def _slice(node: TfliteNode) -> Tensor:
+    builder = node.builder
+    x = node.copied(0)
+    starts = node.sizes(1)
+    lengths = node.sizes(2)
     require(len(starts) == len(lengths) == x.rank, "it needs a start and a size for each axis")
     cuts = []
     sizes = []
@@ -55,32 +55,32 @@ def _slice(call: Call) -> Tensor:
     return builder.reshape(_sliced(builder, x, cuts), sizes)
 
 
-def _entries(call: Call, count: int) -> Iterator[int | None]:
+def _entries(node: TfliteNode, count: int) -> Iterator[int | None]:
     """Yields the positions in the lists of bounds, with None for each axis of the input that stays whole."""
-    ellipses = [at for at in range(count) if call.options["ellipsis_mask"] >> at & 1]
-    new_axes = [at for at in range(count) if call.options["new_axis_mask"] >> at & 1 and at not in ellipses]
-    whole = call.input(0).rank - (count - len(ellipses) - len(new_axes))
+    ellipses = [at for at in range(count) if node.options["ellipsis_mask"] >> at & 1]
+    new_axes = [at for at in range(count) if node.options["new_axis_mask"] >> at & 1 and at not in ellipses]
+    whole = node.input(0).rank - (count - len(ellipses) - len(new_axes))
     require(len(ellipses) <= 1 and whole >= 0, "it has two ellipses, or more bounds than the input has axes")
     gap = ellipses[0] if ellipses else count
     yield from (*range(gap), *[None] * whole, *range(gap + 1, count))
 
 
 @operator("STRIDED_SLICE")
-def _strided_slice(call: Call) -> Tensor:
-    builder = call.builder
-    x = call.copied(0)
-    starts = call.sizes(1)
-    stops = call.sizes(2)
-    steps = call.constants(3, "strides")
+def _strided_slice(node: TfliteNode) -> Tensor:
+    builder = node.builder
+    x = node.copied(0)
+    starts = node.sizes(1)
+    stops = node.sizes(2)
+    steps = node.constants(3, "strides")
     require(len(starts) == len(stops) == len(steps) and 0 not in steps, "it needs bounds and a stride that is not 0")
     cuts: list[_Cut] = []
     picks: list[tuple[int, Size]] = []
     new_axes: list[int] = []
     axis = 0
-    for at in _entries(call, len(steps)):
+    for at in _entries(node, len(steps)):
         if at is not None:
             masks = {
-                name for name in ("begin", "end", "new_axis", "shrink_axis") if call.options[f"{name}_mask"] >> at & 1
+                name for name in ("begin", "end", "new_axis", "shrink_axis") if node.options[f"{name}_mask"] >> at & 1
             }
             if "new_axis" in masks:
                 new_axes.append(axis - len(picks) + len(new_axes))
@@ -92,7 +92,7 @@ def _strided_slice(call: Call) -> Tensor:
                 start = 0 if step > 0 else -1
             if "shrink_axis" in masks:
                 picks.append((axis, start))
-            elif call.options["offset"]:
+            elif node.options["offset"]:
                 cuts.append(_cut_by_length(builder, x, _Cut(axis, start, stop, step), "end" in masks))
             else:
                 if "end" in masks:
@@ -117,26 +117,26 @@ def _cut_by_length(builder: GraphBuilder, x: Tensor, cut: _Cut, is_open: bool) -
     return cut._replace(start=start.size, stop=stop.checked(fits, "the slice does not fit the input").size)
 
 
-def _count(call: Call) -> int:
-    require(call.options["count"] == len(call.operator.outputs) > 0, "its count is not the number of its outputs")
-    return call.options["count"]
+def _count(node: TfliteNode) -> int:
+    require(node.options["count"] == len(node.operator.outputs) > 0, "its count is not the number of its outputs")
+    return node.options["count"]
 
 
 @operator("SPLIT")
-def _split(call: Call) -> list[Tensor]:
-    x = call.input(1)
-    count = _count(call)
-    axis = call.axis(0, x.rank)
-    return split(call.builder, x, axis, [(Expr(call.builder, call.builder.size(x, axis)) // count).size] * count)
+def _split(node: TfliteNode) -> list[Tensor]:
+    x = node.input(1)
+    count = _count(node)
+    axis = node.axis(0, x.rank)
+    return split(node.builder, x, axis, [(Expr(node.builder, node.builder.size(x, axis)) // count).size] * count)
 
 
 @operator("SPLIT_V")
-def _split_v(call: Call) -> list[Tensor]:
-    builder = call.builder
-    x = call.input(0)
-    given = call.input(1)
-    axis = call.axis(2, x.rank)
-    count = _count(call)
+def _split_v(node: TfliteNode) -> list[Tensor]:
+    builder = node.builder
+    x = node.input(0)
+    given = node.input(1)
+    axis = node.axis(2, x.rank)
+    count = _count(node)
     # One length may be -1, for what the others leave.
     lengths = Expr(builder, given).reshape([count]).to(ElementType.INT64)
     rest = builder.size(x, axis) - (lengths.reduce(ops.Reduction.SUM, [0]) + 1)
@@ -147,22 +147,22 @@ def _split_v(call: Call) -> list[Tensor]:
 
 
 @operator("UNPACK")
-def _unpack(call: Call) -> list[Expr]:
-    x = call.input(0)
-    count = _count(call)
-    axis = positive_axis(call.options["axis"], x.rank)
-    sizes = call.builder.sizes(x)
-    whole = call.expr(0).reshape([*sizes[:axis], count, *sizes[axis + 1 :]])
+def _unpack(node: TfliteNode) -> list[Expr]:
+    x = node.input(0)
+    count = _count(node)
+    axis = positive_axis(node.options["axis"], x.rank)
+    sizes = node.builder.sizes(x)
+    whole = node.expr(0).reshape([*sizes[:axis], count, *sizes[axis + 1 :]])
     return [whole.take(axis, index) for index in range(count)]
 
 
 @operator("DYNAMIC_UPDATE_SLICE")
-def _dynamic_update_slice(call: Call) -> Tensor:
+def _dynamic_update_slice(node: TfliteNode) -> Tensor:
     """Starts are moved so that the update fits."""
-    builder = call.builder
-    x = call.copied(0)
-    update = call.copied(1)
-    starts = call.sizes(2)
+    builder = node.builder
+    x = node.copied(0)
+    update = node.copied(1)
+    starts = node.sizes(2)
     require(len(starts) == x.rank == update.rank, "it needs a start for each axis, and an update of the same rank")
     partial = [axis for axis in range(x.rank) if x.shape[axis] is None or x.shape[axis] != update.shape[axis]]
     if not partial:

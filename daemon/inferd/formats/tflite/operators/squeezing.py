@@ -3,7 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.table import operator
 from inferd.formats.tflite.program import Operator, Subgraph
 from inferd.graph import Tensor
@@ -23,37 +23,37 @@ _sensitive: WeakKeyDictionary[Subgraph, set[int]] = WeakKeyDictionary()
 
 
 @operator("SQUEEZE")
-def _squeeze(call: Call) -> Tensor:
-    x = call.copied(0)
-    if axes := [positive_axis(axis, x.rank) for axis in call.options.integers("squeeze_dims")]:
+def _squeeze(node: TfliteNode) -> Tensor:
+    x = node.copied(0)
+    if axes := [positive_axis(axis, x.rank) for axis in node.options.integers("squeeze_dims")]:
         require(all(x.shape[axis] in (1, None) for axis in axes), f"{x} has no size of 1 on axes {axes}")
-        return call.builder.squeeze(x, axes)
-    declared = call.declared(0).tensor.shape
+        return node.builder.squeeze(x, axes)
+    declared = node.declared(0).tensor.shape
     shape = x.shape
     if len(declared) == x.rank:
         shape = tuple(given if own is None else own for own, given in zip(x.shape, declared, strict=True))
     ones = [axis for axis, size in enumerate(shape) if size == 1]
     free = [axis for axis, size in enumerate(shape) if size is None]
     if not free:
-        return call.builder.squeeze(x, ones)
-    if not call.output().has_rank:
-        return _keeping_free_axes(call, x, free, ones)
-    dropped = x.rank - call.output().tensor.rank + call.output().is_complex
+        return node.builder.squeeze(x, ones)
+    if not node.output().has_rank:
+        return _keeping_free_axes(node, x, free, ones)
+    dropped = x.rank - node.output().tensor.rank + node.output().is_complex
     if dropped not in (len(ones), len(ones) + len(free)):
         raise UnsupportedError("no axes, on free dimensions")
-    return call.builder.squeeze(x, ones if dropped == len(ones) else ones + free)
+    return node.builder.squeeze(x, ones if dropped == len(ones) else ones + free)
 
 
-def _keeping_free_axes(call: Call, x: Tensor, free: list[int], ones: list[int]) -> Tensor:
+def _keeping_free_axes(node: TfliteNode, x: Tensor, free: list[int], ones: list[int]) -> Tensor:
     """Squeezes only the axes that are known to be 1.
 
     A request that gives a free axis the size 1 is rejected, if later operators could then work on other axes.
     """
-    builder = call.builder
-    subgraph = call.scope.subgraph
+    builder = node.builder
+    subgraph = node.scope.subgraph
     if subgraph not in _sensitive:
         _sensitive[subgraph] = _sensitive_to_a_leading_axis(subgraph)
-    may_lead = call.scope.caller.depth == 1 and call.operator.outputs[0] not in _sensitive[subgraph]
+    may_lead = node.scope.caller.depth == 1 and node.operator.outputs[0] not in _sensitive[subgraph]
     sizes: list[Size] = []
     for axis in sorted(set(range(x.rank)) - set(ones)):
         size = Expr(builder, builder.size(x, axis))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from inferd.formats.composites.arranging import dilate, iota, move_axis, pad, pad_axis
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.operators.reductions import reduced_windows
 from inferd.formats.tflite.operators.table import operator
 from inferd.graph import ElementType, Tensor, ops
@@ -20,7 +20,7 @@ _FUNCTIONS = {
     "STABLEHLO_MINIMUM": (Reduction.MIN, BinaryFunction.MINIMUM),
     "STABLEHLO_MULTIPLY": (Reduction.PRODUCT, BinaryFunction.MULTIPLY),
 }
-_BUILTIN_TWINS = {
+_BUILTIN_EQUIVALENTS = {
     "ADD": "STABLEHLO_ADD",
     "MAXIMUM": "STABLEHLO_MAXIMUM",
     "MINIMUM": "STABLEHLO_MINIMUM",
@@ -29,54 +29,54 @@ _BUILTIN_TWINS = {
 
 
 @operator(*_FUNCTIONS)
-def _binary(call: Call) -> Tensor:
-    return call.builder.binary(_FUNCTIONS[call.operator.name][1], call.stored(0), call.stored(1))
+def _binary(node: TfliteNode) -> Tensor:
+    return node.builder.binary(_FUNCTIONS[node.operator.name][1], node.stored(0), node.stored(1))
 
 
-def _combination(call: Call) -> tuple[Reduction, BinaryFunction] | None:
+def _combination(node: TfliteNode) -> tuple[Reduction, BinaryFunction] | None:
     """Returns how the body combines two elements, or None if it takes the second."""
-    if call.declared(0).is_complex:
+    if node.declared(0).is_complex:
         raise UnsupportedError("complex numbers")
-    body = call.scope.caller.context.program.subgraphs[call.options["body"]]
+    body = node.scope.caller.context.program.subgraphs[node.options["body"]]
     require(len(body.inputs) == 2, "the body must take two elements")
     if not body.operators and body.outputs == body.inputs[1:]:
         return None
     if len(body.operators) == 1:
         (only,) = body.operators
-        reduction, function = _FUNCTIONS.get(_BUILTIN_TWINS.get(only.name, only.name), (None, None))
+        reduction, function = _FUNCTIONS.get(_BUILTIN_EQUIVALENTS.get(only.name, only.name), (None, None))
         is_plain = sorted(only.inputs) == sorted(body.inputs) and not only.options.get("activation", 0)
         if reduction and function and is_plain and only.outputs == body.outputs:
             return reduction, function
     raise UnsupportedError("a body that is no sum, product, maximum or minimum")
 
 
-def _spread(call: Call, factors: Sequence[int], before: Sequence[int], after: Sequence[int]) -> Tensor:
+def _spread(node: TfliteNode, factors: Sequence[int], before: Sequence[int], after: Sequence[int]) -> Tensor:
     """Returns the first input, with the second between its elements and around them."""
-    x = call.stored(0)
-    value = call.builder.reshape(call.stored(1), [])
+    x = node.stored(0)
+    value = node.builder.reshape(node.stored(1), [])
     require(len(factors) == x.rank, "it needs one dilation for each axis")
     for axis, factor in enumerate(factors):
-        x = dilate(call.builder, x, axis, factor, value)
-    return pad(call.builder, x, before, after, value)
+        x = dilate(node.builder, x, axis, factor, value)
+    return pad(node.builder, x, before, after, value)
 
 
 @operator("STABLEHLO_PAD")
-def _pad(call: Call) -> Tensor:
-    before, after, between = map(call.options.longs, ("low", "high", "interior"))
-    return _spread(call, [amount + 1 for amount in between], before, after)
+def _pad(node: TfliteNode) -> Tensor:
+    before, after, between = map(node.options.longs, ("low", "high", "interior"))
+    return _spread(node, [amount + 1 for amount in between], before, after)
 
 
 @operator("STABLEHLO_REDUCE_WINDOW")
-def _reduce_window(call: Call) -> Expr:
-    if not (combination := _combination(call)):
+def _reduce_window(node: TfliteNode) -> Expr:
+    if not (combination := _combination(node)):
         raise UnsupportedError("a body that combines nothing")
-    rank = call.input(0).rank
-    options = call.options
+    rank = node.input(0).rank
+    options = node.options
     strides, factors, dilations = (options.longs(name) or (1,) * rank for name in ("strides", "spread", "dilations"))
     amounts = options.longs("padding") or (0,) * 2 * rank
-    x = Expr(call.builder, _spread(call, factors, amounts[0::2], amounts[1::2]))
+    x = Expr(node.builder, _spread(node, factors, amounts[0::2], amounts[1::2]))
     reduced = reduced_windows(x, combination[0], options.longs("window"), strides, dilations)
-    return reduced.combine(combination[1], call.builder.reshape(call.stored(1), []))
+    return reduced.combine(combination[1], node.builder.reshape(node.stored(1), []))
 
 
 class _Windows:
@@ -86,13 +86,13 @@ class _Windows:
     be called once, before `table`, `to_rows` or `restored` is used.
     """
 
-    def __init__(self, call: Call) -> None:
-        builder = call.builder
-        indices = call.input(1)
-        vector_axis = call.options["vector_axis"]
+    def __init__(self, node: TfliteNode) -> None:
+        builder = node.builder
+        indices = node.input(1)
+        vector_axis = node.options["vector_axis"]
         self._builder = builder
-        self._x = call.stored(0)
-        self.window_axes, dropped, indexed = map(call.options.longs, ("window_axes", "dropped_axes", "indexed_axes"))
+        self._x = node.stored(0)
+        self.window_axes, dropped, indexed = map(node.options.longs, ("window_axes", "dropped_axes", "indexed_axes"))
         require(0 <= vector_axis <= indices.rank and indices.dtype.is_integer, "the indices do not fit its options")
         indices = builder.unsqueeze(indices, [-1]) if vector_axis == indices.rank else indices
         indices = move_axis(builder, indices, vector_axis, -1)
@@ -148,23 +148,23 @@ class _Windows:
 
 
 @operator("STABLEHLO_GATHER")
-def _gather(call: Call) -> Expr:
+def _gather(node: TfliteNode) -> Expr:
     """A window is moved so that it fits."""
-    windows = _Windows(call)
-    lengths = call.options.longs("lengths")
-    require(len(lengths) == call.input(0).rank and min(lengths, default=0) >= 0, "it needs a length for each axis")
+    windows = _Windows(node)
+    lengths = node.options.longs("lengths")
+    require(len(lengths) == node.input(0).rank and min(lengths, default=0) >= 0, "it needs a length for each axis")
     numbers, is_inside = windows.locate([lengths[axis] for axis in windows.kept], is_moved_to_fit=True)
     numbers = numbers.checked(is_inside, "the window is larger than the input")
     return windows.table.take(0, numbers).transpose(inverse_permutation(windows.to_rows))
 
 
 @operator("STABLEHLO_SCATTER")
-def _scatter(call: Call) -> Expr:
+def _scatter(node: TfliteNode) -> Expr:
     """Updates that fall outside go to one more row, which is dropped."""
-    builder = call.builder
-    windows = _Windows(call)
-    updates = call.stored(2)
-    combination = _combination(call)
+    builder = node.builder
+    windows = _Windows(node)
+    updates = node.stored(2)
+    combination = _combination(node)
     require(updates.rank == windows.rank, "the updates do not fit the indices")
     numbers, is_inside = windows.locate([builder.size(updates, at) for at in windows.window_axes], False)
     table = windows.table.tensor

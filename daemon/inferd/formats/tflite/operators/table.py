@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.formats.tflite.program import ABSENT, Operator
 from inferd.formats.tflite.scope import Operands, Scope, Value
 from inferd.graph.errors import UnsupportedError
 
 Result = Value | Expr
-Lowering = Callable[[Call], Result | Sequence[Result]]
+Lowering = Callable[[TfliteNode], Result | Sequence[Result]]
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
 #: The keys are the names that `codes.operator_name` gives.
@@ -34,10 +34,10 @@ def lower(scope: Scope, operator: Operator, operands: Operands) -> list[Value]:
     if is_complex and operator.name not in COMPLEX_OPERATORS:
         raise UnsupportedError("complex numbers")
     table = COMPLEX_OPERATORS if is_complex else OPERATORS
-    return results(table[operator.name], Call(scope, operator, operands))
+    return results(table[operator.name], TfliteNode(scope, operator, operands))
 
 
-def results(lowering: Lowering, call: Call) -> list[Value]:
-    given = lowering(call)
+def results(lowering: Lowering, node: TfliteNode) -> list[Value]:
+    given = lowering(node)
     given_list = given if isinstance(given, Sequence) else [given]
     return [x.tensor if isinstance(x, Expr) else x for x in given_list]

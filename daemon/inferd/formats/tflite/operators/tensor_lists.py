@@ -4,20 +4,20 @@ Every recurrent layer that became a loop does this in each iteration. Taken lite
 of its own, and drivers would prepare the body again for each.
 """
 
-from inferd.formats.tflite.call import Call
+from inferd.formats.tflite.node import TfliteNode
 from inferd.graph import GraphBuilder, Tensor, ops
 
 #: No converter puts this many nodes between a counter and a bound.
-_LONGEST_TRACE = 16
+_MAX_TRACE_LENGTH = 16
 
 
-def written_item(call: Call) -> Tensor | None:
+def written_item(node: TfliteNode) -> Tensor | None:
     """Returns the list with the item scattered into its place, if the CONCATENATION has that form."""
-    if len(call.values) != 3 or call.options["axis"] != 0:
+    if len(node.values) != 3 or node.options["axis"] != 0:
         return None
-    builder = call.builder
-    item = call.input(1)
-    head, tail = (call.producer(position) for position in (0, 2))
+    builder = node.builder
+    item = node.input(1)
+    head, tail = (node.producer(position) for position in (0, 2))
     if not (head and tail and head.operator.name == tail.operator.name == "SLICE" and head.input(0) is tail.input(0)):
         return None
     if not head.input(0).rank:
@@ -26,7 +26,7 @@ def written_item(call: Call) -> Tensor | None:
     count, *rest = head.sizes(2)
     start, *origin = tail.sizes(1)
     is_whole_rows = {*head.sizes(1), *origin} == {0} and {*rest, *tail.sizes(2)} == {-1}
-    is_alike = all(x.encoding == call.encoding and x.rank == items.rank for x in (items, *call.inputs))
+    is_alike = all(x.encoding == node.encoding and x.rank == items.rank for x in (items, *node.inputs))
     if not (is_whole_rows and is_alike and item.shape[0] == 1):
         return None
     if not (isinstance(count, Tensor) and isinstance(start, Tensor)):
@@ -41,7 +41,7 @@ def _traced(builder: GraphBuilder, x: Tensor) -> tuple[tuple[Tensor, int], int]:
     """Traces an integer back to an element of an earlier tensor. Returns that element, and the constant added to it."""
     element = 0
     offset = 0
-    for _ in range(_LONGEST_TRACE):
+    for _ in range(_MAX_TRACE_LENGTH):
         node = builder.producer(x)
         if not node or any(operand.integers() is None for operand in node.inputs):
             break

@@ -12,7 +12,7 @@ from inferd.graph import ElementType, Encoding, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import Reduction, UnaryFunction
 
-_MIN_STEP = 1e-37
+_MIN_SCALE = 1e-37
 
 
 def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
@@ -20,11 +20,11 @@ def is_dynamic_range(x: Tensor, weights: Tensor) -> bool:
     return x.dtype.is_float and weights.quantization is not None
 
 
-def on_own_grid(x: Expr, axes: Sequence[int]) -> Expr:
+def fake_quantize_rows(x: Expr, axes: Sequence[int]) -> Expr:
     """Does what `quantize_input` does in a layer: each row is rounded to 256 levels that span it, one of them zero."""
     low = x.reduce(Reduction.MIN, axes, keep_dims=True).minimum(0)
     high = x.reduce(Reduction.MAX, axes, keep_dims=True).maximum(0)
-    scale = ((high - low) / 255).maximum(_MIN_STEP)
+    scale = ((high - low) / 255).maximum(_MIN_SCALE)
     last = (low / scale).apply(UnaryFunction.ROUND) + 255
     return (x / scale).apply(UnaryFunction.ROUND).minimum(last) * scale
 
@@ -44,7 +44,7 @@ def signed_weights(weights: Tensor) -> Tensor:
     return weights
 
 
-def accumulated(builder: GraphBuilder, bias: Tensor, x: Encoding, weights: Tensor) -> Tensor:
+def accumulator_bias(builder: GraphBuilder, bias: Tensor, x: Encoding, weights: Tensor) -> Tensor:
     """Returns a bias of any shape as the vector that is added to the accumulator."""
     return with_accumulator_scale(builder, builder.reshape(bias, [-1]) if bias.rank != 1 else bias, x, weights)
 
@@ -61,7 +61,7 @@ def layer(
     if is_dynamic_range(x, weights):
         op = structs.replace(op, quantize_input=True)
         weights = signed_weights(weights)
-    biases = [accumulated(builder, bias, x.encoding, weights)] if bias and 0 not in bias.shape else []
+    biases = [accumulator_bias(builder, bias, x.encoding, weights)] if bias and 0 not in bias.shape else []
     return builder.add(op, x, weights, *biases, encoding=into)
 
 

@@ -4,16 +4,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.graph import Array, ElementType, Tensor, ops
 from inferd.graph.shapes import require
 
 DOMAIN = "ai.onnx.ml"
 
 
-def feature_rows(call: Call) -> Expr:
+def feature_rows(node: OnnxNode) -> Expr:
     """Returns the first input as [rows, features]. A vector is one row."""
-    x = call.expr(0)
+    x = node.expr(0)
     require(x.tensor.rank in (1, 2), f"the input is {x.tensor}, and must have rank 1 or 2")
     return x.unsqueeze(0) if x.tensor.rank == 1 else x
 
@@ -23,14 +23,14 @@ def working_type(x: Expr) -> ElementType:
     return ElementType.FLOAT64 if x.tensor.dtype is ElementType.FLOAT64 else ElementType.FLOAT32
 
 
-def integer_array(call: Call, name: str) -> Array:
+def integer_array(node: OnnxNode, name: str) -> Array:
     """Reads an attribute of integers, which is empty if it is left out."""
-    return np.array(call.integers(name, ()), np.int64)
+    return np.array(node.integers(name, ()), np.int64)
 
 
-def real_array(call: Call, name: str) -> Array:
+def real_array(node: OnnxNode, name: str) -> Array:
     """Reads an attribute of floats, which is empty if it is left out."""
-    return np.array(call.reals(name, ()), np.float32)
+    return np.array(node.reals(name, ()), np.float32)
 
 
 def matrix(values: Array, rows: int, name: str) -> Array:

@@ -1,7 +1,7 @@
 """Linear models."""
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.ml.common import DOMAIN, constant_like, dot_rows, feature_rows, matrix, real_array
 from inferd.formats.onnx.operators.ml.scores import (
     best_class,
@@ -17,26 +17,26 @@ from inferd.graph.shapes import require
 
 
 @operator(f"{DOMAIN}.LinearRegressor")
-def linear_regressor(call: Call) -> Expr:
-    scores = _scores(call, call.integer("targets", 1), real_array(call, "intercepts"))
-    return transformed(scores, read_transform(call))
+def linear_regressor(node: OnnxNode) -> Expr:
+    scores = _scores(node, node.integer("targets", 1), real_array(node, "intercepts"))
+    return transformed(scores, read_transform(node))
 
 
 @operator(f"{DOMAIN}.LinearClassifier")
-def linear_classifier(call: Call) -> list[Expr]:
-    call.integer("multi_class", 0)  # It only says how the model was trained.
-    classes = read_classes(call, "classlabels_ints")
-    transform = read_transform(call)
-    intercepts = real_array(call, "intercepts")
+def linear_classifier(node: OnnxNode) -> list[Expr]:
+    node.integer("multi_class", 0)  # It only says how the model was trained.
+    classes = read_classes(node, "classlabels_ints")
+    transform = read_transform(node)
+    intercepts = real_array(node, "intercepts")
     if len(classes) == 2 and len(intercepts) == 1:
-        score = _scores(call, 1, intercepts)
+        score = _scores(node, 1, intercepts)
         return [binary_class(classes, score, 0), both_classes(score, transform, is_probability=True)]
-    scores = _scores(call, len(classes), intercepts)
+    scores = _scores(node, len(classes), intercepts)
     return [best_class(classes, scores), transformed(scores, transform)]
 
 
-def _scores(call: Call, count: int, intercepts: Array) -> Expr:
+def _scores(node: OnnxNode, count: int, intercepts: Array) -> Expr:
     require(len(intercepts) in (0, count), f"it has {len(intercepts)} intercepts for {count} scores")
-    x = feature_rows(call).to(ElementType.FLOAT32)
-    products = dot_rows(x, matrix(real_array(call, "coefficients"), count, "coefficients"))
+    x = feature_rows(node).to(ElementType.FLOAT32)
+    products = dot_rows(x, matrix(real_array(node, "coefficients"), count, "coefficients"))
     return products + constant_like(x, intercepts) if len(intercepts) else products

@@ -4,7 +4,7 @@ import enum
 import math
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.ml.common import DOMAIN, integer_array, look_up
 from inferd.formats.onnx.table import operator
 from inferd.graph import Array, ElementType, ops
@@ -29,10 +29,10 @@ class Transform(enum.IntEnum):
 
 
 @operator(f"{DOMAIN}.ZipMap")
-def zip_map(call: Call) -> Expr:
+def zip_map(node: OnnxNode) -> Expr:
     """Gives the scores as the tensor that they are. `inferd.formats.onnx.class_labels` names its columns."""
-    scores = call.expr(0)
-    count = len(call.integers("classlabels_int64s", ())) + len(call.texts("classlabels_strings", ()))
+    scores = node.expr(0)
+    count = len(node.integers("classlabels_int64s", ())) + len(node.texts("classlabels_strings", ()))
     require(scores.tensor.rank, "the input must not be a scalar")
     # A classifier with several targets has a third axis, and its exporter lists the classes of only one.
     fits = scores.tensor.rank > 2 or scores.tensor.shape[-1] in (count, None)
@@ -40,15 +40,15 @@ def zip_map(call: Call) -> Expr:
     return scores
 
 
-def read_transform(call: Call) -> Transform:
-    return call.one_of("post_transform", "NONE", Transform.__members__)
+def read_transform(node: OnnxNode) -> Transform:
+    return node.one_of("post_transform", "NONE", Transform.__members__)
 
 
-def read_classes(call: Call, name: str) -> Array:
+def read_classes(node: OnnxNode, name: str) -> Array:
     """Names of classes have become indices by now, wherever they can: see `inferd.formats.onnx.class_labels`."""
-    if call.texts("classlabels_strings", ()):
+    if node.texts("classlabels_strings", ()):
         raise UnsupportedError("string classes inside a subgraph or a function")
-    classes = integer_array(call, name)
+    classes = integer_array(node, name)
     require(classes.size, "it has no classes")
     return classes
 

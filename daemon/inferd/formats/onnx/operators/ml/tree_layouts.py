@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.ml.common import integer_array, real_array
 from inferd.formats.onnx.operators.ml.forest import Forest, Mode, Nodes, Weights, require_within
 from inferd.graph import Array
@@ -14,25 +14,25 @@ _NAMED_MODES = {mode.name: mode.value for mode in Mode if mode is not Mode.BRANC
 _MAX_ID = 2**31
 
 
-def reals_or_tensor(call: Call, name: str) -> Array:
+def reals_or_tensor(node: OnnxNode, name: str) -> Array:
     """From opset 3 on, a list of numbers may be a tensor instead, so that it can hold doubles."""
-    if call.has(f"{name}_as_tensor"):
-        return call.tensor(f"{name}_as_tensor").value.ravel()
-    return real_array(call, name)
+    if node.has(f"{name}_as_tensor"):
+        return node.tensor(f"{name}_as_tensor").value.ravel()
+    return real_array(node, name)
 
 
-def read_by_ids(call: Call, prefix: str) -> Forest:
+def read_by_ids(node: OnnxNode, prefix: str) -> Forest:
     """Reads the classifier's and the regressor's layout, in which a node has the id of its tree and an id in that tree.
 
     The names of the weights' attributes begin with `prefix`. The first node of a tree is its root.
     """
-    reals_or_tensor(call, "nodes_hitrates")  # They are only hints for speed.
-    modes = _read_named_modes(call)
+    reals_or_tensor(node, "nodes_hitrates")  # They are only hints for speed.
+    modes = _read_named_modes(node)
     tree_ids, node_ids, features, true_ids, false_ids = (
-        _sized(call, f"nodes_{name}", len(modes))
+        _sized(node, f"nodes_{name}", len(modes))
         for name in ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")
     )
-    thresholds = reals_or_tensor(call, "nodes_values")
+    thresholds = reals_or_tensor(node, "nodes_values")
     require(len(thresholds) == len(modes), f"it has {len(thresholds)} thresholds for {len(modes)} nodes")
     index = _NodeIndex(tree_ids, node_ids)
     is_leaf = modes == Mode.LEAF
@@ -42,32 +42,32 @@ def read_by_ids(call: Call, prefix: str) -> Forest:
         thresholds,
         if_true=index.find(tree_ids, np.where(is_leaf, node_ids, true_ids)),
         if_false=index.find(tree_ids, np.where(is_leaf, node_ids, false_ids)),
-        missing_is_true=_read_missing(call, len(modes)),
+        missing_is_true=_read_missing(node, len(modes)),
     )
-    values = reals_or_tensor(call, f"{prefix}_weights")
+    values = reals_or_tensor(node, f"{prefix}_weights")
     leaf_trees, leaf_ids, targets = (
-        _sized(call, f"{prefix}_{name}", len(values)) for name in ("treeids", "nodeids", "ids")
+        _sized(node, f"{prefix}_{name}", len(values)) for name in ("treeids", "nodeids", "ids")
     )
     _, firsts = np.unique(tree_ids, return_index=True)
     return Forest(np.sort(firsts), nodes, Weights(index.find(leaf_trees, leaf_ids), targets, values))
 
 
-def read_by_positions(call: Call) -> Forest:
+def read_by_positions(node: OnnxNode) -> Forest:
     """Reads the layout of `TreeEnsemble`, which lists the splits and the leaves apart."""
-    if call.has("nodes_hitrates"):
-        call.tensor("nodes_hitrates")
-    modes = call.tensor("nodes_modes").value.ravel().astype(np.int64)
-    thresholds = call.tensor("nodes_splits").value.ravel()
-    values = call.tensor("leaf_weights").value.ravel()
+    if node.has("nodes_hitrates"):
+        node.tensor("nodes_hitrates")
+    modes = node.tensor("nodes_modes").value.ravel().astype(np.int64)
+    thresholds = node.tensor("nodes_splits").value.ravel()
+    values = node.tensor("leaf_weights").value.ravel()
     split_count = len(modes)
     require(len(thresholds) == split_count, f"it has {len(thresholds)} thresholds for {split_count} nodes")
     require_within(modes, Mode.LEAF, "mode")
-    roots = integer_array(call, "tree_roots")
+    roots = integer_array(node, "tree_roots")
     require_within(roots, split_count, "node")
 
     def children(side: str) -> Array:
-        ids = _sized(call, f"nodes_{side}nodeids", split_count)
-        is_leaf = _sized(call, f"nodes_{side}leafs", split_count) != 0
+        ids = _sized(node, f"nodes_{side}nodeids", split_count)
+        is_leaf = _sized(node, f"nodes_{side}leafs", split_count) != 0
         require_within(ids[is_leaf], len(values), "leaf")
         require_within(ids[~is_leaf], split_count, "node")
         return np.where(is_leaf, split_count + ids, ids)
@@ -77,15 +77,15 @@ def read_by_positions(call: Call) -> Forest:
 
     nodes = Nodes(
         with_leaves(modes, Mode.LEAF),
-        with_leaves(_sized(call, "nodes_featureids", split_count)),
+        with_leaves(_sized(node, "nodes_featureids", split_count)),
         with_leaves(thresholds),
         with_leaves(children("true")),
         with_leaves(children("false")),
-        with_leaves(_read_missing(call, split_count)),
+        with_leaves(_read_missing(node, split_count)),
     )
-    if call.has("membership_values") or Mode.BRANCH_MEMBER in modes:
-        nodes = _without_sets(nodes, call.tensor("membership_values").value.ravel())
-    weights = Weights(split_count + np.arange(len(values)), _sized(call, "leaf_targetids", len(values)), values)
+    if node.has("membership_values") or Mode.BRANCH_MEMBER in modes:
+        nodes = _without_sets(nodes, node.tensor("membership_values").value.ravel())
+    weights = Weights(split_count + np.arange(len(values)), _sized(node, "leaf_targetids", len(values)), values)
     return Forest(roots, nodes, weights)
 
 
@@ -133,8 +133,8 @@ class _NodeIndex:
         return np.asarray(tree_ids * _MAX_ID + node_ids)
 
 
-def _read_named_modes(call: Call) -> Array:
-    names = call.texts("nodes_modes", ())
+def _read_named_modes(node: OnnxNode) -> Array:
+    names = node.texts("nodes_modes", ())
     require(names, "it has no trees")
     try:
         return np.fromiter(map(_NAMED_MODES.__getitem__, names), np.int8, len(names))
@@ -142,13 +142,13 @@ def _read_named_modes(call: Call) -> Array:
         raise UnsupportedError(f"the mode {error}") from None
 
 
-def _read_missing(call: Call, count: int) -> Array:
+def _read_missing(node: OnnxNode, count: int) -> Array:
     """Reads which nodes send NaN to their true side. The list may be short, or left out."""
-    given = integer_array(call, "nodes_missing_value_tracks_true")[:count]
+    given = integer_array(node, "nodes_missing_value_tracks_true")[:count]
     return np.pad(given != 0, (0, count - len(given)))
 
 
-def _sized(call: Call, name: str, count: int) -> Array:
-    values = integer_array(call, name)
+def _sized(node: OnnxNode, name: str, count: int) -> Array:
+    values = integer_array(node, name)
     require(len(values) == count, f"{name} has {len(values)} entries, and must have {count}")
     return values

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 from onnx import AttributeProto, helper
 
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.syntax import Attribute, Block
-from inferd.formats.onnx.values import Parts, TensorList, Value
+from inferd.formats.onnx.syntax import Attribute, ParsedGraph
+from inferd.formats.onnx.values import SplitSequence, TensorList, Value
 from inferd.graph import ElementType, GraphBuilder, Tensor
 from inferd.graph.errors import OperandError, UnsupportedError
 from inferd.graph.shapes import require
@@ -18,13 +18,16 @@ _Meaning = TypeVar("_Meaning")
 class Subgraph(NamedTuple):
     """A graph attribute of a node, such as the body of a loop."""
 
-    block: Block
+    graph: ParsedGraph
     #: This adds the subgraph's nodes to a builder, for the given inputs, and returns its outputs.
     lower: Callable[[GraphBuilder, Sequence[Value]], list[Value]]
 
 
-class Call:
+class OnnxNode:
     """The inputs and attributes of one node, for the lowering of its operator.
+
+    Inputs are read by position. Attributes are read by name, with `integer`, `real`, `text` and their like, and one
+    that has no default is required.
 
     It records what that lowering reads, so that an input or an attribute is never silently ignored. Each lowering of a
     node gets a new one.
@@ -51,7 +54,7 @@ class Call:
         self._unread = {f"attribute {name}" for name in attributes}
         self._unread |= {f"input {position}" for position, value in enumerate(inputs) if value}
 
-    def refuse_the_unread(self) -> None:
+    def refuse_unread(self) -> None:
         """Raises `UnsupportedError` for the inputs and attributes that the lowering has not read."""
         if self._unread:
             raise UnsupportedError(*sorted(self._unread))
@@ -80,19 +83,19 @@ class Call:
     def expr(self, position: int) -> Expr:
         return Expr(self.builder, self.input(position))
 
-    def number(self, position: int) -> Expr:
+    def integer_input(self, position: int) -> Expr:
         """Returns an input of one integer, as an int64 scalar."""
         require(self.input(position).real_type.is_integer, f"input {position} must be an integer")
         return self.expr(position).reshape([]).to(ElementType.INT64)
 
     def sequence(self, position: int) -> tuple[Tensor, ...]:
-        if isinstance(value := self.value(position), Parts):
+        if isinstance(value := self.value(position), SplitSequence):
             raise UnsupportedError("a sequence whose length is known only at run time")
         if not isinstance(value, TensorList):
             raise OperandError(f"input {position} must be a sequence")
         return value.items
 
-    def wants(self, position: int) -> bool:
+    def is_output_used(self, position: int) -> bool:
         """Returns whether anything reads that output."""
         return position < len(self._outputs) and bool(self._outputs[position])
 
@@ -138,7 +141,9 @@ class Call:
         self._attribute(name, AttributeProto.GRAPH, None)
         return self._subgraphs[name]
 
-    def moved_integers(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> list[int]:
+    def attribute_or_input(
+        self, name: str, position: int, since: int, default: Sequence[int] | None = None
+    ) -> list[int]:
         """Reads a list that was an attribute before opset `since`, and is an input from then on.
 
         It must be constant.

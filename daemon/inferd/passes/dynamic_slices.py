@@ -9,10 +9,10 @@ from inferd.graph import ElementType, GraphBuilder, Node, Tensor, ops, sizes
 from inferd.graph.builder import scalar
 from inferd.graph.shapes import element_count
 from inferd.passes.context import Context
-from inferd.passes.matching import Matcher, number
+from inferd.passes.matching import Matcher, scalar_value
 
 
-def gather_narrowed(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+def convert_slices_to_gathers(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     match = Matcher(context.builder)
     cut = match.node(operands[0], "slice") if isinstance(node.op, ops.Reshape) else None
     if not (cut and isinstance(cut.op, ops.Slice) and cut.op.steps == (1,)):
@@ -23,9 +23,9 @@ def gather_narrowed(context: Context, node: Node, operands: Sequence[Tensor]) ->
     (axis,) = cut.op.axes
     x = cut.inputs[0]
     shape = operands[1]
-    for start, length in match.either_way(stop, "add"):
+    for start, length in match.commuted_operands(stop, "add"):
         if _only_element(match, start) is first and _demands(context, shape, x, axis, length):
-            rows = context.builder.add(ops.Gather(axis), x, _places(context.builder, start, stop, length))
+            rows = context.builder.add(ops.Gather(axis), x, _indices(context.builder, start, stop, length))
             return context.builder.add(node.op, rows, shape)
     return None
 
@@ -33,7 +33,7 @@ def gather_narrowed(context: Context, node: Node, operands: Sequence[Tensor]) ->
 def _only_element(match: Matcher, x: Tensor) -> Tensor:
     """Follows a tensor of one element back through the nodes that only move it, and returns its source."""
     while node := match.node(x, "concat", "reshape", "gather"):
-        is_moved = node.op.label != "gather" or number(node.inputs[1]) in (0, -1)
+        is_moved = node.op.label != "gather" or scalar_value(node.inputs[1]) in (0, -1)
         if not (is_moved and element_count(node.inputs[0].shape) == 1):
             break
         x = node.inputs[0]
@@ -51,7 +51,7 @@ def _demands(context: Context, shape: Tensor, x: Tensor, axis: int, length: Tens
     return is_stated and bool(sizes.product(wanted.flat) == lengths.item() * others)
 
 
-def _places(builder: GraphBuilder, start: Tensor, stop: Tensor, length: Tensor) -> Tensor:
+def _indices(builder: GraphBuilder, start: Tensor, stop: Tensor, length: Tensor) -> Tensor:
     is_less = ops.Compare(ops.Comparison.LESS)
     minus_one, zero, one = (scalar(value, ElementType.INT64) for value in (-1, 0, 1))
     # A slice from the end of its axis does not go on at the front, as the gather would.

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferd.formats.composites.arranging import iota
 from inferd.formats.composites.expression import Expr
-from inferd.formats.onnx.call import Call
+from inferd.formats.onnx.node import OnnxNode
 from inferd.graph import ElementType, Encoding, GraphBuilder, Quantization, Tensor, ops
 from inferd.graph.builder import scalar
 from inferd.graph.ops import UnaryFunction
@@ -16,7 +16,7 @@ _ONE = scalar(1, ElementType.FLOAT32)
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """The scale and zero point inputs of a node.
 
     Where they are constants that a `Quantization` can hold, they become the quantisation of a tensor. Otherwise their
@@ -38,36 +38,40 @@ class Grid:
         require(self.block_size >= 0, "the block size is negative")
 
     @classmethod
-    def at(cls, call: Call, position: int, axis: int | None = None, broadcasts: bool = False) -> "Grid":
+    def from_inputs(
+        cls, node: OnnxNode, position: int, axis: int | None = None, broadcasts: bool = False
+    ) -> "QuantParams":
         """Reads the scale from the input at that position, and an optional zero point from the next."""
-        return cls(call.builder, call.input(position), call.optional(position + 1), axis, broadcasts=broadcasts)
+        return cls(node.builder, node.input(position), node.optional(position + 1), axis, broadcasts=broadcasts)
 
     @classmethod
-    def of_integers(cls, call: Call, position: int, axis: int | None = None, broadcasts: bool = False) -> "Grid":
+    def from_zero_point(
+        cls, node: OnnxNode, position: int, axis: int | None = None, broadcasts: bool = False
+    ) -> "QuantParams":
         """Reads an optional zero point from the input at that position. The scale is 1."""
-        return cls(call.builder, _ONE, call.optional(position), axis, broadcasts=broadcasts)
+        return cls(node.builder, _ONE, node.optional(position), axis, broadcasts=broadcasts)
 
-    def read(self, stored: Tensor) -> Tensor:
+    def dequantize(self, stored: Tensor) -> Tensor:
         """Returns what the integers stand for, as a quantised tensor if it can, and otherwise as float32."""
         require(stored.dtype.is_integer, f"{stored} must be integers")
         require(not self.zero_point or self.zero_point.dtype is stored.dtype, "the zero point has another type")
         if not (quantization := self._quantization(stored)):
-            return self.read_as_float(stored)
+            return self.dequantize_to_float(stored)
         real = self.builder.reinterpret(stored, Encoding(stored.dtype, quantization))
         # Only a constant can be rearranged with its scales.
         is_movable = real.is_constant or quantization.is_per_tensor
         return real if is_movable else self.builder.convert(real, ElementType.FLOAT32)
 
-    def read_as_float(self, stored: Tensor) -> Tensor:
+    def dequantize_to_float(self, stored: Tensor) -> Tensor:
         """Returns `(stored - zero_point) * scale`, computed by nodes in float32."""
         real = Expr(self.builder, stored).to(ElementType.FLOAT32)
         if self.zero_point:
-            real -= self._spread(self.zero_point, stored)
+            real -= self._broadcastable(self.zero_point, stored)
         if self.scale is not _ONE:
-            real *= self._spread(self.scale, stored)
+            real *= self._broadcastable(self.scale, stored)
         return self._shaped_like(real, stored)
 
-    def store(self, real: Tensor, dtype: ElementType, precision: ElementType = ElementType.FLOAT32) -> Tensor:
+    def quantize(self, real: Tensor, dtype: ElementType, precision: ElementType = ElementType.FLOAT32) -> Tensor:
         """Returns the nearest integers, as a tensor with no quantisation.
 
         `precision` is that of the division by the scale.
@@ -76,28 +80,30 @@ class Grid:
         if precision is ElementType.FLOAT32 and (quantization := self._quantization(real)):
             real = real if real.real_type.is_float else self.builder.convert(real, precision)
             return self.builder.reinterpret(self.builder.convert(real, Encoding(dtype, quantization)), Encoding(dtype))
-        steps = Expr(self.builder, real).to(precision) / self._spread(self.scale, real).to(precision)
-        steps = steps.to(ElementType.FLOAT32).apply(UnaryFunction.ROUND)
+        quantized = Expr(self.builder, real).to(precision) / self._broadcastable(self.scale, real).to(precision)
+        quantized = quantized.to(ElementType.FLOAT32).apply(UnaryFunction.ROUND)
         if self.zero_point:
-            steps += self._spread(self.zero_point, real)
+            quantized += self._broadcastable(self.zero_point, real)
         low, high = map(float, dtype.limits)
-        return self._shaped_like(steps.add(ops.Clamp((low, high))).to(dtype), real)
+        return self._shaped_like(quantized.add(ops.Clamp((low, high))).to(dtype), real)
 
-    def store_result(self, real: Tensor, dtype: ElementType) -> Tensor:
+    def quantize_result(self, real: Tensor, dtype: ElementType) -> Tensor:
         """Does as `quantize`, but makes the operation that gave `real` from quantised operands round its own result."""
         self._check_type(dtype)
         if not ((quantization := self._quantization(real)) and quantization.is_per_tensor):
-            return self.store(real, dtype)
-        return self.builder.reinterpret(_made_in(self.builder, real, Encoding(dtype, quantization)), Encoding(dtype))
+            return self.quantize(real, dtype)
+        return self.builder.reinterpret(
+            _with_output_encoding(self.builder, real, Encoding(dtype, quantization)), Encoding(dtype)
+        )
 
-    def of_sums(self, weights: "Grid") -> "Grid":
+    def for_bias(self, weights: "QuantParams") -> "QuantParams":
         """Returns the parameters of an int32 bias, which joins the products of these integers and the weights'."""
         require(self.scale.rank <= 1 and weights.scale.rank <= 1, "a bias needs at most one scale for each channel")
         if self.scale.is_constant and weights.scale.is_constant and self.scale.value.size == 1:
             scale = Tensor.constant(self.scale.value.astype(np.float32) * weights.scale.value.astype(np.float32))
         else:
             scale = (Expr(self.builder, self.scale) * weights.scale).tensor
-        return Grid(self.builder, scale, None, axis=-1)
+        return QuantParams(self.builder, scale, None, axis=-1)
 
     def _shaped_like(self, result: Expr, x: Tensor) -> Tensor:
         """Rejects parameters that have widened an axis of size 1."""
@@ -129,7 +135,7 @@ class Grid:
             return Quantization.of(scale, zero_point, axis, self.block_size) if x.is_fixed else None
         return Quantization.of(scale, zero_point, axis) if scale.ndim == 1 and x.shape[axis] is not None else None
 
-    def _spread(self, parameter: Tensor, x: Tensor) -> Expr:
+    def _broadcastable(self, parameter: Tensor, x: Tensor) -> Expr:
         """Returns a parameter in float32, in a shape that broadcasts against `x`."""
         values = Expr(self.builder, parameter).to(ElementType.FLOAT32)
         if element_count(parameter.shape) == 1 or (self.axis is None and not parameter.is_fixed):
@@ -145,16 +151,16 @@ class Grid:
         return values.unsqueeze(*range(1, x.rank - axis)) if parameter.rank == 1 else values
 
 
-def _made_in(builder: GraphBuilder, real: Tensor, encoding: Encoding) -> Tensor:
+def _with_output_encoding(builder: GraphBuilder, real: Tensor, encoding: Encoding) -> Tensor:
     node = builder.producer(real)
     if node and isinstance(node.op, ops.Transpose | ops.Reshape):
-        return builder.add(node.op, _made_in(builder, node.inputs[0], encoding), *node.inputs[1:])
+        return builder.add(node.op, _with_output_encoding(builder, node.inputs[0], encoding), *node.inputs[1:])
     if node and any(x.quantization for x in node.inputs) and node.op.can_encode(real, encoding):
         return builder.add(node.op, *node.inputs, encoding=encoding)
     return builder.convert(real, encoding)
 
 
-def as_real(builder: GraphBuilder, x: Tensor) -> Tensor:
+def as_quantized(builder: GraphBuilder, x: Tensor) -> Tensor:
     """Treats 8-bit integers as a quantised tensor, for an operation that gives the same integers at any scale.
 
     It uses the parameters that they came with, if there are any, so that the two reinterpretations cancel.
@@ -166,8 +172,8 @@ def as_real(builder: GraphBuilder, x: Tensor) -> Tensor:
     return builder.reinterpret(x, Encoding(x.dtype, known if known and known.is_per_tensor else Quantization.of(1)))
 
 
-def as_stored(builder: GraphBuilder, result: Tensor, real: Tensor) -> Tensor:
+def as_integers(builder: GraphBuilder, result: Tensor, real: Tensor) -> Tensor:
     """Turns the result of an operation on `real`, which `as_quantized` gave, into plain integers again."""
     if not real.quantization:
         return result
-    return builder.reinterpret(_made_in(builder, result, real.encoding), Encoding(real.dtype))
+    return builder.reinterpret(_with_output_encoding(builder, result, real.encoding), Encoding(real.dtype))

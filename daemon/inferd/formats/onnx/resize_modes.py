@@ -9,7 +9,7 @@ import numpy as np
 from inferd.formats.composites.arranging import iota, move_axis
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.sampling import LINEAR, Filter, interpolate, nearest_valid
-from inferd.formats.onnx.grids import as_real, as_stored
+from inferd.formats.onnx.quantization import as_integers, as_quantized
 from inferd.graph import ElementType, GraphBuilder, Tensor, ops
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.ops import UnaryFunction
@@ -25,7 +25,7 @@ CROP = "tf_crop_and_resize"
 
 
 @dataclass(frozen=True)
-class Axis:
+class ResizeAxis:
     """One axis of a resize. Positions along it are computed in the type of its scale."""
 
     index: int
@@ -42,7 +42,7 @@ class Axis:
     def real(self, size: Expr) -> Expr:
         return size.to(self.scale.tensor.dtype)
 
-    def in_float64(self) -> "Axis":
+    def in_float64(self) -> "ResizeAxis":
         scale = self.target.to(_DOUBLE) / self.source.to(_DOUBLE) if self.is_ratio else self.scale.to(_DOUBLE)
         region = self.region and (self.region[0].to(_DOUBLE), self.region[1].to(_DOUBLE))
         return replace(self, scale=scale, region=region)
@@ -68,16 +68,16 @@ class Axis:
         return (scale * source if isinstance(source, int) else scale).is_integer()
 
 
-def _half_pixel(at: Expr, axis: Axis) -> Expr:
+def _half_pixel(at: Expr, axis: ResizeAxis) -> Expr:
     return (at + 0.5) / axis.scale - 0.5
 
 
-def _symmetric(at: Expr, axis: Axis) -> Expr:
+def _symmetric(at: Expr, axis: ResizeAxis) -> Expr:
     source = axis.real(axis.source)
     return source / 2 * (1 - axis.real(axis.target) / (axis.scale * source)) + (at + 0.5) / axis.scale - 0.5
 
 
-def _cropped(at: Expr, axis: Axis) -> Expr:
+def _cropped(at: Expr, axis: ResizeAxis) -> Expr:
     if not axis.region:
         raise UnsupportedError(f"{CROP} and no roi")
     start, end = axis.region
@@ -87,7 +87,7 @@ def _cropped(at: Expr, axis: Axis) -> Expr:
 
 
 #: For each `coordinate_transformation_mode`, this gives where in the input an index of the output lies.
-POSITIONS: Mapping[str, Callable[[Expr, Axis], Expr]] = {
+POSITIONS: Mapping[str, Callable[[Expr, ResizeAxis], Expr]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda at, axis: _half_pixel(at, axis).where(axis.target > 1, 0),
@@ -111,11 +111,11 @@ _SAMPLINGS = {
 
 
 @dataclass(frozen=True)
-class Method:
+class ResizeMode:
     """The attributes of a `Resize` that decide how it samples its input."""
 
     #: This is the `coordinate_transformation_mode`.
-    positions: str
+    coordinate_mode: str
     #: With no filter, the nearest pixel is taken.
     kernel: Filter | None
     #: This is the `nearest_mode`. None is the rule before opset 11: down when it enlarges, and up when it shrinks.
@@ -124,36 +124,36 @@ class Method:
     exclude_outside: bool = False
     extrapolation: float = 0.0
 
-    def repeats(self, axis: Axis) -> bool:
+    def repeats(self, axis: ResizeAxis) -> bool:
         """Returns whether this mode only repeats each pixel of the axis, as `ops.Resize` then does."""
         scale = axis.known_scale
         # A reciprocal that is rounded down would put the first copy of a pixel just before it.
         if self.kernel or not (scale and scale.is_integer() and float(np.float32(1 / scale)) * scale >= 1):
             return False
-        if self.positions in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
+        if self.coordinate_mode in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
             return self.rounding in ("round_prefer_floor", "round_prefer_ceil")
-        if self.positions == "asymmetric" and scale == 2 and self.rounding == "round_prefer_floor":
+        if self.coordinate_mode == "asymmetric" and scale == 2 and self.rounding == "round_prefer_floor":
             return True
-        return self.positions in ("asymmetric", "tf_half_pixel_for_nn") and self.rounding in ("floor", None)
+        return self.coordinate_mode in ("asymmetric", "tf_half_pixel_for_nn") and self.rounding in ("floor", None)
 
-    def is_bilinear(self, axis: Axis) -> bool:
+    def is_bilinear(self, axis: ResizeAxis) -> bool:
         """Returns whether `ops.Resize` interpolates the axis in the same way.
 
         It ignores the scale if the size is kept.
         """
         scale = axis.known_scale
-        if self.kernel is not LINEAR or self.positions not in _SAMPLINGS or (self.antialias and (scale or 0) < 1):
+        if self.kernel is not LINEAR or self.coordinate_mode not in _SAMPLINGS or (self.antialias and (scale or 0) < 1):
             return False
-        return axis.is_exact or self.positions == "align_corners" or (scale is not None and not 1 < scale < 1.5)
+        return axis.is_exact or self.coordinate_mode == "align_corners" or (scale is not None and not 1 < scale < 1.5)
 
 
-def resized(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Method) -> Tensor:
-    axes = [axis for axis in axes if axis.known_scale != 1 or method.positions == CROP]
-    real = as_real(builder, x)
-    if real.real_type.is_float and all(method.repeats(axis) or method.is_bilinear(axis) for axis in axes):
-        return as_stored(builder, _as_images(builder, real, axes, method), real)
-    along = partial(_along, builder, method)
-    if not method.kernel:
+def resized(builder: GraphBuilder, x: Tensor, axes: Sequence[ResizeAxis], mode: ResizeMode) -> Tensor:
+    axes = [axis for axis in axes if axis.known_scale != 1 or mode.coordinate_mode == CROP]
+    real = as_quantized(builder, x)
+    if real.real_type.is_float and all(mode.repeats(axis) or mode.is_bilinear(axis) for axis in axes):
+        return as_integers(builder, _as_images(builder, real, axes, mode), real)
+    along = partial(_along, builder, mode)
+    if not mode.kernel:
         return reduce(along, axes, x)
     require(x.dtype is not ElementType.BOOL, "it cannot interpolate bool")
     if x.dtype.size < 4:
@@ -169,7 +169,7 @@ def resized(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Meth
     return result.to(x.dtype).tensor
 
 
-def _as_images(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: Method) -> Tensor:
+def _as_images(builder: GraphBuilder, x: Tensor, axes: Sequence[ResizeAxis], mode: ResizeMode) -> Tensor:
     """Resizes neighbouring axes in pairs, each as the height and width of images."""
     by_axis = {axis.index: axis for axis in axes}
     order = list(range(x.rank))
@@ -186,21 +186,23 @@ def _as_images(builder: GraphBuilder, x: Tensor, axes: Sequence[Axis], method: M
             outer = sizes[:first]
             inner = sizes[last + 1 :]
             if x.rank == 4 and (first, last) == (1, 2):
-                x = _resize_images(builder, x, height, width, method)
+                x = _resize_images(builder, x, height, width, mode)
             else:
                 shape = [builder.product(outer), sizes[first] if height else 1, sizes[last], builder.product(inner)]
-                images = _resize_images(builder, builder.reshape(x, shape), height, width, method)
+                images = _resize_images(builder, builder.reshape(x, shape), height, width, mode)
                 x = builder.reshape(images, [*outer, *(axis.target.size for axis in (height, width) if axis), *inner])
     return move_axis(builder, x, -1, 1) if is_channels_first else x
 
 
-def _resize_images(builder: GraphBuilder, x: Tensor, height: Axis | None, width: Axis, method: Method) -> Tensor:
+def _resize_images(
+    builder: GraphBuilder, x: Tensor, height: ResizeAxis | None, width: ResizeAxis, mode: ResizeMode
+) -> Tensor:
     size = builder.pack([height.target.size if height else 1, width.target.size])
-    if not method.kernel:
+    if not mode.kernel:
         return builder.add(ops.Resize(ops.Interpolation.FLOOR, ops.Sampling.ASYMMETRIC), x, size)
     scales = None
     for position, axis in ((1, height), (2, width)):
-        if not axis or method.positions == "align_corners":
+        if not axis or mode.coordinate_mode == "align_corners":
             continue
         stride = 1 / (axis.known_scale or 1)
         if not axis.is_exact and axis.is_floor and stride.is_integer() and stride < 2**31:
@@ -208,21 +210,23 @@ def _resize_images(builder: GraphBuilder, x: Tensor, height: Axis | None, width:
             x = builder.slice(x, position, 0, (axis.target * int(stride)).size)
         elif not axis.is_exact:
             scales = ((height and height.known_scale) or 1.0, width.known_scale or 1.0)
-        if method.positions == "pytorch_half_pixel" and axis.may_shrink_to_one:  # it is then the input's first pixel
+        if (
+            mode.coordinate_mode == "pytorch_half_pixel" and axis.may_shrink_to_one
+        ):  # it is then the input's first pixel
             x = builder.slice(x, position, 0, axis.source.where(axis.target > 1, 1).size)
-    return builder.add(ops.Resize(ops.Interpolation.LINEAR, _SAMPLINGS[method.positions], scales), x, size)
+    return builder.add(ops.Resize(ops.Interpolation.LINEAR, _SAMPLINGS[mode.coordinate_mode], scales), x, size)
 
 
-def _with_exact_ties(positions: Expr, axis: Axis, method: Method) -> Expr:
+def _with_exact_ties(positions: Expr, axis: ResizeAxis, mode: ResizeMode) -> Expr:
     """Puts a position on a pixel, or halfway between two, if only a rounding error keeps it from there.
 
     Sizes give exact positions. A scale or a region in float32 stands for any number that rounds to it, such as 0.3.
     """
-    follows_from_sizes = method.positions == "align_corners" or (axis.is_ratio and method.positions != CROP)
+    follows_from_sizes = mode.coordinate_mode == "align_corners" or (axis.is_ratio and mode.coordinate_mode != CROP)
     # The error grows with the distance over which the scale or the region acts.
     if axis.region:
         distance = axis.real(axis.source) * abs(axis.region[0]).maximum(abs(axis.region[1]))
-    elif method.positions == "half_pixel_symmetric":
+    elif mode.coordinate_mode == "half_pixel_symmetric":
         distance = axis.real(axis.source)
     else:
         distance = abs(positions) + 1
@@ -231,24 +235,24 @@ def _with_exact_ties(positions: Expr, axis: Axis, method: Method) -> Expr:
     return ties.where(abs(positions - ties) <= error, positions)
 
 
-def _along(builder: GraphBuilder, method: Method, x: Tensor, axis: Axis) -> Tensor:
-    if not method.kernel:
+def _along(builder: GraphBuilder, mode: ResizeMode, x: Tensor, axis: ResizeAxis) -> Tensor:
+    if not mode.kernel:
         axis = axis.in_float64()
     indices = axis.real(iota(builder, axis.target.size))
-    positions = POSITIONS[method.positions](indices, axis)
-    if method.positions != CROP:
+    positions = POSITIONS[mode.coordinate_mode](indices, axis)
+    if mode.coordinate_mode != CROP:
         positions = positions.where(axis.scale.not_equal(1), indices)
-    if method.kernel:
-        stretch = (1 / axis.scale).maximum(1) if method.antialias else None
-        samples = interpolate(builder, x, axis.index, positions, method.kernel, stretch, method.exclude_outside)
+    if mode.kernel:
+        stretch = (1 / axis.scale).maximum(1) if mode.antialias else None
+        samples = interpolate(builder, x, axis.index, positions, mode.kernel, stretch, mode.exclude_outside)
         result = Expr(builder, samples)
     else:
-        positions = _with_exact_ties(positions, axis, method)
-        pixels = ROUNDINGS[method.rounding or "floor"](positions)
-        if not method.rounding:
+        positions = _with_exact_ties(positions, axis, mode)
+        pixels = ROUNDINGS[mode.rounding or "floor"](positions)
+        if not mode.rounding:
             pixels = pixels.where(axis.scale >= 1, ROUNDINGS["ceil"](positions))
         result = Expr(builder, x).take(axis.index, nearest_valid(pixels, axis.source.size))
-    if method.positions == CROP:
+    if mode.coordinate_mode == CROP:
         is_inside = (positions >= 0) & (positions <= axis.real(axis.source - 1))
-        result = result.where(is_inside.unsqueeze(*range(1, x.rank - axis.index)), method.extrapolation)
+        result = result.where(is_inside.unsqueeze(*range(1, x.rank - axis.index)), mode.extrapolation)
     return result.tensor

@@ -9,7 +9,7 @@ from inferd.formats.flatbuffer import item
 from inferd.formats.tflite.options import Options
 from inferd.formats.tflite.program import Operator
 from inferd.formats.tflite.scope import Operands, Scope
-from inferd.formats.tflite.tensors import Declared
+from inferd.formats.tflite.tensors import DeclaredTensor
 from inferd.graph import Encoding, GraphBuilder, Tensor, ops
 from inferd.graph.builder import Size
 from inferd.graph.errors import ModelError, UnsupportedError
@@ -27,7 +27,7 @@ def activation_bounds(code: int) -> ops.Bounds:
 
 
 @dataclass(frozen=True)
-class Call:
+class TfliteNode:
     """The inputs, options and declared outputs of one use of an operator, for its lowering.
 
     A result may be real where its tensor is quantised. The scope then rounds it.
@@ -54,16 +54,16 @@ class Call:
         """Returns the encoding of the first output."""
         return self.output().tensor.encoding
 
-    def output(self, position: int = 0) -> Declared:
+    def output(self, position: int = 0) -> DeclaredTensor:
         return self.scope.subgraph.tensors[item(self.operator.outputs, position, "output")]
 
-    def declared(self, position: int) -> Declared:
+    def declared(self, position: int) -> DeclaredTensor:
         return self.scope.subgraph.tensors[item(self.operator.inputs, position, "input")]
 
-    def producer(self, position: int) -> "Call | None":
+    def producer(self, position: int) -> "TfliteNode | None":
         """Returns the node that wrote an input, if that was in this subgraph."""
-        written = self.scope.writers.get(self.operator.inputs[position])
-        return Call(self.scope, *written) if written else None
+        written = self.scope.producers.get(self.operator.inputs[position])
+        return TfliteNode(self.scope, *written) if written else None
 
     def optional(self, position: int) -> Tensor | None:
         value = self.values[position] if position < len(self.values) else None
@@ -141,5 +141,5 @@ class Call:
         reshaped = self.builder.reshape(value, self.builder.sizes(self.input(position)))
         self.scope[self.operator.inputs[position]] = reshaped
 
-    def with_first(self, x: Tensor) -> "Call":
+    def with_first(self, x: Tensor) -> "TfliteNode":
         return replace(self, values=[x, *self.values[1:]])

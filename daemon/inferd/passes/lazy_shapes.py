@@ -8,10 +8,10 @@ from inferd.graph.shapes import Shape
 from inferd.graph.sizes import Call, Expression, Function, Symbol, SymInt, atoms_in, bounds
 from inferd.graph.symbolic import Origin, SymbolicShapes
 from inferd.graph.symbolic_rules import SymShape
-from inferd.graph.symbolic_values import is_followed
+from inferd.graph.symbolic_values import is_tracked
 
 
-class FollowedShapes(SymbolicShapes):
+class LazyShapes(SymbolicShapes):
     """Infers the shapes of a builder's nodes on demand: only those that a query depends on have their rules applied.
 
     Its answers rely on the conditions of those nodes, so a pass must keep each node that `can_reject`, or one that does
@@ -25,7 +25,7 @@ class FollowedShapes(SymbolicShapes):
         super().__init__()
         self._builder = builder
         self._is_read_for_shape = is_read_for_shape
-        self._followed: set[Node] = set()
+        self._inferred: set[Node] = set()
         self._rejecting: set[Node] = set()
         self._checked: set[Tensor] = set()
         #: Each shape operand that depends on data has a symbol for each such element.
@@ -37,12 +37,12 @@ class FollowedShapes(SymbolicShapes):
 
     def shape(self, x: Tensor) -> SymShape:
         if x not in self._shapes and not x.is_fixed:
-            self._follow(x)
+            self._infer(x)
         return super().shape(x)
 
     def values(self, x: Tensor) -> Array | None:
-        if x not in self._values and is_followed(x):
-            self._follow(x)
+        if x not in self._values and is_tracked(x):
+            self._infer(x)
         return super().values(x)
 
     def sizes_in(self, x: Tensor) -> list[SymInt]:
@@ -59,7 +59,7 @@ class FollowedShapes(SymbolicShapes):
 
     def can_reject(self, x: Tensor) -> bool:
         """Returns whether the node that makes the tensor may refuse sizes that those before it take."""
-        self._follow(x)
+        self._infer(x)
         return self._builder.producer(x) in self._rejecting
 
     def is_checked(self, x: Tensor) -> bool:
@@ -68,7 +68,7 @@ class FollowedShapes(SymbolicShapes):
 
     def has_shape(self, x: Tensor, shape: Sequence[SymInt]) -> bool:
         """Returns whether `x` has that symbolic shape, and has each size that is a number in its static shape too."""
-        return self.shape(x) == tuple(shape) and x.shape == stated(shape)
+        return self.shape(x) == tuple(shape) and x.shape == static_shape(shape)
 
     def covers(self, x: Tensor, other: Tensor) -> bool:
         """Returns whether `other` broadcasts to the shape of `x` for all sizes, and its node can be dropped."""
@@ -83,7 +83,7 @@ class FollowedShapes(SymbolicShapes):
         if not self._is_hidden(node):
             super().require(holds, node)
             if isinstance(node.op, ops.Convolution | ops.Pool):  # no pass drops these
-                _narrow(holds)
+                _raise_lower_bound(holds)
 
     def declare(self, x: Tensor, shape: Sequence[SymInt | None]) -> None:
         node = self._builder.producer(x)
@@ -107,16 +107,16 @@ class FollowedShapes(SymbolicShapes):
             self._aliases[size] = self._symbol(axis)
         return self._aliases[size]
 
-    def _follow(self, x: Tensor) -> None:
+    def _infer(self, x: Tensor) -> None:
         pending = [x]
         while pending:
             node = self._builder.producer(pending[-1])
-            if node is None or node in self._followed:
+            if node is None or node in self._inferred:
                 pending.pop()
             elif waiting := [operand for operand in node.inputs if self._is_waiting(operand)]:
                 pending += reversed(waiting)
             else:
-                self._followed.add(node)
+                self._inferred.add(node)
                 if not self._checked.isdisjoint(node.inputs):  # without its reader, a check would go
                     self._rejecting.add(node)
                 self.add(node)
@@ -126,7 +126,7 @@ class FollowedShapes(SymbolicShapes):
 
     def _is_waiting(self, x: Tensor) -> bool:
         node = self._builder.producer(x)
-        return node is not None and node not in self._followed and (not x.is_fixed or is_followed(x))
+        return node is not None and node not in self._inferred and (not x.is_fixed or is_tracked(x))
 
     def _note_holders(self, node: Node) -> None:
         x = node.outputs[0]
@@ -135,13 +135,13 @@ class FollowedShapes(SymbolicShapes):
                 if _is_call(size, Function.TRUNCATE):
                     self._holders.setdefault(size, Origin(x, position, is_element=True))
         elif isinstance(node.op, ops.Convolution | ops.Pool | ops.Reshape):
-            intricate = Function.FLOOR_DIVIDE if isinstance(node.op, ops.Reshape) else Function.SELECT
+            costly = Function.FLOOR_DIVIDE if isinstance(node.op, ops.Reshape) else Function.SELECT
             for axis, size in enumerate(self._shapes.get(x, ())):
-                if _is_call(size, intricate) and size not in self.shape(node.inputs[0]):
+                if _is_call(size, costly) and size not in self.shape(node.inputs[0]):
                     self._holders.setdefault(size, Origin(x, axis))
 
 
-def stated(shape: Sequence[SymInt]) -> Shape:
+def static_shape(shape: Sequence[SymInt]) -> Shape:
     """Returns the shape as a `Tensor` has it, with None for each size that is not a number."""
     return tuple(size if isinstance(size, int) else None for size in shape)
 
@@ -150,7 +150,7 @@ def _is_call(size: SymInt, function: Function) -> bool:
     return isinstance(size, Expression) and isinstance(size.atom, Call) and size.atom.function is function
 
 
-def _narrow(holds: SymInt) -> None:
+def _raise_lower_bound(holds: SymInt) -> None:
     """Raises an atom's lower bound to what a condition such as `a + 2 >= 3` implies."""
     fails = 1 - holds
     test = fails.atom if isinstance(fails, Expression) else None

@@ -7,8 +7,8 @@ import numpy as np
 
 from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.normalizing import widened
-from inferd.formats.onnx.call import Call
-from inferd.formats.onnx.lists import listed
+from inferd.formats.onnx.lists import integer_list
+from inferd.formats.onnx.node import OnnxNode
 from inferd.formats.onnx.operators.movement import sliced
 from inferd.formats.onnx.table import operator
 from inferd.graph import Tensor
@@ -32,32 +32,32 @@ EXPERIMENTAL = frozenset(
 
 
 @operator("Affine")
-def _affine(call: Call) -> Expr:
-    return call.expr(0) * call.real("alpha", 1.0) + call.real("beta", 0.0)
+def _affine(node: OnnxNode) -> Expr:
+    return node.expr(0) * node.real("alpha", 1.0) + node.real("beta", 0.0)
 
 
 @operator("Scale")
-def _scale(call: Call) -> Expr:
-    return call.expr(0) * call.real("scale", 1.0)
+def _scale(node: OnnxNode) -> Expr:
+    return node.expr(0) * node.real("scale", 1.0)
 
 
 @operator("ScaledTanh")
-def _scaled_tanh(call: Call) -> Expr:
-    return (call.expr(0) * call.real("beta")).apply(UnaryFunction.TANH) * call.real("alpha")
+def _scaled_tanh(node: OnnxNode) -> Expr:
+    return (node.expr(0) * node.real("beta")).apply(UnaryFunction.TANH) * node.real("alpha")
 
 
 @operator("ParametricSoftplus")
-def _parametric_softplus(call: Call) -> Expr:
-    return (call.expr(0) * call.real("beta")).apply(UnaryFunction.SOFTPLUS) * call.real("alpha")
+def _parametric_softplus(node: OnnxNode) -> Expr:
+    return (node.expr(0) * node.real("beta")).apply(UnaryFunction.SOFTPLUS) * node.real("alpha")
 
 
 @operator("ImageScaler")
-def _image_scaler(call: Call) -> Expr:
-    builder = call.builder
-    x = call.input(0)
+def _image_scaler(node: OnnxNode) -> Expr:
+    builder = node.builder
+    x = node.input(0)
     require(x.rank == 4 and x.dtype.is_float, f"{x} is not a batch of real images")
-    result = Expr(builder, widened(builder, x)) * call.real("scale", 1.0)
-    if bias := call.reals("bias", ()):
+    result = Expr(builder, widened(builder, x)) * node.real("scale", 1.0)
+    if bias := node.reals("bias", ()):
         batch, channels, height, width = builder.sizes(x)
         require(x.shape[1] in (None, len(bias)), f"it has {len(bias)} biases for {channels} channels")
         per_channel = Tensor.constant(np.array(bias, result.tensor.dtype.numpy).reshape(-1, 1, 1))
@@ -66,12 +66,12 @@ def _image_scaler(call: Call) -> Expr:
 
 
 @operator("Crop")
-def _crop(call: Call) -> Tensor:
+def _crop(node: OnnxNode) -> Tensor:
     """`border` is left, top, right and bottom. `scale` is a height and a width, which replace the last two."""
-    builder = call.builder
-    x = call.input(0)
-    border = call.integers("border")
-    lengths = call.integers("scale", ())
+    builder = node.builder
+    x = node.input(0)
+    border = node.integers("border")
+    lengths = node.integers("scale", ())
     require(x.rank == 4, f"{x} is not a batch of images")
     require(len(border) == 4 and len(lengths) in (0, 2), "it needs four borders, and two sizes or none")
     require(min(*border, *lengths) >= 0, "a border or a size is negative")
@@ -85,8 +85,8 @@ def _crop(call: Call) -> Tensor:
 
 
 @operator("DynamicSlice")
-def _dynamic_slice(call: Call) -> Tensor:
-    starts = listed(call, "starts", 1)
-    stops = listed(call, "ends", 2)
-    axes = listed(call, "axes", 3, default=range(len(starts)))
-    return sliced(call.builder, call.input(0), starts, stops, axes, [1] * len(starts))
+def _dynamic_slice(node: OnnxNode) -> Tensor:
+    starts = integer_list(node, "starts", 1)
+    stops = integer_list(node, "ends", 2)
+    axes = integer_list(node, "axes", 3, default=range(len(starts)))
+    return sliced(node.builder, node.input(0), starts, stops, axes, [1] * len(starts))
