@@ -4,14 +4,14 @@ import sys
 import traceback
 from collections import Counter
 
-from inferd.graph.levels import need_of
+from inferd.graph.levels import required_level
 from inferd.registry import open_driver
 from support.driver_cases import OPTIONS, all_cases
 
 
 def outcome(case, name):
     driver, graph = open_driver(name, OPTIONS), case.graph()
-    if need_of(graph.nodes[0]).level > driver.feature_level:
+    if required_level(graph.nodes[0]).level > driver.feature_level:
         return "above its level"
     if driver.refusals(graph)[0]:
         return "refused"

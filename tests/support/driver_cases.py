@@ -10,7 +10,7 @@ import numpy as np
 
 from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
-from inferd.graph.levels import need_of
+from inferd.graph.levels import required_level
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
 from inferd.registry import open_driver
 from support.graphs import build, constant, integers, quantized, random_inputs, real, run
@@ -59,7 +59,7 @@ class Case:
 def refusal_of(driver, graph):
     """For a graph of one node. A driver is never shown one above its level."""
     (node,) = graph.nodes
-    return "it is above its level" if need_of(node).level > driver.feature_level else driver.refusals(graph)[0]
+    return "it is above its level" if required_level(node).level > driver.feature_level else driver.refusals(graph)[0]
 
 
 def grid(scale=0.1, zero_point=-5, dtype=INT8):

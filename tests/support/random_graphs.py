@@ -11,7 +11,7 @@ from inferd.formats.composites.expression import Expr
 from inferd.formats.composites.windows import Geometry, convolve
 from inferd.graph import ElementType, Encoding, GraphBuilder, OperandError, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
-from inferd.graph.shapes import least_count
+from inferd.graph.shapes import min_element_count
 from inferd.registry import evaluate
 from support.graphs import real
 
@@ -42,7 +42,7 @@ class Maker:
             with suppress(OperandError, IndexError):
                 result = self.pick(idioms)(self.made[-1] if self.random.random() < 0.75 else self.pick(self.made))
                 result = result if isinstance(result, Expr) else Expr(self.builder, result)
-                if least_count([size or 4 for size in result.tensor.shape]) < 2000:
+                if min_element_count([size or 4 for size in result.tensor.shape]) < 2000:
                     self.made.append(result)
 
     def constant(self, *shape):

@@ -14,7 +14,7 @@ from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.graph import Graph, Node, live_nodes
 from inferd.graph.limits import MAX_NAME_LENGTH, MAX_NESTING, MAX_NODES
 from inferd.graph.quantization import Array, Encoding
-from inferd.graph.shapes import element_count, least_count, positive_axis, require
+from inferd.graph.shapes import element_count, min_element_count, positive_axis, require
 from inferd.graph.tensor import Tensor
 
 #: An evaluator computes the outputs of a node whose operands are all constant.
@@ -141,7 +141,7 @@ class GraphBuilder:
         if isinstance(node.op, ops.Convert) and node.inputs[0].quantization:
             return self._fold_limit > SHAPE_FOLD_LIMIT  # it decides no shape, and a pass may want the integers
         is_view = isinstance(node.op, ops.Reshape | ops.Slice | ops.Transpose)
-        return is_view or all(least_count(output.shape) <= self._fold_limit for output in node.outputs)
+        return is_view or all(min_element_count(output.shape) <= self._fold_limit for output in node.outputs)
 
     def convert(self, x: Tensor, to: Encoding | ElementType) -> Tensor:
         encoding = to if isinstance(to, Encoding) else Encoding(to)

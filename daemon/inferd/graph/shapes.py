@@ -22,10 +22,10 @@ def format_shape(shape: Iterable[Dim]) -> str:
 def element_count(shape: Sequence[Dim]) -> Dim:
     if 0 in shape:
         return 0
-    return None if None in shape else least_count(shape)
+    return None if None in shape else min_element_count(shape)
 
 
-def least_count(shape: Sequence[Dim]) -> int:
+def min_element_count(shape: Sequence[Dim]) -> int:
     """Returns the number of elements, with each free dimension taken as 1."""
     return math.prod(dim for dim in shape if dim is not None)
 

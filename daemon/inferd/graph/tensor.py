@@ -10,7 +10,7 @@ from inferd.graph.enums import ElementType
 from inferd.graph.errors import OperandError
 from inferd.graph.limits import MAX_ELEMENTS, MAX_RANK
 from inferd.graph.quantization import Array, Encoding, Quantization
-from inferd.graph.shapes import Dim, Shape, element_count, format_shape, least_count
+from inferd.graph.shapes import Dim, Shape, element_count, format_shape, min_element_count
 
 #: Integer tensors up to this size are tracked element by element, since they may hold shapes.
 MAX_TRACKED_ELEMENTS = 2 * MAX_RANK
@@ -99,7 +99,7 @@ class Tensor:
         """Raises `OperandError` unless the fields agree with each other and with the limits."""
         if self.rank > MAX_RANK:
             raise OperandError(f"rank {self.rank} is over the limit of {MAX_RANK}")
-        if least_count([dim or 1 for dim in self.shape]) > MAX_ELEMENTS:
+        if min_element_count([dim or 1 for dim in self.shape]) > MAX_ELEMENTS:
             raise OperandError(f"{self} is over the limit of {MAX_ELEMENTS} elements")
         if any(dim is not None and dim < 0 for dim in self.shape):
             raise OperandError(f"{self} has a negative size")

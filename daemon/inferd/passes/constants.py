@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from inferd.graph import Node, Tensor
-from inferd.graph.shapes import least_count
+from inferd.graph.shapes import min_element_count
 from inferd.passes.context import Context
 
 _ALWAYS_FOLDED_ELEMENTS = 2**18
@@ -12,7 +12,7 @@ _ALWAYS_FOLDED_ELEMENTS = 2**18
 def fold_constants(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     if len(node.outputs) > 1 or not (node.op.is_pure and all(x.is_constant for x in operands)):
         return None
-    result_size = least_count(node.op.infer(*operands).shape)
+    result_size = min_element_count(node.op.infer(*operands).shape)
     operands_size = sum(operand.value.size for operand in operands)
     if result_size > max(_ALWAYS_FOLDED_ELEMENTS, operands_size):
         return None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from inferd.graph import Graph, Tensor, ops
 from inferd.graph.lifetimes import lifetimes
-from inferd.graph.shapes import least_count
+from inferd.graph.shapes import min_element_count
 from inferd.packed_weights import view_key
 from inferd.planning.plan import CompiledModel
 
@@ -40,4 +40,4 @@ def _peak(graph: Graph) -> int:
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(least_count(x.shape) * x.dtype.numpy.itemsize for x in tensors if not x.is_constant)
+    return sum(min_element_count(x.shape) * x.dtype.numpy.itemsize for x in tensors if not x.is_constant)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inferd.graph import Graph, Node, Tensor
 from inferd.graph.errors import ModelError
-from inferd.graph.shapes import least_count
+from inferd.graph.shapes import min_element_count
 from inferd.planning.plan import Placement, Plan, Step
 from inferd.planning.shapes import shape_arithmetic
 
@@ -141,7 +141,7 @@ def _is_small(graph: Graph, nodes: Sequence[Node]) -> bool:
     work = [node.op.work(node) for node in nodes]
     inner_uses = Counter(tensor for node in nodes for tensor in node.inputs)
     leaving = [x for node in nodes for x in node.outputs if graph.use_counts.get(x, 0) > inner_uses[x]]
-    crossing = sum(least_count(tensor.shape) for tensor in (*Graph.around(nodes, ()).inputs, *leaving))
+    crossing = sum(min_element_count(tensor.shape) for tensor in (*Graph.around(nodes, ()).inputs, *leaving))
     return (
         not any(node.multiply_adds for node in nodes)
         and sum(map(bool, work)) <= _OPERATIONS_A_STEP_COSTS

@@ -11,10 +11,10 @@ from inferd.config import ModelSettings
 from inferd.driver import CpuOptions, Driver
 from inferd.graph import Graph, Node
 from inferd.graph.enums import OptimizationLevel
-from inferd.graph.levels import need_of
+from inferd.graph.levels import required_level
 from inferd.graph.model import Model
 from inferd.passes import optimize, run_pass
-from inferd.passes.spelling_out import SPELLED_OUT_LEVEL, spell_out
+from inferd.passes.decomposition import DECOMPOSED_LEVEL, decompose
 from inferd.planning.batching import prove_batching
 from inferd.planning.partition import NoDriverError, Refusals, partition
 from inferd.planning.plan import CompiledModel, CpuLimits, Description
@@ -38,7 +38,7 @@ def plan_model(
     `off_devices` are nodes that no device may take, each with the reason. They come from an earlier plan of the model.
     """
     levels = (min(driver.feature_level, driver.options.feature_level) for driver in drivers.values())
-    needs_spelling_out = any(level <= SPELLED_OUT_LEVEL for level in levels)
+    needs_spelling_out = any(level <= DECOMPOSED_LEVEL for level in levels)
     graphs = {name: method.graph for name, method in model.methods.items()}
     if needs_spelling_out:
         graphs = {name: _spelled_out(graph) for name, graph in graphs.items()}
@@ -83,10 +83,10 @@ def plan_model(
 
 def _spelled_out(graph: Graph) -> Graph:
     """Gives the graph with its newest operations decomposed, for drivers of a lower feature level."""
-    if all(need_of(node).level <= SPELLED_OUT_LEVEL for node in graph.nodes):
+    if all(required_level(node).level <= DECOMPOSED_LEVEL for node in graph.nodes):
         return graph
     if graph not in _SPELLED_OUT:
-        _SPELLED_OUT[graph] = optimize(run_pass(spell_out, graph, evaluate), OptimizationLevel.BASIC, evaluate)
+        _SPELLED_OUT[graph] = optimize(run_pass(decompose, graph, evaluate), OptimizationLevel.BASIC, evaluate)
     return _SPELLED_OUT[graph]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from inferd.graph import Graph, Node, Tensor
 from inferd.graph.errors import ModelError
-from inferd.graph.levels import need_of
+from inferd.graph.levels import required_level
 from inferd.graph.validation import validate
 
 
@@ -44,7 +44,7 @@ class Slicer:
     def __init__(self, graph: Graph, strict: bool = False) -> None:
         self._graph = graph
         self._strict = strict
-        self.needs = [need_of(node) for node in graph.nodes]
+        self.needs = [required_level(node) for node in graph.nodes]
         self._own_level = max((need.level for need in self.needs), default=1)
         self._slices: dict[int, Slice | None] = {}
 
@@ -68,7 +68,7 @@ class Slicer:
             return None
         try:
             validate(graph)
-            if any(need_of(node).level > level for node in graph.nodes):
+            if any(required_level(node).level > level for node in graph.nodes):
                 raise ModelError("it needs a higher level")
         except ModelError as error:
             if self._strict:

@@ -13,7 +13,7 @@ import msgspec
 
 from inferd.graph.errors import OperandError
 from inferd.graph.quantization import Encoding
-from inferd.graph.shapes import Dim, least_count, require
+from inferd.graph.shapes import Dim, min_element_count, require
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Operation(msgspec.Struct, frozen=True, tag_field="op", tag=_snake_case, om
 
     def work(self, node: Node) -> int:
         """Returns the rough cost of the node, in additions."""
-        largest = max(least_count(tensor.shape) for tensor in (node.inputs[:1] + node.outputs))
+        largest = max(min_element_count(tensor.shape) for tensor in (node.inputs[:1] + node.outputs))
         return node.multiply_adds + self.element_cost * largest
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from inferd.graph.ops.base import Operation, require_float, require_indices, require_rank, require_same_type, sizes_in
 from inferd.graph.ops.movement import Movement
-from inferd.graph.shapes import broadcast_shapes, compatible, least_count, require, same_dim
+from inferd.graph.shapes import broadcast_shapes, compatible, min_element_count, require, same_dim
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class SpanAttention(Operation, frozen=True):
 
     def multiply_adds(self, node: "Node") -> int:
         queries, keys = node.inputs[:2]
-        return (least_count(queries.shape) + least_count(node.output.shape)) * (keys.shape[2] or 1)
+        return (min_element_count(queries.shape) + min_element_count(node.output.shape)) * (keys.shape[2] or 1)
 
 
 class UpdateCache(Movement, frozen=True):

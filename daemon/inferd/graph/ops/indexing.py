@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from inferd.graph.ops.base import require_indices
 from inferd.graph.ops.movement import Movement
 from inferd.graph.ops.reductions import Reduction
-from inferd.graph.shapes import Shape, check_axes, compatible, least_count, require
+from inferd.graph.shapes import Shape, check_axes, compatible, min_element_count, require
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Indexed(Movement, frozen=True, kw_only=True):
         return range(-size if self.wrap_negative else 0, size)
 
     def work(self, node: "Node") -> int:
-        return least_count(node.output.shape)
+        return min_element_count(node.output.shape)
 
 
 class Gather(Indexed, frozen=True):

@@ -8,7 +8,16 @@ import numpy as np
 from inferd.graph.ops.base import Activated, Operation, require_float, require_rank, require_same_type, sizes_in
 from inferd.graph.ops.window import NO_PADDING, Fit, Pair, Window
 from inferd.graph.quantization import Array
-from inferd.graph.shapes import Dim, Shape, broadcast_shapes, check_axes, compatible, least_count, require, same_dim
+from inferd.graph.shapes import (
+    Dim,
+    Shape,
+    broadcast_shapes,
+    check_axes,
+    compatible,
+    min_element_count,
+    require,
+    same_dim,
+)
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -37,7 +46,7 @@ class Weighted(Activated, frozen=True, kw_only=True):
         return weights.fixed_shape
 
     def multiply_adds(self, node: "Node") -> int:
-        return least_count(node.output.shape) * least_count(node.inputs[1].shape[1:])
+        return min_element_count(node.output.shape) * min_element_count(node.inputs[1].shape[1:])
 
 
 class Convolution(Weighted, frozen=True):
@@ -92,7 +101,7 @@ class ConvTranspose(Convolution, frozen=True):
         return output
 
     def multiply_adds(self, node: "Node") -> int:
-        return least_count(node.inputs[0].shape[:3]) * least_count(node.inputs[1].shape)
+        return min_element_count(node.inputs[0].shape[:3]) * min_element_count(node.inputs[1].shape)
 
 
 class InputGrid(enum.StrEnum):
@@ -131,7 +140,7 @@ class Matmul(Operation, frozen=True):
         return Tensor(left.real_type, (*batch, left.shape[-2], right.shape[-1]))
 
     def multiply_adds(self, node: "Node") -> int:
-        return least_count((*node.output.shape, node.inputs[0].shape[-1]))
+        return min_element_count((*node.output.shape, node.inputs[0].shape[-1]))
 
 
 class Pool(Activated, frozen=True):
@@ -151,7 +160,7 @@ class Pool(Activated, frozen=True):
         return Tensor(x.real_type, (x.shape[0], *sizes, x.shape[3]))
 
     def work(self, node: "Node") -> int:
-        return least_count((*node.output.shape, *self.kernel))
+        return min_element_count((*node.output.shape, *self.kernel))
 
 
 class MaxPool(Pool, frozen=True):
@@ -294,8 +303,8 @@ class Attention(Operation, frozen=True):
 
     def multiply_adds(self, node: "Node") -> int:
         queries, keys, values = node.inputs[:3]
-        first = least_count((*self.scores(queries, keys).shape, queries.shape[-1]))
-        return first + least_count((*node.output.shape, values.shape[-2]))
+        first = min_element_count((*self.scores(queries, keys).shape, queries.shape[-1]))
+        return first + min_element_count((*node.output.shape, values.shape[-2]))
 
 
 class LayerNorm(Operation, frozen=True):

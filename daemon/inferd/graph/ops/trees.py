@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from inferd.graph.ops.base import Operation, require_float, require_indices, require_rank, require_same_type
 from inferd.graph.ops.reductions import Reduction
-from inferd.graph.shapes import least_count, require
+from inferd.graph.shapes import min_element_count, require
 from inferd.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class TreeEnsemble(Operation, frozen=True):
         require_same_type(x, intervals, weights)
         for table in (roots, features, children, offsets, targets):
             require_indices(table)
-        nodes = least_count(features.shape)
+        nodes = min_element_count(features.shape)
         shapes = (features.shape, intervals.shape, children.shape, offsets.shape, targets.shape)
         fitting = ((nodes,), (nodes, 2), (nodes, 3), (nodes + 1,), weights.shape)
         require(shapes == fitting and roots.rank == weights.rank == 1, "its tables do not fit each other")
@@ -64,4 +64,4 @@ class TreeEnsemble(Operation, frozen=True):
 
     def work(self, node: "Node") -> int:
         x, roots, *_ = node.inputs
-        return least_count((x.shape[0], *roots.shape)) * max(self.depth, 1) * _COST_OF_A_SPLIT
+        return min_element_count((x.shape[0], *roots.shape)) * max(self.depth, 1) * _COST_OF_A_SPLIT

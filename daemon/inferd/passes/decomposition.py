@@ -15,7 +15,7 @@ from inferd.graph.ops import BinaryFunction, Comparison, Reduction, UnaryFunctio
 from inferd.passes.context import Context
 
 #: No node above this feature level is left after the pass.
-SPELLED_OUT_LEVEL = 5
+DECOMPOSED_LEVEL = 5
 
 _ADD = BinaryFunction.ADD
 _SUBTRACT = BinaryFunction.SUBTRACT
@@ -25,7 +25,7 @@ _UINT8_MAX = 255.0
 _INT8_MAX = 127.0
 
 
-def spell_out(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
+def decompose(context: Context, node: Node, operands: Sequence[Tensor]) -> Tensor | None:
     builder = context.builder
     match op := node.op:
         case ops.RmsNorm():

@@ -6,7 +6,7 @@ import pytest
 from inferd.config import ModelSettings
 from inferd.driver import OptionsMap
 from inferd.graph import ElementType, OperandError, Quantization, Tensor, ops
-from inferd.graph.levels import need_of
+from inferd.graph.levels import required_level
 from inferd.graph.model import Method, Model, Signature
 from inferd.planning.planner import plan_model
 from inferd.registry import open_driver
@@ -102,7 +102,7 @@ def test_one_driver_below_level_6_has_it_spelled_out_for_all():
     assert [labels(step.graph) for step in kept.plans["forward"].steps] == [["rms_norm"]]
     capped, _ = compile_graph(NORM, options={"xnnpack": {"feature_level": 5}})
     assert capped.description.drivers == ("xnnpack",)
-    assert max(need_of(node).level for node in nodes_in(capped)) < 6
+    assert max(required_level(node).level for node in nodes_in(capped)) < 6
 
 
 def test_two_plans_of_a_model_have_the_same_nodes():
