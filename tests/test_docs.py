@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from inferd.config.loading import config_from, dotted_keys, parse_file
-from inferd.config.schema import DEFAULT_DRIVERS, Config, ImageSettings
+from inferd.config.schema import DEFAULT_DRIVERS, Config, Defaults, ImageSettings, ModelSettings
 from inferd.graph import limits
 from inferd.registry import driver_type
 from support import config_page
@@ -40,10 +40,10 @@ def test_the_config_page_is_current_and_has_every_key_of_the_schema():
         for table, rows in re.findall(r"(?s)## \[(.*?)\]\n(.*?)(?=\n## |$)", text)
         for key in re.findall(r"(?:\n\| |<br>)`(\w+) = ", rows)
     }
+    only_for_a_model = {*ModelSettings.__struct_fields__} - {*Defaults.__struct_fields__, "image", "options"}
     known = {
         *dotted_keys(),
-        "models.NAME.labels",
-        "models.NAME.state",
+        *(f"models.NAME.{key}" for key in only_for_a_model),
         *(f"models.NAME.image.{key}" for key in ImageSettings.__struct_fields__),
     }
     assert shown - known == {"models.NAME.priority", "models.NAME.queue", "models.NAME.options.xnnpack.threads"}
