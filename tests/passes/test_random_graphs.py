@@ -18,16 +18,17 @@ from support.random_graphs import HalfMaker, Maker, QdqMaker, SizesMaker
 GRAPHS = 5 * int(os.environ.get("INFERD_MUTATIONS", "40"))
 #: The length of a series of requests.
 SIZES = 8
+MAX_DRAWS = 20
 
 
 def requests_of(maker, graph):
-    """Those of a series of changing sizes that the graph takes, each with the reference driver's answer."""
+    """Draws requests of changing sizes, and returns those that the graph takes, with the reference driver's answers."""
     plain, requests = None, []
-    for turn in range(SIZES if any(not x.is_fixed for x in graph.inputs) else 2):
-        sizes = [maker.pick(maker.other_sizes) for _ in maker.sizes] if turn else maker.sizes
+    for index in range(SIZES if any(not x.is_fixed for x in graph.inputs) else 2):
+        sizes = [maker.pick(maker.other_sizes) for _ in maker.sizes] if index else maker.sizes
         # A size that one input fixes is mostly the only one that the other may have.
         sizes = [
-            own if turn % 2 and any(x.shape[axis] for x in graph.inputs) else size
+            own if index % 2 and any(x.shape[axis] for x in graph.inputs) else size
             for axis, (own, size) in enumerate(zip(maker.sizes, sizes, strict=True))
         ]
         shapes = ([own or size for own, size in zip(x.shape, sizes, strict=True)] for x in graph.inputs)
@@ -36,6 +37,33 @@ def requests_of(maker, graph):
             plain = plain or executor_of(graph, drivers=("reference",))
             requests.append((inputs, [*map(np.array, plain.run("forward", inputs))]))
     return requests
+
+
+def draw_case(kind, seed):
+    """Returns a graph and its requests. The first two, which every driver gets, include one with numbers to compare.
+
+    About one random graph in seven rejects all its requests. The seed then draws another.
+    """
+    for attempt in range(MAX_DRAWS):
+        maker = kind(seed + attempt * 2**32)
+        graph = maker.graph()
+        requests = requests_of(maker, graph)
+        if any(np.isfinite(output).any() for _, answer in requests[:2] for output in answer):
+            return graph, requests
+    pytest.fail(f"none of {MAX_DRAWS} graphs answers a request")
+
+
+def structure_of(graph):
+    """Returns a value that is equal for two graphs only if they have the same nodes, edges and constants."""
+    numbers = {}
+
+    def describe(x):
+        identity = x.value.tobytes() if x.is_constant else numbers.setdefault(x, len(numbers))
+        return identity, x.encoding, x.shape, x.known
+
+    inputs = [*map(describe, graph.inputs)]
+    nodes = [(node.op, [*map(describe, node.tensors)], [*map(structure_of, node.bodies)]) for node in graph.nodes]
+    return inputs, nodes, [*map(describe, graph.outputs)]
 
 
 def check_answer(executor, inputs, want, tolerance, message):
@@ -53,14 +81,17 @@ def check_answer(executor, inputs, want, tolerance, message):
     + [(kind, seed) for kind in (HalfMaker, QdqMaker, SizesMaker) for seed in range(GRAPHS // 4)],
 )
 def test_answers_agree(kind, seed):
-    maker = kind(seed)
-    original = maker.graph()
-    requests = requests_of(maker, original)
-    for level in OptimizationLevel if requests else ():
+    original, requests = draw_case(kind, seed)
+    tested = []
+    for level in OptimizationLevel:
         graph = optimize(original, level, evaluate)
         validate(graph)
         for old, new in zip(original.outputs, graph.outputs, strict=True):
             assert all(size in (None, kept) for size, kept in zip(old.shape, new.shape, strict=True))
+        structure = structure_of(graph)
+        if structure in tested:  # this level has changed nothing
+            continue
+        tested.append(structure)
         for driver in DRIVERS:
             executor = stored_executor_of(graph, drivers=(driver, "reference"))
             # OpenCL builds its kernels again for each shape, which is slow.
