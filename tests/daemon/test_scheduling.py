@@ -166,7 +166,7 @@ def test_waiting_requests_run_as_one_batch_and_a_bad_one_fails_alone(tmp_path):
 
 
 def test_quick_requests_travel_together_and_each_gets_its_own_answer_or_error(tmp_path):
-    put(tmp_path / "site/sitecustomize.py", b"from inferd.scheduling import jobs; jobs._BUNDLE_SECONDS = 999")
+    put(tmp_path / "site/sitecustomize.py", b"from inferd.scheduling import tickets; tickets._BUNDLE_SECONDS = 999")
     with staged(tmp_path, ["quick", "other"]) as stage:
         stage.send("quick", 10, 10).result()
         stage.order(66, "reject")
