@@ -21,7 +21,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 EXECUTORCH_VERSION = "1.6.0"
 PLATFORM = "manylinux_2_28"
 OLDEST_GLIBC = (2, 28)
-# Of the cp311 wheels. The libraries do not link to Python, so they serve every version of it.
+# These are the digests of the cp311 wheels. The libraries do not link to Python, so they serve every version of it.
 WHEEL_SHA256 = {
     "x86_64": "b63361e9d0b4702f4ff9a4e01471595f3913aa40e05160ae164ad7594dccc72f",
     "aarch64": "74ab544352a6c8034fac51f16855c9b07d50c48ea3c2fb9953e49c4991d4a11f",
@@ -33,10 +33,10 @@ MEMBERS = (
     f"executorch-{EXECUTORCH_VERSION}.dist-info/licenses/LICENSE",
 )
 LOCAL_WHEEL_VARIABLE = "INFERD_EXECUTORCH_WHEEL"
-# To build for another processor.
+# This variable names another processor to build for.
 MACHINE_VARIABLE = "INFERD_MACHINE"
 LIBRARIES = "inferd_xnnpack/lib"
-# What `inferd install-service` writes.
+# `inferd install-service` writes the files in these folders.
 SHIPPED = ("config", "systemd")
 KERNEL_SOURCES = "drivers/inferd_xnnpack/kernels/csrc"
 KERNEL_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math"
@@ -51,6 +51,8 @@ KERNEL_VARIANTS = {
 
 
 class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
+    """Hatchling calls this before it builds a wheel or installs the checkout."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         is_editable = version == "editable"
@@ -74,14 +76,17 @@ class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
 
 
 def target_machine(is_editable: bool) -> str:
-    machine = (not is_editable and os.environ.get(MACHINE_VARIABLE)) or platform.machine()
+    wanted = None if is_editable else os.environ.get(MACHINE_VARIABLE)
+    machine = wanted or platform.machine()
     libc, release = platform.libc_ver()
     if sys.platform != "linux" or machine not in WHEEL_SHA256:
         found = f"{sys.platform} on {machine}"
-    elif sys.maxsize < 2**32:  # as on a 32-bit Raspberry Pi OS, whose kernel says aarch64
+    elif sys.maxsize < 2**32:  # A 32-bit Raspberry Pi OS has a kernel that says aarch64.
         found = "a 32-bit system"
-    elif libc != "glibc" or tuple(map(int, release.split(".")[:2])) < OLDEST_GLIBC:
-        found = f"a system with {f'glibc {release}' if libc == 'glibc' else 'another C library'}"
+    elif libc != "glibc":
+        found = "a system with another C library"
+    elif tuple(map(int, release.split(".")[:2])) < OLDEST_GLIBC:
+        found = f"a system with glibc {release}"
     else:
         return machine
     raise SystemExit(f"inferd needs 64-bit Linux on x86_64 or aarch64, with glibc 2.28 or later, and this is {found}")
@@ -122,7 +127,7 @@ def _extract(wheel: Path, folder: Path) -> None:
 
 
 def compile_kernels(sources: Path, folder: Path, machine: str) -> None:
-    """Into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
+    """Builds each variant of our kernels into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
     default = "cc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
     compiler = shlex.split(
         f"{os.environ.get('CC', default)} {KERNEL_FLAGS} {LIBRARY_FLAGS} {os.environ.get('CFLAGS', '')}"
@@ -130,7 +135,8 @@ def compile_kernels(sources: Path, folder: Path, machine: str) -> None:
     libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-lm", "-Wl,-rpath,$ORIGIN"]
 
     def build(variant: str, flags: str) -> None:
-        (target := folder / f"libkernels_{variant}.so").unlink(missing_ok=True)
+        target = folder / f"libkernels_{variant}.so"
+        target.unlink(missing_ok=True)
         command = [*compiler, *flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries, "-o", str(target)]
         try:
             subprocess.run(command, check=True)

@@ -1,4 +1,7 @@
-"""The driver. The front imports this to check the config, so all else is imported only once a device is wanted."""
+"""The OpenCL driver's side of the driver contract.
+
+The front imports this file to check the config, so all else is imported only once a device is wanted.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +13,8 @@ _HALF_TOLERANCE = 0.03
 
 
 class OpenclDriver(Driver[OpenclOptions]):
+    """Runs one model's graphs on an OpenCL device. Its `Session` does the work."""
+
     feature_level = 5
     options_type = OpenclOptions
     uses_device = True

@@ -6,12 +6,14 @@ from inferd.driver import DriverOptions
 
 
 class OpenclOptions(DriverOptions, frozen=True):
-    #: Part of a device's or its platform's name, in any case. Among those that match, a GPU comes first.
+    """The driver's settings, which `docs/gpu.md` describes."""
+
+    #: This is a part of a device's or its platform's name, in any case. Among those that match, a GPU comes first.
     device: str = ""
     allow_cpu_device: bool = False
     precision: Literal["float32", "float16"] = "float32"
     tuning: bool = False
-    #: A folder whose programs take the place of the package's.
+    #: The programs in this folder take the place of the package's.
     kernel_path: str = ""
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The driver."""
+"""The XNNPACK driver's side of the driver contract."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from inferd_xnnpack.passes.guards import GuardedGraph, guard
 from inferd_xnnpack.passes.signs import with_fitting_signs
 from inferd_xnnpack.passes.widening import has_own_kernel, in_float32, widened
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.builder import Assembly, Resources
+from inferd_xnnpack.runtime.builder import ProgramBuilder, Resources
 from inferd_xnnpack.runtime.library import build_digest, declarations, library
 from inferd_xnnpack.runtime.loops import LoopingProgram
 from inferd_xnnpack.runtime.native import widest_variant
@@ -22,21 +22,25 @@ from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.runtime.registers import UnboundSizeError
 from inferd_xnnpack.runtime.threads import thread_pool
 from inferd_xnnpack.runtime.weights_cache import WeightsCache
-from inferd_xnnpack.staging import Stager
-from inferd_xnnpack.tuning import Chooser, is_worth_tuning
+from inferd_xnnpack.staging import StagePlanner
+from inferd_xnnpack.tuning import AlgorithmSelector, is_worth_tuning
 
 #: Below this much work, in additions, waking other threads costs more than they save.
-_WORK_FOR_THREADS = 500_000
+_MIN_WORK_FOR_THREADS = 500_000
 
 
 class XnnpackOptions(CpuOptions, frozen=True):
-    #: Whether each layer's method is chosen by measuring, once a version serves.
+    """The keys of `[drivers.xnnpack]`."""
+
+    #: Whether each layer's algorithm is chosen by measuring, once a version serves.
     tune: bool = True
-    #: Whether a method may be chosen that makes the weights larger.
+    #: Whether an algorithm may be chosen that makes the weights larger.
     enlarge_weights: bool = True
 
 
 class XnnpackDriver(Driver[XnnpackOptions]):
+    """Prepares one model's graphs. Their programs share its packed weights, its arena and XNNPACK's workspace."""
+
     feature_level = 6
     options_type = XnnpackOptions
 
@@ -66,55 +70,60 @@ class XnnpackDriver(Driver[XnnpackOptions]):
         return self.options.tune and is_worth_tuning(graph, self.options.enlarge_weights)
 
     def prepare(self, graph: Graph) -> Executable:
-        guarded = guard(_as_computed(graph))
+        guarded = guard(_rewritten(graph))
         try:
-            return self._program(guarded, self._assembly(guarded.graph))
+            return self._program(guarded, self._new_builder(guarded.graph))
         except UnfitError:
             raise DriverError("XNNPACK gives a tensor another shape than the graph does") from None
 
     def prepare_resizable(self, graph: Graph, carried: Mapping[int, int]) -> Executable | None:
         if any(len(node.outputs) > 1 or _mixes_empty_and_free(node) for node in graph.nodes):
             return None
-        guarded = guard(_as_computed(graph))
-        assembly = self._assembly(guarded.graph, carried)
+        guarded = guard(_rewritten(graph))
+        builder = self._new_builder(guarded.graph, carried)
         # Nodes that read only sizes were never offered to a driver.
-        if any(_refusal(node) for node in guarded.graph.nodes if not assembly.is_computed_from_sizes(node)):
+        if any(_refusal(node) for node in guarded.graph.nodes if not builder.is_computed_from_sizes(node)):
             return None
         try:
-            return self._program(guarded, assembly)
+            return self._program(guarded, builder)
         except (UnboundSizeError, UnfitError):
             return None
 
     def profile(self, graph: Graph, inputs: Sequence[Array], runs: int) -> list[Timing]:
-        graph = _as_computed(graph)
-        program = self._program(GuardedGraph(graph, checks={}), self._assembly(graph), is_profiled=True)
+        graph = _rewritten(graph)
+        program = self._program(GuardedGraph(graph, checks={}), self._new_builder(graph), is_profiled=True)
         medians = np.median([program.timed(inputs) for _ in range(runs)], 0).tolist()
-        groups = {node: stage for stage in program.stages[::-1] for node in stage.nodes}
+        # A node may need several stages, such as a copy before its kernel. The first one stands for them all.
+        first_stages = {node: stage for stage in reversed(program.stages) for node in stage.nodes}
         seconds: dict[Node, float] = defaultdict(float)
         for stage, median in zip(program.stages, medians, strict=True):
-            for node in stage.nodes[-1:]:
-                seconds[groups[node].nodes[-1]] += median
-        # A node that only gives a new view has no stage, and takes no time.
-        ends = [node for node in graph.nodes if node not in groups or groups[node].nodes[-1] is node]
-        return [
-            Timing(groups[node].nodes, seconds[node], groups[node].method) if node in groups else Timing((node,), 0)
-            for node in ends
-        ]
+            if stage.nodes:
+                last_fused = first_stages[stage.nodes[-1]].nodes[-1]
+                seconds[last_fused] += median
+        timings = []
+        for node in graph.nodes:
+            first = first_stages.get(node)
+            if first is None:  # The node only gives a new view, and takes no time.
+                timings.append(Timing((node,), 0))
+            elif first.nodes[-1] is node:
+                timings.append(Timing(first.nodes, seconds[node], first.algorithm))
+        return timings
 
-    def _assembly(self, graph: Graph, carried: Mapping[int, int] = MappingProxyType({})) -> Assembly:
+    def _new_builder(self, graph: Graph, carried: Mapping[int, int] = MappingProxyType({})) -> ProgramBuilder:
         is_fixed = all(x.is_fixed for x in graph.inputs)
-        is_small = is_fixed and sum(node.op.work(node) for node in graph.nodes) < _WORK_FOR_THREADS
+        is_small = is_fixed and sum(node.op.work(node) for node in graph.nodes) < _MIN_WORK_FOR_THREADS
         pool = thread_pool(1 if is_small else self.host.max_threads)
         pool.use(self.host.max_threads)
-        return Assembly(graph, Resources(self._weights, self._workspace, pool), carried)
+        return ProgramBuilder(graph, Resources(self._weights, self._workspace, pool), carried)
 
-    def _program(self, guarded: GuardedGraph, assembly: Assembly, is_profiled: bool = False) -> Program:
-        choose = Chooser(guarded.graph, self.host, assembly.resources, self.options.enlarge_weights)
-        Stager(assembly, guarded.checks, choose, is_profiled).add_all()
-        return LoopingProgram(assembly, self._arena, self.host)
+    def _program(self, guarded: GuardedGraph, builder: ProgramBuilder, is_profiled: bool = False) -> Program:
+        selector = AlgorithmSelector(guarded.graph, self.host, builder.resources, self.options.enlarge_weights)
+        StagePlanner(builder, guarded.checks, selector, is_profiled).add_all()
+        return LoopingProgram(builder, self._arena, self.host)
 
 
-def _as_computed(graph: Graph) -> Graph:
+def _rewritten(graph: Graph) -> Graph:
+    """Gives the graph's tensors the encodings that the kernels compute in."""
     return widened(with_fitting_signs(graph))
 
 

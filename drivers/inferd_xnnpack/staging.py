@@ -1,14 +1,15 @@
 """Cuts a graph into stages: those of our own kernels, and XNNPACK's segments between them."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
 from inferd.graph import Graph, Node, Tensor, ops
-from inferd_xnnpack.kernels.algorithms import Method
-from inferd_xnnpack.kernels.elementwise import add_formula, fits_one_formula, is_elementwise
-from inferd_xnnpack.kernels.fusion import Chain, FusedLayer, Fuser, is_layer
+from inferd_xnnpack.kernels.algorithms import Algorithm
+from inferd_xnnpack.kernels.elementwise import add_elementwise, fits_one_stage, is_elementwise
+from inferd_xnnpack.kernels.fusion import DepthwiseChain, FusedLayer, Fuser, is_layer
 from inferd_xnnpack.kernels.layer import add_chain, add_layer
 from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_linear, uses_linear_kernel
 from inferd_xnnpack.kernels.norm import add_norm
@@ -18,41 +19,44 @@ from inferd_xnnpack.kernels.table import kernel_for
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.passes.guards import typical_count
 from inferd_xnnpack.passes.ranges import Range
-from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.builder import ProgramBuilder
 
-#: Checks wait for the end of their segment, and keep their tensors alive until then. So many elements end it early.
+#: A check waits for the end of its segment, and keeps its tensor alive. So many waiting elements end the segment early.
 _MAX_UNCHECKED = 2**16
 
-#: Adds the stage of some fused nodes.
-_Add = Callable[[Assembly], None]
+#: Such a function adds the stage of some fused nodes.
+_Add = Callable[[ProgramBuilder], None]
 
 
 class Choices(Protocol):
-    def method(self, layer: FusedLayer) -> Method: ...
+    """What tuning has decided for a graph's layers."""
 
-    def joins(self, chain: Chain) -> bool:
-        """Whether its layers are to be one stage."""
+    def algorithm(self, layer: FusedLayer) -> Algorithm: ...
+
+    def fuses(self, chain: DepthwiseChain) -> bool:
+        """Whether the chain's layers are to be one stage."""
 
 
-class Stager:
-    """Adds all of an assembly's graph to it. With `is_profiled`, each of XNNPACK's nodes is a stage of its own."""
+class StagePlanner:
+    """Adds a builder's whole graph to it, once. With `is_profiled`, each of XNNPACK's nodes is a stage of its own."""
 
     def __init__(
-        self, assembly: Assembly, checks: Mapping[Tensor, Range], choose: Choices, is_profiled: bool = False
+        self, builder: ProgramBuilder, checks: Mapping[Tensor, Range], choices: Choices, is_profiled: bool = False
     ) -> None:
-        self._assembly = assembly
+        self._builder = builder
         self._checks = checks
         self._is_profiled = is_profiled
         # A tensor that is checked must be stored, as an output is.
-        whole = assembly.graph
+        whole = builder.graph
         self._graph = Graph(whole.inputs, whole.nodes, (*whole.outputs, *checks))
         self._stored = set(self._graph.outputs)
-        self._fuser = Fuser(self._graph, assembly.shapes)
-        self._fused = self._fuse(choose)
-        #: The nodes of XNNPACK's next segment, and the checks that follow it.
+        self._fuser = Fuser(self._graph, builder.shapes)
+        self._fused = self._fuse(choices)
+        #: These nodes will be XNNPACK's next segment.
         self._waiting: list[Node] = []
+        #: These tensors will be checked after that segment.
         self._unchecked: list[Tensor] = []
-        #: By their result: elementwise nodes that will be computed within the formula of their reader.
+        #: Each of these tensors will be computed, by its elementwise nodes, within the stage of its reader.
         self._deferred: dict[Tensor, list[Node]] = {}
 
     def add_all(self) -> None:
@@ -62,21 +66,24 @@ class Stager:
             self._add(node)
             if node.output in self._checks:
                 self._unchecked.append(node.output)
-            if self._is_profiled or not self._waiting or sum(map(typical_count, self._unchecked)) > _MAX_UNCHECKED:
+            unchecked_elements = sum(map(typical_count, self._unchecked))
+            if self._is_profiled or not self._waiting or unchecked_elements > _MAX_UNCHECKED:
                 self._finish_segment()
         self._finish_segment()
 
-    def _fuse(self, choose: Choices) -> dict[Node, _Add]:
-        """Each by its last node, where all of its operands are ready."""
+    def _fuse(self, choices: Choices) -> dict[Node, _Add]:
+        """Finds the groups of fused nodes. Each is keyed by its last node, where all of its operands are ready."""
         fused = {}
         for node in self._graph.nodes:
-            if node not in self._fuser.taken and (found := self._fusion_at(node, choose)):
+            if node in self._fuser.taken:
+                continue
+            if found := self._fusion_at(node, choices):
                 nodes, add = found
                 self._fuser.taken.update(nodes)
                 fused[nodes[-1]] = add
         return fused
 
-    def _fusion_at(self, node: Node, choose: Choices) -> tuple[Sequence[Node], _Add] | None:
+    def _fusion_at(self, node: Node, choices: Choices) -> tuple[Sequence[Node], _Add] | None:
         if isinstance(node.op, ops.LayerNorm | ops.RmsNorm) and kernel_for(node):
             nodes = self._fuser.norm_at(node)
             return (nodes, partial(add_norm, nodes=nodes)) if len(nodes) > 1 else None
@@ -89,51 +96,62 @@ class Stager:
         if uses_linear_kernel(layer):
             layer = self._fuser.with_residual(node)
             return layer.nodes, partial(add_quantized_linear, layer=layer)
-        if (chain := self._fuser.chain_from(layer)) and choose.joins(chain):
+        chain = self._fuser.chain_from(layer)
+        if chain and choices.fuses(chain):
             return chain.graph.nodes, partial(add_chain, chain=chain)
-        method = choose.method(layer)
-        return None if method is Method.DIRECT else (layer.nodes, partial(add_layer, layer=layer, method=method))
+        algorithm = choices.algorithm(layer)
+        if algorithm is Algorithm.DIRECT:
+            return None
+        return layer.nodes, partial(add_layer, layer=layer, algorithm=algorithm)
 
     def _add(self, node: Node) -> None:
         if node in self._fused:
             self._finish_segment()
-            self._fused[node](self._assembly)
-        elif node in self._fuser.taken or self._assembly.is_computed_from_sizes(node):
+            self._fused[node](self._builder)
+        elif node in self._fuser.taken or self._builder.is_computed_from_sizes(node):
             return
         elif is_elementwise(node):
-            self._add_elementwise(node)
-        elif own := kernel_for(node):
+            self._fuse_elementwise(node)
+        elif own_kernel := kernel_for(node):
             self._finish_segment()
-            own.add(node.op, self._assembly, node)
+            own_kernel.add(node.op, self._builder, node)
         else:
             self._waiting.append(node)
 
-    def _add_elementwise(self, node: Node) -> None:
+    def _fuse_elementwise(self, node: Node) -> None:
         self._finish_segment()
-        parts = sorted((self._deferred.pop(x) for x in dict.fromkeys(node.inputs) if x in self._deferred), key=len)
-        while not fits_one_formula(nodes := [*(each for part in parts for each in part), node]):
-            add_formula(self._assembly, parts.pop())
+        operands = [self._deferred.pop(x) for x in dict.fromkeys(node.inputs) if x in self._deferred]
+        operands.sort(key=len)
+        # The longest operands become stages of their own until the rest fit into one with the node.
+        while not fits_one_stage(nodes := [*itertools.chain(*operands), node]):
+            add_elementwise(self._builder, operands.pop())
         if self._can_defer(node.output):
             self._deferred[node.output] = nodes
         else:
-            add_formula(self._assembly, nodes)
+            add_elementwise(self._builder, nodes)
 
     def _can_defer(self, y: Tensor) -> bool:
-        """Its one reader must not repeat it, since each repetition would compute it again."""
-        readers = self._assembly.readers[y]
-        if y in self._stored or len(readers) != 1 or readers[0] in self._fuser.taken or not is_elementwise(readers[0]):
+        """The tensor's only reader must not broadcast it, since each repetition would compute it again."""
+        readers = self._builder.readers[y]
+        if y in self._stored or len(readers) != 1:
             return False
-        own, theirs = ([size for size in x.shape if size != 1] for x in (y, readers[0].output))
-        return len(own) == len(theirs)
+        (reader,) = readers
+        if reader in self._fuser.taken or not is_elementwise(reader):
+            return False
+        return _squeezed_rank(y) == _squeezed_rank(reader.output)
 
     def _finish_segment(self) -> None:
         if self._waiting:
             uses = Counter(x for node in self._waiting for x in node.inputs)
             made = (y for node in self._waiting for y in node.outputs)
             outputs = [y for y in made if self._graph.use_counts.get(y, 0) > uses[y]]
-            add_segment(self._assembly, Graph.around(self._waiting, outputs))
+            add_segment(self._builder, Graph.around(self._waiting, outputs))
         for x in self._unchecked:
             allowed = self._checks[x]
-            add_range_check(self._assembly, x, (allowed.low, allowed.high))
+            add_range_check(self._builder, x, (allowed.low, allowed.high))
         self._waiting = []
         self._unchecked = []
+
+
+def _squeezed_rank(x: Tensor) -> int:
+    return sum(size != 1 for size in x.shape)

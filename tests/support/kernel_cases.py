@@ -3,8 +3,8 @@
 from inferd.driver import PackedWeights
 from inferd.graph import Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
-from inferd_opencl.lowering.translation import translate
-from inferd_opencl.runtime.lowered_graph import Recipe
+from inferd_opencl.lowering.graph import lower_graph
+from inferd_opencl.runtime.lowered_graph import LoweredGraph
 from support.driver_cases import HALF, grid, weights
 from support.graphs import build, constant, integers, quantized, random_inputs, real, run
 from support.models import assert_close
@@ -54,10 +54,10 @@ def graphs():
 
 
 def kernels_used():
-    recipes = {graph: Recipe([], PackedWeights()) for graph in graphs()}
-    for graph, recipe in recipes.items():
-        translate(graph, recipe)
-    return {launch.kernel for recipe in recipes.values() for launch in recipe.launches}
+    lowered_graphs = {graph: LoweredGraph([], PackedWeights()) for graph in graphs()}
+    for graph, lowered in lowered_graphs.items():
+        lower_graph(graph, lowered)
+    return {launch.kernel for lowered in lowered_graphs.values() for launch in lowered.launches}
 
 
 def check_all(precision, **options):

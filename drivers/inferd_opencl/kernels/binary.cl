@@ -2,7 +2,7 @@
 
 #include "common.cl"
 
-// The order is that of _BINARY in elementwise.py.
+// The order is that of _BINARY in lowering/elementwise.py.
 enum {
     ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIVIDE, MODULO, REMAINDER, POWER, MAXIMUM, MINIMUM, PRELU, AND, OR, XOR,
     ATAN2, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL,
@@ -29,8 +29,8 @@ INLINE float4 apply(int function, float4 a, float4 b) {
     }
     case REMAINDER: return fmod(a, b);
     case POWER: return pow(a, b);
-    case MAXIMUM: case OR: return larger(a, b);
-    case MINIMUM: return smaller(a, b);
+    case MAXIMUM: case OR: return nan_max(a, b);
+    case MINIMUM: return nan_min(a, b);
     case PRELU: return select(a, a * b, a < 0.0f);
     case ATAN2: return atan2(a, b);
     case EQUAL: return truth(a == b);
@@ -42,8 +42,9 @@ INLINE float4 apply(int function, float4 a, float4 b) {
     }
 }
 
-kernel void map_binary(LAUNCH, SPREAD(left), SPREAD(right), TARGET result, int width, int function, float8 stage) {
+kernel void map_binary(LAUNCH, BROADCAST(left), BROADCAST(right), TARGET result, int width, int function,
+                       float8 stage) {
     POSITION_OR_RETURN(slice, row);
-    const float4 value = apply(function, LOAD_SPREAD(left, row, slice), LOAD_SPREAD(right, row, slice));
-    store(settle(value, stage), result, row, slice, width, overflow);
+    const float4 value = apply(function, LOAD_BROADCAST(left, row, slice), LOAD_BROADCAST(right, row, slice));
+    store(apply_output_stage(value, stage), result, row, slice, width, overflow);
 }

@@ -32,20 +32,29 @@ INLINE float8 add_own_products(float8 sum, float4 input, Tile tile, int8 channel
 
 kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE first_slices, int slices, int depth,
                      int2 group, int2 input_size, int2 output_size, int2 taps, int2 strides, int2 dilations,
-                     int2 padding, int items_in_row, ENDING) {
+                     int2 padding, int items_in_row, EPILOGUE) {
     POSITION_OR_RETURN(block, item);
 #ifdef POINTWISE
     taps = strides = dilations = 1;
     padding = 0;
-    const int line = 0, image = 0, y = 0, place = item;
+    const int line = 0;
+    const int image = 0;
+    const int y = 0;
+    const int place = item;
 #else
-    const int line = item / items_in_row, place = item - line * items_in_row;
-    const int image = line / output_size.y, y = line - image * output_size.y;
+    const int line = item / items_in_row;
+    const int place = item - line * items_in_row;
+    const int image = line / output_size.y;
+    const int y = line - image * output_size.y;
 #endif
 #ifdef TRANSPOSED
-    const int x = place / strides.x * 4 * strides.x + place % strides.x, output_step = strides.x, input_step = 1;
+    const int x = place / strides.x * 4 * strides.x + place % strides.x;
+    const int output_stride = strides.x;
+    const int input_stride = 1;
 #else
-    const int x = place * 4, output_step = 1, input_step = strides.x;
+    const int x = place * 4;
+    const int output_stride = 1;
+    const int input_stride = strides.x;
 #endif
 
     float8 sum0 = 0.0f, sum1 = 0.0f, sum2 = 0.0f, sum3 = 0.0f;
@@ -56,7 +65,8 @@ kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE f
 #endif
     for (int tap_y = 0; tap_y < taps.y; tap_y++) {
 #ifdef TRANSPOSED
-        const int reach_y = y + padding.y - tap_y * dilations.y, from_y = reach_y / strides.y;
+        const int reach_y = y + padding.y - tap_y * dilations.y;
+        const int from_y = reach_y / strides.y;
         if (from_y * strides.y != reach_y) continue;
 #else
         const int from_y = y * strides.y - padding.y + tap_y * dilations.y;
@@ -65,14 +75,17 @@ kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE f
         const int line_start = (image * input_size.y + from_y) * input_size.x;
         for (int tap_x = 0; tap_x < taps.x; tap_x++) {
 #ifdef TRANSPOSED
-            const int reach_x = x + padding.x - tap_x * dilations.x, from_x = reach_x / strides.x;
+            const int reach_x = x + padding.x - tap_x * dilations.x;
+            const int from_x = reach_x / strides.x;
             if (from_x * strides.x != reach_x) continue;
 #else
             const int from_x = x * strides.x - padding.x + tap_x * dilations.x;
 #endif
 #define PIXEL(at) ((uint)(at) < (uint)input_size.x ? input + 4 * ((line_start + (at)) * slices + first_slice) : zeros)
-            global const STORED *pixel0 = PIXEL(from_x), *pixel1 = PIXEL(from_x + input_step);
-            global const STORED *pixel2 = PIXEL(from_x + 2 * input_step), *pixel3 = PIXEL(from_x + 3 * input_step);
+            global const STORED *pixel0 = PIXEL(from_x);
+            global const STORED *pixel1 = PIXEL(from_x + input_stride);
+            global const STORED *pixel2 = PIXEL(from_x + 2 * input_stride);
+            global const STORED *pixel3 = PIXEL(from_x + 3 * input_stride);
             const int first_tile = ((block * taps.y + tap_y) * taps.x + tap_x) * depth;
             for (int slice = 0; slice < depth; slice++) {
                 const Tile tile = load_tile(weights, first_tile + slice);
@@ -84,9 +97,9 @@ kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE f
         }
     }
 
-    // Shifting the sums down keeps them in registers, with one copy of the ending.
-    for (int at = x; at < min(x + 4 * output_step, output_size.x); at += output_step) {
-        FINISH_BLOCK(sum0, line * output_size.x + at, block);
+    // Shifting the sums down keeps them in registers, with one copy of the epilogue.
+    for (int at = x; at < min(x + 4 * output_stride, output_size.x); at += output_stride) {
+        APPLY_BLOCK_EPILOGUE(sum0, line * output_size.x + at, block);
         sum0 = sum1;
         sum1 = sum2;
         sum2 = sum3;

@@ -5,10 +5,14 @@
 #include "layer.cl"
 
 kernel void convolve_depthwise(LAUNCH, SOURCE input, SOURCE weights, int2 input_size, int2 output_size, int2 taps,
-                               int2 strides, int2 dilations, int2 padding, int items_in_row, ENDING) {
+                               int2 strides, int2 dilations, int2 padding, int items_in_row, EPILOGUE) {
     POSITION_OR_RETURN(slice, item);
-    const int slices = work.x, line = item / items_in_row, x = (item - line * items_in_row) * 4;
-    const int image = line / output_size.y, y = line - image * output_size.y, left = x * strides.x - padding.x;
+    const int slices = work.x;
+    const int line = item / items_in_row;
+    const int x = (item - line * items_in_row) * 4;
+    const int image = line / output_size.y;
+    const int y = line - image * output_size.y;
+    const int left = x * strides.x - padding.x;
 
     float4 sum0 = 0.0f, sum1 = 0.0f, sum2 = 0.0f, sum3 = 0.0f;
     for (int tap_y = 0; tap_y < taps.y; tap_y++) {
@@ -36,7 +40,7 @@ kernel void convolve_depthwise(LAUNCH, SOURCE input, SOURCE weights, int2 input_
     }
 
     for (int at = x; at < min(x + 4, output_size.x); at++) {
-        FINISH(sum0, line * output_size.x + at, slice);
+        APPLY_EPILOGUE(sum0, line * output_size.x + at, slice);
         sum0 = sum1;
         sum1 = sum2;
         sum2 = sum3;

@@ -1,35 +1,36 @@
-// What the layers share: their products, and all that is fused into them between a sum and its store.
+// What the layers share: their products, and the epilogue, which is all that lies between a sum and its store.
 //
 // ACTIVATION names a function of activations.cl. `residual` may be null.
 
 #include "common.cl"
 #include "activations.cl"
 
-#define ENDING \
+#define EPILOGUE \
     global const float4 *restrict bias, SOURCE residual, TARGET result, int channels, \
     float8 after_bias, float8 after_activation, float8 after_residual
-#define FINISH(sum, row, slice) \
-    finish(sum, row, slice, bias, residual, result, channels, after_bias, after_activation, after_residual, overflow)
+#define APPLY_EPILOGUE(sum, row, slice) \
+    apply_epilogue(sum, row, slice, bias, residual, result, channels, after_bias, after_activation, after_residual, \
+                   overflow)
 
-INLINE void finish(float4 value, int row, int slice, global const float4 *bias, global const STORED *residual,
-                   global STORED *result, int channels, float8 after_bias, float8 after_activation,
-                   float8 after_residual, global int *overflow) {
+INLINE void apply_epilogue(float4 value, int row, int slice, global const float4 *bias, global const STORED *residual,
+                           global STORED *result, int channels, float8 after_bias, float8 after_activation,
+                           float8 after_residual, global int *overflow) {
 #ifdef HALF_ARITHMETIC
-    if (!all(isfinite(value))) *overflow = 1;  // before a clamp hides it
+    if (!all(isfinite(value))) *overflow = 1;  // A clamp could hide it later.
 #endif
-    value = settle(value + bias[slice], after_bias);
+    value = apply_output_stage(value + bias[slice], after_bias);
 #ifdef ACTIVATION
-    value = settle(activate(ACTIVATION, value, after_activation.s5), after_activation);
+    value = apply_output_stage(activate(ACTIVATION, value, after_activation.s5), after_activation);
 #endif
-    if (residual) value = settle(value + LOAD(residual, row * slices_of(channels) + slice), after_residual);
+    if (residual) value = apply_output_stage(value + LOAD(residual, row * slices_of(channels) + slice), after_residual);
     store(value, result, row, slice, channels, overflow);
 }
 
 // A block is eight output channels.
-#define FINISH_BLOCK(sum, row, block) \
+#define APPLY_BLOCK_EPILOGUE(sum, row, block) \
     do { \
-        FINISH((sum).lo, row, 2 * (block)); \
-        if (8 * (block) + 4 < channels) FINISH((sum).hi, row, 2 * (block) + 1); \
+        APPLY_EPILOGUE((sum).lo, row, 2 * (block)); \
+        if (8 * (block) + 4 < channels) APPLY_EPILOGUE((sum).hi, row, 2 * (block) + 1); \
     } while (0)
 
 #if defined(HALF_ARITHMETIC)
@@ -49,7 +50,7 @@ typedef float8 factor8;
 #define LOAD_BLOCK(buffer, index) ((global const float8 *)(buffer))[index]
 #endif
 
-// The weights from one slice of the input to one block of the output.
+// A tile is the weights from one slice of the input to one block of the output.
 typedef struct { factor8 x, y, z, w; } Tile;
 
 INLINE Tile load_tile(global const STORED *weights, int tile) {

@@ -3,8 +3,8 @@
 #include "common.cl"
 #include "team.cl"
 
-kernel void normalize_layer(LAUNCH, SOURCE input, SPREAD(scale), SPREAD(shift), TARGET result, int width, float epsilon,
-                            float8 stage) {
+kernel void normalize_layer(LAUNCH, SOURCE input, BROADCAST(scale), BROADCAST(shift), TARGET result, int width,
+                            float epsilon, float8 stage) {
     JOIN_TEAM(member, row);
     const int slices = slices_of(width);
 
@@ -22,7 +22,7 @@ kernel void normalize_layer(LAUNCH, SOURCE input, SPREAD(scale), SPREAD(shift), 
     if (IS_SPARE_TEAM) return;
     for (int slice = member; slice < slices; slice += TEAM) {
         const float4 normal = (LOAD(input, row * slices + slice) - mean) * factor;
-        const float4 value = normal * LOAD_SPREAD(scale, row, slice) + LOAD_SPREAD(shift, row, slice);
-        store(settle(value, stage), result, row, slice, width, overflow);
+        const float4 value = normal * LOAD_BROADCAST(scale, row, slice) + LOAD_BROADCAST(shift, row, slice);
+        store(apply_output_stage(value, stage), result, row, slice, width, overflow);
     }
 }

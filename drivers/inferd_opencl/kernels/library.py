@@ -1,4 +1,4 @@
-"""From a kernel's name to its program, and from that to source or a binary. It compiles nothing."""
+"""Finds a kernel's program, and that program's source or binary. Compiling is the job of `runtime/programs.py`."""
 
 import hashlib
 import re
@@ -13,7 +13,7 @@ _KERNELS_BY_PROGRAM = {
     "binary": ["map_binary"],
     "convolution": ["convolve"],
     "depthwise": ["convolve_depthwise"],
-    "dynamic_grid": ["round_to_own_grid"],
+    "dynamic_grid": ["quantize_dynamically"],
     "layer_norm": ["normalize_layer"],
     "matmul": ["multiply_matrices"],
     "matrix_vector": ["multiply_vector"],
@@ -36,7 +36,10 @@ def variant_name(program: str, defines: Sequence[str]) -> str:
 
 
 class KernelLibrary:
-    """It reads its files once, so that `digest` stays true."""
+    """The package's programs, with those of the kernel path in their place.
+
+    It reads the files once and never changes, so that `digest` stays true.
+    """
 
     def __init__(self, kernel_path: Path | None = None) -> None:
         self._files = _read(PACKAGED)
@@ -52,11 +55,11 @@ class KernelLibrary:
         return PROGRAMS[kernel]
 
     def binary(self, program: str, defines: Sequence[str]) -> bytes | None:
-        """One from the kernel path, which has been compiled for these defines and is used in place of the source."""
+        """Returns the kernel path's binary for these defines, if it has one. That is used in place of the source."""
         return self._files.get(f"{variant_name(program, defines)}.bin")
 
     def source(self, program: str, within: tuple[str, ...] = ()) -> str:
-        """With its includes filled in. The compiler's messages name the files and their own lines."""
+        """Returns the source with its includes filled in. The compiler's messages name each file and its own lines."""
         if program in within:
             raise DriverError(f"{program}.cl includes itself")
         if (content := self._files.get(f"{program}.cl")) is None:

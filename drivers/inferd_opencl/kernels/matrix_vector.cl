@@ -4,13 +4,15 @@
 #include "layer.cl"
 #include "team.cl"
 
-kernel void multiply_vector(LAUNCH, SOURCE input, SOURCE weights, int slices, ENDING) {
+kernel void multiply_vector(LAUNCH, SOURCE input, SOURCE weights, int slices, EPILOGUE) {
     JOIN_TEAM(member, item);
-    const int blocks = (channels + 7) / 8, row = item / blocks, block = item - row * blocks;
+    const int blocks = (channels + 7) / 8;
+    const int row = item / blocks;
+    const int block = item - row * blocks;
     float8 sum = 0.0f;
     for (int slice = member; slice < slices; slice += TEAM)
         sum = add_products(sum, LOAD_FACTORS(input, row * slices + slice), load_tile(weights, block * slices + slice));
     sum.lo = across_team(SUM, sum.lo, exchange);
     sum.hi = across_team(SUM, sum.hi, exchange);
-    if (member == 0 && !IS_SPARE_TEAM) FINISH_BLOCK(sum, row, block);
+    if (member == 0 && !IS_SPARE_TEAM) APPLY_BLOCK_EPILOGUE(sum, row, block);
 }

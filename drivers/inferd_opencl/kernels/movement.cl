@@ -7,10 +7,13 @@
 kernel void rearrange(LAUNCH, SOURCE input, TARGET result, int width, TABLE runs, TABLE rows, int rows_in_run,
                       global const int4 *restrict channels, int keeps_slices, float fill) {
     POSITION_OR_RETURN(slice, row);
-    const int run = row / rows_in_run, run_start = runs[run], row_start = rows[row - run * rows_in_run];
+    const int run = row / rows_in_run;
+    const int run_start = runs[run];
+    const int row_start = rows[row - run * rows_in_run];
     float4 value = fill;
     if (run_start >= 0 && row_start >= 0) {
-        const int4 own = channels[slice], at = run_start + row_start + own;
+        const int4 own = channels[slice];
+        const int4 at = run_start + row_start + own;
         if (keeps_slices) {
             value = LOAD(input, at.x / 4);
         } else {
@@ -23,7 +26,7 @@ kernel void rearrange(LAUNCH, SOURCE input, TARGET result, int width, TABLE runs
     store(value, result, row, slice, width, overflow);
 }
 
-// A reshape that moves the padding.
+// This is a reshape that moves the padding.
 kernel void rewrap(LAUNCH, SOURCE input, int input_width, TARGET result, int width) {
     POSITION_OR_RETURN(slice, row);
     const int4 index = row * width + four_from(slice * 4, width);
@@ -33,12 +36,14 @@ kernel void rewrap(LAUNCH, SOURCE input, int input_width, TARGET result, int wid
     store(value, result, row, slice, width, overflow);
 }
 
-// One part of a concatenation. It begins at `first_row` of each run of the result, and at `first_channel`.
+// Writes one part of a concatenation, from `first_row` of each run of the result and from `first_channel`.
 kernel void place(LAUNCH, SOURCE part, int part_width, int part_run, TARGET result, int width, int rows_in_run,
                   int first_row, int first_channel) {
     POSITION_OR_RETURN(slice, row);
-    const int run = row / part_run, target_row = run * (rows_in_run - part_run) + first_row + row;
-    const int source = row * slices_of(part_width), target = target_row * slices_of(width) + first_channel / 4 + slice;
+    const int run = row / part_run;
+    const int target_row = run * (rows_in_run - part_run) + first_row + row;
+    const int source = row * slices_of(part_width);
+    const int target = target_row * slices_of(width) + first_channel / 4 + slice;
     const int channel = slice * 4 - first_channel % 4;
     const bool owns_padding = first_channel + part_width == width;
     if (first_channel % 4 == 0 && (channel + 4 <= part_width || owns_padding)) {

@@ -1,5 +1,5 @@
-// Sixteen work items that share one row. All must make the same calls, so those past the last row repeat it and
-// store nothing.
+// A team is sixteen work items that reduce one row together, through local memory. All work items of a group must make
+// the same calls, so teams past the last row repeat it and store nothing.
 
 #define TEAM 16
 #define MAX_TEAMS 4
@@ -9,15 +9,21 @@
     const int member = get_local_id(0), row = min((int)get_global_id(1), work.y - 1)
 #define IS_SPARE_TEAM ((int)get_global_id(1) >= work.y)
 
-// The order is that of _REDUCTIONS in reductions.py.
+// The order is that of _REDUCTIONS in lowering/reductions.py.
 enum { SUM, PRODUCT, MAX, MIN };
 
 INLINE float neutral(int reduction) {
-    return reduction == SUM ? 0.0f : reduction == PRODUCT ? 1.0f : reduction == MAX ? -INFINITY : INFINITY;
+    return reduction == SUM       ? 0.0f
+           : reduction == PRODUCT ? 1.0f
+           : reduction == MAX     ? -INFINITY
+                                  : INFINITY;
 }
 
 INLINE float4 combine(int reduction, float4 a, float4 b) {
-    return reduction == SUM ? a + b : reduction == PRODUCT ? a * b : reduction == MAX ? larger(a, b) : smaller(a, b);
+    return reduction == SUM       ? a + b
+           : reduction == PRODUCT ? a * b
+           : reduction == MAX     ? nan_max(a, b)
+                                  : nan_min(a, b);
 }
 
 INLINE float across_lanes(int reduction, float4 value) {

@@ -1,8 +1,9 @@
-// Between the host's tensors, which have their own types and no padding, and ours. `grid` is a scale and a zero point.
+// Converts between the host's tensors, which have their own types and no padding, and ours. `quantization` is a scale
+// and a zero point.
 
 #include "common.cl"
 
-// The order is that of HOST_TYPES in encodings.py.
+// The order is that of HOST_TYPES in lowering/encodings.py.
 enum { FLOAT32, FLOAT16, INT8, UINT8, BOOL };
 
 INLINE float read_element(global const uchar *host, int index, int type) {
@@ -15,20 +16,21 @@ INLINE float read_element(global const uchar *host, int index, int type) {
     }
 }
 
-kernel void take_input(LAUNCH, global const uchar *restrict host, int offset, int type, float2 grid, TARGET result,
-                       int width) {
+kernel void take_input(LAUNCH, global const uchar *restrict host, int offset, int type, float2 quantization,
+                       TARGET result, int width) {
     POSITION_OR_RETURN(slice, row);
     const int4 at = row * width + four_from(slice * 4, width);
     host += offset;
     const float4 value = (float4)(read_element(host, at.x, type), read_element(host, at.y, type),
                                   read_element(host, at.z, type), read_element(host, at.w, type));
-    store((value - grid.y) * grid.x, result, row, slice, width, overflow);
+    store((value - quantization.y) * quantization.x, result, row, slice, width, overflow);
 }
 
-kernel void give_output(LAUNCH, global uchar *host, int offset, int type, float2 grid, SOURCE input, int width) {
+kernel void give_output(LAUNCH, global uchar *host, int offset, int type, float2 quantization, SOURCE input,
+                        int width) {
     POSITION_OR_RETURN(slice, row);
     float4 value = LOAD(input, row * work.x + slice);
-    if (type >= INT8) value = nearest_steps(value, grid.x) + grid.y;
+    if (type >= INT8) value = round_to_scale(value, quantization.x) + quantization.y;
     host += offset;
     for (int channel = slice * 4; channel < min(slice * 4 + 4, width); channel++, value = value.yzwx) {
         const int at = row * width + channel;

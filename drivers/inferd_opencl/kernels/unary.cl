@@ -1,9 +1,9 @@
-// A function of each element. It is an argument and not an option, so that one program serves them all.
+// A function of each element. The function is an argument and not a define, so that one program serves them all.
 
 #include "common.cl"
 #include "activations.cl"
 
-// The order is that of _UNARY in elementwise.py.
+// The order is that of _UNARY in lowering/elementwise.py.
 enum {
     AFFINE = ACTIVATION_COUNT, TO_BOOL, TO_HALF, ABS, NEGATE, SQUARE, SIGN, CEIL, FLOOR, ROUND, TRUNC, NOT, SQRT, RSQRT,
     EXP, LOG, EXPM1, LOG1P, SOFTPLUS, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ERF,
@@ -35,7 +35,7 @@ INLINE float4 apply(int function, float4 x, float alpha, float beta) {
     case LOG: return log(x);
     case EXPM1: return expm1(x);
     case LOG1P: return log1p(x);
-    case SOFTPLUS: return larger(x, (float4)0.0f) + log1p(exp(-fabs(x)));
+    case SOFTPLUS: return nan_max(x, (float4)0.0f) + log1p(exp(-fabs(x)));
     case SIN: return sin(x);
     case COS: return cos(x);
     case TAN: return tan(x);
@@ -55,5 +55,5 @@ INLINE float4 apply(int function, float4 x, float alpha, float beta) {
 kernel void map_unary(LAUNCH, SOURCE input, TARGET result, int width, int function, float8 stage) {
     POSITION_OR_RETURN(slice, row);
     const float4 value = apply(function, LOAD(input, row * work.x + slice), stage.s5, stage.s6);
-    store(settle(value, stage), result, row, slice, width, overflow);
+    store(apply_output_stage(value, stage), result, row, slice, width, overflow);
 }

@@ -2,10 +2,10 @@
 
 #include "common.cl"
 
-kernel void choose(LAUNCH, SPREAD(condition), SPREAD(if_true), SPREAD(if_false), TARGET result,
+kernel void choose(LAUNCH, BROADCAST(condition), BROADCAST(if_true), BROADCAST(if_false), TARGET result,
                    int width, float8 stage) {
     POSITION_OR_RETURN(slice, row);
-    const int4 is_true = LOAD_SPREAD(condition, row, slice) != 0.0f;
-    const float4 value = select(LOAD_SPREAD(if_false, row, slice), LOAD_SPREAD(if_true, row, slice), is_true);
-    store(settle(value, stage), result, row, slice, width, overflow);
+    const int4 is_true = LOAD_BROADCAST(condition, row, slice) != 0.0f;
+    const float4 value = select(LOAD_BROADCAST(if_false, row, slice), LOAD_BROADCAST(if_true, row, slice), is_true);
+    store(apply_output_stage(value, stage), result, row, slice, width, overflow);
 }

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple, TypeVar
 from inferd.graph import Node, ops
 from inferd_opencl.lowering.encodings import can_hold, is_plain_integer
 
-#: Takes the operation, the recipe and the node; for a layer, also its ending.
+#: Such a function takes the operation, the lowered graph and the node. For a layer it also takes the epilogue.
 Lower = Callable[..., None]
 Refusal = Callable[[Any, Node], str | None]
 _Lower = TypeVar("_Lower", bound=Lower)
 
 
 class Lowering(NamedTuple):
+    """How one kind of operation becomes launches, and which of its nodes the driver takes."""
+
     lower: Lower
     refusal: Refusal
-    #: 8-bit ones, which are held as reals. Arithmetic on them would not wrap round.
+    #: Whether it takes plain 8-bit integers. They are held as floats, so arithmetic on them would not wrap round.
     takes_integers: bool
 
 

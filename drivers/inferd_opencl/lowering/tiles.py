@@ -6,14 +6,18 @@ from functools import cached_property
 import numpy as np
 
 from inferd.graph import Array
-from inferd_opencl.runtime.lowered_graph import in_groups, padded
+from inferd_opencl.runtime.lowered_graph import divide_up, padded
 
+#: A block is so many output channels, which one work item computes.
 BLOCK = 8
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block of outputs reads the slices that its groups lie in, with zero weights for other groups' channels."""
+    """How a layer's weights are cut into tiles, each from one slice of inputs to one block of outputs.
+
+    A block reads the slices that its groups lie in, with zero weights for other groups' channels.
+    """
 
     channels: int
     groups: int
@@ -21,7 +25,7 @@ class Tiling:
 
     @property
     def blocks(self) -> int:
-        return in_groups(self.channels, BLOCK)
+        return divide_up(self.channels, BLOCK)
 
     @property
     def group_outputs(self) -> int:
@@ -34,7 +38,7 @@ class Tiling:
 
     @cached_property
     def _first_inputs(self) -> Array:
-        """For each output channel."""
+        """The first input channel of each output channel's group."""
         return np.arange(self.channels) // self.group_outputs * self.group_inputs
 
     @cached_property
@@ -46,11 +50,11 @@ class Tiling:
 
     @cached_property
     def first_slices(self) -> Array:
-        slices = in_groups(self.groups * self.group_inputs)
+        slices = divide_up(self.groups * self.group_inputs, 4)
         return np.asarray(np.minimum(self._first_inputs[::BLOCK] // 4, slices - self.depth))
 
     def arrange(self, weights: Array) -> Array:
-        """From [channels, ..., group inputs] to [block][tap][input][channel in the block]."""
+        """Turns [channels, ..., group inputs] into [block][tap][input][channel in the block]."""
         weights = weights.reshape(self.channels, -1, self.group_inputs)
         if self.groups == 1:
             dense = padded(weights, 2)

@@ -8,7 +8,7 @@ from functools import cache
 
 from inferd.driver import DriverError
 
-# Its caches would write below the home directory. Ours is in programs.py.
+# PyOpenCL's caches would write below the home directory. Ours is in programs.py.
 os.environ["PYOPENCL_NO_CACHE"] = "1"
 try:
     import pyopencl as cl
@@ -20,7 +20,7 @@ __all__ = ["cl", "reporting"]
 
 warnings.filterwarnings("ignore", category=cl.CompilerWarning)
 
-# It generates a module for each kernel object, and never frees its source. Equal ones can share theirs.
+# PyOpenCL generates a module for each kernel object, and never frees its source. Equal kernels can share one.
 _GENERATOR = "_generate_enqueue_and_set_args_module"
 if generate := getattr(invoker, _GENERATOR, None):
     setattr(invoker, _GENERATOR, cache(generate))

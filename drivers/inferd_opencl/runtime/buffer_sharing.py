@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from inferd.graph.lifetimes import Lifetime, lifetimes
-from inferd_opencl.runtime.lowered_graph import Block
+from inferd_opencl.runtime.lowered_graph import VirtualBuffer
 
 
 @dataclass
 class _SharedBuffer:
     """One buffer on the device, which `share_buffers` fills with the virtual buffers that take turns in it."""
 
-    users: list[Block] = field(default_factory=list)
+    users: list[VirtualBuffer] = field(default_factory=list)
     #: The lifetimes of the users are sorted, and do not overlap.
     busy: list[Lifetime] = field(default_factory=list)
 
@@ -26,7 +26,7 @@ class _SharedBuffer:
         return follows_previous and precedes_next
 
 
-def share_buffers(uses: Sequence[Iterable[Block]]) -> list[list[Block]]:
+def share_buffers(uses: Sequence[Iterable[VirtualBuffer]]) -> list[list[VirtualBuffer]]:
     """Takes the virtual buffers of each launch, and returns those of each device buffer, with the largest first."""
     lifetime_of = lifetimes(uses)
     shared: list[_SharedBuffer] = []

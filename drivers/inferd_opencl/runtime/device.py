@@ -11,7 +11,7 @@ from inferd.graph import Array
 from inferd_opencl.runtime.api import cl, reporting
 
 #: Kernels count elements and bytes in 32-bit integers.
-_LARGEST_BUFFER = 2**31 - 1
+_MAX_BUFFER_BYTES = 2**31 - 1
 _opening = threading.Lock()
 
 
@@ -24,7 +24,10 @@ class Allocation:
 
 
 class Device:
-    """Several threads may use it."""
+    """An OpenCL device and its context, which all models in a process share.
+
+    Several threads may use it. A lock guards its count of memory and its constants.
+    """
 
     def __init__(self, handle: cl.Device) -> None:
         self.handle = handle
@@ -35,21 +38,22 @@ class Device:
         self.identity = " | ".join((platform.name, platform.version, self.name, handle.version, handle.driver_version))
         self.has_half_arithmetic = "cl_khr_fp16" in handle.extensions.split()
         self.shares_memory = False
-        with suppress(cl.Error):  # the question is deprecated since OpenCL 2.0
+        with suppress(cl.Error):  # This query is deprecated since OpenCL 2.0.
             self.shares_memory = bool(handle.host_unified_memory)
-        #: By all that they are made from.
+        #: `Programs` adds what it builds, keyed by the device's identity, the options and the source.
         self.programs: dict[str, cl.Program] = {}
         self._constants = weakref.WeakValueDictionary[str, Allocation]()
         self._allocations = weakref.WeakKeyDictionary[Allocation, int]()
         self._lock = threading.RLock()
 
     def allocate(self, size: int, flags: int = cl.mem_flags.READ_WRITE, content: Array | None = None) -> Allocation:
-        """Drivers allocate on first use, and on a board that could end in the kernel's kill. So this counts."""
+        """Counts the memory itself, since drivers allocate on first use, and a board could then run out and kill us."""
         with self._lock:
-            room = self.handle.global_mem_size - sum(self._allocations.values())
-            if size > (most := min(room, self.handle.max_mem_alloc_size, _LARGEST_BUFFER)):
+            free_bytes = self.handle.global_mem_size - sum(self._allocations.values())
+            max_bytes = min(free_bytes, self.handle.max_mem_alloc_size, _MAX_BUFFER_BYTES)
+            if size > max_bytes:
                 raise DriverError(
-                    f"the device's memory is exhausted: a buffer needs {size} bytes, and {most} would fit"
+                    f"the device's memory is exhausted: a buffer needs {size} bytes, and {max_bytes} would fit"
                 )
             allocation = Allocation(cl.Buffer(self.context, flags, size, content))
             self._allocations[allocation] = size

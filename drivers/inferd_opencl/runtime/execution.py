@@ -1,4 +1,4 @@
-"""A recipe on a device. Buffers are allocated and arguments bound once, so that a run is enqueues and one wait."""
+"""Runs a lowered graph. Buffers are allocated and arguments bound once, so that a run is enqueues and one wait."""
 
 from collections.abc import Sequence
 
@@ -9,53 +9,60 @@ from inferd.graph import Array
 from inferd_opencl.runtime.api import cl, reporting
 from inferd_opencl.runtime.buffer_sharing import share_buffers
 from inferd_opencl.runtime.device import Allocation, Device
-from inferd_opencl.runtime.lowered_graph import Block, Constant, Launch, Recipe, Slot
+from inferd_opencl.runtime.lowered_graph import Constant, Launch, LoweredGraph, Slot, VirtualBuffer
 from inferd_opencl.runtime.programs import Programs
-from inferd_opencl.runtime.staging import Copied, Mapped
-from inferd_opencl.runtime.work_groups import Bound, Size, by_measurement, by_rule
+from inferd_opencl.runtime.staging import CopiedStaging, MappedStaging
+from inferd_opencl.runtime.work_groups import BoundKernel, WorkSize, by_measurement, by_rule
 
 #: Some drivers start nothing until they are flushed.
 _LAUNCHES_PER_FLUSH = 24
-_FLAG_BYTES = 4
+_OVERFLOW_FLAG_BYTES = 4
 
 
 class Execution(Executable):
-    def __init__(self, recipe: Recipe, device: Device, queue: cl.CommandQueue, programs: Programs) -> None:
+    """A lowered graph's buffers and kernels on a device. Only the thread that owns its queue may use it."""
+
+    def __init__(self, lowered: LoweredGraph, device: Device, queue: cl.CommandQueue, programs: Programs) -> None:
         self._device = device
         self._queue = queue
-        self._input_slots = recipe.input_slots
-        self._output_slots = recipe.output_slots
-        kind = Mapped if device.shares_memory else Copied
-        self._inputs = kind(device, queue, recipe.inputs.size, is_for_inputs=True)
-        self._outputs = kind(device, queue, recipe.outputs.size, is_for_inputs=False)
-        blocks = {recipe.inputs: self._inputs.allocation, recipe.outputs: self._outputs.allocation}
-        uses = [[x for x in launch.arguments if isinstance(x, Block) and x not in blocks] for launch in recipe.launches]
+        self._input_slots = lowered.input_slots
+        self._output_slots = lowered.output_slots
+        kind = MappedStaging if device.shares_memory else CopiedStaging
+        self._inputs = kind(device, queue, lowered.inputs.size, is_for_inputs=True)
+        self._outputs = kind(device, queue, lowered.outputs.size, is_for_inputs=False)
+        buffers = {lowered.inputs: self._inputs.allocation, lowered.outputs: self._outputs.allocation}
+        uses = []
+        for launch in lowered.launches:
+            uses.append([x for x in launch.arguments if isinstance(x, VirtualBuffer) and x not in buffers])
         for sharers in share_buffers(uses):
-            blocks |= dict.fromkeys(sharers, device.allocate(sharers[0].size))
-        self.allocations = set(blocks.values())
-        self._bound = [self._bind(launch, programs, blocks) for launch in recipe.launches]
+            buffers |= dict.fromkeys(sharers, device.allocate(sharers[0].size))
+        self.allocations = set(buffers.values())
+        self._bound = [self._bind(launch, programs, buffers) for launch in lowered.launches]
         self.use_groups([by_rule(bound) for bound in self._bound])
         self._is_broken = False
-        self._clear_flag()
+        self._clear_overflow_flag()
         self._hand_to_host()
 
-    def use_groups(self, groups: Sequence[Size]) -> None:
-        calls = [(each.kernel, each.covering(group), group) for each, group in zip(self._bound, groups, strict=True)]
-        self._bursts = [calls[at : at + _LAUNCHES_PER_FLUSH] for at in range(0, len(calls), _LAUNCHES_PER_FLUSH)]
+    def use_groups(self, groups: Sequence[WorkSize]) -> None:
+        enqueues = [
+            (each.kernel, each.global_size(group), group) for each, group in zip(self._bound, groups, strict=True)
+        ]
+        starts = range(0, len(enqueues), _LAUNCHES_PER_FLUSH)
+        self._batches = [enqueues[start : start + _LAUNCHES_PER_FLUSH] for start in starts]
 
-    def tune(self) -> list[Size]:
+    def tune(self) -> list[WorkSize]:
         """Each launch is timed on what those before it have made of zeros."""
         self._inputs.view.fill(0)
         self._hand_to_device()
         groups = [by_measurement(bound, self._queue) for bound in self._bound]
-        self._clear_flag()
+        self._clear_overflow_flag()
         self._hand_to_host()
         return groups
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if self._is_broken:
             raise DriverError("an earlier run failed in the device")
-        # First, since an input may be a view of the last run's outputs.
+        # The inputs are copied first, since one may be a view of the last run's outputs.
         for target, value in zip(_views(self._inputs.view, self._input_slots), inputs, strict=True):
             target[...] = value
         self._is_broken = True
@@ -63,9 +70,9 @@ class Execution(Executable):
             self._hand_to_device()
             self._enqueue()
             self._hand_to_host()
-            if has_overflowed := self._outputs.view[:_FLAG_BYTES].any():
+            if has_overflowed := self._outputs.view[:_OVERFLOW_FLAG_BYTES].any():
                 self._hand_to_device()
-                self._clear_flag()
+                self._clear_overflow_flag()
                 self._hand_to_host()
         self._is_broken = False
         if has_overflowed:
@@ -75,8 +82,8 @@ class Execution(Executable):
     def _enqueue(self) -> None:
         queue = self._queue
         enqueue = cl.enqueue_nd_range_kernel
-        for burst in self._bursts:
-            for kernel, items, group in burst:
+        for batch in self._batches:
+            for kernel, items, group in batch:
                 enqueue(queue, kernel, items, group)
             queue.flush()
 
@@ -90,25 +97,26 @@ class Execution(Executable):
         assert last
         last.wait()
 
-    def _clear_flag(self) -> None:
-        cl.enqueue_copy(self._queue, self._outputs.allocation.buffer, np.zeros(_FLAG_BYTES, np.uint8))
+    def _clear_overflow_flag(self) -> None:
+        cl.enqueue_copy(self._queue, self._outputs.allocation.buffer, np.zeros(_OVERFLOW_FLAG_BYTES, np.uint8))
 
-    def _bind(self, launch: Launch, programs: Programs, blocks: dict[Block, Allocation]) -> Bound:
+    def _bind(self, launch: Launch, programs: Programs, buffers: dict[VirtualBuffer, Allocation]) -> BoundKernel:
         kernel = programs.kernel(launch.kernel, launch.defines)
         device = self._device
         arguments: list[Array | cl.Buffer | None] = [np.array(launch.work, np.int32), self._outputs.allocation.buffer]
         for argument in launch.arguments:
             if isinstance(argument, Constant):
-                self.allocations.add(allocation := device.constant(*argument))
+                allocation = device.constant(*argument)
+                self.allocations.add(allocation)
                 arguments.append(allocation.buffer)
             else:
-                arguments.append(blocks[argument].buffer if isinstance(argument, Block) else argument)
+                arguments.append(buffers[argument].buffer if isinstance(argument, VirtualBuffer) else argument)
         if kernel.num_args != len(arguments):
             raise DriverError(f"the kernel {launch.kernel} takes {kernel.num_args} arguments, not {len(arguments)}")
         for position, value in enumerate(arguments):
             kernel.set_arg(position, value)
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
-        return Bound(kernel, launch, min(limit, *device.handle.max_work_item_sizes[:2]))
+        return BoundKernel(kernel, launch, min(limit, *device.handle.max_work_item_sizes[:2]))
 
 
 def _views(memory: Array, slots: Sequence[Slot]) -> list[Array]:

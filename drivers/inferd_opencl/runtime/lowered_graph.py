@@ -13,13 +13,15 @@ from inferd.graph import Array, Tensor
 
 Shape = tuple[int, ...]
 
-#: As in team.cl.
-TEAM, MAX_TEAMS = 16, 4
+#: A team is so many work items that reduce one row together, as in team.cl.
+TEAM = 16
+#: A work group has at most so many teams.
+MAX_TEAMS = 4
 #: A buffer cannot be empty.
 _MIN_BYTES = 16
 
 
-def in_groups(count: int, size: int = 4) -> int:
+def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
@@ -30,23 +32,25 @@ def padded(array: Array, axis: int, multiple: int = 4) -> Array:
 
 
 @dataclass(eq=False)
-class Block:
-    """Memory that launches write."""
+class VirtualBuffer:
+    """Memory that launches write, and that gets a buffer on the device later. Only lowering changes its size."""
 
     size: int
 
 
 class Constant(NamedTuple):
-    #: Equal for equal content, which is only made if the device lacks it.
+    """Read-only memory, which all graphs on a device share."""
+
+    #: Equal content has an equal key. The content is made only if the device lacks it.
     key: str
     make: Callable[[], Array]
 
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor on the device, laid out as common.cl says."""
+    """A tensor on the device: rows of its last axis, each padded to whole slices of four channels."""
 
-    memory: Block | Constant
+    memory: VirtualBuffer | Constant
     shape: Shape
 
     @property
@@ -55,7 +59,7 @@ class Value:
 
     @property
     def slices(self) -> int:
-        return in_groups(self.width)
+        return divide_up(self.width, 4)
 
     @property
     def rows(self) -> int:
@@ -63,48 +67,52 @@ class Value:
 
     @property
     def work(self) -> tuple[int, int]:
-        """One work item for each slice."""
+        """The global size that has one work item for each slice."""
         return self.slices, self.rows
 
     @property
     def strides(self) -> list[int]:
-        """In elements."""
+        """The strides count elements."""
         sizes = (*self.shape[:-1], 4 * self.slices)
         return [math.prod(sizes[axis + 1 :]) for axis in range(len(self.shape))]
 
 
 #: A tuple is a vector of integers, an array is passed as its bytes, and None is a null pointer.
-Argument = Value | Block | Constant | int | tuple[int, ...] | Array | None
+Argument = Value | VirtualBuffer | Constant | int | tuple[int, ...] | Array | None
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One enqueue of a kernel. `work` is the global size before it is rounded up to whole groups."""
+
     kernel: str
     defines: tuple[str, ...]
     work: tuple[int, int]
-    #: Those after `LAUNCH` in common.cl.
-    arguments: tuple[Block | Constant | Array | None, ...]
+    #: These follow the arguments that `LAUNCH` in common.cl declares.
+    arguments: tuple[VirtualBuffer | Constant | Array | None, ...]
     is_for_teams: bool
 
 
 class Slot(NamedTuple):
-    """A tensor in the block of the inputs or of the outputs."""
+    """A tensor's place, in bytes, in the buffer of the inputs or of the outputs."""
 
     tensor: Tensor
     offset: int
 
 
-class Recipe:
+class LoweredGraph:
+    """A graph's launches in their order, and the value of each tensor. Lowering fills it, and `Execution` reads it."""
+
     def __init__(self, precision: Sequence[str], weights: PackedWeights) -> None:
         """`precision` are the defines that every program gets."""
         self._precision = tuple(precision)
         self._weights = weights
-        self._stored = np.dtype(np.float16 if "HALF_STORAGE" in precision else np.float32)
+        self._storage_type = np.dtype(np.float16 if "HALF_STORAGE" in precision else np.float32)
         self._values: dict[Tensor, Value] = {}
         self.launches: list[Launch] = []
+        self.inputs = VirtualBuffer(_MIN_BYTES)
         #: The outputs begin with the flag for an overflow.
-        self.inputs = Block(_MIN_BYTES)
-        self.outputs = Block(_MIN_BYTES)
+        self.outputs = VirtualBuffer(_MIN_BYTES)
         self.input_slots: list[Slot] = []
         self.output_slots: list[Slot] = []
 
@@ -118,21 +126,23 @@ class Recipe:
         assert value.shape == tensor.shape
         self._values[tensor] = value
 
-    def blank(self, shape: Shape, is_float: bool = False) -> Value:
+    def temporary(self, shape: Shape, is_float: bool = False) -> Value:
         """`is_float` is for values that half precision must not hold."""
-        value = Value(block := Block(0), shape)
-        block.size = max(value.rows * value.slices * 4 * (4 if is_float else self._stored.itemsize), _MIN_BYTES)
+        buffer = VirtualBuffer(0)
+        value = Value(buffer, shape)
+        element_bytes = 4 if is_float else self._storage_type.itemsize
+        buffer.size = max(value.rows * value.slices * 4 * element_bytes, _MIN_BYTES)
         return value
 
     def result(self, tensor: Tensor) -> Value:
-        self[tensor] = self.blank(tensor.fixed_shape)
+        self[tensor] = self.temporary(tensor.fixed_shape)
         return self[tensor]
 
     def packed(
         self, tensor: Tensor, layout: str, arrange: Callable[[Array], Array], is_float: bool = False
     ) -> Constant:
         """A constant's real values in a kernel's own order, which `layout` names."""
-        dtype = np.dtype(np.float32) if is_float else self._stored
+        dtype = np.dtype(np.float32) if is_float else self._storage_type
 
         def make() -> Array:
             real = arrange(tensor.real_value().astype(np.float32, copy=False))
@@ -163,14 +173,14 @@ class Recipe:
         is_for_teams: bool,
     ) -> None:
         if all(work):
-            lowered = tuple(map(_lowered, arguments))
-            self.launches.append(Launch(kernel, (*self._precision, *defines), work, lowered, is_for_teams))
+            converted = tuple(map(_as_kernel_argument, arguments))
+            self.launches.append(Launch(kernel, (*self._precision, *defines), work, converted, is_for_teams))
 
 
-def _lowered(argument: Argument) -> Block | Constant | Array | None:
+def _as_kernel_argument(argument: Argument) -> VirtualBuffer | Constant | Array | None:
     if isinstance(argument, Value):
         return argument.memory
-    if argument is None or isinstance(argument, Block | Constant | np.ndarray):
+    if argument is None or isinstance(argument, VirtualBuffer | Constant | np.ndarray):
         return argument
     try:
         return np.array(argument, np.int32, ndmin=1)

@@ -15,6 +15,8 @@ _MAX_LOG_CHARACTERS = 500
 
 
 class Programs:
+    """One session's compiled programs. Each comes from the kernel path, the device, the disk cache or a new build."""
+
     def __init__(self, device: Device, library: KernelLibrary, cache: DriverCache) -> None:
         self._device = device
         self._library = library
@@ -22,9 +24,10 @@ class Programs:
         self._by_variant: dict[str, cl.Program] = {}
 
     def kernel(self, name: str, defines: Sequence[str]) -> cl.Kernel:
-        """A new one, so that its arguments are the caller's alone."""
+        """Returns a new kernel object, so that its arguments are the caller's alone."""
         program = self._library.program_of(name)
-        if (variant := variant_name(program, defines)) not in self._by_variant:
+        variant = variant_name(program, defines)
+        if variant not in self._by_variant:
             self._by_variant[variant] = self._program(program, defines, variant)
         try:
             return cl.Kernel(self._by_variant[variant], name)
@@ -40,7 +43,8 @@ class Programs:
                 raise DriverError(f"{variant}.bin in kernel_path cannot be loaded: {_gist(error)}") from None
         source = self._library.source(program)
         known = self._device.programs
-        if (key := "\n".join((self._device.identity, *options, source))) not in known:
+        key = "\n".join((self._device.identity, *options, source))
+        if key not in known:
             known[key] = self._cached(key, options) or self._build(key, source, options, variant)
         return known[key]
 
@@ -50,7 +54,7 @@ class Programs:
 
     def _cached(self, key: str, options: list[str]) -> cl.Program | None:
         if binary := self._cache.get(key):
-            with suppress(cl.Error):  # a driver may have been replaced by one that has the same versions
+            with suppress(cl.Error):  # A driver may have been replaced by one that has the same versions.
                 return self._load(binary, options)
         return None
 
@@ -67,6 +71,6 @@ class Programs:
 
 
 def _gist(error: Exception) -> str:
-    """On one line: the compiler's errors, or else the whole message."""
+    """Returns the compiler's errors on one line, or else the whole message."""
     lines = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
     return " ".join("; ".join(lines).split())[:_MAX_LOG_CHARACTERS]

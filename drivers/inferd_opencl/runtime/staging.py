@@ -1,4 +1,4 @@
-"""The buffers through which a run's inputs and outputs pass. The host and the device own one in turns."""
+"""The buffers through which a run's inputs and outputs pass."""
 
 from abc import ABC, abstractmethod
 from typing import Any, cast
@@ -11,7 +11,10 @@ from inferd_opencl.runtime.device import Device
 
 
 class Staging(ABC):
-    """No call waits. `view` may be used once the event of `to_host` is complete, and until `to_device`."""
+    """A buffer that the host and the device own in turns. Only its `Execution` hands it over, and no call waits.
+
+    `view` may be used once the event of `to_host` is complete, and until `to_device`.
+    """
 
     view: Array
     _flags: int = cl.mem_flags.READ_WRITE
@@ -28,8 +31,8 @@ class Staging(ABC):
     def to_device(self) -> None: ...
 
 
-class Mapped(Staging):
-    """For a device that shares the host's memory, where this copies nothing."""
+class MappedStaging(Staging):
+    """Maps the buffer, which copies nothing on a device that shares the host's memory."""
 
     _flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
 
@@ -37,7 +40,7 @@ class Mapped(Staging):
         flags = cl.map_flags.WRITE_INVALIDATE_REGION if self._is_for_inputs else cl.map_flags.READ
         buffer = self.allocation.buffer
         shape = (self.allocation.size,)
-        # Its type stub leaves out the event.
+        # PyOpenCL's type stub leaves out the event.
         mapping: Any = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, shape, np.dtype("u1"), is_blocking=False)
         self.view, event = mapping
         return cast("cl.Event", event)
@@ -48,7 +51,9 @@ class Mapped(Staging):
         mapping.release(self._queue)
 
 
-class Copied(Staging):
+class CopiedStaging(Staging):
+    """Copies between the buffer and an array on the host, for a device that has memory of its own."""
+
     def __init__(self, device: Device, queue: cl.CommandQueue, size: int, is_for_inputs: bool) -> None:
         super().__init__(device, queue, size, is_for_inputs)
         self.view = np.zeros(size, np.uint8)

@@ -1,101 +1,129 @@
-"""The ways to compute a layer, and which of them a layer allows."""
+"""The algorithms that can compute a layer, and which of them a layer allows."""
 
 import enum
 import math
 
 from inferd.graph import ops
 from inferd_xnnpack.kernels.fusion import FusedLayer
-from inferd_xnnpack.lowering.weights import LARGEST_STEP, Arithmetic
+from inferd_xnnpack.lowering.weights import MAX_CENTERED, Arithmetic
 from inferd_xnnpack.runtime.native import native
 
-#: So many products of two steps fit an int32.
-_DEEPEST_SUM = 2**31 // LARGEST_STEP**2
+#: The sum of so many products of two 8-bit values, each less its zero point, fits an int32.
+_MAX_INT32_DEPTH = 2**31 // MAX_CENTERED**2
 #: Float32 holds every whole number up to this.
-_EXACT_IN_FLOATS = 2**24
-#: With fewer rows a product is paced by reading its weights, which no method makes smaller.
-_FEWEST_ROWS = 4
+_MAX_EXACT_FLOAT = 2**24
+#: With fewer rows a product is paced by reading its weights, which no algorithm makes smaller.
+_MIN_ROWS = 4
 #: With fewer channels Winograd's transforms cost more than they save.
-_FEWEST_CHANNELS = 4
+_MIN_WINOGRAD_CHANNELS = 4
 
 
-class Method(enum.StrEnum):
-    #: XNNPACK's own operator.
+class Algorithm(enum.StrEnum):
+    """A way to compute a convolution or a fully connected layer. Reports show the values."""
+
+    #: XNNPACK's own operator computes the layer.
     DIRECT = "direct"
-    #: Patches as rows of our float matrix product.
+    #: The input's patches become the rows of our float GEMM.
     IM2COL = "im2col"
-    #: The same with 16-bit integers.
+    #: That GEMM multiplies 16-bit integers.
     IM2COL_INT16 = "im2col-int16"
-    #: The same with bytes, where the processor has a dot product of those.
+    #: That GEMM multiplies bytes, where the processor has a dot product of those.
     IM2COL_INT8 = "im2col-int8"
     WINOGRAD_2 = "winograd-2x2"
     WINOGRAD_4 = "winograd-4x4"
-    #: For a kernel that is one line of any length and dilation.
+    #: The convolution's kernel is one pixel high, and has any length and dilation.
     WINOGRAD_LINE = "winograd-1x4"
-    #: For a quantised layer, in integers and therefore exact.
+    #: A quantised layer is computed in integers, and therefore exactly.
     WINOGRAD_2_INT16 = "winograd-2x2-int16"
-    #: Our own depthwise convolution.
+    #: Our own depthwise kernel computes the layer.
     DEPTHWISE = "depthwise"
 
     @property
     def element_bytes(self) -> int:
-        """Of what is multiplied."""
-        return {Method.IM2COL_INT8: 1, Method.IM2COL_INT16: 2, Method.WINOGRAD_2_INT16: 2}.get(self, 4)
+        """The size of the elements that are multiplied."""
+        return {Algorithm.IM2COL_INT8: 1, Algorithm.IM2COL_INT16: 2, Algorithm.WINOGRAD_2_INT16: 2}.get(self, 4)
 
     @property
     def tile(self) -> int:
-        """The outputs each way that Winograd's method makes at once, or 0."""
-        tiles = {Method.WINOGRAD_2: 2, Method.WINOGRAD_2_INT16: 2, Method.WINOGRAD_4: 4, Method.WINOGRAD_LINE: 4}
+        """The side of Winograd's output tile, or 0 for another algorithm."""
+        tiles = {
+            Algorithm.WINOGRAD_2: 2,
+            Algorithm.WINOGRAD_2_INT16: 2,
+            Algorithm.WINOGRAD_4: 4,
+            Algorithm.WINOGRAD_LINE: 4,
+        }
         return tiles.get(self, 0)
 
 
-def possible_methods(layer: FusedLayer) -> list[Method]:
-    """Other than the direct one. They do not depend on the input's size.
+def possible_algorithms(layer: FusedLayer) -> list[Algorithm]:
+    """Lists our own algorithms that can compute the layer, whatever the size of its input.
 
     For a quantised layer, they are those whose sums are exact for every input.
     """
     op = layer.op
-    shape = layer.weights.fixed_shape
-    depth = math.prod(shape[1:])
-    can_use_floats = not layer.is_quantized or depth * LARGEST_STEP * _largest_weight(layer) <= _EXACT_IN_FLOATS
+    depth = math.prod(layer.weights.fixed_shape[1:])
+    can_use_floats = not layer.is_quantized or depth * MAX_CENTERED * _max_centered_weight(layer) <= _MAX_EXACT_FLOAT
     if isinstance(op, ops.Conv) and op.groups > 1:
-        return [Method.DEPTHWISE] if layer.is_depthwise and can_use_floats else []
-    methods = [Method.IM2COL] if can_use_floats else []
-    grid = layer.weights.quantization
-    has_small_weights = grid and layer.weights.dtype.size == 1 and grid.axis in (None, 0) and not grid.block_size
-    if layer.has_whole_input and has_small_weights and depth <= _DEEPEST_SUM:
-        methods.append(Method.IM2COL_INT16)
-        if native().multiplies_bytes() and (layer.is_quantized or (layer.has_narrow_input and op.row_rank(shape) == 1)):
-            methods.append(Method.IM2COL_INT8)
-    if isinstance(op, ops.Conv) and shape[1:3] == (3, 3) and op.window.strides == op.window.dilations == (1, 1):
-        # In integers, the sums are four times too large until the last step.
-        if layer.is_quantized and 4 * depth <= _DEEPEST_SUM:
-            methods.append(Method.WINOGRAD_2_INT16)
-        # Sums of whole floats must come out whole, and these would not.
-        if not grid:
-            methods += [Method.WINOGRAD_2, Method.WINOGRAD_4]
-    if isinstance(op, ops.Conv) and shape[1] == 1 and shape[2] >= 3 and not grid and not layer.is_quantized:
-        methods += [Method.WINOGRAD_LINE] * (op.window.strides == (1, 1) and op.window.padding[0] == (0, 0))
-    return methods
+        return [Algorithm.DEPTHWISE] if layer.is_depthwise and can_use_floats else []
+    algorithms = [Algorithm.IM2COL] if can_use_floats else []
+    algorithms += _integer_algorithms(layer, depth)
+    if isinstance(op, ops.Conv) and op.window.strides == (1, 1):
+        algorithms += _winograd_algorithms(layer, op.window, depth)
+    return algorithms
 
 
-def _largest_weight(layer: FusedLayer) -> int:
-    """A bound on a quantised layer's weights, in steps from their zero point. Signed ones lie around it."""
-    return LARGEST_STEP if layer.arithmetic is Arithmetic.UNSIGNED else (LARGEST_STEP + 1) // 2
+def _integer_algorithms(layer: FusedLayer, depth: int) -> list[Algorithm]:
+    weights = layer.weights
+    quantization = weights.quantization
+    if not quantization or quantization.axis not in (None, 0) or quantization.block_size:
+        return []
+    if not layer.has_integer_input or weights.dtype.size != 1 or depth > _MAX_INT32_DEPTH:
+        return []
+    is_pointwise = layer.op.row_rank(weights.fixed_shape) == 1
+    input_fits_bytes = layer.is_quantized or (layer.has_narrow_input and is_pointwise)
+    if native().multiplies_bytes() and input_fits_bytes:
+        return [Algorithm.IM2COL_INT16, Algorithm.IM2COL_INT8]
+    return [Algorithm.IM2COL_INT16]
 
 
-def enlarges_weights(layer: FusedLayer, method: Method) -> bool:
-    return method not in (Method.DIRECT, Method.IM2COL_INT8) and bool(method.tile or layer.weights.quantization)
+def _winograd_algorithms(layer: FusedLayer, window: ops.Window, depth: int) -> list[Algorithm]:
+    """The window has strides of 1."""
+    height, width = layer.weights.fixed_shape[1:3]
+    # With quantised weights, sums of whole numbers must come out whole, and Winograd's in floats would not.
+    has_float_weights = not layer.weights.quantization
+    algorithms = []
+    if (height, width) == (3, 3) and window.dilations == (1, 1):
+        # In integers, the sums are four times too large until the output transform ends.
+        if layer.is_quantized and 4 * depth <= _MAX_INT32_DEPTH:
+            algorithms.append(Algorithm.WINOGRAD_2_INT16)
+        if has_float_weights:
+            algorithms += [Algorithm.WINOGRAD_2, Algorithm.WINOGRAD_4]
+    is_line = height == 1 and width >= 3 and window.padding[0] == (0, 0)
+    if is_line and has_float_weights and not layer.is_quantized:
+        algorithms.append(Algorithm.WINOGRAD_LINE)
+    return algorithms
 
 
-def is_promising(layer: FusedLayer, method: Method) -> bool:
-    """Whether it is worth measuring. A free size counts as large."""
+def _max_centered_weight(layer: FusedLayer) -> int:
+    """Bounds how far a quantised layer's weights are from their zero point. Signed ones lie around it."""
+    return MAX_CENTERED if layer.arithmetic is Arithmetic.UNSIGNED else (MAX_CENTERED + 1) // 2
+
+
+def enlarges_weights(layer: FusedLayer, algorithm: Algorithm) -> bool:
+    return algorithm not in (Algorithm.DIRECT, Algorithm.IM2COL_INT8) and bool(
+        algorithm.tile or layer.weights.quantization
+    )
+
+
+def is_promising(layer: FusedLayer, algorithm: Algorithm) -> bool:
+    """Whether the algorithm is worth measuring. A free size counts as large."""
     shape = layer.weights.fixed_shape
-    if layer.output.is_fixed and math.prod(layer.output.fixed_shape[:-1]) < _FEWEST_ROWS:
+    if layer.output.is_fixed and math.prod(layer.output.fixed_shape[:-1]) < _MIN_ROWS:
         return False
-    return not method.tile or min(shape[0], shape[-1]) >= _FEWEST_CHANNELS
+    return not algorithm.tile or min(shape[0], shape[-1]) >= _MIN_WINOGRAD_CHANNELS
 
 
-def fixed_method(layer: FusedLayer) -> Method | None:
-    """The one that needs no measuring. Our product of floats fetches its weights ahead, which XNNPACK's does not."""
+def fixed_algorithm(layer: FusedLayer) -> Algorithm | None:
+    """The algorithm that wins without measuring, if any. Our float GEMM prefetches weights, and XNNPACK's does not."""
     is_of_floats = not (layer.is_quantized or layer.weights.quantization)
-    return Method.IM2COL if is_of_floats and isinstance(layer.op, ops.FullyConnected) else None
+    return Algorithm.IM2COL if is_of_floats and isinstance(layer.op, ops.FullyConnected) else None

@@ -3,7 +3,7 @@
 from inferd.graph import ElementType, Node, SymInt, ops, sizes
 from inferd.graph.ops import Reduction
 from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel
-from inferd_xnnpack.runtime.builder import Assembly, element_type
+from inferd_xnnpack.runtime.builder import ProgramBuilder, element_type
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.registers import UnboundSizeError
 from inferd_xnnpack.runtime.stage import Stage
@@ -12,8 +12,8 @@ from inferd_xnnpack.runtime.views import View
 _REAL_TYPES = (ElementType.FLOAT32, ElementType.FLOAT64)
 
 
-def add_places(
-    assembly: Assembly,
+def add_index_range(
+    builder: ProgramBuilder,
     node: Node,
     output: View,
     dtype: ElementType,
@@ -23,27 +23,27 @@ def add_places(
     mode: ops.PadMode = ops.PadMode.CONSTANT,
     size: SymInt = 0,
 ) -> None:
-    """Counts from `first`. With a mode that repeats, each place becomes the index in `size` that it repeats."""
+    """Writes a range of indices. In a padding mode, each becomes the index below `size` that the padding repeats."""
     stage = Stage("places", [node]).fill(mode=getattr(native(), f"PLACES_{mode.name}"), size=size)
-    assembly.add(stage.fill(first=first, step=step, count=output.shape[0], type=element_type(dtype), output=output))
+    builder.add(stage.fill(first=first, step=step, count=output.shape[0], type=element_type(dtype), output=output))
 
 
 @kernel(ops.Range, takes=lambda op, node: node.output.dtype in (*INDEX_TYPES, *_REAL_TYPES))
-def make_range(op: ops.Range, assembly: Assembly, node: Node) -> None:
+def make_range(op: ops.Range, builder: ProgramBuilder, node: Node) -> None:
     if node.output.dtype in _REAL_TYPES:
-        _add_real_range(assembly, node)
+        _add_real_range(builder, node)
         return
-    (first,), _, (step,) = map(assembly.shapes.sizes_in, node.inputs)
-    add_places(assembly, node, assembly.result(node.output), node.output.dtype, first=first, step=step)
+    (first,), _, (step,) = map(builder.shapes.sizes_in, node.inputs)
+    add_index_range(builder, node, builder.result(node.output), node.output.dtype, first=first, step=step)
 
 
-def _add_real_range(assembly: Assembly, node: Node) -> None:
-    first, _, step = map(assembly.shapes.values, node.inputs)
+def _add_real_range(builder: ProgramBuilder, node: Node) -> None:
+    first, _, step = map(builder.shapes.values, node.inputs)
     if first is None or step is None:
         raise UnboundSizeError
-    output = assembly.result(node.output)
+    output = builder.result(node.output)
     stage = Stage("real_range", [node]).fill(first=first.item(), step=step.item(), count=output.shape[0])
-    assembly.add(stage.fill(is_double=node.output.dtype is ElementType.FLOAT64, output=output))
+    builder.add(stage.fill(is_double=node.output.dtype is ElementType.FLOAT64, output=output))
 
 
 def _axes_of(op: ops.Reduce | ops.Cumulative) -> list[int]:
@@ -51,24 +51,26 @@ def _axes_of(op: ops.Reduce | ops.Cumulative) -> list[int]:
 
 
 def _is_simple_reduction(op: ops.Reduce | ops.Cumulative, node: Node) -> bool:
-    """Of neighbouring axes. XNNPACK has the reductions of floats."""
+    """Whether it reduces neighbouring axes of integers, or is cumulative. XNNPACK has the reductions of floats."""
     x = node.inputs[0]
     axes = _axes_of(op)
-    types = (*INDEX_TYPES, ElementType.BOOL, *[ElementType.FLOAT32] * isinstance(op, ops.Cumulative))
+    types = [*INDEX_TYPES, ElementType.BOOL]
+    if isinstance(op, ops.Cumulative):
+        types.append(ElementType.FLOAT32)
     is_plain = x.dtype in types and x.encoding == node.output.encoding and not x.quantization
     return is_plain and bool(axes) and axes[-1] - axes[0] == len(axes) - 1
 
 
 @kernel(ops.Reduce, ops.Cumulative, takes=_is_simple_reduction)
-def reduce(op: ops.Reduce | ops.Cumulative, assembly: Assembly, node: Node) -> None:
+def reduce(op: ops.Reduce | ops.Cumulative, builder: ProgramBuilder, node: Node) -> None:
     (x,) = node.inputs
     axes = _axes_of(op)
-    source = assembly.dense(x)
+    source = builder.dense(x)
     lowest, highest = x.dtype.limits if x.dtype.is_integer else (0, 1)
     initial = {Reduction.SUM: 0, Reduction.PRODUCT: 1, Reduction.MAX: lowest, Reduction.MIN: highest}
     stage = Stage("reduction", [node]).fill(
         input=source,
-        output=assembly.result(node.output),
+        output=builder.result(node.output),
         type=element_type(x.dtype),
         function=getattr(native(), f"REDUCE_{op.function.name}"),
         is_cumulative=isinstance(op, ops.Cumulative),
@@ -77,13 +79,13 @@ def reduce(op: ops.Reduce | ops.Cumulative, assembly: Assembly, node: Node) -> N
         inner=sizes.product(source.shape[axes[-1] + 1 :]),
         initial=initial[op.function],
     )
-    assembly.add(stage)
+    builder.add(stage)
 
 
 @kernel(ops.Check)
-def check(op: ops.Check, assembly: Assembly, node: Node) -> None:
+def check(op: ops.Check, builder: ProgramBuilder, node: Node) -> None:
     x, condition = node.inputs
     stage = Stage("assertion", [node])
     stage.rejection = op.message
-    assembly.add(stage.fill(conditions=assembly.dense(condition), count=assembly.shapes.count(condition)))
-    assembly.alias(node.output, assembly.view(x))
+    builder.add(stage.fill(conditions=builder.dense(condition), count=builder.shapes.count(condition)))
+    builder.alias(node.output, builder.view(x))

@@ -1,4 +1,4 @@
-"""What our kernels do to a layer's sums, in their terms.
+"""Fills in a layer's epilogue: the scale, bias, activation and residual that turn its sums into its output.
 
 A quantised layer must give XNNPACK's result bit for bit. Its parameters are therefore derived as XNNPACK derives them
 in `microparams-init.c`: with the same operations, in the same order, and in float32.
@@ -9,12 +9,12 @@ import math
 import numpy as np
 
 from inferd.graph import Node, Tensor, ops
-from inferd_xnnpack.kernels.algorithms import Method
+from inferd_xnnpack.kernels.algorithms import Algorithm
 from inferd_xnnpack.kernels.fixed_point import in_fixed_point, is_fixed_point
 from inferd_xnnpack.kernels.fusion import FusedLayer
 from inferd_xnnpack.lowering.table import scale_of, stored_as
 from inferd_xnnpack.lowering.weights import ACTIVATION_TYPES, integer_bias
-from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.builder import ProgramBuilder
 from inferd_xnnpack.runtime.stage import Fields
 from inferd_xnnpack.runtime.views import View
 
@@ -22,27 +22,32 @@ from inferd_xnnpack.runtime.views import View
 _MULTIPLIER_BITS = 20
 
 
-def operand_of(x: Tensor, place: View | None) -> Fields:
+def operand_of(x: Tensor, data: View | None) -> Fields:
     if not x.quantization:
-        return {"data": place}
-    flip = -x.dtype.limits[0]
-    return {"data": place, "is_bytes": True, "flip": flip, "zero": int(x.quantization.zero_point) + flip}
+        return {"data": data}
+    sign_flip = -x.dtype.limits[0]
+    return {
+        "data": data,
+        "is_bytes": True,
+        "sign_flip": sign_flip,
+        "zero_point": int(x.quantization.zero_point) + sign_flip,
+    }
 
 
-def epilogue_of(assembly: Assembly, layer: FusedLayer, method: Method, output: View | None) -> Fields:
-    fields = _requantization(layer) if layer.is_quantized else _float_scaling(layer, method)
+def epilogue_of(builder: ProgramBuilder, layer: FusedLayer, algorithm: Algorithm, output: View | None) -> Fields:
+    fields = _requantization(layer) if layer.is_quantized else _float_scaling(layer, algorithm)
     if layer.scale and not layer.scale.is_constant:
-        fields["scale"] = assembly.dense(layer.scale)
+        fields["scale"] = builder.dense(layer.scale)
     if layer.residual:
-        fields["residual"] = operand_of(layer.residual, assembly.dense(layer.residual))
+        fields["residual"] = operand_of(layer.residual, builder.dense(layer.residual))
         fields |= _addition(layer.nodes[-1], layer.head.output, layer.residual)
     return fields | {"channels": layer.channels, "output": operand_of(layer.output, output)}
 
 
-def _float_scaling(layer: FusedLayer, method: Method) -> Fields:
+def _float_scaling(layer: FusedLayer, algorithm: Algorithm) -> Fields:
     quantization = layer.weights.quantization
     scale = np.ones(layer.channels, np.float32)
-    if quantization and method.element_bytes < 4:
+    if quantization and algorithm.element_bytes < 4:
         scale *= quantization.scale
     if layer.scale and layer.scale.is_constant:
         scale *= layer.scale.value
@@ -55,7 +60,7 @@ def _requantization(layer: FusedLayer) -> Fields:
     assert layer.weights.quantization
     result = stored_as(layer.head.output, ACTIVATION_TYPES[layer.arithmetic])
     scale = np.float32(scale_of(layer.input)) * layer.weights.quantization.scale / np.float32(scale_of(result))
-    low, high = _in_steps(layer.op.activation, result)
+    low, high = _quantized_bounds(layer.op.activation, result)
     fields: Fields = {
         "scale": np.full(layer.channels, scale, np.float32),
         "bias": integer_bias(layer.head),
@@ -67,27 +72,27 @@ def _requantization(layer: FusedLayer) -> Fields:
     return fields
 
 
-def _addition(add: Node, own: Tensor, residual: Tensor) -> Fields:
+def _addition(add: Node, layer_result: Tensor, residual: Tensor) -> Fields:
     assert isinstance(add.op, ops.Binary)
     if not add.output.quantization:
         low, high = add.op.activation
-        return {"last_low": low, "last_high": high}
-    ratios = [float(np.float32(scale_of(x)) / np.float32(scale_of(add.output))) for x in (own, residual)]
+        return {"sum_low": low, "sum_high": high}
+    ratios = [float(np.float32(scale_of(x)) / np.float32(scale_of(add.output))) for x in (layer_result, residual)]
     shift = _MULTIPLIER_BITS + 1 - math.frexp(max(ratios))[1]
-    low, high = _in_steps(add.op.activation, add.output)
+    low, high = _quantized_bounds(add.op.activation, add.output)
     return {
-        "own_multiplier": round(ratios[0] * 2**shift),
+        "layer_multiplier": round(ratios[0] * 2**shift),
         "residual_multiplier": round(ratios[1] * 2**shift),
         "sum_shift": shift,
-        "last_low": low,
-        "last_high": high,
+        "sum_low": low,
+        "sum_high": high,
     }
 
 
-def _in_steps(bounds: ops.Bounds, result: Tensor) -> list[float]:
-    """The nearest steps that the tensor can store, counted from its zero point."""
+def _quantized_bounds(bounds: ops.Bounds, result: Tensor) -> list[float]:
+    """The nearest values that the tensor can store, less its zero point."""
     assert result.quantization
     zero_point = result.quantization.zero_point.astype(np.float32)
     with np.errstate(over="ignore"):
         stored = np.array(bounds, np.float32) / result.quantization.scale + zero_point
-    return [float(step) for step in np.rint(stored.clip(*result.dtype.limits)) - zero_point]
+    return [float(bound) for bound in np.rint(stored.clip(*result.dtype.limits)) - zero_point]

@@ -12,7 +12,7 @@ from inferd_xnnpack.kernels.fusion import FusedLayer
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.lowering.weights import Arithmetic
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.builder import Assembly, Resources
+from inferd_xnnpack.runtime.builder import ProgramBuilder, Resources
 from inferd_xnnpack.runtime.library import library
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.program import Program
@@ -28,10 +28,10 @@ def is_fixed_point(layer: FusedLayer) -> bool:
 
 
 def in_fixed_point(layer: FusedLayer, scale: float) -> dict[str, int]:
-    """The fields of our kernels' epilogue that stand for the scale."""
+    """Returns the fields of our kernels' epilogue that stand for the scale."""
     fraction, exponent = math.frexp(scale)
     if _has_depthwise_kernel(layer) or not _products_use_16_bits():
-        right_shift = max(-exponent, 1)  # it is the shift that rounds
+        right_shift = max(-exponent, 1)  # The right shift does the rounding.
         return {
             "requantization": native().RNDNU,
             "multiplier": int(fraction * 2**31),
@@ -63,8 +63,8 @@ def _products_use_16_bits() -> bool:
     node = Node(ops.FullyConnected(), (x, weights, Tensor.constant(np.full(1, 0.3, np.float32))), (y,))
     graph = Graph.around([node], [y])
     workspace = library().create("create_workspace", "release_workspace")
-    assembly = Assembly(graph, Resources(WeightsCache(PackedWeights()), workspace, thread_pool(1)))
-    add_segment(assembly, graph)
-    program = Program(assembly, Arena(), Host())
+    builder = ProgramBuilder(graph, Resources(WeightsCache(PackedWeights()), workspace, thread_pool(1)))
+    add_segment(builder, graph)
+    program = Program(builder, Arena(), Host())
     (result,) = program.run([np.zeros((1, 1), np.uint8)])
     return bool(result.item())

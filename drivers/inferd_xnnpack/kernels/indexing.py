@@ -2,7 +2,7 @@
 
 from inferd.graph import ElementType, Node, SymInt, Tensor, ops, sizes
 from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel
-from inferd_xnnpack.runtime.builder import Assembly, element_type
+from inferd_xnnpack.runtime.builder import ProgramBuilder, element_type
 from inferd_xnnpack.runtime.stage import Stage, extents, strided
 from inferd_xnnpack.runtime.views import View
 
@@ -13,13 +13,13 @@ def _has_plain_indices(op: ops.Operation, node: Node) -> bool:
     return node.inputs[1].dtype in INDEX_TYPES
 
 
-def _table(assembly: Assembly, x: Tensor) -> View:
+def _table(builder: ProgramBuilder, x: Tensor) -> View:
     """A gather reads no further than its rows, so a large constant is never copied to give it padding."""
-    return assembly.constant(x.value) if x.is_constant else assembly.dense(x)
+    return builder.constant(x.value) if x.is_constant else builder.dense(x)
 
 
 def _lookup(kind: str, node: Node, data: View, axes: range, indices: View, dtype: ElementType, rows: View) -> Stage:
-    is_listed = isinstance(node.op, ops.GatherNd | ops.ScatterNd)
+    has_index_tuples = isinstance(node.op, ops.GatherNd | ops.ScatterNd)
     stage = Stage(kind, [node], struct="lookup", has_resize=kind == "scatter")
     stage.rejection = _OUT_OF_RANGE
     return stage.fill(
@@ -29,7 +29,7 @@ def _lookup(kind: str, node: Node, data: View, axes: range, indices: View, dtype
         index_type=element_type(dtype),
         addressed=extents(data.shape[axes.start : axes.stop]),
         outer=sizes.product(data.shape[: axes.start]),
-        count=sizes.product(indices.shape[:-1] if is_listed else indices.shape),
+        count=sizes.product(indices.shape[:-1] if has_index_tuples else indices.shape),
         inner=sizes.product(data.shape[axes.stop :]),
         element_bytes=data.buffer.element_bytes,
         wraps=isinstance(node.op, ops.Indexed) and node.op.wrap_negative,
@@ -37,10 +37,10 @@ def _lookup(kind: str, node: Node, data: View, axes: range, indices: View, dtype
 
 
 def add_gather(
-    assembly: Assembly, node: Node, data: View, axes: range, indices: View, dtype: ElementType, output: View
+    builder: ProgramBuilder, node: Node, data: View, axes: range, indices: View, dtype: ElementType, output: View
 ) -> None:
-    """All three are dense."""
-    assembly.add(_lookup("gather", node, data, axes, indices, dtype, output))
+    """The data, the indices and the output must be dense."""
+    builder.add(_lookup("gather", node, data, axes, indices, dtype, output))
 
 
 def _addressed_axes(indices: Tensor) -> range:
@@ -48,75 +48,75 @@ def _addressed_axes(indices: Tensor) -> range:
 
 
 @kernel(ops.Gather, ops.GatherNd, takes=_has_plain_indices)
-def gather(op: ops.Gather | ops.GatherNd, assembly: Assembly, node: Node) -> None:
+def gather(op: ops.Gather | ops.GatherNd, builder: ProgramBuilder, node: Node) -> None:
     x, indices = node.inputs
     if isinstance(op, ops.Gather) and indices.is_constant and not indices.rank:
-        view = assembly.view(x)
+        view = builder.view(x)
         index = int(indices.value)
         size = view.shape[op.axis]
         if not isinstance(size, int) or index in op.valid_indices(size):
             position: SymInt = index + size if index < 0 and op.wrap_negative else index
-            assembly.require(sizes.at_least(position, 0) * sizes.less(position, size))
-            assembly.alias(node.output, view.at(op.axis, position))
+            builder.require(sizes.at_least(position, 0) * sizes.less(position, size))
+            builder.alias(node.output, view.at(op.axis, position))
             return
     axes = range(op.axis, op.axis + 1) if isinstance(op, ops.Gather) else _addressed_axes(indices)
-    data = _table(assembly, x)
-    positions = assembly.dense(indices)
-    add_gather(assembly, node, data, axes, positions, indices.dtype, assembly.result(node.output))
+    data = _table(builder, x)
+    positions = builder.dense(indices)
+    add_gather(builder, node, data, axes, positions, indices.dtype, builder.result(node.output))
 
 
 @kernel(ops.ScatterNd, takes=lambda op, node: _has_plain_indices(op, node) and not op.combine)
-def scatter(op: ops.ScatterNd, assembly: Assembly, node: Node) -> None:
-    """Kept state is its own result, so its copy does nothing."""
+def scatter(op: ops.ScatterNd, builder: ProgramBuilder, node: Node) -> None:
+    """For state that is updated in place, the input is the result, so the copy does nothing."""
     x, indices, updates = node.inputs
-    source = assembly.view(x)
-    positions = assembly.dense(indices)
-    rows = assembly.dense(updates)
-    output = assembly.result(node.output)
-    assembly.copy(source, output, node)
+    source = builder.view(x)
+    positions = builder.dense(indices)
+    rows = builder.dense(updates)
+    output = builder.result(node.output)
+    builder.copy(source, output, node)
     stage = _lookup("scatter", node, output, _addressed_axes(indices), positions, indices.dtype, rows)
-    assembly.add(stage.fill(may_be_in_place=assembly.is_kept(node.output)))
+    builder.add(stage.fill(may_be_in_place=builder.is_in_place(node.output)))
 
 
 @kernel(ops.GatherElements, takes=_has_plain_indices)
-def gather_elements(op: ops.GatherElements, assembly: Assembly, node: Node) -> None:
+def gather_elements(op: ops.GatherElements, builder: ProgramBuilder, node: Node) -> None:
     x, indices = node.inputs
-    data = assembly.view(x)
-    positions = assembly.dense(indices)
+    data = builder.view(x)
+    positions = builder.dense(indices)
     stage = Stage("gather_elements", [node]).fill(
         shape=extents(positions.shape),
         data=strided(data),
         indices=positions,
         index_type=element_type(indices.dtype),
-        output=assembly.result(node.output),
+        output=builder.result(node.output),
         axis=op.axis,
         size=data.shape[op.axis],
         element_bytes=data.buffer.element_bytes,
         wraps=op.wrap_negative,
     )
     stage.rejection = _OUT_OF_RANGE
-    assembly.add(stage)
+    builder.add(stage)
 
 
 @kernel(ops.UpdateCache, takes=lambda op, node: node.inputs[2].dtype is ElementType.INT64)
-def update_cache(op: ops.UpdateCache, assembly: Assembly, node: Node) -> None:
-    past, fresh = map(assembly.with_dense_rows, node.inputs[:2])
-    starts = assembly.dense(node.inputs[2])
-    output = assembly.result(node.output)
+def update_cache(op: ops.UpdateCache, builder: ProgramBuilder, node: Node) -> None:
+    past, update = map(builder.with_dense_rows, node.inputs[:2])
+    starts = builder.dense(node.inputs[2])
+    output = builder.result(node.output)
     batch, heads, length, width = output.shape
     stage = Stage("update_cache", [node]).fill(
         past=strided(past),
-        fresh=strided(fresh),
+        update=strided(update),
         output=strided(output),
         starts=starts,
         batch=batch,
         heads=heads,
         past_length=past.shape[2],
-        fresh_length=fresh.shape[2],
+        update_length=update.shape[2],
         length=length,
         width=width,
         element_bytes=output.buffer.element_bytes,
-        is_in_place=assembly.is_kept(node.output),
+        is_in_place=builder.is_in_place(node.output),
     )
     stage.rejection = "position {value} is outside a past of {size} tokens"
-    assembly.add(stage)
+    builder.add(stage)

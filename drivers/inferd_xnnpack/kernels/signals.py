@@ -4,13 +4,13 @@ import numpy as np
 
 from inferd.graph import Node, Tensor, ops, sizes
 from inferd_xnnpack.kernels.table import are_floats, kernel
-from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.builder import ProgramBuilder
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.stage import Stage
 
-#: The kernel has one row in each lane, so a longer one would leave the cache.
+#: The Fourier kernel has one row in each SIMD lane, so longer rows would leave the cache.
 _MAX_LENGTH = 2**14
-#: Its radices. Each costs as much for every element as its size.
+#: These are the radices of that kernel. Each costs as much for every element as its size.
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 
 
@@ -21,9 +21,9 @@ def _can_resize(op: ops.Resize, node: Node) -> bool:
 
 
 @kernel(ops.Resize, takes=_can_resize, is_exact=False)
-def resize(op: ops.Resize, assembly: Assembly, node: Node) -> None:
-    source = assembly.dense(node.inputs[0])
-    output = assembly.result(node.output)
+def resize(op: ops.Resize, builder: ProgramBuilder, node: Node) -> None:
+    source = builder.dense(node.inputs[0])
+    output = builder.result(node.output)
     y, x = (
         {"size": source.shape[axis], "output_size": output.shape[axis], "scale": scale}
         for axis, scale in enumerate(op.scales or (0, 0), 1)
@@ -39,7 +39,7 @@ def resize(op: ops.Resize, assembly: Assembly, node: Node) -> None:
         sampling=getattr(native(), f"SAMPLING_{op.sampling.name}"),
         is_linear=op.interpolation is ops.Interpolation.LINEAR,
     )
-    assembly.add(stage)
+    builder.add(stage)
 
 
 def _has_small_factors(op: ops.Fourier, node: Node) -> bool:
@@ -53,17 +53,17 @@ def _has_small_factors(op: ops.Fourier, node: Node) -> bool:
 
 
 @kernel(ops.Fourier, takes=_has_small_factors)
-def fourier(op: ops.Fourier, assembly: Assembly, node: Node) -> None:
-    add_fourier(assembly, [node], node, node.inputs[0])
+def fourier(op: ops.Fourier, builder: ProgramBuilder, node: Node) -> None:
+    add_fourier(builder, [node], node, node.inputs[0])
 
 
-def add_fourier(assembly: Assembly, nodes: list[Node], transform: Node, x: Tensor) -> None:
+def add_fourier(builder: ProgramBuilder, nodes: list[Node], transform: Node, x: Tensor) -> None:
     """`x` is the transform's input, or else its real parts. The last node gives the first so many frequencies."""
     assert isinstance(transform.op, ops.Fourier)
-    *outer, length, _ = assembly.shapes.shape(transform.output)
+    *outer, length, _ = builder.shapes.shape(transform.output)
     assert isinstance(length, int)
-    source = assembly.dense(x)
-    output = assembly.result(nodes[-1].output)
+    source = builder.dense(x)
+    output = builder.result(nodes[-1].output)
     stage = Stage("fourier", nodes, has_resize=True).fill(
         input=source,
         output=output,
@@ -74,4 +74,4 @@ def add_fourier(assembly: Assembly, nodes: list[Node], transform: Node, x: Tenso
         is_real=x is not transform.inputs[0],
         is_inverse=transform.op.inverse,
     )
-    assembly.add(stage)
+    builder.add(stage)

@@ -4,23 +4,25 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from inferd.graph import ElementType, Node, Tensor, ops
-from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.builder import ProgramBuilder
 
-#: As in `interface.h`.
+#: This equals the constant in `interface.h`.
 MAX_RANK = 8
 NIBBLE_TYPES = (ElementType.INT4, ElementType.UINT4)
 INDEX_TYPES = (ElementType.INT64, ElementType.INT32, ElementType.INT16, ElementType.INT8, ElementType.UINT8)
 
-#: Each takes the node's operation first, so that it can name its type.
-Add = Callable[[Any, Assembly, Node], None]
+#: Each of these functions takes the node's operation first, so that it can name its type.
+Add = Callable[[Any, ProgramBuilder, Node], None]
 Predicate = Callable[[Any, Node], bool]
 _Add = TypeVar("_Add", bound=Add)
 
 
 class Kernel(NamedTuple):
+    """One of our own kernels: how to add it to a program, and which nodes it takes."""
+
     add: Add
     takes: Predicate
-    #: Whether it is right for NaN and infinities, or declines them by itself. Its operands then need no checks.
+    #: Whether the kernel is right for NaN and infinities, or declines them itself. Its operands then need no checks.
     is_exact: bool
 
 
@@ -39,7 +41,9 @@ def kernel(
 
 def kernel_for(node: Node) -> Kernel | None:
     entry = KERNELS.get(type(node.op))
-    return entry if entry and all(x.rank <= MAX_RANK for x in node.tensors) and entry.takes(node.op, node) else None
+    if entry is None or any(x.rank > MAX_RANK for x in node.tensors):
+        return None
+    return entry if entry.takes(node.op, node) else None
 
 
 def are_floats(*tensors: Tensor) -> bool:

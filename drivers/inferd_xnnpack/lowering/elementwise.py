@@ -29,7 +29,7 @@ _UNARY = {
     UnaryFunction.SQUARE: 19,
     UnaryFunction.TANH: 20,
 }
-# Its sin(1.7e9) is -395, and its log(inf) is 88.
+# XNNPACK's sin(1.7e9) is -395, and its log(inf) is 88.
 _INACCURATE = (UnaryFunction.SIN, UnaryFunction.COS, UnaryFunction.LOG)
 # The default kernels refine an estimate, which gives NaN for rsqrt(0) and sqrt(inf).
 _ROOTS = (UnaryFunction.SQRT, UnaryFunction.RSQRT)
@@ -66,16 +66,19 @@ def convert(op: ops.Convert, subgraph: Subgraph, node: Node) -> None:
     output = node.output
     if x.encoding != output.encoding and output.dtype is not ElementType.FLOAT32 and not _only_sign_differs(x, output):
         x = subgraph.converted(x, ElementType.FLOAT32)
-    (subgraph.copy if x.encoding == output.encoding else subgraph.convert)(x, output)
+    if x.encoding == output.encoding:
+        subgraph.copy(x, output)
+    else:
+        subgraph.convert(x, output)
 
 
-def _has_table(op: ops.Unary, node: Node) -> bool:
-    """Leaky ReLU has a fixed-point kernel instead, which overflows where the scales are far apart."""
+def _has_lookup_table(op: ops.Unary, node: Node) -> bool:
+    """Whether XNNPACK uses a lookup table. Leaky ReLU's fixed-point kernel overflows if the scales are far apart."""
     return _one_quantized_type(op, node) and op.function is not UnaryFunction.LEAKY_RELU
 
 
-# Its half-precision kernels are rough: their GELU of -100 is -0.05.
-@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_has_table, takes_half=False)
+# XNNPACK's half-precision kernels are rough: their GELU of -100 is -0.05.
+@lowering(ops.Unary, refusal=_refuse_function, takes_quantized=_has_lookup_table, takes_half=False)
 def unary(op: ops.Unary, subgraph: Subgraph, node: Node) -> None:
     flags = _EXACT_KERNEL if op.function in _ROOTS else 0
     subgraph.node("unary", _UNARY[op.function], [op.alpha, 0.0], *node.tensors, flags=flags)
@@ -93,9 +96,8 @@ def has_integer_kernel(op: ops.Binary, node: Node) -> bool:
     left, right, output = map(scale_of, node.tensors)
     if op.function is BinaryFunction.MULTIPLY:
         return 2**-16 <= left * right / output < 2**8
-    return op.function in (BinaryFunction.ADD, BinaryFunction.SUBTRACT) and all(
-        2**-10 <= scale / output < 2**8 for scale in (left, right)
-    )
+    is_sum = op.function in (BinaryFunction.ADD, BinaryFunction.SUBTRACT)
+    return is_sum and all(2**-10 <= scale / output < 2**8 for scale in (left, right))
 
 
 @lowering(ops.Binary, refusal=_refuse_function, takes_quantized=has_integer_kernel)
@@ -117,7 +119,7 @@ def reduce(op: ops.Reduce, subgraph: Subgraph, node: Node) -> None:
     subgraph.node("static_reduce", _REDUCTIONS[op.function], len(op.axes), sorted(op.axes), *node.tensors, flags=flags)
 
 
-@lowering(ops.LayerNorm, takes_half=False)  # squares would overflow
+@lowering(ops.LayerNorm, takes_half=False)  # Squares would overflow.
 def layer_norm(op: ops.LayerNorm, subgraph: Subgraph, node: Node) -> None:
     apply = partial(emit, subgraph)
     add = ops.Binary(BinaryFunction.ADD)
@@ -126,5 +128,7 @@ def layer_norm(op: ops.LayerNorm, subgraph: Subgraph, node: Node) -> None:
     mean = ops.Reduce(Reduction.MEAN, tuple(range(op.axis, x.rank)), keep_dims=True)
     centred = apply(ops.Binary(BinaryFunction.SUBTRACT), x, apply(mean, x))
     variance = apply(mean, apply(ops.Unary(UnaryFunction.SQUARE), centred))
-    factor = apply(ops.Unary(UnaryFunction.RSQRT), apply(add, variance, Tensor.constant(np.float32(op.epsilon))))
-    apply(add, apply(multiply, apply(multiply, centred, factor), scale), shift, into=node.output)
+    padded_variance = apply(add, variance, Tensor.constant(np.float32(op.epsilon)))
+    inverse_deviation = apply(ops.Unary(UnaryFunction.RSQRT), padded_variance)
+    normalized = apply(multiply, centred, inverse_deviation)
+    apply(add, apply(multiply, normalized, scale), shift, into=node.output)

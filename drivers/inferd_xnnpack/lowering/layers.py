@@ -34,17 +34,14 @@ def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
     x = node.inputs[0]
     output = node.output
     arithmetic = arithmetic_of(op, node)
-    if arithmetic in ACTIVATION_TYPES:  # the weights decide whether the kernel is signed
+    if arithmetic in ACTIVATION_TYPES:  # The weights decide whether the kernel is signed.
         x, output = (stored_as(tensor, ACTIVATION_TYPES[arithmetic]) for tensor in (x, output))
         if x is not node.inputs[0]:
             emit(subgraph, ops.Convert(), node.inputs[0], into=x)
     elif op.quantize_input and arithmetic is Arithmetic.FLOAT:
-        x = _rounded_by_rows(subgraph, x, op.row_rank(node.inputs[1].shape))
-    rest = (
-        *op.activation,
-        *define_operands(op, arithmetic, subgraph, Node(op, (x, *node.inputs[1:]), (output,))),
-        output,
-    )
+        x = _fake_quantized_by_rows(subgraph, x, op.row_rank(node.inputs[1].shape))
+    operands = define_operands(op, arithmetic, subgraph, Node(op, (x, *node.inputs[1:]), (output,)))
+    rest = (*op.activation, *operands, output)
     if isinstance(op, ops.Convolution) and op.row_rank(node.inputs[1].shape) > 1:
         channels, *kernel, group_channels = node.inputs[1].fixed_shape
         padding, flags = padding_of(node)
@@ -59,27 +56,28 @@ def layer(op: ops.Weighted, subgraph: Subgraph, node: Node) -> None:
         emit(subgraph, ops.Convert(), output, into=node.output)
 
 
-def _rounded_by_rows(subgraph: Subgraph, x: Tensor, row_rank: int) -> Tensor:
-    """Dynamic quantisation and back, for weights that have no kernel for it."""
+def _fake_quantized_by_rows(subgraph: Subgraph, x: Tensor, row_rank: int) -> Tensor:
+    """Quantises dynamically and dequantises again, for weights that have no dynamic kernel."""
     apply = partial(combine, subgraph)
     real = subgraph.converted(x, ElementType.FLOAT32)
     axes = tuple(range(x.rank - row_rank, x.rank))
     rounded = partial(emit, subgraph, ops.Unary(UnaryFunction.ROUND))
     low = apply(BinaryFunction.MINIMUM, emit(subgraph, ops.Reduce(Reduction.MIN, axes, True), real), 0)
     high = apply(BinaryFunction.MAXIMUM, emit(subgraph, ops.Reduce(Reduction.MAX, axes, True), real), 0)
-    per_unit = apply(BinaryFunction.DIVIDE, 255, apply(BinaryFunction.SUBTRACT, high, low, bounds=(1e-30, math.inf)))
-    zero = rounded(apply(BinaryFunction.SUBTRACT, -128, apply(BinaryFunction.MULTIPLY, low, per_unit)))
-    steps = apply(BinaryFunction.ADD, rounded(apply(BinaryFunction.MULTIPLY, real, per_unit)), zero, bounds=(-128, 127))
-    return subgraph.converted(
-        apply(BinaryFunction.DIVIDE, apply(BinaryFunction.SUBTRACT, steps, zero), per_unit), x.dtype
-    )
+    extent = apply(BinaryFunction.SUBTRACT, high, low, bounds=(1e-30, math.inf))
+    inverse_scale = apply(BinaryFunction.DIVIDE, 255, extent)
+    zero_point = rounded(apply(BinaryFunction.SUBTRACT, -128, apply(BinaryFunction.MULTIPLY, low, inverse_scale)))
+    scaled = rounded(apply(BinaryFunction.MULTIPLY, real, inverse_scale))
+    quantized = apply(BinaryFunction.ADD, scaled, zero_point, bounds=(-128, 127))
+    centered = apply(BinaryFunction.SUBTRACT, quantized, zero_point)
+    return subgraph.converted(apply(BinaryFunction.DIVIDE, centered, inverse_scale), x.dtype)
 
 
 def _refuse_pool(op: ops.Pool, node: Node) -> str | None:
     if op.kernel == (1, 1):
         return "it has no pool of one pixel"
     if op.window.dilations != (1, 1):
-        # Its average pool has no dilation. Its max pool has, but that is not tested against the reference.
+        # XNNPACK's average pool has no dilation. Its max pool has, but that is not tested against the reference.
         return "it has no dilated pool"
     return None
 
@@ -91,7 +89,7 @@ def max_pool(op: ops.MaxPool, subgraph: Subgraph, node: Node) -> None:
     subgraph.node("max_pooling_2d", *geometry, *op.activation, *node.tensors, flags=flags)
 
 
-@lowering(ops.AveragePool, refusal=_refuse_pool, takes_half=False)  # the sum of a window would overflow
+@lowering(ops.AveragePool, refusal=_refuse_pool, takes_half=False)  # A window's sum would overflow.
 def average_pool(op: ops.AveragePool, subgraph: Subgraph, node: Node) -> None:
     (x,) = node.inputs
     padding, flags = padding_of(node)

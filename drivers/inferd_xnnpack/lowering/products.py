@@ -12,10 +12,10 @@ from inferd_xnnpack.lowering.table import combine, emit, lowering
 _MULTIPLY = ops.Binary(BinaryFunction.MULTIPLY)
 
 
-@lowering(ops.Matmul, takes_half=False)  # it would sum in half precision
+@lowering(ops.Matmul, takes_half=False)  # XNNPACK would sum in half precision.
 def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
     output = node.output
-    if 0 in node.inputs[0].shape:  # a sum of no products
+    if 0 in node.inputs[0].shape:  # Each result is a sum of no products.
         subgraph.copy(Tensor.constant(np.zeros(output.fixed_shape, output.dtype.numpy)), output)
     else:
         subgraph.node("batch_matrix_multiply", *(subgraph.with_rank(x, output.rank) for x in node.inputs), output)
@@ -24,13 +24,13 @@ def matmul(op: ops.Matmul, subgraph: Subgraph, node: Node) -> None:
 def _masked(subgraph: Subgraph, scores: Tensor, mask: Tensor, mask_replaces: bool) -> Tensor:
     """The guards keep the scores finite. So a product can erase them, and all tests for empty rows agree."""
     if mask_replaces:
-        is_kept = combine(subgraph, BinaryFunction.ADD, mask, 1, bounds=(0.0, 1.0))
-        scores = combine(subgraph, BinaryFunction.MULTIPLY, scores, is_kept)
+        is_unmasked = combine(subgraph, BinaryFunction.ADD, mask, 1, bounds=(0.0, 1.0))
+        scores = combine(subgraph, BinaryFunction.MULTIPLY, scores, is_unmasked)
     return combine(subgraph, BinaryFunction.ADD, scores, mask)
 
 
 def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple[Tensor, Tensor | None]:
-    """Where rows may be empty, those get even shares, and the second result is 0 for them and 1 for the others."""
+    """Where rows may be empty, those become uniform, and the second result is 0 for them and 1 for the others."""
     last = x.rank - 1
     if not may_be_empty:
         return emit(subgraph, ops.Softmax(last), x), None
@@ -39,7 +39,8 @@ def _softmax_of_rows(subgraph: Subgraph, x: Tensor, may_be_empty: bool) -> tuple
     # XNNPACK cannot compare, but half of any finite number is far above the lowest one.
     half = apply(BinaryFunction.MULTIPLY, emit(subgraph, ops.Reduce(ops.Reduction.MAX, (last,), True), x), 0.5)
     is_filled = apply(BinaryFunction.SUBTRACT, half, float(np.finfo(x.dtype.numpy).min), bounds=(0.0, 1.0))
-    floor = apply(BinaryFunction.DIVIDE, -1, apply(BinaryFunction.SUBTRACT, 1, is_filled))  # minus infinity if filled
+    # The floor is minus infinity for a filled row, and -1 for an empty one.
+    floor = apply(BinaryFunction.DIVIDE, -1, apply(BinaryFunction.SUBTRACT, 1, is_filled))
     return emit(subgraph, ops.Softmax(last), apply(BinaryFunction.MAXIMUM, x, floor)), is_filled
 
 

@@ -1,4 +1,4 @@
-"""A run of nodes as one XNNPACK runtime."""
+"""Adds a segment to a program: a run of nodes as one XNNPACK runtime."""
 
 from functools import reduce
 
@@ -6,7 +6,7 @@ from inferd.graph import Graph, SymInt, sizes
 from inferd_xnnpack.lowering import table
 from inferd_xnnpack.lowering.subgraph import Subgraph
 from inferd_xnnpack.lowering.windows import padding_conditions
-from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.builder import ProgramBuilder
 from inferd_xnnpack.runtime.library import library
 from inferd_xnnpack.runtime.stage import Stage, extents
 
@@ -14,21 +14,21 @@ from inferd_xnnpack.runtime.stage import Stage, extents
 _NO_OPERATOR_FUSION = 0x80000000
 
 
-def add_segment(assembly: Assembly, graph: Graph) -> None:
-    views = [*map(assembly.dense, graph.inputs), *map(assembly.result, graph.outputs)]
+def add_segment(builder: ProgramBuilder, graph: Graph) -> None:
+    views = [*map(builder.dense, graph.inputs), *map(builder.result, graph.outputs)]
     stage = Stage("segment", graph.nodes, has_resize=True)
     values = stage.array("segment_value", [{"shape": extents(view.shape), "data": view} for view in views])
-    runtime = _runtime_of(graph, assembly, stage)
+    runtime = _runtime_of(graph, builder, stage)
     stage.fill(runtime=runtime, inputs=len(graph.inputs), count=len(views), values=values)
-    assembly.add(stage)
-    assembly.require(_has_no_empty_operand(graph, assembly))
+    builder.add(stage)
+    builder.require(_has_no_empty_operand(graph, builder))
     for node in graph.nodes:
-        for condition in padding_conditions(node, assembly.shapes):
-            assembly.require(condition)
+        for condition in padding_conditions(node, builder.shapes):
+            builder.require(condition)
 
 
-def _runtime_of(graph: Graph, assembly: Assembly, stage: Stage) -> object:
-    resources = assembly.resources
+def _runtime_of(graph: Graph, builder: ProgramBuilder, stage: Stage) -> object:
+    resources = builder.resources
     subgraph = Subgraph(graph, resources.weights)
     for node in graph.nodes:
         table.define(subgraph, node)
@@ -41,10 +41,10 @@ def _runtime_of(graph: Graph, assembly: Assembly, stage: Stage) -> object:
     return runtime
 
 
-def _has_no_empty_operand(graph: Graph, assembly: Assembly) -> SymInt:
+def _has_no_empty_operand(graph: Graph, builder: ProgramBuilder) -> SymInt:
     """XNNPACK takes no empty tensors. A segment whose outputs are all empty is skipped."""
-    free = dict.fromkeys(size for x in graph.use_counts if not x.is_fixed for size in assembly.shapes.shape(x))
+    free = dict.fromkeys(size for x in graph.use_counts if not x.is_fixed for size in builder.shapes.shape(x))
     if not free:
         return 1
-    total = sum(assembly.shapes.count(y) for y in graph.outputs)
+    total = sum(builder.shapes.count(y) for y in graph.outputs)
     return sizes.maximum(sizes.at_least(reduce(sizes.minimum, free), 1), sizes.equal(total, 0))

@@ -34,7 +34,10 @@ def _dims(x: Tensor) -> list[int]:
 
 
 class Subgraph:
-    """External ids are the positions of the graph's inputs, and then of its outputs."""
+    """An `xnn_subgraph`, in which lowering defines nodes until a runtime is created from it.
+
+    External ids are the positions of the graph's inputs, and then of its outputs.
+    """
 
     def __init__(self, graph: Graph, weights: WeightsCache) -> None:
         self._library = library()
@@ -42,9 +45,9 @@ class Subgraph:
             "create_subgraph", "delete_subgraph", len(graph.inputs) + len(graph.outputs), 0
         )
         self.weights = weights
-        #: What XNNPACK points into while it runs; the runtime takes these over.
+        #: XNNPACK points into these while it runs, so the runtime's stage takes them over.
         self.retained: list[object] = []
-        #: What it points into only until the runtime has been created.
+        #: XNNPACK points into these only until the runtime has been created.
         self._borrowed: list[Array] = []
         self._ids: dict[Tensor, int] = {}
         self._converted: dict[tuple[Tensor, Encoding | int], Tensor] = {}
@@ -52,11 +55,11 @@ class Subgraph:
             self._define(tensor, external, _EXTERNAL_INPUT if external < len(graph.inputs) else _EXTERNAL_OUTPUT)
 
     def node(self, kind: str, *arguments: object, flags: int = 0) -> None:
-        """Call `xnn_define_<kind>`. Tensors among the arguments, alone or in a list, stand for their values."""
+        """Calls `xnn_define_<kind>`. Tensors among the arguments, alone or in a list, stand for their values."""
         self._library.call(f"define_{kind}", self.handle, *map(self._argument, arguments), flags)
 
     def value(self, kind: str, *arguments: object) -> int:
-        """Call `xnn_define_<kind>`, and return the new value's id."""
+        """Calls `xnn_define_<kind>`, and returns the new value's id."""
         result = self._library.ffi.new("u32*")
         self._library.call(f"define_{kind}", self.handle, *arguments, result)
         return int(result[0])
@@ -75,14 +78,16 @@ class Subgraph:
             return x
         if x.is_constant:
             return Tensor.constant(x.real_value().astype(dtype.numpy))
-        if (key := (x, Encoding(dtype))) not in self._converted:
+        key = (x, Encoding(dtype))
+        if key not in self._converted:
             self._converted[key] = Tensor(dtype, x.shape)
             self.convert(x, self._converted[key])
         return self._converted[key]
 
     def dynamically_quantized(self, x: Tensor, row_rank: int) -> Tensor:
         """`x` in 8 bits, with a scale for each slice of its last `row_rank` axes."""
-        if (key := (x, row_rank)) not in self._converted:
+        key = (x, row_rank)
+        if key not in self._converted:
             rows = self._converted[key] = Tensor(ElementType.INT8, x.shape)
             self._ids[rows] = self.value(
                 "dynamically_quantized_tensor_value", Datatype.QDINT8, x.rank, row_rank, _dims(x), NO_ID, 0
@@ -94,7 +99,7 @@ class Subgraph:
         self.node("copy", x, output)
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
-        """With axes of size 1 in front."""
+        """Adds axes of size 1 in front."""
         missing = rank - x.rank
         if not missing:
             return x

@@ -8,9 +8,9 @@ import numpy as np
 
 from inferd.graph import ElementType, Node, Quantization, Tensor, ops
 from inferd_xnnpack.lowering.subgraph import Subgraph, can_store
-from inferd_xnnpack.runtime.library import MAX_RANK
+from inferd_xnnpack.runtime.library import XNN_MAX_RANK
 
-#: Each takes the node's operation first, so that it can name its type.
+#: Each of these functions takes the node's operation first, so that it can name its type.
 Define = Callable[[Any, Subgraph, Node], None]
 Refusal = Callable[[Any, Node], str | None]
 Predicate = Callable[[Any, Node], bool]
@@ -19,6 +19,8 @@ _Define = TypeVar("_Define", bound=Define)
 
 @dataclass(frozen=True)
 class _Lowering:
+    """How one kind of operation is defined in a subgraph, and which of its nodes XNNPACK takes."""
+
     define: Define
     refusal: Refusal
     takes_quantized: Predicate
@@ -57,8 +59,8 @@ def refuse(node: Node) -> str | None:
     for tensor in _activations(node):
         if not can_store(tensor.encoding):
             return f"it has no {node.op.label} of {tensor.encoding}"
-        if tensor.rank > MAX_RANK:
-            return f"it takes at most {MAX_RANK} dimensions"
+        if tensor.rank > XNN_MAX_RANK:
+            return f"it takes at most {XNN_MAX_RANK} dimensions"
     return entry.refusal(node.op, node)
 
 
@@ -78,7 +80,7 @@ def define(subgraph: Subgraph, node: Node) -> None:
 
 
 def emit(subgraph: Subgraph, op: ops.Operation, *operands: Tensor, into: Tensor | None = None) -> Tensor:
-    """Define one of the operations that another is made of."""
+    """Defines one of the operations that another is made of."""
     output = into or op.infer(*operands)
     define(subgraph, Node(op, operands, (output,)))
     return output
@@ -87,7 +89,7 @@ def emit(subgraph: Subgraph, op: ops.Operation, *operands: Tensor, into: Tensor 
 def combine(
     subgraph: Subgraph, function: ops.BinaryFunction, *terms: Tensor | float, bounds: ops.Bounds = ops.UNBOUNDED
 ) -> Tensor:
-    """`emit` for arithmetic in float32, of which an operand may be a number."""
+    """Emits arithmetic in float32, of which an operand may be a number."""
     operands = (term if isinstance(term, Tensor) else Tensor.constant(np.float32(term)) for term in terms)
     return emit(subgraph, ops.Binary(function, activation=bounds), *operands)
 
@@ -107,7 +109,7 @@ def scale_of(tensor: Tensor) -> float:
 
 
 def stored_as(x: Tensor, dtype: ElementType) -> Tensor:
-    """A variable of the same grid as an 8-bit tensor, signed or unsigned."""
+    """A tensor for the same real values as an 8-bit one, stored signed or unsigned as `dtype` says."""
     assert x.quantization
     zero_point = x.quantization.zero_point + dtype.limits[0] - x.dtype.limits[0]
     return x if x.dtype is dtype else Tensor(dtype, x.shape, Quantization.of(x.quantization.scale, zero_point))

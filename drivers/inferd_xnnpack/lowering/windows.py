@@ -10,20 +10,20 @@ _TYPICAL_SIZE = 2**20
 
 
 def padding_of(node: Node) -> tuple[ops.Padding, int]:
-    """Gives XNNPACK's flags too. For a free size it holds only under `padding_conditions`."""
+    """Returns the padding and XNNPACK's flags. For a free size they hold only under `padding_conditions`."""
     window, kernel = _window_of(node)
     image = node.inputs[0].shape[1:3]
     if None in image and window.fit is ops.Fit.SAME and window.strides != (1, 1):
         return ops.NO_PADDING, _SAME_PADDING
     resolved = window.resolve([_TYPICAL_SIZE if size is None else size for size in image], kernel)
     height, width = (
-        (before, _room_after(window, axis, kernel[axis], before) if image[axis] is None else after)
+        (before, _padding_after(window, axis, kernel[axis], before) if image[axis] is None else after)
         for axis, (before, after) in enumerate(resolved)
     )
     return (height, width), 0
 
 
-def _room_after(window: ops.Window, axis: int, kernel: int, before: int) -> int:
+def _padding_after(window: ops.Window, axis: int, kernel: int, before: int) -> int:
     """Padding that no window reaches changes nothing. So this much gives the right windows for every size."""
     after = window.padding[axis][1]
     extent = window.extent(axis, kernel)
@@ -48,7 +48,7 @@ def padding_conditions(node: Node, shapes: SymbolicShapes) -> Iterator[SymInt]:
 
 
 def sides(padding: ops.Padding) -> tuple[int, int, int, int]:
-    """In XNNPACK's order."""
+    """Lists the padding in XNNPACK's order."""
     (top, bottom), (left, right) = padding
     return top, right, bottom, left
 

@@ -1,8 +1,9 @@
-"""Decides which tensors to check in each run, so that XNNPACK never turns a NaN into a number. Pure logic.
+"""Decides which tensors to check in each run, so that XNNPACK never turns a NaN into a number.
 
 Many of its kernels drop a NaN, and which ones depends on the processor. So only its plain arithmetic, and those of our
-own kernels that are exact, are trusted with one. Wherever a NaN, or an infinity that could become one, might reach any
-other operation, that operand is checked. A run that fails a check is declined. Most models need only one check.
+own kernels that follow IEEE 754, are trusted with one. Wherever a NaN, or an infinity that could become one, might
+reach any other operation, that operand is checked. A run that fails a check is declined. Most models need only one
+check.
 """
 
 import math
@@ -13,7 +14,15 @@ from msgspec.structs import replace
 
 from inferd.graph import ElementType, Graph, Node, Tensor, ops
 from inferd_xnnpack.kernels.table import kernel_for
-from inferd_xnnpack.passes.ranges import ANYTHING, LARGEST, NOT_NAN, ORDINARY, Range, range_of_constant, range_of_result
+from inferd_xnnpack.passes.ranges import (
+    ANYTHING,
+    MAX_ORDINARY,
+    NOT_NAN,
+    ORDINARY,
+    Range,
+    range_of_constant,
+    range_of_result,
+)
 
 #: Each is one IEEE 754 operation, which is right for any operand.
 _IEEE = {
@@ -22,9 +31,9 @@ _IEEE = {
 }
 #: These are right for infinities, and make no NaN of them.
 _TAKE_INFINITIES = {"maximum", "minimum", "clamp", "max_pool", "reduce_max", "reduce_min", "exp", "sigmoid", "tanh"}
-_MASKED = Range(-math.inf, LARGEST)
+_MASKED = Range(-math.inf, MAX_ORDINARY)
 _CHECKED_TYPES = (ElementType.FLOAT32, ElementType.FLOAT16)
-#: What a free size counts as, where the cost of a check is weighed.
+#: A free size counts as this where the cost of a check is weighed.
 _TYPICAL_SIZE = 16
 #: A worker never reads all of a larger table. What is looked up in one is checked instead.
 _MAX_SCANNED_TABLE = 2**16
@@ -32,6 +41,8 @@ _MAX_SCANNED_TABLE = 2**16
 
 @dataclass(frozen=True)
 class GuardedGraph:
+    """A graph, and the range checks that each of its runs must pass."""
+
     graph: Graph
     #: A run's results are right only if each of these tensors was within its range.
     checks: dict[Tensor, Range]
@@ -55,7 +66,7 @@ class _Analysis:
         self.nodes: list[Node] = []
         self.checks: dict[Tensor, Range] = {}
         self._ranges: dict[Tensor, Range] = {}
-        #: For a tensor that only rearranges another: that one, whose check serves both.
+        #: A tensor that only rearranges another maps to that one, whose check serves both.
         self._origins: dict[Tensor, Tensor] = {}
 
     def add(self, node: Node) -> None:
@@ -63,13 +74,13 @@ class _Analysis:
         output = node.output
         if isinstance(op, ops.Reshape | ops.Transpose):
             self._origins[output] = self._origin(node.inputs[0])
-        elif output.dtype.is_float:  # integers hold no NaN, in the makers' runtimes either
-            own = kernel_for(node)
-            is_exact = bool(own and own.is_exact)
+        elif output.dtype.is_float:  # Integers hold no NaN, in the makers' runtimes either.
+            own_kernel = kernel_for(node)
+            is_exact = bool(own_kernel and own_kernel.is_exact)
             result = self._result(node, is_exact)
             if isinstance(op, ops.Activated) and op.activation != ops.UNBOUNDED:
                 if result.has_nan and not is_exact:
-                    self._add_in_two(op, node)
+                    self._add_with_separate_clamp(op, node)
                     return
                 result = result.clamped(op.activation)
             self._ranges[output] = result
@@ -78,16 +89,19 @@ class _Analysis:
                 self._require(output, ORDINARY)
         self.nodes.append(node)
 
-    def _add_in_two(self, op: ops.Activated, node: Node) -> None:
-        """So that its result can be checked before the clamp. XNNPACK runs that as a pass of its own anyway."""
+    def _add_with_separate_clamp(self, op: ops.Activated, node: Node) -> None:
+        """Splits the activation off, so that the result can be checked before it is clamped.
+
+        XNNPACK runs that clamp as a pass of its own anyway.
+        """
         unclamped = Tensor(node.output.dtype, node.output.shape)
         self.add(Node(replace(op, activation=ops.UNBOUNDED), node.inputs, (unclamped,)))
         self.add(Node(ops.Clamp(op.activation), (unclamped,), node.outputs))
 
     def _result(self, node: Node, is_exact: bool) -> Range:
-        """Adds the checks that the node's operands need."""
+        """Returns the range of the node's result, and adds the checks that its operands need."""
         if isinstance(node.op, ops.Attention | ops.SpanAttention):
-            return ORDINARY  # the kernel declines any other result
+            return ORDINARY  # The kernel declines any other result.
         is_lookup = isinstance(node.op, ops.Indexed) and node.inputs[0].is_constant
         if is_lookup and node.inputs[0].value.size > _MAX_SCANNED_TABLE:
             return ANYTHING
@@ -108,7 +122,7 @@ class _Analysis:
             return
         size = typical_count(divisor)
         if size == 1 or size < typical_count(quotient):
-            self._require(divisor, Range(float(np.finfo(divisor.dtype.numpy).tiny), LARGEST))
+            self._require(divisor, Range(float(np.finfo(divisor.dtype.numpy).tiny), MAX_ORDINARY))
 
     def _may_have_empty_rows(self, node: Node) -> bool:
         """A row of nothing but minus infinity makes a NaN inside a softmax, where no check can see it."""
@@ -118,7 +132,8 @@ class _Analysis:
 
     def _require(self, x: Tensor, allowed: Range) -> None:
         x = self._origin(x)
-        if not allowed.includes(known := self._range(x)) and x.dtype in _CHECKED_TYPES:
+        known = self._range(x)
+        if not allowed.includes(known) and x.dtype in _CHECKED_TYPES:
             self.checks[x] = self.checks.get(x, NOT_NAN).intersection(allowed)
             # If the two do not meet, every run is declined, and any range will do.
             self._ranges[x] = Range(known.low, known.high).clamped((allowed.low, allowed.high))

@@ -1,6 +1,6 @@
-"""Interval arithmetic: what a node's result can hold, given what its operands can. Pure logic.
+"""Interval arithmetic: what a node's result can hold, given what its operands can.
 
-A number is *ordinary* if it is no larger than `LARGEST`, and any other counts as infinite. Sums and products of
+A number is *ordinary* if it is no larger than `MAX_ORDINARY`, and any other counts as infinite. Sums and products of
 ordinary numbers are taken to be ordinary. So an overflow that builds up over several operations goes unseen.
 """
 
@@ -15,10 +15,10 @@ import numpy as np
 
 from inferd.graph import ElementType, Tensor, ops
 
-#: About 1e15. Millions of products of two such numbers still sum to a finite float32.
-LARGEST = 2.0**50
-#: Of float32. Kernels take a smaller number as zero.
-_SMALLEST_NORMAL = 2.0**-126
+#: This is about 1e15. Millions of products of two such numbers still sum to a finite float32.
+MAX_ORDINARY = 2.0**50
+#: Kernels flush a smaller float32 to zero.
+_MIN_NORMAL = 2.0**-126
 
 
 class Range(NamedTuple):
@@ -43,7 +43,7 @@ class Range(NamedTuple):
         return Range(min(max(self.low, low), high), min(max(self.high, low), high), self.has_nan)
 
 
-ORDINARY = Range(-LARGEST, LARGEST)
+ORDINARY = Range(-MAX_ORDINARY, MAX_ORDINARY)
 NOT_NAN = Range(-math.inf, math.inf)
 ANYTHING = Range(-math.inf, math.inf, has_nan=True)
 
@@ -64,7 +64,7 @@ _BOUNDED = {"sigmoid": Range(0, 1), "softmax": Range(0, 1), "tanh": Range(-1, 1)
 def range_of_constant(x: Tensor) -> Range:
     if not x.value.size:
         return ORDINARY
-    if x.value.size == 1:  # most are, and reductions are slow to start
+    if x.value.size == 1:  # Most constants are scalars, and reductions are slow to start.
         low = high = x.value.item()
     else:
         low = float(x.value.min())
@@ -72,9 +72,12 @@ def range_of_constant(x: Tensor) -> Range:
     return ANYTHING if math.isnan(low) else Range(low, high)
 
 
-@lru_cache(1024)  # a model asks the same of each of its blocks
+@lru_cache(1024)  # A model asks the same for each of its blocks.
 def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: ElementType) -> Range:
-    """Of floats, before the activation. An operation that is not named here makes ordinary numbers of such."""
+    """The range of a float result before its activation.
+
+    An operation that is not named here makes ordinary numbers of ordinary numbers.
+    """
     label = op.label
     x = operands[0]
     if isinstance(op, ops.Pad):
@@ -89,8 +92,8 @@ def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: Eleme
         return _hull([*operands[:2], Range(0, 0)])
     if isinstance(op, ops.Bitcast) or label in _UNBOUNDED:
         return ANYTHING
-    if isinstance(op, ops.LayerNorm | ops.RmsNorm) and op.epsilon < _SMALLEST_NORMAL:
-        return ANYTHING  # a row of zeros is divided by zero
+    if isinstance(op, ops.LayerNorm | ops.RmsNorm) and op.epsilon < _MIN_NORMAL:
+        return ANYTHING  # A row of zeros is divided by zero.
     if any(operand.has_nan for operand in operands):
         return ANYTHING
     if isinstance(op, ops.Clamp):
@@ -103,12 +106,12 @@ def range_of_result(op: ops.Operation, operands: tuple[Range, ...], dtype: Eleme
     if label in _BOUNDED:
         return _BOUNDED[label]
     if label == "exp":
-        largest = min(LARGEST, float(np.finfo(dtype.numpy).max))
+        largest = min(MAX_ORDINARY, float(np.finfo(dtype.numpy).max))
         return Range(0, largest if x.high < math.log(largest) else math.inf)
     if not all(operand.is_ordinary for operand in operands):
         return ANYTHING
     result = _of_ordinary(label, operands)
-    return result if result is ANYTHING else _as_stored(result.clamped((-LARGEST, LARGEST)), dtype)
+    return result if result is ANYTHING else _as_stored(result.clamped((-MAX_ORDINARY, MAX_ORDINARY)), dtype)
 
 
 def _of_ordinary(label: str, operands: Sequence[Range]) -> Range:
@@ -128,7 +131,7 @@ def _of_ordinary(label: str, operands: Sequence[Range]) -> Range:
     if label in _ROUNDINGS:
         return Range(math.floor(x.low), math.ceil(x.high))
     if label in ("abs", "square") or (label in ("reduce_sum", "reduce_mean") and x.low >= 0):
-        return Range(0, LARGEST)
+        return Range(0, MAX_ORDINARY)
     return ORDINARY
 
 
@@ -138,7 +141,7 @@ def _hull(ranges: Sequence[Range]) -> Range:
 
 
 def _as_stored(exact: Range, dtype: ElementType) -> Range:
-    """It allows for rounding, and for subnormal numbers that are taken as zero."""
+    """Widens a range to allow for rounding, and for subnormal numbers that are flushed to zero."""
     if not exact.is_ordinary:
         return exact
     limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
@@ -146,4 +149,4 @@ def _as_stored(exact: Range, dtype: ElementType) -> Range:
     tiny = float(limits.tiny)
     low = 0 if 0 < exact.low < tiny else exact.low - error * abs(exact.low)
     high = 0 if -tiny < exact.high < 0 else exact.high + error * abs(exact.high)
-    return Range(max(low, -LARGEST), min(high, LARGEST))
+    return Range(max(low, -MAX_ORDINARY), min(high, MAX_ORDINARY))

@@ -11,7 +11,7 @@ from inferd_xnnpack.lowering.weights import Arithmetic, arithmetic_of
 
 
 def with_fitting_signs(graph: Graph) -> Graph:
-    """Its inputs and outputs stay as they are."""
+    """The graph's inputs and outputs keep their types."""
     layers = [(node.op, node) for node in graph.nodes if isinstance(node.op, ops.Weighted)]
     kinds = {arithmetic_of(op, node) for op, node in layers if _is_unsigned(node.inputs[0])}
     if Arithmetic.SIGNED not in kinds or Arithmetic.UNSIGNED in kinds:
@@ -24,19 +24,20 @@ def with_fitting_signs(graph: Graph) -> Graph:
         if isinstance(node.op, ops.Reinterpret | ops.Indexed):
             nodes += _as_stored(node, signed)
             continue
-        kept = 1 if isinstance(node.op, ops.Weighted) else len(node.inputs)
-        inputs = (*(signed.get(x, x) for x in node.inputs[:kept]), *node.inputs[kept:])
+        activation_count = 1 if isinstance(node.op, ops.Weighted) else len(node.inputs)
+        activations = (signed.get(x, x) for x in node.inputs[:activation_count])
+        inputs = (*activations, *node.inputs[activation_count:])
         nodes.append(Node(node.op, inputs, tuple(signed.get(y, y) for y in node.outputs), name=node.name))
     nodes += [Node(ops.Convert(), (signed[y],), (y,)) for y in graph.outputs if y in signed]
     return Graph(graph.inputs, tuple(nodes), graph.outputs)
 
 
 def _as_stored(node: Node, signed: dict[Tensor, Tensor]) -> list[Node]:
-    """For a node that sees the stored integers, or reads few of a large table's. It keeps its unsigned tensors."""
-    own = {x: x.with_shape(x.shape) for x in node.tensors if x in signed and not x.is_constant}
-    before = [Node(ops.Convert(), (signed[x],), (own[x],)) for x in own if x is not node.output]
-    after = [Node(ops.Convert(), (own[y],), (signed[y],)) for y in node.outputs if y in own]
-    inputs, outputs = (tuple(own.get(x, x) for x in tensors) for tensors in (node.inputs, node.outputs))
+    """Keeps unsigned the tensors of a node that sees the stored integers, or that reads few rows of a large table."""
+    unsigned = {x: x.with_shape(x.shape) for x in node.tensors if x in signed and not x.is_constant}
+    before = [Node(ops.Convert(), (signed[x],), (unsigned[x],)) for x in unsigned if x is not node.output]
+    after = [Node(ops.Convert(), (unsigned[y],), (signed[y],)) for y in node.outputs if y in unsigned]
+    inputs, outputs = (tuple(unsigned.get(x, x) for x in tensors) for tensors in (node.inputs, node.outputs))
     return [*before, Node(node.op, inputs, outputs, name=node.name), *after]
 
 
@@ -46,6 +47,6 @@ def _is_unsigned(x: Tensor) -> bool:
 
 def _as_signed(x: Tensor) -> Tensor:
     signed = stored_as(x, ElementType.INT8)
-    return (
-        Tensor.constant((x.value ^ 0x80).astype(signed.dtype.numpy), signed.quantization) if x.is_constant else signed
-    )
+    if not x.is_constant:
+        return signed
+    return Tensor.constant((x.value ^ 0x80).astype(signed.dtype.numpy), signed.quantization)

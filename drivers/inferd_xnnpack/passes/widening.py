@@ -1,4 +1,4 @@
-"""Lets our kernels of float32 compute in half precision and on grids too, between conversions."""
+"""Lets our float32 kernels take float16 and quantised tensors too, between conversions."""
 
 from inferd.graph import ElementType, Graph, Node, Tensor, ops
 from inferd_xnnpack.kernels.linear import is_quantized_linear
@@ -27,9 +27,11 @@ def in_float32(node: Node) -> list[Node] | None:
     # XNNPACK has integer kernels for these two. It would expand the quantised weights of a layer in half precision.
     if isinstance(op, ops.FullyConnected | ops.Resize) and node.inputs[0].quantization and not table.refuse(node):
         return None
-    narrow = [x for x in node.inputs[: 1 if is_layer else None] + node.outputs if _is_narrow(x)]
-    wide = {x: _as_float32(x) for x in narrow}
-    inner = Node(op, tuple(wide.get(x, x) for x in node.inputs), (wide.get(node.output, node.output),), name=node.name)
+    activations = node.inputs[:1] if is_layer else node.inputs
+    wide = {x: _as_float32(x) for x in activations + node.outputs if _is_narrow(x)}
+    inputs = tuple(wide.get(x, x) for x in node.inputs)
+    output = wide.get(node.output, node.output)
+    inner = Node(op, inputs, (output,), name=node.name)
     before = [Node(ops.Convert(), (x,), (wide[x],)) for x in wide if x is not node.output and not x.is_constant]
     after = [Node(ops.Convert(), inner.outputs, node.outputs)] if node.output in wide else []
     is_possible = has_own_kernel(inner) and not any(map(table.refuse, before + after))

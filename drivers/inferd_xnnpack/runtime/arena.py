@@ -9,7 +9,7 @@ _GROWTH = 1.5
 
 
 class Arena:
-    """What it holds is lost when it grows."""
+    """A block of memory for programs that run one at a time. What it holds is lost when `reserve` makes it grow."""
 
     def __init__(self) -> None:
         self._allocate(0)

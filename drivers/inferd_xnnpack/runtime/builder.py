@@ -11,7 +11,7 @@ from inferd.graph import Array, ElementType, Graph, Node, SymbolicShapes, SymInt
 from inferd_xnnpack.runtime.library import readable
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.stage import Stage, extents, strided
-from inferd_xnnpack.runtime.state import KeptState, kept_states
+from inferd_xnnpack.runtime.state import InPlaceState, in_place_states
 from inferd_xnnpack.runtime.threads import ThreadPool
 from inferd_xnnpack.runtime.views import Buffer, Region, View, dense_strides
 from inferd_xnnpack.runtime.weights_cache import WeightsCache
@@ -19,14 +19,16 @@ from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 @dataclass(frozen=True)
 class Resources:
+    """What a driver lends to each program that it builds."""
+
     weights: WeightsCache
-    #: XNNPACK's memory for the values within a segment.
+    #: XNNPACK keeps the values within a segment here.
     workspace: Any
     pool: ThreadPool
 
 
-class Assembly:
-    """Kernels add to it in the order in which they are to run.
+class ProgramBuilder:
+    """Collects one program's stages, in the order in which they are to run. Kernels add to it until it is linked.
 
     Reshapes, transposes, slices and broadcasts only give new views. A copy is made once a kernel needs dense memory.
     """
@@ -38,15 +40,16 @@ class Assembly:
         self.stages: list[Stage] = []
         #: The program takes only sizes for which none of these is 0.
         self.conditions: dict[SymInt, None] = dict.fromkeys(condition.holds for condition in self.shapes.conditions)
-        #: The nodes that read each tensor's elements.
+        #: These nodes read each tensor's elements, and not only its shape.
         self.readers: dict[Tensor, list[Node]] = {x: [] for x in (*graph.inputs, *graph.use_counts, *graph.producers)}
         for node in graph.nodes:
-            for x in () if isinstance(node.op, ops.ShapeOf) else dict.fromkeys(node.inputs):
-                self.readers[x].append(node)
-        self.kept: list[KeptState] = kept_states(graph, carried, self.shapes, self.readers)
+            if not isinstance(node.op, ops.ShapeOf):
+                for x in dict.fromkeys(node.inputs):
+                    self.readers[x].append(node)
+        self.states: list[InPlaceState] = in_place_states(graph, carried, self.shapes, self.readers)
         self._views = {x: self._new_view(x, Region.PORTS) for x in graph.inputs}
-        self._views.update((graph.inputs[state.input], state.before) for state in self.kept)
-        self._targets = {graph.outputs[state.output]: state.after for state in self.kept}
+        self._views.update((graph.inputs[state.input], state.before) for state in self.states)
+        self._targets = {graph.outputs[state.output]: state.after for state in self.states}
         self._copies: dict[Tensor, View] = {}
         self.inputs = [self._views[x] for x in graph.inputs]
 
@@ -61,14 +64,14 @@ class Assembly:
         """Such a node needs no stage, since the registers hold its values."""
         return self.shapes.values(node.outputs[0]) is not None
 
-    def is_kept(self, y: Tensor) -> bool:
-        """Whether it is state that is written where the old state lies."""
+    def is_in_place(self, y: Tensor) -> bool:
+        """Whether the tensor is state that is written where the old state lies."""
         return y in self._targets
 
     def view(self, x: Tensor) -> View:
         """The tensor as it lies, with any strides."""
         if x not in self._views:
-            self._views[x] = self.constant(readable(x.value)) if x.is_constant else self._listed(x)
+            self._views[x] = self.constant(readable(x.value)) if x.is_constant else self._stored_sizes(x)
         return self._views[x]
 
     def dense(self, x: Tensor) -> View:
@@ -97,11 +100,14 @@ class Assembly:
         return self._views[y]
 
     def strided_result(self, y: Tensor) -> View:
-        """For a kernel that can write with any strides. If a transpose follows, its result is what is dense."""
-        reader = self.readers[y][0] if len(self.readers[y]) == 1 else None
-        if not (reader and isinstance(reader.op, ops.Transpose)) or reader.op.permutation[-1] != y.rank - 1:
+        """Memory for a kernel that can write with any strides. If a transpose follows, its result is made dense."""
+        if len(self.readers[y]) != 1:
             return self.result(y)
-        self._views[y] = self._new_view(reader.output).transposed(np.argsort(reader.op.permutation).tolist())
+        (reader,) = self.readers[y]
+        if not isinstance(reader.op, ops.Transpose) or reader.op.permutation[-1] != y.rank - 1:
+            return self.result(y)
+        inverse = np.argsort(reader.op.permutation).tolist()
+        self._views[y] = self._new_view(reader.output).transposed(inverse)
         return self._views[y]
 
     def alias(self, y: Tensor, view: View) -> None:
@@ -114,12 +120,12 @@ class Assembly:
         self.add(stage.fill(shape=extents(target.shape), element_bytes=target.buffer.element_bytes, **ends))
 
     def outputs(self) -> list[View]:
-        """To be called once, at the end. Each is dense and outlasts the run, or else it is kept state."""
+        """Must be called once, at the end. Each view is dense and outlasts the run, or else is in-place state."""
         inputs = {view.buffer for view in self.inputs}
         views = []
         for y in self.graph.outputs:
             view = self.view(y)
-            if not self.is_kept(y):
+            if not self.is_in_place(y):
                 if not view.is_dense or view.buffer in inputs or view.buffer.region is Region.NO_REGION:
                     source = view
                     view = self._new_view(y)
@@ -131,7 +137,7 @@ class Assembly:
     def _new_view(self, x: Tensor, region: Region = Region.ARENA) -> View:
         return self.temporary(self.shapes.shape(x), x.dtype.numpy.itemsize, region)
 
-    def _listed(self, x: Tensor) -> View:
+    def _stored_sizes(self, x: Tensor) -> View:
         """Stores the values that have been computed from sizes, for a kernel that reads them as data."""
         values = self.shapes.values(x)
         assert values is not None

@@ -91,20 +91,22 @@ int xnn_define_static_constant_pad_v2(
 
 _TYPES = """
 void* void** char* u32* int32_t[] int64_t[] uintptr_t double[] weights_provider*
-program* loop* stage[] size_instruction[] patch[] buffer[] transfer[] strided[] segment_value[] formula_step[]
-element_type[] segment* layer* quantized_linear* norm* rotary* attention* copy* formula* listing* places* lookup*
-gather_elements* update_cache* reduction* assertion* resampling* fourier* range_check*
+program* loop* stage[] size_instruction[] relocation[] buffer[] transfer[] strided[] segment_value[]
+element_instruction[] element_type[] segment* layer* quantized_linear* norm* rotary* attention* copy* formula*
+listing* places* lookup* gather_elements* update_cache* reduction* assertion* resampling* fourier* range_check*
 """
 
-MAX_RANK = 6
+XNN_MAX_RANK = 6
 NO_ID = 0xFFFFFFFF
 #: XNNPACK's kernels and ours may read this far past the end of any array.
 _OVERREAD = 64
 _ALIGNMENT = 128
-_SMALLEST_PAGE = 4096
+_MIN_PAGE_BYTES = 4096
 
 
 class Datatype(enum.IntEnum):
+    """XNNPACK's `xnn_datatype`."""
+
     FP32 = 1
     FP16 = 2
     QINT8 = 3
@@ -129,12 +131,12 @@ _OUT_OF_MEMORY = 6
 
 @cache
 def declarations() -> Any:
-    import cffi  # not at the top: the front imports this package, and has no use for it
+    import cffi  # The front imports this package, and has no use for CFFI.
 
     ffi = cffi.FFI()
     ffi.cdef(_DECLARATIONS + (_SOURCES / "interface.h").read_text())
     for name in _TYPES.split():
-        ffi.typeof(name)  # it is remembered, so that no worker has to run the parser
+        ffi.typeof(name)  # CFFI remembers the type, so that no worker has to run the parser.
     return ffi
 
 
@@ -147,7 +149,7 @@ def check(action: str, status: int) -> None:
 
 
 class Library:
-    """CFFI releases the GIL for the length of each call."""
+    """The loaded XNNPACK, which all threads of a process share. CFFI releases the GIL for the length of each call."""
 
     def __init__(self) -> None:
         ffi = declarations()
@@ -165,13 +167,13 @@ class Library:
             check(f"xnn_{name}", status)
 
     def create(self, name: str, destructor: str, *arguments: object) -> Any:
-        """A handle that is destroyed with its last reference."""
+        """Returns a handle that is destroyed with its last reference."""
         handle = self.ffi.new("void**")
         self.call(name, *arguments, handle)
         return self.ffi.gc(handle[0], getattr(self.c, f"xnn_{destructor}"))
 
     def pointer(self, array: Array | None) -> Any:
-        """Does not keep the array alive."""
+        """The pointer does not keep the array alive."""
         return self.ffi.NULL if array is None else self.ffi.cast("void*", array.ctypes.data)
 
 
@@ -182,7 +184,7 @@ def library() -> Library:
 
 @cache
 def build_digest() -> str:
-    """Of XNNPACK and of this package, which together decide what packed weights look like."""
+    """A digest of XNNPACK and of this package, which together decide what packed weights look like."""
     sources = (path.read_bytes() for path in sorted([*_PACKAGE.rglob("*.py"), *_SOURCES.iterdir()]))
     return hashlib.sha256(b"".join([library().build.encode(), *sources])).hexdigest()
 
@@ -196,10 +198,10 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def is_readable(array: Array) -> bool:
-    """Whether it is dense, and an overread stays in its last page or in the memory that it is a view of."""
+    """Whether the array is dense, and an overread stays in its last page or in the memory that it is a view of."""
     end = array.ctypes.data + array.nbytes
     whole = array.base
-    has_room = -end % _SMALLEST_PAGE >= _OVERREAD
+    has_room = -end % _MIN_PAGE_BYTES >= _OVERREAD
     if not has_room and isinstance(whole, mmap.mmap | np.ndarray):
         memory = np.frombuffer(whole, np.uint8) if isinstance(whole, mmap.mmap) else whole
         has_room = memory.flags.c_contiguous and memory.ctypes.data + memory.nbytes - end >= _OVERREAD

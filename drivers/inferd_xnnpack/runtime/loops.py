@@ -59,7 +59,7 @@ class LoopingProgram(Program):
 
     def _stage_first_turn(self, inputs: Sequence[Array], turns: Turns) -> list[Array] | None:
         """Copies the first turn's inputs in. Returns the outputs' arrays, or None if C cannot run this loop."""
-        if self._kept or any(np.may_share_memory(x, self._ports.memory) for x in inputs):
+        if self._in_place_states or any(np.may_share_memory(x, self._ports.memory) for x in inputs):
             return None  # If a turn were declined, the caller could not start again from these inputs.
         first = [x[0, ...] if at in turns.scanned else x for at, x in enumerate(inputs)]
         outputs = self._fit(first, has_spare_state=False)

@@ -6,7 +6,7 @@ from typing import Any
 from inferd.driver import DriverError
 from inferd_xnnpack.runtime.library import LIBRARIES, library
 
-#: The widest first.
+#: The builds with the widest vectors come first.
 VARIANTS = ("vnni", "avx512", "avx2", "dotprod", "base")
 
 
@@ -18,7 +18,7 @@ def open_variant(variant: str) -> Any:
 
 
 def widest_variant() -> str:
-    """Of those that this processor can run."""
+    """The widest of the builds that this processor can run."""
     base = open_variant("base")
     return next(variant for variant in VARIANTS if base.can_run(variant.encode()))
 

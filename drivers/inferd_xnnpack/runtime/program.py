@@ -8,9 +8,9 @@ import numpy as np
 from inferd.driver import DeclinedError, Executable, Host, StateBuffer, UnfitError
 from inferd.graph import Array, Node
 from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.builder import Assembly
+from inferd_xnnpack.runtime.builder import ProgramBuilder
 from inferd_xnnpack.runtime.library import check, is_readable, library
-from inferd_xnnpack.runtime.linking import Linked, Port
+from inferd_xnnpack.runtime.linking import LinkedProgram, Port
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.views import Region
 
@@ -24,23 +24,23 @@ class Program(Executable):
     A model's programs run one at a time, so they share an arena. Each has its own memory for inputs and outputs.
     """
 
-    def __init__(self, assembly: Assembly, arena: Arena, host: Host) -> None:
-        self._linked = linked = Linked(assembly)
+    def __init__(self, builder: ProgramBuilder, arena: Arena, host: Host) -> None:
+        self._linked = linked = LinkedProgram(builder)
         self.stages = linked.stages
         self._c = linked.struct
-        self._pool = assembly.resources.pool
+        self._pool = builder.resources.pool
         self._host = host
         self._arena = arena
         self._arena_pointer: Any = None
         self._ports = Arena()
         self._journal = Arena()
-        self._kept = [(state.input, state.output, state.axis) for state in assembly.kept]
-        kept_inputs = {state.input for state in assembly.kept}
+        self._in_place_states = [(state.input, state.output, state.axis) for state in builder.states]
+        state_inputs = {state.input for state in builder.states}
         self._read_inputs = [
-            at for at, port in enumerate(linked.inputs) if port.buffer is not None and at not in kept_inputs
+            at for at, port in enumerate(linked.inputs) if port.buffer is not None and at not in state_inputs
         ]
         #: These are the capacities that the buffers of growing states had in the last run.
-        self._capacities = [0 for state in assembly.kept if state.capacity]
+        self._capacities = [0 for state in builder.states if state.capacity]
         #: The registers have been computed for these values of the symbols.
         self._computed_for: list[int] | None = None
         #: The stages and the memory have been resized for these values of the symbols.
@@ -50,7 +50,7 @@ class Program(Executable):
         self._outputs: list[Array] = []
         self._run_program = native().run_program
         self._null = library().ffi.NULL
-        self._is_fixed = not (linked.symbol_sources or self._kept)
+        self._is_fixed = not (linked.symbol_sources or self._in_place_states)
         if self._is_fixed:
             self._resize([])
 
@@ -116,7 +116,7 @@ class Program(Executable):
     def _fit(self, inputs: Sequence[Array], has_spare_state: bool) -> list[Array]:
         """Resizes the program for the inputs if it has to. Returns the arrays that the outputs will be in."""
         sizes = [inputs[at].shape[axis] for at, axis in self._linked.symbol_sources]
-        if not self._kept:
+        if not self._in_place_states:
             if sizes != self._resized_for:
                 self._resize(sizes)
             return self._outputs
@@ -134,7 +134,7 @@ class Program(Executable):
         """Points the program at each state's buffer. Returns the next states by their positions among the outputs."""
         states = {}
         capacities = []
-        for at, target, axis in self._kept:
+        for at, target, axis in self._in_place_states:
             port = self._linked.outputs[target]
             buffer, states[target] = StateBuffer.claim(inputs[at], self._shape_of(port), axis, has_spare_state)
             port.buffer.address = library().ffi.from_buffer(buffer)
@@ -178,7 +178,7 @@ class Program(Executable):
         return [registers[number] for number in port.shape]
 
     def _array_of(self, port: Port) -> Array:
-        """Kept state is not in the ports, and gets an array that only holds its place."""
+        """In-place state is not in the ports, and gets an array that only holds its place."""
         if port.buffer.region == Region.NO_REGION:
             return self._ports.memory
         shape = self._shape_of(port)

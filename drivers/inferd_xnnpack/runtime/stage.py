@@ -10,33 +10,41 @@ from inferd_xnnpack.runtime.library import library, readable
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.views import View
 
-#: Values for the fields of a C struct, by name.
+#: These are values for the fields of a C struct, by name.
 Fields = dict[str, object]
 
 
 class Stage:
     """A kernel and the struct that it takes, which are named alike in `interface.h` unless `struct` says otherwise.
 
-    A field may be given an expression, or a view for a pointer. The program then sets it for each request.
+    The kernel's Python fills the struct in before the program is linked. A field may be given an expression, or a view
+    for a pointer. The program then sets that field for each request.
     """
 
     def __init__(
-        self, kernel: str, nodes: Sequence[Node] = (), *, struct: str = "", has_resize: bool = False, method: str = ""
+        self,
+        kernel: str,
+        nodes: Sequence[Node] = (),
+        *,
+        struct: str = "",
+        has_resize: bool = False,
+        algorithm: str = "",
     ) -> None:
         self.kernel = kernel
-        #: What it computes, or helps to.
+        #: The stage computes these nodes, or a part of them.
         self.nodes = tuple(nodes)
-        #: For people, if there is more than one way to compute the nodes.
-        self.method = method
-        #: What it says when it rejects a run. `value` and `size` are what the kernel reports.
+        #: Profiles show this if there is more than one way to compute the nodes.
+        self.algorithm = algorithm
+        #: This is the message if the kernel rejects a run. The kernel reports its `{value}` and `{size}`.
         self.rejection = ""
         self.run = getattr(native(), f"run_{kernel}")
         self.resize = getattr(native(), f"resize_{kernel}") if has_resize else library().ffi.NULL
         self.context = library().ffi.new(f"{struct or kernel}*")
-        #: What its fields point into.
+        #: The struct's fields point into these.
         self.retained: list[object] = []
-        #: Each with the address of its field.
+        #: The field at each of these addresses gets the value of its expression.
         self.sizes: list[tuple[int, SymInt]] = []
+        #: The field at each of these addresses gets a pointer to its view.
         self.pointers: list[tuple[int, View]] = []
 
     def fill(self, **fields: object) -> "Stage":
@@ -45,18 +53,21 @@ class Stage:
 
     def array(self, element: str, values: Sequence[object]) -> Any:
         """A C array that lives as long as the stage."""
-        self.retained.append(array := library().ffi.new(f"{element}[]", len(values)))
+        array = library().ffi.new(f"{element}[]", len(values))
+        self.retained.append(array)
         self._set_all(array, values)
         return array
 
     def struct(self, name: str, fields: Mapping[str, object]) -> Any:
         """A pointer to a C struct that lives as long as the stage."""
-        self.retained.append(pointer := library().ffi.new(f"{name}*"))
+        pointer = library().ffi.new(f"{name}*")
+        self.retained.append(pointer)
         self._set_all(pointer, fields)
         return pointer
 
     def _set_all(self, parent: Any, values: Mapping[str, object] | Sequence[object]) -> None:
-        for key, value in values.items() if isinstance(values, Mapping) else enumerate(values):
+        entries = values.items() if isinstance(values, Mapping) else enumerate(values)
+        for key, value in entries:
             self._set(parent, key, value)
 
     def _set(self, parent: Any, key: Any, value: object) -> None:
@@ -68,8 +79,9 @@ class Stage:
         elif isinstance(value, dict | tuple | list):
             self._set_all(getattr(parent, key) if is_field else parent[key], value)
         elif isinstance(value, np.ndarray):
-            self.retained.append(kept := readable(value))
-            self._set(parent, key, library().pointer(kept))
+            padded = readable(value)
+            self.retained.append(padded)
+            self._set(parent, key, library().pointer(padded))
         elif not is_field:
             parent[key] = value
         elif value is not None:

@@ -1,4 +1,4 @@
-"""Finds the state that a program can update where it lies. Pure logic."""
+"""Finds the state that a program can update in place."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,21 +9,22 @@ from inferd_xnnpack.runtime.views import Buffer, Region, View, dense_strides
 _TOKEN_AXIS = 2
 
 
-class KeptState(NamedTuple):
-    """An input and an output that are one buffer."""
+class InPlaceState(NamedTuple):
+    """An input and an output, by their positions in the graph, that are one buffer."""
 
     input: int
     output: int
     before: View
     after: View
-    #: For state that grows: the axis along which it does, and the room that the buffer has there.
+    #: State that grows does so along this axis.
     axis: int | None
+    #: This symbol stands for the size of the buffer along that axis.
     capacity: sizes.Symbol | None
 
 
-def kept_states(
+def in_place_states(
     graph: Graph, carried: Mapping[int, int], shapes: SymbolicShapes, readers: Mapping[Tensor, Sequence[Node]]
-) -> list[KeptState]:
+) -> list[InPlaceState]:
     found = []
     for at, target in carried.items():
         x = graph.inputs[at]
@@ -32,14 +33,14 @@ def kept_states(
         if not _updates(node, x, readers[x]):
             continue
         axis = node.op.axis if isinstance(node.op, ops.Concat) else _TOKEN_AXIS
-        room = list(shapes.shape(y))
+        buffer_shape = list(shapes.shape(y))
         capacity = None
         if not isinstance(node.op, ops.ScatterNd):
             capacity = sizes.Symbol("capacity")
-            room[axis] = sizes.Expression.of(capacity)
+            buffer_shape[axis] = sizes.Expression.of(capacity)
         buffer = Buffer(shapes.count(y), x.dtype.numpy.itemsize, Region.NO_REGION)
-        before, after = (View(buffer, shapes.shape(each), dense_strides(room)) for each in (x, y))
-        found.append(KeptState(at, target, before, after, axis if capacity else None, capacity))
+        before, after = (View(buffer, shapes.shape(each), dense_strides(buffer_shape)) for each in (x, y))
+        found.append(InPlaceState(at, target, before, after, axis if capacity else None, capacity))
     return found
 
 

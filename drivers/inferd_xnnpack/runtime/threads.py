@@ -7,7 +7,10 @@ from inferd_xnnpack.runtime.library import library
 
 
 class ThreadPool:
-    """The calling thread is one of its threads. It lives as long as the process, asleep while idle."""
+    """A pthreadpool, in which the calling thread takes part. It lives as long as the process, asleep while idle.
+
+    The program that is about to run or resize sets how many of its threads are used.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = self._active = size
@@ -16,8 +19,9 @@ class ThreadPool:
             raise DriverError(f"cannot start a pool of {size} threads")
 
     def use(self, threads: int) -> None:
-        """From now on, at most so many take part."""
-        if (threads := min(threads, self.size)) != self._active:
+        """From now on, at most so many threads take part."""
+        threads = min(threads, self.size)
+        if threads != self._active:
             self._active = library().c.pthreadpool_set_threads_count(self.handle, threads)
 
 

@@ -1,8 +1,9 @@
-"""Where a tensor lies: a buffer, an offset and strides, all of which may depend on a request's sizes. Pure logic."""
+"""Where a tensor lies: a buffer, an offset and strides, all of which may depend on a request's sizes."""
 
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from inferd.graph import Array, SymInt, sizes
 
@@ -10,7 +11,7 @@ Sizes = tuple[SymInt, ...]
 
 
 class Region(enum.IntEnum):
-    """As in `interface.h`."""
+    """The memory that a buffer lies in, as `region` in `interface.h` defines it."""
 
     ARENA = 0
     PORTS = 1
@@ -19,6 +20,8 @@ class Region(enum.IntEnum):
 
 @dataclass(eq=False)
 class Buffer:
+    """Memory for `count` elements, which gets its address at run time. Only the builder changes its region."""
+
     count: SymInt
     element_bytes: int
     region: Region = Region.ARENA
@@ -28,7 +31,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Offset and strides count elements."""
+    """A tensor's elements in a buffer. The offset and the strides count elements."""
 
     buffer: Buffer
     shape: Sizes
@@ -37,7 +40,7 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is row-major with no gaps, whatever the sizes."""
+        """Whether the view is row-major with no gaps, whatever the sizes."""
         wanted = dense_strides(self.shape)
         return all(size == 1 or own == dense for size, own, dense in zip(self.shape, self.strides, wanted, strict=True))
 
@@ -51,19 +54,19 @@ class View:
 
     def sliced(self, axis: int, first: SymInt, length: SymInt, step: int = 1) -> "View":
         stride = self.strides[axis]
-        shape = _with(self.shape, axis, length)
-        strides = _with(self.strides, axis, stride * step)
+        shape = _replaced(self.shape, axis, length)
+        strides = _replaced(self.strides, axis, stride * step)
         return View(self.buffer, shape, strides, self.offset + first * stride)
 
     def at(self, axis: int, index: SymInt) -> "View":
-        """It loses the axis."""
+        """Takes one index along an axis, and drops that axis."""
         offset = self.offset + index * self.strides[axis]
-        return View(self.buffer, _with(self.shape, axis), _with(self.strides, axis), offset)
+        return View(self.buffer, _replaced(self.shape, axis), _replaced(self.strides, axis), offset)
 
     def split(self, axis: int, outer: SymInt, inner: SymInt) -> "View":
         stride = self.strides[axis]
-        shape = _with(self.shape, axis, outer, inner)
-        strides = _with(self.strides, axis, stride * inner, stride)
+        shape = _replaced(self.shape, axis, outer, inner)
+        strides = _replaced(self.strides, axis, stride * inner, stride)
         return replace(self, shape=shape, strides=strides)
 
     def broadcast(self, shape: Sequence[SymInt]) -> "View":
@@ -76,7 +79,7 @@ class View:
         return replace(self, shape=tuple(shape), strides=(*[0] * missing, *strides))
 
     def reshaped(self, shape: Sizes) -> "View | None":
-        """None unless it can be shown that no element has to move."""
+        """Returns None unless it can be shown that no element has to move."""
         strides = dense_strides(shape) if self.is_dense else _regrouped(self, shape)
         return None if strides is None else replace(self, shape=shape, strides=strides)
 
@@ -88,26 +91,33 @@ def dense_strides(shape: Sequence[SymInt]) -> Sizes:
     return tuple(strides)
 
 
-def _with(values: Sizes, axis: int, *new: SymInt) -> Sizes:
+def _replaced(values: Sizes, axis: int, *new: SymInt) -> Sizes:
     return (*values[:axis], *new, *values[axis + 1 :])
+
+
+class _Run(NamedTuple):
+    """Elements that lie one stride apart."""
+
+    size: SymInt
+    stride: SymInt
 
 
 def _regrouped(view: View, shape: Sizes) -> Sizes | None:
     """From the last axis on, each run of evenly spaced elements must be a whole number of the new axes."""
-    runs: list[tuple[SymInt, SymInt]] = []
+    runs: list[_Run] = []
     for size, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):
-        if runs and stride == runs[-1][0] * runs[-1][1]:
-            runs[-1] = runs[-1][0] * size, runs[-1][1]
+        if runs and stride == runs[-1].size * runs[-1].stride:
+            runs[-1] = _Run(runs[-1].size * size, runs[-1].stride)
         elif size != 1:
-            runs.append((size, stride))
+            runs.append(_Run(size, stride))
     strides: list[SymInt] = []
     taken: SymInt = 1
     for size in reversed(shape):
         if size != 1 and not runs:
             return None
-        strides.append(runs[0][1] * taken if runs else 0)
+        strides.append(runs[0].stride * taken if runs else 0)
         taken *= size
-        if runs and taken == runs[0][0]:
+        if runs and taken == runs[0].size:
             del runs[0]
             taken = 1
     return None if runs else tuple(reversed(strides))

@@ -20,25 +20,30 @@ _NOT_FOUND = 2**64 - 1
 
 
 @dataclass
-class Layer:
-    #: The same in every process.
+class CachedLayer:
+    """One layer's identity in XNNPACK's weights cache. Only `WeightsCache` adds to its packed weights."""
+
+    #: The key is the same in every process.
     key: str
     bias: Array
-    #: By name: what the plan did not bring.
+    #: These are the packed weights that the plan did not bring, by name.
     packed: dict[str, Array] = field(default_factory=dict)
 
     def name(self, key: Any) -> str:
-        """With XNNPACK's seed and kernel fingerprint, since it may pack one layer in several ways."""
+        """The name includes XNNPACK's seed and kernel fingerprint, since it may pack one layer in several ways."""
         return f"{self.key}-{key.seed:x}-{key.fingerprint:x}"
 
 
 class WeightsCache:
-    """Holds nothing itself: weights live for as long as a runtime holds their layer, or what `take_used` gave it."""
+    """XNNPACK's `xnn_weights_cache_provider` for one model. Only the thread that prepares the model uses it.
+
+    It owns nothing: weights live for as long as a stage holds their layer, or what `take_used` gave it.
+    """
 
     def __init__(self, stored: PackedWeights) -> None:
         self._stored = stored
-        self._by_key: WeakValueDictionary[Hashable, Layer] = WeakValueDictionary()
-        self._by_address: WeakValueDictionary[int, Layer] = WeakValueDictionary()
+        self._by_key: WeakValueDictionary[Hashable, CachedLayer] = WeakValueDictionary()
+        self._by_address: WeakValueDictionary[int, CachedLayer] = WeakValueDictionary()
         self._for_own_kernels: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._reserved = allocate((0,), np.dtype(np.uint8))
         self._used: list[Array] = []
@@ -55,19 +60,22 @@ class WeightsCache:
         self._callbacks = {name: ffi.callback(fields[name].type, *entry) for name, entry in functions.items()}
         self.provider: Any = ffi.new("weights_provider*", self._callbacks)
 
-    def layer(self, node: Node, make_bias: Callable[[], Array]) -> Layer:
+    def layer(self, node: Node, make_bias: Callable[[], Array]) -> CachedLayer:
         what = (node.op, node.inputs[0].encoding, node.output.encoding)
         weights = node.inputs[1:]
-        if (layer := self._by_key.get(key := (what, weights))) is None:
+        key = (what, weights)
+        layer = self._by_key.get(key)
+        if layer is None:
             values = make_bias()
-            layer = Layer(self._stored.key("xnnpack", *what, *weights), allocate(values.shape, values.dtype))
+            layer = CachedLayer(self._stored.key("xnnpack", *what, *weights), allocate(values.shape, values.dtype))
             layer.bias[...] = values
             self._by_key[key] = self._by_address[layer.bias.ctypes.data] = layer
         return layer
 
     def packed(self, what: tuple[str | int | Tensor, ...], pack: Callable[[], Array]) -> Array:
-        """Weights for our own kernels, as bytes. `what` holds all that they depend on."""
-        if (packed := self._stored.get(key := self._stored.key("own", *what))) is not None:
+        """Returns weights for our own kernels, as bytes. `what` holds all that they depend on."""
+        key = self._stored.key("own", *what)
+        if (packed := self._stored.get(key)) is not None:
             return packed
         if (packed := self._for_own_kernels.get(key)) is None:
             packed = self._for_own_kernels[key] = pack().reshape(-1).view(np.uint8)
@@ -76,22 +84,25 @@ class WeightsCache:
 
     def take_used(self) -> list[Array]:
         """The packed weights handed out since the last call, which the new runtime must keep alive."""
-        used, self._used, self._reserved = self._used, [], self._reserved[:0].copy()
+        used = self._used
+        self._used = []
+        self._reserved = self._reserved[:0].copy()
         return used
 
-    def _layer_of(self, key: Any) -> Layer | None:
+    def _layer_of(self, key: Any) -> CachedLayer | None:
         return self._by_address.get(int(library().ffi.cast("uintptr_t", key.bias)))
 
     def _hand_out(self, packed: Array) -> int:
         self._used.append(packed)
         return packed.ctypes.data
 
-    def _packed(self, layer: Layer, key: Any) -> Array | None:
+    def _packed(self, layer: CachedLayer, key: Any) -> Array | None:
         stored = self._stored.get(layer.name(key))
         return layer.packed.get(layer.name(key)) if stored is None else stored
 
     def _look_up(self, _: Any, key: Any) -> int:
-        packed = self._packed(layer, key) if (layer := self._layer_of(key)) else None
+        layer = self._layer_of(key)
+        packed = self._packed(layer, key) if layer else None
         return _NOT_FOUND if packed is None else self._hand_out(packed)
 
     def _reserve(self, _: Any, size: int) -> Any:

@@ -13,11 +13,11 @@ from inferd.driver import DriverError, PackedWeights
 from inferd.graph import Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction, Window
 from inferd_opencl.lowering.fusion import ACTIVATIONS
-from inferd_opencl.lowering.translation import translate
+from inferd_opencl.lowering.graph import lower_graph
 from inferd_opencl.runtime import execution
 from inferd_opencl.runtime.buffer_sharing import share_buffers
 from inferd_opencl.runtime.device import open_device
-from inferd_opencl.runtime.lowered_graph import Block, Recipe
+from inferd_opencl.runtime.lowered_graph import LoweredGraph, VirtualBuffer
 from support.driver_cases import grid, weights
 from support.graphs import build, constant, quantized, random_inputs, real, run
 from support.models import assert_close
@@ -28,8 +28,8 @@ ADD = ops.Binary(BinaryFunction.ADD, activation=(-1.0, 2.0))
 
 
 def kernels(graph):
-    translate(graph, recipe := Recipe([], PackedWeights()))
-    return [launch.kernel for launch in recipe.launches if not launch.kernel.endswith("put")]
+    lower_graph(graph, lowered := LoweredGraph([], PackedWeights()))
+    return [launch.kernel for launch in lowered.launches if not launch.kernel.endswith("put")]
 
 
 def agrees(graph, driver=None, tolerance=1e-5):
@@ -83,7 +83,7 @@ def test_a_sum_of_two_layers_is_fused_into_one_of_them():
     agrees(graph)
 
 
-def test_a_fused_tensor_is_still_rounded_to_its_grid():
+def test_a_fused_tensor_is_still_quantised():
     def block(builder, x):
         coarse = builder.add(ops.FullyConnected(), x, weights(5, 5), encoding=grid(0.97))
         return builder.add(ops.Binary(BinaryFunction.ADD), coarse, x, encoding=grid(0.11))
@@ -94,8 +94,8 @@ def test_a_fused_tensor_is_still_rounded_to_its_grid():
 
 
 @given(st.lists(st.lists(st.integers(0, 12), max_size=4), max_size=20))
-def test_blocks_that_are_alive_together_never_share_a_buffer(numbers):
-    blocks = [Block(1 + number * 7 % 5) for number in range(13)]
+def test_values_that_are_alive_together_never_share_a_buffer(numbers):
+    blocks = [VirtualBuffer(1 + number * 7 % 5) for number in range(13)]
     uses = [[blocks[number] for number in use] for use in numbers]
     buffers = share_buffers(uses)
     assert sorted(map(blocks.index, itertools.chain(*buffers))) == sorted(set(itertools.chain(*numbers)))

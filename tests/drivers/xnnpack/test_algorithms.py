@@ -1,4 +1,4 @@
-"""Every method of the C helper, in every build that this processor can run.
+"""Every algorithm of our own kernels, in every build that this processor can run.
 
 Floats are compared with the reference driver's. Quantised results must be XNNPACK's own, bit for bit.
 """
@@ -13,11 +13,11 @@ from inferd.graph import ElementType, Encoding, Quantization, SymbolicShapes, Te
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.packed_weights import RecordedWeights, StoredWeights
 from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
-from inferd_xnnpack.kernels.algorithms import Method, possible_methods
+from inferd_xnnpack.kernels.algorithms import Algorithm, possible_algorithms
 from inferd_xnnpack.kernels.fusion import Fuser, is_layer
 from inferd_xnnpack.runtime.library import allocate, library
 from inferd_xnnpack.runtime.native import native
-from inferd_xnnpack.tuning import Chooser, _Trial
+from inferd_xnnpack.tuning import AlgorithmSelector, _Trial
 from support.graphs import build, constant, quantized, random_inputs, real, run
 from support.models import assert_close
 
@@ -28,10 +28,10 @@ CHANNELS = st.sampled_from([1, 3, 4, 7, 16, 17, 33, 50, 70])
 pytestmark = pytest.mark.usefixtures("each_build")
 
 
-def prepared(graph, method=Method.DIRECT, threads=1, joins=False):
+def prepared(graph, algorithm=Algorithm.DIRECT, threads=1, fuses=False):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chooser, "method", lambda self, layer: method)
-        patch.setattr(Chooser, "joins", lambda self, chain: joins)
+        patch.setattr(AlgorithmSelector, "algorithm", lambda self, layer: algorithm)
+        patch.setattr(AlgorithmSelector, "fuses", lambda self, chain: fuses)
         return XnnpackDriver(XnnpackOptions(), Host(threads, threads)).prepare(graph)
 
 
@@ -40,23 +40,23 @@ def computing(program):
     return [stage for stage in program.stages if stage.nodes]
 
 
-def methods_of(graph):
-    return possible_methods(Fuser(graph, SymbolicShapes(graph)).layer_at(next(filter(is_layer, graph.nodes))))
+def algorithms_of(graph):
+    return possible_algorithms(Fuser(graph, SymbolicShapes(graph)).layer_at(next(filter(is_layer, graph.nodes))))
 
 
-def check_every_method(graph, threads, inputs=None, tolerance=1e-5):
+def check_every_algorithm(graph, threads, inputs=None, tolerance=1e-5):
     inputs = inputs or random_inputs(graph)
     (wanted,) = run(graph, inputs)
     (direct,) = run(graph, inputs, "xnnpack")
-    for method in methods_of(graph):
-        program = prepared(graph, method, threads)
-        assert method in [stage.method for stage in program.stages]
+    for algorithm in algorithms_of(graph):
+        program = prepared(graph, algorithm, threads)
+        assert algorithm in [stage.algorithm for stage in program.stages]
         for _ in range(2):  # the second finds the first one's values in its scratch memory
             (got,) = program.run(inputs)
         if wanted.dtype.kind == "f":
             assert_close([got], [wanted], tolerance)
         else:
-            np.testing.assert_array_equal(got, direct, err_msg=method)
+            np.testing.assert_array_equal(got, direct, err_msg=algorithm)
 
 
 @st.composite
@@ -116,7 +116,7 @@ def layers(draw):
 @settings(max_examples=150)
 @given(layers(), st.integers(1, 3))
 def test_any_layer(graph, threads):
-    check_every_method(graph, threads)
+    check_every_algorithm(graph, threads)
 
 
 def quantized_layer(kind, dtype, stored, weight_scale, bias, activation=ops.UNBOUNDED):
@@ -141,9 +141,9 @@ def test_ties_are_rounded_as_xnnpack_rounds_them(kind, dtype, scale):
     add = ops.Binary(BinaryFunction.ADD, activation=(-31.0, 45.0))
     halved = Encoding(dtype, Quantization.of(2, dtype.limits[0] + 99))
     values = (x.quantization.zero_point + random.integers(-20, 20, x.shape)).astype(dtype.numpy)
-    check_every_method(build(layer, x), 1, [values])
+    check_every_algorithm(build(layer, x), 1, [values])
     with_residual = build(lambda builder, x, y: builder.add(add, layer(builder, x), y, encoding=halved), x, residual)
-    check_every_method(with_residual, 1, [values, random_inputs(with_residual)[1]])
+    check_every_algorithm(with_residual, 1, [values, random_inputs(with_residual)[1]])
 
 
 @pytest.mark.parametrize(("channels", "size"), [(1, 1), (1, 3), (8, 1), (8, 5), (8, 6)])
@@ -151,7 +151,7 @@ def test_each_kernel_of_xnnpack_for_a_depthwise_layer_is_matched(channels, size)
     """On small Arm cores, its depthwise kernels round in one way, and its matrix products in another."""
     stored = np.random.default_rng(0).integers(1, 4, (channels, size, size, 1))
     layer = quantized_layer("depthwise", UINT8, stored, 0.11 / size, np.zeros(channels))
-    check_every_method(build(layer, quantized(1, 12, 12, channels, scale=1, zero_point=128, dtype=UINT8)), 1)
+    check_every_algorithm(build(layer, quantized(1, 12, 12, channels, scale=1, zero_point=128, dtype=UINT8)), 1)
 
 
 @pytest.mark.parametrize("dtype", [INT8, UINT8])
@@ -165,14 +165,14 @@ def test_the_largest_sums_are_exact(kind, channels, dtype):
     x = quantized(1, 4, 4, channels, scale=1, zero_point=dtype.limits[0], dtype=dtype)
     graph, values = build(layer, x), np.full(x.shape, dtype.limits[1], dtype.numpy)
     assert 0 < int(run(graph, [values], "xnnpack")[0].max()) - dtype.limits[0] < 255
-    check_every_method(graph, 1, [values])
+    check_every_algorithm(graph, 1, [values])
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(("size", "taken", "made"), [(70, 16, 24), (9, 200, 130)], ids=["own blocks", "shared blocks"])
 def test_a_layer_of_several_blocks(size, taken, made, threads):
     weights = constant(made, 3, 3, taken)
-    check_every_method(
+    check_every_algorithm(
         build(lambda builder, x: builder.add(ops.Conv(), x, weights), real(1, size, size, taken)), threads
     )
 
@@ -183,8 +183,8 @@ def test_a_kernel_that_is_one_line(taps, dilation, taken, made, length):
     op = ops.Conv(ops.Window(dilations=(1, dilation), padding=((0, 0), (2, taps * dilation))), activation=(-9, 9))
     weights = Tensor.constant(constant(made, 1, taps, taken).value / taken)
     graph = build(lambda builder, x: builder.add(op, x, weights, constant(made)), real(2, 2, length, taken))
-    assert Method.WINOGRAD_LINE in methods_of(graph)
-    check_every_method(graph, threads=2)
+    assert Algorithm.WINOGRAD_LINE in algorithms_of(graph)
+    check_every_algorithm(graph, threads=2)
 
 
 @st.composite
@@ -213,26 +213,26 @@ def chains(draw):
 @settings(max_examples=60)
 @given(chains(), st.integers(1, 3))
 def test_any_chain(graph, threads):
-    program = prepared(graph, threads=threads, joins=True)
-    assert [stage.method for stage in computing(program)] == ["by-lines"]
+    program = prepared(graph, threads=threads, fuses=True)
+    assert [stage.algorithm for stage in computing(program)] == ["by-lines"]
     for inputs in (random_inputs(graph, seed) for seed in range(2)):
         assert_close(program.run(inputs), run(graph, inputs), 1e-5)
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
-def test_tuning_joins_a_chain_if_that_is_faster_and_a_worker_follows_it(monkeypatch, is_faster):
+def test_tuning_fuses_a_chain_if_that_is_faster_and_a_worker_follows_it(monkeypatch, is_faster):
     def layers(builder, x):
         wide = builder.add(ops.Conv(), x, constant(32, 1, 1, 16))
         return builder.add(ops.Conv(window=ops.Window(fit=ops.Fit.SAME), groups=32), wide, constant(32, 3, 3, 1))
 
-    def is_joined(program):
-        return computing(program)[0].method == "by-lines"
+    def is_fused(program):
+        return computing(program)[0].algorithm == "by-lines"
 
-    monkeypatch.setattr(_Trial, "seconds", lambda trial, inputs: 1 if is_joined(trial._program) == is_faster else 2)
+    monkeypatch.setattr(_Trial, "seconds", lambda trial, inputs: 1 if is_fused(trial._program) == is_faster else 2)
     graph, recorded = build(layers, real(1, 64, 64, 16)), RecordedWeights()
     XnnpackDriver(XnnpackOptions(), Host(packed_weights=recorded, is_tuning=True)).prepare(graph)
     program = XnnpackDriver(XnnpackOptions(), Host(packed_weights=StoredWeights(recorded.arrays))).prepare(graph)
-    assert is_joined(program) == is_faster
+    assert is_fused(program) == is_faster
     assert_close(program.run(inputs := random_inputs(graph)), run(graph, inputs), 1e-5)
 
 
@@ -243,7 +243,7 @@ def test_a_chain_ends_at_a_value_that_is_read_twice():
         return builder.binary(BinaryFunction.ADD, wide, builder.add(ops.Conv(), y, constant(8, 1, 1, 8)))
 
     graph = build(layers, real(1, 9, 9, 4))
-    program, inputs = prepared(graph, joins=True), random_inputs(graph)
+    program, inputs = prepared(graph, fuses=True), random_inputs(graph)
     assert [len(stage.nodes) for stage in computing(program)] == [1, 3]
     assert_close(program.run(inputs), run(graph, inputs), 1e-5)
 
@@ -254,7 +254,9 @@ def test_a_deep_product_of_any_height(rows):
     stored = np.random.default_rng(0).integers(0, 255, (70, 3101), np.uint8, endpoint=True)
     weights, result = Tensor.constant(stored, Quantization.of(2e-4, 131)), Encoding(INT8, Quantization.of(0.05, 3))
     x = quantized(rows, 3101, scale=0.0213, zero_point=-7, dtype=INT8)
-    check_every_method(build(lambda builder, x: builder.add(ops.FullyConnected(), x, weights, encoding=result), x), 2)
+    check_every_algorithm(
+        build(lambda builder, x: builder.add(ops.FullyConnected(), x, weights, encoding=result), x), 2
+    )
 
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [(INT8, 0), (INT8, -9), (UINT8, 255)])
@@ -270,8 +272,8 @@ def test_sums_of_whole_floats_are_exact(dtype, zero_point, shift):
 
     graph = build(layer, real(9, 131), real())
     x = constant(9, 131).value * np.arange(9, dtype=np.float32)[:, None] * 20 + 128
-    assert (Method.IM2COL_INT8 in methods_of(graph)) == native().multiplies_bytes()
-    check_every_method(graph, 2, [x, np.array(shift, np.float32)], tolerance=0)
+    assert (Algorithm.IM2COL_INT8 in algorithms_of(graph)) == native().multiplies_bytes()
+    check_every_algorithm(graph, 2, [x, np.array(shift, np.float32)], tolerance=0)
 
 
 def test_whole_floats_that_may_lie_far_apart_never_become_bytes():
@@ -279,7 +281,7 @@ def test_whole_floats_that_may_lie_far_apart_never_become_bytes():
         steps = builder.add(ops.Clamp((-1, 255)), builder.unary(UnaryFunction.ROUND, x))
         return builder.add(ops.FullyConnected(), steps, Tensor.constant(np.ones((4, 8), np.int8), Quantization.of(1)))
 
-    assert methods_of(build(layer, real(9, 8))) == [Method.IM2COL, Method.IM2COL_INT16]
+    assert algorithms_of(build(layer, real(9, 8))) == [Algorithm.IM2COL, Algorithm.IM2COL_INT16]
 
 
 @settings(max_examples=20)
@@ -308,8 +310,11 @@ def test_a_large_input_may_move_be_strided_or_be_the_last_output():
     graph = build(
         lambda builder, x: builder.add(ops.Conv(window=ops.Window(fit=ops.Fit.SAME)), x, weights), real(1, 40, 40, 16)
     )
-    for method in (Method.DIRECT, Method.WINOGRAD_4):
-        program, values = prepared(graph, method), [allocate((1, 40, 40, 16), np.dtype(np.float32)) for _ in range(2)]
+    for algorithm in (Algorithm.DIRECT, Algorithm.WINOGRAD_4):
+        program, values = (
+            prepared(graph, algorithm),
+            [allocate((1, 40, 40, 16), np.dtype(np.float32)) for _ in range(2)],
+        )
         for seed, value in enumerate(values):
             value[...] = random_inputs(graph, seed)[0]
         for value in (*values, values[0][:, ::-1], None, values[1]):

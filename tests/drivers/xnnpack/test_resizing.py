@@ -8,9 +8,9 @@ import pytest
 from inferd.driver import UnfitError
 from inferd.graph import ElementType, OperandError, SymbolicShapes, ops
 from inferd.graph.ops import BinaryFunction, Fit, Reduction, UnaryFunction, Window
-from inferd_xnnpack.kernels.algorithms import Method, possible_methods
+from inferd_xnnpack.kernels.algorithms import Algorithm, possible_algorithms
 from inferd_xnnpack.kernels.fusion import Fuser
-from inferd_xnnpack.tuning import Chooser
+from inferd_xnnpack.tuning import AlgorithmSelector
 from support.driver_cases import HALF, UINT8, activations, grid, weights
 from support.graphs import build, constant, integers, quantized, real
 from support.resizable import (
@@ -199,12 +199,12 @@ def test_a_masked_softmax_whose_operands_come_to_be_broadcast():
 @pytest.mark.usefixtures("each_build")
 @pytest.mark.parametrize("shape", [(20, 3, 3, 4), (4, 3, 3, 1), (17, 1, 1, 4)], ids=str)
 @pytest.mark.parametrize("window", [WINDOWS[1], Window(fit=Fit.SAME), Window((2, 3), fit=Fit.SAME_LOWER)])
-def test_each_method_of_a_layer(window, shape, monkeypatch):
+def test_each_algorithm_of_a_layer(window, shape, monkeypatch):
     single, _, signed, *_ = layers(ops.Conv, shape, window=window, groups=4 // shape[3])
     for graph in (single, signed):
-        for method in possible_methods(Fuser(graph, SymbolicShapes(graph)).layer_at(graph.nodes[0])):
-            monkeypatch.setattr(Chooser, "method", lambda self, layer, method=method: method)
-            assert method in [stage.method for stage in check_images(graph).stages]
+        for algorithm in possible_algorithms(Fuser(graph, SymbolicShapes(graph)).layer_at(graph.nodes[0])):
+            monkeypatch.setattr(AlgorithmSelector, "algorithm", lambda self, layer, algorithm=algorithm: algorithm)
+            assert algorithm in [stage.algorithm for stage in check_images(graph).stages]
 
 
 @pytest.mark.usefixtures("each_build")
@@ -212,10 +212,10 @@ def test_each_method_of_a_layer(window, shape, monkeypatch):
 @pytest.mark.parametrize("fit", [Fit.FLOOR, Fit.SAME])
 def test_a_kernel_that_is_one_line(fit, taps, dilation, monkeypatch):
     op = ops.Conv(Window(dilations=(1, dilation), fit=fit))
-    monkeypatch.setattr(Chooser, "method", lambda self, layer: Method.WINOGRAD_LINE)
+    monkeypatch.setattr(AlgorithmSelector, "algorithm", lambda self, layer: Algorithm.WINOGRAD_LINE)
     graph = graph_of(op, real(None, None, None, 5), constant(19, 1, taps, 5), constant(19))
     program = check_sizes(graph, [(1, 1, 21), (2, 3, 300), (0, 1, 30), (1, 1, 22), (1, 2, 1001)], 1e-5, threads=2)
-    assert Method.WINOGRAD_LINE in [stage.method for stage in program.stages]
+    assert Algorithm.WINOGRAD_LINE in [stage.algorithm for stage in program.stages]
 
 
 @pytest.mark.usefixtures("each_build")
@@ -232,9 +232,9 @@ def test_chains(strides, has_before, has_after, monkeypatch):
         y = builder.add(ops.Conv(), y, constant(19, 1, 1, 19)) if has_after else y
         return builder.binary(BinaryFunction.ADD, x, y) if strides == (1, 1) else y
 
-    monkeypatch.setattr(Chooser, "method", lambda self, layer: Method.DIRECT)
-    monkeypatch.setattr(Chooser, "joins", lambda self, chain: True)
-    assert "by-lines" in [stage.method for stage in check_images(build(chain, real(None, None, None, 19))).stages]
+    monkeypatch.setattr(AlgorithmSelector, "algorithm", lambda self, layer: Algorithm.DIRECT)
+    monkeypatch.setattr(AlgorithmSelector, "fuses", lambda self, chain: True)
+    assert "by-lines" in [stage.algorithm for stage in check_images(build(chain, real(None, None, None, 19))).stages]
 
 
 @pytest.mark.usefixtures("each_build")

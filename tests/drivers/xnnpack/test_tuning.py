@@ -17,9 +17,9 @@ def own_layers(monkeypatch):
     """XNNPACK's own operators lose every race. The list gets each layer that our own kernels get."""
     layers, fields = [], layer._fields
 
-    def record(assembly, fused, *others):
+    def record(builder, fused, *others):
         layers.append(fused.head)
-        return fields(assembly, fused, *others)
+        return fields(builder, fused, *others)
 
     def seconds(trial, inputs):
         return sum(10 if stage.kernel == "segment" else 1 for stage in trial._program.stages)
@@ -75,11 +75,11 @@ def tuned_and_not(path, own_layers):
 
 
 @pytest.mark.parametrize(("dtype", "agree", "count"), [(np.int8, True, 3), (np.int16, True, 0), (None, False, 7)])
-def test_only_exact_methods_are_chosen_in_a_quantised_model(dtype, agree, count, own_layers, tmp_path):
+def test_only_exact_algorithms_are_chosen_in_a_quantised_model(dtype, agree, count, own_layers, tmp_path):
     assert tuned_and_not(saved(tmp_path, network(dtype)), own_layers) == (agree, count)
 
 
-def test_a_method_that_rounds_otherwise_is_dropped(own_layers, monkeypatch, tmp_path):
+def test_an_algorithm_that_rounds_otherwise_is_dropped(own_layers, monkeypatch, tmp_path):
     integer_bias = epilogue.integer_bias
     monkeypatch.setattr(epilogue, "integer_bias", lambda node: integer_bias(node) + 1)
     assert tuned_and_not(saved(tmp_path, network(np.int8)), own_layers) == (True, 0)

@@ -5,8 +5,13 @@ enum { FROM, TO };
 // A transpose works on squares of this side, whose lines all stay in the nearest cache.
 enum { SQUARE = 32, PIECE_COLUMNS = 4096 };
 
-typedef struct { const copy *copy; walk walk; size_t piece_rows, piece_columns, pieces, tasks; } job;
-// Strides count elements.
+typedef struct {
+    const copy *copy;
+    walk walk;
+    size_t piece_rows, piece_columns, pieces, tasks;
+} job;
+
+// A piece is a rectangle of elements to copy. Its strides count elements.
 typedef struct {
     const char *from;
     char *to;
@@ -40,8 +45,10 @@ INLINE void transpose_words(const uint32_t *from, int64_t from_column, uint32_t 
             return; \
         } \
         for (size_t row = 0; row < at.rows; row++, from += at.from_row, to += at.to_row) \
-            if (at.from_column == 0 && at.to_column == 1) for (size_t i = 0; i < at.columns; i++) to[i] = *from; \
-            else for (int64_t i = 0; i < (int64_t)at.columns; i++) to[i * at.to_column] = from[i * at.from_column]; \
+            if (at.from_column == 0 && at.to_column == 1) \
+                for (size_t i = 0; i < at.columns; i++) to[i] = *from; \
+            else \
+                for (int64_t i = 0; i < (int64_t)at.columns; i++) to[i * at.to_column] = from[i * at.from_column]; \
     }
 
 DEFINE_COPY(copy_8_bits, uint8_t)
@@ -58,7 +65,8 @@ static piece part_of(piece at, span rows, span columns, int64_t element) {
 }
 
 static void transpose_piece(piece at) {
-    const size_t rows = at.rows / 4 * 4, columns = at.columns / 4 * 4;
+    const size_t rows = at.rows / 4 * 4;
+    const size_t columns = at.columns / 4 * 4;
     for (size_t row = 0; row < rows; row += 4)
         for (int64_t column = 0; column < (int64_t)columns; column += 4)
             transpose_words((const uint32_t *)at.from + row + column * at.from_column, at.from_column,
@@ -83,19 +91,21 @@ static void copy_pieces(void *context, size_t thread, size_t task) {
     const job *work = context;
     const walk *plan = &work->walk;
     const int64_t element = work->copy->element_bytes;
-    const span own = share_of(work->pieces, work->tasks, task);
-    const size_t across = divide_up(plan->columns, work->piece_columns), down = divide_up(plan->rows, work->piece_rows);
+    const span own = task_span(work->pieces, work->tasks, task);
+    const size_t across = divide_up(plan->columns, work->piece_columns);
+    const size_t down = divide_up(plan->rows, work->piece_rows);
     for (size_t index = own.first; index < own.first + own.count; index++) {
         const size_t matrix = index / (across * down);
-        const size_t row = index / across % down * work->piece_rows, column = index % across * work->piece_columns;
+        const size_t row = index / across % down * work->piece_rows;
+        const size_t column = index % across * work->piece_columns;
         const piece whole = {
             .from = work->copy->from.data + offset_at(&plan->stack, plan->strides[FROM].stack, matrix) * element,
             .to = work->copy->to.data + offset_at(&plan->stack, plan->strides[TO].stack, matrix) * element,
             .from_row = plan->strides[FROM].row, .from_column = plan->strides[FROM].column,
             .to_row = plan->strides[TO].row, .to_column = plan->strides[TO].column,
         };
-        const span rows = {row, least(work->piece_rows, plan->rows - row)};
-        const span columns = {column, least(work->piece_columns, plan->columns - column)};
+        const span rows = {row, min_size(work->piece_rows, plan->rows - row)};
+        const span columns = {column, min_size(work->piece_columns, plan->columns - column)};
         copy_piece(part_of(whole, rows, columns, element), element);
     }
 }
@@ -129,22 +139,23 @@ static copy with_pairs_joined(copy self) {
     return self;
 }
 
-int run_copy(void *context, environment *shared) {
-    const copy joined = with_pairs_joined(*(copy *)context), *self = &joined;
+int run_copy(void *context, environment *env) {
+    const copy joined = with_pairs_joined(*(copy *)context);
+    const copy *self = &joined;
     const size_t count = count_of(&self->shape);
     if (!count || self->from.data == self->to.data) return 0;
     job work;
     work.copy = self;
     plan_walk(&work.walk, &self->shape, (strided[]){self->from, self->to}, 2);
-    const int64_t step = work.walk.strides[FROM].column;
-    if (step > 1) take_dense_axis_as_rows(&work.walk);
-    const bool transposes = step > 1 && work.walk.strides[FROM].row == 1;
-    work.piece_columns = least(work.walk.columns, transposes ? SQUARE : PIECE_COLUMNS);
+    const int64_t column_stride = work.walk.strides[FROM].column;
+    if (column_stride > 1) take_dense_axis_as_rows(&work.walk);
+    const bool transposes = column_stride > 1 && work.walk.strides[FROM].row == 1;
+    work.piece_columns = min_size(work.walk.columns, transposes ? SQUARE : PIECE_COLUMNS);
     work.piece_rows = (transposes ? SQUARE * SQUARE : PIECE_COLUMNS) / work.piece_columns;
     work.pieces = count_of(&work.walk.stack) * divide_up(work.walk.rows, work.piece_rows) *
                   divide_up(work.walk.columns, work.piece_columns);
-    void *pool = pool_for(shared, count);
+    void *pool = pool_for(env, count);
     work.tasks = task_count(pool, work.pieces);
-    spread(pool, copy_pieces, &work, work.tasks);
+    parallelize(pool, copy_pieces, &work, work.tasks);
     return 0;
 }

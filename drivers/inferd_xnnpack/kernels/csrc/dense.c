@@ -1,4 +1,5 @@
-// A dense layer as matrix products, a block of rows at a time: gather, multiply, scatter.
+// A dense layer as matrix products, a block of rows at a time. Each block goes through im2col or Winograd's input
+// transform, then the GEMM, and then the output transform and the epilogue.
 #include "kernels.h"
 
 typedef struct {
@@ -15,16 +16,16 @@ static block block_at(const layer *self, span rows, char *memory) {
     return (block){self, rows, memory, memory + matrix_count(self) * self->left_bytes, 1};
 }
 
-static void gather(void *context, size_t thread, size_t task) {
+static void transform_input(void *context, size_t thread, size_t task) {
     (void)thread;
     const block *work = context;
     const layer *self = work->layer;
-    span part = share_of(work->rows.count, work->tasks, task);
+    span part = task_span(work->rows.count, work->tasks, task);
     char *left = work->left + part.first * left_row_bytes(self);
     const span rows = {work->rows.first + part.first, part.count};
-    if (self->is_line) gather_line_tiles(self, rows, left);
-    else if (self->tile) gather_tiles(self, rows, left);
-    else gather_patches(self, rows, left);
+    if (self->is_line) winograd_line_input(self, rows, left);
+    else if (self->tile) winograd_input(self, rows, left);
+    else im2col(self, rows, left);
 }
 
 // A task has some of the panels of all the matrices.
@@ -35,70 +36,72 @@ static void multiply(void *context, size_t thread, size_t task) {
     const char *left = work->left;
     if (self->reads_in_place) left = (const char *)self->input.data + work->rows.first * left_row_bytes(self);
     const size_t count = panel_count(self);
-    span own = share_of(matrix_count(self) * count, work->tasks, task);
+    span own = task_span(matrix_count(self) * count, work->tasks, task);
     for (size_t at = own.first, end = at + own.count; at < end; at += count - at % count) {
         size_t matrix = at / count;
         multiply_panels(self, self->weights + matrix * self->weights_bytes, left + matrix * self->left_bytes,
                         (float *)(work->sums + matrix * self->sums_bytes), work->rows,
-                        (span){at % count, least(count - at % count, end - at)});
+                        (span){at % count, min_size(count - at % count, end - at)});
     }
 }
 
-static void scatter(void *context, size_t thread, size_t task) {
+static void transform_output(void *context, size_t thread, size_t task) {
     const block *work = context;
     const layer *self = work->layer;
-    span part = share_of(work->rows.count, work->tasks, task), rows = {work->rows.first + part.first, part.count};
+    span part = task_span(work->rows.count, work->tasks, task);
+    span rows = {work->rows.first + part.first, part.count};
     const char *sums = work->sums + part.first * self->sums_stride * sizeof(float);
-    if (self->is_line) scatter_line_tiles(self, rows, sums);
-    else if (self->tile) scatter_tiles(self, rows, sums, (float *)scratch_of(self, thread));
-    else finish_pixels(&self->epilogue, (const float *)sums, self->sums_stride, rows);
+    if (self->is_line) winograd_line_output(self, rows, sums);
+    else if (self->tile) winograd_output(self, rows, sums, (float *)scratch_of(self, thread));
+    else apply_epilogue(&self->epilogue, (const float *)sums, self->sums_stride, rows);
 }
 
 static span rows_of_block(const layer *self, size_t index) {
     size_t first = index * self->block_rows;
-    return (span){first, least(self->block_rows, self->rows - first)};
+    return (span){first, min_size(self->block_rows, self->rows - first)};
 }
 
 void run_dense_rows(const layer *self, size_t thread, span rows) {
     for (size_t first = rows.first, end = first + rows.count; first < end; first += self->block_rows) {
-        span part = {first, least(self->block_rows, end - first)};
+        span part = {first, min_size(self->block_rows, end - first)};
         block work = block_at(self, part, scratch_of(self, thread) + spare_bytes(self));
-        if (!self->reads_in_place) gather(&work, thread, 0);
+        if (!self->reads_in_place) transform_input(&work, thread, 0);
         multiply(&work, thread, 0);
-        if (!product_finishes(self)) scatter(&work, thread, 0);
+        if (!gemm_applies_epilogue(self)) transform_output(&work, thread, 0);
     }
 }
 
-static void run_own_block(void *self, size_t thread, size_t index) {
+static void run_private_block(void *self, size_t thread, size_t index) {
     run_dense_rows(self, thread, rows_of_block(self, index));
 }
 
-static void spread_step(void *pool, task_function *step, block *work, size_t items) {
+static void parallelize_phase(void *pool, task_function *phase, block *work, size_t items) {
     work->tasks = task_count(pool, items);
-    spread(pool, step, work, work->tasks);
+    parallelize(pool, phase, work, work->tasks);
 }
 
 static void run_shared_block(const layer *self, size_t index, void *pool) {
     block work = block_at(self, rows_of_block(self, index), scratch_of(self, self->threads));
-    if (!self->reads_in_place) spread_step(pool, gather, &work, work.rows.count);
-    spread_step(pool, multiply, &work, matrix_count(self) * panel_count(self));
-    if (!product_finishes(self)) spread_step(pool, scatter, &work, work.rows.count);
+    if (!self->reads_in_place) parallelize_phase(pool, transform_input, &work, work.rows.count);
+    parallelize_phase(pool, multiply, &work, matrix_count(self) * panel_count(self));
+    if (!gemm_applies_epilogue(self)) parallelize_phase(pool, transform_output, &work, work.rows.count);
 }
 
-int resize_dense(void *context, environment *shared) {
+int resize_dense(void *context, environment *env) {
     layer *self = context;
-    plan_blocks(self, shared->threads, false);
-    need_scratch(shared, self->scratch_bytes);
+    plan_blocks(self, env->threads, false);
+    need_scratch(env, self->scratch_bytes);
     return 0;
 }
 
-int run_dense(void *context, environment *shared) {
+int run_dense(void *context, environment *env) {
     layer *self = context;
-    self->scratch = shared->scratch;
+    self->scratch = env->scratch;
     // A product of few rows is paced by reading its weights.
-    void *pool = pool_for(shared, divide_up(self->rows, LANES) * depth_of(self) * self->epilogue.channels);
+    void *pool = pool_for(env, divide_up(self->rows, LANES) * depth_of(self) * self->epilogue.channels);
     const size_t blocks = divide_up(self->rows, self->block_rows);
-    if (!self->shares_blocks) spread(pool, run_own_block, context, blocks);
-    else for (size_t i = 0; i < blocks; i++) run_shared_block(self, i, pool);
+    if (!self->shares_blocks) parallelize(pool, run_private_block, context, blocks);
+    else
+        for (size_t i = 0; i < blocks; i++) run_shared_block(self, i, pool);
     return 0;
 }

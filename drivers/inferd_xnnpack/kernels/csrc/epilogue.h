@@ -1,4 +1,4 @@
-// From sums to a layer's output: scale, bias, activation, residual and rounding in one pass.
+// Turns sums into a layer's output: scale, bias, activation, residual and rounding in one pass.
 #pragma once
 
 // A quantised layer's sums are int32, whichever way they were multiplied.
@@ -11,18 +11,18 @@ INLINE void store_sums(const epilogue *self, float *to, floats sums) {
 }
 
 // Callers pass `has_residual` as a constant.
-INLINE void finish_floats(
+INLINE void float_epilogue(
     const epilogue *self, floats sums, size_t channel, size_t at, size_t count, bool has_residual) {
     floats y = sums * load(self->scale + channel) + load((const float *)self->bias + channel);
     y = clamp(y, splat(self->low), splat(self->high));
     if (has_residual) {
         y += load((const float *)self->residual.data + at);
-        y = clamp(y, splat(self->last_low), splat(self->last_high));
+        y = clamp(y, splat(self->sum_low), splat(self->sum_high));
     }
-    store_some((float *)self->output.data + at, y, count);
+    store_partial((float *)self->output.data + at, y, count);
 }
 
-// Each way takes the steps of XNNPACK's kernels, since each step rounds.
+// Each branch has the same operations as XNNPACK's kernels, since each operation rounds.
 INLINE floats rescale(const epilogue *self, ints sums, size_t channel) {
 #if defined(__aarch64__)
     if (self->requantization == RNDNU) {
@@ -37,18 +37,20 @@ INLINE floats rescale(const epilogue *self, ints sums, size_t channel) {
     return __builtin_convertvector(sums, floats) * load(self->scale + channel);
 }
 
-INLINE void finish_bytes(const epilogue *self, ints sums, size_t channel, size_t at, size_t count, bool has_residual) {
+INLINE void quantized_epilogue(
+    const epilogue *self, ints sums, size_t channel, size_t at, size_t count, bool has_residual) {
     sums += *(const ints *)((const int32_t *)self->bias + channel);
     floats y = clamp(rescale(self, sums, channel), splat(self->low), splat(self->high));
     if (has_residual) {
-        ints total = nearest(y) * self->own_multiplier + load_steps(self->residual, at) * self->residual_multiplier;
+        ints total = nearest(y) * self->layer_multiplier +
+                     load_centered(self->residual, at) * self->residual_multiplier;
         total = (total + (1 << (self->sum_shift - 1))) >> self->sum_shift;
-        y = clamp(__builtin_convertvector(total, floats), splat(self->last_low), splat(self->last_high));
+        y = clamp(__builtin_convertvector(total, floats), splat(self->sum_low), splat(self->sum_high));
     }
-    store_steps(self->output, at, y, count);
+    store_quantized(self->output, at, y, count);
 }
 
-// Whole vectors of floats. A kernel of floats applies such an epilogue itself, while its sums are in registers.
-INLINE bool is_plain(const epilogue *self) { return !is_quantized(self) && self->channels % LANES == 0; }
+// Whether the output is whole vectors of floats. A kernel applies such an epilogue while its sums are in registers.
+INLINE bool fits_registers(const epilogue *self) { return !is_quantized(self) && self->channels % LANES == 0; }
 
-void finish_pixels(const epilogue *, const float *sums, size_t stride, span pixels);
+void apply_epilogue(const epilogue *, const float *sums, size_t stride, span pixels);

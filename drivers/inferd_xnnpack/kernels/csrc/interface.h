@@ -3,28 +3,33 @@
 
 // A function that gives an int gives one of XNNPACK's statuses, or one of these.
 enum {
-    DECLINED = 100,  // a kernel would be wrong for these values
-    REJECTED,  // the operation does not take these values
-    UNFIT,  // the program does not take these sizes
-    NOT_IN_PLACE,  // the run would overwrite state in a way that cannot be undone
+    DECLINED = 100,  // A kernel would be wrong for these values.
+    REJECTED,  // The operation does not take these values.
+    UNFIT,  // The program does not take these sizes.
+    NOT_IN_PLACE,  // The run would overwrite state in a way that cannot be undone.
 };
 
-// What the stages of a program share.
+// The stages of a program share this.
 typedef struct {
     void *pool;
-    size_t threads;  // the most that the pool ever has
+    size_t threads;  // The pool never has more.
     char *scratch, *journal;
-    // Resizing a stage raises the first to what that stage needs, and adds to the second.
+    // Resizing a stage raises `scratch_bytes` to what that stage needs, and adds to `journal_bytes`. The journal keeps
+    // the state that a run overwrites, so that the run can be undone.
     size_t scratch_bytes, journal_bytes;
     size_t journal_used;
-    bool has_spare_state;  // whether the state is a copy, which the run may overwrite as it likes
-    // With `REJECTED`: the value at fault, and the size that it had to fit.
+    bool has_spare_state;  // If so, the state is a copy, which the run may overwrite freely.
+    // A kernel that gives `REJECTED` reports the value at fault, and the size that it had to fit.
     int64_t rejected_value, rejected_size;
 } environment;
 
 typedef int stage_function(void *context, environment *);
+
 // `resize` is optional. It is called after the sizes in the context have changed, and before its pointers are set.
-typedef struct { stage_function *resize, *run; void *context; } stage;
+typedef struct {
+    stage_function *resize, *run;
+    void *context;
+} stage;
 
 // `SIZE_ADD` is followed by the functions of `inferd.graph.sizes`, under their own names.
 typedef enum {
@@ -33,20 +38,28 @@ typedef enum {
     SIZE_REAL_MULTIPLY, SIZE_REAL_DIVIDE, SIZE_REAL_FLOOR, SIZE_REAL_CEIL,
 } size_function;
 
-// All but the function are numbers of registers.
-typedef struct { size_function function; int32_t target, a, b, c; } size_instruction;
-// Sets a field of a stage to the value of a register. For a pointer, that counts elements from the start of a buffer.
-typedef struct { uintptr_t field; int32_t value, buffer; } patch;
+// The target and the operands are register numbers.
+typedef struct {
+    size_function function;
+    int32_t target, a, b, c;
+} size_instruction;
+
+// A relocation sets a field of a stage to the value of a register. For a pointer, that value counts elements from the
+// start of a buffer.
+typedef struct {
+    uintptr_t field;
+    int32_t value, buffer;
+} relocation;
 
 // The arena holds what passes between stages. The ports hold inputs and outputs, and stay as they are after a run.
 typedef enum { ARENA, PORTS, NO_REGION } region;
 
 typedef struct {
     region region;
-    int32_t count;  // a register
+    int32_t count;  // This register holds the number of elements.
     int32_t element_bytes;
     int32_t first_stage, last_stage;
-    char *address;  // if it is set, the buffer lies there and not in its region
+    char *address;  // If this is set, the buffer lies there and not in its region.
     size_t offset, end;
     int32_t next_alive;
 } buffer;
@@ -54,9 +67,9 @@ typedef struct {
 typedef struct {
     int64_t *registers;
     const size_instruction *instructions;
-    const int32_t *conditions;  // registers that must not be 0
-    const patch *sizes, *pointers;
-    buffer *buffers;  // in the order of their first stages
+    const int32_t *conditions;  // None of these registers may be 0.
+    const relocation *sizes, *pointers;
+    buffer *buffers;  // They are sorted by their first stages.
     const stage *stages;
     size_t instruction_count, condition_count, size_count, pointer_count, buffer_count, stage_count;
     char *regions[2];
@@ -67,70 +80,92 @@ typedef struct {
 
 // Computes the other registers from those of the symbols, and checks the conditions.
 int compute_sizes(program *);
-// After `compute_sizes`: resizes the stages, and lays out the buffers.
+// Resizes the stages, and lays out the buffers. `compute_sizes` must have been called.
 int resize_program(program *);
 // If `seconds` is given, each stage's time is added to its element.
 int run_program(program *, double *seconds);
 // Puts back the state that the last run has overwritten.
 void undo_run(program *);
 
-// A copy at each turn of a loop. Both ends move on by their steps.
-typedef struct { char *to; const char *from; size_t size, to_step, from_step; } transfer;
+// A transfer is a copy that is made at each turn of a loop. Both ends then move on by their strides.
+typedef struct {
+    char *to;
+    const char *from;
+    size_t size, to_stride, from_stride;
+} transfer;
 
 typedef struct {
     const transfer *transfers;
-    size_t before, all;  // the first `before` transfers precede each turn, and the others follow it
+    size_t before, all;  // The first `before` transfers precede each turn, and the others follow it.
     size_t max_turns, turns;
-    const bool *condition;  // optional: the loop ends after the turn that makes it false
+    const bool *condition;  // If this is set, the loop ends after the turn that makes it false.
 } loop;
 
 int run_loop(program *, loop *);
 
 enum { MAX_RANK = 8 };
 
-// A tensor as it lies. Its strides count elements, and are 0 along an axis that it is broadcast over.
-typedef struct { char *data; int64_t strides[MAX_RANK]; } strided;
+// This is a tensor in any layout. Its strides count elements, and are 0 along an axis that it is broadcast over.
+typedef struct {
+    char *data;
+    int64_t strides[MAX_RANK];
+} strided;
+
 typedef struct { size_t rank, sizes[MAX_RANK]; } extents;
 
 typedef enum { FLOAT32, INT64, INT32, INT16, INT8, UINT8, BOOL, INT4, UINT4 } element_type;
 
-// An XNNPACK runtime. Its external values are its inputs, and then its outputs.
-typedef struct { extents shape; void *data, *bound_data; } segment_value;
-typedef struct { void *runtime; size_t inputs, count; segment_value *values; bool is_empty, is_set_up; } segment;
+// A segment is an XNNPACK runtime. Its external values are its inputs, and then its outputs.
+typedef struct {
+    extents shape;
+    void *data, *bound_data;
+} segment_value;
+
+typedef struct {
+    void *runtime;
+    size_t inputs, count;
+    segment_value *values;
+    bool is_empty, is_set_up;
+} segment;
 
 int resize_segment(void *, environment *);
 int run_segment(void *, environment *);
 
-// Floats, or bytes that stand for `(byte ^ flip) - zero`.
-typedef struct { void *data; bool is_bytes; int32_t flip, zero; } operand;
+// An operand holds floats, or bytes whose centred value is `(byte ^ sign_flip) - zero_point`.
+typedef struct {
+    void *data;
+    bool is_bytes;
+    int32_t sign_flip, zero_point;
+} operand;
 
-// XNNPACK's ways to scale an int32 sum, by its names: as floats, or on Arm with a multiplier of 32 or of 16 bits.
+// XNNPACK scales an int32 sum as a float, or on Arm with a multiplier of 32 or of 16 bits. The names are its own.
 typedef enum { FP32, RNDNU, RNDNU16 } requantization;
 
-// How sums become a layer's output. The residual is optional, and is stored as the output is.
+// An epilogue turns sums into a layer's output. The residual is optional, and is stored as the output is.
 //
-// Floats: `y = clamp(sum * scale + bias, low, high)`, and then `clamp(y + residual, last_low, last_high)`.
+// For floats it is `y = clamp(sum * scale + bias, low, high)`, and then `clamp(y + residual, sum_low, sum_high)`.
 //
-// Bytes come of int32 sums, and are XNNPACK's bit for bit. All values count steps from their zero point:
+// Bytes come of int32 sums, and are XNNPACK's bit for bit. With all values less their zero points, it is
 // `y = clamp(round((sum + bias) * scale), low, high)`, and then
-// `clamp(round((y * own_multiplier + residual * residual_multiplier) / 2^sum_shift), last_low, last_high)`.
+// `clamp(round((y * layer_multiplier + residual * residual_multiplier) / 2^sum_shift), sum_low, sum_high)`.
 typedef struct {
     size_t channels;
     const float *scale;
-    const void *bias;  // floats, or int32 for bytes
+    const void *bias;  // The bias is float, or int32 if the output is bytes.
     float low, high;
     // In fixed point, the scale is `2^left_shift * multiplier / 2^right_shift`, where the multiplier is a fraction.
     requantization requantization;
     int32_t multiplier, left_shift, right_shift;
     operand residual;
-    int32_t own_multiplier, residual_multiplier, sum_shift;
-    float last_low, last_high;
+    int32_t layer_multiplier, residual_multiplier, sum_shift;
+    float sum_low, sum_high;
     operand output;
 } epilogue;
 
-typedef struct { size_t size, output_size, kernel, stride, dilation, before; } axis;
+// This is the geometry of a convolution along its height or its width.
+typedef struct { size_t size, output_size, kernel, stride, dilation, pad_before; } axis;
 
-// A convolution, NHWC. Strides and sizes count elements, unless they are named as bytes.
+// A layer is an NHWC convolution. Strides and sizes count elements, unless they are named as bytes.
 typedef struct layer {
     operand input;
     size_t images, channels;
@@ -138,19 +173,18 @@ typedef struct layer {
     epilogue epilogue;
     const char *weights;
 
-    // For a depthwise one of floats, and optional: the dense layer that makes each line of its input when that is
-    // needed, and the pointwise one that takes each line of its output. Those tensors are never stored whole.
-    struct layer *before, *after;
+    // A depthwise layer of floats may be fused with the dense layer that produces each line of its input on demand,
+    // and with the pointwise one that consumes each line of its output. Those tensors are never stored whole.
+    struct layer *producer, *consumer;
 
-    // These are for a dense one. A row of its left matrix is a patch of the input, or else a Winograd tile of `tile`
-    // outputs each way, which has one matrix for each of its positions.
+    // The next fields are for a dense layer. A row of its left matrix is a patch of the input, or else a Winograd tile
+    // of `tile` outputs each way, which has one matrix for each of its positions.
     size_t tile;
-    bool is_line;  // whether the kernel and the tiles are one pixel high
-    size_t weights_bytes;  // of one matrix
-    // Of the left matrix and the weights: 4 for floats, 2 or 1 for integers.
-    size_t element_bytes;
-    bool has_weight_zeros;  // for bytes: whether any has a zero point other than 0
-    bool reads_in_place;  // whether the input is the left matrix as it is
+    bool is_line;  // The kernel and the tiles are one pixel high.
+    size_t weights_bytes;  // This is the size of one matrix.
+    size_t element_bytes;  // The left matrix and the weights hold floats if this is 4, and else integers.
+    bool has_weight_zero_points;  // The weights are bytes, and some have a zero point other than 0.
+    bool reads_in_place;  // The input is the left matrix as it is.
 
     // Resizing fills in the rest. Each thread has `thread_bytes` of scratch, and a shared block follows them.
     char *scratch;
@@ -159,44 +193,44 @@ typedef struct layer {
     // Whether all threads work on one block of rows at a time, so that each reads only a part of the weights.
     bool shares_blocks;
     size_t left_stride, sums_stride;
-    size_t left_bytes, sums_bytes;  // from one matrix to the next
+    size_t left_bytes, sums_bytes;  // These lead from one matrix to the next.
 } layer;
 
 int resize_dense(void *layer, environment *);
 int run_dense(void *layer, environment *);
-// Weights are floats: [channels / lanes, taps, lanes].
+// Weights are floats: [channels / LANES, taps, LANES].
 int resize_depthwise(void *layer, environment *);
 int run_depthwise(void *layer, environment *);
 
-// How the floats that a layer takes are rounded to 8 bits: not at all, or as `ops.InputGrid` says.
-typedef enum { GRID_NONE, GRID_ROWS, GRID_TENSOR, GRID_BLOCKS } input_grid;
+// A layer's input stays in floats, or is quantised dynamically to 8 bits as `ops.InputGrid` says.
+typedef enum { QUANTIZE_NONE, QUANTIZE_ROWS, QUANTIZE_TENSOR, QUANTIZE_BLOCKS } input_quantization;
 
-// A fully connected layer of floats, whose weights stay in 8 or 4 bits.
+// This is a fully connected layer of floats, whose weights stay in 8 or 4 bits.
 //
 // The weights are in panels of columns. A panel begins with each column's sum of real weights, as a float. For each
-// block of the depth it then has the columns' scales, their zero points as bytes unless all are `zero`, and the
-// unsigned steps in words of 32 bits: [block / steps in a word, columns]. Byte i of a word holds step i, or else
-// step i in its low half and step i + 4 in its high half.
+// block of the depth it then has the columns' scales, their zero points as bytes unless all are `zero_point`, and the
+// unsigned weights in words of 32 bits: [block / weights in a word, columns]. Byte i of a word holds weight i, or else
+// weight i in its low half and weight i + 4 in its high half.
 typedef struct {
     const float *input;
     size_t rows, depth;
-    input_grid grid;
+    input_quantization input_quantization;
     const char *weights;
-    size_t block;  // a multiple of the steps in a word
-    bool has_nibbles, has_zeros;
+    size_t block;  // A block is a whole number of words.
+    bool has_nibbles, has_zero_points;
     // Whether the bytes are within 64 of a zero point of 64, and no four that are summed in 16 bits are all that far.
     bool has_small_bytes;
-    bool has_short_scales;  // whether the scales are bfloat16, and not float32
-    int32_t zero;
+    bool has_bfloat16_scales;  // Otherwise the scales are float32.
+    int32_t zero_point;
     epilogue epilogue;
 } quantized_linear;
 
 int resize_quantized_linear(void *, environment *);
 int run_quantized_linear(void *, environment *);
 
-// A layer norm, or with no shift an RMS norm.
+// This is a layer norm, or an RMS norm if it has no shift.
 typedef struct {
-    const float *input, *addend, *scale, *shift;  // the addend is optional
+    const float *input, *addend, *scale, *shift;  // The addend is optional.
     float *output;
     size_t rows, channels;
     float epsilon;
@@ -227,8 +261,12 @@ typedef struct {
 int resize_attention(void *, environment *);
 int run_attention(void *, environment *);
 
-// It does nothing if both ends are the same memory.
-typedef struct { extents shape; strided from, to; size_t element_bytes; } copy;
+// A copy does nothing if both ends are the same memory.
+typedef struct {
+    extents shape;
+    strided from, to;
+    size_t element_bytes;
+} copy;
 
 int run_copy(void *, environment *);
 
@@ -246,41 +284,58 @@ typedef enum {
     INTEGER_LESS_EQUAL, INTEGER_GREATER, INTEGER_GREATER_EQUAL, INTEGER_WHERE, INTEGER_CONVERT,
 } element_operation;
 
-enum { MAX_OPERANDS = 8, MAX_STEPS = 12 };
+enum { MAX_OPERANDS = 8, MAX_INSTRUCTIONS = 12 };
 
-// Its operands are numbered as the formula's inputs, and then as the results of its steps.
+// Operands are numbered as the stage's inputs, and then as the results of its instructions.
 typedef struct {
     element_operation operation;
-    element_type type;  // of the result
+    element_type result_type;
     int32_t a, b, c;
-    float low, high;  // the bounds of a clamp; the first is also an activation's alpha
-} formula_step;
+    float low, high;  // These are the bounds of a clamp. `low` is also an activation's alpha.
+} element_instruction;
 
-// Elementwise operations in one pass. The output is dense, and is the result of the last step.
+// This runs elementwise operations in one pass. The output is dense, and is the result of the last instruction.
 typedef struct {
     extents shape;
-    size_t input_count, step_count;
+    size_t input_count, instruction_count;
     strided *inputs;
     const element_type *input_types;
-    const formula_step *steps;
+    const element_instruction *instructions;
     char *output;
 } formula;
 
 int run_formula(void *, environment *);
 
-// Writes values that were computed from sizes. Floats come as the bits of a float64.
-typedef struct { const int64_t *values; size_t count; element_type type; char *output; } listing;
+// This writes values that were computed from sizes. Floats come as the bits of a float64.
+typedef struct {
+    const int64_t *values;
+    size_t count;
+    element_type type;
+    char *output;
+} listing;
 
 int run_listing(void *, environment *);
 
-// For each of `count` places from `first` on, by `step`: the place itself, or what a padded axis repeats there.
+// This writes `count` indices from `first` on, by `step`. In a padding mode, an index outside an axis of `size` becomes
+// the one that the padding repeats.
 typedef enum { PLACES_CONSTANT, PLACES_EDGE, PLACES_REFLECT, PLACES_SYMMETRIC, PLACES_WRAP } places_mode;
-typedef struct { places_mode mode; int64_t first, step, count, size; element_type type; char *output; } places;
+
+typedef struct {
+    places_mode mode;
+    int64_t first, step, count, size;
+    element_type type;
+    char *output;
+} places;
 
 int run_places(void *, environment *);
 
-// A range of float64, or else of float32. `first` and `step` are the bits of a float64.
-typedef struct { int64_t first, step; size_t count; bool is_double; char *output; } real_range;
+// This writes a range of float64, or else of float32. `first` and `step` are the bits of a float64.
+typedef struct {
+    int64_t first, step;
+    size_t count;
+    bool is_double;
+    char *output;
+} real_range;
 
 int run_real_range(void *, environment *);
 
@@ -293,7 +348,7 @@ typedef struct {
     extents addressed;
     size_t outer, count, inner, element_bytes;
     bool wraps;
-    bool may_be_in_place;  // whether a scatter's data may be state, so that it must be possible to undo it
+    bool may_be_in_place;  // A scatter's data may be state, so the scatter must write to the journal.
 } lookup;
 
 int run_gather(void *, environment *);
@@ -315,17 +370,17 @@ int run_gather_elements(void *, environment *);
 
 // Tensors are [batch, heads, tokens, width], with a dense last axis.
 typedef struct {
-    strided past, fresh, output;
+    strided past, update, output;
     const int64_t *starts;
-    size_t batch, heads, past_length, fresh_length, length, width, element_bytes;
-    bool is_in_place;  // whether the output is the past's memory
+    size_t batch, heads, past_length, update_length, length, width, element_bytes;
+    bool is_in_place;  // The output is the past's memory.
 } update_cache;
 
 int run_update_cache(void *, environment *);
 
 typedef enum { REDUCE_SUM, REDUCE_PRODUCT, REDUCE_MAX, REDUCE_MIN } reduction_function;
 
-// Along the middle axis of [outer, length, inner]. A cumulative one keeps every partial result.
+// A reduction runs along the middle axis of [outer, length, inner]. A cumulative one keeps every partial result.
 typedef struct {
     const char *input;
     char *output;
@@ -333,20 +388,28 @@ typedef struct {
     reduction_function function;
     bool is_cumulative;
     size_t outer, length, inner;
-    int64_t initial;  // for integers
+    int64_t initial;  // A reduction of integers starts from this.
 } reduction;
 
 int run_reduction(void *, environment *);
 
-// Rejects a run unless all are true.
-typedef struct { const bool *conditions; size_t count; } assertion;
+// An assertion rejects a run unless all of its conditions are true.
+typedef struct {
+    const bool *conditions;
+    size_t count;
+} assertion;
 
 int run_assertion(void *, environment *);
 
 typedef enum { SAMPLING_HALF_PIXEL, SAMPLING_ASYMMETRIC, SAMPLING_ALIGN_CORNERS } sampling;
-typedef struct { size_t size, output_size; double scale; } resized_axis;  // a scale of 0 follows from the sizes
 
-// NHWC. A linear one takes floats.
+// If the scale is 0, it follows from the sizes.
+typedef struct {
+    size_t size, output_size;
+    double scale;
+} resized_axis;
+
+// This resizes NHWC images. Linear interpolation takes floats.
 typedef struct {
     const char *input;
     char *output;
@@ -359,11 +422,11 @@ typedef struct {
 int resize_resampling(void *, environment *);
 int run_resampling(void *, environment *);
 
-// Of [rows, length, 2], or of real [rows, length]. The output has the first `output_length` frequencies.
+// The input is complex [rows, length, 2], or real [rows, length]. The output has the first `output_length` frequencies.
 typedef struct {
     const float *input;
     float *output;
-    const float *roots;  // [length, 2]: the powers of exp(-2 pi i / length)
+    const float *roots;  // These are the powers of exp(-2 pi i / length), as [length, 2].
     size_t rows, length, output_length;
     bool is_real, is_inverse;
 } fourier;
@@ -371,20 +434,20 @@ typedef struct {
 int resize_fourier(void *, environment *);
 int run_fourier(void *, environment *);
 
-// Declines a run unless floats lie within bounds, which a NaN never does.
+// A range check declines a run unless all floats lie within its bounds, which a NaN never does.
 typedef struct {
     const void *data;
     size_t count;
     bool is_half;
-    int32_t low, high;  // the bits of floats of the same type, with the sign extended
+    int32_t low, high;  // The bounds are the bits of floats of the data's type, with the sign extended.
 } range_check;
 
 int run_range_check(void *, environment *);
 
-// Floats in a vector.
+// Returns the number of floats in a vector.
 size_t vector_lanes(void);
-// Dense weights are in panels of so many columns: [depth / run, columns, run], where a run takes four bytes. A panel
-// of bytes begins with two int32 for each column: [the sum of its steps from its zero point, that zero point].
+// Dense weights are in panels of so many columns: [words of the depth, columns], where a word takes four bytes. A panel
+// of bytes begins with two int32 for each column: the sum of its weights less their zero point, and that zero point.
 size_t panel_columns(void);
 bool multiplies_bytes(void);
 // Whether this processor can run the build of that name.

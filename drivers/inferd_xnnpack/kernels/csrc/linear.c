@@ -1,24 +1,26 @@
 // A fully connected layer whose weights are read in 8 or 4 bits, so that one row takes the time of reading those.
 //
-// With a rounded input it sums each block in integers, exactly. With floats it decodes the weights as it goes.
+// With a quantised input it sums each block in integers, exactly. With floats it decodes the weights as it goes.
 #include "linear.h"
 #include "tile.h"
 
 // A task has up to so many rows, which stay in the cache while its panels pass by.
 enum { TASK_ROWS = 96, PIECE_DEPTH = 16384 / (4 * PANEL) };
 // With one tile of rows, the weights are fetched so far ahead.
-enum { AHEAD_BYTES = 2048 };
+enum { PREFETCH_BYTES = 2048 };
 // So many words of nibbles can be summed in 16 bits.
-enum { SHORT_WORDS = 4, NIBBLE_ROWS = HAS_QUADS ? TILE_ROWS / 2 : 4 };
+enum { SHORT_WORDS = 4, NIBBLE_ROWS = HAS_INT8_DOT ? TILE_ROWS / 2 : 4 };
 
 typedef int32_t word __attribute__((aligned(1), may_alias));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 
 typedef struct {
     quantized_linear layer;
-    rounded_rows rounded;
+    quantized_rows input;
     char *scratch;
-    size_t blocks, words, scale_bytes, header_bytes, panel_bytes;  // words, scales and header are those of one block
+    size_t blocks;
+    size_t words, scale_bytes, header_bytes;  // These are the sizes of one block.
+    size_t panel_bytes;
     size_t panels, panel_tasks, row_tasks;
 } job;
 
@@ -26,80 +28,82 @@ typedef struct {
 #define EACH_ROW UNROLLED (int row = 0; row < rows; row++)
 
 INLINE floats scales_of(const job *work, const char *block, int vector) {
-    if (!work->layer.has_short_scales) return ((const floats *)block)[vector];
+    if (!work->layer.has_bfloat16_scales) return ((const floats *)block)[vector];
     return (floats)(widen_shorts((const uint16_t *)block + vector * LANES) << 16);
 }
 
-INLINE ints zeros_of(const job *work, const char *block, int vector) {
-    if (!work->layer.has_zeros) return work->layer.zero - (ints){0};
+INLINE ints zero_points_of(const job *work, const char *block, int vector) {
+    if (!work->layer.has_zero_points) return work->layer.zero_point - (ints){0};
     return widen_few((const uint8_t *)block + work->scale_bytes + vector * LANES);
 }
 
-INLINE ints spread_word(const char *at) { return *(const word *)at - (ints){0}; }
+INLINE ints splat_word(const char *at) { return *(const word *)at - (ints){0}; }
 
-INLINE ints add_shorts(ints sums, shorts pairs) { return add_pairs(sums, (ints)pairs, 0x10001 - (ints){0}); }
+INLINE ints add_shorts(ints sums, shorts pairs) { return dot_int16(sums, (ints)pairs, 0x10001 - (ints){0}); }
 
 // Keeps a sum in its register. GCC would else reorder the additions, until the products no longer fit the registers.
 #if defined(__x86_64__)
-#define SETTLE(sum) __asm__("" : "+v"(sum))
+#define KEEP_IN_REGISTER(sum) __asm__("" : "+v"(sum))
 #else
-#define SETTLE(sum) __asm__("" : "+w"(sum))
+#define KEEP_IN_REGISTER(sum) __asm__("" : "+w"(sum))
 #endif
 
 typedef struct {
     const char *left;
     size_t row_bytes;
     const ints *weights;
-    const char *ahead;  // it is fetched, and moves on by its step at each word
-    size_t ahead_step;
+    const char *prefetch;  // This address moves on by its stride at each word.
+    size_t prefetch_stride;
 } cursor;
 
 INLINE void next_word(cursor *at, size_t left_bytes) {
-    for (size_t line = 0; line < PANEL * sizeof(word); line += LINE_BYTES) __builtin_prefetch(at->ahead + line, 0, 2);
-    at->ahead += at->ahead_step;
+    for (size_t line = 0; line < PANEL * sizeof(word); line += CACHE_LINE_BYTES)
+        __builtin_prefetch(at->prefetch + line, 0, 2);
+    at->prefetch += at->prefetch_stride;
     at->left += left_bytes;
     at->weights += PANEL_VECTORS;
 }
 
 INLINE void add_bytes(cursor *at, size_t words, ints sums[][PANEL_VECTORS], int rows) {
-    for (size_t i = 0; i < words; i++, next_word(at, HAS_QUADS ? 4 : 8))
-        UNROLLED (int half = 0; half < (HAS_QUADS ? 1 : 2); half++) {
+    for (size_t i = 0; i < words; i++, next_word(at, HAS_INT8_DOT ? 4 : 8))
+        UNROLLED (int half = 0; half < (HAS_INT8_DOT ? 1 : 2); half++) {
             ints weights[PANEL_VECTORS];
             EACH_VECTOR {
                 const unsigned_shorts both = (unsigned_shorts)at->weights[vector];
-                if (HAS_QUADS) weights[vector] = (ints)(both ^ (QUAD_BIAS * 0x101));
+                if (HAS_INT8_DOT) weights[vector] = (ints)(both ^ (DOT_BIAS * 0x101));
                 else if (half) weights[vector] = (ints)(both >> 8);
                 else weights[vector] = (ints)(both & 255);
             }
             EACH_ROW {
-                const ints steps = spread_word(at->left + row * at->row_bytes + 4 * half);
+                const ints inputs = splat_word(at->left + row * at->row_bytes + 4 * half);
                 EACH_VECTOR {
-                    sums[row][vector] = (HAS_QUADS ? add_quads : add_pairs)(sums[row][vector], weights[vector], steps);
-                    SETTLE(sums[row][vector]);
+                    sums[row][vector] =
+                        (HAS_INT8_DOT ? dot_int8 : dot_int16)(sums[row][vector], weights[vector], inputs);
+                    KEEP_IN_REGISTER(sums[row][vector]);
                 }
             }
         }
 }
 
-INLINE void add_small_bytes(cursor *at, size_t words, size_t starts_offset, ints sums[][PANEL_VECTORS], int rows) {
+INLINE void add_small_bytes(cursor *at, size_t words, size_t initial_offset, ints sums[][PANEL_VECTORS], int rows) {
     for (size_t i = 0; i < words; i += 2, next_word(at, 4), next_word(at, 4))
         EACH_ROW {
             const char *left = at->left + row * at->row_bytes;
             shorts partial[PANEL_VECTORS];
-            EACH_VECTOR partial[vector] = (shorts)spread_word(left + starts_offset);
+            EACH_VECTOR partial[vector] = (shorts)splat_word(left + initial_offset);
             UNROLLED (int half = 0; half < 2; half++)
                 EACH_VECTOR {
                     const ints weights = at->weights[half * PANEL_VECTORS + vector];
-                    partial[vector] = add_small_quads(partial[vector], weights, spread_word(left + 4 * half));
+                    partial[vector] = dot_small_int8(partial[vector], weights, splat_word(left + 4 * half));
                 }
             EACH_VECTOR {
                 sums[row][vector] = add_shorts(sums[row][vector], partial[vector]);
-                SETTLE(sums[row][vector]);
+                KEEP_IN_REGISTER(sums[row][vector]);
             }
         }
 }
 
-// It takes at most `SHORT_WORDS`.
+// This takes at most `SHORT_WORDS` words.
 INLINE void add_nibbles(cursor *at, size_t words, ints sums[][PANEL_VECTORS], int rows) {
     shorts partial[TILE_ROWS][PANEL_VECTORS];
     EACH_ROW EACH_VECTOR partial[row][vector] = (shorts){0};
@@ -108,82 +112,84 @@ INLINE void add_nibbles(cursor *at, size_t words, ints sums[][PANEL_VECTORS], in
             ints weights[PANEL_VECTORS];
             EACH_VECTOR weights[vector] = at->weights[vector] >> 4 * half & 0x0f0f0f0f;
             EACH_ROW {
-                const ints steps = spread_word(at->left + row * at->row_bytes + 4 * half);
+                const ints inputs = splat_word(at->left + row * at->row_bytes + 4 * half);
                 EACH_VECTOR {
-                    if (HAS_QUADS) {
-                        sums[row][vector] = add_quads(sums[row][vector], weights[vector], steps);
+                    if (HAS_INT8_DOT) {
+                        sums[row][vector] = dot_int8(sums[row][vector], weights[vector], inputs);
                     } else {
-                        partial[row][vector] = add_small_quads(partial[row][vector], weights[vector], steps);
-                        SETTLE(partial[row][vector]);
+                        partial[row][vector] = dot_small_int8(partial[row][vector], weights[vector], inputs);
+                        KEEP_IN_REGISTER(partial[row][vector]);
                     }
                 }
             }
         }
-    if (!HAS_QUADS) EACH_ROW EACH_VECTOR sums[row][vector] = add_shorts(sums[row][vector], partial[row][vector]);
+    if (!HAS_INT8_DOT) EACH_ROW EACH_VECTOR sums[row][vector] = add_shorts(sums[row][vector], partial[row][vector]);
 }
 
-INLINE void finish(const job *work, floats sums, size_t row, size_t channel) {
-    const epilogue *last = &work->layer.epilogue;
-    if (channel >= last->channels) return;
-    const size_t at = row * last->channels + channel;
-    finish_floats(last, sums, channel, at, least(LANES, last->channels - channel), last->residual.data);
+INLINE void run_epilogue(const job *work, floats sums, size_t row, size_t channel) {
+    const epilogue *post_ops = &work->layer.epilogue;
+    if (channel >= post_ops->channels) return;
+    const size_t at = row * post_ops->channels + channel;
+    float_epilogue(post_ops, sums, channel, at, min_size(LANES, post_ops->channels - channel), post_ops->residual.data);
 }
 
-// How the blocks of a layer are summed. Callers pass it as a constant.
+// This says how the blocks of a layer are summed. Callers pass it as a constant.
 typedef enum { BYTES, SMALL_BYTES, NIBBLES, SHORT_NIBBLES } block_kind;
 
-INLINE void multiply_rounded_tile(
+INLINE void multiply_quantized_tile(
     const job *work, size_t panel, size_t first_row, cursor *at, block_kind kind, int rows) {
     const floats *column_sums = (const floats *)(work->layer.weights + panel * work->panel_bytes);
-    at->left = work->rounded.data + first_row * at->row_bytes;
+    at->left = work->input.data + first_row * at->row_bytes;
     at->weights = (const ints *)(column_sums + PANEL_VECTORS);
-    const char *terms = at->left + work->rounded.terms_offset;
+    const char *terms = at->left + work->input.terms_offset;
 #define TERMS ((const block_terms *)(terms + row * at->row_bytes))
     floats totals[TILE_ROWS][PANEL_VECTORS];
     EACH_ROW EACH_VECTOR totals[row][vector] = TERMS->offset * column_sums[vector];
     for (size_t block = 0; block < work->blocks; block++, terms += sizeof(block_terms)) {
         const char *header = (const char *)at->weights;
         at->weights = (const ints *)(header + work->header_bytes);
-        __builtin_prefetch(at->ahead, 0, 2);
-        at->ahead += work->header_bytes * at->ahead_step / (PANEL * sizeof(word));
+        __builtin_prefetch(at->prefetch, 0, 2);
+        at->prefetch += work->header_bytes * at->prefetch_stride / (PANEL * sizeof(word));
         ints sums[TILE_ROWS][PANEL_VECTORS];
         EACH_ROW EACH_VECTOR sums[row][vector] = (ints){0};
         if (kind == BYTES) add_bytes(at, work->words, sums, rows);
-        else if (kind == SMALL_BYTES) add_small_bytes(at, work->words, work->rounded.starts_offset, sums, rows);
+        else if (kind == SMALL_BYTES) add_small_bytes(at, work->words, work->input.initial_offset, sums, rows);
         else if (kind == SHORT_NIBBLES) add_nibbles(at, SHORT_WORDS, sums, rows);
-        else for (size_t left = work->words, count; left; left -= count) {
-            count = left >= SHORT_WORDS ? SHORT_WORDS : 1;
-            count == 1 ? add_nibbles(at, 1, sums, rows) : add_nibbles(at, SHORT_WORDS, sums, rows);
-        }
-        const bool has_zeros = (kind == BYTES || kind == NIBBLES) && work->layer.has_zeros;
+        else
+            for (size_t remaining = work->words, count; remaining; remaining -= count) {
+                count = remaining >= SHORT_WORDS ? SHORT_WORDS : 1;
+                if (count == 1) add_nibbles(at, 1, sums, rows);
+                else add_nibbles(at, SHORT_WORDS, sums, rows);
+            }
+        const bool has_zero_points = (kind == BYTES || kind == NIBBLES) && work->layer.has_zero_points;
         EACH_VECTOR {
             const floats scales = scales_of(work, header, vector);
-            const ints zeros = zeros_of(work, header, vector) - weight_bias(&work->layer);
+            const ints zero_points = zero_points_of(work, header, vector) - weight_bias(&work->layer);
             EACH_ROW {
-                if (has_zeros) sums[row][vector] -= zeros * TERMS->total;
+                if (has_zero_points) sums[row][vector] -= zero_points * TERMS->total;
                 else if (kind != SMALL_BYTES) sums[row][vector] += TERMS->correction;
-                totals[row][vector] += to_floats(sums[row][vector]) * (scales * TERMS->unit);
+                totals[row][vector] += to_floats(sums[row][vector]) * (scales * TERMS->scale);
             }
         }
     }
     for (int row = 0; row < rows; row++)
-        EACH_VECTOR finish(work, totals[row][vector], first_row + row, panel * PANEL + vector * LANES);
+        EACH_VECTOR run_epilogue(work, totals[row][vector], first_row + row, panel * PANEL + vector * LANES);
 }
 
-INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, block_kind kind) {
+INLINE void multiply_quantized_rows(const job *work, size_t panel, span rows, block_kind kind) {
     const int height = kind == BYTES ? TILE_ROWS : NIBBLE_ROWS;
     const size_t tiles = divide_up(rows.count, height);
     // Several tiles share the fetching of the next panel. Past the last one there may be no page, which is slow.
     const size_t next_panel = panel + 1 < work->panels ? panel + 1 : 0;
-    const size_t ahead = tiles > 1 ? next_panel * work->panel_bytes : panel * work->panel_bytes + AHEAD_BYTES;
+    const size_t prefetch = tiles > 1 ? next_panel * work->panel_bytes : panel * work->panel_bytes + PREFETCH_BYTES;
     cursor at = {
-        .row_bytes = work->rounded.row_bytes,
-        .ahead = work->layer.weights + ahead,
-        .ahead_step = divide_up(PANEL * sizeof(word), tiles),
+        .row_bytes = work->input.row_bytes,
+        .prefetch = work->layer.weights + prefetch,
+        .prefetch_stride = divide_up(PANEL * sizeof(word), tiles),
     };
 #define TILES_OF(height) \
     for (; rows.count >= (size_t)(height); rows.first += height, rows.count -= height) \
-        multiply_rounded_tile(work, panel, rows.first, &at, kind, height);
+        multiply_quantized_tile(work, panel, rows.first, &at, kind, height);
     TILES_OF(height)
     if (height > 4) TILES_OF(4)
     TILES_OF(2)
@@ -193,7 +199,7 @@ INLINE void multiply_rounded_rows(const job *work, size_t panel, span rows, bloc
 // Each kind has a function of its own, in which it has all registers.
 #define DEFINE_KIND(name, kind) \
     __attribute__((noinline)) static void name(const job *work, size_t panel, span rows) { \
-        multiply_rounded_rows(work, panel, rows, kind); \
+        multiply_quantized_rows(work, panel, rows, kind); \
     }
 
 DEFINE_KIND(multiply_bytes, BYTES)
@@ -201,51 +207,52 @@ DEFINE_KIND(multiply_small_bytes, SMALL_BYTES)
 DEFINE_KIND(multiply_nibbles, NIBBLES)
 DEFINE_KIND(multiply_short_nibbles, SHORT_NIBBLES)
 
-// Step `index` of a word, less its zero point.
-INLINE floats decoded(ints words, int index, ints zeros, bool has_nibbles) {
-    const ints steps = has_nibbles ? words >> (8 * (index % 4) + index / 4 * 4) & 15 : words >> 8 * index & 255;
-    return to_floats(steps - zeros);
+// Returns weight `index` of each word, less its zero point.
+INLINE floats decoded(ints words, int index, ints zero_points, bool has_nibbles) {
+    const int nibble_shift = 8 * (index % 4) + index / 4 * 4;
+    const ints weights = has_nibbles ? words >> nibble_shift & 15 : words >> 8 * index & 255;
+    return to_floats(weights - zero_points);
 }
 
 // `x` has zeros up to the end of the last block.
 INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bool has_nibbles) {
     const char *block = work->layer.weights + panel * work->panel_bytes + PANEL * sizeof(float);
-    const int steps = has_nibbles ? 8 : 4;
+    const int per_word = has_nibbles ? 8 : 4;
     floats totals[PANEL_VECTORS] = {0};
-    for (size_t left = work->blocks; left; left--) {
+    for (size_t remaining = work->blocks; remaining; remaining--) {
         const ints *words = (const ints *)(block + work->header_bytes);
         floats sums[2][PANEL_VECTORS] = {0};
-        ints zeros[PANEL_VECTORS];
-        EACH_VECTOR zeros[vector] = zeros_of(work, block, vector);
-        for (size_t i = 0; i < work->words; i++, words += PANEL_VECTORS, x += steps) {
-            __builtin_prefetch((const char *)words + AHEAD_BYTES, 0, 2);
-            UNROLLED (int step = 0; step < steps; step++)
+        ints zero_points[PANEL_VECTORS];
+        EACH_VECTOR zero_points[vector] = zero_points_of(work, block, vector);
+        for (size_t i = 0; i < work->words; i++, words += PANEL_VECTORS, x += per_word) {
+            __builtin_prefetch((const char *)words + PREFETCH_BYTES, 0, 2);
+            UNROLLED (int k = 0; k < per_word; k++)
                 EACH_VECTOR
-                    sums[step % 2][vector] += x[step] * decoded(words[vector], step, zeros[vector], has_nibbles);
+                    sums[k % 2][vector] += x[k] * decoded(words[vector], k, zero_points[vector], has_nibbles);
         }
         EACH_VECTOR totals[vector] += (sums[0][vector] + sums[1][vector]) * scales_of(work, block, vector);
         block = (const char *)words;
     }
-    EACH_VECTOR finish(work, totals[vector], 0, panel * PANEL + vector * LANES);
+    EACH_VECTOR run_epilogue(work, totals[vector], 0, panel * PANEL + vector * LANES);
 }
 
 // Decodes a piece of the panel at a time, which then serves all rows from the nearest cache.
 INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats *sums, bool has_nibbles) {
     const quantized_linear *self = &work->layer;
     const char *block = self->weights + panel * work->panel_bytes + PANEL * sizeof(float);
-    const int steps = has_nibbles ? 8 : 4;
+    const int per_word = has_nibbles ? 8 : 4;
     floats piece[PIECE_DEPTH * PANEL_VECTORS];
     size_t in_block = 0;
     for (size_t first = 0; first < self->depth; first += PIECE_DEPTH) {
-        const size_t depth = least(PIECE_DEPTH, self->depth - first);
-        for (size_t i = 0; i < depth; i += steps) {
+        const size_t depth = min_size(PIECE_DEPTH, self->depth - first);
+        for (size_t i = 0; i < depth; i += per_word) {
             const ints *words = (const ints *)(block + work->header_bytes) + in_block * PANEL_VECTORS;
             EACH_VECTOR {
                 const floats scales = scales_of(work, block, vector);
-                const ints zeros = zeros_of(work, block, vector);
-                UNROLLED (int step = 0; step < steps; step++)
-                    piece[(i + step) * PANEL_VECTORS + vector] =
-                        decoded(words[vector], step, zeros, has_nibbles) * scales;
+                const ints zero_points = zero_points_of(work, block, vector);
+                UNROLLED (int k = 0; k < per_word; k++)
+                    piece[(i + k) * PANEL_VECTORS + vector] =
+                        decoded(words[vector], k, zero_points, has_nibbles) * scales;
             }
             if (++in_block < work->words) continue;
             in_block = 0;
@@ -255,7 +262,8 @@ INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats
         multiply_panel(left, piece, sums, rows.count, depth, first > 0);
     }
     for (size_t row = 0; row < rows.count; row++)
-        EACH_VECTOR finish(work, sums[row * PANEL_VECTORS + vector], rows.first + row, panel * PANEL + vector * LANES);
+        EACH_VECTOR
+            run_epilogue(work, sums[row * PANEL_VECTORS + vector], rows.first + row, panel * PANEL + vector * LANES);
 }
 
 enum { SUMS_BYTES = TASK_ROWS * PANEL * sizeof(float) };
@@ -272,50 +280,50 @@ static void multiply_floats(const job *work, size_t thread, size_t panel, span r
 static void run_task(void *context, size_t thread, size_t task) {
     const job *work = context;
     const quantized_linear *self = &work->layer;
-    const span panels = share_of(work->panels, work->panel_tasks, task % work->panel_tasks);
-    const span rows = share_of(self->rows, work->row_tasks, task / work->panel_tasks);
+    const span panels = task_span(work->panels, work->panel_tasks, task % work->panel_tasks);
+    const span rows = task_span(self->rows, work->row_tasks, task / work->panel_tasks);
     for (size_t panel = panels.first; panel < panels.first + panels.count; panel++)
-        if (self->grid == GRID_NONE) multiply_floats(work, thread, panel, rows);
+        if (self->input_quantization == QUANTIZE_NONE) multiply_floats(work, thread, panel, rows);
         else if (sums_in_shorts(self)) multiply_small_bytes(work, panel, rows);
         else if (!self->has_nibbles) multiply_bytes(work, panel, rows);
-        else if (work->words == SHORT_WORDS && !self->has_zeros) multiply_short_nibbles(work, panel, rows);
+        else if (work->words == SHORT_WORDS && !self->has_zero_points) multiply_short_nibbles(work, panel, rows);
         else multiply_nibbles(work, panel, rows);
 }
 
 static job job_of(const quantized_linear *self, char *scratch) {
     job work = {*self, .scratch = scratch, .blocks = divide_up(self->depth, self->block)};
     work.words = self->block / (self->has_nibbles ? 8 : 4);
-    work.scale_bytes = PANEL * (self->has_short_scales ? 2 : 4);
-    work.header_bytes = work.scale_bytes + PANEL * self->has_zeros;
+    work.scale_bytes = PANEL * (self->has_bfloat16_scales ? 2 : 4);
+    work.header_bytes = work.scale_bytes + PANEL * self->has_zero_points;
     work.panel_bytes = PANEL * sizeof(float) + work.blocks * (work.header_bytes + work.words * PANEL * sizeof(word));
     work.panels = divide_up(self->epilogue.channels, PANEL);
     work.row_tasks = divide_up(self->rows, TASK_ROWS);
-    work.rounded.data = scratch;
-    work.rounded.starts_offset = padded((work.blocks * self->block + LANES) * step_bytes(self), sizeof(ints));
-    work.rounded.terms_offset = work.rounded.starts_offset * (1 + sums_in_shorts(self));
-    work.rounded.row_bytes = padded(work.rounded.terms_offset + work.blocks * sizeof(block_terms), LINE_BYTES);
+    work.input.data = scratch;
+    work.input.initial_offset = round_up((work.blocks * self->block + LANES) * input_element_bytes(self), sizeof(ints));
+    work.input.terms_offset = work.input.initial_offset * (1 + sums_in_shorts(self));
+    work.input.row_bytes = round_up(work.input.terms_offset + work.blocks * sizeof(block_terms), CACHE_LINE_BYTES);
     return work;
 }
 
-int resize_quantized_linear(void *context, environment *shared) {
+int resize_quantized_linear(void *context, environment *env) {
     const quantized_linear *self = context;
     const job work = job_of(self, NULL);
-    if (self->grid != GRID_NONE) need_scratch(shared, self->rows * work.rounded.row_bytes);
-    else need_scratch(shared, greatest(shared->threads * SUMS_BYTES, work.blocks * self->block * sizeof(float)));
+    if (self->input_quantization != QUANTIZE_NONE) need_scratch(env, self->rows * work.input.row_bytes);
+    else need_scratch(env, max_size(env->threads * SUMS_BYTES, work.blocks * self->block * sizeof(float)));
     return 0;
 }
 
-int run_quantized_linear(void *context, environment *shared) {
+int run_quantized_linear(void *context, environment *env) {
     const quantized_linear *self = context;
-    job work = job_of(self, shared->scratch);
-    if (self->grid != GRID_NONE) {
-        round_input(self, work.rounded, shared);
+    job work = job_of(self, env->scratch);
+    if (self->input_quantization != QUANTIZE_NONE) {
+        quantize_input(self, work.input, env);
     } else if (self->rows == 1) {
         memset(work.scratch, 0, work.blocks * self->block * sizeof(float));
         memcpy(work.scratch, self->input, self->depth * sizeof(float));
     }
-    void *pool = pool_for(shared, divide_up(self->rows, LANES) * work.panels * work.panel_bytes);
+    void *pool = pool_for(env, divide_up(self->rows, LANES) * work.panels * work.panel_bytes);
     work.panel_tasks = task_count(pool, work.panels);
-    spread(pool, run_task, &work, work.row_tasks * work.panel_tasks);
+    parallelize(pool, run_task, &work, work.row_tasks * work.panel_tasks);
     return 0;
 }

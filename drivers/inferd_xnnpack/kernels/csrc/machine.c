@@ -5,7 +5,7 @@
 
 size_t vector_lanes(void) { return LANES; }
 size_t panel_columns(void) { return PANEL; }
-bool multiplies_bytes(void) { return HAS_QUADS; }
+bool multiplies_bytes(void) { return HAS_INT8_DOT; }
 
 bool can_run(const char *variant) {
 #if defined(__x86_64__)

@@ -11,7 +11,7 @@ static double now(void) {
 
 // The scratch follows the arena's buffers.
 static void set_pointers(program *self) {
-    for (const patch *each = self->pointers; each < self->pointers + self->pointer_count; each++) {
+    for (const relocation *each = self->pointers; each < self->pointers + self->pointer_count; each++) {
         const buffer *target = &self->buffers[each->buffer];
         char *start = target->address ? target->address : self->regions[target->region] + target->offset;
         *(char **)each->field = start + self->registers[each->value] * target->element_bytes;
@@ -41,36 +41,40 @@ int run_program(program *self, double *seconds) {
 
 static void make_transfers(const transfer *first, const transfer *end, size_t turn) {
     for (const transfer *each = first; each < end; each++)
-        memcpy(each->to + turn * each->to_step, each->from + turn * each->from_step, each->size);
+        memcpy(each->to + turn * each->to_stride, each->from + turn * each->from_stride, each->size);
 }
 
-int run_loop(program *self, loop *turns) {
+int run_loop(program *self, loop *state) {
     set_pointers(self);
-    const transfer *middle = turns->transfers + turns->before;
-    for (turns->turns = 0; turns->turns < turns->max_turns;) {
-        make_transfers(turns->transfers, middle, turns->turns);
+    const transfer *middle = state->transfers + state->before;
+    for (state->turns = 0; state->turns < state->max_turns;) {
+        make_transfers(state->transfers, middle, state->turns);
         const int status = run_stages(self, NULL);
         if (status) return status;
-        make_transfers(middle, turns->transfers + turns->all, turns->turns++);
-        if (turns->condition && !*turns->condition) break;
+        const size_t turn = state->turns++;
+        make_transfers(middle, state->transfers + state->all, turn);
+        if (state->condition && !*state->condition) break;
     }
     return 0;
 }
 
-// An entry of the journal is the old bytes, and then this. So the journal can be read from its end.
-typedef struct { char *place; size_t size; } trailer;
+// An entry of the journal is the old bytes, and then this trailer. So the journal can be read from its end.
+typedef struct {
+    char *place;
+    size_t size;
+} trailer;
 
-void journal(environment *shared, char *place, size_t size) {
-    memcpy(shared->journal + shared->journal_used, place, size);
-    shared->journal_used += journal_entry_bytes(size);
-    ((trailer *)(shared->journal + shared->journal_used))[-1] = (trailer){place, size};
+void journal(environment *env, char *place, size_t size) {
+    memcpy(env->journal + env->journal_used, place, size);
+    env->journal_used += journal_entry_bytes(size);
+    ((trailer *)(env->journal + env->journal_used))[-1] = (trailer){place, size};
 }
 
 void undo_run(program *self) {
-    environment *shared = &self->environment;
-    while (shared->journal_used) {
-        const trailer last = ((trailer *)(shared->journal + shared->journal_used))[-1];
-        shared->journal_used -= journal_entry_bytes(last.size);
-        memcpy(last.place, shared->journal + shared->journal_used, last.size);
+    environment *env = &self->environment;
+    while (env->journal_used) {
+        const trailer last = ((trailer *)(env->journal + env->journal_used))[-1];
+        env->journal_used -= journal_entry_bytes(last.size);
+        memcpy(last.place, env->journal + env->journal_used, last.size);
     }
 }

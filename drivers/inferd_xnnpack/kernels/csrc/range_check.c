@@ -8,8 +8,10 @@
 #define DEFINE_CHECK(name, type, largest) \
     static bool name(const range_check *self) { \
         const type *values = self->data; \
-        const type low = ORDERED(self->low, largest), high = ORDERED(self->high, largest); \
-        type lowest = low, highest = high; \
+        const type low = ORDERED(self->low, largest); \
+        const type high = ORDERED(self->high, largest); \
+        type lowest = low; \
+        type highest = high; \
         for (size_t i = 0; i < self->count; i++) { \
             const type value = ORDERED(values[i], largest); \
             lowest = value < lowest ? value : lowest; \
@@ -21,8 +23,8 @@
 DEFINE_CHECK(singles_fit, int32_t, INT32_MAX)
 DEFINE_CHECK(halves_fit, int16_t, INT16_MAX)
 
-int run_range_check(void *context, environment *shared) {
-    (void)shared;  // waking threads would take longer than most checks
+int run_range_check(void *context, environment *env) {
+    (void)env;  // Waking threads would take longer than most checks.
     const range_check *self = context;
     return (self->is_half ? halves_fit(self) : singles_fit(self)) ? 0 : DECLINED;
 }

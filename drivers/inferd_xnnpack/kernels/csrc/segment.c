@@ -1,7 +1,10 @@
 // An XNNPACK runtime as a stage.
 #include "walk.h"
 
-typedef struct { uint32_t id; void *data; } external_value;
+typedef struct {
+    uint32_t id;
+    void *data;
+} external_value;
 
 #pragma GCC visibility push(default)
 int xnn_reshape_external_value(void *runtime, uint32_t id, size_t rank, const size_t *sizes);
@@ -11,8 +14,8 @@ int xnn_setup_runtime_v2(void *runtime, size_t count, const external_value *);
 int xnn_invoke_runtime(void *runtime);
 #pragma GCC visibility pop
 
-int resize_segment(void *context, environment *shared) {
-    (void)shared;
+int resize_segment(void *context, environment *env) {
+    (void)env;
     segment *self = context;
     self->is_set_up = false;
     self->is_empty = true;
@@ -44,8 +47,8 @@ static int set_up(segment *self) {
     return status;
 }
 
-int run_segment(void *context, environment *shared) {
-    (void)shared;  // the runtime has been created with the pool
+int run_segment(void *context, environment *env) {
+    (void)env;  // The runtime has been created with the pool.
     segment *self = context;
     if (self->is_empty) return 0;
     for (size_t id = 0; id < self->count; id++) self->is_set_up &= self->values[id].data == self->values[id].bound_data;

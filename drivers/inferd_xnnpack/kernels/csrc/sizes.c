@@ -1,4 +1,4 @@
-// From the sizes of a request's inputs to every size, stride and offset in a program.
+// Computes every size, stride and offset in a program from the sizes of a request's inputs.
 #include "walk.h"
 
 #define MAX_ELEMENTS (INT64_C(1) << 32)
@@ -14,9 +14,16 @@ static int64_t bits_of(double real) {
 static int64_t apply(size_function function, int64_t a, int64_t b, int64_t c) {
     int64_t result;
     switch (function) {
-    case SIZE_ADD: return __builtin_add_overflow(a, b, &result) ? (a < 0 ? INT64_MIN : INT64_MAX) : result;
-    case SIZE_MULTIPLY: return __builtin_mul_overflow(a, b, &result) ? ((a ^ b) < 0 ? INT64_MIN : INT64_MAX) : result;
-    case SIZE_FLOOR_DIVIDE: return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b && (a ^ b) < 0);
+    case SIZE_ADD:
+        if (!__builtin_add_overflow(a, b, &result)) return result;
+        return a < 0 ? INT64_MIN : INT64_MAX;
+    case SIZE_MULTIPLY:
+        if (!__builtin_mul_overflow(a, b, &result)) return result;
+        return (a ^ b) < 0 ? INT64_MIN : INT64_MAX;
+    case SIZE_FLOOR_DIVIDE:
+        if (b == 0) return 0;
+        if (b == -1) return -a;  // The lowest integer over -1 would trap.
+        return a / b - (a % b && (a ^ b) < 0);
     case SIZE_MINIMUM: return a < b ? a : b;
     case SIZE_MAXIMUM: return a > b ? a : b;
     case SIZE_BROADCAST: return a == 1 ? b : a;
@@ -74,24 +81,24 @@ static void lay_out(program *self) {
     for (size_t i = 0; i < self->buffer_count; i++) {
         buffer *each = &self->buffers[i];
         if (each->region == NO_REGION) continue;
-        const size_t size = padded(self->registers[each->count] * each->element_bytes, LINE_BYTES);
+        const size_t size = round_up(self->registers[each->count] * each->element_bytes, CACHE_LINE_BYTES);
         if (each->region == ARENA) place_in_arena(self->buffers, &alive, i, size);
         else each->offset = self->region_bytes[PORTS];
         each->end = each->offset + size;
-        self->region_bytes[each->region] = greatest(self->region_bytes[each->region], each->end);
+        self->region_bytes[each->region] = max_size(self->region_bytes[each->region], each->end);
     }
 }
 
 int resize_program(program *self) {
-    for (const patch *each = self->sizes; each < self->sizes + self->size_count; each++)
+    for (const relocation *each = self->sizes; each < self->sizes + self->size_count; each++)
         *(int64_t *)each->field = self->registers[each->value];
-    environment *shared = &self->environment;
-    shared->scratch_bytes = shared->journal_bytes = shared->journal_used = 0;
+    environment *env = &self->environment;
+    env->scratch_bytes = env->journal_bytes = env->journal_used = 0;
     for (const stage *each = self->stages; each < self->stages + self->stage_count; each++) {
-        const int status = each->resize ? each->resize(each->context, shared) : 0;
+        const int status = each->resize ? each->resize(each->context, env) : 0;
         if (status) return status;
     }
     lay_out(self);
-    self->region_bytes[ARENA] += shared->scratch_bytes;
+    self->region_bytes[ARENA] += env->scratch_bytes;
     return 0;
 }

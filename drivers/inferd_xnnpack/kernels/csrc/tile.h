@@ -5,7 +5,10 @@
 
 enum { TILE_ROWS = 6 };
 
-typedef struct { const float *data; int64_t row, column; } matrix;
+typedef struct {
+    const float *data;
+    int64_t row, column;
+} matrix;
 
 INLINE void multiply_tile(matrix left, const floats *right, floats *sums, size_t depth, bool adds, int rows) {
     floats totals[TILE_ROWS][PANEL_VECTORS];
@@ -27,7 +30,7 @@ static void multiply_panel(matrix left, const floats *right, floats *sums, size_
     for (; rows >= height && (condition); \
          rows -= height, left.data += height * left.row, sums += height * PANEL_VECTORS) \
         multiply_tile(left, right, sums, depth, adds, height);
-    TILES_OF(TILE_ROWS, rows != 8)  // that is quicker as two middling tiles
+    TILES_OF(TILE_ROWS, rows != 8)  // That is quicker as two middling tiles.
     TILES_OF(4, true)
     TILES_OF(2, true)
     TILES_OF(1, true)

@@ -9,7 +9,7 @@ INLINE size_t count_of(const extents *shape) {
     return count;
 }
 
-// The offset, in elements, of the element that is at `index` in row-major order.
+// Returns the offset, in elements, of the element that is at `index` in row-major order.
 INLINE int64_t offset_at(const extents *shape, const int64_t *strides, size_t index) {
     int64_t offset = 0;
     for (size_t axis = shape->rank; axis-- && index; index /= shape->sizes[axis])
@@ -17,7 +17,7 @@ INLINE int64_t offset_at(const extents *shape, const int64_t *strides, size_t in
     return offset;
 }
 
-// The same elements in the same order, as a stack of matrices with rows that are as long as all tensors allow.
+// A walk visits the same elements in the same order, as a stack of matrices with rows as long as all tensors allow.
 typedef struct {
     extents stack;
     size_t rows, columns;
@@ -47,7 +47,10 @@ INLINE void plan_walk(walk *self, const extents *shape, const strided *tensors, 
 }
 
 INLINE size_t bytes_of(element_type type) {
-    return type == INT64 ? 8 : type == FLOAT32 || type == INT32 ? 4 : type == INT16 ? 2 : 1;
+    return type == INT64                      ? 8
+           : type == FLOAT32 || type == INT32 ? 4
+           : type == INT16                    ? 2
+                                              : 1;
 }
 
 INLINE int64_t load_integer(const char *data, int64_t at, element_type type) {

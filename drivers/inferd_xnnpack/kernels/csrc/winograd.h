@@ -12,14 +12,21 @@ enum { MAX_POSITIONS = 6 };
 
 INLINE void transform_input(const floats *d, floats *out, int tile) {
     if (tile == 2) {
-        out[0] = d[2] - d[0], out[1] = d[2] + d[1], out[2] = d[2] - d[1], out[3] = d[3] - d[1];
+        out[0] = d[2] - d[0];
+        out[1] = d[2] + d[1];
+        out[2] = d[2] - d[1];
+        out[3] = d[3] - d[1];
         return;
     }
-    floats even_a = d[4] - B * B * d[2], odd_a = d[3] - B * B * d[1];
-    floats even_b = d[4] - A * A * d[2], odd_b = d[3] - A * A * d[1];
+    floats even_a = d[4] - B * B * d[2];
+    floats odd_a = d[3] - B * B * d[1];
+    floats even_b = d[4] - A * A * d[2];
+    floats odd_b = d[3] - A * A * d[1];
     out[0] = even_a - A * A * (d[2] - B * B * d[0]);
-    out[1] = even_a + A * odd_a, out[2] = even_a - A * odd_a;
-    out[3] = even_b + B * odd_b, out[4] = even_b - B * odd_b;
+    out[1] = even_a + A * odd_a;
+    out[2] = even_a - A * odd_a;
+    out[3] = even_b + B * odd_b;
+    out[4] = even_b - B * odd_b;
     out[5] = d[5] - B * B * d[3] - A * A * odd_a;
 }
 
@@ -30,12 +37,15 @@ INLINE void transform_sums(const floats *m, floats *out, int tile, bool is_bytes
         out[1] = (floats)(((ints)m[1] - (ints)m[2] + (ints)m[3]) >> 1);
         return;
     }
-    floats even_a = m[1] + m[2], odd_a = m[1] - m[2];
+    floats even_a = m[1] + m[2];
+    floats odd_a = m[1] - m[2];
     if (tile == 2) {
-        out[0] = m[0] + even_a, out[1] = odd_a + m[3];
+        out[0] = m[0] + even_a;
+        out[1] = odd_a + m[3];
         return;
     }
-    floats even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    floats even_b = m[3] + m[4];
+    floats odd_b = m[3] - m[4];
     out[0] = m[0] + even_a + even_b;
     out[1] = A * odd_a + B * odd_b;
     out[2] = A * A * even_a + B * B * even_b;

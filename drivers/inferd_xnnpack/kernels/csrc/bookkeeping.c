@@ -1,8 +1,8 @@
 // The small kernels of a model's bookkeeping: lists of sizes, ranges, reductions along one axis, and assertions.
 #include "walk.h"
 
-int run_listing(void *context, environment *shared) {
-    (void)shared;
+int run_listing(void *context, environment *env) {
+    (void)env;
     const listing *self = context;
     for (size_t i = 0; i < self->count; i++)
         if (self->type == FLOAT32) ((float *)self->output)[i] = real_of(self->values[i]);
@@ -21,19 +21,19 @@ static int64_t source_of(places_mode mode, int64_t place, int64_t size) {
     return phase < size ? phase : mirror - phase;
 }
 
-int run_places(void *context, environment *shared) {
-    (void)shared;
+int run_places(void *context, environment *env) {
+    (void)env;
     const places self = *(places *)context;
     for (int64_t i = 0; i < self.count; i++)
         store_integer(self.output, i, self.type, source_of(self.mode, self.first + i * self.step, self.size));
     return 0;
 }
 
-int run_real_range(void *context, environment *shared) {
-    (void)shared;
+int run_real_range(void *context, environment *env) {
+    (void)env;
     const real_range self = *(real_range *)context;
     for (size_t i = 0; i < self.count; i++) {
-        volatile const double distance = i * real_of(self.step);  // or it would be fused with the addition
+        volatile const double distance = i * real_of(self.step);  // It must not be fused with the addition.
         if (self.is_double) ((double *)self.output)[i] = real_of(self.first) + distance;
         else ((float *)self.output)[i] = real_of(self.first) + distance;
     }
@@ -67,8 +67,8 @@ static void reduce_integers(const reduction *self, size_t outer) {
     }
 }
 
-int run_reduction(void *context, environment *shared) {
-    (void)shared;
+int run_reduction(void *context, environment *env) {
+    (void)env;
     const reduction self = *(reduction *)context;
     for (size_t outer = 0; outer < self.outer; outer++)
         if (self.type == FLOAT32) accumulate_floats(&self, outer * self.length * self.inner);
@@ -76,8 +76,8 @@ int run_reduction(void *context, environment *shared) {
     return 0;
 }
 
-int run_assertion(void *context, environment *shared) {
-    (void)shared;
+int run_assertion(void *context, environment *env) {
+    (void)env;
     const assertion *self = context;
     return memchr(self->conditions, 0, self->count) ? REJECTED : 0;
 }
