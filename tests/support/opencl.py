@@ -39,7 +39,8 @@ def tampered(folder, statement):
 
 def in_own_process(code, *prefix, **environment):
     """An OpenCL loader reads its settings once. Returns what the code prints."""
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    paths = [str(ROOT / folder) for folder in ("tests", "daemon", "drivers")]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
     result = subprocess.run([*prefix, sys.executable, "-c", code], env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
