@@ -18,6 +18,11 @@ class Body:
 
     def take(self, size: int) -> list[Bytes]:
         """Copies nothing. There must be so many bytes."""
+        if size == self._size:
+            taken = list(self._chunks)
+            self._chunks.clear()
+            self._size = 0
+            return taken
         self._size -= size
         taken = []
         while size:

@@ -137,45 +137,52 @@ class Connection(web.RequestHandler):
         elif self._head_bytes or data.strip(b"\r\n"):
             self._add_to_head(len(data))
 
-    def handle_error(
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        # aiohttp calls this twice for each body, and would run its parser also when nothing is held back.
+        if self._reading_paused or self._messages or not self._body.is_eof():
+            super().resume_reading(resume_parser)
+
+    def handle_error(  # type: ignore[override]
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
-    ) -> web.StreamResponse:
+    ) -> Response:
         """Answers a request that no route gets. It logs nothing, or any client could fill the log."""
         if message is None:  # The handler itself has failed, which is our fault.
             super().handle_error(request, status, exc)
         response = error_response(status, message or f"internal error: {exc!r}")
-        response.force_close()
+        response.keep_alive = False
         return response
 
-    async def finish_response(
-        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
-    ) -> tuple[web.StreamResponse, bool]:
+    async def finish_response(  # type: ignore[override]
+        self, request: web.BaseRequest, response: Response, start_time: float | None
+    ) -> tuple[Response, bool]:
+        """Writes the reply, and tells aiohttp whether the client has gone."""
         if self.reservation:
-            self.reservation.count(cast(Response, resp).size)
-        is_last = (
-            resp.keep_alive is False
-            or not (request.keep_alive and request.content.is_eof())
-            or self._upgraded
-            or self._clients.is_draining()
-        )
-        if is_last:
-            resp.force_close()
-            resp.headers[hdrs.CONNECTION] = "close"
+            self.reservation.count(response.size)
+        can_go_on = request.keep_alive and request.content.is_eof() and not self._upgraded
+        if not (response.keep_alive and can_go_on) or self._clients.is_draining():
+            response.keep_alive = False
+            response.headers[hdrs.CONNECTION] = "close"
             self._discard_input()
-        _, is_lost = await super().finish_response(request, resp, start_time)
+        elif request.version == HttpVersion10:
+            response.headers[hdrs.CONNECTION] = "keep-alive"
+        try:
+            await response.write_to(request.writer, with_body=request.method != hdrs.METH_HEAD)
+        except ConnectionError:
+            return response, True
         self._release()
         self._reply_count += 1
         self._waiting_since = monotonic()
-        if is_last and not is_lost and self in self._clients.connections:
+        if not response.keep_alive and self in self._clients.connections:
             await self._hang_up()
-        return resp, is_lost
+        return response, False
 
     def _check_new_requests(self, count: int, data: bytes) -> None:
         """Looks at the requests that `data` has added to the queue. An error takes the place of one that is refused."""
-        may_be_long = self._head_bytes + len(data) > _MAX_HEAD_BYTES or not data
+        received = self._head_bytes + len(data)
         self._head_bytes = 0
         for position in range(-count, 0):
             message, body = self._messages[position]
+            may_be_long = received - body.total_bytes > _MAX_HEAD_BYTES or not data
             if refusal := _refusal_of(message, may_be_long):
                 self._messages[position] = refusal, EMPTY_PAYLOAD
                 # If a body is arriving, the fault is in its chunks, and its route is waiting for them.

@@ -24,7 +24,7 @@ def answer_preflight(gate: Gate, origin: str) -> Response:
         raise ForbiddenError(
             f"a web page from the Origin {origin!r:.100} may not use this daemon: add its host to server.allowed_hosts"
         )
-    return Response([], _PREFLIGHT_HEADERS, 204)
+    return Response([], _PREFLIGHT_HEADERS)
 
 
 def add_cors_headers(response: Response, gate: Gate, origin: str | None) -> None:

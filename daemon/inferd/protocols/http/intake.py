@@ -14,6 +14,8 @@ from inferd.server.reservation import MemoryReservation
 _ENCODINGS = ("identity", "gzip", "deflate")
 #: Each chunk costs memory beyond its bytes, so neighbours are joined up to this size.
 _MIN_CHUNK = 2**10
+#: A body up to this size that has arrived already is taken as one chunk.
+_MAX_JOINED = 2**16
 
 
 async def read_body(request: web.BaseRequest, reservation: MemoryReservation, limit: int) -> list[Bytes]:
@@ -21,13 +23,18 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
 
     A length that is announced is checked at once, but only what has arrived is reserved.
     """
-    cast(Connection, request.protocol).reservation = reservation
+    cast("Connection", request.protocol).reservation = reservation
     content = request.content
     headers = request.headers
-    if content.is_eof() and content.total_bytes <= min(COPY_BYTES, limit) and hdrs.CONTENT_ENCODING not in headers:
-        reservation.grow(content.total_bytes)
-        return [content.read_nowait()]
-    _check_size(announced := request.content_length or 0, limit)
+    _check_size(announced := int(headers.get(hdrs.CONTENT_LENGTH, 0)), limit)
+    if announced and content.is_eof() and hdrs.CONTENT_ENCODING not in headers:
+        reservation.grow(announced)
+        if announced <= _MAX_JOINED:
+            return [content.read_nowait()]
+        whole = list[Bytes]()
+        while arrived := (await content.readchunk())[0]:
+            whole.append(arrived)
+        return whole
     if (encoding := headers.get(hdrs.CONTENT_ENCODING, "identity").lower()) not in _ENCODINGS:
         raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
     reservation.check(announced)

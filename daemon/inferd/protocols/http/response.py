@@ -1,10 +1,14 @@
 """A reply whose body is a list of buffers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
 from itertools import groupby
 
 import msgspec
-from aiohttp import hdrs, web
+from aiohttp import hdrs
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.helpers import rfc822_formatted_time
+from multidict import CIMultiDict
 
 from inferd.pacing import Bytes, Pace, in_slices
 
@@ -15,32 +19,41 @@ JSON: Mapping[str, str] = {hdrs.CONTENT_TYPE: "application/json"}
 _MAX_JOINED_BODY = 2**16
 #: In a larger body, neighbouring parts below this size are joined, and the others are written without a copy.
 _MAX_JOINED_PART = 2**12
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 
 
-class Response(web.StreamResponse):
-    """A route makes it, the handler may add headers, and aiohttp writes it once."""
+class Response:
+    """A route makes it, the handler may add headers, and the connection has it written once.
 
-    _send_headers_immediately = False
+    It goes straight to aiohttp's writer. `web.Response` would copy a large body, and costs a tiny request more.
+    """
+
+    __slots__ = ("_parts", "_status", "headers", "keep_alive", "size")
 
     def __init__(self, parts: Sequence[Bytes], headers: Mapping[str, str] = JSON, status: int = 200) -> None:
-        super().__init__(status=status, headers=headers)
         self._parts = parts
+        self._status = status
+        self.headers = CIMultiDict(headers)
         self.size = sum(map(len, parts))
-        self._headers[hdrs.CONTENT_LENGTH] = str(self.size)
-        self._headers[hdrs.SERVER] = "inferd"
+        #: aiohttp closes the connection after a reply for which this is false.
+        self.keep_alive = True
 
-    async def write_eof(self, data: bytes = b"") -> None:
+    async def write_to(self, writer: AbstractStreamWriter, with_body: bool) -> None:
+        """Raises `ConnectionError` if the client has gone."""
         # aiohttp keeps a connection's last response while the connection is idle, so the body must not stay in it.
-        parts = () if self._must_be_empty_body else self._parts
+        parts = self._parts if with_body else ()
         self._parts = ()
+        self.headers[hdrs.DATE] = rfc822_formatted_time()
+        self.headers[hdrs.CONTENT_LENGTH] = str(self.size)
+        await writer.write_headers(_STATUS_LINES[self._status], self.headers)
         if self.size <= _MAX_JOINED_BODY:
-            await super().write_eof(b"".join(parts))
+            await writer.write_eof(b"".join(parts))
             return
         pace = Pace()
         for packet in _in_packets(parts):
-            await self.write(packet)
+            await writer.write(packet)
             await pace.keep()
-        await super().write_eof()
+        await writer.write_eof()
 
 
 def json_response(value: object, status: int = 200) -> Response:

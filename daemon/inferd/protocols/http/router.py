@@ -37,7 +37,7 @@ class Router:
         self.routes.setdefault(template, []).append(method)
         pattern = template.replace("}", ":[^/]+}")  # By default, aiohttp would match no name that has a brace.
         for each in (method, hdrs.METH_HEAD) if method == hdrs.METH_GET else (method,):
-            self._dispatcher.add_route(each, pattern, route)
+            self._dispatcher.add_route(each, pattern, route)  # type: ignore[arg-type]
 
     async def resolve(self, request: web.BaseRequest) -> Match:
         """Raises `NotFoundError`."""

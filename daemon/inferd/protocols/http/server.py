@@ -33,7 +33,8 @@ class HttpProtocol(Protocol):
         self._state = HttpState(Gate(settings, self._passed), Regions(settings))
         self._check_address(service.config)
         self._clients = Clients(settings.client_timeout, settings.max_connections, lambda: service.is_draining)
-        server = web.Server(make_handler(service, self._state), handler_cancellation=True)
+        # `Connection` writes our own kind of response.
+        server = web.Server(make_handler(service, self._state), handler_cancellation=True)  # type: ignore[arg-type]
         self._listeners = Listeners(server, self._clients)
         self._adoption: asyncio.Task[None] | None = None
 
