@@ -26,6 +26,7 @@ class Gate:
         The addresses of passed sockets count, if there are any, and not `settings.listen`.
         """
         self._token = settings.token_file and _digest(read_token(settings.token_file))
+        self.wants_token = bool(self._token)
         names = {name.lower().rstrip(".") for name in settings.allowed_hosts}
         #: These are the hosts that are named. Only they admit web pages.
         self.named_hosts = names - {"*", ""}
@@ -44,10 +45,6 @@ class Gate:
         if earlier and earlier.tls:  # The listeners keep the context that they started with.
             self.tls = _tls_context(settings, earlier.tls)
         self.check = lru_cache(64)(self._check)
-
-    @property
-    def wants_token(self) -> bool:
-        return bool(self._token)
 
     def has_token(self, authorization: str) -> bool:
         scheme, _, token = authorization.partition(" ")

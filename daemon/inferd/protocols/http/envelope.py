@@ -79,6 +79,7 @@ class Envelope(msgspec.Struct, frozen=True):
     options: RequestOptions = RequestOptions()
 
 
+_NO_OPTIONS = RequestOptions()
 _decode_strictly = msgspec.json.Decoder(RequestBody).decode
 
 
@@ -132,6 +133,6 @@ def _typed(document: Any) -> RequestBody:
 
 def _options(parameters: RequestParameters | None) -> RequestOptions:
     if parameters is None:
-        return RequestOptions()
+        return _NO_OPTIONS
     sequence = sequence_request(parameters.sequence_id, bool(parameters.sequence_start), parameters.sequence_end)
     return RequestOptions(sequence, parameters.priority, min(parameters.timeout, _LONGEST_TIMEOUT) / 1e6)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import cast
 
 from aiohttp import HttpVersion11, hdrs, web
 
@@ -23,7 +22,9 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
 
     A length that is announced is checked at once, but only what has arrived is reserved.
     """
-    cast("Connection", request.protocol).reservation = reservation
+    connection = request.protocol
+    assert isinstance(connection, Connection)
+    connection.reservation = reservation
     content = request.content
     headers = request.headers
     _check_size(announced := int(headers.get(hdrs.CONTENT_LENGTH, 0)), limit)

@@ -61,14 +61,20 @@ async def from_text(port: Port, text: memoryview, shape: tuple[int, ...]) -> Chu
     return ChunkedTensor(port.dtype, shape, buffers)
 
 
-def to_text(array: Array) -> Iterator[bytes]:
-    """Yields a flat array without its brackets, in slices. NaN and infinities are bare, as Triton writes them."""
+def to_text(array: Array) -> bytes:
+    """Gives a flat array. NaN and infinities are bare, as Triton writes them."""
+    values = array.ravel().tolist()
+    if b"null" in (text := msgspec.json.encode(values)):
+        return json.dumps(values, separators=(",", ":")).encode()
+    return text
+
+
+def to_text_in_slices(array: Array) -> Iterator[bytes]:
+    """Yields the same text without its brackets."""
     flat = array.reshape(-1)
     for start in range(0, flat.size, _SLICE_ELEMENTS):
-        values = flat[start : start + _SLICE_ELEMENTS].tolist()
-        if b"null" in (text := msgspec.json.encode(values)):
-            text = json.dumps(values, separators=(",", ":")).encode()
-        yield b"," + text[1:-1] if start else text[1:-1]
+        text = to_text(flat[start : start + _SLICE_ELEMENTS])[1:-1]
+        yield b"," + text if start else text
 
 
 def _between_commas(text: memoryview) -> Iterator[bytes]:

@@ -1,21 +1,25 @@
 """The body of an inference's reply."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import msgspec
 import numpy as np
 
 from inferd.errors import BadRequestError
-from inferd.graph import Array
+from inferd.graph import Array, ElementType
 from inferd.graph.model import Port
 from inferd.graph.tensor import to_bytes
 from inferd.labels import OutputLabels
 from inferd.pacing import Bytes, Pace
 from inferd.protocols.http.inference import InferRequest, Output
-from inferd.protocols.http.json_tensors import to_text
+from inferd.protocols.http.json_tensors import to_text, to_text_in_slices
 from inferd.server.validation import DATATYPES
 
 _MAX_CLASSES = 2**16
+_QUICKLY_ENCODED_ELEMENTS = 2**8
+
+_encode = msgspec.json.Encoder().encode
 
 #: It takes an output, its value and a number, and gives the shape and the texts of so many of its best classes.
 Classify = Callable[[Port, Array, int], tuple[tuple[int, ...], list[str]]]
@@ -25,10 +29,10 @@ async def encode_reply(
     request: InferRequest, model: str, version: int, ports: Sequence[Port], outputs: Sequence[Array], classify: Classify
 ) -> tuple[list[Bytes], int | None]:
     """Returns the parts of the body and, if binary tensors follow its JSON, the length of that."""
-    echo = {} if request.id is None else {"id": request.id}
-    text: list[Bytes] = [_opened({"model_name": model, "model_version": str(version), **echo}), b',"outputs":[']
-    binary = list[Bytes]()
-    pace = Pace()
+    echo = b"" if request.id is None else b',"id":' + _encode(request.id)
+    text: list[Bytes] = [b'{"model_name":%b,"model_version":"%d"%b,"outputs":[' % (_encode(model), version, echo)]
+    binary: list[Bytes] = []
+    pace = None
     for number, wanted in enumerate(request.outputs):
         port = ports[wanted.position]
         array = outputs[wanted.position]
@@ -37,21 +41,24 @@ async def encode_reply(
         if wanted.classes:
             text.append(_of_strings(port.name, *classify(port, array, wanted.classes), wanted, binary))
             continue
-        text.append(_opened({"name": port.name, "datatype": DATATYPES.encode(port.dtype), "shape": array.shape}))
+        opening = _opening(port.name, port.dtype, array.shape)
         if wanted.window:
             await wanted.window.write(to_bytes(array))
-            text.append(b"}")  # Triton's C++ client takes an output that has parameters for a binary one.
+            text.append(opening + b"}")  # Triton's C++ client takes an output that has parameters for a binary one.
         elif wanted.is_binary:
-            text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
+            text.append(b'%b,"parameters":{"binary_data_size":%d}}' % (opening, array.nbytes))
             binary.append(to_bytes(array))
+        elif array.size <= _QUICKLY_ENCODED_ELEMENTS:
+            text.append(b'%b,"data":%b}' % (opening, to_text(array)))
         else:
-            text.append(b',"data":[')
-            for part in to_text(array):
+            text.append(opening + b',"data":[')
+            pace = pace or Pace()
+            for part in to_text_in_slices(array):
                 text.append(part)
                 await pace.keep()
             text.append(b"]}")
     text.append(b"]}")
-    return [*text, *binary], sum(map(len, text)) if binary else None
+    return ([*text, *binary], sum(map(len, text))) if binary else (text, None)
 
 
 def best_classes(
@@ -84,11 +91,12 @@ def best_classes(
 def _of_strings(name: str, shape: tuple[int, ...], texts: list[str], wanted: Output, binary: list[Bytes]) -> bytes:
     tensor = {"name": name, "datatype": "BYTES", "shape": shape}
     if not wanted.is_binary:
-        return msgspec.json.encode(tensor | {"data": texts})
+        return _encode(tensor | {"data": texts})
     binary.append(b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, texts)))
-    return msgspec.json.encode(tensor | {"parameters": {"binary_data_size": len(binary[-1])}})
+    return _encode(tensor | {"parameters": {"binary_data_size": len(binary[-1])}})
 
 
-def _opened(members: Mapping[str, object]) -> bytes:
-    """Encodes an object without its closing brace."""
-    return msgspec.json.encode(members)[:-1]
+@lru_cache(256)
+def _opening(name: str, dtype: ElementType, shape: tuple[int, ...]) -> bytes:
+    """Encodes what is said of every output, without the closing brace."""
+    return _encode({"name": name, "datatype": DATATYPES.encode(dtype), "shape": shape})[:-1]

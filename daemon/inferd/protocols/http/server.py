@@ -5,6 +5,9 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 
+import inferd.protocols.http.preload  # noqa: F401
+
+# isort: split
 from aiohttp import web
 
 from inferd.config import Address, Config
@@ -20,6 +23,7 @@ from inferd.server.service import Service
 _logger = logging.getLogger(__name__)
 
 _SECONDS_TO_HOLD = 10
+_LARGE_BLOCK_BYTES = 2**22
 
 
 class HttpProtocol(Protocol):
@@ -39,6 +43,7 @@ class HttpProtocol(Protocol):
         self._adoption: asyncio.Task[None] | None = None
 
     async def listen(self) -> list[Address]:
+        _keep_freed_chunks()
         if self._sockets:
             self._adoption = asyncio.create_task(self._adopt())
             return self._passed
@@ -76,3 +81,11 @@ class HttpProtocol(Protocol):
             _logger.warning(
                 "server.listen is %s, but the socket unit decides: run `inferd install-service` to change that", wanted
             )
+
+
+def _keep_freed_chunks() -> None:
+    """Once glibc has freed a large block, it keeps up to twice that much free memory for reuse.
+
+    Until then, it gives the chunks of each large body back to the kernel, and the next body takes page faults.
+    """
+    bytes(_LARGE_BLOCK_BYTES)
