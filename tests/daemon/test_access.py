@@ -3,8 +3,10 @@
 import http.client
 import json
 import signal
+import socket
 import ssl
 import subprocess
+import time
 
 import pytest
 
@@ -85,13 +87,15 @@ def test_a_token_guards_all_that_tells_of_models_and_can_be_changed(models, tmp_
         assert "barley" not in daemon.log
 
 
-def test_tls_with_a_certificate_that_is_renewed(models, tmp_path):
-    def certify():
-        options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=inferd -keyout key -out cert"
-        command = ["openssl", "req", *options.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
-        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-        return ssl.create_default_context(cafile=tmp_path / "cert")
+def certified(folder):
+    """Makes a certificate, and gives the context of a client that trusts it."""
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=inferd -keyout key -out cert"
+    command = ["openssl", "req", *options.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=folder / "cert")
 
+
+def test_tls_with_a_certificate_that_is_renewed(models, tmp_path):
     def echoed(context, values):
         connection = http.client.HTTPSConnection("127.0.0.1", daemon.port, context=context, timeout=60)
         try:
@@ -102,18 +106,34 @@ def test_tls_with_a_certificate_that_is_renewed(models, tmp_path):
 
     put(models / "m.onnx", adder(0))
     put(tmp_path / "token", b"sesame")
-    first, settings = certify(), ["server.tls_certificate=cert", "server.tls_key=key", "server.token_file=token"]
+    first, settings = (
+        certified(tmp_path),
+        ["server.tls_certificate=cert", "server.tls_key=key", "server.token_file=token"],
+    )
     with serving(models, tmp_path, *settings, wait=False) as daemon:
         daemon.logged("is ready")
         assert echoed(first, range(300_000)) == [*range(300_000)]
         with pytest.raises((OSError, http.client.HTTPException)):
             daemon.get("/v2/health/live")
-        second = certify()
+        second = certified(tmp_path)
         daemon.process.send_signal(signal.SIGHUP)
         daemon.logged("the config is reloaded")
         assert echoed(second, [1]) == [1]
         command = [INFERD, "status", f"127.0.0.1:{daemon.port}", "--json", *(f"--set={each}" for each in settings)]
         assert json.loads(subprocess.check_output(command, cwd=tmp_path))["models"][0]["requests"] == 2
+
+
+def test_a_client_that_stalls_under_tls_is_timed_out(models, tmp_path):
+    context = certified(tmp_path)
+    settings = ["server.tls_certificate=cert", "server.tls_key=key", "server.client_timeout=2"]
+    with (
+        serving(models, tmp_path, *settings, wait=False) as daemon,
+        socket.create_connection(("127.0.0.1", daemon.port), timeout=20) as plain,
+    ):
+        time.sleep(0.7)  # The daemon looks at its connections once, and finds none, before the handshake.
+        with context.wrap_socket(plain, server_hostname="127.0.0.1") as client, client.makefile("rb") as replies:
+            client.sendall(b"GET /v")
+            assert replies.read().startswith(b"HTTP/1.1 408")
 
 
 def test_a_name_stays_text_in_the_log_and_the_metrics(models, tmp_path):

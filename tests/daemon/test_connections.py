@@ -110,16 +110,105 @@ def test_version_1_0_closes_unless_it_asks_not_to_and_head_has_no_body(strict):
         (head("Transfer-Encoding: gzip, chunked"), 400, "expected chunked"),
         (head("Transfer-Encoding: chunked") + b"xyz\r\n", 400, "not valid HTTP"),
         (head("A: " + "b" * 40_000), 431, "over 32768 bytes"),
+        (head(*["A: " + "b" * 100] * 400), 431, "over 32768 bytes"),
+        (head(*["A: " + "b" * 100] * 400)[:-2], 431, "over 32768 bytes"),
+        (head("Content-Length: 1", length=2) + bytes(5_000_000), 400, "not valid HTTP"),
         (head(version="2.0"), 505, "HTTP/1.1"),
         (b"POST /v2/mod", 408, "server.client_timeout"),
         (head(length=99) + b"{", 408, "server.client_timeout"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_cannot_be_read_gets_an_error_and_the_end(strict, request_bytes, status, message):
     with Client(strict, request_bytes) as client:
         got, error = client.reply()
         assert (got, message in error, client.file.read()) == (status, True, b"")
+    assert not {"WARNING", "ERROR"} & set(strict.log.split())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "CONNECT localhost:80",
+        "OPTIONS *",
+        "GET http://localhost:99999/v3",
+        "GET http://[::1/v3",
+        "GET http://xn--/v3",
+        "GET //v2",
+        "GET /v2/models/%ff%00%0a",
+        "POST /v1/vision/%ff?%ff=%",
+    ],
+)
+def test_an_odd_target_gets_an_error_as_json(strict, line):
+    with Client(strict, f"{line} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()) as client:
+        status, error = client.reply()
+        assert (status in (400, 404), bool(error)) == (True, True)
+
+
+def test_a_damaged_request_gets_an_answer_and_is_never_our_fault(strict):
+    random = np.random.default_rng(0)
+    chunked = head("Transfer-Encoding: chunked", "Origin: http://localhost") + b"%x\r\n%b\r\n0\r\n\r\n" % (
+        len(BODY),
+        BODY,
+    )
+    for whole in [head("Expect: 100-continue", length=len(BODY)) + BODY, chunked] * 100:
+        damaged = bytearray(whole)
+        damaged[random.integers(len(whole))] = random.integers(256)
+        with Client(strict, damaged) as client:
+            assert client.reply()[0] in (100, 200, 400, 403, 404, 408)
+
+
+def test_a_head_may_have_many_lines_within_its_limit(strict):
+    with Client(strict, head(*["A: b"] * 5000, length=len(BODY)), BODY) as client:
+        assert client.reply() == (200, [2, 3])
+
+
+def test_a_chunk_that_breaks_while_its_route_waits_is_refused(strict):
+    with Client(strict, head("Transfer-Encoding: chunked"), b"3\r\nabc\r\n") as client:
+        eventually(lambda: strict.metric("held_bytes") == 3)
+        client.socket.sendall(b"xyz\r\n")
+        status, error = client.reply()
+        assert (status, "not valid HTTP" in error, client.file.read()) == (400, True, b"")
+    assert strict.metric("held_bytes") == 0
+
+
+def test_a_client_that_leaves_within_its_body_gives_its_bytes_back(strict):
+    with Client(strict, head(length=10**6), bytes(300_000)):
+        eventually(lambda: strict.metric("held_bytes") == 300_000)
+    eventually(lambda: strict.metric("held_bytes") == 0)
+
+
+def test_a_request_for_a_websocket_is_answered_plainly_and_is_the_last(strict):
+    upgrade = head("Connection: Upgrade", "Upgrade: websocket", length=len(BODY)) + BODY
+    with Client(strict, upgrade + head(length=99)) as client:
+        assert (client.reply(), client.headers["Connection"], client.file.read()) == ((200, [2, 3]), "close", b"")
+
+
+def test_a_body_that_keeps_its_pace_and_an_idle_connection_outlast_the_timeout(strict):
+    with Client(strict) as idle, Client(strict, head(length=len(BODY) + 40_000), BODY) as client:
+        for _ in range(40):
+            time.sleep(0.05)
+            client.socket.sendall(b" " * 1000)
+        assert client.reply() == (200, [2, 3])
+        idle.socket.sendall(head(length=len(BODY)) + BODY)
+        assert idle.reply() == (200, [2, 3])
+
+
+def test_a_name_in_a_path_may_have_any_characters(strict):
+    put(strict.models / "é{1}%2F+.onnx", adder(2))
+    strict.entry("é{1}%2F+", "READY")
+    assert strict.amount("é{1}%252F+") == 2
+
+
+def test_replies_end_their_connections_from_the_start_of_a_drain(models, tmp_path):
+    put(models / "m.onnx", adder(1))
+    whole = head(length=len(BODY)) + BODY
+    with serving(models, tmp_path, "server.drain_delay=600") as daemon, Client(daemon, whole) as client:
+        assert (client.reply(), client.headers["Connection"]) == ((200, [2, 3]), None)
+        daemon.process.terminate()
+        daemon.logged("stopping")
+        client.socket.sendall(whole)
+        assert (client.reply(), client.headers["Connection"], client.file.read()) == ((200, [2, 3]), "close", b"")
 
 
 def test_a_body_that_trickles_is_given_up(strict):

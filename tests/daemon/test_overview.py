@@ -12,11 +12,12 @@ import jsonschema
 import openapi_spec_validator
 import pytest
 from click.testing import CliRunner
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferd.cli.commands import commands
 from inferd.protocols.http.routes import make_router
+from support.browser import chromium_page
 from support.daemon import put, request_of, serving
 from support.models import ROOT, adder
 from support.vision import NAMES, onnx_detector, picture, saved
@@ -114,18 +115,8 @@ def test_prometheus_takes_the_metrics_the_alerts_and_the_dashboard_s_queries(dae
 
 @pytest.fixture
 def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
-        opened, faults = browser.new_page(), []
-        opened.on("pageerror", faults.append)
-        opened.on("dialog", faults.append)
-        expect.set_options(timeout=60_000)
+    with chromium_page() as opened:
         yield opened
-        browser.close()
-    assert not faults
 
 
 def test_the_page_is_live_and_shows_a_photo_s_result(daemon, page):

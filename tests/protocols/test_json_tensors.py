@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from codecs import BOM_UTF8
 
 import numpy as np
 import pytest
@@ -117,3 +118,46 @@ def test_a_large_tensor_is_decoded_copied_and_encoded_between_other_work():
         return json.loads(b"".join(parts))["outputs"][0]["data"]
 
     np.testing.assert_array_equal(np.float32(asyncio.run(through())), values.ravel())
+
+
+LONG = f"[{'1,' * 200_000}2]"
+
+
+@pytest.mark.parametrize("data", ["[1,2]", LONG], ids=["short", "long"])
+@pytest.mark.parametrize("mark", [b"", BOM_UTF8])
+def test_constants_are_numbers_in_data_and_text_in_strings(data, mark):
+    data = data.replace("1,", "NaN,-Infinity,Infinity,")
+    values = json.loads(data)
+    text = mark + request(data, [len(values)], rest=',"id":"NaN Infinity é","other":NaN')
+    asked = asyncio.run(decode(text, interface([0])))
+    assert asked.id == "NaN Infinity é"
+    np.testing.assert_array_equal(asked.inputs[0].joined(), values)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b'{"inputs":[' + b"{}," * 10**6 + b"{}]}", "apart from the numbers of its tensors"),
+        (request(LONG, [200_001], rest=f',"id":"{"a" * 300_000}"'), "apart from the numbers of its tensors"),
+        (request("[" * 10**6, [1]), "nested more than 64 deep"),
+        (request("[1]", [1], rest=',"other":' + "[" * 9000), "nested more than 64 deep"),
+        (request(LONG, [200_001])[:-9], "not valid JSON"),
+        (request(LONG.replace("2", "1NaN"), [200_001]), "not valid JSON"),
+        (request(LONG.replace("2", '"2"'), [200_001]), 'expected FP32 values, got "2"'),
+        (request(LONG, [200_001]).replace(b'"shape"', b'"form"'), "invalid input 'x': .* field `shape`"),
+        (LONG.encode(), "Expected `object`, got `array`"),
+    ],
+    ids=range(9),
+)
+def test_a_long_request_that_is_wrong_says_why(text, message):
+    with pytest.raises(BadRequestError, match=message):
+        asyncio.run(decode(text, interface([0])))
+
+
+def test_each_input_of_a_long_request_gets_its_own_data():
+    ports = tuple(Port(name, ElementType.INT64, (None,)) for name in "abc")
+    values = {"c": [2**63 - 1] * 9000, "a": [7], "b": [*range(50_000)]}
+    inputs = [{"name": name, "datatype": "INT64", "shape": [len(data)], "data": data} for name, data in values.items()]
+    text = json.dumps({"data": [1], "inputs": inputs}, indent=1).encode()
+    asked = asyncio.run(decode(text, Interface.of(Signature(ports, ports), TritonConfig())))
+    assert [tensor.joined().tolist() for tensor in asked.inputs] == [values[name] for name in "abc"]

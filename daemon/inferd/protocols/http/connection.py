@@ -158,13 +158,16 @@ class Connection(web.RequestHandler):
         """Writes the reply, and tells aiohttp whether the client has gone."""
         if self.reservation:
             self.reservation.count(response.size)
-        can_go_on = request.keep_alive and request.content.is_eof() and not self._upgraded
+        body = request.content
+        can_go_on = request.keep_alive and body.is_eof() and not self._upgraded
         if not (response.keep_alive and can_go_on) or self._clients.is_draining():
             response.keep_alive = False
             response.headers[hdrs.CONNECTION] = "close"
             self._discard_input()
         elif request.version == HttpVersion10:
             response.headers[hdrs.CONNECTION] = "keep-alive"
+        if not (body.at_eof() or body.exception()):
+            body.read_nowait()  # aiohttp would keep what no route has read for as long as the connection is idle.
         try:
             await response.write_to(request.writer, with_body=request.method != hdrs.METH_HEAD)
         except ConnectionError:

@@ -15,6 +15,8 @@ from inferd.pacing import Bytes, Pace, in_slices
 #: This limit leaves out the `data` of inputs, which is decoded in slices.
 MAX_BYTES = 2**18
 _MAX_DEPTH = 64
+#: An input takes over 32 bytes to declare, so no more than this fit into `MAX_BYTES`.
+_MAX_INPUTS = MAX_BYTES // 32
 _TOO_LONG = f"apart from the numbers of its tensors, the request's JSON is over {MAX_BYTES} bytes"
 _TOO_DEEP = f"the request's JSON is nested more than {_MAX_DEPTH} deep"
 
@@ -96,8 +98,10 @@ async def _check_object_count(text: Text) -> None:
 def _spans_of_data(text: Bytes) -> dict[int, slice]:
     """A `Raw` is a view into the text, so its address gives its place."""
     origin = np.frombuffer(text, np.uint8).ctypes.data
+    if len(inputs := _find_data(text).inputs) > _MAX_INPUTS:
+        raise BadRequestError(_TOO_LONG)
     spans = {}
-    for number, tensor in enumerate(_find_data(text).inputs):
+    for number, tensor in enumerate(inputs):
         if (view := memoryview(tensor.data))[:1].tobytes() == b"[":
             start = np.frombuffer(view, np.uint8).ctypes.data - origin
             spans[number] = slice(start, start + len(view))
