@@ -134,6 +134,8 @@ def test_what_cannot_be_read_gets_an_error_and_the_end(strict, request_bytes, st
         "GET http://localhost:99999/v3",
         "GET http://[::1/v3",
         "GET http://xn--/v3",
+        "CONNECT xn--:80",
+        "GET ftp://a:b@localhost/v3",
         "GET //v2",
         "GET /v2/models/%ff%00%0a",
         "POST /v1/vision/%ff?%ff=%",

@@ -245,11 +245,22 @@ def _refusal_of(message: RawRequestMessage | _ErrInfo, may_be_long: bool) -> _Er
         return _error(400, f"the request is not valid HTTP: {reason:.200}")
     if message.version not in _VERSIONS:
         return _error(505, "only HTTP/1.1 and HTTP/1.0 are spoken here")
+    if not message.path.startswith("/") and not _has_valid_host(message):
+        return _error(400, "the request's target is not a URL")
     if message.chunked and (coding := ", ".join(message.headers.getall(hdrs.TRANSFER_ENCODING))).lower() != "chunked":
         return _error(400, f"Transfer-Encoding: expected chunked, got {coding!r:.40}")
     if may_be_long and _size_of(message) > _MAX_HEAD_BYTES:
         return _error(431, _HEAD_TOO_LONG)
     return None
+
+
+def _has_valid_host(message: RawRequestMessage) -> bool:
+    """aiohttp decodes the host of a whole URL where nothing catches an error, and would then never answer."""
+    try:
+        _ = message.url.host
+    except ValueError:
+        return False
+    return True
 
 
 def _size_of(message: RawRequestMessage) -> int:
