@@ -106,10 +106,8 @@ def test_tls_with_a_certificate_that_is_renewed(models, tmp_path):
 
     put(models / "m.onnx", adder(0))
     put(tmp_path / "token", b"sesame")
-    first, settings = (
-        certified(tmp_path),
-        ["server.tls_certificate=cert", "server.tls_key=key", "server.token_file=token"],
-    )
+    first = certified(tmp_path)
+    settings = ["server.tls_certificate=cert", "server.tls_key=key", "server.token_file=token"]
     with serving(models, tmp_path, *settings, wait=False) as daemon:
         daemon.logged("is ready")
         assert echoed(first, range(300_000)) == [*range(300_000)]
