@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
-import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,6 @@ from support.stage import staged
 
 ONLY_INOTIFY = "repository.rescan_interval=9999"
 ELEMENTS = 2**14
-#: For showing that something does not happen: several times what the daemon waits before it reads a file.
-A_WHILE = 1
 
 
 def mean_adder(amount):
@@ -49,6 +47,27 @@ def waits(daemon, text):
     eventually(lambda: any(text in entry.get("reason", "") for entry in daemon.index()))
 
 
+def catch_up(daemon):
+    """Returns once the daemon has acted on the changes so far, if it acts on them at all. Gives a new model's file.
+
+    Loads run in the order in which they fall due. One new model may tie with those changes, but the next one cannot.
+    """
+    for _ in range(2):
+        name = f"sentinel{len(list(daemon.models.glob('sentinel*')))}"
+        put(path := daemon.models / f"{name}.onnx", adder(0))
+        daemon.entry(name, "READY")
+    return path
+
+
+def is_watched(daemon, folder):
+    """Whether the kernel lists the folder among the daemon's inotify watches."""
+    for descriptor in Path(f"/proc/{daemon.process.pid}/fdinfo").iterdir():
+        with suppress(OSError):  # A client's connection may have been closed since.
+            if f" ino:{folder.stat().st_ino:x} " in descriptor.read_text():
+                return True
+    return False
+
+
 OLD, NEW = (mean_adder(amount).SerializeToString() for amount in (1, 2))
 
 
@@ -73,7 +92,7 @@ def test_cp_rename_and_delete_then_create(models, tmp_path):
 
     def delete_then_create(content):
         shutil.rmtree(path.parent)
-        time.sleep(A_WHILE)
+        catch_up(daemon)
         put(path, content)
 
     def another_version(content):
@@ -95,7 +114,7 @@ def test_a_stalled_copy(live, version, mode):
         file.write(NEW[: len(NEW) // 2])
         (live.models / "something else").touch()
         waits(live, "model.onnx is still open for writing")
-        time.sleep(A_WHILE)
+        catch_up(live)
         file.write(NEW[len(NEW) // 2 :])
     assert "refused" not in live.log
 
@@ -189,12 +208,12 @@ def test_a_new_graph_waits_for_its_weights(models, tmp_path, before):
     with serving(models, tmp_path, ONLY_INOTIFY, "repository.removal_delay=60") as daemon, daemon.traffic("m") as seen:
         if before == "delete":
             path.unlink()
-            time.sleep(A_WHILE / 2)
+            catch_up(daemon)
         elif before == "cut off":
             put(path, graph[:30])
             waits(daemon, "truncated")
         put(path, graph)
-        time.sleep(A_WHILE)
+        waits(daemon, "weights did not come with model.onnx")
         put(models / "m/weights", weights)
         eventually(lambda: 20 in seen)
     assert seen == {1, 20}
@@ -208,7 +227,7 @@ def test_weights_in_a_folder_of_their_own_that_are_slow_or_have_a_checksum(model
 
     put(path := models / "m/1/data/weights", arrive(1, 1))
     with serving(models, tmp_path, ONLY_INOTIFY) as daemon, daemon.traffic("m") as seen:
-        time.sleep(A_WHILE)
+        eventually(lambda: is_watched(daemon, path.parent))
         with path.with_name(".weights.aB3xYz").open("wb", buffering=0) as file:  # as rsync does
             file.write(arrive(3, 100))
             waits(daemon, "weights is still open for writing")
@@ -229,7 +248,7 @@ def test_a_spare_file_does_not_stand_in_for_one_that_is_on_its_way_back(models, 
     put(models / "m/model_quantized.onnx", adder(777))
     with serving(models, tmp_path, ONLY_INOTIFY, "repository.removal_delay=60") as daemon, daemon.traffic("m") as seen:
         (models / "m/model.onnx").unlink()
-        time.sleep(A_WHILE)
+        catch_up(daemon)
         put(models / "m/model.onnx", NEW)
         eventually(lambda: 2 in seen)
     assert seen == {1, 2}
@@ -261,9 +280,7 @@ def test_the_same_bytes_cause_no_reload(live):
     waits(live, "still serving the files as they were")
     put(live.models / "m/1/model.onnx", OLD)
     put(live.models / "m/1/model.onnx.sha256", sha256(OLD).encode())
-    time.sleep(A_WHILE)
-    put(live.models / "last.onnx", adder(0))
-    live.entry("last", "READY")
+    catch_up(live)
     eventually(lambda: "reason" not in live.entry("m", "READY"))
     assert live.metric("model_loads_total", model="m", outcome="ready") == 1
     put(live.models / "m/2/model.onnx", NEW)
@@ -278,7 +295,8 @@ def test_a_broken_version_is_reported_once_and_the_old_one_serves_also_after_res
                 put(models / f"m/{1 if way == 'in place' else 2}/model.onnx", NEW[:999])
                 shutil.rmtree(models / "m/1") if way == "instead" else None
                 waits(daemon, "truncated")
-                time.sleep(A_WHILE)
+                (sentinel := catch_up(daemon)).unlink()  # Its removal delay ends after that of version 1.
+                daemon.logged(f"{sentinel.stem}: version 1 is unloaded")
             assert (daemon.amount("m"), daemon.states("m")[1], daemon.log.count("is refused")) == (1, "READY", 1)
             assert (daemon.metric("model_failed"), daemon.metric("model_loads_total", outcome="refused")) == (1, 1)
 
