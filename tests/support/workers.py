@@ -1,0 +1,190 @@
+"""The real scheduler, with children that the test answers by hand over real sockets and shared memory."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections import defaultdict
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import numpy as np
+
+from inferd.ipc import messages
+from inferd.ipc.channel import Channel
+from inferd.ipc.child import Child
+from inferd.ipc.chunked_tensor import ChunkedTensor
+from inferd.ipc.shared_memory import TensorBuffer
+from inferd.machine.cpus import Topology
+from inferd.scheduling.requests import RequestOptions
+from inferd.scheduling.scheduler import Scheduler
+from inferd.server.admission import Call
+from inferd.server.reservation import HeldBytes
+from inferd.server.series import Series
+from support.repository import Repository
+from support.simulation import advance, cleanup, settle, started
+
+
+class FakeWorker:
+    """It answers errands at once. A run, a check, or a load that is held waits for the test."""
+
+    def __init__(self, spawner, process, connection):
+        self._spawner = spawner
+        self._process = process
+        self._channel = Channel(connection)
+        self._buffers = []
+        self.role = process.role
+        self.plans = set()
+        #: This is the request that it has yet to answer.
+        self.request = None
+        process.workers.append(self)
+        spawner.workers.append(self)
+        asyncio.get_running_loop().add_reader(connection, self._read)
+
+    @property
+    def values(self):
+        """Gives each input of its request as a list."""
+        return [array.tolist() for array in self._buffers[0].read(self.request.inputs)]
+
+    async def answer(self, seconds=1.0, outputs=None):
+        """Ends a run as a model would that negates its input."""
+        arrays = [-np.float32(each) for each in self.values] if outputs is None else outputs
+        await self.reply(messages.Inferred(self._buffers[1].write(arrays), {"reference": seconds}))
+
+    async def reply(self, message):
+        self.request = None
+        self._channel.send(message)
+        await settle()
+
+    async def die(self, cause=signal.SIGSEGV, is_decoding=False):
+        """Ends its process, and lets the pause before the next one pass."""
+        if is_decoding:
+            os.pwrite(self._buffers[0].descriptor, b"\1", 0)
+        self._process.exit_socket.send(b"%d" % -cause)
+        self._process.close()
+        await advance(0.5)
+
+    def close(self):
+        self._spawner.workers.remove(self)
+        asyncio.get_running_loop().remove_reader(self._channel.socket)
+        self._channel.socket.close()
+        for buffer in self._buffers:
+            buffer.close()
+
+    def _read(self):
+        try:
+            request, descriptors = self._channel.receive()
+        except EOFError:
+            self._process.close()
+            return
+        match request:
+            case messages.Attach():
+                self._buffers = [TensorBuffer(descriptor) for descriptor in descriptors[:2]]
+                for sibling in descriptors[2:]:
+                    FakeWorker(self._spawner, self._process, socket.socket(fileno=sibling))
+            case messages.Load():
+                os.close(*descriptors)
+                self.plans.add(request.plan)
+            case messages.Unload():
+                self.plans.remove(request.plan)
+            case messages.Infer() | messages.Check():
+                assert request.plan in self.plans
+        is_held = isinstance(request, messages.Load) and request.plan in self._spawner.held_loads
+        if is_held or isinstance(request, messages.Infer | messages.Check):
+            self.request = request
+        else:
+            self._channel.send(messages.Done())
+
+
+class _FakeProcess:
+    def __init__(self, role, exit_socket):
+        self.role = role
+        self.exit_socket = exit_socket
+        self.workers = []
+
+    def close(self):
+        self.exit_socket.close()
+        while self.workers:
+            self.workers.pop().close()
+
+
+class FakeSpawner:
+    def __init__(self):
+        #: These are the ones that are alive.
+        self.workers = []
+        #: These are ids of plans.
+        self.held_loads = set()
+        self._processes = cleanup().enter_context(ExitStack())
+
+    def spawn(self, role, on_death):
+        (near, far), (near_exit, far_exit) = socket.socketpair(), socket.socketpair()
+        process = _FakeProcess(role, far_exit)
+        self._processes.callback(process.close)
+        FakeWorker(self, process, far)
+        return Child(role, near, near_exit, on_death)
+
+
+class Front(Repository):
+    """All that a `Call` needs. One request runs at a time on the CPU."""
+
+    def __init__(self, root, *settings):
+        self.spawner = FakeSpawner()
+        topology = Topology(((0,),), 1)
+        super().__init__(root, *settings, make_host=lambda config: Scheduler(self.spawner, config, topology))
+        self.scheduler = self.host
+        series = defaultdict(Series)
+        self.service = SimpleNamespace(
+            router=self.router,
+            catalog=self.catalog,
+            scheduler=self.scheduler,
+            held=HeldBytes(self.config),
+            series_of=series.__getitem__,
+        )
+        self._clients = []
+        cleanup().push_async_callback(self._stop)
+
+    @property
+    def busy(self):
+        return [worker for worker in self.spawner.workers if worker.request]
+
+    @property
+    def worker(self):
+        """The only worker that owes an answer."""
+        (worker,) = self.busy
+        return worker
+
+    async def send(self, *values, name="m", number=None, body=None, **options):
+        """Gives the task of a request. Its result is the number of the version that answered, and the output.
+
+        If `body` is an event, the request is whole only once that is set.
+        """
+
+        async def request():
+            with Call(self.service, name, number) as call:
+                if body:
+                    await body.wait()
+                await call.bind(RequestOptions(**options))
+                (output,) = await call.infer([ChunkedTensor.of(np.float32(values))])
+                return call.version.number, output.tolist()
+
+        self._clients.append(await started(request()))
+        return self._clients[-1]
+
+    async def answer_all(self, seconds=1.0):
+        """Gives the inputs of each message, in their order."""
+        seen = []
+        while self.busy:
+            seen.append(self.worker.values)
+            await self.worker.answer(seconds)
+        return seen
+
+    async def _stop(self):
+        for client in self._clients:
+            client.cancel()
+        await settle()
+        await self.scheduler.stop()
+
+
+def failure_of(task):
+    error = task.exception()
+    return type(error), str(error)
