@@ -14,7 +14,7 @@ from inferd.graph.model import DecoderName, Port, Signature, Vision, anchor_coun
 
 _MAX_CHARACTERS = 2**22
 _TASKS_WITH_UPRIGHT_BOXES = ("detect", "segment", "pose")
-#: YOLOv5's classifiers are trained with ImageNet's statistics, which are scaled here to pixels from 0 to 255.
+# YOLOv5's classifiers are trained with ImageNet's mean and deviation, which are scaled here to pixels from 0 to 255.
 _IMAGENET_MEAN = (123.675, 116.28, 103.53)
 _IMAGENET_STD = (58.395, 57.12, 57.375)
 _USUAL_MASK_COEFFICIENTS = 32

@@ -24,6 +24,7 @@ BoxUnits = Literal["pixels", "relative"]
 _STRIDES = (4, 8, 16, 32, 64)
 #: A weighted sum of fewer maps could not draw masks.
 _MIN_PROTOTYPES = 8
+#: A segmenter's prototypes are at most this many times smaller than the picture.
 _MAX_PROTOTYPE_STRIDE = 4
 
 

@@ -480,7 +480,8 @@ def _cancel_min_against_max(x: SymInt) -> SymInt:
         groups[frozenset((gap, -gap))].append((atom, k))
     for group in groups.values():
         if sum(_CONVEXITY[atom.function] * k for atom, k in group) == 0:
-            # Each is the mean of its operands, plus or minus half of their distance. The distances cancel.
+            # Each minimum or maximum is the mean of its operands, plus or minus half of their distance.
+            # The distances cancel.
             doubled = _unsimplified_sum(*(k * operand for atom, k in group for operand in atom.operands))
             halved = _total((atoms, k // 2) for atoms, k in _terms(doubled).items())
             x = _unsimplified_sum(x, halved, _total(((atom,), -k) for atom, k in group))

@@ -20,7 +20,7 @@ _HALF = ElementType.FLOAT16
 _SINGLE = ElementType.FLOAT32
 #: A layer with more weights keeps them in float16. In a smaller one, guarding the range would cost more than it saves.
 _MAX_WIDENED_WEIGHTS = 2**16
-#: Half of float16's range, which leaves room for the rounding of partial sums.
+#: This is half of float16's range, which leaves room for the rounding of partial sums.
 _MAX_SCALED_VALUE = 2.0**15
 _FACTOR_RANGE = (1e-30, 1e38)
 

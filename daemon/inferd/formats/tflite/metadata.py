@@ -16,10 +16,16 @@ from inferd.formats.tflite.program import Program, Subgraph
 from inferd.graph.errors import ModelError
 from inferd.graph.model import Method, Port, ScoreCalibration, Sigmoid, Signature
 
-#: These are the kinds of process unit.
-_NORMALIZATION, _CALIBRATION, _THRESHOLDING = 1, 2, 3
-#: These kinds of associated file name the positions along a tensor's last axis, name its values, or calibrate it.
-_AXIS_LABELS, _VALUE_LABELS, _CALIBRATION_TABLE = 2, 3, 4
+# These are the kinds of process unit.
+_NORMALIZATION = 1
+_CALIBRATION = 2
+_THRESHOLDING = 3
+
+# These kinds of associated file name the positions along a tensor's last axis, name its values, or calibrate it.
+_AXIS_LABELS = 2
+_VALUE_LABELS = 3
+_CALIBRATION_TABLE = 4
+
 _TRANSFORMATIONS: tuple[Literal["identity", "log", "inverse_logistic"], ...] = ("identity", "log", "inverse_logistic")
 _MAX_LABEL_BYTES = 4 * 2**20
 _DETECTION = "TFLite_Detection_PostProcess (custom)"

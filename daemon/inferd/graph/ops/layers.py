@@ -205,7 +205,7 @@ class Resize(Operation, frozen=True):
 
     def positions(self, axis: int, source: int, target: int) -> Array:
         """Returns where each output pixel lies in the input, along the height (0) or the width (1)."""
-        # In float32, as the makers' runtimes do it: the last bit can decide which pixel is taken.
+        # The makers' runtimes compute this in float32, and the last bit can decide which pixel is taken.
         index = np.arange(target, dtype=np.float32)
         if self.sampling is Sampling.ALIGN_CORNERS:
             positions = index * np.float32((source - 1) / max(target - 1, 1))

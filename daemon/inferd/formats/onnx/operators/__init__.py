@@ -9,7 +9,7 @@ from inferd.formats.onnx.table import OPERATORS
 for _module in iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
-#: The operators that have no lowering of ours, and run as the functions in their schemas.
+#: These operators have no lowering of ours, and run as the functions in their schemas.
 EXPANDED = expandable() - OPERATORS.keys()
 
 __all__ = ["EXPANDED", "OPERATORS"]

@@ -52,7 +52,8 @@ def max_pool(node: OnnxNode) -> Results:
         rest = within
         within = Expr(builder, 0)
         for size in reversed(space):
-            rest, within = rest // size, within * size + rest % size
+            within = within * size + rest % size
+            rest = rest // size
     plane = iota(builder, batch, 0, x.rank) * channels + iota(builder, channels, 1, x.rank)
     return result, plane * builder.product(space) + within
 

@@ -15,7 +15,7 @@ from inferd.graph.builder import Size
 from inferd.graph.errors import UnsupportedError
 from inferd.graph.shapes import element_count, positive_axis, require
 
-#: Each doubles the number of shapes that a `Squeeze` without axes can give.
+#: Each free axis doubles the number of shapes that a `Squeeze` without axes can give.
 _MAX_FREE_AXES_TO_SQUEEZE = 4
 
 

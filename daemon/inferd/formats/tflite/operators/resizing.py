@@ -39,7 +39,7 @@ def _resize_nearest(node: TfliteNode) -> Tensor | Expr:
     centres = bool(node.options["half_pixel_centers"])
     repeats = all(map(_repeats, x.shape[1:3], targets))
     if not corners and (repeats or not centres) and (x.real_type.is_float or x.dtype.size == 1):
-        # With centres, only a repetition is the same as this.
+        # With half-pixel centres, this sampling is the same only where it repeats each pixel.
         return _resize(node, Interpolation.FLOOR, Sampling.ASYMMETRIC)
     result = Expr(node.builder, x)
     for axis, target in enumerate(targets, 1):

@@ -32,7 +32,7 @@ from inferd.graph.builder import scalar
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.shapes import require
 
-#: These are libsvm's. Its iteration stops early, so other values would give other probabilities.
+# These three are libsvm's. Its iteration stops early, so other values would give other probabilities.
 _MIN_PROBABILITY = 1e-7
 _COUPLING_TOLERANCE = 0.005
 _MAX_SWEEPS = 100
