@@ -4,7 +4,6 @@ A driver is a subclass of `Driver`, named by an entry point in the group `inferd
 its id. Importing it must be cheap and load no device library, since the front process does so to check the config.
 """
 
-import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -277,7 +276,7 @@ class Driver(ABC, Generic[_Options]):
                 results = executable.run(operands)
                 seconds.append(time.perf_counter() - start)
             values.update(zip(node.outputs, (result.copy() for result in results), strict=True))
-            timings.append(Timing((node,), statistics.median(seconds)))
+            timings.append(Timing((node,), sorted(seconds)[runs // 2]))
         return timings
 
 
