@@ -43,6 +43,10 @@ class UnavailableError(InferdError):
     """Not now: the model is not ready, or the request cannot be taken."""
 
 
+class VersionFailedError(UnavailableError):
+    """The version has broken while the request waited for it. Another version may be able to answer."""
+
+
 class DroppedError(UnavailableError):
     """A request is turned away to protect the others. The cause is a label for metrics."""
 

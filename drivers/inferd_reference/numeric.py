@@ -22,8 +22,8 @@ def determinant(op: ops.Determinant, x: Array) -> Array:
     return np.asarray(np.linalg.det(x))
 
 
+# The quotes keep `numpy.random` from being imported, which would cost each daemon 3 MB.
 @kernel(ops.Random)
-# The quotes keep `numpy.random` from being imported, which costs each daemon 3 MB.
 def random(op: ops.Random, generator: "np.random.Generator", shape: Array) -> Array:
     """This kernel alone takes more than its operands. The generator lives as long as its node is prepared."""
     draw = generator.random if op.distribution is ops.Distribution.UNIFORM else generator.standard_normal

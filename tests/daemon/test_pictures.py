@@ -93,6 +93,7 @@ def test_a_form_and_its_options(daemon):
         ("onnx_v8", PHOTO, "?min_confidence=50", 400, "from 0 to 1"),
         ("onnx_v8", PHOTO, "?top=nan", 400, "top: expected"),
         ("onnx_v8", saved(Image.new("1", (2000, 2000))), "", 413, "server.max_image_pixels"),
+        ("onnx_v8", saved(Image.new("1", (1, 70_000))), "", 413, "a side may have 65535"),
         ("..%2Fmodels%2Fonnx_v8", PHOTO, "", 404, "unknown model"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,

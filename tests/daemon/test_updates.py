@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -350,6 +351,19 @@ def test_unload_first_makes_requests_wait_and_brings_the_old_version_back_if_it_
         shutil.rmtree(daemon.models / "m/3")
         stage.release(0)
         assert stage.send("m/versions/2", 30).result().data == [32]
+
+
+def test_load_waits_for_the_files_as_they_are_and_not_for_a_load_that_was_under_way(tmp_path):
+    with staged(tmp_path, ["m"]) as stage:
+        daemon = stage.daemon
+        stage.order(0, "wait")
+        put(daemon.models / "m.onnx", adder(2))
+        eventually(lambda: len(mapped_plans(daemon)) == 2)
+        put(daemon.models / "m.onnx", adder(3))
+        loading = stage.clients.submit(daemon.request, "POST", "/v2/repository/models/m/load")
+        time.sleep(0.5)  # The fault shows only if the request's own scans end before the first load does.
+        stage.release(0)
+        assert (loading.result().status, daemon.amount("m")) == (200, 3)
 
 
 def layer(amount):

@@ -269,3 +269,11 @@ async def test_a_folder_that_has_no_model_yet_is_a_newer_version_if_the_policy_w
     put(tmp_path / "m/2/labels.txt")
     await repository.scan()
     assert repository.catalog.has_newer_pending("m", 1) == is_pending
+
+
+@simulated
+async def test_the_version_with_most_of_the_traffic_is_loaded_first(tmp_path):
+    repository = Repository(tmp_path, "models.m.traffic={1 = 90, 2 = 10, 3 = 0}")
+    for number in (1, 2, 3):
+        await repository.add(number)
+    assert [candidate.key[1] for candidate in repository.catalog.untried("m")] == [1, 2, 3]

@@ -226,21 +226,14 @@ async def test_a_tuned_plan_does_not_bring_back_a_version_that_was_retired_meanw
 
 
 @simulated
-async def test_a_repaired_plan_takes_the_room_of_the_damaged_one(tmp_path):
-    repository = checked_repository(tmp_path)
-    version = await repository.serve(1, size=900)
-    version.note_damage()
-    await repository.deployer.replace_plan(version, repaired := repository.plan(900))
-    assert (version.state, version.plan) == (READY, repaired)
-
-
-@simulated
 async def test_new_files_take_the_room_of_a_damaged_version_without_waiting_for_its_requests(tmp_path):
     repository = checked_repository(tmp_path)
     old = await repository.serve(1, size=900)
-    old.acquire()
+    handle = old.acquire()
     old.note_damage()
     new = await repository.serve(1, size=900)
+    assert repository.host.history[1:] == [("evict", old.plan), ("load", new.plan)]
+    handle.release()
     assert (old.state, repository.catalog.all_versions()) == (UNLOADED, [new])
 
 

@@ -12,7 +12,7 @@ from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import PortConfig, TritonConfig
 from inferd.planning.verdict import Cause
 from inferd.repository.history import CRASH_WINDOW_SECONDS
-from inferd.repository.version import TRANSITIONS, Event, VersionState
+from inferd.repository.version import TRANSITIONS, Event, Version, VersionState
 from support.plans import FASTER, ORDERED, description_of, version_of
 
 LOADING, READY, PAUSED, DAMAGED, DRAINING, UNLOADED = VersionState
@@ -135,17 +135,15 @@ def test_new_settings_apply_at_once_but_for_those_that_need_a_load():
     assert version.settings == ModelSettings(max_queue=4)
 
 
-@pytest.mark.parametrize("state", [READY, PAUSED, DRAINING], ids=lambda state: state.name)
+@pytest.mark.parametrize("state", [READY, DRAINING], ids=lambda state: state.name)
 def test_too_many_crashes_within_the_window_set_a_version_aside(state):
     version, listener = version_in(state, max_crashes=2)
     version.note_crash("it is long ago", 0)
     version.note_crash("it crashed", CRASH_WINDOW_SECONDS + 1)
-    assert version.state is state
+    assert not version.failure
     version.note_crash("it hung", CRASH_WINDOW_SECONDS + 2)
-    assert (version.state, listener.dropped) == (UNLOADED, [version.plan])
-    assert str(version.unavailable()) == (
-        "model 'm' is unavailable: set aside after it failed 2 workers in 300 s; the last time, it hung"
-    )
+    assert (version.is_serving, listener.events[0]) == (False, Event.SET_ASIDE)
+    assert version.failure == "set aside after it failed 2 workers in 300 s; the last time, it hung"
 
 
 @pytest.mark.parametrize(("was_kill", "state"), [(True, READY), (False, UNLOADED)])
@@ -165,19 +163,19 @@ def test_a_version_that_runs_no_requests_ignores_reports_of_faults(state):
     assert (version.state, listener.events) == (state, [])
 
 
-def test_a_damaged_version_serves_again_with_a_new_plan():
-    version, listener = version_in(DAMAGED)
-    damaged, repaired = version.plan, Plan()
-    assert "written to" in version.failure
-    version.replace_plan(repaired)
-    assert (version.state, version.plan, version.failure, listener.dropped) == (READY, repaired, None, [damaged])
+@pytest.mark.parametrize("fault", [Version.note_damage, lambda version: version.note_crash("it crashed", 0)])
+def test_even_a_version_that_has_failed_keeps_its_plan_until_the_last_handle_is_released(fault):
+    version, listener = version_in(READY, max_crashes=1)
+    handle = version.acquire()
+    fault(version)
+    version.retire()
+    assert (bool(version.failure), version.state, listener.dropped) == (True, DRAINING, [])
+    handle.release()
+    assert (version.state, listener.dropped) == (UNLOADED, [version.plan])
 
 
-@pytest.mark.parametrize(("state", "step"), [(PAUSED, "note_damage"), (DRAINING, "note_damage"), (DAMAGED, "retire")])
-def test_a_damaged_version_that_will_get_no_new_plan_does_not_wait_for_its_handles(state, step):
-    version, listener = version_in(state)
-    getattr(version, step)()
-    assert (version.is_in_use, version.state, listener.dropped) == (True, UNLOADED, [version.plan])
+def test_a_damaged_version_never_serves_again():
+    assert READY not in reachable_from(DAMAGED)
 
 
 def test_a_faster_device_is_preferred_only_once_it_has_proved_itself():
@@ -224,10 +222,9 @@ class Walk:
         self.dropped.update(dropped)
         if event:
             self.taken.add((before, event))
-        if self.state is UNLOADED and dropped and self.handles:
-            assert event in (Event.DAMAGE, Event.SET_ASIDE) or before is DAMAGED
-            assert version.failure
-        elif self.state is not UNLOADED:  # Those that hold handles go on with the plans that it has now.
+        if self.state is UNLOADED:
+            assert not self.handles
+        else:  # Those that hold handles go on with the plans that it has now.
             assert not set(dropped) & set(version.plans)
 
     def steps(self):
@@ -238,7 +235,6 @@ class Walk:
             LOADING: [version.open] * 8 + [version.abandon, take_device],
             READY: [lambda: self.handles.append(version.acquire())] * 5 + [version.pause, take_plan, take_device] * 2,
             PAUSED: [version.open],
-            DAMAGED: [take_plan] * 3,
         }
         return [
             *by_state.get(version.state, []),
@@ -250,7 +246,7 @@ class Walk:
         ]
 
 
-def test_on_any_walk_each_plan_is_dropped_once_and_only_a_fault_unloads_under_a_handle():
+def test_on_any_walk_each_plan_is_dropped_once_and_nothing_is_unloaded_under_a_handle():
     choose = random.Random(0).choice
     taken = set()
     for _ in range(400):

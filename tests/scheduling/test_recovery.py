@@ -19,7 +19,7 @@ from inferd.scheduling.sequences import SequenceRequest
 from inferd.tasks.vision.predictions import Wanted
 from inferd.tasks.vision.task import PictureSetup
 from support.plans import FASTER, ORDERED, damage, is_open
-from support.simulation import advance, settle, simulated, started
+from support.simulation import advance, simulated, started
 from support.workers import Front, failure_of
 
 CRASH = "the worker process was killed by SIGSEGV"
@@ -97,10 +97,32 @@ async def test_a_version_that_is_set_aside_fails_its_requests_and_spares_other_m
     version = await front.serve(1)
     running, waiting, other = await front.send(1), await front.send(2), await front.send(3, name="other")
     await front.worker.die()
-    why = f"model 'm' is unavailable: set aside after it failed 1 workers in 300 s; the last time, {CRASH}"
-    assert failure_of(running) == failure_of(waiting) == (UnavailableError, why)
+    assert version.failure == f"set aside after it failed 1 workers in 300 s; the last time, {CRASH}"
+    assert type(running.exception()) is type(waiting.exception()) is UnavailableError
     assert (await front.answer_all(), other.result()) == ([[[3]]], (1, [-3]))
     assert (version.is_in_use, front.freed) == (False, [version])
+
+
+@simulated
+async def test_the_requests_of_a_version_that_is_set_aside_go_to_one_that_serves_beside_it(tmp_path):
+    front = Front(tmp_path, "defaults.max_crashes=1", "defaults.versions=all")
+    await front.serve(1)
+    await front.serve(2)
+    replies = [await front.send(value) for value in (1, 2, 3)]
+    await front.worker.die()
+    await front.answer_all()
+    assert [reply.result() for reply in replies] == [(1, [-1]), (1, [-2]), (1, [-3])]
+
+
+@simulated
+async def test_the_queue_of_a_draining_version_whose_plan_is_damaged_goes_to_its_successor(tmp_path):
+    front = Front(tmp_path)
+    old = await front.serve(1)
+    replies = [await front.send(value) for value in (1, 2)]
+    await front.serve(2)
+    damage(old.plan)
+    await front.answer_all()
+    assert ([reply.result() for reply in replies], old.state) == ([(2, [-1]), (2, [-2])], VersionState.UNLOADED)
 
 
 @simulated
@@ -112,21 +134,48 @@ async def test_a_worker_that_dies_idle_is_replaced_and_blames_nobody(tmp_path):
     assert version.state is VersionState.READY
 
 
+async def send_picture(front, version):
+    order = PictureOrder(PictureSetup("m", ImageSettings(), {}, 100), Wanted())
+    file = ChunkedTensor.of(np.zeros(9, np.uint8))
+    request = Request("forward", [file], [(1,)], time.monotonic(), RequestOptions(), order)
+    return await started(front.scheduler.run(version.acquire(), request))
+
+
 @pytest.mark.parametrize("is_decoding", [True, False])
 @simulated
 async def test_a_model_is_blamed_for_a_death_unless_a_picture_was_being_decoded(tmp_path, is_decoding):
     front = Front(tmp_path, "defaults.max_crashes=2")
     version = await front.serve(1)
-    order = PictureOrder(PictureSetup("m", ImageSettings(), {}, 100), Wanted())
-    file = ChunkedTensor.of(np.zeros(9, np.uint8))
-    request = Request("forward", [file], [(1,)], time.monotonic(), RequestOptions(), order)
-    reply = await started(front.scheduler.run(version.acquire(), request))
+    reply = await send_picture(front, version)
     await front.worker.die(is_decoding=is_decoding)
     await front.worker.die(is_decoding=is_decoding)
     if is_decoding:
         assert (str(reply.exception()), version.state) == (f"{CRASH} while it decoded the picture", VersionState.READY)
     else:
-        assert (str(reply.exception()), version.state) == (CRASH, VersionState.UNLOADED)
+        assert (str(reply.exception()), version.state) == (CRASH, VersionState.DRAINING)
+
+
+@simulated
+async def test_hang_timeout_counts_from_the_end_of_a_picture_s_decoding(tmp_path):
+    front = Front(tmp_path, "defaults.hang_timeout=3")
+    await send_picture(front, await front.serve(1))
+    front.worker.begin_task()
+    await advance(20)
+    front.worker.end_task()
+    await advance(2.9)
+    assert not front.scheduler.cpu_pool.deaths
+    await advance(0.2)
+    assert front.scheduler.cpu_pool.deaths == {"hung": 1}
+
+
+@simulated
+async def test_a_decoder_that_hangs_is_ended_too(tmp_path):
+    front = Front(tmp_path, "defaults.hang_timeout=3", "defaults.max_crashes=1")
+    version = await front.serve(1)
+    await send_picture(front, version)
+    front.worker.begin_task()
+    await advance(61)
+    assert (front.scheduler.cpu_pool.deaths, version.state) == ({"hung": 1}, VersionState.READY)
 
 
 @pytest.mark.parametrize("moment", ["before the run", "in a run that answers", "in a run that crashes"])
@@ -145,9 +194,8 @@ async def test_no_answer_comes_from_a_damaged_plan_and_requests_wait_for_its_rep
     second = await front.send(2)
     assert (version.state, front.busy) == (VersionState.DAMAGED, [])
 
-    await front.deployer.replace_plan(version, repaired := front.plan())
-    await settle()
-    assert front.worker.request.plan == repaired.id
+    repaired = await front.serve(1)
+    assert front.worker.request.plan == repaired.plan.id
     await front.answer_all()
     assert (first.result(), second.result()) == ((1, [-1]), (1, [-2]))
 
@@ -193,6 +241,18 @@ async def test_a_device_is_forgiven_one_kill_however_many_requests_it_hits(tmp_p
     assert front.worker.role == "worker"
     await front.answer_all()
     assert [reply.result() for reply in replies] == [(1, [-1]), (1, [-2])]
+
+
+@simulated
+async def test_a_picture_that_kills_the_device_s_process_takes_no_model_off_the_device(tmp_path):
+    front = Front(tmp_path)
+    version = await ordered_onto_a_device(front)
+    picture, other = await send_picture(front, version), await front.send(1)
+    for _ in range(2):
+        await next(worker for worker in front.busy if worker.request.pictures).die(is_decoding=True)
+    assert (front.worker.role, version.placement.verdict) == ("device", ORDERED)
+    await front.worker.answer()
+    assert (type(picture.exception()), other.result()) == (ProcessError, (1, [-1]))
 
 
 @simulated

@@ -10,6 +10,7 @@ from inferd.ipc import messages
 from inferd.repository.version import VersionState
 from inferd.scheduling.sequences import SequenceRequest
 from inferd.server.admission import Call
+from support.plans import damage
 from support.simulation import advance, settle, simulated, started
 from support.workers import Front, failure_of
 
@@ -173,3 +174,27 @@ async def test_a_follow_up_learns_that_its_state_has_gone_with_the_old_version(t
     await front.serve(2, state=("sum",))
     lost = "the state of sequence 7 is gone: the model was replaced; send sequence_start to begin again"
     assert failure_of(await front.send(2, sequence=FOLLOW_UP)) == (BadRequestError, lost)
+
+
+@simulated
+async def test_a_paused_version_that_is_damaged_holds_up_neither_its_requests_nor_its_successor(tmp_path):
+    front = Front(tmp_path, UNLOAD_FIRST)
+    old = await front.serve(1)
+    replies = [await front.send(value) for value in (1, 2)]
+    swap = await started(front.deploy(await front.new_version(2)))
+    replies.append(await front.send(3))
+    damage(old.plan)
+    await front.answer_all()
+    assert (swap.done(), sorted(reply.result() for reply in replies)) == (True, [(2, [-3]), (2, [-2]), (2, [-1])])
+
+
+@simulated
+async def test_a_full_queue_refuses_no_request_early_that_the_split_may_send_elsewhere(tmp_path):
+    front = Front(tmp_path, "defaults.max_queue=1", "models.m.traffic={1 = 10, 2 = 90}")
+    await front.serve(1)
+    await front.serve(2)
+    for value in (1, 2):
+        await front.send(value, number="2")
+    Call(front.service, "m", None).check_room()
+    with pytest.raises(DroppedError, match="max_queue"):
+        Call(front.service, "m", "2").check_room()

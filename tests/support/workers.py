@@ -26,7 +26,7 @@ from support.simulation import advance, cleanup, settle, started
 
 
 class FakeWorker:
-    """It answers errands at once. A run, a check, or a load that is held waits for the test."""
+    """It answers control messages at once. A run, a check, or a load that is held waits for the test."""
 
     def __init__(self, spawner, process, connection):
         self._spawner = spawner
@@ -56,10 +56,18 @@ class FakeWorker:
         self._channel.send(message)
         await settle()
 
+    def begin_task(self):
+        """Begins to decode a picture, until `end_task`."""
+        self._task = self._buffers[0].in_task()
+        self._task.__enter__()
+
+    def end_task(self):
+        self._task.__exit__(None, None, None)
+
     async def die(self, cause=signal.SIGSEGV, is_decoding=False):
         """Ends its process, and lets the pause before the next one pass."""
         if is_decoding:
-            os.pwrite(self._buffers[0].descriptor, b"\1", 0)
+            self.begin_task()
         self._process.exit_socket.send(b"%d" % -cause)
         self._process.close()
         await advance(0.5)
@@ -69,7 +77,7 @@ class FakeWorker:
         asyncio.get_running_loop().remove_reader(self._channel.socket)
         self._channel.socket.close()
         for buffer in self._buffers:
-            buffer.close()
+            os.close(buffer.descriptor)  # The mapping stays, since a task that is cut short leaves its mark.
 
     def _read(self):
         try:

@@ -1,6 +1,5 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `serve` never loads a reader."""
 
-import os
 import signal
 from collections.abc import Callable
 from contextlib import closing
@@ -77,8 +76,6 @@ def serve(
     from inferd.ipc.spawner import Spawner
 
     with closing(Spawner(settings.log.level)) as spawner:
-        # At its import, aiohttp's client would load the system's root certificates. The daemon connects to nobody.
-        os.environ["SSL_CERT_FILE"] = os.devnull
         import uvloop
 
         from inferd.protocols.installed import PROTOCOLS

@@ -1,8 +1,10 @@
 """The front's side of a child process."""
 
 import asyncio
+import math
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -14,6 +16,9 @@ from inferd.ipc.messages import AnyMessage
 _SPAWNER_SECONDS = 5
 _SECONDS_TO_LOOK = 0.01
 
+#: It takes a call's time limit. It gives when the child's present part of the work began, and how long that may take.
+Phase = Callable[[float], tuple[float, float]]
+
 
 class ChildEndedError(ProcessError):
     """A child process has crashed, has been killed, or has hung and was killed for that."""
@@ -23,6 +28,8 @@ class ChildEndedError(ProcessError):
         self.signal = signal.Signals(-code) if code and is_signal else None
         #: An operator, a lack of memory or the spawner's own end has killed it. A crash has another signal.
         self.was_from_outside = not hung_for and (code is None or self.signal is signal.SIGKILL)
+        #: Its `Worker` sets this if the process was at a task's own work, such as decoding a client's picture.
+        self.was_in_task = False
         if hung_for:
             self.cause = "hung"
             how = f"gave no answer in {hung_for:g} s"
@@ -65,12 +72,17 @@ class Child:
         self._siblings.append(sibling)
         return sibling
 
-    async def call(self, request: AnyMessage, descriptors: Sequence[int], seconds: float) -> Delivery:
-        """Raises `ChildEndedError` if the process ends first. It is killed if it takes longer."""
+    async def call(
+        self, request: AnyMessage, descriptors: Sequence[int], seconds: float, phase: Phase | None = None
+    ) -> Delivery:
+        """Raises `ChildEndedError` if the process ends first. It is killed if it takes longer.
+
+        With `phase`, it is spared for as long as the part of the work that it is in has time left.
+        """
         if self._end:
             raise self._end
         self._reply = self._loop.create_future()
-        timer = self._loop.call_later(seconds, self._time_out, self._reply, seconds)
+        self._timer = self._loop.call_later(seconds, self._check_time, seconds, phase)
         try:
             if self.is_alive:
                 with suppress(ConnectionError):  # The reader is about to see the end.
@@ -84,7 +96,7 @@ class Child:
             self.close()  # Its reply would otherwise be taken for the next call's.
             raise
         finally:
-            timer.cancel()
+            self._timer.cancel()
 
     def close(self) -> None:
         if not self._end:
@@ -110,11 +122,15 @@ class Child:
         except OSError:  # The reader is about to see the end.
             pass
 
-    def _time_out(self, reply: asyncio.Future[Delivery], seconds: float, has_looked: bool = False) -> None:
-        if not has_looked:  # It may be this process that has stalled, with the reply waiting to be read.
-            self._loop.call_later(_SECONDS_TO_LOOK, self._time_out, reply, seconds, True)
-        elif not reply.done():
-            self._die(ChildEndedError(self._role, hung_for=seconds))
+    def _check_time(self, seconds: float, phase: Phase | None, has_looked: bool = False) -> None:
+        began, allowed = phase(seconds) if phase else (-math.inf, seconds)
+        if (left := began + allowed - time.monotonic()) > 0:
+            # The next phase may have less time than this one has left.
+            self._timer = self._loop.call_later(min(left, seconds), self._check_time, seconds, phase)
+        elif not has_looked:  # It may be this process that has stalled, with the reply waiting to be read.
+            self._timer = self._loop.call_later(_SECONDS_TO_LOOK, self._check_time, seconds, phase, True)
+        elif self._reply and not self._reply.done():
+            self._die(ChildEndedError(self._role, hung_for=allowed))
 
     def _on_readable(self) -> None:
         try:

@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,8 +16,9 @@ from inferd.ipc.messages import Slot
 from inferd.pacing import Pace, in_slices
 
 _ALIGNMENT = 64
-#: The tensors begin after this. Its first byte is the mark of `decoding`.
+#: The tensors begin after a header, which holds the mark of `in_task`.
 _HEADER_BYTES = _ALIGNMENT
+_MARK = struct.Struct("d?")
 _GRANULE = 2**20
 #: After a larger request, the memory past this goes back to the system with the next small one.
 _KEPT_BYTES = 16 * _GRANULE
@@ -37,17 +40,25 @@ class TensorBuffer:
         del self._mapping
 
     @contextmanager
-    def decoding(self) -> Iterator[None]:
-        """Marks the time in which a client's bytes are being decoded. The mark outlasts a process that dies in it."""
-        self._mapping[0] = 1
+    def in_task(self) -> Iterator[None]:
+        """Marks the time in which the worker does a task's own work, such as decoding a picture, and runs no model.
+
+        The mark outlasts a worker that dies or hangs, so the front can tell whether the model is to blame.
+        """
+        _MARK.pack_into(self._mapping, 0, time.monotonic(), True)
         try:
             yield
         finally:
-            self._mapping[0] = 0
+            _MARK.pack_into(self._mapping, 0, time.monotonic(), False)
 
     @property
-    def is_decoding(self) -> bool:
-        return bool(self._mapping[0])
+    def is_in_task(self) -> bool:
+        return bool(_MARK.unpack_from(self._mapping)[1])
+
+    @property
+    def marked_at(self) -> float:
+        """The moment at which `is_in_task` last changed."""
+        return float(_MARK.unpack_from(self._mapping)[0])
 
     def write(self, arrays: Sequence[Array]) -> list[Slot]:
         slots = self._make_room([(ElementType.of(array.dtype), array.shape) for array in arrays])

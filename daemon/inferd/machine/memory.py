@@ -8,6 +8,7 @@ from pathlib import Path
 from inferd.machine.kernel_files import as_limit, own_cgroups, read_text
 
 _LIBC = ctypes.CDLL(None)
+_LARGE_BLOCK_BYTES = 2**22
 
 
 def memory_limit(sysfs: Path) -> int:
@@ -34,6 +35,14 @@ def format_size(size: int) -> str:
     if size >= 2**20:
         return f"{size / 2**20:.1f} MiB"
     return f"{size / 2**10:.1f} KiB"
+
+
+def keep_freed_blocks() -> None:
+    """Has glibc keep some megabytes of freed memory for reuse. It does so once it has freed a block of half that size.
+
+    Until then, it gives the chunks of each large request back to the kernel, and the next request takes page faults.
+    """
+    bytes(_LARGE_BLOCK_BYTES)
 
 
 def trim_heap() -> None:

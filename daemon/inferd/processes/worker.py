@@ -135,7 +135,12 @@ class _Worker:
         task = plan.picture_tasks[request.method]
         tensor, framings = self._decode(task, files)
         results: list[PictureResult] = []
-        plan.run(request, [tensor], lambda outputs: results.extend(task.interpret(outputs, framings, request.pictures)))
+
+        def interpret(outputs: list[Array]) -> None:
+            with self._inputs.in_task():
+                results.extend(task.interpret(outputs, framings, request.pictures))
+
+        plan.run(request, [tensor], interpret)
         return messages.Inferred([], dict(plan.executor.seconds), results)
 
     def _check(self, plan: _LoadedPlan, request: messages.Check) -> messages.Inferred:
@@ -147,7 +152,7 @@ class _Worker:
         return messages.Inferred([], dict(plan.executor.seconds))
 
     def _decode(self, task: PictureTask, files: list[Array]) -> tuple[Array, list[Framing]]:
-        with self._inputs.decoding():
+        with self._inputs.in_task():
             return task.decode([file.tobytes() for file in files])
 
     def _move_to(self, cpus: tuple[int, ...]) -> None:

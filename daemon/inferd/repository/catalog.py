@@ -159,11 +159,16 @@ class Catalog:
         return statuses | dict.fromkeys(lingering, CandidateStatus.LOADED)
 
     def untried(self, name: str, stand_ins: Iterable[int] = ()) -> list[Candidate]:
-        """Gives the candidates that the policy wants loaded, highest first. The stand-ins count as serving."""
+        """Gives the candidates that the policy wants loaded, in the order to load them.
+
+        Those with most of the traffic come first, and otherwise the highest. The stand-ins count as serving.
+        """
         statuses = self.statuses(name)
         wanted = policy.wanted(self.policy(name), statuses, {*self.versions(name), *stand_ins})
         numbers = [number for number in wanted if statuses[number] is CandidateStatus.UNTRIED]
-        return [self._candidates[name, number] for number in sorted(numbers, reverse=True)]
+        weights = self._config.current.settings_for(name).traffic_weights
+        numbers.sort(key=lambda number: (weights.get(number, 0), number), reverse=True)
+        return [self._candidates[name, number] for number in numbers]
 
     def is_loading(self, name: str) -> bool:
         """Whether the policy wants a version whose files are still to be tried, or still being written."""

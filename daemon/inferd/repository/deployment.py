@@ -85,16 +85,13 @@ class Deployer:
             old.retire()
 
     async def replace_plan(self, version: Version, plan: ServedPlan) -> None:
-        """Warms a tuned or a repaired plan, and has the version take it. Raises if the version keeps its old one."""
-        state = version.state
+        """Warms a tuned plan, and has the version take it. Raises if the version keeps its old one."""
         try:
             await self._until_memory_is_back()
-            # A repaired plan takes the room of the damaged one, which no longer runs.
-            if state is VersionState.READY and (shortage := self._budget.shortage_for(plan)):
+            if shortage := self._budget.shortage_for(plan):
                 raise OverBudgetError(shortage)
-            if version.main_plan is version.plan:
-                await self._host.load(version, plan)
-            if version.state is not state:
+            await self._host.load(version, plan)
+            if version.state is not VersionState.READY:
                 raise ProcessError("it stopped serving while its new plan was being loaded")
         except Exception:
             await self._discard(plan, _REPLACED)
@@ -126,7 +123,7 @@ class Deployer:
             serving[number].retire()
 
     async def _make_room(self, version: Version, device_plan: ServedPlan | None, undo: ExitStack) -> list[Version]:
-        """Returns the versions that it has paused and taken out of memory. Raises `OverBudgetError`."""
+        """Takes versions out of memory if it has to, and returns those that it has paused. Raises `OverBudgetError`."""
         await self._until_memory_is_back()
         need = self._budget.size_of(version, device_plan)
         first = self._to_unload_first(version.key, version.plan, need, version.settings)
@@ -135,7 +132,7 @@ class Deployer:
             old.pause()
             undo.callback(_resume, old)
         await self._progress.until(lambda: not any(old.is_in_use for old in paused))
-        for old in paused:
+        for old in first:
             for plan in old.plans:
                 await self._host.evict(plan, _REPLACED)
         return paused
@@ -165,8 +162,9 @@ class Deployer:
     async def _release(self, version: Version, event: Event | None, plans: Sequence[ServedPlan]) -> None:
         try:
             for plan in plans:
-                await self._discard(plan, _REPLACED if event else "the model left its device")
-            if version.state is VersionState.UNLOADED and event is not Event.ABANDON:
+                has_left_device = not event and version.can_do_without(plan)
+                await self._discard(plan, "the model left its device" if has_left_device else _REPLACED)
+            if event is Event.IDLE:
                 self._on_freed(version)
         except Exception:
             _logger.exception("%s: version %d could not be unloaded", *version.key)
@@ -181,5 +179,5 @@ class Deployer:
 
 
 def _resume(version: Version) -> None:
-    if version.state is VersionState.PAUSED:  # It may have been retired or set aside meanwhile.
+    if version.state is VersionState.PAUSED:  # It may have been retired or damaged meanwhile.
         version.open()

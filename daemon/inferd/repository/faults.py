@@ -6,15 +6,17 @@ import time
 from inferd.errors import ProcessError, WrongAnswerError
 from inferd.ipc.child import ChildEndedError
 from inferd.planning.verdict import Cause
+from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Version
 
 _logger = logging.getLogger(__name__)
 
 
-def blame(version: Version, error: ProcessError, is_second: bool = False) -> None:
-    """Counts a crash against the version, unless a damaged plan file explains it."""
-    if version.plan.is_damaged:
-        version.note_damage()
+def blame(version: Version, plan: ServedPlan, error: ProcessError, is_second: bool = False) -> None:
+    """Counts a crash on one of its plans against the version, unless damage to the plan's file explains it."""
+    if plan.is_damaged:
+        if plan is version.plan:
+            version.note_damage()
         return
     was_kill = isinstance(error, ChildEndedError) and error.was_from_outside
     version.note_crash(str(error), time.monotonic(), was_kill, is_second)

@@ -122,7 +122,10 @@ class ModelRepository:
                     await self._scan_now()
                     self._confirm(name)
                     await self._scan_now()
-                    await self._progress.until(lambda: not self.catalog.is_loading(name))
+                    # A load that was under way may have read older files, which only the next scan can tell.
+                    while self.catalog.is_loading(name):
+                        await self._progress.until(lambda: not self.catalog.is_loading(name))
+                        await self._scan_now()
             if not any(entries_of(self.catalog, name)):
                 raise NotFoundError(f"unknown model '{name}'")
             if why_not := why_not_loaded(self.catalog, name):
@@ -265,7 +268,7 @@ class ModelRepository:
             _logger.warning("%s: its file in the cache has been written to; loading it again", version.name)
             if candidate:
                 candidate.retry()
-        elif event is None and dropped and verdict and verdict.cause is Cause.WRONG:
+        elif verdict and verdict.cause is Cause.WRONG and any(map(version.can_do_without, dropped)):
             self._placer.remember_wrong_answer(verdict)
         if event in (Event.SET_ASIDE, Event.DAMAGE):
             self._scan_is_due.set()

@@ -37,8 +37,9 @@ class Router:
     def find(self, address: str, number: str | None = None) -> Route:
         """With no number, gives the version that gets the most requests. That is the highest, unless they are split."""
         versions, method = self._serving(address, number)
-        shares = _shares(versions) or dict.fromkeys(versions, 1)
-        version = versions[max(shares, key=lambda each: (shares[each], each))]
+        version = versions[max(versions)]
+        if len(versions) > 1 and (shares := _shares(versions)):
+            version = versions[max(shares, key=lambda each: (shares[each], each))]
         return Route(version, version.description.method(method))
 
     def draw(self, address: str, number: str | None = None, sequence: SequenceId | None = None) -> Route:

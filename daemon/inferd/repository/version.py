@@ -1,9 +1,10 @@
 """A loaded version of a model, and the one table by which its state changes. No I/O.
 
-    LOADING --> READY --> DRAINING --> UNLOADED
-                 ^  |
-                 |  v
-           PAUSED, DAMAGED
+    LOADING --> READY ---------------------> DRAINING --> UNLOADED
+       |         ^  |                          ^             ^
+       |         |  +--> PAUSED or DAMAGED ----+             |
+       |         +---------+                                 |
+       +-----------------------------------------------------+
 
 Others report what has happened, by calling a method of `Version`. The version decides what follows, and tells its
 listener, which carries that out.
@@ -16,7 +17,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inferd.config import ModelSettings
-from inferd.errors import UnavailableError
 from inferd.modelfiles.interface import Interface, has_free_first_axes
 from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig
@@ -37,16 +37,16 @@ class VersionState(enum.Enum):
     READY = enum.auto()
     #: It makes room for its successor. Requests with a handle finish, and new ones wait.
     PAUSED = enum.auto()
-    #: Its plan file has been written to. All its requests wait for a new one.
+    #: Its plan file has been written to. It runs nothing more, and requests wait for its replacement.
     DAMAGED = enum.auto()
     #: No new request finds it. It stays until the last handle is released.
     DRAINING = enum.auto()
-    #: It has given up its plans, for good.
+    #: No request has a handle, and it has given up its plans for good.
     UNLOADED = enum.auto()
 
 
 class Event(enum.Enum):
-    #: It may take requests: it is warm, its successor has failed, or it has a new plan.
+    #: It may take requests: it is warm, or the successor that it paused for has failed.
     OPEN = enum.auto()
     #: Its load has failed.
     ABANDON = enum.auto()
@@ -67,34 +67,32 @@ TRANSITIONS: Mapping[VersionState, Mapping[Event, VersionState]] = {
         Event.ABANDON: VersionState.UNLOADED,
     },
     VersionState.READY: {
-        Event.OPEN: VersionState.READY,
         Event.PAUSE: VersionState.PAUSED,
         Event.RETIRE: VersionState.DRAINING,
         Event.DAMAGE: VersionState.DAMAGED,
-        Event.SET_ASIDE: VersionState.UNLOADED,
+        Event.SET_ASIDE: VersionState.DRAINING,
     },
     VersionState.PAUSED: {
         Event.OPEN: VersionState.READY,
         Event.RETIRE: VersionState.DRAINING,
         Event.IDLE: VersionState.PAUSED,
-        Event.DAMAGE: VersionState.UNLOADED,
-        Event.SET_ASIDE: VersionState.UNLOADED,
+        Event.DAMAGE: VersionState.DAMAGED,
     },
     VersionState.DAMAGED: {
-        Event.OPEN: VersionState.READY,
-        Event.RETIRE: VersionState.UNLOADED,
+        Event.RETIRE: VersionState.DRAINING,
+        Event.IDLE: VersionState.DAMAGED,
     },
     VersionState.DRAINING: {
         Event.IDLE: VersionState.UNLOADED,
-        Event.DAMAGE: VersionState.UNLOADED,
-        Event.SET_ASIDE: VersionState.UNLOADED,
+        Event.DAMAGE: VersionState.DRAINING,
+        Event.SET_ASIDE: VersionState.DRAINING,
     },
     VersionState.UNLOADED: {},
 }
 
 _SERVING = (VersionState.READY, VersionState.PAUSED, VersionState.DAMAGED)
 
-#: It is called after each change: with the event if the state has changed, and with the plans that were given up.
+#: It is called after each change: with the event if there was one, and with the plans that were given up.
 Listener = Callable[["Version", Event | None, Sequence[ServedPlan]], None]
 
 
@@ -152,7 +150,7 @@ class Version:
         self.device_plan: ServedPlan | None = None
         self.placement = DevicePlacement()
         self.recent = RecentRuns()
-        #: This says why it stopped serving, if that was for a fault.
+        #: Once this says what has gone wrong, no further run starts on it.
         self.failure: str | None = None
         self._crashes = CrashRecord()
         self._handles = 0
@@ -206,10 +204,6 @@ class Version:
             return self.max_rows(method)
         return interface.max_batch_size
 
-    def unavailable(self) -> UnavailableError:
-        """Gives the error for a request that it can no longer answer."""
-        return UnavailableError(f"model '{self.name}' is unavailable: {self.failure}")
-
     # Requests.
 
     def acquire(self) -> VersionHandle:
@@ -240,11 +234,11 @@ class Version:
             self._check_idle()
 
     def replace_plan(self, plan: ServedPlan) -> None:
-        """Takes a tuned or a repaired plan of the same files. Requests that are waiting will run on it."""
+        """Takes a tuned plan of the same files. Requests that are waiting will run on it."""
+        assert self.state is VersionState.READY
         old = self.plan
         self.plan = plan
-        self.failure = None
-        self._apply(Event.OPEN, [old])
+        self._listener(self, None, [old])
 
     def renew(self, path: Path, side_files: SideFiles) -> None:
         """Follows files that have the same bytes, though perhaps another place or other side files."""
@@ -265,20 +259,14 @@ class Version:
 
     def note_crash(self, reason: str, now: float, was_kill: bool = False, is_second: bool = False) -> None:
         """Counts a worker that failed while it worked for this version. Too many set the version aside."""
-        if not self._expects(Event.SET_ASIDE):
-            return
         count = self._crashes.add(now, was_kill, is_second)
         if count >= self.settings.max_crashes:
-            self.failure = (
-                f"set aside after it failed {count} workers in {CRASH_WINDOW_SECONDS} s; the last time, {reason}"
-            )
-            self._apply(Event.SET_ASIDE)
+            failure = f"set aside after it failed {count} workers in {CRASH_WINDOW_SECONDS} s; the last time, {reason}"
+            self._fail(Event.SET_ASIDE, failure)
 
     def note_damage(self) -> None:
         """Notes that the file of `plan` has been written to."""
-        if self._expects(Event.DAMAGE):
-            self.failure = "its file in the cache was written to"
-            self._apply(Event.DAMAGE)
+        self._fail(Event.DAMAGE, "its file in the cache was written to")
 
     # Devices.
 
@@ -305,10 +293,18 @@ class Version:
         if not self._handles and self._expects(Event.IDLE):
             self._apply(Event.IDLE)
 
-    def _apply(self, event: Event, dropped: Sequence[ServedPlan] = ()) -> None:
+    def _fail(self, event: Event, failure: str) -> None:
+        """Faults are reported whenever they show. Only the first counts, and only in a state that expects it."""
+        if not self.failure and self._expects(event):
+            self.failure = failure
+            self._apply(event)
+            self._check_idle()
+
+    def _apply(self, event: Event) -> None:
         """This is the only place where `state` changes."""
         assert self._expects(event), f"{self.name}: version {self.number} is {self.state.name}, and got {event.name}"
         self.state = TRANSITIONS[self.state][event]
+        dropped = []
         if self.state is VersionState.UNLOADED:
             dropped = self.plans
             self.device_plan = None

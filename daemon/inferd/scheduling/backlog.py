@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from inferd.errors import DeadlineError, DroppedError
+from inferd.errors import DeadlineError, DroppedError, VersionFailedError
 from inferd.repository.version import Version, VersionState
 from inferd.scheduling.queues import Queues
 from inferd.scheduling.tickets import QueuedRequest
@@ -38,8 +38,8 @@ class Backlog:
 
     def add(self, queued: QueuedRequest) -> None:
         """Queues it for a worker, or raises why not. `outcome_of` must follow."""
-        if queued.version.state is VersionState.UNLOADED:
-            raise queued.version.unavailable()
+        if queued.version.failure:
+            raise _failure_of(queued.version)
         self._enter(self.queues, queued)
 
     def park(self, queued: QueuedRequest) -> None:
@@ -70,8 +70,8 @@ class Backlog:
 
     def run_again(self, queued: QueuedRequest) -> bool:
         """Puts a request whose run has failed at the front of its queue. Returns false if it is too late for that."""
-        if queued.version.state is VersionState.UNLOADED:
-            queued.fail(queued.version.unavailable())
+        if queued.version.failure:
+            queued.fail(_failure_of(queued.version))
         elif queued.timeout and time.monotonic() > queued.request.arrived + queued.timeout:
             queued.fail(DeadlineError(queued.timeout))
         if queued.outcome.done():
@@ -88,18 +88,21 @@ class Backlog:
 
     def follow(self, version: Version) -> None:
         """Lets the requests go on that waited for this version's state, and fails those that it cannot run."""
-        if version.state in (VersionState.PAUSED, VersionState.DAMAGED):
-            return
-        for queued in self._parked:
-            if queued.version is version and self.dismiss(queued) and not queued.outcome.done():
-                queued.outcome.set_result(None)
-        if version.state is VersionState.UNLOADED:
-            self._turn_away(lambda queued: queued.version is version, version.unavailable)
+        if version.failure:
+            for queued in self.queues:
+                if queued.version is version:
+                    self.dismiss(queued, _failure_of(version))
+        if version.state not in (VersionState.PAUSED, VersionState.DAMAGED):
+            for queued in self._parked:
+                if queued.version is version and self.dismiss(queued) and not queued.outcome.done():
+                    queued.outcome.set_result(None)
 
     def shed(self, lowest_priority_served: float) -> None:
         """Refuses the priorities past this one from now on, also for requests that are waiting."""
         self.lowest_priority_served = lowest_priority_served
-        self._turn_away(lambda queued: queued.priority > lowest_priority_served, self._too_hot)
+        for queued in [*self.queues, *self._parked]:
+            if queued.priority > lowest_priority_served:
+                self.dismiss(queued, self._too_hot())
         self._on_change()
 
     def give_up(self, reason: str) -> None:
@@ -121,10 +124,10 @@ class Backlog:
         if self.dismiss(queued, error):
             self._on_change()  # Those behind it may not have to wait for what it did.
 
-    def _turn_away(self, is_meant: Callable[[QueuedRequest], bool], make_error: Callable[[], Exception]) -> None:
-        for queued in filter(is_meant, [*self.queues, *self._parked]):
-            self.dismiss(queued, make_error())
-
     def _too_hot(self) -> DroppedError:
         limit = self.lowest_priority_served
         return DroppedError("heat", f"the board is too hot for priorities past {limit} (scheduler.max_temperature)")
+
+
+def _failure_of(version: Version) -> VersionFailedError:
+    return VersionFailedError(f"model '{version.name}' is unavailable: {version.failure}")

@@ -7,7 +7,6 @@ from functools import partial
 from inferd.errors import ProcessError
 from inferd.graph import InferdError
 from inferd.ipc import messages
-from inferd.repository.version import VersionState
 from inferd.scheduling.backlog import Backlog
 from inferd.scheduling.batches import Batch, joined_inputs, joined_shapes, split_outputs
 from inferd.scheduling.cores import Cores
@@ -69,8 +68,6 @@ class Dispatcher:
             for each in abandoned:
                 self._backlog.dismiss(each)
             return True
-        if version.state is VersionState.DAMAGED:
-            return False
         if self._recovery.finds_damage(version):
             return True
         assignment = self._selector.select(batch)

@@ -34,17 +34,18 @@ class Recovery:
 
     def after_failed_load(self, version: Version, plan: ServedPlan, error: ProcessError) -> None:
         """Follows a failure to load a serving plan into one more worker."""
+        if _is_pictures_doing(error):
+            return
         if version.can_do_without(plan):
             self._devices.report_fault(version, plan, error)
         else:
-            blame(version, error)
+            blame(version, plan, error)
 
     def after_failure(self, replica: Replica, batch: Batch, error: Exception) -> None:
         plan, worker = replica
         version = batch[0].version
         has_died = isinstance(error, ChildEndedError)
-        if has_died and worker.inputs.is_decoding:
-            # A client's picture must not cost other clients their model.
+        if has_died and worker.inputs.is_in_task:
             self._retry_alone(batch, ProcessError(f"{error} while it decoded the picture"), has_died)
         elif isinstance(error, BadRequestError | TooLargeError):
             self._retry_alone(batch, error)
@@ -55,8 +56,9 @@ class Recovery:
         else:
             is_damaged = plan.is_damaged
             # A version that cannot leave its device is set aside if that keeps failing.
-            if isinstance(error, ProcessError) and (has_died or is_damaged or plan.description.needs_device):
-                blame(version, error, batch[0].has_been_retried)
+            is_plans_fault = has_died or is_damaged or plan.description.needs_device
+            if isinstance(error, ProcessError) and is_plans_fault and not _is_pictures_doing(error):
+                blame(version, plan, error, batch[0].has_been_retried)
             self._retry_alone(batch, error, has_died, is_damaged)
 
     def _retry_alone(self, batch: Batch, error: Exception, has_died: bool = False, is_damaged: bool = False) -> None:
@@ -69,3 +71,8 @@ class Recovery:
                 queued.has_been_retried = has_died
                 queued.batchable = None
                 self.retries += has_died
+
+
+def _is_pictures_doing(error: Exception) -> bool:
+    """A client's picture must not cost other clients their model."""
+    return isinstance(error, ChildEndedError) and error.was_in_task

@@ -19,7 +19,9 @@ from inferd.repository.plan import ServedPlan
 from inferd.tasks.vision.task import PictureSetup
 
 #: A message that asks for no real work has this long. The first one may have to wait for the spawner's start.
-_SECONDS_FOR_ERRANDS = 60
+_SECONDS_FOR_CONTROL = 60
+#: Decoding a picture may take this long, and so may making predictions of the outputs.
+_SECONDS_FOR_TASKS = 60
 
 _ERRORS = {"request": BadRequestError, "too large": TooLargeError, "ours": ProcessError, "wrong": WrongAnswerError}
 
@@ -41,9 +43,10 @@ class Worker:
         with ExitStack() as stack:
             self.inputs = stack.enter_context(closing(TensorBuffer()))
             self.outputs = stack.enter_context(closing(TensorBuffer()))
-            self._child = connect(lambda error: on_death(self, error))
+            self._child = connect(self._on_child_death)
             self._buffers = stack.pop_all()
         self._on_idle = on_idle
+        self._on_death = on_death
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
         self._is_closed = False
@@ -128,14 +131,14 @@ class Worker:
         """Sends the setup, unless the process has it already."""
         known = self._picture_setups.setdefault(plan, {})
         if known.get(method) is not setup:
-            await self.call(messages.SetUpPictures(plan.id, method, setup), messages.Done, _SECONDS_FOR_ERRANDS)
+            await self.call(messages.SetUpPictures(plan.id, method, setup), messages.Done, _SECONDS_FOR_CONTROL)
             known[method] = setup
 
     async def call(
         self, request: messages.AnyMessage, kind: type[_Reply], seconds: float, descriptors: Sequence[int] = ()
     ) -> _Reply:
         """Raises what the worker reports, or `ChildEndedError` if it dies or is killed for taking longer."""
-        reply, _ = await self._child.call(request, descriptors, seconds)
+        reply, _ = await self._child.call(request, descriptors, seconds, self._phase)
         if isinstance(reply, messages.Failed):
             raise _ERRORS[reply.fault](reply.reason)
         assert isinstance(reply, kind)
@@ -144,7 +147,7 @@ class Worker:
     async def tell(self, request: messages.AnyMessage, descriptors: Sequence[int] = ()) -> None:
         """Sends a request that no longer matters if the process has died."""
         with suppress(ProcessError):
-            await self.call(request, messages.Done, _SECONDS_FOR_ERRANDS, descriptors)
+            await self.call(request, messages.Done, _SECONDS_FOR_CONTROL, descriptors)
 
     def close(self) -> None:
         """Kills the process. Tasks that are left fail, and the shared memory goes after the last of them."""
@@ -159,6 +162,15 @@ class Worker:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.close()
+
+    def _phase(self, seconds: float) -> tuple[float, float]:
+        """`hang_timeout` is for the model's run. The time that a picture takes before and after it does not count."""
+        return self.inputs.marked_at, max(seconds, _SECONDS_FOR_TASKS) if self.inputs.is_in_task else seconds
+
+    def _on_child_death(self, error: ChildEndedError) -> None:
+        """The workers of a process share the error, and each adds what it knows before any request sees it."""
+        error.was_in_task |= self.inputs.is_in_task
+        self._on_death(self, error)
 
     async def _attach(self, next_sibling: socket.socket | None) -> None:
         with next_sibling or nullcontext():

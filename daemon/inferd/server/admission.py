@@ -13,7 +13,7 @@ from time import monotonic
 from types import TracebackType
 
 from inferd.config.schema import NORMAL_PRIORITY
-from inferd.errors import BadRequestError
+from inferd.errors import BadRequestError, VersionFailedError
 from inferd.graph import Array, ElementType
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.labels import OutputLabels
@@ -66,7 +66,7 @@ class Call:
         self._arrived = monotonic()
         self._handle: VersionHandle | None = None
         # Until `bind`, these only say what is likely to answer.
-        self.version, self.method = service.router.draw(address, number)
+        self.version, self.method = service.router.find(address, number)
         self._metadata = self.version.metadata
         is_urgent = self.version.settings.priority < NORMAL_PRIORITY
         self.reservation = reservation or MemoryReservation(service.held, self.version.name, is_urgent)
@@ -101,8 +101,9 @@ class Call:
         return self._service.pictures.get(self.version, self._metadata, self.method).recipe
 
     def check_room(self) -> None:
-        """Raises `DroppedError` if the request would find its queue full. A queue of frames may take a newer one."""
-        if self.version.settings.queue != "newest":
+        """Raises `DroppedError` if the request is sure to find its queue full."""
+        # A queue of frames may still take a newer one.
+        if self.version.settings.queue != "newest" and not self._is_split:
             self._service.scheduler.backlog.check_room(self.version)
 
     async def bind(self, options: RequestOptions) -> None:
@@ -112,21 +113,24 @@ class Call:
         """
         self._arrived = monotonic()
         self._options = options
-        if options.sequence or not self.version.is_serving:
+        if options.sequence or self._is_split or not self.version.is_serving:
             self._route()
-        while self.version.state is not VersionState.READY:
-            await self._service.scheduler.wait_for_change(self.version, self.method, options, self._arrived)
-            self._route()
-        self._handle = self.version.acquire()
-        self._metadata = self._handle.metadata
-        #: The request's tensors must fit this.
-        self.interface = self._metadata.interfaces[self.method]
+        if self.version.state is not VersionState.READY:
+            await self._wait_for_ready_version()
+        self._acquire()
 
     async def infer(self, inputs: Sequence[ChunkedTensor]) -> Sequence[Array]:
         """Takes the inputs that `validation.inputs_for_model` gives, and gives the outputs as clients see them."""
         assert self._handle
         request = Request(self.method, inputs, [tensor.shape for tensor in inputs], self._arrived, self._options)
-        self._inference: Inference = await self._service.scheduler.run(self._handle, request)
+        try:
+            self._inference: Inference = await self._service.scheduler.run(self._handle, request)
+        except VersionFailedError:
+            checked_against = self.interface
+            await self._fail_over()
+            if self.interface != checked_against:
+                raise
+            return await self.infer(inputs)
         self._rows = inputs[0].shape[0] if self.has_batch else 1
         return self.interface.outputs_for_client(self._inference.outputs)
 
@@ -140,10 +144,41 @@ class Call:
         file = ChunkedTensor(ElementType.UINT8, (size,), picture)
         order = PictureOrder(setup, wanted)
         request = Request(self.method, [file], [recipe.intake.shape], self._arrived, self._options, order)
-        self._inference = await self._service.scheduler.run(self._handle, request)
+        try:
+            self._inference = await self._service.scheduler.run(self._handle, request)
+        except VersionFailedError:
+            await self._fail_over()
+            return await self.predict(picture, wanted)
         self._rows = 1
         assert self._inference.picture
         return self._inference.picture
+
+    @property
+    def _is_split(self) -> bool:
+        return self._number is None and self.version.settings.traffic is not None
+
+    def _acquire(self) -> None:
+        self._handle = self.version.acquire()
+        self._metadata = self._handle.metadata
+        #: The request's tensors must fit this.
+        self.interface = self._metadata.interfaces[self.method]
+
+    async def _wait_for_ready_version(self) -> None:
+        while self.version.state is not VersionState.READY:
+            await self._service.scheduler.wait_for_change(self.version, self.method, self._options, self._arrived)
+            self._route()
+
+    async def _fail_over(self) -> None:
+        """Exchanges the handle of a version that has broken for one on whatever serves in its place.
+
+        No update leads here: only a version that keeps killing workers does, or one whose plan file is damaged.
+        """
+        assert self._handle
+        self._handle.release()
+        self._handle = None
+        self._route()
+        await self._wait_for_ready_version()
+        self._acquire()
 
     def _route(self) -> None:
         """A sequence goes on where it started, also if the split of the traffic has changed since."""

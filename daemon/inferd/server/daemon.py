@@ -14,7 +14,7 @@ from pathlib import Path
 from inferd import __version__
 from inferd.config import Config
 from inferd.ipc.spawner import Spawner
-from inferd.machine.memory import trim_heap
+from inferd.machine.memory import keep_freed_blocks, trim_heap
 from inferd.restarting import keep_running
 from inferd.server.protocol import Protocol
 from inferd.server.service import Service
@@ -67,6 +67,7 @@ async def serve(
         gc.collect()
         gc.freeze()  # What has been imported stays, and need not lengthen the collector's pauses.
         trim_heap()
+        keep_freed_blocks()
 
         async with asyncio.TaskGroup() as tasks:
             # These go on during the drain, in which a worker may still have to be replaced.

@@ -23,7 +23,6 @@ from inferd.server.service import Service
 _logger = logging.getLogger(__name__)
 
 _SECONDS_TO_HOLD = 10
-_LARGE_BLOCK_BYTES = 2**22
 
 
 class HttpProtocol(Protocol):
@@ -43,7 +42,6 @@ class HttpProtocol(Protocol):
         self._adoption: asyncio.Task[None] | None = None
 
     async def listen(self) -> list[Address]:
-        _keep_freed_chunks()
         if self._sockets:
             self._adoption = asyncio.create_task(self._adopt())
             return self._passed
@@ -81,11 +79,3 @@ class HttpProtocol(Protocol):
             _logger.warning(
                 "server.listen is %s, but the socket unit decides: run `inferd install-service` to change that", wanted
             )
-
-
-def _keep_freed_chunks() -> None:
-    """Once glibc has freed a large block, it keeps up to twice that much free memory for reuse.
-
-    Until then, it gives the chunks of each large body back to the kernel, and the next body takes page faults.
-    """
-    bytes(_LARGE_BLOCK_BYTES)

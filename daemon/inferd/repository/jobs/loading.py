@@ -66,7 +66,7 @@ class Loader:
         return not (self._to_restore(name) or self.catalog.untried(name, self.snapshots.restorable(name)))
 
     def conclude(self, name: str) -> None:
-        """Ends the hopes of a model that has nothing left to load: no version is restored or repaired now."""
+        """For a model with nothing left to load, gives up restoring its versions and replacing its damaged ones."""
         self.snapshots.give_up_restoring(name, self.snapshots.restorable(name))
         for version in list(self.catalog.versions(name).values()):
             if version.state is VersionState.DAMAGED:
@@ -201,7 +201,8 @@ class LoadJob(Job):
                 self._loader.renew(old, decision.snapshot)
             elif decision.snapshot and not self._has_refused_state(decision):
                 unused.pop_all()
-                await self._serve(old, plan, settings, decision.snapshot)
+                version = await self._loader.serve(self._key, plan, settings, decision.snapshot)
+                self._loader.announce(version, "from the cache" if plan.was_cached else "compiled", self._started)
         if decision.objection:
             self._attempt = replace(self._attempt, circumstances=circumstances)
             raise decision.objection
@@ -224,17 +225,6 @@ class LoadJob(Job):
             await self._check_settled()
             await loader.guard.after_failure(self._key, reading)
             raise
-
-    async def _serve(self, old: Version | None, plan: ServedPlan, settings: ModelSettings, snapshot: Snapshot) -> None:
-        """A damaged version that these files made takes the plan itself, so that its requests can go on."""
-        loader = self._loader
-        if old and old.state is VersionState.DAMAGED and (old.plan.sources, old.settings) == (plan.sources, settings):
-            await loader.deployer.replace_plan(old, plan)
-            loader.renew(old, snapshot)
-            version = old
-        else:
-            version = await loader.serve(self._key, plan, settings, snapshot)
-        loader.announce(version, "from the cache" if plan.was_cached else "compiled", self._started)
 
     async def _check_settled(self) -> None:
         """Every file must be closed, and still as it was read. Which files a model has is known only now."""

@@ -38,6 +38,8 @@ _FORMATS = [
 _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, GIF or TIFF"
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _WHITE_IS_ZERO = 0
+#: This is the limit of JPEG too. Each row costs time and memory of its own, however narrow it is.
+_MAX_SIDE = 2**16 - 1
 #: These make a picture upright, by its EXIF orientation. From 5 on, width and height change places.
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -119,6 +121,8 @@ def _identified(content: bytes, max_pixels: int) -> Image.Image:
 
 
 def _check_size(what: str, width: int, height: int, max_pixels: int) -> None:
+    if max(width, height) > _MAX_SIDE:
+        raise TooLargeError(f"{what} is {width} by {height} pixels, and a side may have {_MAX_SIDE}")
     if width * height > max_pixels:
         limit = f"{max_pixels} pixels (server.max_image_pixels)"
         raise TooLargeError(f"{what} is {width} by {height}, which is over {limit}")
