@@ -24,7 +24,7 @@ def add_index_range(
     size: SymInt = 0,
 ) -> None:
     """Writes a range of indices. In a padding mode, each becomes the index below `size` that the padding repeats."""
-    stage = Stage("places", [node]).fill(mode=getattr(native(), f"PLACES_{mode.name}"), size=size)
+    stage = Stage("index_range", [node]).fill(mode=getattr(native(), f"PAD_{mode.name}"), size=size)
     builder.add(stage.fill(first=first, step=step, count=output.shape[0], type=element_type(dtype), output=output))
 
 

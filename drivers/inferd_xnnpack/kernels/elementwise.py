@@ -53,7 +53,7 @@ def add_elementwise(builder: ProgramBuilder, nodes: Sequence[Node]) -> None:
     y = nodes[-1].output
     numbers = {x: number for number, x in enumerate([*inputs, *(node.output for node in nodes)])}
     views = [_operand(builder, x).broadcast(builder.shapes.shape(y)) for x in inputs]
-    stage = Stage("formula", nodes)
+    stage = Stage("elementwise", nodes)
     output = builder.result(y)
     stage.rejection = "an integer is divided by zero"
     stage.fill(

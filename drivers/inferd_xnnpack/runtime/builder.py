@@ -141,7 +141,7 @@ class ProgramBuilder:
         """Stores the values that have been computed from sizes, for a kernel that reads them as data."""
         values = self.shapes.values(x)
         assert values is not None
-        stage = Stage("listing")
+        stage = Stage("size_values")
         view = self._new_view(x)
         # The registers hold the bits of a float64 as they are.
         stored_as = ElementType.INT64 if x.dtype is ElementType.FLOAT64 else x.dtype

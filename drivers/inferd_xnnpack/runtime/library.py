@@ -92,8 +92,8 @@ int xnn_define_static_constant_pad_v2(
 _TYPES = """
 void* void** char* u32* int32_t[] int64_t[] uintptr_t double[] weights_provider*
 program* loop* stage[] size_instruction[] relocation[] buffer[] transfer[] strided[] segment_value[]
-element_instruction[] element_type[] segment* layer* quantized_linear* norm* rotary* attention* copy* formula*
-listing* places* lookup* gather_elements* update_cache* reduction* assertion* resampling* fourier* range_check*
+element_instruction[] element_type[] segment* layer* quantized_linear* norm* rotary* attention* copy* elementwise*
+size_values* index_range* lookup* gather_elements* update_cache* reduction* assertion* resampling* fourier* range_check*
 """
 
 XNN_MAX_RANK = 6

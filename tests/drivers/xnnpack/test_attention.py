@@ -148,4 +148,4 @@ def test_rms_norm(width, has_addend):
 
     program = check_sizes(build(normalize, real(None, width)), [3, 0, 40, 1], 1e-6, threads=2)
     assert kernels_of(program)[-1] == "norm"
-    assert "formula" not in kernels_of(program)
+    assert "elementwise" not in kernels_of(program)

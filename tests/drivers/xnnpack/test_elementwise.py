@@ -61,7 +61,7 @@ def test_accuracy_over_the_whole_range(name):
 def check_equal(graph, inputs):
     program = resizable(graph)
     np.testing.assert_array_equal(program.run(inputs), reference_of(graph)(inputs), strict=True)
-    assert kernels_of(program) == ["formula"]
+    assert kernels_of(program) == ["elementwise"]
 
 
 def edges_of(dtype):
@@ -151,7 +151,7 @@ def test_free_sizes_that_turn_out_to_be_one(dtype):
     check_sizes(graph, series, threads=2)
 
 
-def test_a_chain_with_more_steps_and_operands_than_one_formula_holds():
+def test_a_chain_with_more_operations_and_operands_than_one_stage_holds():
     def chain(builder, *inputs):
         total = inputs[0]
         for x in inputs * 3:

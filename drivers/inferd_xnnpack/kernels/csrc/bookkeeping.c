@@ -1,9 +1,9 @@
 // The small kernels of a model's bookkeeping: lists of sizes, ranges, reductions along one axis, and assertions.
 #include "walk.h"
 
-int run_listing(void *context, environment *env) {
+int run_size_values(void *context, environment *env) {
     (void)env;
-    const listing *self = context;
+    const size_values *self = context;
     for (size_t i = 0; i < self->count; i++)
         if (self->type == FLOAT32) ((float *)self->output)[i] = real_of(self->values[i]);
         else store_integer(self->output, i, self->type, self->values[i]);
@@ -12,18 +12,18 @@ int run_listing(void *context, environment *env) {
 
 static int64_t modulo(int64_t x, int64_t period) { return (x % period + period) % period; }
 
-static int64_t source_of(places_mode mode, int64_t place, int64_t size) {
-    if (mode == PLACES_CONSTANT || (place >= 0 && place < size)) return place;
-    if (mode == PLACES_EDGE || size == 1) return place < 0 ? 0 : size - 1;
-    if (mode == PLACES_WRAP) return modulo(place, size);
-    const int64_t mirror = mode == PLACES_REFLECT ? 2 * size - 2 : 2 * size - 1;
-    const int64_t phase = modulo(place, mode == PLACES_REFLECT ? mirror : mirror + 1);
+static int64_t source_of(padding_mode mode, int64_t place, int64_t size) {
+    if (mode == PAD_CONSTANT || (place >= 0 && place < size)) return place;
+    if (mode == PAD_EDGE || size == 1) return place < 0 ? 0 : size - 1;
+    if (mode == PAD_WRAP) return modulo(place, size);
+    const int64_t mirror = mode == PAD_REFLECT ? 2 * size - 2 : 2 * size - 1;
+    const int64_t phase = modulo(place, mode == PAD_REFLECT ? mirror : mirror + 1);
     return phase < size ? phase : mirror - phase;
 }
 
-int run_places(void *context, environment *env) {
+int run_index_range(void *context, environment *env) {
     (void)env;
-    const places self = *(places *)context;
+    const index_range self = *(index_range *)context;
     for (int64_t i = 0; i < self.count; i++)
         store_integer(self.output, i, self.type, source_of(self.mode, self.first + i * self.step, self.size));
     return 0;

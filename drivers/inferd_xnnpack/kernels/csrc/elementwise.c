@@ -14,7 +14,7 @@ typedef struct {
 } block;
 
 typedef struct {
-    const formula *formula;
+    const elementwise *elementwise;
     walk walk;
     size_t block_rows, blocks, tasks;
     bool divides_by_zero;
@@ -182,13 +182,13 @@ typedef struct {
 
 // Gives the input's part of the block as one run: where it lies if that is one, and else in the slot.
 static const void *operand_of(const job *work, size_t input, block part, slot *room, loaded *last) {
-    const element_type type = work->formula->input_types[input];
+    const element_type type = work->elementwise->input_types[input];
     const int64_t element = bytes_of(type);
     const int64_t row = work->walk.strides[input].row;
     const int64_t stride = work->walk.strides[input].column;
     const int64_t offset = offset_at(&work->walk.stack, work->walk.strides[input].stack, part.matrix) +
                            (int64_t)part.rows.first * row + (int64_t)part.columns.first * stride;
-    const char *start = work->formula->inputs[input].data + offset * element;
+    const char *start = work->elementwise->inputs[input].data + offset * element;
     const size_t columns = part.columns.count;
     const bool is_one_run = stride == 1 && (part.rows.count == 1 || row == (int64_t)columns);
     if (is_one_run && (type == FLOAT32 || type == INT64)) return start;
@@ -208,7 +208,7 @@ static void store_result(char *to, const slot *result, size_t count, element_typ
 }
 
 static void run_block(job *work, block part, slot *slots, loaded *contents) {
-    const formula *self = work->formula;
+    const elementwise *self = work->elementwise;
     const size_t count = part.rows.count * part.columns.count;
     const size_t last = self->instruction_count - 1;
     const element_type type = self->instructions[last].result_type;
@@ -239,7 +239,7 @@ static void run_blocks(void *context, size_t thread, size_t task) {
     (void)thread;
     job *work = context;
     const walk *plan = &work->walk;
-    slot slots[work->formula->input_count + work->formula->instruction_count];
+    slot slots[work->elementwise->input_count + work->elementwise->instruction_count];
     loaded contents[MAX_OPERANDS] = {0};
     const span own = task_span(work->blocks, work->tasks, task);
     const size_t across = divide_up(plan->columns, BLOCK);
@@ -260,12 +260,12 @@ static void run_blocks(void *context, size_t thread, size_t task) {
     }
 }
 
-int run_formula(void *context, environment *env) {
-    const formula *self = context;
+int run_elementwise(void *context, environment *env) {
+    const elementwise *self = context;
     const size_t count = count_of(&self->shape);
     if (!count) return 0;
     job work;
-    work.formula = self;
+    work.elementwise = self;
     work.divides_by_zero = false;
     plan_walk(&work.walk, &self->shape, self->inputs, self->input_count);
     work.block_rows = max_size(1, BLOCK / work.walk.columns);

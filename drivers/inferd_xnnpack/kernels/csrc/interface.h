@@ -302,9 +302,9 @@ typedef struct {
     const element_type *input_types;
     const element_instruction *instructions;
     char *output;
-} formula;
+} elementwise;
 
-int run_formula(void *, environment *);
+int run_elementwise(void *, environment *);
 
 // This writes values that were computed from sizes. Floats come as the bits of a float64.
 typedef struct {
@@ -312,22 +312,22 @@ typedef struct {
     size_t count;
     element_type type;
     char *output;
-} listing;
+} size_values;
 
-int run_listing(void *, environment *);
+int run_size_values(void *, environment *);
 
 // This writes `count` indices from `first` on, by `step`. In a padding mode, an index outside an axis of `size` becomes
 // the one that the padding repeats.
-typedef enum { PLACES_CONSTANT, PLACES_EDGE, PLACES_REFLECT, PLACES_SYMMETRIC, PLACES_WRAP } places_mode;
+typedef enum { PAD_CONSTANT, PAD_EDGE, PAD_REFLECT, PAD_SYMMETRIC, PAD_WRAP } padding_mode;
 
 typedef struct {
-    places_mode mode;
+    padding_mode mode;
     int64_t first, step, count, size;
     element_type type;
     char *output;
-} places;
+} index_range;
 
-int run_places(void *, environment *);
+int run_index_range(void *, environment *);
 
 // This writes a range of float64, or else of float32. `first` and `step` are the bits of a float64.
 typedef struct {
