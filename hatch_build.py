@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import cffi
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 EXECUTORCH_VERSION = "1.6.0"
@@ -39,6 +40,7 @@ LIBRARIES = "inferd_xnnpack/lib"
 # `inferd install-service` writes the files in these folders.
 SHIPPED = ("config", "systemd")
 KERNEL_SOURCES = "drivers/inferd_xnnpack/kernels/csrc"
+DECLARED = ("xnnpack_api.h", "interface.h")
 KERNEL_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math"
 LIBRARY_FLAGS = "-fvisibility=hidden -Wall -Wextra -shared -fPIC"
 AVX512 = "-mfma -mavx512bw -mavx512dq -mavx512vl"
@@ -65,6 +67,7 @@ class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
         _verify(wheel, machine)
         _extract(wheel, libraries)
         compile_kernels(root / KERNEL_SOURCES, libraries, machine)
+        write_declarations(root / KERNEL_SOURCES, libraries)
         if not is_editable:
             shipped = {str(root / folder): f"inferd/shipped/{folder}" for folder in SHIPPED}
             build_data["force_include"] |= {str(libraries): LIBRARIES, **shipped}
@@ -124,6 +127,14 @@ def _extract(wheel: Path, folder: Path) -> None:
             # A daemon that runs from this checkout has the old file mapped, and writing into it would crash that.
             target.unlink(missing_ok=True)
             target.write_bytes(archive.read(member))
+
+
+def write_declarations(sources: Path, folder: Path) -> None:
+    """Parses the headers that Python uses. To do so at each start would cost a daemon 4 MB, for the parser."""
+    ffi = cffi.FFI()
+    ffi.cdef("".join((sources / name).read_text() for name in DECLARED))
+    ffi.set_source("declarations", None)  # type: ignore[arg-type]
+    ffi.emit_python_code(str(folder / "declarations.py"))
 
 
 def compile_kernels(sources: Path, folder: Path, machine: str) -> None:

@@ -33,7 +33,7 @@ class Deployer:
     def __init__(
         self, catalog: Catalog, budget: MemoryBudget, host: PlanHost, on_freed: Callable[[Version], None]
     ) -> None:
-        """`on_freed` is called with a version that has served, once no worker holds it any more."""
+        """`on_freed` is called with a version that has served, once its last plans are out of the workers."""
         self._catalog = catalog
         self._budget = budget
         self._host = host

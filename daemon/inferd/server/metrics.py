@@ -19,16 +19,17 @@ _MODEL = ["model", "version"]
 _Samples = Iterable[tuple[Sequence[object], float]]
 
 
-class Metrics(Collector):
-    """Reads the daemon's parts at each scrape, and stores nothing of its own."""
+async def render_metrics(service: Service) -> bytes:
+    thermals = await asyncio.to_thread(read_thermals, service.config.scheduler.sysfs)
+    return generate_latest(_Scrape(service, thermals))
 
-    def __init__(self, service: Service) -> None:
+
+class _Scrape(Collector):
+    """Reads the daemon's parts once, and stores nothing of its own."""
+
+    def __init__(self, service: Service, thermals: Thermals) -> None:
         self._service = service
-        self._thermals = Thermals()
-
-    async def render(self) -> bytes:
-        self._thermals = await asyncio.to_thread(read_thermals, self._service.config.scheduler.sysfs)
-        return generate_latest(self)
+        self._thermals = thermals
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()

@@ -11,7 +11,6 @@ from aiohttp.web import BaseRequest
 from inferd import __version__
 from inferd.protocols.http.response import Response, json_response
 from inferd.protocols.http.router import Router
-from inferd.server.metrics import Metrics
 from inferd.server.service import Service
 from inferd.server.status import status
 
@@ -28,7 +27,6 @@ class OverviewRoutes:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._metrics = Metrics(service)
 
     def add_to(self, router: Router) -> None:
         router.add("GET", "/v2", self._metadata)
@@ -53,7 +51,9 @@ class OverviewRoutes:
         return json_response({"ready": False, "error": why}, 503)
 
     async def _prometheus(self, request: BaseRequest) -> Response:
-        return Response([await self._metrics.render()], _PROMETHEUS_TEXT)
+        from inferd.server.metrics import render_metrics  # Its library costs memory, and many boards have no scraper.
+
+        return Response([await render_metrics(self._service)], _PROMETHEUS_TEXT)
 
     async def _status(self, request: BaseRequest) -> Response:
         return json_response(status(self._service))
