@@ -133,7 +133,7 @@ def write_declarations(sources: Path, folder: Path) -> None:
     """Parses the headers that Python uses. To do so at each start would cost a daemon 4 MB, for the parser."""
     ffi = cffi.FFI()
     ffi.cdef("".join((sources / name).read_text() for name in DECLARED))
-    ffi.set_source("declarations", None)  # type: ignore[arg-type]
+    ffi.set_source("declarations", None)
     ffi.emit_python_code(str(folder / "declarations.py"))
 
 

@@ -65,10 +65,7 @@ def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] 
                 print(f"{name} cannot run {entry.name}: {error!s:.100}", file=sys.stderr)
         if not peers:
             return None
-        if (
-            threads == 1
-            and max(min(peer.seconds(5) for _ in range(3)) for peer in peers.values()) < entry.least_seconds
-        ):
+        if threads == 1 and max(min(peer.seconds(5) for _ in range(3)) for peer in peers.values()) < entry.min_seconds:
             return None
         ours = start(INFERD, files[0])
         for peer in peers.values():

@@ -46,21 +46,21 @@ class _Figures:
     memory: int = 0
 
 
-def compare_sizes(names: Sequence[str], rounds: int, most_requests: int | None = None) -> None:
+def compare_sizes(names: Sequence[str], rounds: int, max_requests: int | None = None) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The daemon sets this too.
     if timed := [name for name in names if name in _WORKS]:
-        _compare_times(timed, rounds, most_requests)
+        _compare_times(timed, rounds, max_requests)
     if _MANY_SHAPES in names:
-        _compare_many_shapes(most_requests)
+        _compare_many_shapes(max_requests)
 
 
-def _compare_times(names: Sequence[str], rounds: int, most_requests: int | None) -> None:
+def _compare_times(names: Sequence[str], rounds: int, max_requests: int | None) -> None:
     print("\n| Work | Threads | Peer | Peer, ms | inferd, ms | Over the peer (quartiles) |\n|---|--:|---|--:|--:|---|")
     ratios: dict[int, dict[str, float]] = {threads: {} for threads in THREADS}
     notes = []
     memory = []
     for name in names:
-        work = _shortened(_WORKS[name](), most_requests)
+        work = _shortened(_WORKS[name](), max_requests)
         with planned(work) as plan:
             for threads in THREADS:
                 ours, theirs = _measure(work, plan, threads, rounds)
@@ -130,9 +130,9 @@ def _by_row(work: Work, times: Sequence[float]) -> dict[str, float]:
     return {row: total[row] / units[row] for row in total}
 
 
-def _compare_many_shapes(most_requests: int | None) -> None:
+def _compare_many_shapes(max_requests: int | None) -> None:
     work = encoders.minilm_batches()
-    many = work.requests[-(most_requests or len(work.requests)) :]
+    many = work.requests[-(max_requests or len(work.requests)) :]
     print(f"\n| MiniLM's memory | Threads | After the largest shape, MiB | After {len(many):,} shapes, MiB | Ratio |")
     print("|---|--:|--:|--:|--:|")
     with planned(work) as plan:

@@ -33,7 +33,7 @@ class Entry:
     #: This raises if our outputs, which come first, are not the peer's.
     check: Callable[[Arrays, Arrays], None] = check_agreement
     #: The model counts only if it takes a peer at least this long.
-    least_seconds: float = 0
+    min_seconds: float = 0
 
 
 def standard() -> Iterator[Entry]:

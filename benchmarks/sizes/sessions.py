@@ -44,7 +44,7 @@ def write_plan(work: Work, path: Path) -> None:
 
     compiler = Compiler(ModelFiles(work.file), _settings(work))
     plan = compiler.plan(list(compiler.drivers))
-    tuned = compiler.try_out(plan, tune_at={plan.description.method(None): [x.shape for x in work.typical]})
+    tuned = compiler.trial_run(plan, tune_at={plan.description.method(None): [x.shape for x in work.typical]})
     with path.open("wb") as file:
         PlanWriter(tuned.model, "", compiler.files.sources).write(file)
 

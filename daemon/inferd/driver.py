@@ -108,7 +108,7 @@ class Host:
     is_bit_exact: bool = False
     #: A run on invented input sets this. A driver that handles data-dependent shapes raises `MemoryError` rather than
     #: make a larger tensor of such a shape.
-    most_tensor_bytes: int | None = None
+    max_tensor_bytes: int | None = None
 
 
 class Finding(NamedTuple):

@@ -13,7 +13,7 @@ _FIRST_PASSED_DESCRIPTOR = 3
 _VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES")
 
 
-class Manager:
+class ServiceManager:
     """The service manager that started this process, if any.
 
     Make it before any child process, which then gets none of its variables and sockets.

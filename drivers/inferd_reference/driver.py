@@ -81,7 +81,7 @@ def _compiled(node: Node, host: Host) -> _Compute:
 
     def compute(operands: Sequence[Array]) -> Sequence[Array]:
         if not has_known_shapes:
-            _check_shapes(op, node, operands, host.most_tensor_bytes)
+            _check_shapes(op, node, operands, host.max_tensor_bytes)
         if takes_stored_elements:
             return (np.asarray(kernel(*operands)),)
         result = kernel(*map(_decode, operands, node.inputs))

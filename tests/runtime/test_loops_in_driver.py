@@ -89,7 +89,7 @@ def test_a_declined_loop_counts_each_turn_of_a_trial_once():
     def late_nan(x, kept, count):
         return mixed(x + (899 - count).to(ElementType.FLOAT32).apply(UnaryFunction.SQRT), kept, count)
 
-    outputs = executor_of(counting(late_nan), placement="ordered").try_out("forward", request(910))
+    outputs = executor_of(counting(late_nan), placement="ordered").trial_run("forward", request(910))
     assert outputs[0] == 910
     assert np.isnan(outputs[1]).all()
 
@@ -104,10 +104,10 @@ def test_a_rejection_in_a_late_turn_ends_the_request():
 
 def test_a_trial_has_a_limit_on_turns(calls):
     executor = executor_of(counting(mixed), placement="ordered")
-    assert executor.try_out("forward", request(1000))[0] == 1000
+    assert executor.trial_run("forward", request(1000))[0] == 1000
     for turns in (1001, 2**62):
         with pytest.raises(OperandError, match="too many turns"):
-            executor.try_out("forward", request(turns))
+            executor.trial_run("forward", request(turns))
     assert calls.count("run") < 9
 
 

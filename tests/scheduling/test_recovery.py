@@ -16,7 +16,7 @@ from inferd.repository.version import VersionState
 from inferd.scheduling.device.validation import CHECKS_BEFORE_USE
 from inferd.scheduling.requests import PictureOrder, Request, RequestOptions
 from inferd.scheduling.sequences import SequenceRequest
-from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureSetup
 from support.plans import FASTER, ORDERED, damage, is_open
 from support.simulation import advance, simulated, started
@@ -135,7 +135,7 @@ async def test_a_worker_that_dies_idle_is_replaced_and_blames_nobody(tmp_path):
 
 
 async def send_picture(front, version):
-    order = PictureOrder(PictureSetup("m", ImageSettings(), {}, 100), Wanted())
+    order = PictureOrder(PictureSetup("m", ImageSettings(), {}, 100), PredictionOptions())
     file = ChunkedTensor.of(np.zeros(9, np.uint8))
     request = Request("forward", [file], [(1,)], time.monotonic(), RequestOptions(), order)
     return await started(front.scheduler.run(version.acquire(), request))

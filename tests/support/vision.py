@@ -12,8 +12,8 @@ from formats.tflite.network import Net, Spec
 from inferd.config.schema import ImageSettings
 from inferd.labels import Labels
 from inferd.tasks.vision.pictures import to_input
-from inferd.tasks.vision.predictions import Wanted, predictions
-from inferd.tasks.vision.recipe import make_recipe
+from inferd.tasks.vision.pipeline import make_pipeline
+from inferd.tasks.vision.predictions import PredictionOptions, predictions
 from support.models import load, onnx_model
 
 WIDTH, HEIGHT = 160, 128
@@ -144,9 +144,9 @@ def predicted(file, content=None, labels=None, min_confidence=None, **settings):
     """What a model file finds in a picture, by way of the compiler and with no daemon."""
     executor = load(file, drivers=("reference",))
     labels = {None: Labels.parse("labels.txt", labels.encode())} if labels else {}
-    recipe = make_recipe("m", executor.description.methods["forward"], ImageSettings(**settings), labels)
-    tensor, framing = to_input(content or saved(Image.new("RGB", (64, 64))), recipe.intake, 10**7)
-    return predictions(recipe, executor.run("forward", [tensor]), framing, Wanted(None, min_confidence))
+    pipeline = make_pipeline("m", executor.description.methods["forward"], ImageSettings(**settings), labels)
+    tensor, framing = to_input(content or saved(Image.new("RGB", (64, 64))), pipeline.preprocessing, 10**7)
+    return predictions(pipeline, executor.run("forward", [tensor]), framing, PredictionOptions(None, min_confidence))
 
 
 def colour_classifier(metadata=None, width=8):

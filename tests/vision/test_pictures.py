@@ -11,7 +11,7 @@ from inferd.errors import BadRequestError, SetupError, TooLargeError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
 from inferd.tasks.vision.pictures import to_input
-from inferd.tasks.vision.recipe import make_recipe
+from inferd.tasks.vision.pipeline import make_pipeline
 from support.vision import picture, saved
 
 SCORES = Port("y", ElementType.FLOAT32, (1, 3))
@@ -19,13 +19,13 @@ COLOUR = (200, 100, 50)
 KINDS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF"]
 
 
-def intake(shape=(1, 24, 32, 3), dtype="uint8", port=None, **settings):
+def preprocessing(shape=(1, 24, 32, 3), dtype="uint8", port=None, **settings):
     signature = Signature((Port("x", ElementType(dtype), shape, **port or {}),), (SCORES,))
-    return make_recipe("my model", signature, ImageSettings(**settings), {}).intake
+    return make_pipeline("my model", signature, ImageSettings(**settings), {}).preprocessing
 
 
 def pixels(content, *arguments, **settings):
-    return to_input(content, intake(*arguments, **settings), 10**7)[0][0]
+    return to_input(content, preprocessing(*arguments, **settings), 10**7)[0][0]
 
 
 def plain(colour=COLOUR, mode="RGB", size=(64, 48)):
@@ -84,7 +84,7 @@ def test_a_picture_is_turned_as_a_viewer_turns_it(tmp_path, orientation, kind, r
     with Image.open(file) as stored:
         upright = saved(ImageOps.exif_transpose(stored))
     (got, framing), (want, wanted_framing) = (
-        to_input(content, intake(resize=resize), 10**7) for content in (file.read_bytes(), upright)
+        to_input(content, preprocessing(resize=resize), 10**7) for content in (file.read_bytes(), upright)
     )
     assert framing == wanted_framing
     assert np.abs(got.astype(int) - want).mean() < 1.5
@@ -152,7 +152,7 @@ def test_normalisation(dtype, port, settings, want):
 )
 def test_what_cannot_be_known_is_asked_for_by_its_key(arguments, settings, key):
     with pytest.raises(SetupError, match=rf'models\."my model"\.image\.{key} '):
-        intake(*arguments, **settings)
+        preprocessing(*arguments, **settings)
 
 
 def test_a_large_jpeg_is_decoded_at_a_fraction_of_its_size(monkeypatch):
@@ -192,7 +192,7 @@ def test_too_many_pixels_are_refused_from_the_header_alone():
 @pytest.mark.parametrize("limit", [64 * 48 - 1, 100])
 def test_every_format_has_the_same_limit(kind, limit):
     with pytest.raises(TooLargeError, match=r"server\.max_image_pixels"):
-        to_input(saved(plain(), kind), intake(), limit)
+        to_input(saved(plain(), kind), preprocessing(), limit)
 
 
 def test_a_small_tiff_cannot_have_huge_tiles():

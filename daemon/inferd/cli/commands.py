@@ -14,7 +14,7 @@ from inferd.config.loading import read_sources
 from inferd.errors import ConfigError
 from inferd.graph import InferdError
 from inferd.log import configure_logging
-from inferd.systemd import Manager
+from inferd.systemd import ServiceManager
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _PATH = click.Path(path_type=Path, readable=False)  # The commands have their own errors for unreadable paths.
@@ -67,7 +67,7 @@ def serve(
         return load_config(config, assignments, {table: {key: str(value)} for table, key, value in given if value})
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The daemon handles it once there is something to reload.
-    manager = Manager()
+    manager = ServiceManager()
     settings = read_config()
     if settings.repository.path is None:
         raise ConfigError("no model directory: give DIR, or set repository.path")

@@ -10,7 +10,7 @@ from inferd.log import configure_logging
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.repository.source.layout import Found
+from inferd.repository.source.layout import FoundVersion
 from inferd.repository.source.side_files import DirectoryReader
 
 _logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def _find_side_files(file: ModelFile, config: Config) -> tuple[SideFiles, str | 
     folder = version_folder(file.path)
     home = folder.parent if folder.name == str(file.version) and folder.parent.name == file.name else folder
     is_bare = home.name != file.name or (path.stem == file.name and path.with_suffix(".labels.txt").exists())
-    found = Found(path, folder)
+    found = FoundVersion(path, folder)
     read = DirectoryReader(folder if is_bare else home.parent).side_files_of(file.name, found, config)
     side_files = read.content
     if is_bare and not side_files.labels and sum(map(is_model_file, folder.iterdir())) == 1:

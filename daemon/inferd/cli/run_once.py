@@ -20,8 +20,8 @@ from inferd.graph import Array
 from inferd.protocols.http.replies import best_classes, encode_reply
 from inferd.tasks.vision.drawing import draw
 from inferd.tasks.vision.pictures import to_input, upright
-from inferd.tasks.vision.predictions import Wanted, predictions, report
-from inferd.tasks.vision.recipe import make_recipe
+from inferd.tasks.vision.pipeline import make_pipeline
+from inferd.tasks.vision.predictions import PredictionOptions, predictions, report
 
 _TENSOR_SUFFIXES = (".json", ".npy", ".npz")
 
@@ -52,9 +52,9 @@ def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Pa
     with _naming(picture):
         content = picture.read_bytes()
     model = file.load(method)
-    recipe = make_recipe(model.name, model.signature, file.settings.image, side_files_for(file, config).labels)
-    tensor, framing = to_input(content, recipe.intake, config.server.max_image_pixels)
-    found = predictions(recipe, model.executor.run(model.method, [tensor]), framing, Wanted())
+    pipeline = make_pipeline(model.name, model.signature, file.settings.image, side_files_for(file, config).labels)
+    tensor, framing = to_input(content, pipeline.preprocessing, config.server.max_image_pixels)
+    found = predictions(pipeline, model.executor.run(model.method, [tensor]), framing, PredictionOptions())
     if output:
         drawn = upright(content, config.server.max_image_pixels)
         draw(drawn, found)

@@ -59,7 +59,7 @@ class Workload:
             executor.run(self.method, inputs)
             return
         try:
-            executor.try_out(self.method, inputs, budget=budget)
+            executor.trial_run(self.method, inputs, budget=budget)
         except OperandError as error:
             reason = executor.why_rejected(self.method, inputs) or error
             raise OperandError(f"the model rejects {_listed([x.shape for x in inputs])}: {reason}") from None

@@ -101,7 +101,7 @@ class Compiler:
         with _blaming_the_model():
             return plan_model(self.model, chosen, self.passed_over, self.settings, off_devices)
 
-    def try_out(
+    def trial_run(
         self, compiled: CompiledModel, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None
     ) -> TrialResult:
         """Makes the trial run, which packs the weights. With no topology, it has one thread.
@@ -136,7 +136,7 @@ class Compiler:
         """Plans the model and makes the trial run. If a driver fails there, the model is planned again without it."""
         while True:
             try:
-                return self.try_out(self.plan([name for name in drivers if name in self.drivers]), topology, tune_at)
+                return self.trial_run(self.plan([name for name in drivers if name in self.drivers]), topology, tune_at)
             except StepError as error:
                 del self.drivers[error.driver]
                 self.passed_over[error.driver] = f"it failed a trial run: {error.cause}"
@@ -172,7 +172,7 @@ class Compiler:
         if not self.files.match(sources):
             raise ModelError("its files are no longer those that are served")
         try:
-            tuned = self.try_out(self.plan(list(self.drivers)), tune_at=shapes).model
+            tuned = self.trial_run(self.plan(list(self.drivers)), tune_at=shapes).model
         except StepError as error:
             raise ModelError(str(error)) from error
         if (need := tuned.description.footprint.packed_weights) > room:

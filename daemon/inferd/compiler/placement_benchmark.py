@@ -61,7 +61,7 @@ class PlacementBenchmark:
             return self._verdict.changed(Cause.FAILED, "the model's files are no longer those that are served"), None
         verdict, on_device = self.decide()
         file = compiler.store(cache, key, on_device.model) if on_device else None
-        if not verdict.cause.may_pass:
+        if not verdict.cause.is_transient:
             remember(cache, verdict)
         return verdict, file
 
@@ -96,7 +96,7 @@ class PlacementBenchmark:
         if not compiled.description.needs_device:
             return self._verdict.changed(Cause.UNSUITED, "the driver list leaves it no operation that it can run"), None
         reason = f'placement is "ordered", and the device is {self._device_names}'
-        return self._verdict.changed(Cause.ORDERED, reason), self._compiler.try_out(compiled)
+        return self._verdict.changed(Cause.ORDERED, reason), self._compiler.trial_run(compiled)
 
     def _measure(self) -> tuple[Verdict, TrialResult | None]:
         compiler = self._compiler
@@ -112,13 +112,13 @@ class PlacementBenchmark:
         on_cpu = compiler.compile_on(others, self._topology, self._likely).executor
         if self._owns_process:
             confine_process(self._topology.within(on_cpu.description.cpu_limits.cpus)[0])
-        candidates = {name: compiler.try_out(plan) for name, plan in plans.items()}
+        candidates = {name: compiler.trial_run(plan) for name, plan in plans.items()}
         method = next(iter(self._likely), None) or on_cpu.description.method(None)
         if (inputs := on_cpu.accepted_random_inputs(method, self._likely.get(method))) is None:
             reason = "the model rejects invented input, so only real requests are timed"
             return verdict.changed(Cause.FASTER, reason), next(iter(candidates.values()))
         for candidate in candidates.values():
-            candidate.executor.try_out(method, inputs, is_checked=True)
+            candidate.executor.trial_run(method, inputs, is_checked=True)
         executors = {CPU: on_cpu} | {name: each.executor for name, each in candidates.items()}
         seconds = _best_times(executors, method, inputs)
         verdict = msgspec.structs.replace(verdict, seconds=seconds, timed=(method, tuple(x.shape for x in inputs)))
@@ -152,7 +152,7 @@ def _best_times(executors: Mapping[str, Executor], method: str, inputs: Sequence
         for name, executor in executors.items():
             start = time.perf_counter()
             own_start = time.thread_time()
-            executor.try_out(method, inputs)
+            executor.trial_run(method, inputs)
             own = time.thread_time() - own_start if name == CPU else math.inf
             best[name] = min(best[name], time.perf_counter() - start, own)
     return best

@@ -13,7 +13,7 @@ from inferd.machine.cpus import Topology
 from inferd.planning.cache import PlanCache
 from inferd.planning.plan import Description, StepReport
 from inferd.planning.verdict import Verdict
-from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureResult, PictureSetup
 
 SequenceId = int | str
@@ -129,7 +129,7 @@ class Refused(Message, frozen=True):
     reason: str
     stamps: dict[str, Stamp]
     #: This is true if the same files might succeed another time.
-    may_pass: bool
+    is_transient: bool
 
 
 # To a worker. `plan` is always the id of a `ServedPlan`.
@@ -205,7 +205,7 @@ class Infer(Message, frozen=True):
     #: If this is empty, the process stays on the cores that it has.
     cpus: tuple[int, ...]
     #: If this is not empty, each input is a picture's file, and this says what its client wants to know.
-    pictures: list[Wanted] = []
+    pictures: list[PredictionOptions] = []
 
 
 class Check(Message, frozen=True):

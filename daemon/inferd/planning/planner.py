@@ -38,10 +38,10 @@ def plan_model(
     `off_devices` are nodes that no device may take, each with the reason. They come from an earlier plan of the model.
     """
     levels = (min(driver.feature_level, driver.options.feature_level) for driver in drivers.values())
-    needs_spelling_out = any(level <= DECOMPOSED_LEVEL for level in levels)
+    needs_decomposing = any(level <= DECOMPOSED_LEVEL for level in levels)
     graphs = {name: method.graph for name, method in model.methods.items()}
-    if needs_spelling_out:
-        graphs = {name: _spelled_out(graph) for name, graph in graphs.items()}
+    if needs_decomposing:
+        graphs = {name: _decomposed(graph) for name, graph in graphs.items()}
 
     def ask_all(graph: Graph, arithmetic: set[Node]) -> Refusals:
         slicer = Slicer(graph, settings.strict_slices)
@@ -81,7 +81,7 @@ def plan_model(
     return CompiledModel(description, plans, model.initial_state)
 
 
-def _spelled_out(graph: Graph) -> Graph:
+def _decomposed(graph: Graph) -> Graph:
     """Gives the graph with its newest operations decomposed, for drivers of a lower feature level."""
     if all(required_level(node).level <= DECOMPOSED_LEVEL for node in graph.nodes):
         return graph

@@ -38,7 +38,7 @@ class Cause(enum.StrEnum):
         return self in (Cause.FASTER, Cause.ORDERED)
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the cause may be transient. Such a verdict is not remembered, and the device is tried again later."""
         return self in (Cause.FAILED, Cause.HUNG, Cause.CRASHED)
 

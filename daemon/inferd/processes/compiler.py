@@ -20,7 +20,7 @@ def run_compile_job(channel: Channel) -> None:
     assert isinstance(job, Compile)
     _limit(job)
     files = ModelFiles(Path(os.fsdecode(job.path)))
-    may_pass = False
+    is_transient = False
     try:
         if isinstance(job.order, Build) and job.order.serving and files.match(job.order.serving):
             channel.send(Unchanged(files.stamps, files.checksums))
@@ -30,7 +30,7 @@ def run_compile_job(channel: Channel) -> None:
         return
     except InferdError as error:
         reason = str(error)
-        may_pass = isinstance(error, ReadError)
+        is_transient = isinstance(error, ReadError)
     except MemoryError:
         reason = f"compiling it needs more than {job.memory >> 20} MiB (repository.compile_memory)"
     except ConnectionError:  # The front has gone.
@@ -38,7 +38,7 @@ def run_compile_job(channel: Channel) -> None:
     except Exception as error:
         _logger.exception("%s: the compiler failed", files.path)
         reason = f"internal error in the compiler: {error!r}"
-    channel.send(Refused(reason, files.stamps, may_pass))
+    channel.send(Refused(reason, files.stamps, is_transient))
 
 
 def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, BinaryIO | None]:

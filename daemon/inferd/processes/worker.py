@@ -148,7 +148,7 @@ class _Worker:
         if request.are_pictures:
             tensor, _ = self._decode(plan.picture_tasks[request.method], inputs)
             inputs = [tensor]
-        plan.executor.try_out(request.method, inputs, is_checked=True)
+        plan.executor.trial_run(request.method, inputs, is_checked=True)
         return messages.Inferred([], dict(plan.executor.seconds))
 
     def _decode(self, task: PictureTask, files: list[Array]) -> tuple[Array, list[Framing]]:

@@ -8,7 +8,7 @@ from inferd.backoff import BackOff
 from inferd.modelfiles.side_files import SideFiles
 from inferd.repository.source.directory import KnownFiles
 from inferd.repository.source.file_snapshot import Delay, FileSnapshot, Stamps
-from inferd.repository.source.layout import Found
+from inferd.repository.source.layout import FoundVersion
 from inferd.repository.source.side_files import FoundSideFiles
 from inferd.repository.source.snapshots import Key
 
@@ -54,7 +54,7 @@ class Candidate:
     Only its own methods change it.
     """
 
-    def __init__(self, key: Key, found: Found, side_files: FoundSideFiles) -> None:
+    def __init__(self, key: Key, found: FoundVersion, side_files: FoundSideFiles) -> None:
         self.key = key
         self.found = found
         self.side_files = side_files
@@ -76,7 +76,7 @@ class Candidate:
     def known_files(self) -> KnownFiles:
         return KnownFiles(self.found.path, self.attempt.stamps if self.attempt else {}, self.is_current)
 
-    def observe(self, found: Found, side_files: FoundSideFiles, files: FileSnapshot, now: float) -> None:
+    def observe(self, found: FoundVersion, side_files: FoundSideFiles, files: FileSnapshot, now: float) -> None:
         """Takes in what a scan has found."""
         self.found = found
         self.side_files = side_files

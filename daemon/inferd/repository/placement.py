@@ -39,9 +39,9 @@ class DevicePlacement:
     def settled(self, verdict: Verdict, now: float) -> "DevicePlacement":
         cause = verdict.cause
         settled = replace(self, verdict=verdict, is_proven=False, retry_at=math.inf)
-        if cause.may_pass:
+        if cause.is_transient:
             pause = _RETRIES.after(self.pause)
             settled = replace(settled, pause=pause, retry_at=now + pause)
-        if cause.may_pass or cause is Cause.WRONG:
+        if cause.is_transient or cause is Cause.WRONG:
             settled = replace(settled, fallbacks={**self.fallbacks, cause: self.fallbacks.get(cause, 0) + 1})
         return settled

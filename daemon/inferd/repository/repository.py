@@ -27,7 +27,7 @@ from inferd.repository.plan import ServedPlan
 from inferd.repository.source.directory import ModelDirectory, Survey
 from inferd.repository.source.file_snapshot import FileSnapshot
 from inferd.repository.source.side_files import Listing
-from inferd.repository.source.snapshots import Key, Snapshots
+from inferd.repository.source.snapshots import Key, SnapshotStore
 from inferd.repository.version import Event, Version, VersionState
 from inferd.restarting import keep_running
 from inferd.timers import Progress, is_set_within
@@ -59,7 +59,7 @@ class ModelRepository:
 
         self.catalog = Catalog(config, listing)
         self.budget = MemoryBudget(config, self.catalog, host)
-        self._snapshots = Snapshots(config.current.cache.dir, root)
+        self._snapshots = SnapshotStore(config.current.cache.dir, root)
         self._guard = PartialUpdateGuard(config, self.catalog, self._snapshots, self._directory.watcher)
         self._deployer = Deployer(self.catalog, self.budget, host, self._on_freed)
         self._tuner = Tuner(compiler, self.budget, self._deployer)

@@ -157,18 +157,18 @@ class Executor:
         before = state_before(signature, inputs, state or {}, self._model.initial_state)
         return self._size_rules[method].why_rejected([x.shape for x in (*inputs, *before)])
 
-    def try_out(
+    def trial_run(
         self, method: str, inputs: Sequence[Array], is_checked: bool = False, budget: TrialBudget | None = None
     ) -> list[Array]:
         """Makes a trial run: one that no client waits for, and whose loops may take only so many turns.
 
         A checked run raises `WrongResultError` if a device is wrong.
         """
-        self.host.most_tensor_bytes = budget.max_tensor_bytes if budget else None
+        self.host.max_tensor_bytes = budget.max_tensor_bytes if budget else None
         try:
             return self._run(RunState(_MAX_TRIAL_TURNS, budget, is_checked), method, inputs)
         finally:
-            self.host.most_tensor_bytes = None
+            self.host.max_tensor_bytes = None
 
     def check_on_random_inputs(self) -> None:
         """Checks each method at the two smallest invented sizes that it takes, since a size of 1 hides much."""
@@ -177,7 +177,7 @@ class Executor:
             for shapes in trial_shapes(signature.inputs):
                 if checked < 2:
                     with suppress(OperandError, MemoryError):
-                        self.try_out(
+                        self.trial_run(
                             name, random_inputs(signature.inputs, shapes, 0), is_checked=True, budget=TrialBudget()
                         )
                         checked += 1
@@ -188,7 +188,7 @@ class Executor:
         for shapes, budget in trials(ports, likely, largest_first=True):
             with suppress(OperandError, MemoryError):
                 inputs = random_inputs(ports, shapes, 0)
-                self.try_out(method, inputs, budget=budget)
+                self.trial_run(method, inputs, budget=budget)
                 return inputs
         return None
 
@@ -197,7 +197,7 @@ class Executor:
         for name, signature in self.description.methods.items():
             for shapes, budget in trials(signature.inputs, (likely or {}).get(name), largest_first):
                 with suppress(OperandError, MemoryError):
-                    self.try_out(name, zeros(signature.inputs, shapes), budget=budget)
+                    self.trial_run(name, zeros(signature.inputs, shapes), budget=budget)
                     self.warm_shapes[name] = shapes
                     break
 

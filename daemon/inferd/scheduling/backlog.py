@@ -61,7 +61,7 @@ class Backlog:
             self._leave(queued)
             raise
         except Exception:
-            queued.let_go()
+            queued.drop_error()
             raise
         finally:
             del self.unanswered[queued]

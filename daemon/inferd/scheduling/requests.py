@@ -8,7 +8,7 @@ from inferd.graph import Array
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.repository.history import Shapes
 from inferd.scheduling.sequences import SequenceRequest
-from inferd.tasks.vision.predictions import Wanted
+from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureResult, PictureSetup
 
 
@@ -25,7 +25,7 @@ class PictureOrder(msgspec.Struct, frozen=True):
     """Says that a request's only input is a picture's file, and what is wanted of it."""
 
     setup: PictureSetup
-    wanted: Wanted
+    wanted: PredictionOptions
 
 
 class Request(msgspec.Struct, frozen=True):

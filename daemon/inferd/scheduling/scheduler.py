@@ -50,7 +50,7 @@ class Scheduler:
     async def run(self, handle: VersionHandle, request: Request) -> Inference:
         """Queues the request, and gives its answer. The caller keeps the handle until then."""
         queued = QueuedRequest.of(handle.version, request)
-        queued.seek_company()
+        queued.allow_joining()
         self.backlog.add(queued)
         self._dispatcher.notice(queued)
         inference: Inference = await self.backlog.outcome_of(queued)

@@ -52,7 +52,7 @@ class QueuedRequest(Ticket):
     def is_urgent(self) -> bool:
         return self.priority < NORMAL_PRIORITY
 
-    def seek_company(self) -> None:
+    def allow_joining(self) -> None:
         """Lets it join a batch if the model takes those, or else a bundle if its runs are quick."""
         if self.sequence:
             return
@@ -70,7 +70,7 @@ class QueuedRequest(Ticket):
         if not self.outcome.done():
             self.outcome.set_exception(error)
 
-    def let_go(self) -> None:
+    def drop_error(self) -> None:
         """Drops its error, whose traceback leads back here. That cycle would keep the request's body in memory."""
         self.outcome = self.outcome.get_loop().create_future()
         self.outcome.cancel()

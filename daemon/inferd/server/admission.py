@@ -23,8 +23,8 @@ from inferd.scheduling.requests import Inference, PictureOrder, Request, Request
 from inferd.server.failures import status_of
 from inferd.server.reservation import MemoryReservation
 from inferd.server.service import Service
-from inferd.tasks.vision.predictions import Wanted
-from inferd.tasks.vision.recipe import Recipe
+from inferd.tasks.vision.pipeline import VisionPipeline
+from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureResult
 
 #: Only the metrics show this status, which nginx uses in its logs.
@@ -96,9 +96,9 @@ class Call:
         """Whether the first axis of every tensor is a batch."""
         return self.version.max_batch_size(self.method, self._metadata.interfaces[self.method]) > 0
 
-    def recipe(self) -> Recipe:
+    def pipeline(self) -> VisionPipeline:
         """Says how the method takes pictures. Raises `SetupError` if it takes none, or if that is not known."""
-        return self._service.pictures.get(self.version, self._metadata, self.method).recipe
+        return self._service.pictures.get(self.version, self._metadata, self.method).pipeline
 
     def check_room(self) -> None:
         """Raises `DroppedError` if the request is sure to find its queue full."""
@@ -134,16 +134,16 @@ class Call:
         self._rows = inputs[0].shape[0] if self.has_batch else 1
         return self.interface.outputs_for_client(self._inference.outputs)
 
-    async def predict(self, picture: Sequence[Bytes], wanted: Wanted) -> PictureResult:
+    async def predict(self, picture: Sequence[Bytes], wanted: PredictionOptions) -> PictureResult:
         """Takes the bytes of a picture's file, which only a worker decodes."""
         assert self._handle
-        setup, recipe = self._service.pictures.get(self.version, self._metadata, self.method)
+        setup, pipeline = self._service.pictures.get(self.version, self._metadata, self.method)
         size = sum(map(len, picture))
         if not size:
             raise BadRequestError("expected a picture: as the body, or in a form as the file 'image'")
         file = ChunkedTensor(ElementType.UINT8, (size,), picture)
         order = PictureOrder(setup, wanted)
-        request = Request(self.method, [file], [recipe.intake.shape], self._arrived, self._options, order)
+        request = Request(self.method, [file], [pipeline.preprocessing.shape], self._arrived, self._options, order)
         try:
             self._inference = await self._service.scheduler.run(self._handle, request)
         except VersionFailedError:

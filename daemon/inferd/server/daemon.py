@@ -19,7 +19,7 @@ from inferd.restarting import keep_running
 from inferd.server.protocol import Protocol
 from inferd.server.service import Service
 from inferd.server.supervision import Supervision
-from inferd.systemd import Manager
+from inferd.systemd import ServiceManager
 from inferd.timers import is_set_within
 
 _logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ async def serve(
     config: Config,
     read_config: Callable[[], Config],
     spawner: Spawner,
-    manager: Manager,
+    manager: ServiceManager,
     factories: Sequence[ProtocolFactory],
 ) -> None:
     """Serves until SIGTERM or SIGINT, and then gives the requests some time to finish. SIGHUP reads the config."""

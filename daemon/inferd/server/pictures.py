@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from inferd.config.live import LiveConfig
 from inferd.repository.version import Metadata, Version
-from inferd.tasks.vision.recipe import Recipe
+from inferd.tasks.vision.pipeline import VisionPipeline
 from inferd.tasks.vision.task import PictureSetup
 
 
@@ -13,7 +13,7 @@ class PictureMethod(NamedTuple):
     """A method that takes pictures: what its workers are told, and what follows from that."""
 
     setup: PictureSetup
-    recipe: Recipe
+    pipeline: VisionPipeline
 
 
 class PictureMethods:
@@ -29,5 +29,5 @@ class PictureMethods:
         setup = PictureSetup(version.name, version.settings.image, metadata.side_files.labels, max_pixels)
         known = self._known.setdefault(version, {})
         if method not in known or known[method].setup != setup:
-            known[method] = PictureMethod(setup, setup.recipe(version.description.methods[method]))
+            known[method] = PictureMethod(setup, setup.pipeline(version.description.methods[method]))
         return known[method]

@@ -8,7 +8,7 @@ from inferd import __version__
 from inferd.repository.index import IndexEntry, IndexState, index
 from inferd.server.series import Series
 from inferd.server.service import Service
-from inferd.tasks.vision.recipe import takes_pictures
+from inferd.tasks.vision.pipeline import takes_pictures
 
 _RATE_SECONDS = 10
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from inferd.ipc.spawner import Spawner
 from inferd.repository.index import index
 from inferd.server.service import Service
-from inferd.systemd import Manager
+from inferd.systemd import ServiceManager
 
 _logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _SECONDS_OF_GRACE = 60
 class Supervision:
     """Sends systemd's notifications: ready, reloading, stopping, the status line and the watchdog."""
 
-    def __init__(self, manager: Manager, service: Service, spawner: Spawner) -> None:
+    def __init__(self, manager: ServiceManager, service: Service, spawner: Spawner) -> None:
         self._manager = manager
         self._service = service
         self._spawner = spawner

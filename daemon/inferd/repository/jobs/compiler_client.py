@@ -106,7 +106,7 @@ class CompilerClient:
 
 
 def _error_for(refusal: messages.Refused) -> Exception:
-    return ProcessError(refusal.reason) if refusal.may_pass else ModelError(refusal.reason)
+    return ProcessError(refusal.reason) if refusal.is_transient else ModelError(refusal.reason)
 
 
 def _only(descriptors: list[int]) -> int:

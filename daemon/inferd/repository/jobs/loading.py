@@ -25,7 +25,7 @@ from inferd.repository.jobs.queue import Job, JobKind
 from inferd.repository.jobs.update_guard import Decision, HeldBackError, PartialUpdateGuard
 from inferd.repository.plan import ServedPlan
 from inferd.repository.source.directory import ModelDirectory
-from inferd.repository.source.snapshots import Key, Snapshot, Snapshots
+from inferd.repository.source.snapshots import Key, Snapshot, SnapshotStore
 from inferd.repository.source.updates import SECONDS_FOR_SIDE_FILES
 from inferd.repository.version import Listener, Metadata, Version, VersionState
 
@@ -46,7 +46,7 @@ class Loader:
     config: LiveConfig
     catalog: Catalog
     directory: ModelDirectory
-    snapshots: Snapshots
+    snapshots: SnapshotStore
     guard: PartialUpdateGuard
     compiler: CompilerClient
     placer: Placer

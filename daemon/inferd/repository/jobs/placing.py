@@ -65,7 +65,7 @@ class Placer:
         self._unavailable.clear()
         for version in versions:
             verdict = version.placement.verdict
-            if verdict and (verdict.cause.may_pass or verdict.cause is Cause.UNAVAILABLE):
+            if verdict and (verdict.cause.is_transient or verdict.cause is Cause.UNAVAILABLE):
                 version.reconsider_devices()
 
     def remember_wrong_answer(self, verdict: Verdict) -> None:
@@ -108,7 +108,7 @@ class Placer:
                 self._reported.add(str(verdict))
                 _logger.info("models run without %s: %s", verdict.driver, verdict.reason)
         elif verdict.cause is not Cause.PENDING:
-            level = logging.WARNING if verdict.cause.may_pass or verdict.cause is Cause.WRONG else logging.INFO
+            level = logging.WARNING if verdict.cause.is_transient or verdict.cause is Cause.WRONG else logging.INFO
             _logger.log(level, "%s: version %d is %s", *version.key, version.placement.shown)
 
 

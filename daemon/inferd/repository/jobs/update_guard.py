@@ -23,10 +23,10 @@ from inferd.repository.source.directory import Survey
 from inferd.repository.source.file_snapshot import Stamps
 from inferd.repository.source.provenance import Provenance, ProvenanceTracker
 from inferd.repository.source.side_files import FoundSideFiles
-from inferd.repository.source.snapshots import FileRecord, Key, Snapshot, Snapshots
+from inferd.repository.source.snapshots import FileRecord, Key, Snapshot, SnapshotStore
 from inferd.repository.source.updates import Update
 from inferd.repository.source.watcher import Watcher
-from inferd.tasks.vision.label_fit import label_misfit
+from inferd.tasks.vision.label_fit import label_mismatch
 
 
 class HeldBackError(ModelError):
@@ -65,7 +65,7 @@ class PartialUpdateGuard:
     Only the job queue calls its coroutines, one at a time.
     """
 
-    def __init__(self, config: LiveConfig, catalog: Catalog, snapshots: Snapshots, watcher: Watcher) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog, snapshots: SnapshotStore, watcher: Watcher) -> None:
         self._config = config
         self._catalog = catalog
         self._snapshots = snapshots
@@ -233,4 +233,4 @@ def _misfit(plan: ServedPlan, settings: ModelSettings, side_files: SideFiles) ->
     """Says why the labels do not fit, if they do not. Raises `ModelError` if `config.pbtxt` rules the model out."""
     signature = plan.description.methods[plan.description.method(None)]
     Interface.of(signature, side_files.triton)
-    return label_misfit(signature, settings.image, side_files.labels)
+    return label_mismatch(signature, settings.image, side_files.labels)

@@ -17,7 +17,7 @@ _MAX_LINKS = 8
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundVersion:
     """One version of a model, as a scan has found it on disk."""
 
     path: Path
@@ -32,7 +32,7 @@ class Scan:
     """What one look at the model directory has found. It is filled in during the scan, and only read afterwards."""
 
     #: The versions of each model, by name and number.
-    models: dict[str, dict[int, Found]] = field(default_factory=dict)
+    models: dict[str, dict[int, FoundVersion]] = field(default_factory=dict)
     #: For each model's name, messages about files that will not be served and folders that cannot be read.
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     #: The names of the models with a folder that cannot be read.
@@ -72,14 +72,14 @@ class _Scanner:
         self._root = root
         self._model_filename = model_filename
         self._scan = Scan()
-        self._claims: dict[tuple[str, int], list[Found]] = defaultdict(list)
+        self._claims: dict[tuple[str, int], list[FoundVersion]] = defaultdict(list)
         #: The folders that are not empty.
         self._occupied: set[Path] = set()
 
     def run(self) -> Scan:
         files, folders = self._list(self._root)
         for file in files:
-            self._claim(file.stem, 1, [Found(file, self._root)])
+            self._claim(file.stem, 1, [FoundVersion(file, self._root)])
         for folder in folders:
             self._model_folder(folder)
         for (name, version), (found, *others) in sorted(self._claims.items()):
@@ -124,18 +124,18 @@ class _Scanner:
         if named:
             missing = None if is_there else f"config.pbtxt names {self._show(path)}, which does not exist"
             self._scan.folders.append(path.parent)
-            chosen = [Found(path, folder, missing)]
+            chosen = [FoundVersion(path, folder, missing)]
         else:
             called_model = [file for file in files if file.stem.lower() == "model"]
             if is_there:
                 called_model.append(path)
-            chosen = [Found(file, folder) for file in called_model or files]
+            chosen = [FoundVersion(file, folder) for file in called_model or files]
         if self._claim(name, version, chosen):
             others = [file for file in files if all(file != found.path for found in chosen)]
             self._skip(name, others, f"{chosen[0].path.relative_to(folder)} is served instead")
         return bool(chosen)
 
-    def _claim(self, name: str, version: int, chosen: list[Found]) -> bool:
+    def _claim(self, name: str, version: int, chosen: list[FoundVersion]) -> bool:
         files = [found.path for found in chosen]
         if name == _RESERVED_NAME:
             self._skip(name, files, f"a model cannot be called '{name}'")

@@ -17,7 +17,7 @@ from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig, is_inside_folder
 from inferd.planning.cache import open_regular
 from inferd.repository.source.file_snapshot import Stamps
-from inferd.repository.source.layout import Found, Scan, scan_directory
+from inferd.repository.source.layout import FoundVersion, Scan, scan_directory
 from inferd.repository.source.snapshots import Key
 
 TRITON_FILE = "config.pbtxt"
@@ -145,7 +145,7 @@ class DirectoryReader:
             raise ConfigError(f"cannot read the model directory {self._root}: {error.strerror}") from None
 
     def side_files_of(
-        self, name: str, model: Found, config: Config, override: TritonConfig | None = None
+        self, name: str, model: FoundVersion, config: Config, override: TritonConfig | None = None
     ) -> FoundSideFiles:
         found = FoundSideFiles()
         triton = override or TritonConfig()
@@ -160,7 +160,7 @@ class DirectoryReader:
         return found
 
     def _labels_of(
-        self, name: str, model: Found, config: Config, triton: TritonConfig, found: FoundSideFiles
+        self, name: str, model: FoundVersion, config: Config, triton: TritonConfig, found: FoundSideFiles
     ) -> dict[str | None, Labels]:
         def read(path: Path, parse: _Parser = Labels.parse) -> Labels | None:
             file = self._checked(path, parse, model, found)
@@ -199,7 +199,7 @@ class DirectoryReader:
     def _triton_file(self, name: str) -> _File:
         return self._file(self._root / name / TRITON_FILE, _parse_triton)
 
-    def _checked(self, path: Path, parse: _Parser, model: Found, found: FoundSideFiles) -> _File:
+    def _checked(self, path: Path, parse: _Parser, model: FoundVersion, found: FoundSideFiles) -> _File:
         """It has an error if its own checksum file, or one of the model's, gives it another digest."""
         file = self._file(path, parse)
         found.stamps[path] = file.stamp

@@ -66,7 +66,7 @@ class _Entry(msgspec.Struct, frozen=True):
     was_serving: bool
 
 
-class Snapshots:
+class SnapshotStore:
     """The last served snapshot of each version. Only the code that loads models changes it.
 
     Plans are named by content, so a snapshot from another build finds none.

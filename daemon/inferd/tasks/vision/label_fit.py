@@ -6,10 +6,10 @@ from inferd.graph.model import Port, Signature
 from inferd.labels import Labels, OutputLabels
 from inferd.tasks.vision.decoders.classes import vector_length
 from inferd.tasks.vision.head import holds_class_scores, make_head
-from inferd.tasks.vision.recipe import finds_boxes, takes_pictures
+from inferd.tasks.vision.pipeline import finds_boxes, takes_pictures
 
 
-def label_misfit(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
+def label_mismatch(signature: Signature, settings: ImageSettings, labels: OutputLabels) -> str | None:
     """Says why the labels cannot name the model's classes. None means that they fit, or that it cannot be known."""
     try:
         for each in labels.values():

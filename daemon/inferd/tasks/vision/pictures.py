@@ -7,8 +7,8 @@ from PIL import Image
 
 from inferd.graph import Array
 from inferd.tasks.vision.boxes import Framing
-from inferd.tasks.vision.intake import Intake
 from inferd.tasks.vision.picture_files import decoded, open_picture
+from inferd.tasks.vision.preprocessing import Preprocessing
 
 _SIDEWAYS = (
     Image.Transpose.TRANSPOSE,
@@ -22,24 +22,27 @@ _LETTERBOX_GREY = 114
 _MAX_ENLARGEMENT = 9 / 8
 
 
-def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Framing]:
+def to_input(content: bytes, preprocessing: Preprocessing, max_pixels: int) -> tuple[Array, Framing]:
     """Raises `BadRequestError`, or `TooLargeError` for too many pixels."""
     picture, transpose = open_picture(content, max_pixels)
     is_sideways = transpose in _SIDEWAYS
     width, height = picture.size[::-1] if is_sideways else picture.size
-    place = _place(width, height, intake)
+    place = _place(width, height, preprocessing)
     left, top, right, bottom = place
-    shown = min(round(right - left), intake.width), min(round(bottom - top), intake.height)
+    shown = min(round(right - left), preprocessing.width), min(round(bottom - top), preprocessing.height)
     needed = (math.ceil(right - left), math.ceil(bottom - top))
     # A crop keeps only this share of each side.
-    kept = (intake.width / max(right - left, intake.width), intake.height / max(bottom - top, intake.height))
+    kept = (
+        preprocessing.width / max(right - left, preprocessing.width),
+        preprocessing.height / max(bottom - top, preprocessing.height),
+    )
     stored_size = shown
     if is_sideways:
         needed = needed[::-1]
         kept = kept[::-1]
         stored_size = shown[::-1]
 
-    mode = "RGB" if intake.channels == 3 else "L"
+    mode = "RGB" if preprocessing.channels == 3 else "L"
     drafted = picture.draft(mode, _min_decoded_size(picture.size, needed))  # A JPEG may shrink by 2, 4 or 8.
     _, _, across, down = drafted[1] if drafted else (0, 0, *picture.size)
     margin_x = across * (1 - kept[0]) / 2
@@ -47,11 +50,13 @@ def to_input(content: bytes, intake: Intake, max_pixels: int) -> tuple[Array, Fr
     box = (margin_x, margin_y, across - margin_x, down - margin_y)
     small = decoded(picture, mode).resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
     small = small if transpose is None else small.transpose(transpose)
-    if shown != (intake.width, intake.height):
-        canvas = Image.new(mode, (intake.width, intake.height), (_LETTERBOX_GREY,) * intake.channels)
+    if shown != (preprocessing.width, preprocessing.height):
+        canvas = Image.new(
+            mode, (preprocessing.width, preprocessing.height), (_LETTERBOX_GREY,) * preprocessing.channels
+        )
         canvas.paste(small, (round(left), round(top)))
         small = canvas
-    return _normalized(small, intake), Framing(width, height, place)
+    return _normalized(small, preprocessing), Framing(width, height, place)
 
 
 def upright(content: bytes, max_pixels: int) -> Image.Image:
@@ -68,28 +73,27 @@ def _min_decoded_size(stored: tuple[int, int], needed: tuple[int, int]) -> tuple
     return max(1, int(stored[0] / reduction)), max(1, int(stored[1] / reduction))
 
 
-def _place(width: int, height: int, intake: Intake) -> tuple[float, float, float, float]:
+def _place(width: int, height: int, preprocessing: Preprocessing) -> tuple[float, float, float, float]:
     """Gives the picture's left, top, right and bottom in the input's pixels."""
-    scales = intake.width / width, intake.height / height
-    if intake.resize == "crop":
-        left = (intake.width - width * max(scales)) / 2
-        top = (intake.height - height * max(scales)) / 2
-        return left, top, intake.width - left, intake.height - top
-    if intake.resize == "stretch":
-        return 0, 0, intake.width, intake.height
+    scales = preprocessing.width / width, preprocessing.height / height
+    if preprocessing.resize == "crop":
+        left = (preprocessing.width - width * max(scales)) / 2
+        top = (preprocessing.height - height * max(scales)) / 2
+        return left, top, preprocessing.width - left, preprocessing.height - top
+    if preprocessing.resize == "stretch":
+        return 0, 0, preprocessing.width, preprocessing.height
     across, down = (max(1, round(size * min(scales))) for size in (width, height))
-    left = (intake.width - across) // 2
-    top = (intake.height - down) // 2
+    left = (preprocessing.width - across) // 2
+    top = (preprocessing.height - down) // 2
     return left, top, left + across, top + down
 
 
-def _normalized(picture: Image.Image, intake: Intake) -> Array:
-    dtype = intake.port.dtype
-    size = (intake.height, intake.width)
-    result = np.empty((1, intake.channels, *size) if intake.is_planar else (1, *size, intake.channels), dtype.numpy)
-    planes = result[0] if intake.is_planar else np.moveaxis(result[0], 2, 0)
-    bands = picture.split()[::-1] if intake.is_bgr else picture.split()
-    for plane, band, gain, offset in zip(planes, bands, intake.gains, intake.offsets, strict=True):
+def _normalized(picture: Image.Image, preprocessing: Preprocessing) -> Array:
+    dtype = preprocessing.port.dtype
+    result = np.empty(preprocessing.shape, dtype.numpy)
+    planes = result[0] if preprocessing.is_planar else np.moveaxis(result[0], 2, 0)
+    bands = picture.split()[::-1] if preprocessing.is_bgr else picture.split()
+    for plane, band, gain, offset in zip(planes, bands, preprocessing.gains, preprocessing.offsets, strict=True):
         table = np.arange(256) * gain + offset
         if dtype.is_integer:
             table = np.clip(table.round(), *dtype.limits)

@@ -14,7 +14,7 @@ from inferd.tasks.vision.boxes import Framing, non_max_suppression
 from inferd.tasks.vision.decoders.base import Boxes, Detector
 from inferd.tasks.vision.decoders.classes import is_one_box
 from inferd.tasks.vision.keys import missing_setting
-from inferd.tasks.vision.recipe import Recipe
+from inferd.tasks.vision.pipeline import VisionPipeline
 from inferd.tasks.vision.scores import box_confidences, class_confidences
 
 _TOP_LABELS = 5
@@ -42,7 +42,7 @@ class Prediction(msgspec.Struct, omit_defaults=True):
     y_max: int | None = None
 
 
-class Wanted(NamedTuple):
+class PredictionOptions(NamedTuple):
     """What one request asks for. None stands for the model's own setting."""
 
     top: int | None = None
@@ -51,23 +51,27 @@ class Wanted(NamedTuple):
     labels: frozenset[str] | None = None
 
 
-def predictions(recipe: Recipe, outputs: Sequence[Array], framing: Framing, wanted: Wanted) -> list[Prediction]:
+def predictions(
+    pipeline: VisionPipeline, outputs: Sequence[Array], framing: Framing, wanted: PredictionOptions
+) -> list[Prediction]:
     """Gives the most confident first. Raises `SetupError` if the outputs are not of the decoder's kind."""
-    head = recipe.head
-    settings = recipe.settings
+    head = pipeline.head
+    settings = pipeline.settings
     values = [port.real(outputs[position]) for position, port in zip(head.positions, head.ports, strict=True)]
     classes = head.count_classes([value.shape for value in values])
-    if classes != recipe.classes:
-        recipe = replace(recipe, classes=classes, labels=head.names(classes))
+    if classes != pipeline.classes:
+        pipeline = replace(pipeline, classes=classes, labels=head.names(classes))
 
-    thresholds = (wanted.min_confidence, settings.min_confidence, recipe.stated_threshold)
+    thresholds = (wanted.min_confidence, settings.min_confidence, pipeline.stated_threshold)
     threshold = next((each for each in thresholds if each is not None), None)
     top = wanted.top or settings.top
     if not isinstance(head.decoder, Detector):
-        return _best_classes(recipe, values[0], top or _TOP_LABELS, -np.inf if threshold is None else threshold)
+        return _best_classes(pipeline, values[0], top or _TOP_LABELS, -np.inf if threshold is None else threshold)
 
-    boxes = _candidates(recipe, head.decoder, values, _BOX_THRESHOLD if threshold is None else threshold, wanted.labels)
-    return _best_boxes(recipe, head.decoder, boxes, framing, top or _TOP_BOXES)
+    boxes = _candidates(
+        pipeline, head.decoder, values, _BOX_THRESHOLD if threshold is None else threshold, wanted.labels
+    )
+    return _best_boxes(pipeline, head.decoder, boxes, framing, top or _TOP_BOXES)
 
 
 def report(model: str, version: int, found: list[Prediction], framing: Framing) -> dict[str, object]:
@@ -75,67 +79,73 @@ def report(model: str, version: int, found: list[Prediction], framing: Framing) 
     return {"model_name": model, "model_version": str(version), **size, "predictions": found}
 
 
-def _best_classes(recipe: Recipe, scores: Array, top: int, threshold: float) -> list[Prediction]:
+def _best_classes(pipeline: VisionPipeline, scores: Array, top: int, threshold: float) -> list[Prediction]:
     if not scores.size:
-        raise recipe.head.mismatch_error("it gave no score")
-    if recipe.head.is_guessed_from_shape and is_one_box(scores.ravel()):
+        raise pipeline.head.mismatch_error("it gave no score")
+    if pipeline.head.is_guessed_from_shape and is_one_box(scores.ravel()):
         doubt = "whether its output is a box, as it seems, or scores"
-        raise missing_setting(recipe.head.model, doubt, "decoder", '"classes" if it is a classifier')
-    confidences = class_confidences(recipe.head, scores.ravel(), recipe.softmax)
+        raise missing_setting(pipeline.head.model, doubt, "decoder", '"classes" if it is a classifier')
+    confidences = class_confidences(pipeline.head, scores.ravel(), pipeline.softmax)
     best = np.argsort(-confidences, kind="stable")[:top].tolist()
     return [
-        Prediction(_label(recipe, index), index, _rounded(confidences[index]))
+        Prediction(_label(pipeline, index), index, _rounded(confidences[index]))
         for index in best
         if confidences[index] >= np.float32(threshold)
     ]
 
 
 def _candidates(
-    recipe: Recipe, detector: Detector, values: Sequence[Array], threshold: float, labels: Collection[str] | None
+    pipeline: VisionPipeline,
+    detector: Detector,
+    values: Sequence[Array],
+    threshold: float,
+    labels: Collection[str] | None,
 ) -> Boxes:
     """Gives the boxes that are confident enough and of a wanted class, best first, in the input's pixels."""
-    head = recipe.head
+    head = pipeline.head
     is_calibrated = head.ports[detector.scored_output].calibration is not None
     with np.errstate(invalid="ignore", over="ignore"):
         found = detector.boxes(values, head.layout, 0 if is_calibrated else threshold)
     corners, classes, scores = (each[found.scores != 0] for each in found)  # Lists are padded with zeros.
-    classes = _class_numbers(recipe, classes)
+    classes = _class_numbers(pipeline, classes)
     scores = box_confidences(head, scores, classes - head.layout.first_class)
 
     is_kept = (scores >= threshold) & (scores > 0) & np.isfinite(corners).all(1)
-    corners = _in_input_pixels(recipe, corners[is_kept])
+    corners = _in_input_pixels(pipeline, corners[is_kept])
     classes = classes[is_kept]
     scores = scores[is_kept]
     order = np.argsort(-scores, kind="stable")
     if labels is not None:
-        order = order[np.isin(classes[order], _classes_named(recipe, labels))]
+        order = order[np.isin(classes[order], _classes_named(pipeline, labels))]
     order = order[:_MAX_CANDIDATES]
     return Boxes(corners[order], classes[order], scores[order])
 
 
-def _best_boxes(recipe: Recipe, detector: Detector, boxes: Boxes, framing: Framing, top: int) -> list[Prediction]:
+def _best_boxes(
+    pipeline: VisionPipeline, detector: Detector, boxes: Boxes, framing: Framing, top: int
+) -> list[Prediction]:
     corners, classes, scores = boxes
     pixels = framing.in_picture(corners)
     chosen = np.flatnonzero((pixels[:, 2:] > pixels[:, :2]).all(1))  # The others lie in the letterbox.
     if detector.needs_suppression:
-        chosen = chosen[non_max_suppression(corners[chosen], classes[chosen], recipe.settings.max_overlap, top)]
+        chosen = chosen[non_max_suppression(corners[chosen], classes[chosen], pipeline.settings.max_overlap, top)]
     return [
-        Prediction(_label(recipe, classes[at]), int(classes[at]), _rounded(scores[at]), *pixels[at].tolist())
+        Prediction(_label(pipeline, classes[at]), int(classes[at]), _rounded(scores[at]), *pixels[at].tolist())
         for at in chosen[:top]
     ]
 
 
-def _class_numbers(recipe: Recipe, reported: Array) -> Array:
+def _class_numbers(pipeline: VisionPipeline, reported: Array) -> Array:
     """Raises `SetupError` unless each is a whole number, and one of the model's classes."""
-    head = recipe.head
+    head = pipeline.head
     first = head.layout.first_class
     port = head.ports[head.decoder.labelled_output]
     slack = max(_CLASS_ROUNDING, port.scale / 2 if port.scale != 1 else 0)
     numbers = np.nan_to_num(reported, nan=-1).round()
     is_class = (abs(reported - numbers) <= slack) & (numbers >= first)
-    is_class &= numbers < first + (recipe.classes or _MAX_CLASS)
+    is_class &= numbers < first + (pipeline.classes or _MAX_CLASS)
     if not is_class.all():
-        count = f"{recipe.classes} classes" if recipe.classes else "classes"
+        count = f"{pipeline.classes} classes" if pipeline.classes else "classes"
         remedy = f" ({head.key('first_class')})" if head.decoder.name == "ssd" else ""
         raise head.mismatch_error(
             f"a box has the class {reported[~is_class][0]:.4g}, and its {count} are whole numbers from {first}{remedy}"
@@ -143,38 +153,38 @@ def _class_numbers(recipe: Recipe, reported: Array) -> Array:
 
     numbers = numbers.astype(np.int64)
     last = int(numbers.max(initial=0))
-    if head.labels and last >= len(recipe.labels) and not head.labels.may_leave_classes_out:
+    if head.labels and last >= len(pipeline.labels) and not head.labels.may_leave_classes_out:
         raise SetupError(
-            f"{head.labels.source} ends with class {len(recipe.labels) - 1}, and the model has found class {last}: "
+            f"{head.labels.source} ends with class {len(pipeline.labels) - 1}, and the model has found class {last}: "
             "the labels are another model's, or lack the ??? lines of classes that are not used"
         )
     return numbers
 
 
-def _in_input_pixels(recipe: Recipe, corners: Array) -> Array:
+def _in_input_pixels(pipeline: VisionPipeline, corners: Array) -> Array:
     """Raises `SetupError` if all boxes are plainly in the other units."""
     corners = corners.astype(np.float64)
-    is_relative = recipe.box_units == "relative"
+    is_relative = pipeline.box_units == "relative"
     reach = abs(corners).max(1)
     centres = abs(corners[:, :2] + corners[:, 2:]).max(1) / 2
     is_in_other_units = centres > _MAX_RELATIVE_COORDINATE if is_relative else reach < _MAX_RELATIVE_COORDINATE
     if reach.any() and is_in_other_units.all():
-        head = recipe.head
+        head = pipeline.head
         edges = ", ".join(f"{edge:.4g}" for edge in corners[0])
         raise SetupError(
-            f"model '{head.model}' does not fit {head.key('box_units')} = \"{recipe.box_units}\": "
+            f"model '{head.model}' does not fit {head.key('box_units')} = \"{pipeline.box_units}\": "
             f"a box has the edges {edges}"
         )
-    return corners * ([recipe.intake.width, recipe.intake.height] * 2) if is_relative else corners
+    return corners * ([pipeline.preprocessing.width, pipeline.preprocessing.height] * 2) if is_relative else corners
 
 
-def _classes_named(recipe: Recipe, labels: Collection[str]) -> list[int]:
-    names = ((index, _label(recipe, index)) for index in range(len(recipe.labels)))
+def _classes_named(pipeline: VisionPipeline, labels: Collection[str]) -> list[int]:
+    names = ((index, _label(pipeline, index)) for index in range(len(pipeline.labels)))
     return [index for index, name in names if name and (not labels or name.lower() in labels)]
 
 
-def _label(recipe: Recipe, index: int) -> str | None:
-    name = recipe.labels[index] if index < len(recipe.labels) else ""
+def _label(pipeline: VisionPipeline, index: int) -> str | None:
+    name = pipeline.labels[index] if index < len(pipeline.labels) else ""
     return name if name and name.lower() not in PLACEHOLDERS else None
 
 

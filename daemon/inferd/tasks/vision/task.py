@@ -11,8 +11,8 @@ from inferd.graph import Array
 from inferd.graph.model import Signature
 from inferd.labels import Labels
 from inferd.tasks.vision.boxes import Framing
-from inferd.tasks.vision.predictions import Prediction, Wanted, predictions
-from inferd.tasks.vision.recipe import Recipe, make_recipe
+from inferd.tasks.vision.pipeline import VisionPipeline, make_pipeline
+from inferd.tasks.vision.predictions import Prediction, PredictionOptions, predictions
 
 
 class PictureSetup(msgspec.Struct, frozen=True):
@@ -24,9 +24,9 @@ class PictureSetup(msgspec.Struct, frozen=True):
     labels: dict[str | None, Labels]
     max_pixels: int
 
-    def recipe(self, signature: Signature) -> Recipe:
+    def pipeline(self, signature: Signature) -> VisionPipeline:
         """Raises `SetupError`, which names the key that is missing."""
-        return make_recipe(self.model, signature, self.settings, self.labels)
+        return make_pipeline(self.model, signature, self.settings, self.labels)
 
 
 class PictureResult(msgspec.Struct, frozen=True):
@@ -40,7 +40,7 @@ class PictureTask:
     """The steps before and after a method's run. Several pictures make one batch."""
 
     def __init__(self, setup: PictureSetup, signature: Signature) -> None:
-        self._recipe = setup.recipe(signature)
+        self._pipeline = setup.pipeline(signature)
         self._max_pixels = setup.max_pixels
 
     def decode(self, files: Sequence[bytes]) -> tuple[Array, list[Framing]]:
@@ -48,11 +48,12 @@ class PictureTask:
         # Pillow costs memory, and many daemons never get a picture.
         from inferd.tasks.vision.pictures import to_input
 
-        tensors, framings = zip(*(to_input(file, self._recipe.intake, self._max_pixels) for file in files), strict=True)
+        decoded = [to_input(file, self._pipeline.preprocessing, self._max_pixels) for file in files]
+        tensors, framings = zip(*decoded, strict=True)
         return tensors[0] if len(files) == 1 else np.concatenate(tensors), list(framings)
 
     def interpret(
-        self, outputs: Sequence[Array], framings: Sequence[Framing], wanted: Sequence[Wanted]
+        self, outputs: Sequence[Array], framings: Sequence[Framing], wanted: Sequence[PredictionOptions]
     ) -> list[PictureResult]:
         """Raises `SetupError` if the outputs are not of the decoder's kind."""
         count = len(framings)
@@ -61,5 +62,5 @@ class PictureTask:
         results = []
         for row, framing in enumerate(framings):
             own = outputs if count == 1 else [output[row : row + 1] for output in outputs]
-            results.append(PictureResult(predictions(self._recipe, own, framing, wanted[row]), framing))
+            results.append(PictureResult(predictions(self._pipeline, own, framing, wanted[row]), framing))
         return results

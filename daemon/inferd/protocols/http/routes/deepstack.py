@@ -18,8 +18,8 @@ from inferd.scheduling.requests import RequestOptions
 from inferd.server.admission import Call
 from inferd.server.reservation import MemoryReservation
 from inferd.server.service import Service
-from inferd.tasks.vision.predictions import Wanted
-from inferd.tasks.vision.recipe import finds_boxes
+from inferd.tasks.vision.pipeline import finds_boxes
+from inferd.tasks.vision.predictions import PredictionOptions
 
 _KEY_FIELD = b"api_key="
 
@@ -47,18 +47,18 @@ class DeepStackRoutes:
         with Call(self._service, name or settings.model or self._only_detector(), None, reservation) as call:
             started = time.monotonic()
             await call.bind(RequestOptions())
-            recipe = call.recipe()
-            if not recipe.finds_boxes:
+            pipeline = call.pipeline()
+            if not pipeline.finds_boxes:
                 raise SetupError(f"model '{call.version.name}' finds no boxes")
-            if not recipe.labels:
+            if not pipeline.labels:
                 raise SetupError(
                     f"model '{call.version.name}' has no labels: give it a labels.txt, or set its key 'labels'"
                 )
             threshold = number_in(upload.fields, "min_confidence", 0, 1)
             if threshold is None:
-                threshold = max(settings.min_confidence, recipe.stated_threshold or 0)
+                threshold = max(settings.min_confidence, pipeline.stated_threshold or 0)
             allowed = frozenset(label.lower() for label in settings.labels)
-            wanted = Wanted(settings.max_predictions, threshold, allowed)
+            wanted = PredictionOptions(settings.max_predictions, threshold, allowed)
             found = (await call.predict(upload.picture, wanted)).predictions
             boxes = [
                 {key: value for key, value in msgspec.structs.asdict(each).items() if key != "index"} for each in found

@@ -9,7 +9,7 @@ from inferd.protocols.http.uploads import number_in, read_upload
 from inferd.scheduling.requests import RequestOptions
 from inferd.server.admission import Call
 from inferd.server.service import Service
-from inferd.tasks.vision.predictions import Wanted, report
+from inferd.tasks.vision.predictions import PredictionOptions, report
 
 _MAX_PREDICTIONS = 10_000
 
@@ -26,13 +26,13 @@ class PictureRoutes:
 
     async def _predict(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
         with Call(self._service, name, version) as call:
-            call.recipe()  # A model that takes no picture is refused before the body is read.
+            call.pipeline()  # A model that takes no picture is refused before the body is read.
             call.check_room()
             upload = await read_upload(request, call.reservation, self._service.config.server.max_request_size)
             query = dict(request.query.items())
             values: dict[str, str | bytes] = {**upload.fields, **query}
             top = number_in(values, "top", 1, _MAX_PREDICTIONS)
-            wanted = Wanted(int(top) if top else None, number_in(values, "min_confidence", 0, 1))
+            wanted = PredictionOptions(int(top) if top else None, number_in(values, "min_confidence", 0, 1))
             await call.bind(RequestOptions(sequence_in_query(query)))
             result = await call.predict(upload.picture, wanted)
             return json_response(report(name, call.version.number, result.predictions, result.framing))

@@ -9,15 +9,15 @@ from inferd.labels import OutputLabels
 from inferd.tasks.vision.decoders import DECODERS
 from inferd.tasks.vision.decoders.base import Detector
 from inferd.tasks.vision.head import Head, decoder_name, make_head
-from inferd.tasks.vision.intake import Intake, make_intake
 from inferd.tasks.vision.keys import missing_setting
+from inferd.tasks.vision.preprocessing import Preprocessing, make_preprocessing
 
 
 @dataclass(frozen=True)
-class Recipe:
+class VisionPipeline:
     """The pre- and post-processing of one model. It is made once for a version, its settings and its labels."""
 
-    intake: Intake
+    preprocessing: Preprocessing
     head: Head
     #: The number of classes. None means that only a run can tell it, or nothing can.
     classes: int | None
@@ -39,7 +39,7 @@ class Recipe:
         return self.head.ports[self.head.decoder.scored_output].score_threshold
 
 
-def make_recipe(name: str, signature: Signature, settings: ImageSettings, labels: OutputLabels) -> Recipe:
+def make_pipeline(name: str, signature: Signature, settings: ImageSettings, labels: OutputLabels) -> VisionPipeline:
     """Raises `SetupError`, which names the key that is missing."""
     if not takes_pictures(signature):
         inputs = ", ".join(f"{port.name} {port.published_shape}" for port in signature.inputs)
@@ -51,13 +51,13 @@ def make_recipe(name: str, signature: Signature, settings: ImageSettings, labels
     classes = head.count_classes()
     names = head.names(classes)
     try:
-        intake = make_intake(name, signature, settings, head.decoder.resize)
+        preprocessing = make_preprocessing(name, signature, settings, head.decoder.resize)
     except SetupError as error:
         if signature.vision.problem:
             raise SetupError(f"{error} ({signature.vision.problem})") from None
         raise
     softmax = signature.vision.gives_logits if settings.softmax is None else settings.softmax
-    return Recipe(intake, head, classes, names, box_units, softmax, settings)
+    return VisionPipeline(preprocessing, head, classes, names, box_units, softmax, settings)
 
 
 def takes_pictures(signature: Signature) -> bool:

@@ -16,7 +16,7 @@ _NORMALIZATION = (
 
 
 @dataclass(frozen=True)
-class Intake:
+class Preprocessing:
     """A model's preprocessing: all that is needed to turn a picture into its input."""
 
     port: Port
@@ -37,7 +37,9 @@ class Intake:
         return (1, self.channels, *size) if self.is_planar else (1, *size, self.channels)
 
 
-def make_intake(model: str, signature: Signature, settings: ImageSettings, usual_resize: Resize) -> Intake:
+def make_preprocessing(
+    model: str, signature: Signature, settings: ImageSettings, usual_resize: Resize
+) -> Preprocessing:
     """Takes a model with one input of rank 4. Raises `SetupError`, which names the key that is missing."""
     (port,) = signature.inputs
     layouts = [name for name, axis in (("nchw", 1), ("nhwc", 3)) if port.shape[axis] in (1, 3)]
@@ -57,7 +59,7 @@ def make_intake(model: str, signature: Signature, settings: ImageSettings, usual
     channels = channels or 3
     gains, offsets = _normalization(model, port, settings, channels)
     resize = settings.resize or signature.vision.resize or usual_resize
-    return Intake(port, *size, channels, is_planar, settings.channel_order == "bgr", resize, gains, offsets)
+    return Preprocessing(port, *size, channels, is_planar, settings.channel_order == "bgr", resize, gains, offsets)
 
 
 def _normalization(
