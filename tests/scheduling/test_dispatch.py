@@ -11,6 +11,7 @@ from support.simulation import advance, settle, simulated
 from support.workers import Front, failure_of
 
 QUICK = 0.0003
+TINY = 0.00001
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,25 @@ async def test_waiting_requests_share_a_message_for_up_to_a_millisecond_of_runs(
     replies = [await front.send(value) for value in range(1, 6)]
     assert await front.answer_all(seconds) == messages_sent
     assert [reply.result() for reply in replies] == [(1, [-value]) for value in range(1, 6)]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "priority", "pause", "runs_at_once"),
+    [(TINY, 5, 0.004, 1), (TINY, 5, 0.01, 2), (TINY, 1, 0, 2), (QUICK, 5, 0, 2)],
+    ids=["tiny", "behind one that stalls", "urgent", "worth a message"],
+)
+@simulated
+async def test_only_tiny_requests_wait_for_the_message_before_theirs(tmp_path, seconds, priority, pause, runs_at_once):
+    front = Front(tmp_path, cores=2)
+    await front.serve(1)
+    await front.send(0)
+    await front.answer_all(seconds)
+    replies = [await front.send(value, priority=priority) for value in (1, 2)]
+    await advance(pause)
+    assert len(front.busy) == runs_at_once
+    while front.busy:
+        await front.busy[0].answer(seconds)
+    assert [reply.result() for reply in replies] == [(1, [-1]), (1, [-2])]
 
 
 @simulated

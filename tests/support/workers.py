@@ -133,11 +133,11 @@ class FakeSpawner:
 
 
 class Front(Repository):
-    """All that a `Call` needs. One request runs at a time on the CPU."""
+    """All that a `Call` needs. By default, one request runs at a time on the CPU."""
 
-    def __init__(self, root, *settings):
+    def __init__(self, root, *settings, cores=1):
         self.spawner = FakeSpawner()
-        topology = Topology(((0,),), 1)
+        topology = Topology((tuple(range(cores)),), cores)
         super().__init__(root, *settings, make_host=lambda config: Scheduler(self.spawner, config, topology))
         self.scheduler = self.host
         series = defaultdict(Series)

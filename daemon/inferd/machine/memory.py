@@ -40,7 +40,7 @@ def format_size(size: int) -> str:
 def keep_freed_blocks() -> None:
     """Has glibc keep some megabytes of freed memory for reuse. It does so once it has freed a block of half that size.
 
-    Until then, it gives the chunks of each large request back to the kernel, and the next request takes page faults.
+    Until then, it gives the memory of each large body or picture back to the kernel, and the next takes page faults.
     """
     bytes(_LARGE_BLOCK_BYTES)
 

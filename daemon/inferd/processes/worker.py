@@ -21,7 +21,7 @@ from inferd.ipc import messages
 from inferd.ipc.channel import Channel
 from inferd.ipc.shared_memory import TensorBuffer
 from inferd.machine.cpus import confine_process
-from inferd.machine.memory import trim_heap
+from inferd.machine.memory import keep_freed_blocks, trim_heap
 from inferd.planning.plan_file import MappedPlan
 from inferd.runtime.executor import Executor, State
 from inferd.runtime.preparations import WrongResultError
@@ -76,6 +76,7 @@ class _Worker:
             case messages.SetUpPictures(plan, method, setup):
                 signature = self._plans[plan].executor.description.methods[method]
                 self._plans[plan].picture_tasks[method] = PictureTask(setup, signature)
+                keep_freed_blocks()
             case messages.Explain(plan, method, shapes):
                 return messages.Explained(self._plans[plan].executor.report(method, shapes))
             case messages.Forget(plan, sequence) if plan in self._plans:

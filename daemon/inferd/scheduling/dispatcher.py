@@ -9,6 +9,7 @@ from inferd.graph import InferdError
 from inferd.ipc import messages
 from inferd.scheduling.backlog import Backlog
 from inferd.scheduling.batches import Batch, joined_inputs, joined_shapes, split_outputs
+from inferd.scheduling.coalescing import Coalescer
 from inferd.scheduling.cores import Cores
 from inferd.scheduling.device.routing import DeviceRouter
 from inferd.scheduling.recovery import DAMAGED, Recovery
@@ -37,6 +38,7 @@ class Dispatcher:
         self._sequences = sequences
         self._devices = devices
         self._recovery = recovery
+        self._coalescer = Coalescer(self.dispatch)
         self._is_scheduled = False
 
     def notice(self, queued: QueuedRequest) -> None:
@@ -68,6 +70,8 @@ class Dispatcher:
             for each in abandoned:
                 self._backlog.dismiss(each)
             return True
+        if head.is_bundled and self._coalescer.holds_back(batch, now):
+            return False
         if self._recovery.finds_damage(version):
             return True
         assignment = self._selector.select(batch)
@@ -78,6 +82,8 @@ class Dispatcher:
         except InferdError as error:
             return self._backlog.dismiss(head, error)
         self._queues.take(batch, now)
+        if head.is_bundled:
+            self._coalescer.note_start(batch, now)
         if assignment.grant:
             self._cores.take(assignment.grant)
         else:
@@ -99,6 +105,7 @@ class Dispatcher:
             if turn:
                 self._sequences.finish(version, turn, has_succeeded, now)
             self._queues.finish(batch)
+            self._coalescer.note_end(batch)
             if assignment.grant:
                 self._cores.release(assignment.grant)
             else:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from inferd.graph import Array
+from inferd.graph import Array, ElementType
 from inferd.tasks.vision.boxes import Framing
 from inferd.tasks.vision.picture_files import decoded, open_picture
 from inferd.tasks.vision.preprocessing import Preprocessing
@@ -92,6 +92,10 @@ def _normalized(picture: Image.Image, preprocessing: Preprocessing) -> Array:
     dtype = preprocessing.port.dtype
     result = np.empty(preprocessing.shape, dtype.numpy)
     planes = result[0] if preprocessing.is_planar else np.moveaxis(result[0], 2, 0)
+    if dtype is ElementType.UINT8 and set(preprocessing.gains) == {1} and not any(preprocessing.offsets):
+        pixels = np.moveaxis(np.atleast_3d(picture), 2, 0)
+        planes[...] = pixels[::-1] if preprocessing.is_bgr else pixels
+        return result
     bands = picture.split()[::-1] if preprocessing.is_bgr else picture.split()
     for plane, band, gain, offset in zip(planes, bands, preprocessing.gains, preprocessing.offsets, strict=True):
         table = np.arange(256) * gain + offset
