@@ -119,6 +119,11 @@ def test_a_file_that_is_not_toml_is_named_with_the_line(tmp_path):
         from_text(tmp_path, "[log]\nlevel = info")
 
 
+def test_a_no_break_space_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"line 2.*no-break spaces"):
+        from_text(tmp_path, '[log]\nlevel =\N{NO-BREAK SPACE}"info"')
+
+
 def test_the_example_shows_every_key_with_its_default(tmp_path):
     text = re.sub(r"(?m)^#(?=[a-z_]+ = |\[)", "", EXAMPLE.read_text())
     table = tomllib.loads(text)

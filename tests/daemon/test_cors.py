@@ -6,6 +6,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from inferd.config.schema import Server
+from inferd.protocols.http.access import Gate
 from support.browser import chromium_page
 from support.daemon import put, request_of, serving
 from support.models import adder
@@ -56,6 +58,23 @@ def site_port(tmp_path):
         threading.Thread(target=site.serve_forever).start()
         yield site.server_port
         site.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("entry", "admitted"),
+    [
+        ("Dash.Local", [True, True, True, False]),
+        ("dash.local:8123", [True, False, True, False]),
+        ("http://dash.local:8123/", [True, False, False, False]),
+        ("http://dash.local", [False, True, False, False]),
+        ("fd00::1", [False, False, False, True]),
+        ("[fd00::1]:8123", [False, False, False, True]),
+        ("http://*", [False, False, False, False]),
+    ],
+)
+def test_an_entry_with_a_scheme_or_a_port_admits_only_pages_that_have_it(entry, admitted):
+    origins = ["http://dash.local:8123", "http://dash.local", "https://dash.local:8123", "http://[fd00::1]:8123"]
+    assert [*map(Gate(Server(allowed_hosts=(entry,))).allows_page, origins)] == admitted
 
 
 def test_a_preflight_needs_no_token(guarded):

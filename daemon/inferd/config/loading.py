@@ -90,7 +90,9 @@ def parse_file(text: str, file: Path, folder: Path | None = None) -> Source:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+        # Text that was copied from a web page may have these, and they look like spaces.
+        hint = "; it has no-break spaces, which TOML allows only in strings" if "\N{NO-BREAK SPACE}" in text else ""
+        raise ConfigError(f"{file} is not valid TOML: {error}{hint}") from None
     for (section, key), prefix in _PATH_KEYS.items():
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
         if isinstance(value, str) and value.startswith(prefix):

@@ -65,6 +65,7 @@ class Call:
         self._number = number
         self._arrived = monotonic()
         self._handle: VersionHandle | None = None
+        self._inference: Inference | None = None
         # Until `bind`, these only say what is likely to answer.
         self.version, self.method = service.router.find(address, number)
         self._metadata = self.version.metadata
@@ -78,9 +79,9 @@ class Call:
         try:
             series = self._service.series_of(self.version)
             now = monotonic()
-            if error is None:
+            if error is None and self._inference:
                 series.add_success(self._inference, self._rows, now, now - self._arrived)
-            else:
+            elif error is not None:
                 status = status_of(error) if isinstance(error, Exception) else _CLIENT_GONE
                 series.add_failure(status, error, now - self._arrived)
         finally:
@@ -124,7 +125,7 @@ class Call:
         assert self._handle
         request = Request(self.method, inputs, [tensor.shape for tensor in inputs], self._arrived, self._options)
         try:
-            self._inference: Inference = await self._service.scheduler.run(self._handle, request)
+            self._inference = await self._service.scheduler.run(self._handle, request)
         except VersionFailedError:
             checked_against = self.interface
             await self._fail_over()

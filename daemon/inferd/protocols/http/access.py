@@ -8,13 +8,36 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from inferd.config import Address
 from inferd.config.schema import Server
 from inferd.errors import ConfigError, ForbiddenError, UnauthorizedError
 
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 _REMEDY = "add it to server.allowed_hosts, or set server.token_file and send the token"
+
+
+class _Site(NamedTuple):
+    """An entry of `allowed_hosts`, or a page's origin. People paste origins into that list, as errors show them."""
+
+    host: str
+    scheme: str = ""
+    port: int | None = None
+
+    @classmethod
+    def of(cls, text: str) -> "_Site":
+        try:
+            parts = urlsplit(text if "//" in text else f"//{text}")
+            port = parts.port or _DEFAULT_PORTS.get(parts.scheme)
+        except ValueError:  # An IPv6 address may come without its brackets.
+            return cls(text.lower())
+        return cls((parts.hostname or "").rstrip("."), parts.scheme, port)
+
+    def covers(self, page: "_Site") -> bool:
+        """What an entry leaves out may be anything."""
+        return self.host == page.host and self.scheme in ("", page.scheme) and self.port in (None, page.port)
 
 
 class Gate:
@@ -27,10 +50,10 @@ class Gate:
         """
         self._token = settings.token_file and _digest(read_token(settings.token_file))
         self.wants_token = bool(self._token)
-        names = {name.lower().rstrip(".") for name in settings.allowed_hosts}
-        #: These are the hosts that are named. Only they admit web pages.
-        self.named_hosts = names - {"*", ""}
-        self._takes_any_host = "*" in names
+        #: Only these admit web pages.
+        self._sites = {site for site in map(_Site.of, settings.allowed_hosts) if site.host not in ("*", "")}
+        self.named_hosts = {site.host for site in self._sites}
+        self._takes_any_host = "*" in settings.allowed_hosts
         addresses = passed or [settings.listen]
         self._is_unix = all(address.port is None for address in addresses)
         for address in addresses:
@@ -57,7 +80,10 @@ class Gate:
 
     def allows_page(self, origin: str) -> bool:
         """Tells whether a web page from another origin may call the daemon. The origin `null` has no host."""
-        return origin.isascii() and origin.isprintable() and _name_in(origin) in self.named_hosts
+        if not (origin.isascii() and origin.isprintable() and _name_in(origin)):
+            return False
+        page = _Site.of(origin)
+        return any(site.covers(page) for site in self._sites)
 
     def _check(self, authorization: str, host: str, origin: str | None) -> None:
         """Takes the values of these three headers. Raises `UnauthorizedError` or `ForbiddenError`.

@@ -93,7 +93,7 @@ def _normalized(picture: Image.Image, preprocessing: Preprocessing) -> Array:
     result = np.empty(preprocessing.shape, dtype.numpy)
     planes = result[0] if preprocessing.is_planar else np.moveaxis(result[0], 2, 0)
     if dtype is ElementType.UINT8 and set(preprocessing.gains) == {1} and not any(preprocessing.offsets):
-        pixels = np.moveaxis(np.atleast_3d(picture), 2, 0)
+        pixels = np.moveaxis(np.atleast_3d(np.asarray(picture)), 2, 0)
         planes[...] = pixels[::-1] if preprocessing.is_bgr else pixels
         return result
     bands = picture.split()[::-1] if preprocessing.is_bgr else picture.split()
