@@ -11,7 +11,7 @@ from inferd.repository.candidate import Attempt
 from inferd.repository.catalog import Catalog
 from inferd.repository.deployment import Deployer
 from inferd.repository.index import entries_of
-from inferd.repository.routing import Router
+from inferd.repository.routing import VersionRouter
 from inferd.repository.source.directory import ModelDirectory
 from inferd.timers import Progress
 from support.daemon import put
@@ -59,7 +59,7 @@ class FakeHost:
             self.loaded.remove(plan)
             self.history.append(("evict", plan))
 
-    def follow(self, version):
+    def on_version_change(self, version):
         """It has no requests that could wait for a version."""
 
 
@@ -79,7 +79,7 @@ class Repository:
         self.budget = MemoryBudget(self.config, self.catalog, self.host)
         self.freed = []
         self.deployer = Deployer(self.catalog, self.budget, self.host, self.freed.append)
-        self.router = Router(self.catalog)
+        self.router = VersionRouter(self.catalog)
         self._plans = []
 
     def reload(self, *settings):
@@ -119,7 +119,9 @@ class Repository:
         """Gives a version that is `LOADING`."""
         candidate = await self.add(number, name)
         settings = self.config.current.settings_for(name)
-        return version_of(self.plan(**traits), self.deployer.follow, candidate.key, candidate.found.path, settings)
+        return version_of(
+            self.plan(**traits), self.deployer.on_version_change, candidate.key, candidate.found.path, settings
+        )
 
     async def deploy(self, version, device_plan=None):
         """Does what a load does once it has compiled the files."""

@@ -58,7 +58,7 @@ class FakeWorker:
 
     def begin_task(self):
         """Begins to decode a picture, until `end_task`."""
-        self._task = self._buffers[0].in_task()
+        self._task = self._buffers[0].outside_model()
         self._task.__enter__()
 
     def end_task(self):

@@ -15,7 +15,7 @@ from rich.text import Text
 from inferd.config.schema import Server
 from inferd.errors import UnavailableError
 from inferd.log import printable
-from inferd.protocols.http.access import read_token
+from inferd.server.access import read_token
 from inferd.server.status import ModelStatus, Status
 
 _TIMEOUT_SECONDS = 10

@@ -29,7 +29,7 @@ class ChildEndedError(ProcessError):
         #: An operator, a lack of memory or the spawner's own end has killed it. A crash has another signal.
         self.was_from_outside = not hung_for and (code is None or self.signal is signal.SIGKILL)
         #: Its `Worker` sets this if the process was at a task's own work, such as decoding a client's picture.
-        self.was_in_task = False
+        self.was_outside_model = False
         if hung_for:
             self.cause = "hung"
             how = f"gave no answer in {hung_for:g} s"

@@ -16,7 +16,7 @@ from inferd.ipc.messages import Slot
 from inferd.pacing import Pace, in_slices
 
 _ALIGNMENT = 64
-#: The tensors begin after a header, which holds the mark of `in_task`.
+#: The tensors begin after a header, which holds the mark of `outside_model`.
 _HEADER_BYTES = _ALIGNMENT
 _MARK = struct.Struct("d?")
 _GRANULE = 2**20
@@ -40,7 +40,7 @@ class TensorBuffer:
         del self._mapping
 
     @contextmanager
-    def in_task(self) -> Iterator[None]:
+    def outside_model(self) -> Iterator[None]:
         """Marks the time in which the worker does a task's own work, such as decoding a picture, and runs no model.
 
         The mark outlasts a worker that dies or hangs, so the front can tell whether the model is to blame.
@@ -52,12 +52,12 @@ class TensorBuffer:
             _MARK.pack_into(self._mapping, 0, time.monotonic(), False)
 
     @property
-    def is_in_task(self) -> bool:
+    def is_outside_model(self) -> bool:
         return bool(_MARK.unpack_from(self._mapping)[1])
 
     @property
     def marked_at(self) -> float:
-        """The moment at which `is_in_task` last changed."""
+        """The moment at which `is_outside_model` last changed."""
         return float(_MARK.unpack_from(self._mapping)[0])
 
     def write(self, arrays: Sequence[Array]) -> list[Slot]:
@@ -73,7 +73,9 @@ class TensorBuffer:
         for slot, tensor in zip(slots, tensors, strict=True):
             offset = slot.offset
             for buffer in in_slices(tensor.buffers):
-                self._mapping[offset : (offset := offset + len(buffer))] = buffer
+                end = offset + len(buffer)
+                self._mapping[offset:end] = buffer
+                offset = end
                 await pace.keep()
         return slots
 

@@ -138,7 +138,7 @@ class _Worker:
         results: list[PictureResult] = []
 
         def interpret(outputs: list[Array]) -> None:
-            with self._inputs.in_task():
+            with self._inputs.outside_model():
                 results.extend(task.interpret(outputs, framings, request.pictures))
 
         plan.run(request, [tensor], interpret)
@@ -153,7 +153,7 @@ class _Worker:
         return messages.Inferred([], dict(plan.executor.seconds))
 
     def _decode(self, task: PictureTask, files: list[Array]) -> tuple[Array, list[Framing]]:
-        with self._inputs.in_task():
+        with self._inputs.outside_model():
             return task.decode([file.tobytes() for file in files])
 
     def _move_to(self, cpus: tuple[int, ...]) -> None:

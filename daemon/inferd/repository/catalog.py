@@ -19,7 +19,7 @@ from inferd.repository.version import Version
 class Catalog:
     """Lists the candidates that the last scan found, and the versions that requests can find.
 
-    Anyone may read it. It follows the scans through `observe`, and the versions through `follow`.
+    Anyone may read it. It follows the scans through `observe`, and the versions through `on_version_change`.
     """
 
     def __init__(self, config: LiveConfig, listing: Listing) -> None:
@@ -55,7 +55,7 @@ class Catalog:
     def lists(self, version: Version) -> bool:
         return self.versions(version.name).get(version.number) is version
 
-    def follow(self, version: Version) -> None:
+    def on_version_change(self, version: Version) -> None:
         """Lists a version for as long as it is serving. A new one takes the place of an older one with its number."""
         if version.is_serving:
             self._serving.setdefault(version.name, {})[version.number] = version

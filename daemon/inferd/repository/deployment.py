@@ -42,10 +42,10 @@ class Deployer:
         self._releases: set[asyncio.Task[None]] = set()
         self._progress = Progress()
 
-    def follow(self, version: Version, event: Event | None, dropped: Sequence[ServedPlan]) -> None:
+    def on_version_change(self, version: Version, event: Event | None, dropped: Sequence[ServedPlan]) -> None:
         """Carries out what a version has decided."""
-        self._catalog.follow(version)
-        self._host.follow(version)
+        self._catalog.on_version_change(version)
+        self._host.on_version_change(version)
         if version.state is VersionState.DRAINING:
             self._draining.add(version)
         else:

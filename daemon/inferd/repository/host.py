@@ -22,5 +22,5 @@ class PlanHost(Protocol):
     async def evict(self, plan: ServedPlan, cause: str) -> None:
         """Returns once no worker has the plan. The sequences whose state goes with it are told the cause."""
 
-    def follow(self, version: Version) -> None:
+    def on_version_change(self, version: Version) -> None:
         """Acts on the version's new state or plans."""

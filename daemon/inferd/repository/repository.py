@@ -257,7 +257,7 @@ class ModelRepository:
     def _on_version_change(self, version: Version, event: Event | None, dropped: Sequence[ServedPlan]) -> None:
         was_listed = self.catalog.lists(version)
         candidate = self.catalog.candidates.get(version.key) if was_listed else None
-        self._deployer.follow(version, event, dropped)
+        self._deployer.on_version_change(version, event, dropped)
         verdict = version.placement.verdict
         if event is Event.SET_ASIDE and was_listed:
             _logger.error("%s: version %d is %s", *version.key, version.failure)

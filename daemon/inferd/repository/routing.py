@@ -23,7 +23,7 @@ class Route(NamedTuple):
     method: str
 
 
-class Router:
+class VersionRouter:
     """Resolves `NAME` or `NAME:METHOD`, and shares out the requests that name no version.
 
     Its methods raise `NotFoundError`, or `UnavailableError` for a model that may serve later.
@@ -34,17 +34,17 @@ class Router:
         #: For each model whose traffic is split, this is the point from 0 to 1 that its last request drew.
         self._last_draws = defaultdict[str, float](float)
 
-    def find(self, address: str, number: str | None = None) -> Route:
+    def find(self, model_name: str, number: str | None = None) -> Route:
         """With no number, gives the version that gets the most requests. That is the highest, unless they are split."""
-        versions, method = self._serving(address, number)
+        versions, method = self._serving(model_name, number)
         version = versions[max(versions)]
         if len(versions) > 1 and (shares := _shares(versions)):
             version = versions[max(shares, key=lambda each: (shares[each], each))]
         return Route(version, version.description.method(method))
 
-    def draw(self, address: str, number: str | None = None, sequence: SequenceId | None = None) -> Route:
+    def draw(self, model_name: str, number: str | None = None, sequence: SequenceId | None = None) -> Route:
         """Chooses the version for one request. While the split stays as it is, a sequence always gets the same."""
-        versions, method = self._serving(address, number)
+        versions, method = self._serving(model_name, number)
         version = versions[max(versions)]
         if len(versions) > 1 and (shares := _shares(versions)):
             point = self._next_point(version.name) if sequence is None else _point_of(sequence)
@@ -55,23 +55,23 @@ class Router:
         self._last_draws[name] = (self._last_draws[name] + _GOLDEN_RATIO) % 1
         return self._last_draws[name]
 
-    def _serving(self, address: str, number: str | None) -> tuple[Mapping[int, Version], str | None]:
+    def _serving(self, model_name: str, number: str | None) -> tuple[Mapping[int, Version], str | None]:
         """Gives the versions that may answer, of which there is at least one, and the method that was named."""
-        name = address
+        name = model_name
         method = None
-        if ":" in address and address not in self._catalog.names():
-            name, _, method = address.rpartition(":")
+        if ":" in model_name and model_name not in self._catalog.names():
+            name, _, method = model_name.rpartition(":")
         versions = self._catalog.versions(name)
         if number is not None:
             versions = {each: version for each, version in versions.items() if str(each) == number}
         if not versions:
-            raise self._not_serving(address, name, number)
+            raise self._not_serving(model_name, name, number)
         return versions, method
 
-    def _not_serving(self, address: str, name: str, number: str | None) -> InferdError:
+    def _not_serving(self, model_name: str, name: str, number: str | None) -> InferdError:
         entries = [entry for entry in entries_of(self._catalog, name) if number in (None, entry.version)]
         if not entries:
-            return NotFoundError(f"unknown model '{address}'" + (f", version {number}" if number else ""))
+            return NotFoundError(f"unknown model '{model_name}'" + (f", version {number}" if number else ""))
         if any(entry.state == "LOADING" for entry in entries):
             return UnavailableError(f"model '{name}' is still loading")
         text = f"model '{name}' is unavailable: {entries[0].reason}"

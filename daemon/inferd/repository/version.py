@@ -92,7 +92,7 @@ TRANSITIONS: Mapping[VersionState, Mapping[Event, VersionState]] = {
 
 _SERVING = (VersionState.READY, VersionState.PAUSED, VersionState.DAMAGED)
 
-#: It is called after each change: with the event if there was one, and with the plans that were given up.
+#: It is called after each change of state or of plans, with the event if there was one, and the plans given up.
 Listener = Callable[["Version", Event | None, Sequence[ServedPlan]], None]
 
 

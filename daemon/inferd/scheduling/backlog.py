@@ -86,7 +86,7 @@ class Backlog:
             queued.fail(error)
         return was_waiting
 
-    def follow(self, version: Version) -> None:
+    def on_version_change(self, version: Version) -> None:
         """Lets the requests go on that waited for this version's state, and fails those that it cannot run."""
         if version.failure:
             for queued in self.queues:

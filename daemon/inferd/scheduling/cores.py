@@ -42,8 +42,12 @@ class Cores:
 
     def offer(self, limits: CpuLimits, is_urgent: bool, others_waiting: int) -> Grant | None:
         """Offers cores of the fastest type that has room. Urgent work waits for the fastest type of all."""
-        types = self.topology.within(limits.cpus)[: 1 if is_urgent else None]
-        for owners in range(0 if self.is_full else self._owners_per_core):
+        if self.is_full:
+            return None
+        types = self.topology.within(limits.cpus)
+        if is_urgent:
+            types = types[:1]
+        for owners in range(self._owners_per_core):
             for allowed in types:
                 if free := [core for core in allowed if self._owned[core] <= owners]:
                     free.sort(key=self._used.__getitem__)

@@ -79,7 +79,7 @@ class WorkerPool:
         return self._cores.capacity
 
     def idle_with(self, plan: ServedPlan) -> Iterator[Worker]:
-        return (worker for worker in self.workers if worker.is_idle and worker.plans.get(plan))
+        return (worker for worker in self.workers if worker.is_idle and plan in worker.loaded)
 
     async def add(self, version: Version, plan: ServedPlan) -> None:
         """Returns once one worker has a new plan warm. Raises `ProcessError`, after a second try if the worker died."""
@@ -96,7 +96,7 @@ class WorkerPool:
     def spread(self, version: Version, plan: ServedPlan) -> bool:
         """Begins to load the plan in one more worker, unless that is under way. Returns false if none is to spare."""
         self._resident(version, plan)
-        if any(worker.plans.get(plan) is False for worker in self.workers):
+        if any(plan in worker.loading for worker in self.workers):
             return True
         if worker := self._spare_for(plan, is_new=False):
             self._load_behind(worker, plan)
@@ -105,11 +105,11 @@ class WorkerPool:
     async def evict(self, plan: ServedPlan) -> None:
         """Has each worker drop the plan, after what it is doing. No request may be started on the plan meanwhile."""
         self._residents.pop(plan, None)
-        holders = [worker for worker in self.workers if plan in worker.plans]
+        holders = [worker for worker in self.workers if worker.holds(plan)]
         await asyncio.shield(asyncio.gather(*(worker.start(partial(worker.unload, plan)) for worker in holders)))
 
     async def explain(self, version: Version, plan: ServedPlan, method: str) -> list[StepReport]:
-        holders = [worker for worker in self.workers if plan in worker.plans]
+        holders = [worker for worker in self.workers if worker.holds(plan)]
         if not holders or plan not in self._residents:
             raise UnavailableError(f"model '{version.name}' is being loaded again")
         worker = max(holders, key=lambda each: each.served_at)  # It knows the sizes that depend on data.
@@ -125,7 +125,7 @@ class WorkerPool:
             if not worker.is_idle or now - worker.active_at <= timeout or worker in with_state:
                 continue
             others = [other for other in self.workers if other is not worker]
-            only_here = [plan for plan in worker.plans if not any(other.plans.get(plan) for other in others)]
+            only_here = [plan for plan in worker.loaded if not any(plan in other.loaded for other in others)]
             oldest = others[0]
             if not only_here:
                 self.workers.remove(worker)
@@ -168,7 +168,7 @@ class WorkerPool:
             has_died = isinstance(error, ChildEndedError)
             if not has_died:
                 _logger.warning("%s: one more worker cannot load it: %s", resident.version.name, error)
-            if has_died or not any(other.plans.get(plan) for other in self.workers):
+            if has_died or not any(plan in other.loaded for other in self.workers):
                 self._listener.on_failed_load(resident.version, plan, error)
 
         self._start_load(worker, plan, on_end)
@@ -194,7 +194,7 @@ class WorkerPool:
         now = time.monotonic()
         if now < self._residents[plan].delay.not_before or self._is_stopped:
             return None
-        idle = [worker for worker in self.workers if worker.is_idle and plan not in worker.plans]
+        idle = [worker for worker in self.workers if worker.is_idle and plan not in worker.loaded]
         if quiet := [worker for worker in idle if now - worker.served_at > _QUIET_SECONDS]:
             return quiet[0]
         if self._may_grow():
@@ -222,10 +222,10 @@ class WorkerPool:
 
     def _restore(self) -> None:
         """Loads the kept plans that no worker has, one at a time, so that they gather in one worker."""
-        loaded = {plan for worker in self.workers for plan, is_loaded in worker.plans.items() if is_loaded}
+        loaded = {plan for worker in self.workers for plan in worker.loaded}
         lacking = [plan for plan in self._residents if plan not in loaded and self._is_kept(plan)]
         self._may_lack_plans = bool(lacking)
-        is_loading = any(False in worker.plans.values() for worker in self.workers)
+        is_loading = any(worker.loading for worker in self.workers)
         if lacking and not is_loading:
             # One that keeps failing must not hold up the others.
             plan = min(lacking, key=lambda each: self._residents[each].delay.not_before)

@@ -34,7 +34,7 @@ class Recovery:
 
     def after_failed_load(self, version: Version, plan: ServedPlan, error: ProcessError) -> None:
         """Follows a failure to load a serving plan into one more worker."""
-        if _is_pictures_doing(error):
+        if _died_outside_model(error):
             return
         if version.can_do_without(plan):
             self._devices.report_fault(version, plan, error)
@@ -45,7 +45,7 @@ class Recovery:
         plan, worker = replica
         version = batch[0].version
         has_died = isinstance(error, ChildEndedError)
-        if has_died and worker.inputs.is_in_task:
+        if has_died and worker.inputs.is_outside_model:
             self._retry_alone(batch, ProcessError(f"{error} while it decoded the picture"), has_died)
         elif isinstance(error, BadRequestError | TooLargeError):
             self._retry_alone(batch, error)
@@ -57,22 +57,23 @@ class Recovery:
             is_damaged = plan.is_damaged
             # A version that cannot leave its device is set aside if that keeps failing.
             is_plans_fault = has_died or is_damaged or plan.description.needs_device
-            if isinstance(error, ProcessError) and is_plans_fault and not _is_pictures_doing(error):
-                blame(version, plan, error, batch[0].has_been_retried)
+            if isinstance(error, ProcessError) and is_plans_fault and not _died_outside_model(error):
+                blame(version, plan, error, batch[0].has_survived_crash)
             self._retry_alone(batch, error, has_died, is_damaged)
 
     def _retry_alone(self, batch: Batch, error: Exception, has_died: bool = False, is_damaged: bool = False) -> None:
         """Each request runs again by itself if the fault may not be its own, so that it gets only its own error."""
         may_be_blameless = has_died or is_damaged or len(batch) > 1
         for queued in reversed(batch):
-            if not may_be_blameless or queued.has_been_retried or queued.sequence:
+            if not may_be_blameless or queued.has_survived_crash or queued.sequence:
                 queued.fail(error)
             elif self._backlog.run_again(queued):
-                queued.has_been_retried = has_died
                 queued.batchable = None
-                self.retries += has_died
+                if has_died:
+                    queued.has_survived_crash = True
+                    self.retries += 1
 
 
-def _is_pictures_doing(error: Exception) -> bool:
+def _died_outside_model(error: Exception) -> bool:
     """A client's picture must not cost other clients their model."""
-    return isinstance(error, ChildEndedError) and error.was_in_task
+    return isinstance(error, ChildEndedError) and error.was_outside_model

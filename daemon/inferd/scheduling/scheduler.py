@@ -115,8 +115,8 @@ class Scheduler:
         self.sequences.lose(lambda replica: replica.plan is plan, cause)
         self._dispatcher.dispatch_soon()
 
-    def follow(self, version: Version) -> None:
-        self.backlog.follow(version)
+    def on_version_change(self, version: Version) -> None:
+        self.backlog.on_version_change(version)
         if version.state is VersionState.READY:
             for plan in filter(None, (version.device_plan, version.main_plan)):
                 self._pool_of(plan).keep_loaded(version, plan)

@@ -25,7 +25,7 @@ class QueuedRequest(Ticket):
     outcome: "asyncio.Future[Any]"
     #: It may wait this long for its run. 0 is for ever.
     timeout: float
-    has_been_retried: bool = False
+    has_survived_crash: bool = False
     #: If this is true, the others in its batch only travel with it, and each has a run of its own.
     is_bundled: bool = False
 

@@ -21,7 +21,7 @@ from inferd.tasks.vision.task import PictureSetup
 #: A message that asks for no real work has this long. The first one may have to wait for the spawner's start.
 _SECONDS_FOR_CONTROL = 60
 #: Decoding a picture may take this long, and so may making predictions of the outputs.
-_SECONDS_FOR_TASKS = 60
+_SECONDS_OUTSIDE_MODEL = 60
 
 _ERRORS = {"request": BadRequestError, "too large": TooLargeError, "ours": ProcessError, "wrong": WrongAnswerError}
 
@@ -50,8 +50,9 @@ class Worker:
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
         self._is_closed = False
-        #: For each plan that it has been given, this says whether the load has ended.
-        self.plans: dict[ServedPlan, bool] = {}
+        self.loaded: set[ServedPlan] = set()
+        #: It has been given these plans, and their loads have not ended.
+        self.loading: set[ServedPlan] = set()
         #: For each plan and method, this is the setup that the process has.
         self._picture_setups: dict[ServedPlan, dict[str, PictureSetup]] = {}
         self.started_at = time.monotonic()
@@ -83,6 +84,10 @@ class Worker:
     def is_idle(self) -> bool:
         return not self._tasks and self._child.is_alive
 
+    def holds(self, plan: ServedPlan) -> bool:
+        """Whether it has the plan, or will have it once its tasks are done."""
+        return plan in self.loaded or plan in self.loading
+
     def note_served(self, now: float) -> None:
         self.served_at = now
 
@@ -98,7 +103,7 @@ class Worker:
                 self.active_at = time.monotonic()
                 if self._is_closed:
                     self.close()
-                self._on_idle()
+                self._on_idle()  # This has the scheduler start the next run.
 
         task = asyncio.create_task(in_turn())
         self._tasks.add(task)
@@ -113,18 +118,20 @@ class Worker:
             try:
                 await self.call(request, messages.Done, seconds, [plan.descriptor])
             except ProcessError as error:
-                self.plans.pop(plan, None)
+                self.loading.discard(plan)
                 on_end(error)
             else:
-                self.plans[plan] = True
+                self.loading.discard(plan)
+                self.loaded.add(plan)
                 on_end(None)
 
-        self.plans[plan] = False
+        self.loading.add(plan)
         return self.start(load)
 
     async def unload(self, plan: ServedPlan) -> None:
         self._picture_setups.pop(plan, None)
-        if self.plans.pop(plan, False):
+        if plan in self.loaded:
+            self.loaded.remove(plan)
             await self.tell(messages.Unload(plan.id))
 
     async def set_up_pictures(self, plan: ServedPlan, method: str, setup: PictureSetup) -> None:
@@ -152,7 +159,8 @@ class Worker:
     def close(self) -> None:
         """Kills the process. Tasks that are left fail, and the shared memory goes after the last of them."""
         self._child.close()
-        self.plans.clear()
+        self.loaded.clear()
+        self.loading.clear()
         self._is_closed = True
         if not self._tasks:
             self._buffers.close()
@@ -165,11 +173,11 @@ class Worker:
 
     def _phase(self, seconds: float) -> tuple[float, float]:
         """`hang_timeout` is for the model's run. The time that a picture takes before and after it does not count."""
-        return self.inputs.marked_at, max(seconds, _SECONDS_FOR_TASKS) if self.inputs.is_in_task else seconds
+        return self.inputs.marked_at, max(seconds, _SECONDS_OUTSIDE_MODEL) if self.inputs.is_outside_model else seconds
 
     def _on_child_death(self, error: ChildEndedError) -> None:
         """The workers of a process share the error, and each adds what it knows before any request sees it."""
-        error.was_in_task |= self.inputs.is_in_task
+        error.was_outside_model |= self.inputs.is_outside_model
         self._on_death(self, error)
 
     async def _attach(self, next_sibling: socket.socket | None) -> None:

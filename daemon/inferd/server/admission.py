@@ -38,11 +38,11 @@ class Call:
     """
 
     __slots__ = (
-        "_address",
         "_arrived",
         "_handle",
         "_inference",
         "_metadata",
+        "_model_name",
         "_number",
         "_options",
         "_rows",
@@ -54,20 +54,20 @@ class Call:
     )
 
     def __init__(
-        self, service: Service, address: str, number: str | None, reservation: MemoryReservation | None = None
+        self, service: Service, model_name: str, number: str | None, reservation: MemoryReservation | None = None
     ) -> None:
         """Raises `NotFoundError` or `UnavailableError` unless something serves as `NAME` or `NAME:METHOD`.
 
         A protocol that has read the body already passes the reservation that holds it.
         """
         self._service = service
-        self._address = address
+        self._model_name = model_name
         self._number = number
         self._arrived = monotonic()
         self._handle: VersionHandle | None = None
         self._inference: Inference | None = None
         # Until `bind`, these only say what is likely to answer.
-        self.version, self.method = service.router.find(address, number)
+        self.version, self.method = service.router.find(model_name, number)
         self._metadata = self.version.metadata
         is_urgent = self.version.settings.priority < NORMAL_PRIORITY
         self.reservation = reservation or MemoryReservation(service.held, self.version.name, is_urgent)
@@ -190,4 +190,4 @@ class Call:
             versions = service.catalog.versions(self.version.name).values()
             if len(versions) > 1 and (home := service.scheduler.version_of_sequence(versions, sequence.id)):
                 number = str(home.number)
-        self.version, self.method = service.router.draw(self._address, number, sequence.id if sequence else None)
+        self.version, self.method = service.router.draw(self._model_name, number, sequence.id if sequence else None)

@@ -15,7 +15,7 @@ from inferd.log import LogSettings, configure_logging
 from inferd.machine.cpus import read_topology
 from inferd.repository.jobs.compiler_client import CompilerClient
 from inferd.repository.repository import ModelRepository
-from inferd.repository.routing import Router
+from inferd.repository.routing import VersionRouter
 from inferd.repository.source.snapshots import Key
 from inferd.repository.version import Version, VersionState
 from inferd.scheduling.scheduler import Scheduler
@@ -41,7 +41,7 @@ class Service:
         compiler = CompilerClient(spawner, self._config)
         self.repository = ModelRepository(root, self._config, compiler, self.scheduler, self._forget)
         self.catalog = self.repository.catalog
-        self.router = Router(self.catalog)
+        self.router = VersionRouter(self.catalog)
         self.held = HeldBytes(self._config)
         self.pictures = PictureMethods(self._config)
         self.series: dict[Key, Series] = defaultdict(Series)
@@ -60,7 +60,7 @@ class Service:
         return self.repository.is_ready and not self.is_draining
 
     def series_of(self, version: Version) -> Series:
-        """What is added for a version that has been forgotten is lost."""
+        """Gives the version's counts. One that is unloaded and has none gets a series that nobody keeps."""
         if version.state is VersionState.UNLOADED:
             return self.series.get(version.key) or Series()
         return self.series[version.key]
@@ -96,7 +96,7 @@ class Service:
         configure_logging(settings.level, settings)
 
     def _forget(self, version: Version) -> None:
-        """Months of new versions must not leave months of series."""
+        """Drops an unloaded version's metrics, unless its number still serves. They would otherwise pile up."""
         if version.number not in self.catalog.versions(version.name):
             self.series.pop(version.key, None)
 

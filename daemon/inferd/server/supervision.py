@@ -79,7 +79,8 @@ class Supervision:
         if self._service.is_draining:
             return "Finishing its requests"
         states = Counter(entry.state for entry in index(self._service.catalog))
-        counts = ", ".join(f"{states[state]} {state.lower()}" for state in sorted(states, key="READY".__ne__))
+        ready_first = sorted(states, key=lambda state: state != "READY")
+        counts = ", ".join(f"{states[state]} {state.lower()}" for state in ready_first)
         remark = "" if self._service.is_config_current else "; the config is bad, and the one before it is in force"
         return f"Model versions: {counts or 'none'}{remark}"
 

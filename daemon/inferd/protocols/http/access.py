@@ -1,19 +1,17 @@
-"""Who gets in."""
+"""Who gets in over HTTP: the token in a header, the checks against web pages, and TLS."""
 
-import hashlib
-import hmac
 import ipaddress
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from inferd.config import Address
 from inferd.config.schema import Server
 from inferd.errors import ConfigError, ForbiddenError, UnauthorizedError
+from inferd.server.access import Credentials
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _REMEDY = "add it to server.allowed_hosts, or set server.token_file and send the token"
@@ -48,20 +46,14 @@ class Gate:
 
         The addresses of passed sockets count, if there are any, and not `settings.listen`.
         """
-        self._token = settings.token_file and _digest(read_token(settings.token_file))
-        self.wants_token = bool(self._token)
+        addresses = passed or [settings.listen]
+        self._credentials = Credentials(settings, addresses)
+        self.wants_token = self._credentials.wants_token
         #: Only these admit web pages.
         self._sites = {site for site in map(_Site.of, settings.allowed_hosts) if site.host not in ("*", "")}
         self.named_hosts = {site.host for site in self._sites}
         self._takes_any_host = "*" in settings.allowed_hosts
-        addresses = passed or [settings.listen]
         self._is_unix = all(address.port is None for address in addresses)
-        for address in addresses:
-            if not (self._token or settings.allow_anonymous or address.is_local()):
-                raise ConfigError(
-                    f"others can reach {address}: "
-                    "set server.token_file, or server.allow_anonymous = true to let anyone in"
-                )
         self.tls = _tls_context(settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         if earlier and bool(earlier.tls) != bool(self.tls):
             raise ConfigError("turning TLS on or off needs a restart")
@@ -71,11 +63,11 @@ class Gate:
 
     def has_token(self, authorization: str) -> bool:
         scheme, _, token = authorization.partition(" ")
-        return scheme.lower() == "bearer" and self._is_token(token.strip().encode(errors="surrogateescape"))
+        return scheme.lower() == "bearer" and self._credentials.is_token(token.strip().encode(errors="surrogateescape"))
 
     def check_key(self, key: bytes) -> None:
         """Checks a token that comes in a form. Raises `UnauthorizedError`."""
-        if not self._is_token(key.strip()):
+        if not self._credentials.is_token(key.strip()):
             raise UnauthorizedError("api_key must be the token from server.token_file")
 
     def allows_page(self, origin: str) -> bool:
@@ -90,7 +82,7 @@ class Gate:
 
         A stranger's web page cannot have the token, so the token admits any Host and Origin.
         """
-        if self._token:
+        if self.wants_token:
             if not self.has_token(authorization):
                 raise UnauthorizedError("send the token from server.token_file as 'Authorization: Bearer TOKEN'")
             return
@@ -104,25 +96,6 @@ class Gate:
             return
         if not (host and is_known and origin.lower().partition("://")[2] == host):
             raise ForbiddenError(f"a web page from the Origin {origin!r:.100} may not use this daemon: {_REMEDY}")
-
-    def _is_token(self, given: bytes) -> bool:
-        return bool(self._token) and hmac.compare_digest(_digest(given), self._token or b"")
-
-
-def read_token(file: Path) -> bytes:
-    """Raises `ConfigError`."""
-    try:
-        token = file.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
-    except OSError as error:
-        raise ConfigError(f"cannot read server.token_file, {file}: {error.strerror}") from None
-    if not (token and token.isascii() and token.decode().isprintable()):
-        raise ConfigError(f"server.token_file, {file}, must hold one line of ASCII text, saved as UTF-8")
-    return token
-
-
-def _digest(token: bytes) -> bytes:
-    """Digests are compared, so that not even the token's length shows in the time that it takes."""
-    return hashlib.sha256(token).digest()
 
 
 def _name_in(url: str) -> str:

@@ -77,9 +77,9 @@ class Regions:
 
     def __init__(self, settings: Server) -> None:
         self._regions: dict[str, tuple[Registration, FileIO]] = {}
-        self.follow(settings)
+        self.reconfigure(settings)
 
-    def follow(self, settings: Server) -> None:
+    def reconfigure(self, settings: Server) -> None:
         self._settings = settings
         if not settings.shared_memory:
             self._regions.clear()

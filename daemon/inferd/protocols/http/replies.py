@@ -65,17 +65,14 @@ def best_classes(
     port: Port, array: Array, count: int, has_batch: bool, files: OutputLabels
 ) -> tuple[tuple[int, ...], list[str]]:
     """Gives `score:index` or `score:index:label`, as Triton does, for each row of a batch or else for the whole."""
-    rows = (
-        array.reshape(len(array) if has_batch else 1, -1)
-        if array.size
-        else np.empty((len(array) if has_batch else 1, 0))
-    )
-    if len(rows) * (count := min(count, rows.shape[1])) > _MAX_CLASSES:
+    row_count = len(array) if has_batch else 1
+    rows = array.reshape(row_count, -1) if array.size else np.empty((row_count, 0))
+    count = min(count, rows.shape[1])
+    if len(rows) * count > _MAX_CLASSES:
         raise BadRequestError(f"classification gives at most {_MAX_CLASSES} classes at once")
     # Several rows that are not declared a batch count as one, as in Triton.
     classes = array.shape[-1] if rows.shape[1] not in array.shape and array.ndim else rows.shape[1]
-    file = files.get(port.name) or files.get(None)
-    labels = file.fitted(classes) if file and count else () if port.labels_name_values else port.labels
+    labels = _labels_for(port, classes, files) if count else ()
     texts = []
     for row in rows if count else ():
         keys = -row.astype(np.float64)
@@ -86,6 +83,13 @@ def best_classes(
                 f"{score}:{index}:{labels[index]}" if index < len(labels) and labels[index] else f"{score}:{index}"
             )
     return (len(rows), count) if has_batch else (count,), texts
+
+
+def _labels_for(port: Port, classes: int, files: OutputLabels) -> Sequence[str]:
+    """A file of labels ranks above those that are in the model."""
+    if file := files.get(port.name) or files.get(None):
+        return file.fitted(classes)
+    return () if port.labels_name_values else port.labels
 
 
 def _of_strings(name: str, shape: tuple[int, ...], texts: list[str], wanted: Output, binary: list[Bytes]) -> bytes:

@@ -53,7 +53,7 @@ class HttpProtocol(Protocol):
 
         def apply() -> None:
             self._state.gate = gate
-            self._state.regions.follow(config.server)
+            self._state.regions.reconfigure(config.server)
             self._clients.timeout = config.server.client_timeout
             self._clients.max_connections = config.server.max_connections
 

@@ -229,8 +229,10 @@ class LoadJob(Job):
     async def _check_settled(self) -> None:
         """Every file must be closed, and still as it was read. Which files a model has is known only now."""
         stamps = self._reading.stamps
-        now = await self._loader.directory.snapshot(list(stamps))
-        if now.delay or now.stamps != stamps or not self._side.stamps.items() <= stamps.items():
+        current = await self._loader.directory.snapshot(list(stamps))
+        has_changed = current.stamps != stamps
+        has_same_side_files = self._side.stamps.items() <= stamps.items()
+        if current.delay or has_changed or not has_same_side_files:
             raise _TooEarlyError
 
     def _wait_for_further_files(self) -> None:

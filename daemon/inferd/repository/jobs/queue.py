@@ -32,7 +32,7 @@ class Job(ABC):
 
     @abstractmethod
     async def apply(self) -> None:
-        """Changes what is served. It is never cut short."""
+        """Changes what is served. It is never cut short. Clients wait for a load, so all of that is done here."""
 
 
 class JobQueue:

@@ -17,7 +17,7 @@ class DevicePool(WorkerPool):
         return 2
 
     def retire_idle(self, now: float, with_state: Collection[Worker]) -> None:
-        if all(worker.is_idle and not worker.plans for worker in self.workers):
+        if all(worker.is_idle and not worker.loaded for worker in self.workers):
             while self.workers:
                 self.workers.pop().close()
 

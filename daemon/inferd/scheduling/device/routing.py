@@ -72,7 +72,8 @@ class DeviceRouter:
         """The version's requests go to the CPU from now on. Only a first kill is forgiven: it may be an operator's."""
         if version.device_plan is not plan:
             return
-        if isinstance(error, ChildEndedError) and error.was_in_task:  # A client's picture is no fault of the device.
+        # A client's picture is no fault of the device.
+        if isinstance(error, ChildEndedError) and error.was_outside_model:
             return
         if isinstance(error, ChildEndedError) and error.was_from_outside:
             probation = self._probation(version)
