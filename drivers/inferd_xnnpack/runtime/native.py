@@ -10,7 +10,9 @@ from inferd_xnnpack.runtime.library import LIBRARIES, library
 VARIANTS = ("vnni", "avx512", "avx2", "dotprod", "base")
 
 
+@cache
 def open_variant(variant: str) -> Any:
+    """The library is kept for good, since CFFI would unload it under the pointers to its functions."""
     try:
         return library().ffi.dlopen(str(LIBRARIES / f"libkernels_{variant}.so"))
     except OSError as error:
