@@ -58,7 +58,9 @@ def _internet_sockets(daemon: Running) -> set[str]:
 
 
 def memory() -> list[Figure]:
-    with running(lambda folder: TINY.save(folder / "tiny.onnx"), f"scheduler.workers={_WORKERS}") as daemon:
+    # Tiny requests spread to further workers only if they are urgent. Others gather into messages for one.
+    settings = (f"scheduler.workers={_WORKERS}", "models.tiny.priority=1")
+    with running(lambda folder: TINY.save(folder / "tiny.onnx"), *settings) as daemon:
         daemon.wait_until_settled("tiny")
         wait_until(lambda: len(daemon.processes()) == 3)
         idle = daemon.pss_alone()
