@@ -1,5 +1,6 @@
 """Who gets in."""
 
+import asyncio
 import http.client
 import json
 import signal
@@ -7,12 +8,14 @@ import socket
 import ssl
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 
 from inferd.config import load_config
 from inferd.errors import ConfigError
 from inferd.protocols.http.access import Gate
+from inferd.protocols.http.server import HttpProtocol
 from support.daemon import INFERD, put, request_of, serving
 from support.models import adder
 
@@ -119,6 +122,38 @@ def test_tls_with_a_certificate_that_is_renewed(models, tmp_path):
         assert echoed(second, [1]) == [1]
         command = [INFERD, "status", f"127.0.0.1:{daemon.port}", "--json", *(f"--set={each}" for each in settings)]
         assert json.loads(subprocess.check_output(command, cwd=tmp_path))["models"][0]["requests"] == 2
+
+
+def test_a_certificate_takes_over_only_when_its_reload_is_applied(tmp_path):
+    """Another protocol may still refuse a config that HTTP has accepted."""
+
+    async def trusts(context, address):
+        try:
+            _, writer = await asyncio.open_connection(address.host, address.port, ssl=context)
+        except ssl.SSLCertVerificationError:
+            return False
+        writer.transport.abort()
+        return True
+
+    async def renew():
+        first = certified(tmp_path)
+        listen = "server.listen=127.0.0.1:0"
+        files = [f"server.tls_certificate={tmp_path}/cert", f"server.tls_key={tmp_path}/key"]
+        config = load_config(None, [listen, *files])
+        protocol = HttpProtocol(mock.Mock(config=config, is_draining=False), [])
+        (address,) = await protocol.listen()
+        try:
+            second = certified(tmp_path)
+            apply = protocol.prepare_reload(config)
+            assert [await trusts(each, address) for each in (first, second)] == [True, False]
+            apply()
+            assert [await trusts(each, address) for each in (first, second)] == [False, True]
+            with pytest.raises(ConfigError, match="turning TLS on or off needs a restart"):
+                protocol.prepare_reload(load_config(None, [listen]))
+        finally:
+            await protocol.close()
+
+    asyncio.run(renew())
 
 
 def test_a_client_that_stalls_under_tls_is_timed_out(models, tmp_path):

@@ -41,8 +41,8 @@ class _Site(NamedTuple):
 class Gate:
     """The access rules of one config. It never changes: a reload makes a new one."""
 
-    def __init__(self, settings: Server, passed: Sequence[Address] = (), earlier: "Gate | None" = None) -> None:
-        """Reads the token and the certificate. Raises `ConfigError`, and `earlier` then stays as it is.
+    def __init__(self, settings: Server, passed: Sequence[Address] = ()) -> None:
+        """Reads the token and the certificate. Raises `ConfigError`.
 
         The addresses of passed sockets count, if there are any, and not `settings.listen`.
         """
@@ -54,11 +54,7 @@ class Gate:
         self.named_hosts = {site.host for site in self._sites}
         self._takes_any_host = "*" in settings.allowed_hosts
         self._is_unix = all(address.port is None for address in addresses)
-        self.tls = _tls_context(settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
-        if earlier and bool(earlier.tls) != bool(self.tls):
-            raise ConfigError("turning TLS on or off needs a restart")
-        if earlier and earlier.tls:  # The listeners keep the context that they started with.
-            self.tls = _tls_context(settings, earlier.tls)
+        self.tls = _tls_context(settings)
         self.check = lru_cache(64)(self._check)
 
     def has_token(self, authorization: str) -> bool:
@@ -110,11 +106,19 @@ def _is_beyond_dns(name: str) -> bool:
     return False
 
 
-def _tls_context(settings: Server, context: ssl.SSLContext) -> ssl.SSLContext | None:
+def _tls_context(settings: Server) -> ssl.SSLContext | None:
     if not settings.tls_certificate:
         if settings.tls_key:
             raise ConfigError("server.tls_key needs server.tls_certificate")
         return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    load_certificate(settings, context)
+    return context
+
+
+def load_certificate(settings: Server, context: ssl.SSLContext) -> None:
+    """The context shows this certificate in all later handshakes. Raises `ConfigError`."""
+    assert settings.tls_certificate
     try:
         context.load_cert_chain(settings.tls_certificate, settings.tls_key, password="")
     except OSError as error:
@@ -124,4 +128,3 @@ def _tls_context(settings: Server, context: ssl.SSLContext) -> ssl.SSLContext | 
             else error.strerror
         )
         raise ConfigError(f"cannot use server.tls_certificate and server.tls_key: {why}") from None
-    return context

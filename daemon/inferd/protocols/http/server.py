@@ -11,7 +11,8 @@ import inferd.protocols.http.preload  # noqa: F401
 from aiohttp import web
 
 from inferd.config import Address, Config
-from inferd.protocols.http.access import Gate
+from inferd.errors import ConfigError
+from inferd.protocols.http.access import Gate, load_certificate
 from inferd.protocols.http.connection import Clients
 from inferd.protocols.http.listeners import Listeners
 from inferd.protocols.http.regions import Regions
@@ -34,6 +35,8 @@ class HttpProtocol(Protocol):
         self._sockets = sockets
         self._passed = [*map(Address.of, sockets)]
         self._state = HttpState(Gate(settings, self._passed), Regions(settings))
+        #: The listeners keep the context that they started with, so a reload puts its certificate into this one.
+        self._tls = self._state.gate.tls
         self._check_address(service.config)
         self._clients = Clients(settings.client_timeout, settings.max_connections, lambda: service.is_draining)
         # `Connection` writes our own kind of response.
@@ -45,17 +48,20 @@ class HttpProtocol(Protocol):
         if self._sockets:
             self._adoption = asyncio.create_task(self._adopt())
             return self._passed
-        return [await self._listeners.listen(self._service.config.server.listen, self._state.gate.tls)]
+        return [await self._listeners.listen(self._service.config.server.listen, self._tls)]
 
     def prepare_reload(self, config: Config) -> Callable[[], None]:
         self._check_address(config)
-        gate = Gate(config.server, self._passed, self._state.gate)
+        gate = Gate(config.server, self._passed)
+        if bool(gate.tls) != bool(self._tls):
+            raise ConfigError("turning TLS on or off needs a restart")
 
         def apply() -> None:
             self._state.gate = gate
             self._state.regions.reconfigure(config.server)
             self._clients.timeout = config.server.client_timeout
             self._clients.max_connections = config.server.max_connections
+            self._renew_certificate(config)
 
         return apply
 
@@ -71,7 +77,15 @@ class HttpProtocol(Protocol):
         """Clients that came during a restart wait a little longer, rather than hear that their model is loading."""
         await self._service.repository.wait_until_ready(_SECONDS_TO_HOLD)
         for each in self._sockets:
-            await self._listeners.adopt(each, self._state.gate.tls)
+            await self._listeners.adopt(each, self._tls)
+
+    def _renew_certificate(self, config: Config) -> None:
+        if not self._tls:
+            return
+        try:
+            load_certificate(config.server, self._tls)
+        except ConfigError as error:
+            _logger.error("the certificate's files changed during the reload, so reload again: %s", error)
 
     def _check_address(self, config: Config) -> None:
         wanted = config.server.listen
