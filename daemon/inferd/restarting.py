@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from inferd.backoff import BackOff
+
 _logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE = 1
@@ -13,14 +15,14 @@ _MAX_PAUSE = 60
 async def keep_running(what: str, loop: Callable[[], Awaitable[None]]) -> None:
     """Runs `loop` until it returns or is cancelled. After an error it starts again, with exponential back-off."""
     clock = asyncio.get_running_loop().time
-    pause = _FIRST_PAUSE
+    back_off = BackOff(_FIRST_PAUSE, _MAX_PAUSE)
+    pause = 0.0
     while True:
         started = clock()
         try:
             return await loop()
         except Exception:
-            if clock() - started > _MAX_PAUSE:
-                pause = _FIRST_PAUSE
+            has_run_long = clock() - started > back_off.longest
+            pause = back_off.first if has_run_long else back_off.after(pause)
             _logger.exception("%s failed, and starts again in %d s", what, pause)
         await asyncio.sleep(pause)
-        pause = min(2 * pause, _MAX_PAUSE)

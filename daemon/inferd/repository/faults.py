@@ -12,8 +12,15 @@ from inferd.repository.version import Version
 _logger = logging.getLogger(__name__)
 
 
+def died_outside_model(error: Exception) -> bool:
+    """Such a death is no plan's fault: a client's picture must not cost other clients their model or its device."""
+    return isinstance(error, ChildEndedError) and error.was_outside_model
+
+
 def blame(version: Version, plan: ServedPlan, error: ProcessError, is_second: bool = False) -> None:
-    """Counts a crash on one of its plans against the version, unless damage to the plan's file explains it."""
+    """Counts a crash on one of its plans against the version, unless a picture or a damaged file explains it."""
+    if died_outside_model(error):
+        return
     if plan.is_damaged:
         if plan is version.plan:
             version.note_damage()

@@ -34,8 +34,6 @@ class Recovery:
 
     def after_failed_load(self, version: Version, plan: ServedPlan, error: ProcessError) -> None:
         """Follows a failure to load a serving plan into one more worker."""
-        if _died_outside_model(error):
-            return
         if version.can_do_without(plan):
             self._devices.report_fault(version, plan, error)
         else:
@@ -57,7 +55,7 @@ class Recovery:
             is_damaged = plan.is_damaged
             # A version that cannot leave its device is set aside if that keeps failing.
             is_plans_fault = has_died or is_damaged or plan.description.needs_device
-            if isinstance(error, ProcessError) and is_plans_fault and not _died_outside_model(error):
+            if isinstance(error, ProcessError) and is_plans_fault:
                 blame(version, plan, error, batch[0].has_survived_crash)
             self._retry_alone(batch, error, has_died, is_damaged)
 
@@ -72,8 +70,3 @@ class Recovery:
                 if has_died:
                     queued.has_survived_crash = True
                     self.retries += 1
-
-
-def _died_outside_model(error: Exception) -> bool:
-    """A client's picture must not cost other clients their model."""
-    return isinstance(error, ChildEndedError) and error.was_outside_model

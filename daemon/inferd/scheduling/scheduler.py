@@ -91,8 +91,9 @@ class Scheduler:
         """Expires sequences, and retires idle workers. It is called about once a second."""
         now = time.monotonic()
         self.sequences.expire(now, self._config.current)
+        with_state = self.sequences.counts_by_worker()
         for pool in (self.cpu_pool, self.device_pool):
-            pool.retire_idle(now, self.sequences.counts_by_worker())
+            pool.retire_idle(now, with_state)
 
     async def stop(self) -> None:
         for pool in (self.cpu_pool, self.device_pool):

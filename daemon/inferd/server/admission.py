@@ -1,11 +1,13 @@
-"""One request to a model, whichever protocol brought it. A protocol uses it like this:
+"""One request to a model, whichever protocol brought it.
 
-with Call(service, name, version) as call:
-    call.check_room()                    # Refuse early, before the body is read.
-    ...                                  # Read the body, and count it in `call.reservation`.
-    await call.bind(options)             # From here on, the version stays the same.
-    outputs = await call.infer(inputs)   # Check the inputs against `call.interface` first, with `validation`.
-...                                      # Send the reply, and then release the reservation.
+A protocol uses it like this:
+
+    with Call(service, name, version) as call:
+        call.check_room()                    # Refuse early, before the body is read.
+        ...                                  # Read the body, and count it in `call.reservation`.
+        await call.bind(options)             # From here on, the version changes only if it breaks.
+        outputs = await call.infer(inputs)   # Check the inputs against `call.interface` first, with `validation`.
+    ...                                      # Send the reply, and then release the reservation.
 """
 
 from collections.abc import Sequence

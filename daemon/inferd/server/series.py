@@ -29,10 +29,6 @@ class Durations:
         self.seconds += seconds
 
     @property
-    def count(self) -> int:
-        return sum(self._counts)
-
-    @property
     def buckets(self) -> list[tuple[str, int]]:
         """The running counts, as Prometheus wants them."""
         return [*zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True)]

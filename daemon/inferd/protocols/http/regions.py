@@ -60,7 +60,7 @@ class Window:
                 while part:
                     written = os.pwrite(self.file.fileno(), part, offset)
                     part = part[written:]
-                    offset = offset + written
+                    offset += written
             except OSError as error:
                 raise BadRequestError(f"cannot write to region '{self.name}': {error.strerror}") from None
             await pace.keep()

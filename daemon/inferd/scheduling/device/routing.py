@@ -11,7 +11,7 @@ from inferd.errors import BadRequestError
 from inferd.ipc import messages
 from inferd.ipc.child import ChildEndedError
 from inferd.planning.verdict import CPU
-from inferd.repository.faults import leave_device
+from inferd.repository.faults import died_outside_model, leave_device
 from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Version
 from inferd.scheduling.batches import Batch, joined_inputs, kind_of
@@ -60,9 +60,10 @@ class DeviceRouter:
         plan = version.device_plan
         assert plan
         validation = self._probation(version).validation
-        validation.note_request(kind_of(batch), cpu_seconds)
+        kind = kind_of(batch)
+        validation.note_request(kind, cpu_seconds)
         version.note_device_proof(validation.has_passed)
-        if self._is_checking or not validation.wants_check(kind_of(batch), time.monotonic()):
+        if self._is_checking or not validation.wants_check(kind, time.monotonic()):
             return
         if worker := next(self._pool.idle_with(plan), None):
             self._is_checking = True
@@ -70,10 +71,7 @@ class DeviceRouter:
 
     def report_fault(self, version: Version, plan: ServedPlan, error: Exception) -> None:
         """The version's requests go to the CPU from now on. Only a first kill is forgiven: it may be an operator's."""
-        if version.device_plan is not plan:
-            return
-        # A client's picture is no fault of the device.
-        if isinstance(error, ChildEndedError) and error.was_outside_model:
+        if version.device_plan is not plan or died_outside_model(error):
             return
         if isinstance(error, ChildEndedError) and error.was_from_outside:
             probation = self._probation(version)
@@ -116,7 +114,8 @@ class DeviceRouter:
         validation = self._probation(version).validation
         validation.note_agreement(kind_of(batch), device_seconds, time.monotonic())
         before = version.placement
-        version.note_device_proof(validation.has_passed)
-        if validation.has_passed and not (before.is_proven or before.is_ordered):
+        has_passed = validation.has_passed
+        version.note_device_proof(has_passed)
+        if has_passed and not (before.is_proven or before.is_ordered):
             why = f"{CHECKS_BEFORE_USE} real requests agreed with the CPU"
             _logger.info("%s: version %d is now %s; %s", *version.key, before.verdict, why)

@@ -71,7 +71,7 @@ class ShadowValidation:
 
     def note_agreement(self, kind: RequestKind, device_seconds: float, now: float) -> None:
         if record := self._find(kind):
-            record.agreements = record.agreements + 1
+            record.agreements += 1
             record.checked_at = now
             if not record.was_benchmarked:
                 record.device_seconds = min(record.device_seconds, device_seconds)
