@@ -145,7 +145,7 @@ class Front(Repository):
             router=self.router,
             catalog=self.catalog,
             scheduler=self.scheduler,
-            held=HeldBytes(self.config),
+            held=HeldBytes(self.config, after_burst=lambda: None),
             series_of=series.__getitem__,
         )
         self._clients = []

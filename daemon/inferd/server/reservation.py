@@ -1,10 +1,14 @@
 """The bound on the bytes that requests and replies hold, `server.max_held_size`. No I/O."""
 
+from collections.abc import Callable
+
 from inferd.config.live import LiveConfig
 from inferd.errors import DroppedError
 
 #: The rest of the bound is kept for urgent models and for those that hold nothing, which a flood would shut out.
 _COMMON_SHARE = 3 / 4
+#: There is a burst when a request grows while others hold more than this. So a lone client never makes one.
+_BURST_BYTES = 2**22
 
 
 class HeldBytes:
@@ -13,8 +17,11 @@ class HeldBytes:
     Only `MemoryReservation` changes it.
     """
 
-    def __init__(self, config: LiveConfig) -> None:
+    def __init__(self, config: LiveConfig, after_burst: Callable[[], None]) -> None:
+        """`after_burst` is called when the last request of a burst has gone, so that its memory can be given back."""
         self._config = config
+        self._after_burst = after_burst
+        self._has_burst = False
         self.total = 0
         self._by_model = dict[str, int]()
 
@@ -32,10 +39,16 @@ class HeldBytes:
                 "held_size", f"requests hold {self.total} bytes already, of {limit} (server.max_held_size)"
             )
 
-    def add(self, model: str, change: int) -> None:
+    def add(self, model: str, change: int, own: int) -> None:
+        """`own` is what the request held before the change."""
+        if self.total - own > _BURST_BYTES and change > 0:
+            self._has_burst = True
         self.total += change
         if held := self._by_model.pop(model, 0) + change:
             self._by_model[model] = held
+        if self._has_burst and not self.total:
+            self._has_burst = False
+            self._after_burst()
 
 
 class MemoryReservation:
@@ -60,9 +73,9 @@ class MemoryReservation:
 
     def count(self, size: int) -> None:
         """Adds a reply's bytes, even past the bound. Finished work is kept, and later requests are refused instead."""
+        self._held.add(self._model, size, self._size)
         self._size += size
-        self._held.add(self._model, size)
 
     def release(self) -> None:
-        self._held.add(self._model, -self._size)
+        self._held.add(self._model, -self._size, self._size)
         self._size = 0

@@ -13,6 +13,7 @@ from inferd.errors import ConfigError
 from inferd.ipc.spawner import Spawner
 from inferd.log import LogSettings, configure_logging
 from inferd.machine.cpus import read_topology
+from inferd.machine.memory import trim_heap
 from inferd.repository.jobs.compiler_client import CompilerClient
 from inferd.repository.repository import ModelRepository
 from inferd.repository.routing import VersionRouter
@@ -42,7 +43,7 @@ class Service:
         self.repository = ModelRepository(root, self._config, compiler, self.scheduler, self._forget)
         self.catalog = self.repository.catalog
         self.router = VersionRouter(self.catalog)
-        self.held = HeldBytes(self._config)
+        self.held = HeldBytes(self._config, after_burst=trim_heap)
         self.pictures = PictureMethods(self._config)
         self.series: dict[Key, Series] = defaultdict(Series)
         self.log_settings = LogSettings.of(config.log.level)
