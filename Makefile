@@ -68,6 +68,7 @@ bench-load: build/peers/.installed  ## time and memory to load 1,000 and 10,000 
 	build/peers/bin/python benchmarks/load_scaling.py
 
 soak: $(VENV)/.tools  ## swaps, kills, overload and memory; ARGS may name scenarios
+	$(PIP) --quiet --editable '.[models]'
 	cd benchmarks && OPENBLAS_NUM_THREADS=1 ../$(BIN)/python -m soak $(ARGS)
 
 clean:

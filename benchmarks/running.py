@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +22,12 @@ from prometheus_client.parser import text_string_to_metric_families
 _PRESENT_AND_OF_A_FILE = 1 << 63 | 1 << 61
 
 
-def wait_until(condition: Callable[[], object], seconds: float = 300) -> None:
+def wait_until(condition: Callable[[], object], seconds: float = 300, pause: float = 0.02) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the daemon never got there")
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def free_port() -> int:
@@ -127,7 +127,9 @@ def _read(path: Path) -> str:
 
 
 @contextmanager
-def running(fill: Callable[[Path], object], *settings: str, python: Path | None = None) -> Iterator[Running]:
+def running(
+    fill: Callable[[Path], object], *settings: str, python: Path | None = None, prefix: Sequence[str] = ()
+) -> Iterator[Running]:
     """Runs a daemon whose first models `fill` puts into its directory.
 
     With `python`, it is the inferd that is installed for that interpreter, whatever PYTHONPATH says.
@@ -138,7 +140,7 @@ def running(fill: Callable[[Path], object], *settings: str, python: Path | None 
         (models := Path(name, "models")).mkdir()
         fill(models)
         flags = [f"--listen=127.0.0.1:{port}", f"--cache-dir={name}/cache", *(f"--set={each}" for each in settings)]
-        command = [python or sys.executable, "-m", "inferd", "serve", models, *flags]
+        command = [*prefix, python or sys.executable, "-m", "inferd", "serve", models, *flags]
         with subprocess.Popen(command, stderr=log, env=environment) as process:
             daemon = Running(process.pid, port, models, Path(name))
             try:

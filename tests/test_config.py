@@ -136,6 +136,7 @@ def test_the_example_shows_every_key_with_its_default(tmp_path):
         del tables["repository"]["path"], tables["repository"]["compile_memory"], tables["cache"]["dir"]
         del tables["repository"]["memory_budget"], tables["scheduler"]["max_temperature"], tables["deepstack"]["model"]
         del tables["server"]["token_file"], tables["server"]["tls_certificate"], tables["server"]["tls_key"]
+        del tables["server"]["memory_limit"]
         return {name: keys for name, keys in tables.items() if name not in ("drivers", "models")}
 
     assert view(from_text(tmp_path, text)) == view(load_config(EXAMPLE)) == view(Config())

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 
-from soak import overload, resources, updates
+from soak import on_demand, overload, resources, small_board, updates, urgency
 from soak.figures import Figure
 
 SCENARIOS: dict[str, Callable[[], list[Figure]]] = {
@@ -14,6 +15,10 @@ SCENARIOS: dict[str, Callable[[], list[Figure]]] = {
     "cycles": updates.load_and_unload,
     "idle": resources.idle_and_steady,
     "memory": resources.memory,
+    "urgent": urgency.cameras_beside_long_runs,
+    "on-demand": on_demand.three_times_the_budget,
+    "512MiB": partial(small_board.in_cgroup, 512),
+    "1GiB": partial(small_board.in_cgroup, 1024),
 }
 
 

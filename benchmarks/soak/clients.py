@@ -4,20 +4,24 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from threading import Event
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
 import uvloop
+from numpy.typing import NDArray
 
 from soak.models import Floats
 
 _LENGTH = "Inference-Header-Content-Length"
+_TYPES = {"float32": "FP32", "int64": "INT64"}
 
 
 @dataclass(frozen=True)
@@ -27,29 +31,46 @@ class Answer:
     started: float
     seconds: float
     version: int = 0
+    #: These are the bytes of the binary outputs, taken as floats.
     output: Floats | None = None
+    #: This is the reply's JSON.
+    head: Any = None
 
 
-def _encode(x: Floats) -> tuple[bytes, dict[str, str]]:
-    tensor = {"name": "x0", "datatype": "FP32", "shape": x.shape, "parameters": {"binary_data_size": x.nbytes}}
-    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
-    return head + x.tobytes(), {_LENGTH: str(len(head))}
+class Request(NamedTuple):
+    body: bytes
+    headers: dict[str, str]
 
 
-def ask(connection: HTTPConnection, model: str, x: Floats) -> Answer:
-    request = _encode(x)
+def encode(inputs: Mapping[str, NDArray[Any]], outputs: Sequence[object] = (), **parameters: object) -> Request:
+    """The reply is binary, unless the parameters say otherwise."""
+    tensors = [
+        {"name": name, "datatype": _TYPES[x.dtype.name], "shape": x.shape, "parameters": {"binary_data_size": x.nbytes}}
+        for name, x in inputs.items()
+    ]
+    request = {"inputs": tensors, "outputs": outputs, "parameters": {"binary_data_output": True, **parameters}}
+    head = json.dumps(request).encode()
+    return Request(b"".join([head, *(x.tobytes() for x in inputs.values())]), {_LENGTH: str(len(head))})
+
+
+def ask(connection: HTTPConnection, model: str, x: Floats | Request) -> Answer:
+    """An array is the input of one of `soak.models`."""
+    return post(connection, f"/v2/models/{model}/infer", x if isinstance(x, Request) else encode({"x0": x}))
+
+
+def post(connection: HTTPConnection, path: str, request: Request) -> Answer:
     started = time.monotonic()
     try:
-        connection.request("POST", f"/v2/models/{model}/infer", *request)
+        connection.request("POST", path, *request)
         body = (reply := connection.getresponse()).read()
     except (OSError, HTTPException):
         connection.close()
         return Answer(0, started, 0)
     seconds = time.monotonic() - started
+    head = json.loads(body[: (split := int(reply.headers.get(_LENGTH, len(body))))])
     if reply.status != 200:
-        return Answer(reply.status, started, seconds)
-    head = json.loads(body[: (split := int(reply.headers[_LENGTH]))])
-    return Answer(200, started, seconds, int(head["model_version"]), np.frombuffer(body[split:], np.float32))
+        return Answer(reply.status, started, seconds, head=head)
+    return Answer(200, started, seconds, int(head["model_version"]), np.frombuffer(body[split:], np.float32), head)
 
 
 @contextmanager
@@ -60,18 +81,25 @@ def connected(port: int) -> Iterator[HTTPConnection]:
 
 @contextmanager
 def asking(
-    port: int, model: str, inputs: list[Floats], note: Callable[[int, Answer], None], pause: float = 0
+    port: int, model: str, inputs: Sequence[Floats | Request], note: Callable[[int, Answer], None], pause: float = 0
 ) -> Iterator[None]:
     """Meanwhile, one client for each input sends it again and again. `note` gets its number and each answer."""
-    done = Event()
 
-    def client(number: int) -> None:
+    def client(number: int, done: Event) -> None:
         with connected(port) as connection:
             while not done.wait(pause):
                 note(number, ask(connection, model, inputs[number]))
 
-    with ThreadPoolExecutor(len(inputs)) as pool:
-        clients = [pool.submit(client, number) for number in range(len(inputs))]
+    with meanwhile([partial(client, number) for number in range(len(inputs))]):
+        yield
+
+
+@contextmanager
+def meanwhile(loops: Sequence[Callable[[Event], None]]) -> Iterator[None]:
+    """Runs each in a thread. It is to return once its event is set."""
+    done = Event()
+    with ThreadPoolExecutor(len(loops)) as pool:
+        clients = [pool.submit(loop, done) for loop in loops]
         try:
             yield
         finally:
@@ -82,7 +110,7 @@ def asking(
 
 def flood(port: int, model: str, x: Floats, rate: float, seconds: float) -> Counter[int]:
     """Sends at this rate whatever comes back, and counts the statuses. It is for a process of its own."""
-    body, headers = _encode(x)
+    body, headers = encode({"x0": x})
 
     async def send(session: aiohttp.ClientSession) -> int:
         try:

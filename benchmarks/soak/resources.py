@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from inferd.high_water import PERIOD_SECONDS
 from running import Running, running, wait_until
 from soak.clients import asking
 from soak.figures import Figure
@@ -91,6 +92,7 @@ def _spread(daemon: Running, model: str, x: Floats, is_spread: Callable[[], bool
     with asking(daemon.port, model, [x] * 4 * _WORKERS, lambda *_: None):
         wait_until(is_spread)
         time.sleep(2)
+    time.sleep(2.5 * PERIOD_SECONDS)  # What the burst of bodies has left in the front goes back meanwhile.
 
 
 def _holders(daemon: Running) -> int:

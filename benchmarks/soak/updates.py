@@ -7,44 +7,71 @@ import signal
 import time
 from collections import Counter
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 
 from running import Running, running, wait_until
-from soak.clients import Answer, ask, asking, connected
+from soak.clients import Answer, ask, asking, connected, encode
 from soak.figures import Figure
 from soak.models import TINY, Dense, Floats, save_large
 
 
-def swaps_and_kills(swaps: int = 100, kills: int = 20) -> list[Figure]:
-    """Every other swap is a new version's folder, and the rest overwrite the live file. Each has weights of its own."""
-    models = [Dense(32, 256, 4, seed) for seed in range(swaps + 1)]
-    inputs = [models[0].example(seed) for seed in range(4)]
+def swaps_and_kills(swaps: int = 1000, kills: int = 200) -> list[Figure]:
+    """Every other swap is a new version's folder, and the rest overwrite the live files.
+
+    Each has a graph, a file of weights and labels of its own, which arrive in any order. Two of the clients ask for a
+    tensor, and two for the best class with its label.
+    """
+
+    @lru_cache(8)
+    def model_of(swap: int) -> Dense:
+        return Dense(1, 256, 4, swap)
+
+    inputs = [model_of(0).example(seed) for seed in range(4)]
+    best_class = [{"name": model_of(0).output_name, "parameters": {"classification": 1, "binary_data": False}}]
+    requests = [encode({"x0": x}, best_class if client % 2 else ()) for client, x in enumerate(inputs)]
     chance = random.Random(0)
     counts = Counter[str]()
     newest_seen = [0] * len(inputs)
 
-    @cache
+    @lru_cache(32)
     def right(swap: int, client: int) -> Floats:
-        return models[swap].answer(inputs[client]).ravel()
+        return model_of(swap).answer(inputs[client]).ravel()
+
+    def is_from(swap: int, client: int, answer: Answer) -> bool:
+        wanted = right(swap, client)
+        if not client % 2:
+            return answer.output is not None and np.allclose(answer.output, wanted, atol=1e-4)
+        score, index, label = answer.head["outputs"][0]["data"][0].split(":")
+        is_best = np.allclose([wanted[int(index)], wanted.max()], float(score), atol=1e-4)
+        return is_best and label == model_of(swap).label(int(index))
 
     def check(client: int, answer: Answer) -> None:
-        """A reply must come from the weights of the version that it names, and never from older ones than before."""
+        """A reply must come from the files of the version that it names, and never from older ones than before."""
         counts["replies"] += 1
-        if answer.output is None:
+        if answer.status != 200:
             counts["failed"] += 1
             return
         possible = range(max(2 * answer.version - 2, newest_seen[client]), min(2 * answer.version, swaps + 1))
-        matches = [swap for swap in possible if np.allclose(answer.output, right(swap, client), atol=1e-4)]
+        matches = [swap for swap in possible if is_from(swap, client, answer)]
         counts["wrong"] += not matches
         newest_seen[client] = max(matches, default=newest_seen[client])
 
-    with running(lambda folder: models[0].save(folder / "m/1/model.onnx")) as daemon:
-        with asking(daemon.port, "m", inputs, check):
+    def copy(swap: int, models: Path) -> None:
+        folder = models / f"m/{swap // 2 + 1}"
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in chance.sample(sorted(model_of(swap).files().items()), 3):
+            (folder / name).write_bytes(content)
+            # Some pauses are longer than the time for which the daemon lets files settle.
+            time.sleep(0.4 if chance.random() < 0.1 else 0)
+
+    with running(partial(copy, 0)) as daemon:
+        with asking(daemon.port, "m", requests, check, pause=0.002):
             for swap in range(1, swaps + 1):
                 version = swap // 2 + 1
-                models[swap].save(daemon.models / f"m/{version}/model.onnx")
+                copy(swap, daemon.models)
                 if chance.random() < 0.5:
                     shutil.rmtree(daemon.models / f"m/{version - 1}", ignore_errors=True)
                 if swap * kills // swaps > (swap - 1) * kills // swaps:

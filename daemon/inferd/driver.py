@@ -13,6 +13,7 @@ from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from inferd.allowance import reserve_memory
 from inferd.graph import LATEST_FEATURE_LEVEL, Array, Graph, InferdError, Node
 from inferd.packed_weights import PackedWeights
 from inferd.state_buffer import StateBuffer
@@ -29,9 +30,11 @@ __all__ = [
     "Host",
     "PackedWeights",
     "StateBuffer",
+    "StoppedError",
     "Timing",
     "Turns",
     "UnfitError",
+    "reserve_memory",
 ]
 
 
@@ -56,6 +59,10 @@ class UnfitError(Exception):
 
     The graph is then prepared for these sizes alone, which also rejects them if the model does.
     """
+
+
+class StoppedError(Exception):
+    """A run has ended early because `Host.stop_flag` was set. It has changed no state."""
 
 
 class DriverOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -109,6 +116,13 @@ class Host:
     #: A run on invented input sets this. A driver that handles data-dependent shapes raises `MemoryError` rather than
     #: make a larger tensor of such a shape.
     max_tensor_bytes: int | None = None
+    #: This one byte may become 1 at any moment of a run whose result nobody wants any more. Native code can watch it.
+    stop_flag: memoryview = field(default_factory=lambda: memoryview(bytearray(1)))
+
+    def check_stop(self) -> None:
+        """Raises `StoppedError` if the flag is set. A driver may call this between the parts of a long run."""
+        if self.stop_flag[0]:
+            raise StoppedError
 
 
 class Finding(NamedTuple):

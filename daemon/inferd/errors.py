@@ -55,6 +55,10 @@ class DroppedError(UnavailableError):
         self.cause = cause
 
 
+class NoRoomError(DroppedError):
+    """The memory is not free now, though it may be later."""
+
+
 class DeadlineError(InferdError):
     def __init__(self, seconds: float) -> None:
         super().__init__(f"the request could not start within its timeout of {seconds:g} s")
@@ -62,6 +66,10 @@ class DeadlineError(InferdError):
 
 class ProcessError(InferdError):
     """A worker or a compiler failed for a reason that is not the request's or the model's."""
+
+
+class RunStoppedError(ProcessError):
+    """A run was told to stop, and has. Its worker goes on, and no state has changed."""
 
 
 class WrongAnswerError(ProcessError):

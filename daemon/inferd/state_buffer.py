@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from inferd.allowance import reserve_memory
 from inferd.graph import Array
 
 #: Pages that are never written take no memory, so the spare room is free.
@@ -40,6 +41,7 @@ class StateBuffer(mmap.mmap):
         """
         base: object = state.base
         if isinstance(base, cls) and not must_copy and base._can_follow(state, shape, axis):
+            reserve_memory(math.prod(shape) * state.itemsize - state.nbytes)
             buffer = base
             buffer._overwritten = buffer._latest if axis is None else None
         else:
@@ -66,6 +68,7 @@ class StateBuffer(mmap.mmap):
 
     @classmethod
     def _holding(cls, state: Array, shape: Sequence[int], axis: int | None) -> Self:
+        reserve_memory(math.prod(shape) * state.itemsize)
         capacity = list(shape)
         if axis is not None:
             capacity[axis] = max(_GROWTH * shape[axis], state.shape[axis], _MIN_CAPACITY)

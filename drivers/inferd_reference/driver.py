@@ -42,6 +42,7 @@ class _Interpreter(Executable):
 
     def __init__(self, graph: Graph, host: Host) -> None:
         self._graph = graph
+        self._host = host
         self._constants = {tensor: tensor.value for tensor in graph.use_counts if tensor.is_constant}
         reads = lifetimes(node.inputs for node in graph.nodes)
         outputs = set(graph.outputs)
@@ -55,6 +56,7 @@ class _Interpreter(Executable):
         values = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):
             for node, compute, dead in self._program:
+                self._host.check_stop()
                 try:
                     results = compute([values[tensor] for tensor in node.inputs])
                 except OperandError as error:

@@ -51,7 +51,7 @@ def test_the_bytes_that_requests_hold_are_bounded_and_given_back(tmp_path):
 
 def test_higher_priorities_go_first(tmp_path):
     with staged(tmp_path, ["low", "normal", "high"], "models.low.priority=9", "models.high.priority=2") as stage:
-        replies = [stage.occupy("normal", 10), stage.queue("low", 14), stage.queue("normal", 13)]
+        replies = [stage.occupy("high", 10, priority=1), stage.queue("low", 14), stage.queue("normal", 13)]
         replies += [stage.queue("high", 12), stage.queue("normal", 11, priority=1)]
         stage.release(10)
         assert {reply.result().status for reply in replies} == {200}
@@ -132,7 +132,7 @@ def test_core_types_are_never_mixed_and_urgent_work_gets_the_big_one(tmp_path):
     write(tmp_path / "sys", core(little, A55, 400) | core(big, A76, 1024))
     settings = ("scheduler.workers=auto", f"scheduler.sysfs={tmp_path}/sys")
     with staged(tmp_path, "m", *settings, prefix=ON_TWO_CORES) as stage:
-        stage.occupy("m", 10)
+        stage.occupy("m", 10, priority=1)
         urgent = stage.queue("m", 11, priority=1)
         stage.send("m", 12).result()
         stage.release(10)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from soak import overload, resources, updates
+from soak import on_demand, overload, resources, updates, urgency
 
 SHORT_FORMS = {
     "swaps": partial(updates.swaps_and_kills, 6, 3),
@@ -14,6 +14,8 @@ SHORT_FORMS = {
     "cycles": partial(updates.load_and_unload, 3),
     "idle": partial(resources.idle_and_steady, 2),
     "memory": resources.memory,
+    "urgent": partial(urgency.cameras_beside_long_runs, 1, with_tuning=False),
+    "on-demand": partial(on_demand.three_times_the_budget, 4, 2, tune=False),
 }
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 from codecs import BOM_UTF8
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,7 +37,8 @@ def interface(shape, datatype="FP32"):
 
 
 async def decode(text, ports):
-    return await decode_tensors(await parse_envelope([text], None), ports, Regions(Server()))
+    room = mock.Mock(make_room=mock.AsyncMock())
+    return await decode_tensors(await parse_envelope([text], None, room), ports, Regions(Server()), room)
 
 
 def decoded(data, shape, datatype="FP32", rest=""):

@@ -249,7 +249,7 @@ async def test_a_version_that_is_ordered_onto_a_device_loads_its_cpu_plan_only_i
     await repository.deploy(version, on_device)
     expected = (on_device, Cause.ORDERED) if does_load else (version.plan, Cause.FAILED)
     assert (*repository.host.loaded, version.placement.verdict.cause) == expected
-    assert repository.budget.room() == 100
+    assert repository.budget.room(is_on_demand=False) == 100
 
 
 @simulated
@@ -267,10 +267,10 @@ async def test_a_device_plan_counts_beside_the_cpu_s_and_goes_with_its_version(t
     repository = checked_repository(tmp_path)
     version = await repository.serve(1)
     assert await repository.deployer.add_device_plan(version, FASTER, repository.plan(200, needs_device=True))
-    assert repository.budget.room() == 700
+    assert repository.budget.room(is_on_demand=False) == 700
     version.retire()
     await settle()
-    assert (repository.budget.room(), repository.freed) == (1000, [version])
+    assert (repository.budget.room(is_on_demand=False), repository.freed) == (1000, [version])
 
 
 @simulated

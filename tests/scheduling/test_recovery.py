@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 from inferd.config.schema import ImageSettings
-from inferd.errors import BadRequestError, DeadlineError, ProcessError, UnavailableError
+from inferd.errors import BadRequestError, DeadlineError, DroppedError, ProcessError, RunStoppedError, UnavailableError
 from inferd.ipc import messages
 from inferd.ipc.child import ChildEndedError
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.planning.verdict import Cause
 from inferd.repository.version import VersionState
 from inferd.scheduling.device.validation import CHECKS_BEFORE_USE
-from inferd.scheduling.requests import PictureOrder, Request, RequestOptions
+from inferd.scheduling.memory.held import MemoryReservation
+from inferd.scheduling.requests import PictureOrder, ReplyRoom, Request, RequestOptions
 from inferd.scheduling.sequences import SequenceRequest
 from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureSetup
@@ -46,13 +47,39 @@ async def test_a_request_gets_no_third_run(tmp_path):
 
 
 @simulated
+async def test_a_run_that_stops_when_its_time_is_up_costs_no_worker_and_is_no_crash(tmp_path):
+    front = Front(tmp_path, "defaults.hang_timeout=5", "defaults.max_crashes=1")
+    version = await front.serve(1)
+    reply = await front.send(1)
+    worker = front.worker
+    await advance(5.1)
+    await worker.reply(messages.Failed("stopped", ""))
+    assert failure_of(reply) == (RunStoppedError, "the run was stopped after 5 s (hang_timeout)")
+    await front.send(2)
+    assert (front.worker, worker.control.stop_flag[0], version.state) == (worker, False, VersionState.READY)
+
+
+@simulated
+async def test_a_kill_for_memory_is_named_and_is_not_the_model_s_crash(tmp_path):
+    front = Front(tmp_path, "defaults.max_crashes=1")
+    version = await front.serve(1)
+    reply = await front.send(1)
+    for _ in range(2):
+        await front.worker.die(signal.SIGKILL, note=messages.OUT_OF_MEMORY)
+    assert failure_of(reply) == (DroppedError, "the worker process was killed by the kernel for lack of memory")
+    assert version.state is VersionState.READY
+
+
+@simulated
 async def test_a_worker_that_hangs_is_replaced(tmp_path):
     front = Front(tmp_path, "defaults.hang_timeout=5")
     await front.serve(1)
     reply = await front.send(1)
     hung = front.worker
     await advance(4.9)
-    assert front.worker is hung
+    assert not hung.control.stop_flag[0]
+    await advance(0.2)
+    assert (front.worker, hung.control.stop_flag[0]) == (hung, True)
     await advance(0.2)
     await front.answer_all()
     assert (reply.result(), front.scheduler.cpu_pool.deaths) == ((1, [-1]), {"hung": 1})
@@ -137,7 +164,8 @@ async def test_a_worker_that_dies_idle_is_replaced_and_blames_nobody(tmp_path):
 async def send_picture(front, version):
     order = PictureOrder(PictureSetup("m", ImageSettings(), {}, 100), PredictionOptions())
     file = ChunkedTensor.of(np.zeros(9, np.uint8))
-    request = Request("forward", [file], [(1,)], time.monotonic(), RequestOptions(), order)
+    reply = ReplyRoom(MemoryReservation(front.service.held, "m"))
+    request = Request("forward", [file], [(1,)], time.monotonic(), RequestOptions(), reply, order)
     return await started(front.scheduler.run(version.acquire(), request))
 
 
@@ -164,7 +192,7 @@ async def test_hang_timeout_counts_from_the_end_of_a_picture_s_decoding(tmp_path
     front.worker.end_task()
     await advance(2.9)
     assert not front.scheduler.cpu_pool.deaths
-    await advance(0.2)
+    await advance(0.4)
     assert front.scheduler.cpu_pool.deaths == {"hung": 1}
 
 

@@ -36,7 +36,7 @@ async def paused_for(front, number=2):
 
 async def end_the_load(front):
     front.spawner.held_loads.clear()
-    await front.worker.reply(messages.Done())
+    await front.worker.reply(messages.Holdings({}))
 
 
 @pytest.mark.parametrize("number", [1, 2], ids=["in place", "beside"])

@@ -79,3 +79,23 @@ def adder(amount):
     """The bytes of a model with y = x + amount, for any number of elements."""
     nodes = [helper.make_node("Add", ["x", "amount"], ["y"])]
     return onnx_model(nodes, {"x": ["n"]}, ["y"], {"amount": np.float32(amount)}).SerializeToString()
+
+
+def endless_counter(stacks=False):
+    """Counts up to its input in float32, and so never ends for one over 2**24. It may stack 100 floats at each turn."""
+    declare = helper.make_tensor_value_info
+    nodes = [helper.make_node("Add", ["count", "one"], ["next"]), helper.make_node("Less", ["next", "limit"], ["more"])]
+    taken = [
+        declare("turn", TensorProto.INT64, []),
+        declare("go", TensorProto.BOOL, []),
+        declare("count", TensorProto.FLOAT, []),
+    ]
+    given = [declare("more", TensorProto.BOOL, []), declare("next", TensorProto.FLOAT, [])]
+    constants = {"one": np.float32(1), "zero": np.float32(0), "true": True}
+    if stacks:
+        nodes.append(helper.make_node("Mul", ["next", "ones"], ["row"]))
+        given.append(declare("row", TensorProto.FLOAT, [100]))
+        constants["ones"] = np.ones(100, np.float32)
+    outputs = ["y", "rows"][: 1 + stacks]
+    loop = helper.make_node("Loop", ["", "true", "zero"], outputs, body=helper.make_graph(nodes, "body", taken, given))
+    return onnx_model([helper.make_node("Squeeze", ["x"], ["limit"]), loop], {"x": [1]}, outputs, constants)

@@ -7,7 +7,7 @@ from inferd.config import ModelSettings
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
 from inferd.modelfiles.side_files import SideFiles
-from inferd.planning.plan import Batching, Description, Footprint
+from inferd.planning.plan import Batching, CpuLimits, Description, Footprint
 from inferd.planning.verdict import Cause, Verdict
 from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Metadata, Version
@@ -16,7 +16,7 @@ FASTER = Verdict(("opencl",), Cause.FASTER, "it is faster")
 ORDERED = Verdict(("opencl",), Cause.ORDERED, "the driver list says so")
 
 
-def description_of(methods=("forward",), state=(), max_rows=1, activations=0, needs_device=False):
+def description_of(methods=("forward",), state=(), max_rows=1, activations=0, needs_device=False, threads=1):
     """Each method takes one vector of any length, and gives another."""
     x, y = (Port(name, ElementType.FLOAT32, (None,)) for name in "xy")
     return Description(
@@ -25,15 +25,18 @@ def description_of(methods=("forward",), state=(), max_rows=1, activations=0, ne
         passed_over={},
         footprint=Footprint(activations=activations),
         needs_device=needs_device,
+        cpu_limits=CpuLimits(threads),
         batching=dict.fromkeys(methods, Batching(max_rows)),
     )
 
 
-def plan_of(size=100, **traits):
+def plan_of(size=100, is_on_disk=False, **traits):
     """Its weights count as `size` bytes. The caller sees to it that it is closed."""
     descriptor = os.memfd_create("test-plan")
     os.ftruncate(descriptor, size)
-    return ServedPlan(description_of(**traits), {}, descriptor)
+    plan = ServedPlan(description_of(**traits), {}, descriptor)
+    plan.is_on_disk = is_on_disk
+    return plan
 
 
 def damage(plan):

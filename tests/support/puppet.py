@@ -1,7 +1,8 @@
 """A driver that tests steer from outside, installed through its entry point as a vendor's would be.
 
 It computes as the reference driver does. The first number of its first input names a file in its folder, and what that
-file says happens first: `wait` until the file is gone, `crash`, `crash once`, or `reject`. It logs each run.
+file says happens first: `wait` until the file is gone, `crash`, `crash once`, `reject`, or `fill` 1 GiB.
+It logs each run.
 """
 
 import json
@@ -58,6 +59,8 @@ class _Puppet(Executable):
             time.sleep(0.005)
         if order == "reject":
             raise OperandError(f"{file.name} is rejected")
+        if order == "fill":
+            self._filling = b"x" * 2**30
         if order == "crash once":
             file.unlink()
         if order.startswith("crash"):

@@ -5,8 +5,9 @@ import os
 import signal
 import socket
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from inferd.ipc import messages
 from inferd.ipc.channel import Channel
 from inferd.ipc.child import Child
 from inferd.ipc.chunked_tensor import ChunkedTensor
-from inferd.ipc.shared_memory import TensorBuffer
+from inferd.ipc.shared_memory import ControlBlock, TensorBuffer
 from inferd.machine.cpus import Topology
+from inferd.machine.memory import Usage
 from inferd.scheduling.requests import RequestOptions
 from inferd.scheduling.scheduler import Scheduler
 from inferd.server.admission import Call
-from inferd.server.reservation import HeldBytes
 from inferd.server.series import Series
 from support.repository import Repository
 from support.simulation import advance, cleanup, settle, started
@@ -56,19 +57,38 @@ class FakeWorker:
         self._channel.send(message)
         await settle()
 
+    async def ask(self, request):
+        """Asks for memory during a run, and returns whether it was granted. A run that is refused gives all back."""
+        self._channel.send(request)
+        await settle()
+        is_granted = isinstance(self.verdict, messages.Done)
+        if not is_granted:
+            self.control.held = 0
+            await self.reply(messages.Failed("refused", ""))
+        elif isinstance(request, messages.Reserve):
+            self.control.held = request.total
+        return is_granted
+
+    async def take(self, size):
+        return await self.ask(messages.Reserve(size, size))
+
+    @property
+    def is_suspended(self):
+        return self._process.last_signal() == signal.SIGSTOP
+
     def begin_task(self):
         """Begins to decode a picture, until `end_task`."""
-        self._task = self._buffers[0].outside_model()
+        self._task = self.control.outside_model()
         self._task.__enter__()
 
     def end_task(self):
         self._task.__exit__(None, None, None)
 
-    async def die(self, cause=signal.SIGSEGV, is_decoding=False):
+    async def die(self, cause=signal.SIGSEGV, is_decoding=False, note=b""):
         """Ends its process, and lets the pause before the next one pass."""
         if is_decoding:
             self.begin_task()
-        self._process.exit_socket.send(b"%d" % -cause)
+        self._process.exit_socket.send(b"%d" % -cause + note)
         self._process.close()
         await advance(0.5)
 
@@ -88,11 +108,14 @@ class FakeWorker:
         match request:
             case messages.Attach():
                 self._buffers = [TensorBuffer(descriptor) for descriptor in descriptors[:2]]
+                self.control = ControlBlock(descriptors[0])
                 for sibling in descriptors[2:]:
                     FakeWorker(self._spawner, self._process, socket.socket(fileno=sibling))
             case messages.Load():
                 os.close(*descriptors)
                 self.plans.add(request.plan)
+            case messages.Tidy(is_pressing=True):
+                self.control.held = 0
             case messages.Unload():
                 self.plans.remove(request.plan)
             case messages.Infer() | messages.Check():
@@ -100,6 +123,10 @@ class FakeWorker:
         is_held = isinstance(request, messages.Load) and request.plan in self._spawner.held_loads
         if is_held or isinstance(request, messages.Infer | messages.Check):
             self.request = request
+        elif isinstance(request, messages.Done | messages.Failed):
+            self.verdict = request
+        elif isinstance(request, messages.Load | messages.Tidy):
+            self._channel.send(messages.Holdings({}))
         else:
             self._channel.send(messages.Done())
 
@@ -109,6 +136,12 @@ class _FakeProcess:
         self.role = role
         self.exit_socket = exit_socket
         self.workers = []
+        self._signals = bytes([signal.SIGCONT])
+
+    def last_signal(self):
+        with suppress(BlockingIOError):
+            self._signals += self.exit_socket.recv(4096, socket.MSG_DONTWAIT)
+        return self._signals[-1]
 
     def close(self):
         self.exit_socket.close()
@@ -136,6 +169,9 @@ class Front(Repository):
     """All that a `Call` needs. By default, one request runs at a time on the CPU."""
 
     def __init__(self, root, *settings, cores=1):
+        # The test's own process may have any size, which would count as the front's.
+        process = mock.Mock(start=Usage(0, 0), **{"read.return_value": Usage(0, 0)})
+        cleanup().enter_context(mock.patch("inferd.scheduling.memory.front.PrivateMemory", return_value=process))
         self.spawner = FakeSpawner()
         topology = Topology((tuple(range(cores)),), cores)
         super().__init__(root, *settings, make_host=lambda config: Scheduler(self.spawner, config, topology))
@@ -145,7 +181,7 @@ class Front(Repository):
             router=self.router,
             catalog=self.catalog,
             scheduler=self.scheduler,
-            held=HeldBytes(self.config, after_burst=lambda: None),
+            held=self.scheduler.front_memory.held,
             series_of=series.__getitem__,
         )
         self._clients = []
@@ -161,6 +197,16 @@ class Front(Repository):
         (worker,) = self.busy
         return worker
 
+    def running(self, value):
+        """Gives the worker that has the request with this value."""
+        (worker,) = (worker for worker in self.busy if worker.values == [[value]])
+        return worker
+
+    @property
+    def going(self):
+        """Gives the values of the requests that are running and not suspended."""
+        return sorted(worker.values[0][0] for worker in self.busy if not worker.is_suspended)
+
     async def send(self, *values, name="m", number=None, body=None, **options):
         """Gives the task of a request. Its result is the number of the version that answered, and the output.
 
@@ -168,7 +214,8 @@ class Front(Repository):
         """
 
         async def request():
-            with Call(self.service, name, number) as call:
+            with Call(self.service, name, number) as call, ExitStack() as sent:
+                sent.callback(call.reservation.release)
                 if body:
                     await body.wait()
                 await call.bind(RequestOptions(**options))

@@ -18,11 +18,12 @@ from rich.text import Text
 
 from inferd import __version__
 from inferd.config import Config
+from inferd.config.memory_limits import MemoryLimits
 from inferd.driver import DriverError, Finding
 from inferd.errors import ConfigError
 from inferd.log import printable
 from inferd.machine.cpus import clock_domains, read_topology
-from inferd.machine.memory import available_memory, default_budget, format_size, memory_limit
+from inferd.machine.memory import available_memory, format_size, memory_limit
 from inferd.machine.thermal import read_thermals
 from inferd.protocols.http.access import Gate
 from inferd.registry import driver_type, installed_drivers
@@ -96,10 +97,12 @@ def _heat(sysfs: Path) -> Iterator[Finding]:
 
 def _memory(config: Config) -> Iterator[Finding]:
     limit = memory_limit(config.scheduler.sysfs)
-    budget = config.repository.memory_budget or default_budget(config.scheduler.sysfs)
+    limits = MemoryLimits.of(config)
     free = format_size(min(limit, available_memory()))
-    fix = "lower repository.memory_budget" if budget > limit else ""
-    yield Finding(f"{format_size(limit)}, with {free} available; models may hold {format_size(budget)}", fix)
+    given = {"server.memory_limit": limits.total, "repository.memory_budget": config.repository.memory_budget or 0}
+    too_high = " and ".join(key for key, size in given.items() if size > limit)
+    shares = f"the daemon may hold {format_size(limits.total)}, and its models {format_size(limits.models)}"
+    yield Finding(f"{format_size(limit)}, with {free} available; {shares}", too_high and f"lower {too_high}")
 
 
 def _of_driver(name: str, config: Config) -> list[Finding]:

@@ -22,12 +22,22 @@ from inferd.runtime.executor import Executor
 from inferd.server.validation import inputs_for_model
 
 
+class _AnyRoom:
+    """A command keeps no account of its memory."""
+
+    async def make_room(self, size: int) -> None:
+        pass
+
+    def shrink(self, size: int) -> None:
+        pass
+
+
 def read_request(interface: Interface, arguments: Sequence[str]) -> InferRequest:
     """No output is binary, whatever a file asks for."""
     try:
         if len(arguments) == 1 and arguments[0].lower().endswith(".json"):
-            envelope = asyncio.run(parse_envelope([Path(arguments[0]).read_bytes()], None))
-            request = asyncio.run(decode_tensors(envelope, interface, Regions(Server())))
+            envelope = asyncio.run(parse_envelope([Path(arguments[0]).read_bytes()], None, _AnyRoom()))
+            request = asyncio.run(decode_tensors(envelope, interface, Regions(Server()), _AnyRoom()))
             return replace(request, outputs=[replace(each, is_binary=False) for each in request.outputs])
         everything = [Output(position) for position in interface.default_outputs]
         inputs = dict(enumerate(map(ChunkedTensor.of, _read_arrays(interface.signature, arguments))))

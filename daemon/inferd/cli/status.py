@@ -15,6 +15,7 @@ from rich.text import Text
 from inferd.config.schema import Server
 from inferd.errors import UnavailableError
 from inferd.log import printable
+from inferd.machine.memory import format_size
 from inferd.server.access import read_token
 from inferd.server.status import ModelStatus, Status
 
@@ -36,6 +37,8 @@ def show_status(server: Server, as_json: bool) -> None:
     console.print(
         f"inferd {status.version} on {server.listen} is {'ready' if status.ready else 'not ready'}", style="bold"
     )
+    reserved = format_size(status.memory_reserved_bytes)
+    console.print(f"it has reserved {reserved} of {format_size(status.memory_limit_bytes)}")
     console.print(_table(status.models) if status.models else "its directory has no model")
     for row in status.models:
         subject = f"{row.name}, version {row.version}" if row.version else row.name
@@ -50,12 +53,13 @@ def _table(rows: list[ModelStatus]) -> Table:
     table = Table("model", "ver.", "state", "drivers", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.columns[0].overflow = "fold"
     table.columns[2].no_wrap = True
-    for title in ("requests", "failed", "per s", "p50 ms", "p99 ms"):
+    for title in ("requests", "failed", "per s", "p50 ms", "p99 ms", "MiB"):
         table.add_column(title, justify="right")
     for row in rows:
         latencies = [f"{seconds * 1e3:.1f}" if seconds else "" for seconds in (row.p50_seconds, row.p99_seconds)]
+        memory = f"{row.memory_bytes / 2**20:,.0f}" if row.in_memory else "-"
         figures = (
-            [f"{row.requests:,}", f"{row.failures:,}", f"{row.requests_per_second:.1f}", *latencies]
+            [f"{row.requests:,}", f"{row.failures:,}", f"{row.requests_per_second:.1f}", *latencies, memory]
             if row.state == "READY"
             else []
         )

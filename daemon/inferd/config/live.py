@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from inferd.config.memory_limits import MemoryLimits
 from inferd.config.schema import Config
 
 
@@ -17,11 +18,17 @@ class LiveConfig:
         self.given = given
         #: This also has the keys that each model's `config.pbtxt` adds.
         self.current = given
+        self.memory = MemoryLimits.of(given)
         self._model_tables: Mapping[str, Mapping[str, Any]] = {}
 
     def replace(self, given: Config) -> None:
         self.given = given
         self.current = given.with_tables(self._model_tables)
+        self.renew_memory_limits()
+
+    def renew_memory_limits(self) -> None:
+        """Reads the cgroup's limit again, which can change while the daemon runs."""
+        self.memory = MemoryLimits.of(self.given)
 
     def set_model_tables(self, tables: Mapping[str, Mapping[str, Any]]) -> bool:
         """Returns whether they differ from those before."""

@@ -38,6 +38,9 @@ class ByteSize(int):
         raise ValueError('Expected a size such as 4096, "64 MiB" or "2 GB"')
 
 
+DEFAULT_HELD_SIZE = ByteSize(256 * 2**20)
+
+
 def expand_home(path: str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for a user with no home)
 
@@ -62,7 +65,9 @@ class Server(Section, frozen=True):
     shared_memory: bool = False
     max_image_pixels: Count = 50_000_000
     max_request_size: ByteSize = ByteSize(64 * 2**20)
-    max_held_size: ByteSize = ByteSize(256 * 2**20)
+    #: `MemoryLimits` fits the defaults of these two to the machine.
+    max_held_size: ByteSize = DEFAULT_HELD_SIZE
+    memory_limit: ByteSize | None = None
     max_connections: Count = 512
     client_timeout: Seconds = 30
     drain_delay: SecondsOrZero = 0
@@ -74,7 +79,7 @@ class Repository(Section, frozen=True):
     rescan_interval: Seconds = 60
     compile_timeout: Seconds = 600
     removal_delay: SecondsOrZero = 3
-    #: For these two, None is three quarters of the memory that the daemon may use.
+    #: `MemoryLimits` has the defaults of these two.
     compile_memory: ByteSize | None = None
     memory_budget: ByteSize | None = None
 
@@ -172,6 +177,8 @@ class Defaults(Section, frozen=True):
     max_shapes: Count = 16
     versions: VersionPolicy = "latest"
     unload_first: bool = False
+    load: Literal["always", "on_demand"] = "always"
+    idle_unload: SecondsOrZero = 600
     priority: Count = NORMAL_PRIORITY
     timeout: SecondsOrZero = 0
     queue: Literal["fifo", "newest"] = "fifo"
@@ -219,7 +226,8 @@ class ModelSettings(Defaults, frozen=True):
 
     def loaded_as(self, old: "ModelSettings") -> "ModelSettings":
         """Gives these settings to a model that is loaded already, which keeps those that only a load can change."""
-        keys = ("drivers", "placement", "optimization", "strict_slices", "max_shapes", "max_batch", "options", "state")
+        of_plan = ("drivers", "placement", "optimization", "strict_slices", "options", "state")
+        keys = (*of_plan, "load", "max_shapes", "max_batch")
         return msgspec.structs.replace(self, **{key: getattr(old, key) for key in keys})
 
 

@@ -1,4 +1,7 @@
-"""What the front and its child processes say to each other. Each request gets one reply."""
+"""What the front and its child processes say to each other. Each request gets one reply.
+
+Before its reply, a worker may ask for memory. The front answers that with `Done`, or with `Failed` to refuse.
+"""
 
 import os
 from pathlib import Path
@@ -21,6 +24,10 @@ SequenceId = int | str
 LikelyShapes = dict[str, list[tuple[int, ...]]]
 #: The spawner sends this back to show that it is alive.
 PING = b"ping"
+#: The spawner adds this to the exit code of a child that the kernel has killed for lack of memory.
+OUT_OF_MEMORY = b" oom"
+#: Outputs up to this size are counted once they are there. Larger ones are reserved first.
+SMALL_REPLY_BYTES = 2**18
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -90,7 +97,10 @@ class Compile(Message, frozen=True):
     settings: ModelSettings
     cache: CacheFolder
     seconds: float
+    #: This bounds its whole data segment.
     memory: int
+    #: It may grow by this much.
+    reserved: int
     order: Order
 
 
@@ -130,6 +140,7 @@ class Refused(Message, frozen=True):
     stamps: dict[str, Stamp]
     #: This is true if the same files might succeed another time.
     is_transient: bool
+    lacks_memory: bool = False
 
 
 # To a worker. `plan` is always the id of a `ServedPlan`.
@@ -162,11 +173,19 @@ class Load(Message, frozen=True):
     cache: CacheFolder
     max_threads: int
     cpus: tuple[int, ...]
-    likely_shapes: LikelyShapes
+    #: If this is None, there is no warm-up.
+    likely_shapes: LikelyShapes | None
 
 
 class Unload(Message, frozen=True):
     plan: int
+
+
+class Tidy(Message, frozen=True):
+    """Ends a period of `HighWater`, and has the memory given back that it did not need."""
+
+    #: If this is true, other work is waiting for memory, and all that can go does.
+    is_pressing: bool
 
 
 class SetUpPictures(Message, frozen=True):
@@ -237,6 +256,37 @@ class Inferred(Message, frozen=True):
     pictures: list[PictureResult] = []
 
 
+class Reserve(Message, frozen=True):
+    """Asks for a larger allowance."""
+
+    total: int
+    #: The run would need this much in a worker that had yet to prepare its plan.
+    need: int
+
+
+class ReserveReply(Message, frozen=True):
+    """Asks whether the front has room for a run's outputs."""
+
+    #: Each output has so many elements, of so many bytes.
+    sizes: list[tuple[int, int]]
+
+
+class Holding(msgspec.Struct, frozen=True, array_like=True):
+    """The bytes that a plan holds in one worker, beside its weights."""
+
+    #: This includes what the drivers have prepared.
+    activations: int = 0
+    state: int = 0
+    #: The activations do not shrink below this while the plan stays warm.
+    at_rest: int = 0
+
+
+class Holdings(Message, frozen=True):
+    """The reply to a `Load` or a `Tidy`."""
+
+    plans: dict[int, Holding]
+
+
 class Explained(Message, frozen=True):
     steps: list[StepReport]
 
@@ -248,11 +298,11 @@ class Done(Message, frozen=True):
 class Failed(Message, frozen=True):
     """The request has failed, and the worker goes on."""
 
-    fault: Literal["request", "too large", "ours", "wrong"]
+    fault: Literal["request", "too large", "ours", "wrong", "stopped", "refused"]
     reason: str
 
 
 _WithCompiler = Compile | Compiled | Placed | Unchanged | Refused
-_ToWorker = Attach | Ping | Load | Unload | SetUpPictures | Forget | Infer | Check | Explain
-_FromWorker = Inferred | Explained | Done | Failed
+_ToWorker = Attach | Ping | Load | Unload | Tidy | SetUpPictures | Forget | Infer | Check | Explain
+_FromWorker = Inferred | Reserve | ReserveReply | Holdings | Explained | Done | Failed
 AnyMessage = _WithCompiler | _ToWorker | _FromWorker

@@ -1,14 +1,45 @@
-"""How much memory there is for this process, and giving back what it has freed."""
+"""How much memory there is for this process, how much it holds, and giving back what it has freed."""
 
 import ctypes
+import mmap
 import os
 import re
+import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 from inferd.machine.kernel_files import as_limit, own_cgroups, read_text
 
 _LIBC = ctypes.CDLL(None)
 _LARGE_BLOCK_BYTES = 2**22
+
+
+class Usage(NamedTuple):
+    """A process's private memory, in bytes."""
+
+    resident: int
+    #: This includes what has not been written to yet. `RLIMIT_DATA` bounds it.
+    mapped: int
+
+
+class PrivateMemory:
+    """Reads how much this process has grown since this object was made. A reading takes a few microseconds."""
+
+    def __init__(self, shares: int = 1) -> None:
+        """A reading is one of so many equal shares."""
+        self._descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._shares = shares
+        #: The process had this much at the start.
+        self.start = Usage(*self._absolute())
+
+    def read(self) -> Usage:
+        resident, mapped = self._absolute()
+        return Usage(max(0, resident - self.start.resident) // self._shares, mapped - self.start.mapped)
+
+    def _absolute(self) -> tuple[int, int]:
+        _, resident, of_files, _, _, data, _ = os.pread(self._descriptor, 256, 0).split()
+        return (int(resident) - int(of_files)) * mmap.PAGESIZE, int(data) * mmap.PAGESIZE
 
 
 def memory_limit(sysfs: Path) -> int:
@@ -18,9 +49,13 @@ def memory_limit(sysfs: Path) -> int:
     return int(min([installed, *(as_limit(read_text(file)) for file in files)]))
 
 
-def default_budget(sysfs: Path) -> int:
-    """Gives the memory that all models together may hold by default. It is also a compiler's limit."""
-    return memory_limit(sysfs) * 3 // 4
+def kills_for_memory(sysfs: Path = Path("/sys")) -> int:
+    """Counts the processes that the kernel has killed for lack of memory: in this cgroup, or else on the machine."""
+    names = ("memory.events", "memory.oom_control")
+    for file in (*(group / name for group in own_cgroups(sysfs, "memory") for name in names), Path("/proc/vmstat")):
+        if found := re.search(r"(?m)^oom_kill (\d+)", read_text(file)):
+            return int(found[1])
+    return 0
 
 
 def available_memory() -> int:

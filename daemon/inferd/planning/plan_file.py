@@ -157,6 +157,10 @@ class MappedPlan:
             unpacker.weights,
         )
 
+    def read_ahead(self) -> None:
+        """Has the kernel begin to read the packed weights, which a first run would otherwise fetch page by page."""
+        self._mapping.madvise(mmap.MADV_WILLNEED, self._packed_from - self._packed_from % mmap.PAGESIZE)
+
     def release_constants(self) -> None:
         """Drops the constants' pages. Preparing touches some that no run needs, and the others come back on use."""
         self._mapping.madvise(mmap.MADV_DONTNEED, 0, self._packed_from)

@@ -11,8 +11,12 @@ from inferd.files import ModelFiles, ReadError
 from inferd.graph import InferdError
 from inferd.ipc.channel import Channel
 from inferd.ipc.messages import Build, Compile, Compiled, Place, Placed, Refused, Restore, Tune, Unchanged
+from inferd.machine.memory import PrivateMemory
 
 _logger = logging.getLogger(__name__)
+
+#: OpenBLAS maps a buffer of this size at its first product, and uses little of it.
+_UNTOUCHED_BYTES = 32 * 2**20
 
 
 def run_compile_job(channel: Channel) -> None:
@@ -21,6 +25,7 @@ def run_compile_job(channel: Channel) -> None:
     _limit(job)
     files = ModelFiles(Path(os.fsdecode(job.path)))
     is_transient = False
+    lacks_memory = False
     try:
         if isinstance(job.order, Build) and job.order.serving and files.match(job.order.serving):
             channel.send(Unchanged(files.stamps, files.checksums))
@@ -33,12 +38,13 @@ def run_compile_job(channel: Channel) -> None:
         is_transient = isinstance(error, ReadError)
     except MemoryError:
         reason = f"compiling it needs more than {job.memory >> 20} MiB (repository.compile_memory)"
+        lacks_memory = True
     except ConnectionError:  # The front has gone.
         raise
     except Exception as error:
         _logger.exception("%s: the compiler failed", files.path)
         reason = f"internal error in the compiler: {error!r}"
-    channel.send(Refused(reason, files.stamps, is_transient))
+    channel.send(Refused(reason, files.stamps, is_transient, lacks_memory))
 
 
 def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, BinaryIO | None]:
@@ -73,7 +79,8 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
 
 def _limit(job: Compile) -> None:
     os.nice(10)
-    signal.setitimer(signal.ITIMER_REAL, job.seconds)  # The signal ends the process, also inside a C call.
+    # The signal ends the process, also inside a C call. Tuning gives way to requests, so only its own time counts.
+    signal.setitimer(signal.ITIMER_PROF if isinstance(job.order, Tune) else signal.ITIMER_REAL, job.seconds)
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = job.memory if hard == resource.RLIM_INFINITY else min(job.memory, hard)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    limit = min(job.memory, PrivateMemory().start.mapped + _UNTOUCHED_BYTES + job.reserved)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))

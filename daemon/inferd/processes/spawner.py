@@ -1,8 +1,9 @@
 """The spawner: a preloaded process with no threads, from which compilers and workers are forked.
 
 The front asks for a child by sending its role and two sockets to standard input. The child talks on the first. The
-second is its exit socket: the spawner writes the child's exit code to it, and kills the child if the front closes it.
-When the front ends, in whatever way, the kernel kills the spawner, and with that all its children.
+second is its exit socket: the spawner writes the child's exit code to it, passes on each byte from the front as a
+signal, and kills the child if the front closes it. When the front ends, in whatever way, the kernel kills the spawner,
+and with that all its children.
 """
 
 import ctypes
@@ -20,9 +21,9 @@ from typing import NoReturn
 from inferd.driver import DriverError
 from inferd.graph.enums import LogLevel
 from inferd.ipc.channel import Channel
-from inferd.ipc.messages import PING
+from inferd.ipc.messages import OUT_OF_MEMORY, PING
 from inferd.log import configure_logging
-from inferd.machine.memory import trim_heap
+from inferd.machine.memory import kills_for_memory, trim_heap
 from inferd.processes.compiler import run_compile_job
 from inferd.processes.worker import run_worker
 from inferd.registry import driver_type, installed_drivers
@@ -39,6 +40,8 @@ class _Spawner:
     def __init__(self, front: socket.socket) -> None:
         self._front = front
         self._exit_sockets: dict[int, socket.socket] = {}
+        #: So many of the kernel's kills for memory are explained, or are too old to be those of a child.
+        self._kills_for_memory = kills_for_memory()
         self._exits, self._exit_signal = socket.socketpair()
         self._exit_signal.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -54,14 +57,23 @@ class _Spawner:
                 if key.fileobj is self._exits:
                     self._reap()
                 elif key.fileobj is not self._front:
-                    self._selector.unregister(key.fileobj)
-                    os.kill(key.data, signal.SIGKILL)
+                    self._pass_on_signal(key.data)
                 elif not self._spawn():
                     return
         finally:
             for child in self._exit_sockets:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
+
+    def _pass_on_signal(self, child: int) -> None:
+        """Of several signals that are waiting, only the last still matters."""
+        exit_socket = self._exit_sockets[child]
+        signals = b""
+        with suppress(ConnectionError):
+            signals = exit_socket.recv(4096)
+        if not signals:
+            self._selector.unregister(exit_socket)
+        os.kill(child, signals[-1] if signals else signal.SIGKILL)
 
     def _spawn(self) -> bool:
         """Takes one order. Returns false once the front has gone."""
@@ -75,6 +87,7 @@ class _Spawner:
             return False
         sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         parent = os.getpid()
+        self._kills_for_memory = kills_for_memory()
         try:
             connection, exit_socket = sockets
             child = os.fork()
@@ -99,7 +112,14 @@ class _Spawner:
         while self._exit_sockets and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             with self._exit_sockets.pop(ended[0]) as exit_socket, suppress(KeyError, OSError):
                 self._selector.unregister(exit_socket)
-                exit_socket.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+                exit_socket.send(self._report(os.waitstatus_to_exitcode(ended[1])))
+
+    def _report(self, code: int) -> bytes:
+        """The kernel only counts its kills, so each new one is taken for that of the next child that is killed."""
+        if code == -signal.SIGKILL and kills_for_memory() > self._kills_for_memory:
+            self._kills_for_memory += 1
+            return b"%d" % code + OUT_OF_MEMORY
+        return b"%d" % code
 
 
 def _name_process(role: str) -> None:

@@ -9,63 +9,75 @@ import os
 import socket
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
+from inferd import allowance
+from inferd.driver import StoppedError
 from inferd.errors import BadRequestError, TooLargeError
 from inferd.graph import Array, InferdError, OperandError
 from inferd.ipc import messages
 from inferd.ipc.channel import Channel
-from inferd.ipc.shared_memory import TensorBuffer
+from inferd.ipc.shared_memory import ControlBlock, TensorBuffer
 from inferd.machine.cpus import confine_process
-from inferd.machine.memory import keep_freed_blocks, trim_heap
+from inferd.machine.memory import PrivateMemory, keep_freed_blocks, trim_heap
 from inferd.planning.plan_file import MappedPlan
-from inferd.runtime.executor import Executor, State
+from inferd.processes.array_allocator import announce_arrays
+from inferd.processes.loaded_plan import LoadedPlan
+from inferd.processes.meter import Meter
+from inferd.runtime.executor import Executor
 from inferd.runtime.preparations import WrongResultError
 from inferd.tasks.vision.boxes import Framing
 from inferd.tasks.vision.task import PictureResult, PictureTask
 
 _logger = logging.getLogger(__name__)
 
+#: While requests keep coming, the heap may keep this much of what they have freed, for the next to use.
+_KEPT_HEAP_BYTES = 16 * 2**20
 
-@dataclass
-class _LoadedPlan:
-    """A plan in this worker, with all that goes when it is unloaded."""
 
-    mapping: MappedPlan
-    executor: Executor
-    sequences: dict[messages.SequenceId, State] = field(default_factory=dict)
-    #: These are keyed by method.
-    picture_tasks: dict[str, PictureTask] = field(default_factory=dict)
-    #: The executor had made this many preparations when memory was last given back.
-    tidied_at: int = 0
-
-    def run(self, request: messages.Infer, inputs: Sequence[Array], deliver: Callable[[list[Array]], None]) -> None:
-        """A sequence's state changes only if the run succeeds, and `deliver` too."""
-        turn = request.turn
-        if not turn:
-            self.executor.run(request.method, inputs, None, deliver)
-            return
-        state = {} if turn.is_first else self.sequences[turn.sequence]
-        self.executor.run(request.method, inputs, state, deliver)
-        self.sequences[turn.sequence] = state
-        if turn.is_last:
-            del self.sequences[turn.sequence]
+class _NoRoomForReplyError(Exception):
+    """The front cannot take the outputs now."""
 
 
 class _Worker:
     """Answers the front's messages. Only its own thread uses it."""
 
-    def __init__(self, inputs: TensorBuffer, outputs: TensorBuffer) -> None:
-        self._inputs = inputs
-        self._outputs = outputs
-        self._plans: dict[int, _LoadedPlan] = {}
+    def __init__(self, channel: Channel, memory: PrivateMemory, inputs: int, outputs: int) -> None:
+        self._channel = channel
+        self._control = ControlBlock(inputs)
+        self._inputs = TensorBuffer(inputs)
+        self._outputs = TensorBuffer(outputs)
+        self._meter = Meter(memory, self._control, self._outputs, self._ask_for_memory)
+        self._plans: dict[int, LoadedPlan] = {}
+        #: The last message was for this plan, which is charged for the memory that it took.
+        self._subject: LoadedPlan | None = None
         self._cpus: tuple[int, ...] = ()
+        self._has_run_in_period = False
+        self._resident_after_trim = 0
+        allowance.listener.set(self._meter.reserve)
+        announce_arrays()
 
-    def handle(self, request: messages.AnyMessage, descriptors: list[int]) -> messages.AnyMessage:
+    def answer(self, request: messages.AnyMessage, descriptors: list[int]) -> messages.AnyMessage:
+        self._meter.begin()
+        self._subject = self._plans.get(getattr(request, "plan", 0))
+        try:
+            reply = self._handle(request, descriptors)
+        except Exception as error:
+            is_refused = self._meter.has_refused or isinstance(error, _NoRoomForReplyError)
+            reply = messages.Failed("refused", "") if is_refused else _failure(request, error)
+        self._settle()
+        return reply
+
+    def follow_up(self) -> None:
+        """Gives back what preparing for the last request has left behind. This follows the reply."""
+        if self._subject and self._subject.has_new_preparations():
+            self._subject.mapping.release_constants()
+            trim_heap()
+            self._subject.count(self._meter.settle())
+
+    def _handle(self, request: messages.AnyMessage, descriptors: list[int]) -> messages.AnyMessage:
         match request:
             case messages.Infer():
                 return self._infer(self._plans[request.plan], request)
@@ -73,8 +85,12 @@ class _Worker:
                 return self._check(self._plans[request.plan], request)
             case messages.Load():
                 self._load(request, descriptors)
+                return self._holdings()
+            case messages.Tidy(is_pressing):
+                self._tidy(is_pressing)
+                return self._holdings()
             case messages.SetUpPictures(plan, method, setup):
-                signature = self._plans[plan].executor.description.methods[method]
+                signature = self._plans[plan].mapping.model.description.methods[method]
                 self._plans[plan].picture_tasks[method] = PictureTask(setup, signature)
                 keep_freed_blocks()
             case messages.Explain(plan, method, shapes):
@@ -82,20 +98,12 @@ class _Worker:
             case messages.Forget(plan, sequence) if plan in self._plans:
                 self._plans[plan].sequences.pop(sequence, None)
             case messages.Unload(plan):
+                self._subject = None
                 del self._plans[plan]
-                gc.collect()  # Drivers' callbacks form cycles, which hold the plan's mapping.
-                trim_heap()
+                _collect()
         return messages.Done()
 
-    def tidy(self, request: messages.AnyMessage) -> None:
-        """Gives back what preparing for the request has left behind. This follows the reply."""
-        if not isinstance(request, messages.Infer | messages.Check | messages.Load):
-            return
-        plan = self._plans.get(request.plan)
-        if plan and plan.tidied_at != plan.executor.preparations:
-            plan.tidied_at = plan.executor.preparations
-            plan.mapping.release_constants()
-            trim_heap()
+    # Plans.
 
     def _load(self, request: messages.Load, descriptors: list[int]) -> None:
         if not descriptors:  # The kernel drops those that the receiver has no room for.
@@ -105,12 +113,37 @@ class _Worker:
             mapping = MappedPlan(descriptors[0])
         except (OSError, ValueError) as error:
             raise InferdError(f"the worker cannot map the plan: {error}") from None
-        executor = Executor(mapping.model, request.settings, request.max_threads, request.cache.open())
-        executor.host.threads = 1  # Other workers may be serving.
-        executor.warm_up(request.likely_shapes)
-        self._plans[request.plan] = _LoadedPlan(mapping, executor)
+        mapping.read_ahead()
+        cache = request.cache.open()
 
-    def _infer(self, plan: _LoadedPlan, request: messages.Infer) -> messages.Inferred:
+        def make_executor() -> Executor:
+            executor = Executor(mapping.model, request.settings, request.max_threads, cache)
+            executor.host.stop_flag = self._control.stop_flag
+            return executor
+
+        self._subject = plan = LoadedPlan(mapping, make_executor)
+        if request.likely_shapes is not None:
+            self._warm_up(plan, request.likely_shapes)
+        self._plans[request.plan] = plan
+        self._settle()
+
+    def _warm_up(self, plan: LoadedPlan, likely_shapes: messages.LikelyShapes) -> None:
+        """A plan that finds no memory for this is left to be prepared by its first request."""
+        try:
+            plan.executor.host.threads = 1  # Other workers may be serving.
+            plan.executor.warm_up()
+            self.follow_up()
+            plan.held_at_rest = plan.held - plan.state_bytes
+            if likely_shapes and not likely_shapes.items() <= plan.executor.warm_shapes.items():
+                plan.executor.warm_up(likely_shapes)
+        except MemoryError:
+            if not self._meter.has_refused:
+                raise
+
+    # Runs.
+
+    def _infer(self, plan: LoadedPlan, request: messages.Infer) -> messages.Inferred:
+        self._has_run_in_period = True
         self._move_to(request.cpus)
         plan.executor.host.threads = request.threads
         inputs = self._inputs.read(request.inputs)
@@ -119,7 +152,7 @@ class _Worker:
         if request.runs > 1:
             return self._run_bundle(plan.executor, request, inputs)
         slots: list[messages.Slot] = []
-        plan.run(request, inputs, lambda outputs: slots.extend(self._outputs.write(outputs)))
+        plan.run(request, inputs, lambda outputs: slots.extend(self._deliver(outputs)))
         return messages.Inferred(slots, dict(plan.executor.seconds))
 
     def _run_bundle(self, executor: Executor, request: messages.Infer, inputs: list[Array]) -> messages.Inferred:
@@ -130,21 +163,29 @@ class _Worker:
             outputs += map(np.array, executor.run(request.method, inputs[run * each : (run + 1) * each]))
             for driver, spent in executor.seconds.items():
                 seconds[driver] += spent
-        return messages.Inferred(self._outputs.write(outputs), dict(seconds))
+        return messages.Inferred(self._deliver(outputs), dict(seconds))
 
-    def _run_on_pictures(self, plan: _LoadedPlan, request: messages.Infer, files: list[Array]) -> messages.Inferred:
+    def _deliver(self, outputs: list[Array]) -> list[messages.Slot]:
+        """A large reply is reserved before a sequence's state moves on, since it could not be refused afterwards."""
+        if sum(x.nbytes for x in outputs) > messages.SMALL_REPLY_BYTES:
+            sizes = [(x.size, x.itemsize) for x in outputs]
+            if not self._is_granted(messages.ReserveReply(sizes)):
+                raise _NoRoomForReplyError
+        return self._outputs.write(outputs)
+
+    def _run_on_pictures(self, plan: LoadedPlan, request: messages.Infer, files: list[Array]) -> messages.Inferred:
         task = plan.picture_tasks[request.method]
         tensor, framings = self._decode(task, files)
         results: list[PictureResult] = []
 
         def interpret(outputs: list[Array]) -> None:
-            with self._inputs.outside_model():
+            with self._control.outside_model():
                 results.extend(task.interpret(outputs, framings, request.pictures))
 
         plan.run(request, [tensor], interpret)
         return messages.Inferred([], dict(plan.executor.seconds), results)
 
-    def _check(self, plan: _LoadedPlan, request: messages.Check) -> messages.Inferred:
+    def _check(self, plan: LoadedPlan, request: messages.Check) -> messages.Inferred:
         inputs = self._inputs.read(request.inputs)
         if request.are_pictures:
             tensor, _ = self._decode(plan.picture_tasks[request.method], inputs)
@@ -153,7 +194,8 @@ class _Worker:
         return messages.Inferred([], dict(plan.executor.seconds))
 
     def _decode(self, task: PictureTask, files: list[Array]) -> tuple[Array, list[Framing]]:
-        with self._inputs.outside_model():
+        with self._control.outside_model():
+            allowance.reserve_memory(sum(file.nbytes for file in files))
             return task.decode([file.tobytes() for file in files])
 
     def _move_to(self, cpus: tuple[int, ...]) -> None:
@@ -161,29 +203,99 @@ class _Worker:
             confine_process(cpus)
             self._cpus = cpus
 
+    # Memory.
 
-def run_worker(channel: Channel) -> None:
+    def _ask_for_memory(self, total: int, growth: int) -> bool:
+        kept = self._subject.holding().activations if self._subject else 0
+        return self._is_granted(messages.Reserve(total, kept + growth))
+
+    def _is_granted(self, request: messages.Reserve | messages.ReserveReply) -> bool:
+        try:
+            self._channel.send(request)
+            answer, _ = self._channel.receive()
+        except (EOFError, ConnectionError):  # The front has gone, and this may be a callback that cannot raise that.
+            return False
+        return isinstance(answer, messages.Done)
+
+    def _settle(self) -> None:
+        """Charges the plan for what the worker has grown by. A run that was refused memory gives all of it back."""
+        plan = self._subject
+        if plan and self._meter.has_refused:
+            self._release(plan)
+            self._meter.begin()
+            return
+        growth = self._meter.settle()
+        if plan:
+            plan.note_sizes()
+            plan.count(growth)
+
+    def _release(self, plan: LoadedPlan) -> None:
+        plan.release()
+        _collect()
+        plan.count(self._meter.settle())
+        plan.held = plan.state_bytes
+
+    def _tidy(self, is_pressing: bool) -> None:
+        """Ends a period. If other work is waiting for memory, all that can go does."""
+        self._outputs.trim(is_pressing)
+        self._meter.settle()
+        has_grown = self._meter.resident - self._resident_after_trim > _KEPT_HEAP_BYTES
+        if is_pressing or has_grown or not self._has_run_in_period:
+            self._trim_heap()
+        self._has_run_in_period = False
+        for plan in self._plans.values():
+            if (plan.has_ebbed() or is_pressing) and plan.has_surplus:
+                self._subject = plan
+                self._release(plan)
+                if not is_pressing:
+                    self._warm_up(plan, {})
+                    self._settle()
+                self._resident_after_trim = self._meter.resident
+        self._subject = None
+
+    def _trim_heap(self) -> None:
+        """Nothing says whose memory the heap had kept, so the plans are credited in proportion to their surplus."""
+        trim_heap()
+        growth = self._meter.settle()
+        self._resident_after_trim = self._meter.resident
+        surpluses = {plan: plan.surplus for plan in self._plans.values()}
+        total = sum(surpluses.values())
+        for plan, surplus in surpluses.items():
+            if surplus:
+                plan.count(max(growth, -total) * surplus // total)
+
+    def _holdings(self) -> messages.Holdings:
+        return messages.Holdings({number: plan.holding() for number, plan in self._plans.items()})
+
+
+def _collect() -> None:
+    gc.collect()  # Drivers' callbacks form cycles, which hold their memory and the plan's mapping.
+    trim_heap()
+
+
+def run_worker(channel: Channel, memory: PrivateMemory | None = None) -> None:
+    """The workers of one process share its `memory`."""
     _, (inputs, outputs, *siblings) = channel.receive()
-    worker = _Worker(TensorBuffer(inputs), TensorBuffer(outputs))
+    memory = memory or PrivateMemory(shares=1 + len(siblings))
+    worker = _Worker(channel, memory, inputs, outputs)
     for descriptor in siblings:
-        threading.Thread(target=_run_sibling, args=[Channel(socket.socket(fileno=descriptor))], daemon=True).start()
+        sibling = Channel(socket.socket(fileno=descriptor))
+        threading.Thread(target=_run_sibling, args=[sibling, memory], daemon=True).start()
     channel.send(messages.Done())
     while True:
         request, descriptors = channel.receive()
-        reply: messages.AnyMessage
-        try:
-            reply = worker.handle(request, descriptors)
-        except Exception as error:
-            reply = _failure(request, error)
+        reply = worker.answer(request, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
         channel.send(reply)
-        worker.tidy(request)
+        worker.follow_up()
 
 
 def _failure(request: messages.AnyMessage, error: Exception) -> messages.Failed:
     has_clients_input = isinstance(request, messages.Infer | messages.Check)
     match error:
+        case StoppedError():
+            return messages.Failed("stopped", "")
         case TooLargeError():
             return messages.Failed("too large", str(error))
         case OperandError() | BadRequestError() if has_clients_input:
@@ -198,7 +310,7 @@ def _failure(request: messages.AnyMessage, error: Exception) -> messages.Failed:
     return messages.Failed("ours", f"internal error in the worker: {error!r}")
 
 
-def _run_sibling(channel: Channel) -> None:
+def _run_sibling(channel: Channel, memory: PrivateMemory) -> None:
     """When this thread ends, however that is, the front sees its socket close and ends the process."""
     with channel.socket, suppress(EOFError, ConnectionError):
-        run_worker(channel)
+        run_worker(channel, memory)

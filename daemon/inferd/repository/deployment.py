@@ -16,7 +16,7 @@ from inferd.repository.faults import leave_device
 from inferd.repository.host import PlanHost
 from inferd.repository.plan import ServedPlan
 from inferd.repository.source.snapshots import Key
-from inferd.repository.version import Event, Version, VersionState
+from inferd.repository.version import Event, Version, VersionState, is_on_demand
 from inferd.timers import Progress
 
 _logger = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class Deployer:
         """Warms a tuned plan, and has the version take it. Raises if the version keeps its old one."""
         try:
             await self._until_memory_is_back()
-            if shortage := self._budget.shortage_for(plan):
+            if shortage := self._budget.shortage_for(version, plan):
                 raise OverBudgetError(shortage)
             await self._host.load(version, plan)
             if version.state is not VersionState.READY:
@@ -154,10 +154,11 @@ class Deployer:
         statuses = self._catalog.statuses(key[0])
         first = [old for old in replaced if settings.unload_first or old.state is VersionState.DAMAGED]
         with_removed = [old for old in replaced if old in first or old.number not in statuses]
+        on_demand = is_on_demand(plan, settings)
         for gone in (first, with_removed):
-            if need <= self._budget.room(gone):
+            if need <= self._budget.room(on_demand, gone):
                 return gone
-        raise self._budget.refusal(plan, need, first, replaced)
+        raise self._budget.refusal(plan, need, on_demand, first, replaced)
 
     async def _release(self, version: Version, event: Event | None, plans: Sequence[ServedPlan]) -> None:
         try:

@@ -8,6 +8,7 @@ CRASH_WINDOW_SECONDS = 300
 _SECONDS_BETWEEN_KILLS = 1.0
 #: A plan may have no step at all, and then takes no measurable time.
 _MIN_SECONDS = 1e-6
+_SHORT_SECONDS = 0.25
 
 Shapes = list[tuple[int, ...]]
 
@@ -21,6 +22,11 @@ class RecentRuns:
         #: This is about how long a request of those shapes runs.
         self.seconds: dict[str, float] = {}
 
+    @property
+    def shapes_of_short_runs(self) -> dict[str, Shapes]:
+        """A warm-up at the shapes of a long run would hold up the request that it is for, and take its memory twice."""
+        return {name: shapes for name, shapes in self.shapes.items() if self.seconds.get(name, 0) < _SHORT_SECONDS}
+
     def add(self, method: str, shapes: Shapes, seconds: float) -> None:
         if self.shapes.get(method) == shapes:  # One slow run has most likely been interrupted.
             seconds = min(seconds, 2 * self.seconds.get(method, seconds))
@@ -28,7 +34,7 @@ class RecentRuns:
         self.seconds[method] = max(seconds, _MIN_SECONDS)
 
     def expect_shapes_of(self, other: "RecentRuns") -> None:
-        self.shapes |= other.shapes
+        self.shapes |= other.shapes_of_short_runs
 
 
 class CrashRecord:

@@ -24,8 +24,11 @@ class ServedPlan:
         self.descriptor = descriptor
         self.was_cached = was_cached
         status = os.fstat(descriptor)
-        #: A plan that is in no cache takes memory for all of its file.
-        self.weight_bytes = description.footprint.packed_weights if status.st_nlink else status.st_size
+        #: A plan that is in no cache takes memory for all of its file, whether a worker has it or not.
+        self.is_on_disk = status.st_nlink > 0
+        self.weight_bytes = description.footprint.packed_weights if self.is_on_disk else status.st_size
+        #: It takes this much once, however many workers have it.
+        self.shared_bytes = self.weight_bytes + description.footprint.device
         self._checked = (status.st_size, status.st_mtime_ns)
 
     @property

@@ -96,6 +96,11 @@ _SERVING = (VersionState.READY, VersionState.PAUSED, VersionState.DAMAGED)
 Listener = Callable[["Version", Event | None, Sequence[ServedPlan]], None]
 
 
+def is_on_demand(plan: ServedPlan, settings: ModelSettings) -> bool:
+    """Whether the plan is in workers only while it is being used. With no cache, leaving would free nothing."""
+    return settings.load == "on_demand" and plan.is_on_disk
+
+
 @dataclass(frozen=True)
 class Metadata:
     """What a version's side files say about it. It is replaced as a whole."""
@@ -164,6 +169,10 @@ class Version:
     def is_serving(self) -> bool:
         """Whether new requests find it, though they may have to wait."""
         return self.state in _SERVING
+
+    @property
+    def is_on_demand(self) -> bool:
+        return is_on_demand(self.plan, self.settings)
 
     @property
     def is_in_use(self) -> bool:

@@ -38,6 +38,8 @@ class RunState:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     #: The executables that may have overwritten a sequence's state, in the order in which they ran.
     state_writers: list[Executable] = field(default_factory=list)
+    #: The most bytes that went into and came out of one step with free sizes. The drivers' memory grows with this.
+    sized_bytes: int = 0
 
     @property
     def is_trial(self) -> bool:

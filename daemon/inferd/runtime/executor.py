@@ -75,6 +75,11 @@ class Executor:
         """The time that the last run spent in each driver."""
         return self._context.run.seconds
 
+    @property
+    def sized_bytes(self) -> int:
+        """A measure of the last run's free sizes, which is 0 if the plan has none."""
+        return self._context.run.sized_bytes
+
     def observed(self, observer: Observer) -> "Executor":
         """Makes another executor of the same plans, which shows each step to the observer."""
         return Executor(self._model, self._settings, self.host.max_threads, self.host.cache, observer=observer)
@@ -90,7 +95,7 @@ class Executor:
 
         `deliver` is called with the outputs, and `state` is updated only if both the run and that call succeed.
 
-        Raises `OperandError` if the model rejects the inputs.
+        Raises `OperandError` if the model rejects the inputs, and `StoppedError` once the host's flag is set.
         """
         return self._run(RunState(), method, inputs, state, deliver)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
+from operator import attrgetter
 from typing import TypeVar
 
 from inferd.driver import DeclinedError, DriverError, Executable, Turns, UnfitError
@@ -22,6 +23,7 @@ from inferd.runtime.trials import TrialBudget, trial_shapes
 LoopResult = tuple[int, list[Array]]
 
 _Result = TypeVar("_Result")
+_bytes_of = attrgetter("nbytes")
 
 
 class StepError(DriverError):
@@ -59,12 +61,18 @@ class DriverStep:
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if self._fixed:
             return self._fixed.run(inputs)
-        return self._at_shapes(tuple(value.shape for value in inputs), lambda prepared: prepared.run(inputs))
+        outputs: Sequence[Array] = ()
+        try:
+            outputs = self._at_shapes(tuple(value.shape for value in inputs), lambda prepared: prepared.run(inputs))
+        finally:  # A run that fails has made the drivers grow too.
+            self._note_sizes(inputs, outputs)
+        return outputs
 
     def run_turns(self, inputs: Sequence[Array], turns: Turns, condition: int | None) -> LoopResult | None:
         if self._fixed:
             return self._fixed.run_turns(inputs, turns, condition)
         shapes = tuple(value.shape[1:] if at in turns.scanned else value.shape for at, value in enumerate(inputs))
+        self._note_sizes(inputs, ())
         return self._at_shapes(shapes, lambda prepared: prepared.run_turns(inputs, turns, condition))
 
     def pack_weights(self) -> None:
@@ -82,6 +90,10 @@ class DriverStep:
                         Preparation(step, shapes, context)
         if self._resizable:
             context.cache.forget(step)
+
+    def _note_sizes(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        run = self._context.run
+        run.sized_bytes = max(run.sized_bytes, sum(map(_bytes_of, inputs)) + sum(map(_bytes_of, outputs)))
 
     def _at_shapes(self, shapes: InputShapes, action: "Callable[[Preparation], _Result]") -> _Result:
         context = self._context

@@ -27,6 +27,7 @@ class PlanRunner:
 
     def __init__(self, plan: Plan, context: ExecutionContext, is_body: bool = False, state_count: int = 0) -> None:
         self._plan = plan
+        self._host = context.host
         self._steps = [
             _ControlStep(step, context)
             if step.bodies
@@ -40,6 +41,7 @@ class PlanRunner:
         values = self._constants.copy()
         values.update(zip(self._plan.inputs, inputs, strict=True))
         for step in self._steps:
+            self._host.check_stop()
             values.update(zip(step.outputs, step.run([values[tensor] for tensor in step.inputs]), strict=True))
         return [values[tensor] for tensor in self._plan.outputs]
 
@@ -159,6 +161,7 @@ class _ControlStep:
         return body.run(operands)
 
     def _count_turns(self, count: int) -> None:
+        self._context.host.check_stop()
         self._context.last_sizes.turns[self._step] += count
         self._context.run.turns_left -= count
         if self._context.run.turns_left < 0:

@@ -44,10 +44,11 @@ class Backlog:
 
     def park(self, queued: QueuedRequest) -> None:
         """Has it wait until its version's state changes, or raises why not. `outcome_of` must follow."""
+        queued.is_parked = True
         self._enter(self._parked, queued)
 
     async def outcome_of(self, queued: QueuedRequest) -> Any:
-        """If this is cancelled, a request that is waiting leaves its queue. One that runs is never cut short."""
+        """If this is cancelled, a request that is waiting leaves its queue, and one that runs is stopped."""
         timers = []
         if queued.timeout:
             deadline = queued.request.arrived + queued.timeout
@@ -59,6 +60,8 @@ class Backlog:
             return await queued.outcome
         except asyncio.CancelledError:
             self._leave(queued)
+            if queued.on_abandoned:
+                queued.on_abandoned()
             raise
         except Exception:
             queued.drop_error()

@@ -11,6 +11,7 @@ from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.pacing import COPY_BYTES, Pace
 from inferd.planning.verdict import RequestKind
 from inferd.repository.history import Shapes
+from inferd.scheduling.requests import OutputSizes
 from inferd.scheduling.tickets import QueuedRequest
 
 #: Its requests are for one method of one version. Most batches have only one.
@@ -37,6 +38,15 @@ def joined_shapes(batch: Batch) -> Shapes:
 
 def kind_of(batch: Batch) -> RequestKind:
     return batch[0].request.method, tuple(joined_shapes(batch))
+
+
+def output_sizes_of_each(batch: Batch, sizes: OutputSizes) -> list[OutputSizes]:
+    """Shares out the sizes of the outputs, as `split_outputs` will share out the outputs."""
+    if len(batch) == 1 or batch[0].is_bundled:
+        each = len(sizes) // len(batch)
+        return [sizes[number * each : (number + 1) * each] for number in range(len(batch))]
+    rows = [queued.request.shapes[0][0] for queued in batch]
+    return [[(count * own // sum(rows), itemsize) for count, itemsize in sizes] for own in rows]
 
 
 async def split_outputs(batch: Batch, outputs: Sequence[Array]) -> list[list[Array]]:

@@ -10,13 +10,17 @@ from inferd.ipc import messages
 from inferd.scheduling.backlog import Backlog
 from inferd.scheduling.batches import Batch, joined_inputs, joined_shapes, split_outputs
 from inferd.scheduling.coalescing import Coalescer
-from inferd.scheduling.cores import Cores
+from inferd.scheduling.cores import LONG_RUN_SECONDS, Run, level_of
 from inferd.scheduling.device.routing import DeviceRouter
+from inferd.scheduling.preemption import Preemptor
 from inferd.scheduling.recovery import DAMAGED, Recovery
 from inferd.scheduling.requests import Inference
+from inferd.scheduling.run_memory import RunMemory
 from inferd.scheduling.selector import Assignment, WorkerSelector
 from inferd.scheduling.state import SequenceState
 from inferd.scheduling.tickets import QueuedRequest
+from inferd.scheduling.worker import Worker
+from inferd.timers import call_at
 
 
 class Dispatcher:
@@ -26,7 +30,8 @@ class Dispatcher:
         self,
         backlog: Backlog,
         selector: WorkerSelector,
-        cores: Cores,
+        preemptor: Preemptor,
+        memory: RunMemory,
         sequences: SequenceState,
         devices: DeviceRouter,
         recovery: Recovery,
@@ -34,12 +39,14 @@ class Dispatcher:
         self._backlog = backlog
         self._queues = backlog.queues
         self._selector = selector
-        self._cores = cores
+        self._preemptor = preemptor
+        self._memory = memory
         self._sequences = sequences
         self._devices = devices
         self._recovery = recovery
         self._coalescer = Coalescer(self.dispatch)
         self._is_scheduled = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def notice(self, queued: QueuedRequest) -> None:
         """Dispatches for a request that has just been queued."""
@@ -57,10 +64,21 @@ class Dispatcher:
     def dispatch(self) -> None:
         """Starts all that can start now."""
         self._is_scheduled = False
-        while self._queues and not self._selector.is_full:
+        while self._queues:
             now = time.monotonic()
-            if not any(self._try_to_start(batch, now) for batch in self._queues.candidates(now)):
+            candidates = () if self._selector.is_full(now) else self._queues.candidates(now)
+            if not any(self._try_to_start(batch, now) for batch in candidates):
+                self._look_again_later(now)
                 return
+
+    def _look_again_later(self, now: float) -> None:
+        """A model that has no run may displace another's, once that has turned out to be long."""
+        if not self._timer and not all(self._queues.running(version) for version, _ in self._queues.kinds()):
+            self._timer = call_at(now + LONG_RUN_SECONDS, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.dispatch()
 
     def _try_to_start(self, batch: Batch, now: float) -> bool:
         """Returns whether the queues may have changed."""
@@ -74,24 +92,38 @@ class Dispatcher:
             return False
         if self._recovery.finds_damage(version):
             return True
-        assignment = self._selector.select(batch)
+        assignment = self._selector.select(batch, now)
         if not assignment:
             return False
         try:
+            if not self._memory.admit(batch, assignment.replica):
+                return False
             turn = self._sequences.begin(head, assignment.replica) if head.sequence else None
         except InferdError as error:
             return self._backlog.dismiss(head, error)
         self._queues.take(batch, now)
         if head.is_bundled:
             self._coalescer.note_start(batch, now)
-        if assignment.grant:
-            self._cores.take(assignment.grant)
-        else:
-            self._devices.note_start(version)
-        assignment.worker.start(partial(self._run, assignment, batch, turn))
+        self._start(assignment, batch, turn, now)
         return True
 
-    async def _run(self, assignment: Assignment, batch: Batch, turn: messages.Turn | None) -> None:
+    def _start(self, assignment: Assignment, batch: Batch, turn: messages.Turn | None, now: float) -> None:
+        head = batch[0]
+        worker = assignment.worker
+        run = None
+        if assignment.grant:
+            is_quick = head.is_bundled or (len(batch) == 1 and head.is_quick)
+            run = Run(head.version, level_of(head.priority), assignment.grant, now, is_quick)
+            self._preemptor.begin(run, worker.child)
+        else:
+            self._devices.note_start(head.version)
+        stop = partial(_stop_if_abandoned, worker, batch)
+        for each in batch:
+            each.on_abandoned = stop
+        worker.note_start()
+        worker.start(partial(self._run, assignment, batch, turn, run))
+
+    async def _run(self, assignment: Assignment, batch: Batch, turn: messages.Turn | None, run: Run | None) -> None:
         version = batch[0].version
         has_succeeded = False
         try:
@@ -101,13 +133,16 @@ class Dispatcher:
             self._recovery.after_failure(assignment.replica, batch, error)
         finally:
             now = time.monotonic()
+            for each in batch:
+                each.on_abandoned = None
             assignment.worker.note_served(now)
+            self._selector.residency.note_use(version, now)
             if turn:
                 self._sequences.finish(version, turn, has_succeeded, now)
             self._queues.finish(batch)
             self._coalescer.note_end(batch)
-            if assignment.grant:
-                self._cores.release(assignment.grant)
+            if run:
+                self._preemptor.end(run)
             else:
                 self._devices.note_end(version)
 
@@ -126,7 +161,8 @@ class Dispatcher:
             wanted = [each.request.picture.wanted for each in batch if each.request.picture]
         slots = await worker.inputs.gather(joined_inputs(batch))
         message = messages.Infer(plan.id, method, slots, runs, turn, threads, grant.allowed if grant else (), wanted)
-        reply = await worker.call(message, messages.Inferred, version.settings.hang_timeout)
+        on_ask = partial(self._memory.answer, batch, assignment.replica)
+        reply = await worker.call(message, messages.Inferred, version.settings.hang_timeout, on_ask=on_ask)
         if plan.is_damaged:
             raise ProcessError(DAMAGED)
         outputs = await split_outputs(batch, worker.outputs.read(reply.outputs))
@@ -144,5 +180,10 @@ class Dispatcher:
 
         if version.device_plan and runs == 1:
             # The CPU counts as if it had had all its threads, so that a busy one does not make the device look fast.
-            share = threads / version.description.cpu_limits.max_threads(self._cores.topology)
+            share = threads / version.description.cpu_limits.max_threads(self._selector.cores.topology)
             self._devices.follow_run(batch, seconds * share if grant else None)
+
+
+def _stop_if_abandoned(worker: Worker, batch: Batch) -> None:
+    if all(each.outcome.done() for each in batch):
+        worker.stop_run()

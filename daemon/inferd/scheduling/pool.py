@@ -9,19 +9,20 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 from inferd.config.live import LiveConfig
-from inferd.errors import ProcessError, UnavailableError
+from inferd.errors import NoRoomError, ProcessError, UnavailableError
 from inferd.ipc import messages
 from inferd.ipc.child import ChildEndedError
 from inferd.ipc.spawner import Spawner
 from inferd.planning.plan import StepReport
 from inferd.repository.plan import ServedPlan
-from inferd.repository.version import Version, VersionState
+from inferd.repository.version import Version
 from inferd.scheduling.cores import Cores
+from inferd.scheduling.memory.broker import MemoryBroker
+from inferd.scheduling.residents import Residents
 from inferd.scheduling.restarts import RestartDelay
 from inferd.scheduling.worker import Worker
 from inferd.timers import Progress, call_at
@@ -44,20 +45,15 @@ class PoolListener(Protocol):
         """A serving plan has killed the worker that loaded it, or is now in no worker at all."""
 
 
-@dataclass
-class _Resident:
-    """What the pool knows of a plan, from its first load until it is evicted."""
-
-    version: Version
-    #: If this is true, the plan is loaded again when the workers that have it die.
-    is_kept: bool = False
-    delay: RestartDelay = field(default_factory=RestartDelay)
-
-
 class WorkerPool:
     """Starts, replaces and retires workers, and loads plans in them. Only the scheduler uses it."""
 
-    def __init__(self, spawner: Spawner, config: LiveConfig, cores: Cores, listener: PoolListener) -> None:
+    _keeps_levels_apart = True
+
+    def __init__(
+        self, spawner: Spawner, config: LiveConfig, cores: Cores, broker: MemoryBroker, listener: PoolListener
+    ) -> None:
+        self._broker = broker
         self._spawner = spawner
         self._config = config
         self._cores = cores
@@ -67,7 +63,7 @@ class WorkerPool:
         #: This counts the workers that were lost, by how they ended.
         self.deaths = Counter[str]()
         self._last_death: ChildEndedError | None = None
-        self._residents: dict[ServedPlan, _Resident] = {}
+        self.residents = Residents(self.workers, broker, self._keeps_levels_apart)
         self._delay = RestartDelay()
         self._room = Progress()
         self._may_lack_plans = False
@@ -83,20 +79,24 @@ class WorkerPool:
 
     async def add(self, version: Version, plan: ServedPlan) -> None:
         """Returns once one worker has a new plan warm. Raises `ProcessError`, after a second try if the worker died."""
-        self._resident(version, plan)
+        resident = self.residents.add(version, plan)
+        try:
+            await self._broker.until_room(resident.claim, self.residents.bytes_to_load(plan))
+        except NoRoomError as error:
+            raise ProcessError(str(error)) from None
         try:
             await self._load_in_spare(plan)
         except ChildEndedError:
             await self._load_in_spare(plan)
 
     def keep_loaded(self, version: Version, plan: ServedPlan) -> None:
-        self._resident(version, plan).is_kept = True
+        self.residents.add(version, plan).is_kept = True
         self._restore()
 
     def spread(self, version: Version, plan: ServedPlan) -> bool:
         """Begins to load the plan in one more worker, unless that is under way. Returns false if none is to spare."""
-        self._resident(version, plan)
-        if any(plan in worker.loading for worker in self.workers):
+        self.residents.add(version, plan)
+        if any(plan in each.loading or (each.is_only_tidying and plan in each.loaded) for each in self.workers):
             return True
         if worker := self._spare_for(plan, is_new=False):
             self._load_behind(worker, plan)
@@ -104,13 +104,17 @@ class WorkerPool:
 
     async def evict(self, plan: ServedPlan) -> None:
         """Has each worker drop the plan, after what it is doing. No request may be started on the plan meanwhile."""
-        self._residents.pop(plan, None)
+        resident = self.residents.remove(plan)
         holders = [worker for worker in self.workers if worker.holds(plan)]
-        await asyncio.shield(asyncio.gather(*(worker.start(partial(worker.unload, plan)) for worker in holders)))
+        try:
+            await asyncio.shield(asyncio.gather(*(worker.start(partial(worker.unload, plan)) for worker in holders)))
+        finally:
+            if resident:
+                resident.charge.resize(0)
 
     async def explain(self, version: Version, plan: ServedPlan, method: str) -> list[StepReport]:
         holders = [worker for worker in self.workers if worker.holds(plan)]
-        if not holders or plan not in self._residents:
+        if not holders or plan not in self.residents:
             raise UnavailableError(f"model '{version.name}' is being loaded again")
         worker = max(holders, key=lambda each: each.served_at)  # It knows the sizes that depend on data.
         request = messages.Explain(plan.id, method, version.recent.shapes.get(method))
@@ -124,30 +128,41 @@ class WorkerPool:
         for worker in reversed(self.workers[1:]):
             if not worker.is_idle or now - worker.active_at <= timeout or worker in with_state:
                 continue
-            others = [other for other in self.workers if other is not worker]
-            only_here = [plan for plan in worker.loaded if not any(plan in other.loaded for other in others)]
-            oldest = others[0]
+            only_here = self.residents.only_in(worker)
             if not only_here:
-                self.workers.remove(worker)
-                worker.close()
-            elif oldest.is_idle and now - oldest.served_at > _QUIET_SECONDS:
-                for plan in only_here:
-                    if self._is_kept(plan) and now >= self._residents[plan].delay.not_before:
-                        self._load_behind(oldest, plan)
+                self._retire(worker)
+            quiet = [other for other in self.workers if other.is_idle and now - other.served_at > _QUIET_SECONDS]
+            for plan in filter(self.residents.is_kept, only_here):
+                oldest = next((other for other in self.workers if self.residents.suits(other, plan)), worker)
+                is_due = oldest is not worker and oldest in quiet and now >= self.residents[plan].delay.not_before
+                if is_due and self.residents.has_room_for(plan):
+                    self._load_behind(oldest, plan)
+
+    def retire_one(self, spared: Collection[object], level: int) -> bool:
+        """Ends an idle worker that is no more urgent than the level, and that no plan needs, if there is one."""
+        for worker in reversed(self.workers):
+            may_go = worker.is_idle and worker not in spared and self.residents.level_of(worker) >= level
+            if may_go and not self.residents.only_in(worker):
+                self._retire(worker)
+                return True
+        return False
+
+    def wake(self) -> None:
+        """Lets all go on that waits for a worker, or for the memory to load a plan."""
+        if not self._is_stopped:
+            self._room.notify()
+            self._listener.on_room()
+            if self._may_lack_plans:
+                self._restore()
 
     async def stop(self) -> None:
         self._is_stopped = True
         for worker in list(self.workers):
             await worker.stop()
 
-    def _resident(self, version: Version, plan: ServedPlan) -> _Resident:
-        if plan not in self._residents:
-            self._residents[plan] = _Resident(version)
-        return self._residents[plan]
-
-    def _is_kept(self, plan: ServedPlan) -> bool:
-        resident = self._residents.get(plan)
-        return bool(resident and resident.is_kept and resident.version.state is VersionState.READY)
+    def _retire(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        worker.close()
 
     async def _load_in_spare(self, plan: ServedPlan) -> None:
         def raise_failure(error: ProcessError | None) -> None:
@@ -158,7 +173,7 @@ class WorkerPool:
         await asyncio.shield(self._start_load(worker, plan, raise_failure))
 
     def _load_behind(self, worker: Worker, plan: ServedPlan) -> None:
-        resident = self._residents[plan]
+        resident = self.residents[plan]
 
         def on_end(error: ProcessError | None) -> None:
             if not error:
@@ -177,7 +192,9 @@ class WorkerPool:
         self, worker: Worker, plan: ServedPlan, on_end: Callable[[ProcessError | None], None]
     ) -> "asyncio.Task[None]":
         config = self._config.current
-        version = self._residents[plan].version
+        version = self.residents[plan].version
+        self.residents[plan].charge.resize(plan.shared_bytes)
+        worker.memory.reserve(0, plan.description.footprint.activations)
         limits = plan.description.cpu_limits
         request = messages.Load(
             plan=plan.id,
@@ -185,30 +202,33 @@ class WorkerPool:
             cache=messages.CacheFolder.of(config),
             max_threads=limits.max_threads(self._cores.topology),
             cpus=self._cores.topology.within(limits.cpus)[0],
-            likely_shapes=version.recent.shapes,
+            likely_shapes=None if version.is_on_demand else version.recent.shapes_of_short_runs,
         )
         return worker.start_loading(plan, request, config.repository.compile_timeout, on_end)
 
     def _spare_for(self, plan: ServedPlan, is_new: bool) -> Worker | None:
         """Finds or starts the worker in which a load delays the fewest requests."""
         now = time.monotonic()
-        if now < self._residents[plan].delay.not_before or self._is_stopped:
+        if now < self.residents[plan].delay.not_before or self._is_stopped or not self.residents.has_room_for(plan):
             return None
-        idle = [worker for worker in self.workers if worker.is_idle and plan not in worker.loaded]
+        suitable = [worker for worker in self.workers if self.residents.suits(worker, plan)]
+        idle = [worker for worker in suitable if worker.is_idle and plan not in worker.loaded]
         if quiet := [worker for worker in idle if now - worker.served_at > _QUIET_SECONDS]:
             return quiet[0]
-        if self._may_grow():
+        if self._may_grow(self.residents.level_of_plan(plan)):
             if now >= self._delay.not_before and (worker := self._start_worker()):
                 return worker
             if is_new:  # No request waits for a new plan, and it may be what kills the workers.
                 return None
         return min(idle, key=lambda worker: worker.served_at, default=None)
 
-    def _may_grow(self) -> bool:
-        return len(self.workers) <= self.capacity
+    def _may_grow(self, level: int) -> bool:
+        """Suspended runs hold workers too."""
+        peers = [worker for worker in self.workers if self.residents.level_of(worker) == level]
+        return len(peers) <= max(self.capacity, sum(worker.is_running for worker in peers))
 
     def _new_workers(self) -> list[Worker]:
-        return Worker.in_one_process(self._spawner, "worker", 1, self._on_room, self._on_death)
+        return Worker.in_one_process(self._spawner, "worker", 1, self._broker, self.wake, self._on_death)
 
     def _start_worker(self) -> Worker | None:
         try:
@@ -223,28 +243,20 @@ class WorkerPool:
     def _restore(self) -> None:
         """Loads the kept plans that no worker has, one at a time, so that they gather in one worker."""
         loaded = {plan for worker in self.workers for plan in worker.loaded}
-        lacking = [plan for plan in self._residents if plan not in loaded and self._is_kept(plan)]
+        lacking = [plan for plan in self.residents if plan not in loaded and self.residents.is_kept(plan)]
         self._may_lack_plans = bool(lacking)
         is_loading = any(worker.loading for worker in self.workers)
         if lacking and not is_loading:
             # One that keeps failing must not hold up the others.
-            plan = min(lacking, key=lambda each: self._residents[each].delay.not_before)
-            self.spread(self._residents[plan].version, plan)
-
-    def _on_room(self) -> None:
-        if not self._is_stopped:
-            self._room.notify()
-            self._listener.on_room()
-            if self._may_lack_plans:
-                self._restore()
+            plan = min(lacking, key=lambda each: self.residents[each].delay.not_before)
+            self.spread(self.residents[plan].version, plan)
 
     def _on_death(self, worker: Worker, error: ChildEndedError) -> None:
         if error is not self._last_death:  # The workers of one process die as one.
             _logger.warning("%s", error)
             self.deaths[error.cause] += 1
             self._last_death = error
-        self.workers.remove(worker)
-        worker.close()
+        self._retire(worker)
         self._may_lack_plans = True
         self._listener.on_death(worker, error)
         self._pause(self._delay, time.monotonic() - worker.started_at)
@@ -254,4 +266,4 @@ class WorkerPool:
 
     def _pause(self, delay: RestartDelay, lifetime: float = 0) -> None:
         delay.fail(time.monotonic(), lifetime)
-        call_at(delay.not_before, self._on_room)
+        call_at(delay.not_before, self.wake)

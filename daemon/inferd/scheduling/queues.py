@@ -10,7 +10,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -38,6 +38,8 @@ class Ticket:
     #: A newer ticket of the same stream takes its place.
     stream: Hashable | None = None
     batchable: Batchable | None = None
+    #: It is waiting for more than a worker, so the ticket behind it is tried too.
+    is_held_up: bool = False
     passed_over_at: float = math.inf
 
 
@@ -72,6 +74,13 @@ class Queues(Generic[_Ticket]):
 
     def waiting(self, version: Hashable) -> int:
         return self._waiting.get(version, 0)
+
+    def waiting_up_to(self, priority: float) -> int:
+        return sum(len(queue.tickets) for (_, own), queue in self._queues.items() if own <= priority)
+
+    def kinds(self) -> Iterable[tuple[Hashable, int]]:
+        """Gives each version and priority that has tickets waiting."""
+        return self._queues.keys()
 
     def running(self, version: Hashable) -> int:
         return self._running.get(version, 0)
@@ -152,10 +161,13 @@ class Queues(Generic[_Ticket]):
     def _heads(self, queue: _Queue[_Ticket]) -> Iterator[_Ticket]:
         """Sequences are tied to their workers, so one may be able to start where another cannot."""
         seen = set(self._running_sequences)
-        for ticket in queue.tickets if queue.has_sequences else (queue.tickets[0],):
+        for ticket in queue.tickets:
             if ticket.sequence not in seen:
-                seen.add(ticket.sequence)
                 yield ticket
+                if ticket.sequence is not None or not ticket.is_held_up:
+                    seen.add(ticket.sequence)
+                    if not queue.has_sequences:
+                        return
 
 
 def _batch(head: _Ticket, tickets: deque[_Ticket], now: float) -> list[_Ticket]:

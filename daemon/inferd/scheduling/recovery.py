@@ -1,6 +1,6 @@
 """What follows a run that has failed: who is to blame, and which requests run again."""
 
-from inferd.errors import BadRequestError, ProcessError, TooLargeError
+from inferd.errors import BadRequestError, DroppedError, NoRoomError, ProcessError, RunStoppedError, TooLargeError
 from inferd.ipc.child import ChildEndedError
 from inferd.repository.faults import blame
 from inferd.repository.plan import ServedPlan
@@ -43,9 +43,13 @@ class Recovery:
         plan, worker = replica
         version = batch[0].version
         has_died = isinstance(error, ChildEndedError)
-        if has_died and worker.inputs.is_outside_model:
+        if isinstance(error, NoRoomError):
+            self._wait_for_memory(batch)
+        elif isinstance(error, ChildEndedError) and error.lacked_memory:
+            self._retry_alone(batch, DroppedError("memory", str(error)), has_died)
+        elif has_died and worker.control.is_outside_model:
             self._retry_alone(batch, ProcessError(f"{error} while it decoded the picture"), has_died)
-        elif isinstance(error, BadRequestError | TooLargeError):
+        elif isinstance(error, BadRequestError | TooLargeError | RunStoppedError):
             self._retry_alone(batch, error)
         elif version.can_do_without(plan):
             # No request fails for a device's fault. One of a sequence then learns that its state is gone.
@@ -58,6 +62,12 @@ class Recovery:
             if isinstance(error, ProcessError) and is_plans_fault:
                 blame(version, plan, error, batch[0].has_survived_crash)
             self._retry_alone(batch, error, has_died, is_damaged)
+
+    def _wait_for_memory(self, batch: Batch) -> None:
+        """The run has changed no state, so a request of a sequence may run again too."""
+        for queued in reversed(batch):
+            queued.batchable = None
+            self._backlog.run_again(queued)
 
     def _retry_alone(self, batch: Batch, error: Exception, has_died: bool = False, is_damaged: bool = False) -> None:
         """Each request runs again by itself if the fault may not be its own, so that it gets only its own error."""

@@ -1,12 +1,13 @@
 """What the scheduler takes and gives. No protocol's type reaches this far."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from inferd.graph import Array
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.repository.history import Shapes
+from inferd.scheduling.memory.held import MemoryReservation
 from inferd.scheduling.sequences import SequenceRequest
 from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureResult, PictureSetup
@@ -28,6 +29,25 @@ class PictureOrder(msgspec.Struct, frozen=True):
     wanted: PredictionOptions
 
 
+#: Each output has so many elements, of so many bytes.
+OutputSizes = Sequence[tuple[int, int]]
+
+
+class ReplyRoom(msgspec.Struct, frozen=True):
+    """How a request's reply is reserved before it is made."""
+
+    reservation: MemoryReservation
+    #: It gives what the protocol will make of outputs of these sizes, beside a copy of them.
+    encoded_size: Callable[[OutputSizes], int] | None = None
+
+    def size_of(self, outputs: OutputSizes) -> int:
+        copies = sum(count * itemsize for count, itemsize in outputs)
+        return copies + (self.encoded_size(outputs) if self.encoded_size else 0)
+
+    def reserve(self, size: int) -> None:
+        self.reservation.reserve_reply(size)
+
+
 class Request(msgspec.Struct, frozen=True):
     """One request that has been checked against its version."""
 
@@ -38,6 +58,7 @@ class Request(msgspec.Struct, frozen=True):
     #: This is on the monotonic clock.
     arrived: float
     options: RequestOptions
+    reply: ReplyRoom
     picture: PictureOrder | None = None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from inferd.config.live import LiveConfig
 from inferd.errors import ProcessError, UnavailableError
@@ -14,17 +15,28 @@ from inferd.planning.plan import StepReport
 from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Version, VersionHandle, VersionState
 from inferd.scheduling.backlog import Backlog
+from inferd.scheduling.compilers import CompilerHost
 from inferd.scheduling.cores import Cores
 from inferd.scheduling.device.pool import DevicePool
 from inferd.scheduling.device.routing import DeviceRouter
 from inferd.scheduling.dispatcher import Dispatcher
+from inferd.scheduling.memory.account import MemoryAccount
+from inferd.scheduling.memory.broker import PATIENCE_SECONDS, Claim, MemoryBroker
+from inferd.scheduling.memory.front import FrontMemory
 from inferd.scheduling.pool import WorkerPool
+from inferd.scheduling.preemption import Preemptor
+from inferd.scheduling.reclaiming import Reclaimer
 from inferd.scheduling.recovery import Recovery
-from inferd.scheduling.requests import Inference, Request, RequestOptions
+from inferd.scheduling.requests import Inference, Request
+from inferd.scheduling.residency import Residency
+from inferd.scheduling.residents import PlanMemory
+from inferd.scheduling.run_memory import RunMemory
 from inferd.scheduling.selector import WorkerSelector
 from inferd.scheduling.state import SequenceState
 from inferd.scheduling.tickets import QueuedRequest
 from inferd.scheduling.worker import Worker
+
+_SECONDS_BETWEEN_LOOKS = 0.01
 
 
 class Scheduler:
@@ -33,16 +45,27 @@ class Scheduler:
     def __init__(self, spawner: Spawner, config: LiveConfig, topology: Topology) -> None:
         self._config = config
         self.cores = Cores(topology, config.current.scheduler.worker_count)
-        self.cpu_pool = WorkerPool(spawner, config, self.cores, self)
-        self.device_pool = DevicePool(spawner, config, self.cores, self)
+        self.preemptor = Preemptor(self.cores)
+        self.account = MemoryAccount(config)
+        broker = MemoryBroker(self.account, self._most_for, self._reclaim, self._wake_pools)
+        self.front_memory = FrontMemory(config, broker)
+        self.cpu_pool = WorkerPool(spawner, config, self.cores, broker, self)
+        self.device_pool = DevicePool(spawner, config, self.cores, broker, self)
+        self._pools = (self.cpu_pool, self.device_pool)
         self.backlog = Backlog(self.on_room)
         self.sequences = SequenceState()
+        self.residency = Residency(config, self.backlog, self.sequences, self._pool_of, self.on_room)
+        self.compilers = CompilerHost(broker, self.preemptor)
+        self._reclaimer = Reclaimer(self._pools, self.sequences, self.residency, self.compilers)
         devices = DeviceRouter(self.device_pool)
         self.recovery = Recovery(self.backlog, devices)
         selector = WorkerSelector(
-            self.cores, self.cpu_pool, self.device_pool, devices, self.backlog.queues, self.sequences
+            self.cores, self.cpu_pool, self.device_pool, devices, self.backlog.queues, self.sequences, self.residency
         )
-        self._dispatcher = Dispatcher(self.backlog, selector, self.cores, self.sequences, devices, self.recovery)
+        memory = RunMemory(broker, self._most_for)
+        self._dispatcher = Dispatcher(
+            self.backlog, selector, self.preemptor, memory, self.sequences, devices, self.recovery
+        )
         self._explaining = asyncio.Lock()
 
     # For the server.
@@ -56,9 +79,9 @@ class Scheduler:
         inference: Inference = await self.backlog.outcome_of(queued)
         return inference
 
-    async def wait_for_change(self, version: Version, method: str, options: RequestOptions, arrived: float) -> None:
+    async def wait_for_change(self, version: Version, request: Request) -> None:
         """Has a request wait while its version is paused or damaged. The limits of the version's queue apply."""
-        queued = QueuedRequest.of(version, Request(method, (), [], arrived, options))
+        queued = QueuedRequest.of(version, request)
         self.backlog.park(queued)
         await self.backlog.outcome_of(queued)
 
@@ -77,10 +100,17 @@ class Scheduler:
         handle = version.acquire()
         try:
             async with self._explaining:  # A client that polls must not occupy the workers.
+                if version.is_on_demand:
+                    await self._bring_in(version)
                 plan = version.preferred_plan
                 return plan, await self._pool_of(plan).explain(version, plan, method)
         finally:
             handle.release()
+
+    def memory_of(self, version: Version) -> PlanMemory:
+        """Gives what the version holds, as its workers have measured it in the last period."""
+        each = (self._pool_of(plan).residents.memory_of(plan) for plan in version.plans)
+        return PlanMemory(*map(sum, zip(*each, strict=True)))
 
     def reshape(self, topology: Topology) -> None:
         """Follows a change of the machine's cores, or of `scheduler.workers`."""
@@ -88,15 +118,23 @@ class Scheduler:
         self._dispatcher.dispatch()
 
     def tidy(self) -> None:
-        """Expires sequences, and retires idle workers. It is called about once a second."""
+        """Expires sequences, and retires idle models and workers. It is called about once a second."""
         now = time.monotonic()
         self.sequences.expire(now, self._config.current)
+        self.residency.tidy(now)
         with_state = self.sequences.counts_by_worker()
-        for pool in (self.cpu_pool, self.device_pool):
+        for pool in self._pools:
             pool.retire_idle(now, with_state)
 
+    def end_period(self) -> None:
+        """Has the front and the workers give back the memory that this period of `HighWater` did not need."""
+        self.front_memory.end_period()
+        for pool in self._pools:
+            for worker in pool.workers:
+                worker.end_period()
+
     async def stop(self) -> None:
-        for pool in (self.cpu_pool, self.device_pool):
+        for pool in self._pools:
             await pool.stop()
 
     # For the repository, as `PlanHost` describes them.
@@ -109,7 +147,9 @@ class Scheduler:
         return self._pool_of(plan).capacity
 
     async def load(self, version: Version, plan: ServedPlan) -> None:
-        await self._pool_of(plan).add(version, plan)
+        if not version.is_on_demand:
+            await self.residency.make_room_for(version)
+            await self._pool_of(plan).add(version, plan)
 
     async def evict(self, plan: ServedPlan, cause: str) -> None:
         await self._pool_of(plan).evict(plan)
@@ -118,9 +158,7 @@ class Scheduler:
 
     def on_version_change(self, version: Version) -> None:
         self.backlog.on_version_change(version)
-        if version.state is VersionState.READY:
-            for plan in filter(None, (version.device_plan, version.main_plan)):
-                self._pool_of(plan).keep_loaded(version, plan)
+        self.residency.on_version_change(version)
         self._dispatcher.dispatch_soon()
 
     # For the pools, as `PoolListener` describes them.
@@ -133,6 +171,30 @@ class Scheduler:
 
     def on_failed_load(self, version: Version, plan: ServedPlan, error: ProcessError) -> None:
         self.recovery.after_failed_load(version, plan, error)
+
+    async def _bring_in(self, version: Version) -> None:
+        """Waits a while for a worker to have an on-demand version, as a request would."""
+        claim = Claim(version.settings.priority, time.monotonic())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while version.state is VersionState.READY:
+                    plan = version.preferred_plan
+                    if self.residency.admits(version, claim) and self._pool_of(plan).residents.is_held(plan):
+                        return
+                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def _most_for(self, plan: ServedPlan | None = None) -> int:
+        """Gives the memory that a run of the plan, or a compiler, could have if nothing else were going on."""
+        lasting = self.front_memory.at_rest + sum(pool.residents.lasting_bytes(plan) for pool in self._pools)
+        # Workers also keep some memory that is no plan's, such as the modules that they have imported.
+        return self.account.limit - self.account.margin * 5 // 4 - lasting
+
+    def _reclaim(self, claim: Claim, spared: object) -> bool:
+        return self._reclaimer.step(claim, spared)
+
+    def _wake_pools(self) -> None:
+        for pool in self._pools:
+            pool.wake()
 
     def _pool_of(self, plan: ServedPlan) -> WorkerPool:
         return self.device_pool if plan.description.needs_device else self.cpu_pool

@@ -1,5 +1,6 @@
 """Where a batch can start now: in a CPU worker, on the cores that it is granted, or on a device."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from inferd.scheduling.cores import Cores, Grant
 from inferd.scheduling.device.routing import DeviceRouter
 from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.queues import Queues
+from inferd.scheduling.residency import Residency
 from inferd.scheduling.state import SequenceState
 from inferd.scheduling.tickets import QueuedRequest
 from inferd.scheduling.worker import Replica, Worker
@@ -29,7 +31,7 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerSelector:
-    """Chooses, and takes nothing. Its only effect is that a plan may begin to load in one more worker."""
+    """Chooses, and takes nothing. Its only effect is that a plan may begin to load, and another to make room."""
 
     cores: Cores
     cpu_pool: WorkerPool
@@ -37,45 +39,52 @@ class WorkerSelector:
     devices: DeviceRouter
     queues: Queues[QueuedRequest]
     sequences: SequenceState
+    residency: Residency
 
-    @property
-    def is_full(self) -> bool:
-        return self.cores.is_full and not any(worker.is_idle for worker in self.device_pool.workers)
+    def is_full(self, now: float) -> bool:
+        """Whether it is certain that nothing which is waiting can start."""
+        has_cores = any(self.cores.has_room(version, priority, now) for version, priority in self.queues.kinds())
+        return not (has_cores or any(worker.is_idle for worker in self.device_pool.workers))
 
-    def select(self, batch: Batch) -> Assignment | None:
+    def select(self, batch: Batch, now: float) -> Assignment | None:
         """Gives None if the batch has to wait."""
         head = batch[0]
         version = head.version
+        if not self.residency.admits(version, head.claim):
+            return None
         if version.main_plan.description.needs_device:
             return self._on_device(head, version.main_plan)
         if not (version.device_plan and (speedup := self.devices.speedup(batch))):
-            return self._on_cpu(batch)
+            return self._on_cpu(batch, now)
         on_device = self._on_device(head, version.device_plan)
         # The CPU joins in once it would answer the last in line sooner than the device.
         ahead = self.devices.running()
         cpu_helps = ahead and ahead + self.queues.waiting(version) >= speedup
         if not cpu_helps and (on_device or self.devices.running(version)):
             return on_device
-        return self._on_cpu(batch) or on_device
+        return self._on_cpu(batch, now) or on_device
 
     def _on_device(self, head: QueuedRequest, plan: ServedPlan) -> Assignment | None:
         worker = self._worker_for(head, plan, self.device_pool)
         return Assignment(plan, worker, None) if worker else None
 
-    def _on_cpu(self, batch: Batch) -> Assignment | None:
+    def _on_cpu(self, batch: Batch, now: float) -> Assignment | None:
         head = batch[0]
         plan = head.version.plan
         limits = plan.description.cpu_limits
-        grant = self.cores.offer(limits, head.is_urgent, len(self.queues) - len(batch))
+        # Urgent work leaves no cores free for what it would displace.
+        lowest = head.priority if head.is_urgent else math.inf
+        waiting = self.queues.waiting_up_to(lowest) - len(batch)
+        grant = self.cores.offer(head.version, head.priority, limits, waiting, now)
         if not grant:
             return None
         worker = self._worker_for(head, plan, self.cpu_pool)
         if not worker:
             return None
         if head.sequence:  # Those that wait for this same worker could not use the other cores.
-            homes = [self._home_of(other) for other in self.queues if other is not head]
+            homes = [self._home_of(other) for other in self.queues if other is not head and other.priority <= lowest]
             others = sum(not home or home.worker is not worker for home in homes)
-            grant = self.cores.offer(limits, head.is_urgent, others) or grant
+            grant = self.cores.offer(head.version, head.priority, limits, others, now) or grant
         return Assignment(plan, worker, grant)
 
     def _home_of(self, queued: QueuedRequest) -> Replica | None:

@@ -50,6 +50,9 @@ class Sequences(Generic[_Replica]):
     def __len__(self) -> int:
         return len(self._open)
 
+    def has_any(self, version: int) -> bool:
+        return any(own == version for own, _ in self._open)
+
     def replicas(self) -> list[_Replica]:
         """Gives each replica as often as it has sequences."""
         return [each.replica for each in self._open.values()]

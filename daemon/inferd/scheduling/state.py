@@ -25,6 +25,10 @@ class SequenceState:
     def counts_by_worker(self) -> Counter[Worker]:
         return Counter(replica.worker for table in self._tables.values() for replica in table.replicas())
 
+    def has_any(self, version: Version) -> bool:
+        table = self._tables.get(version.name)
+        return bool(table and table.has_any(version.id))
+
     def replica_of(self, version: Version, sequence: messages.SequenceId) -> Replica | None:
         table = self._tables.get(version.name)
         return table.replica_of(version.id, sequence) if table else None

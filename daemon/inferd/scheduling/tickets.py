@@ -2,17 +2,20 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.repository.version import Version
+from inferd.scheduling.memory.broker import Claim
 from inferd.scheduling.queues import Batchable, Ticket
 from inferd.scheduling.requests import Request
 
 #: A message to a worker costs more than a tiny run. So waiting requests that take this long together share one.
 _BUNDLE_SECONDS = 0.001
 _MAX_BUNDLED = 32
+_QUICK_SECONDS = 0.001
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -25,6 +28,15 @@ class QueuedRequest(Ticket):
     outcome: "asyncio.Future[Any]"
     #: It may wait this long for its run. 0 is for ever.
     timeout: float
+    claim: Claim
+    input_bytes: int
+    #: An earlier run was refused so much memory in its worker, or for its reply.
+    memory_needed: int = 0
+    reply_needed: int = 0
+    #: It only waits for its version's state to change.
+    is_parked: bool = False
+    #: While it runs, this is called if its client goes.
+    on_abandoned: Callable[[], None] | None = None
     has_survived_crash: bool = False
     #: If this is true, the others in its batch only travel with it, and each has a run of its own.
     is_bundled: bool = False
@@ -33,17 +45,21 @@ class QueuedRequest(Ticket):
     def of(cls, version: Version, request: Request) -> "QueuedRequest":
         settings = version.settings
         options = request.options
+        sequence = options.sequence
+        has_state = bool(sequence) and version.description.has_state
+        # With a priority of its own, a request of a sequence could overtake the one before it.
+        priority = settings.priority if has_state else options.priority or settings.priority
         queued = cls(
             version=version,
             request=request,
-            priority=options.priority or settings.priority,
+            priority=priority,
             outcome=asyncio.get_running_loop().create_future(),
             timeout=options.timeout or settings.timeout,
+            claim=Claim(priority, request.arrived),
+            input_bytes=sum(tensor.nbytes for tensor in request.inputs),
         )
-        sequence = options.sequence
-        if sequence and version.description.has_state:
+        if sequence and has_state:
             queued.sequence = (version, sequence.id)
-            queued.priority = settings.priority  # With its own, a request could overtake the one before it.
         elif settings.queue == "newest":
             queued.stream = (request.method, sequence and sequence.id)
         return queued
@@ -51,6 +67,19 @@ class QueuedRequest(Ticket):
     @property
     def is_urgent(self) -> bool:
         return self.priority < NORMAL_PRIORITY
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether the last request of its shapes took less time than it takes to suspend a process for it."""
+        request = self.request
+        recent = self.version.recent
+        is_like_last = not request.picture and recent.shapes.get(request.method) == request.shapes
+        return is_like_last and recent.seconds.get(request.method, math.inf) < _QUICK_SECONDS
+
+    def hold_up(self) -> None:
+        """Has it wait for memory by itself, while those behind it may pass."""
+        self.is_held_up = True
+        self.batchable = None
 
     def allow_joining(self) -> None:
         """Lets it join a batch if the model takes those, or else a bundle if its runs are quick."""

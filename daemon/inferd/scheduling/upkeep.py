@@ -1,4 +1,4 @@
-"""What the scheduler does by the clock: it follows the machine's cores and heat, and tidies up."""
+"""What the scheduler does by the clock: it follows the machine's cores, memory and heat, and tidies up."""
 
 import asyncio
 import itertools
@@ -8,7 +8,9 @@ from contextlib import suppress
 
 from inferd.config.live import LiveConfig
 from inferd.config.schema import Scheduler as SchedulerSettings
+from inferd.high_water import PERIOD_SECONDS
 from inferd.machine.cpus import Topology, read_topology
+from inferd.machine.memory import available_memory
 from inferd.machine.thermal import read_thermals
 from inferd.scheduling.backlog import Backlog
 from inferd.scheduling.heat import lowest_priority_served
@@ -17,7 +19,8 @@ from inferd.scheduling.scheduler import Scheduler
 _logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1
-#: A cpuset or a quota can be changed on a running service.
+_TICKS_IN_PERIOD = PERIOD_SECONDS // _TICK_SECONDS
+#: A cpuset, a quota or a limit on memory can be changed on a running service.
 _TICKS_BETWEEN_TOPOLOGIES = 10
 
 
@@ -27,8 +30,12 @@ async def keep_up(scheduler: Scheduler, config: LiveConfig) -> None:
         with suppress(OSError):  # If the daemon is out of descriptors, the last readings stand.
             await _follow_heat(scheduler.backlog, settings)
             if tick % _TICKS_BETWEEN_TOPOLOGIES == 0:
+                config.renew_memory_limits()
                 follow_cores(scheduler, await asyncio.to_thread(read_topology, settings.sysfs))
         scheduler.tidy()
+        if tick % _TICKS_IN_PERIOD == 0:
+            scheduler.end_period()
+            scheduler.account.note_available(available_memory())
         await asyncio.sleep(_TICK_SECONDS)
 
 

@@ -10,23 +10,30 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
-from inferd.errors import BadRequestError, ProcessError, TooLargeError, WrongAnswerError
+from inferd.errors import BadRequestError, NoRoomError, ProcessError, RunStoppedError, TooLargeError, WrongAnswerError
 from inferd.ipc import messages
 from inferd.ipc.child import Child, ChildEndedError
-from inferd.ipc.shared_memory import TensorBuffer
+from inferd.ipc.shared_memory import ControlBlock, TensorBuffer
 from inferd.ipc.spawner import Spawner
 from inferd.repository.plan import ServedPlan
+from inferd.scheduling.memory.broker import MemoryBroker
+from inferd.scheduling.memory.workers import WorkerMemory
 from inferd.tasks.vision.task import PictureSetup
 
 #: A message that asks for no real work has this long. The first one may have to wait for the spawner's start.
 _SECONDS_FOR_CONTROL = 60
 #: Decoding a picture may take this long, and so may making predictions of the outputs.
 _SECONDS_OUTSIDE_MODEL = 60
+#: Tidying may prepare plans again.
+_SECONDS_TO_TIDY = 600
+#: The first period still has the worker's last request in it.
+_PERIODS_TO_SETTLE = 2
 
 _ERRORS = {"request": BadRequestError, "too large": TooLargeError, "ours": ProcessError, "wrong": WrongAnswerError}
 
 _OnDeath = Callable[[ChildEndedError], None]
 _OnOwnDeath = Callable[["Worker", ChildEndedError], None]
+_OnAsk = Callable[[messages.Reserve | messages.ReserveReply], None]
 _Reply = TypeVar("_Reply", bound=messages.Message)
 _Result = TypeVar("_Result")
 
@@ -38,13 +45,24 @@ class Worker:
     """
 
     def __init__(
-        self, connect: Callable[[_OnDeath], Child], on_idle: Callable[[], None], on_death: _OnOwnDeath
+        self,
+        connect: Callable[[_OnDeath], Child],
+        broker: MemoryBroker,
+        on_idle: Callable[[], None],
+        on_death: _OnOwnDeath,
     ) -> None:
         with ExitStack() as stack:
             self.inputs = stack.enter_context(closing(TensorBuffer()))
             self.outputs = stack.enter_context(closing(TensorBuffer()))
-            self._child = connect(self._on_child_death)
+            self.control = stack.enter_context(closing(ControlBlock(self.inputs.descriptor)))
+            self.child = connect(self._on_child_death)
             self._buffers = stack.pop_all()
+        self.child.on_late = self.stop_run
+        self.memory = WorkerMemory(broker, self.control, self.inputs)
+        #: For each of its tasks that tidy, this says whether it is pressing.
+        self._tidyings: list[bool] = []
+        #: It is tidied at the end of so many more periods, after which it has nothing more to give back.
+        self._periods_left = 0
         self._on_idle = on_idle
         self._on_death = on_death
         self._turn = asyncio.Lock()
@@ -55,6 +73,8 @@ class Worker:
         self.loading: set[ServedPlan] = set()
         #: For each plan and method, this is the setup that the process has.
         self._picture_setups: dict[ServedPlan, dict[str, PictureSetup]] = {}
+        #: It has a client's request, and may be suspended.
+        self.is_running = False
         self.started_at = time.monotonic()
         #: Its last task ended then.
         self.active_at = self.started_at
@@ -63,17 +83,23 @@ class Worker:
 
     @classmethod
     def in_one_process(
-        cls, spawner: Spawner, role: str, count: int, on_idle: Callable[[], None], on_death: _OnOwnDeath
+        cls,
+        spawner: Spawner,
+        role: str,
+        count: int,
+        broker: MemoryBroker,
+        on_idle: Callable[[], None],
+        on_death: _OnOwnDeath,
     ) -> list["Worker"]:
         """Starts a process with that many workers. Raises `OSError` if there are not enough descriptors."""
-        first = cls(partial(spawner.spawn, role), on_idle, on_death)
+        first = cls(partial(spawner.spawn, role), broker, on_idle, on_death)
         workers = [first]
         far_ends = []
         with ExitStack() as undo:
             undo.callback(first.close)
             for _ in range(count - 1):
                 near, far = map(undo.enter_context, socket.socketpair())
-                workers.append(cls(partial(first._child.add_sibling, near), on_idle, on_death))
+                workers.append(cls(partial(first.child.add_sibling, near), broker, on_idle, on_death))
                 far_ends.append(far)
             undo.pop_all()
         for worker, next_sibling in zip_longest(workers, far_ends):
@@ -82,16 +108,45 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not self._tasks and self._child.is_alive
+        return not self._tasks and self.child.is_alive
+
+    @property
+    def is_only_tidying(self) -> bool:
+        return 0 < len(self._tidyings) == len(self._tasks)
+
+    @property
+    def is_being_pressed(self) -> bool:
+        return any(self._tidyings)
 
     def holds(self, plan: ServedPlan) -> bool:
         """Whether it has the plan, or will have it once its tasks are done."""
         return plan in self.loaded or plan in self.loading
 
-    def note_served(self, now: float) -> None:
-        self.served_at = now
+    def note_start(self) -> None:
+        self.is_running = True
 
-    def start(self, work: Callable[[], Awaitable[_Result]]) -> "asyncio.Task[_Result]":
+    def note_served(self, now: float) -> None:
+        self.is_running = False
+        self.served_at = now
+        self.control.stop_flag[0] = False
+
+    def stop_run(self) -> None:
+        """Has the client's request that it is running, if there is one, end at its next step, stage or turn."""
+        if self.is_running:
+            self.control.stop_flag[0] = True
+
+    def end_period(self) -> None:
+        """Has the worker give back what its recent requests did not need, once it is free."""
+        if self._periods_left and not self._tidyings:
+            self._periods_left -= 1
+            self._start_tidying(is_pressing=False)
+
+    def press(self) -> None:
+        """Has the worker give back all that it can, once it is free."""
+        if not self.is_being_pressed:
+            self._start_tidying(is_pressing=True)
+
+    def start(self, work: Callable[[], Awaitable[_Result]], is_upkeep: bool = False) -> "asyncio.Task[_Result]":
         """Gives the worker a task. Await it only through a shield: a call that is cancelled ends the process."""
 
         async def in_turn() -> _Result:
@@ -100,7 +155,9 @@ class Worker:
                     return await work()
             finally:
                 self._tasks.remove(task)
-                self.active_at = time.monotonic()
+                if not is_upkeep:
+                    self.active_at = time.monotonic()
+                    self._periods_left = _PERIODS_TO_SETTLE
                 if self._is_closed:
                     self.close()
                 self._on_idle()  # This has the scheduler start the next run.
@@ -116,7 +173,7 @@ class Worker:
 
         async def load() -> None:
             try:
-                await self.call(request, messages.Done, seconds, [plan.descriptor])
+                self.memory.holdings = (await self.call(request, messages.Holdings, seconds, [plan.descriptor])).plans
             except ProcessError as error:
                 self.loading.discard(plan)
                 on_end(error)
@@ -133,6 +190,8 @@ class Worker:
         if plan in self.loaded:
             self.loaded.remove(plan)
             await self.tell(messages.Unload(plan.id))
+            self.memory.holdings.pop(plan.id, None)
+            self.memory.release_spare()
 
     async def set_up_pictures(self, plan: ServedPlan, method: str, setup: PictureSetup) -> None:
         """Sends the setup, unless the process has it already."""
@@ -142,11 +201,32 @@ class Worker:
             known[method] = setup
 
     async def call(
-        self, request: messages.AnyMessage, kind: type[_Reply], seconds: float, descriptors: Sequence[int] = ()
+        self,
+        request: messages.AnyMessage,
+        kind: type[_Reply],
+        seconds: float,
+        descriptors: Sequence[int] = (),
+        on_ask: _OnAsk | None = None,
     ) -> _Reply:
-        """Raises what the worker reports, or `ChildEndedError` if it dies or is killed for taking longer."""
-        reply, _ = await self._child.call(request, descriptors, seconds, self._phase)
+        """Raises what the worker reports, or `ChildEndedError` if it dies or is killed for taking longer.
+
+        `on_ask` grants the memory that the worker asks for meanwhile, or raises what the call is then to raise.
+        """
+        reply, _ = await self.child.call(request, descriptors, seconds, self._phase)
+        while isinstance(reply, messages.Reserve | messages.ReserveReply):
+            try:
+                (on_ask or self.memory.grant_if_free)(reply)
+            except (NoRoomError, TooLargeError):
+                reply, _ = await self.child.call(messages.Failed("refused", ""), (), seconds, self._phase)
+                if isinstance(reply, messages.Failed):  # A warm-up does without.
+                    self.memory.release_spare()
+                    raise
+            else:
+                reply, _ = await self.child.call(messages.Done(), (), seconds, self._phase)
+        self.memory.count_unannounced()
         if isinstance(reply, messages.Failed):
+            if reply.fault == "stopped":
+                raise RunStoppedError(f"the run was stopped after {seconds:g} s (hang_timeout)")
             raise _ERRORS[reply.fault](reply.reason)
         assert isinstance(reply, kind)
         return reply
@@ -158,10 +238,11 @@ class Worker:
 
     def close(self) -> None:
         """Kills the process. Tasks that are left fail, and the shared memory goes after the last of them."""
-        self._child.close()
+        self.child.close()
         self.loaded.clear()
         self.loading.clear()
         self._is_closed = True
+        self.memory.close()
         if not self._tasks:
             self._buffers.close()
 
@@ -171,13 +252,30 @@ class Worker:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.close()
 
+    def _start_tidying(self, is_pressing: bool) -> None:
+        async def tidy() -> None:
+            try:
+                with suppress(ProcessError, NoRoomError):
+                    reply = await self.call(messages.Tidy(is_pressing), messages.Holdings, _SECONDS_TO_TIDY)
+                    self.memory.holdings = reply.plans
+                    self.inputs.trim(is_pressing)
+                    self.memory.release_spare()
+            finally:
+                self._tidyings.remove(is_pressing)
+                if is_pressing:
+                    self.memory.pressed_at = time.monotonic()
+
+        self._tidyings.append(is_pressing)
+        self.start(tidy, is_upkeep=True)
+
     def _phase(self, seconds: float) -> tuple[float, float]:
         """`hang_timeout` is for the model's run. The time that a picture takes before and after it does not count."""
-        return self.inputs.marked_at, max(seconds, _SECONDS_OUTSIDE_MODEL) if self.inputs.is_outside_model else seconds
+        control = self.control
+        return control.marked_at, max(seconds, _SECONDS_OUTSIDE_MODEL) if control.is_outside_model else seconds
 
     def _on_child_death(self, error: ChildEndedError) -> None:
         """The workers of a process share the error, and each adds what it knows before any request sees it."""
-        error.was_outside_model |= self.inputs.is_outside_model
+        error.was_outside_model |= self.control.is_outside_model
         self._on_death(self, error)
 
     async def _attach(self, next_sibling: socket.socket | None) -> None:

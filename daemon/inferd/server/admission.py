@@ -10,20 +10,19 @@ A protocol uses it like this:
     ...                                      # Send the reply, and then release the reservation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from types import TracebackType
 
-from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import BadRequestError, VersionFailedError
 from inferd.graph import Array, ElementType
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.labels import OutputLabels
 from inferd.pacing import Bytes
 from inferd.repository.version import VersionHandle, VersionState
-from inferd.scheduling.requests import Inference, PictureOrder, Request, RequestOptions
+from inferd.scheduling.memory.held import MemoryReservation
+from inferd.scheduling.requests import Inference, OutputSizes, PictureOrder, ReplyRoom, Request, RequestOptions
 from inferd.server.failures import status_of
-from inferd.server.reservation import MemoryReservation
 from inferd.server.service import Service
 from inferd.tasks.vision.pipeline import VisionPipeline
 from inferd.tasks.vision.predictions import PredictionOptions
@@ -36,7 +35,8 @@ _CLIENT_GONE = 499
 class Call:
     """Admits one request, holds its version until its reply is made, and counts its outcome.
 
-    It belongs to the protocol's task for that request. Cancelling that task takes the request out of its queue.
+    It belongs to the protocol's task for that request. Cancelling that task takes the request out of its queue,
+    or stops its run.
     """
 
     __slots__ = (
@@ -71,8 +71,8 @@ class Call:
         # Until `bind`, these only say what is likely to answer.
         self.version, self.method = service.router.find(model_name, number)
         self._metadata = self.version.metadata
-        is_urgent = self.version.settings.priority < NORMAL_PRIORITY
-        self.reservation = reservation or MemoryReservation(service.held, self.version.name, is_urgent)
+        priority = self.version.settings.priority
+        self.reservation = reservation or MemoryReservation(service.held, self.version.name, priority)
 
     def __enter__(self) -> "Call":
         return self
@@ -122,10 +122,17 @@ class Call:
             await self._wait_for_ready_version()
         self._acquire()
 
-    async def infer(self, inputs: Sequence[ChunkedTensor]) -> Sequence[Array]:
-        """Takes the inputs that `validation.inputs_for_model` gives, and gives the outputs as clients see them."""
+    async def infer(
+        self, inputs: Sequence[ChunkedTensor], encoded_size: Callable[[OutputSizes], int] | None = None
+    ) -> Sequence[Array]:
+        """Takes the inputs that `validation.inputs_for_model` gives, and gives the outputs as clients see them.
+
+        `encoded_size` says how many bytes the protocol will make of the outputs, so that those are reserved too.
+        """
         assert self._handle
-        request = Request(self.method, inputs, [tensor.shape for tensor in inputs], self._arrived, self._options)
+        shapes = [tensor.shape for tensor in inputs]
+        reply = ReplyRoom(self.reservation, encoded_size)
+        request = Request(self.method, inputs, shapes, self._arrived, self._options, reply)
         try:
             self._inference = await self._service.scheduler.run(self._handle, request)
         except VersionFailedError:
@@ -133,7 +140,7 @@ class Call:
             await self._fail_over()
             if self.interface != checked_against:
                 raise
-            return await self.infer(inputs)
+            return await self.infer(inputs, encoded_size)
         self._rows = inputs[0].shape[0] if self.has_batch else 1
         return self.interface.outputs_for_client(self._inference.outputs)
 
@@ -146,7 +153,8 @@ class Call:
             raise BadRequestError("expected a picture: as the body, or in a form as the file 'image'")
         file = ChunkedTensor(ElementType.UINT8, (size,), picture)
         order = PictureOrder(setup, wanted)
-        request = Request(self.method, [file], [pipeline.preprocessing.shape], self._arrived, self._options, order)
+        shapes = [pipeline.preprocessing.shape]
+        request = Request(self.method, [file], shapes, self._arrived, self._options, ReplyRoom(self.reservation), order)
         try:
             self._inference = await self._service.scheduler.run(self._handle, request)
         except VersionFailedError:
@@ -168,7 +176,8 @@ class Call:
 
     async def _wait_for_ready_version(self) -> None:
         while self.version.state is not VersionState.READY:
-            await self._service.scheduler.wait_for_change(self.version, self.method, self._options, self._arrived)
+            request = Request(self.method, (), [], self._arrived, self._options, ReplyRoom(self.reservation))
+            await self._service.scheduler.wait_for_change(self.version, request)
             self._route()
 
     async def _fail_over(self) -> None:

@@ -34,6 +34,7 @@ class _Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
         yield from self._of_models()
+        yield from self._of_memory()
         yield from self._of_devices()
         yield from self._of_daemon()
 
@@ -66,13 +67,28 @@ class _Scrape(Collector):
         yield _counts("model_loads", "Loads, by outcome.", ["model", "outcome"], catalog.loads.items())
 
         versions = catalog.all_versions()
-        memory = ((version.key, self._service.repository.budget.size_of(version)) for version in versions)
-        yield _gauge("model_memory_bytes", "What a version counts for in the memory budget.", _MODEL, memory)
         waiting = ((version.key, scheduler.backlog.waiting(version)) for version in versions)
         yield _gauge("queue_length", "Requests that are waiting for a worker.", _MODEL, waiting)
         counts = scheduler.sequences.counts_by_model()
         sequences = {name: count for name, count in counts.items() if catalog.versions(name)}
         yield _gauge("sequences", "Sequences that are open.", ["model"], _by_label(sequences))
+
+    def _of_memory(self) -> Iterator[Metric]:
+        scheduler = self._service.scheduler
+        budget = self._service.repository.budget
+        in_memory = {version: version in scheduler.residency for version in self._service.catalog.all_versions()}
+        present = ((version.key, is_in) for version, is_in in in_memory.items())
+        yield _gauge("model_in_memory", "0 for a version on demand that is not in memory, else 1.", _MODEL, present)
+        counted = ((version.key, budget.size_of(version) if is_in else 0) for version, is_in in in_memory.items())
+        yield _gauge("model_memory_bytes", "What a version counts for in the memory budget.", _MODEL, counted)
+        held = (
+            ((*version.key, use), size)
+            for version in in_memory
+            for use, size in scheduler.memory_of(version)._asdict().items()
+        )
+        yield _gauge("model_resident_bytes", "What a version holds, as measured.", [*_MODEL, "use"], held)
+        reserved = (([use], size) for use, size in scheduler.account.by_use.items())
+        yield _gauge("memory_reserved_bytes", "What counts against the daemon's limit.", ["use"], reserved)
 
     def _of_devices(self) -> Iterator[Metric]:
         choices = []
@@ -96,6 +112,7 @@ class _Scrape(Collector):
             ("cores", "Cores that can be busy at once.", scheduler.topology.max_threads),
             ("held_bytes", "Bytes of the requests and replies that are under way.", service.held.total),
             ("memory_budget_bytes", "What the models may hold together.", service.repository.budget.limit),
+            ("memory_limit_bytes", "What the whole daemon may hold.", scheduler.account.limit),
             ("shedding", "1 while heat has requests refused, else 0.", is_shedding),
             ("config_current", "0 if the last reload found a bad config, else 1.", service.is_config_current),
         ):
@@ -104,6 +121,8 @@ class _Scrape(Collector):
         yield _counts("worker_deaths", "Workers that were lost.", ["cause"], _by_label(deaths))
         retries = [((), scheduler.recovery.retries)]
         yield _counts("retries", "Requests that were run again after a worker's or a device's fault.", [], retries)
+        suspensions = [((), scheduler.preemptor.suspensions)]
+        yield _counts("suspensions", "Times that a run was suspended for another.", [], suspensions)
         yield _gauge("temperature_celsius", "By thermal zone.", ["zone"], _by_label(thermals.celsius))
         yield _gauge("throttled", "1 while the cores are being slowed, else 0.", ["by"], _by_label(thermals.throttled))
 

@@ -13,7 +13,6 @@ from inferd.errors import ConfigError
 from inferd.ipc.spawner import Spawner
 from inferd.log import LogSettings, configure_logging
 from inferd.machine.cpus import read_topology
-from inferd.machine.memory import trim_heap
 from inferd.repository.jobs.compiler_client import CompilerClient
 from inferd.repository.repository import ModelRepository
 from inferd.repository.routing import VersionRouter
@@ -23,7 +22,6 @@ from inferd.scheduling.scheduler import Scheduler
 from inferd.scheduling.upkeep import follow_cores, keep_up
 from inferd.server.pictures import PictureMethods
 from inferd.server.protocol import Protocol
-from inferd.server.reservation import HeldBytes
 from inferd.server.series import Series
 
 _logger = logging.getLogger(__name__)
@@ -39,11 +37,11 @@ class Service:
         self._spawner = spawner
         self._config = LiveConfig(config)
         self.scheduler = Scheduler(spawner, self._config, read_topology(config.scheduler.sysfs))
-        compiler = CompilerClient(spawner, self._config)
+        compiler = CompilerClient(spawner, self._config, self.scheduler.compilers)
         self.repository = ModelRepository(root, self._config, compiler, self.scheduler, self._forget)
         self.catalog = self.repository.catalog
         self.router = VersionRouter(self.catalog)
-        self.held = HeldBytes(self._config, after_burst=trim_heap)
+        self.held = self.scheduler.front_memory.held
         self.pictures = PictureMethods(self._config)
         self.series: dict[Key, Series] = defaultdict(Series)
         self.log_settings = LogSettings.of(config.log.level)

@@ -28,6 +28,10 @@ class ModelStatus(msgspec.Struct):
     reason: str | None
     drivers: tuple[str, ...] = ()
     takes_pictures: bool = False
+    #: This is false for a version on demand that is not in memory now.
+    in_memory: bool = False
+    #: This is what it holds: its weights, and its activations and state in all workers.
+    memory_bytes: int = 0
     requests: int = 0
     failures: int = 0
     #: This counts those that succeeded in the last ten seconds.
@@ -44,10 +48,14 @@ class Status(msgspec.Struct):
     version: str
     ready: bool
     models: list[ModelStatus]
+    memory_reserved_bytes: int = 0
+    memory_limit_bytes: int = 0
 
 
 def status(service: Service) -> Status:
-    return Status(__version__, service.is_ready, [_row(service, entry) for entry in index(service.catalog)])
+    rows = [_row(service, entry) for entry in index(service.catalog)]
+    account = service.scheduler.account
+    return Status(__version__, service.is_ready, rows, account.used, int(account.limit))
 
 
 def _row(service: Service, entry: IndexEntry) -> ModelStatus:
@@ -58,6 +66,8 @@ def _row(service: Service, entry: IndexEntry) -> ModelStatus:
     description = version.preferred_plan.description
     row.drivers = description.drivers
     row.takes_pictures = takes_pictures(description.methods[description.method(None)])
+    row.in_memory = version in service.scheduler.residency
+    row.memory_bytes = sum(service.scheduler.memory_of(version))
 
     series = service.series.get(version.key) or Series()
     row.requests = series.requests.total()

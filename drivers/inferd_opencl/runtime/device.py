@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-from inferd.driver import DriverError
+from inferd.driver import DriverError, reserve_memory
 from inferd.graph import Array
 from inferd_opencl.runtime.api import cl, reporting
 
@@ -48,6 +48,8 @@ class Device:
 
     def allocate(self, size: int, flags: int = cl.mem_flags.READ_WRITE, content: Array | None = None) -> Allocation:
         """Counts the memory itself, since drivers allocate on first use, and a board could then run out and kill us."""
+        if self.shares_memory:
+            reserve_memory(size)
         with self._lock:
             free_bytes = self.handle.global_mem_size - sum(self._allocations.values())
             max_bytes = min(free_bytes, self.handle.max_mem_alloc_size, _MAX_BUFFER_BYTES)

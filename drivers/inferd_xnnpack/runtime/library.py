@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from inferd.driver import DriverError
+from inferd.driver import DriverError, reserve_memory
 from inferd.graph import Array
 
 _PACKAGE = Path(__file__).parents[1]
@@ -68,6 +68,14 @@ def check(action: str, status: int) -> None:
         raise DriverError(f"{action} failed: {_STATUSES.get(status, status)}")
 
 
+def _is_granted(size: int) -> bool:
+    try:
+        reserve_memory(size)
+    except MemoryError:  # XNNPACK then reports it.
+        return False
+    return True
+
+
 class Library:
     """The loaded XNNPACK, which all threads of a process share. CFFI releases the GIL for the length of each call."""
 
@@ -75,10 +83,12 @@ class Library:
         ffi = declarations()
         try:
             self.ffi = ffi
+            self._own = ffi.dlopen(str(LIBRARIES / "libkernels_base.so"))  # `allocator.c` says why this comes first.
             self.c = ffi.dlopen(str(LIBRARIES / "libexecutorch_backend_xnnpack.so"))
         except OSError as error:
             raise DriverError(f"cannot load XNNPACK: {error}") from None
-        self.call("initialize", ffi.NULL)
+        self._is_granted = ffi.callback("bool(size_t)", _is_granted)
+        self.call("initialize", self._own.asking_allocator(self._is_granted))
         size = self.c.xnn_experimental_get_build_identifier_size()
         self.build: str = ffi.unpack(self.c.xnn_experimental_get_build_identifier_data(), size).hex()
 

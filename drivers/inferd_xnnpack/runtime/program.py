@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from inferd.driver import DeclinedError, Executable, Host, StateBuffer, UnfitError
+from inferd.driver import DeclinedError, Executable, Host, StateBuffer, StoppedError, UnfitError, reserve_memory
 from inferd.graph import Array, Node
 from inferd_xnnpack.runtime.arena import Arena
 from inferd_xnnpack.runtime.builder import ProgramBuilder
@@ -32,6 +32,7 @@ class Program(Executable):
         self._host = host
         self._arena = arena
         self._arena_pointer: Any = None
+        self._stop_flag: memoryview | None = None
         self._ports = Arena()
         self._journal = Arena()
         self._in_place_states = [(state.input, state.output, state.axis) for state in builder.states]
@@ -53,6 +54,7 @@ class Program(Executable):
         self._is_fixed = not (linked.symbol_sources or self._in_place_states)
         if self._is_fixed:
             self._resize([])
+            arena.populate()  # The program may be a branch, which first runs long after its memory was reserved.
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._run(inputs, self._null)
@@ -100,10 +102,15 @@ class Program(Executable):
         """Returns the struct to run. Another program may have moved the arena since the last run."""
         if self._arena_pointer is not self._arena.pointer:
             self._c.regions[Region.ARENA] = self._arena_pointer = self._arena.pointer
+        if self._stop_flag is not self._host.stop_flag:
+            self._stop_flag = self._host.stop_flag
+            self._c.stop_flag = library().ffi.from_buffer(self._stop_flag)
         self._pool.use(self._host.threads)
         return self._c
 
     def _failure(self, status: int) -> Exception:
+        if status == native().STOPPED:
+            return StoppedError()
         if status != native().REJECTED:
             check("a run", status)
         stage = self.stages[self._c.failed_stage]
@@ -128,6 +135,7 @@ class Program(Executable):
             self._compute_registers(symbols)
         else:
             self._resize(symbols)
+        reserve_memory(self._c.environment.journal_bytes)  # The rows that it overwrites may never have been touched.
         return [states.get(at, output) for at, output in enumerate(self._outputs)]
 
     def _claim_states(self, inputs: Sequence[Array], has_spare_state: bool) -> dict[int, Array]:

@@ -51,6 +51,7 @@ def parse(content: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(content)
     except (DecodeError, UnicodeDecodeError):
+        bytes(2 * len(content))  # Protobuf says the same when memory runs out, in which case this raises `MemoryError`.
         raise ModelError("truncated or corrupt file: it does not parse as an ONNX model") from None
     # Protobuf has no end marker, so a file that is cut between two fields parses.
     if not (model.graph.output and model.opset_import):

@@ -2,8 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Protocol
 
 from inferd.pacing import Bytes, Pace, in_slices
+
+
+class Room(Protocol):
+    """Counts the copies that decoding makes of a body. In the daemon, this is the request's `MemoryReservation`."""
+
+    async def make_room(self, size: int) -> None: ...
+
+    def shrink(self, size: int) -> None: ...
 
 
 class Body:

@@ -18,7 +18,7 @@ from aiohttp.web_protocol import _ErrInfo
 from inferd.errors import BadRequestError, ClientTimeoutError
 from inferd.graph import InferdError
 from inferd.protocols.http.response import Response, error_response
-from inferd.server.reservation import MemoryReservation
+from inferd.scheduling.memory.held import MemoryReservation
 
 _MAX_HEAD_BYTES = 2**15
 _HEAD_TOO_LONG = f"the request's line and headers are over {_MAX_HEAD_BYTES} bytes"
@@ -157,7 +157,7 @@ class Connection(web.RequestHandler):
     ) -> tuple[Response, bool]:
         """Writes the reply, and tells aiohttp whether the client has gone."""
         if self.reservation:
-            self.reservation.count(response.size)
+            self.reservation.hold_reply(response.size)
         body = request.content
         can_go_on = request.keep_alive and body.is_eof() and not self._upgraded
         if not (response.keep_alive and can_go_on) or self._clients.is_draining():

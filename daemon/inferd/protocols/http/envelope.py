@@ -8,7 +8,7 @@ from msgspec import Meta, field
 
 from inferd.errors import BadRequestError
 from inferd.pacing import Bytes
-from inferd.protocols.http.body import Body
+from inferd.protocols.http.body import Body, Room
 from inferd.protocols.http.json_text import Text, parse_json, split_off_data
 from inferd.scheduling.requests import RequestOptions
 from inferd.server.validation import MAX_SEQUENCE_ID_LENGTH, sequence_request
@@ -83,21 +83,26 @@ _NO_OPTIONS = RequestOptions()
 _decode_strictly = msgspec.json.Decoder(RequestBody).decode
 
 
-async def parse_envelope(chunks: list[Bytes], json_length: str | None) -> Envelope:
-    """`json_length` is the value of the header `JSON_LENGTH`. Raises `BadRequestError`."""
+async def parse_envelope(chunks: list[Bytes], json_length: str | None, room: Room) -> Envelope:
+    """`json_length` is the value of the header `JSON_LENGTH`. It may empty `chunks`. Raises `BadRequestError`."""
     binary: list[Bytes] = []
-    if json_length is None and len(chunks) == 1:
+    if json_length is None and len(chunks) == 1 and len(chunks[0]) <= _MAX_PARSED_WHOLE:
         text: Text = bytes(chunks[0])
     else:
         body = Body(chunks)
         length = len(body) if json_length is None else _checked_length(json_length, len(body))
         if json_length and not length:
             return Envelope(None, chunks)
+        if length > _MAX_PARSED_WHOLE:  # It is there twice: first as chunks, and then as a copy without its NaNs.
+            await room.make_room(length)
+        chunks.clear()
         text = await body.take_joined(length)
         binary = body.take(len(body))
     arrays: dict[int, memoryview] = {}
     if len(text) > _MAX_PARSED_WHOLE:
+        length = len(text)
         text, arrays = await split_off_data(text)
+        room.shrink(length)
     try:
         request = _decode_strictly(text)
     except (msgspec.DecodeError, ValueError, RecursionError):

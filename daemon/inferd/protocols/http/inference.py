@@ -9,7 +9,7 @@ from inferd.errors import BadRequestError
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.modelfiles.interface import Interface
 from inferd.pacing import Bytes
-from inferd.protocols.http.body import Body
+from inferd.protocols.http.body import Body, Room
 from inferd.protocols.http.envelope import JSON_LENGTH, Envelope, NamedTensor, TensorParameters
 from inferd.protocols.http.json_tensors import from_text, from_values
 from inferd.protocols.http.regions import Regions, Window
@@ -34,11 +34,9 @@ class InferRequest(msgspec.Struct, frozen=True):
     #: They are in the model's order, and have the shapes that it takes.
     inputs: list[ChunkedTensor]
     outputs: list[Output]
-    #: The inputs hold this many bytes beside the body.
-    decoded_bytes: int = 0
 
 
-async def decode_tensors(envelope: Envelope, interface: Interface, regions: Regions) -> InferRequest:
+async def decode_tensors(envelope: Envelope, interface: Interface, regions: Regions, room: Room) -> InferRequest:
     """Raises `BadRequestError`, or `OperandError` for a shape that the model does not take."""
     if (request := envelope.json) is None:
         return _raw(envelope.binary, interface)
@@ -46,7 +44,6 @@ async def decode_tensors(envelope: Envelope, interface: Interface, regions: Regi
     positions = positions_of([tensor.name for tensor in request.inputs], ports, "input")
     binary = Body(envelope.binary)
     given: dict[int, ChunkedTensor] = {}
-    decoded_bytes = 0
     for tensor, position in zip(request.inputs, positions, strict=True):
         port = ports[position]
         shape = tensor.shape
@@ -58,11 +55,13 @@ async def decode_tensors(envelope: Envelope, interface: Interface, regions: Regi
                 f"input '{port.name}': expected either 'data' or the parameter 'binary_data_size', or shared memory"
             )
         if window:
-            given[position] = tensor_from_bytes(port, await window.read(math.prod(shape) * port.dtype.size), shape)
-            decoded_bytes += given[position].nbytes
+            size = math.prod(shape) * port.dtype.size
+            await room.make_room(min(size, window.size, window.max_bytes))
+            given[position] = tensor_from_bytes(port, await window.read(size), shape)
         elif isinstance(tensor.data, memoryview):
+            # A shape may claim more elements than the text has, and each takes a digit and a comma at the least.
+            await room.make_room(min(math.prod(shape), len(tensor.data) // 2) * port.dtype.size)
             given[position] = await from_text(port, tensor.data, shape)
-            decoded_bytes += given[position].nbytes
         elif size is None:
             given[position] = from_values(port, tensor.data, shape)
         elif size > len(binary):
@@ -73,7 +72,7 @@ async def decode_tensors(envelope: Envelope, interface: Interface, regions: Regi
     if binary:
         raise BadRequestError(f"the body has {len(binary)} bytes more than its inputs' binary_data_size add up to")
     as_bytes = request.parameters is not None and request.parameters.binary_data_output
-    return InferRequest(request.id, inputs, _outputs(request.outputs, as_bytes, interface, regions), decoded_bytes)
+    return InferRequest(request.id, inputs, _outputs(request.outputs, as_bytes, interface, regions))
 
 
 def _raw(chunks: list[Bytes], interface: Interface) -> InferRequest:

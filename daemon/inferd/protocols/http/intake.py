@@ -8,7 +8,7 @@ from aiohttp import HttpVersion11, hdrs, web
 from inferd.errors import BadRequestError, TooLargeError
 from inferd.pacing import COPY_BYTES, Bytes, Pace, in_slices
 from inferd.protocols.http.connection import Connection
-from inferd.server.reservation import MemoryReservation
+from inferd.scheduling.memory.held import MemoryReservation
 
 _ENCODINGS = ("identity", "gzip", "deflate")
 #: Each chunk costs memory beyond its bytes, so neighbours are joined up to this size.
@@ -28,6 +28,7 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
     content = request.content
     headers = request.headers
     _check_size(announced := int(headers.get(hdrs.CONTENT_LENGTH, 0)), limit)
+    await reservation.expect(announced)
     if announced and content.is_eof() and hdrs.CONTENT_ENCODING not in headers:
         reservation.grow(announced)
         if announced <= _MAX_JOINED:
@@ -38,7 +39,6 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
         return whole
     if (encoding := headers.get(hdrs.CONTENT_ENCODING, "identity").lower()) not in _ENCODINGS:
         raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
-    reservation.check(announced)
     if headers.get(hdrs.EXPECT, "").lower() == "100-continue":
         _invite_body(request)
     inflater = None if encoding == "identity" else _Inflater()

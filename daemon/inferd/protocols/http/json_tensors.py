@@ -1,6 +1,7 @@
 """A tensor's elements as JSON. A value that its type cannot hold is refused, never wrapped."""
 
 import json
+import math
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,8 @@ def from_values(port: Port, data: object, shape: tuple[int, ...]) -> ChunkedTens
 async def from_text(port: Port, text: memoryview, shape: tuple[int, ...]) -> ChunkedTensor:
     """Decodes an array whose syntax `split_off_data` has checked. No list of all its elements is ever made."""
     buffers = []
+    size = 0
+    expected = math.prod(shape) * port.dtype.size
     outline = bytearray()
     pace = Pace()
     for part in _between_commas(text[1:-1]):
@@ -53,11 +56,14 @@ async def from_text(port: Port, text: memoryview, shape: tuple[int, ...]) -> Chu
             outline += b"," * part.count(b",")
         outline += b","
         if 0 not in shape or part.strip(_SPACE + b","):
-            buffers.append(_decoded(port, part))
+            decoded = _decoded(port, part)
+            size += len(decoded)
+            if size <= expected:  # Only that much is reserved, and the rest is decoded to be counted.
+                buffers.append(decoded)
         await pace.keep()
     if (b"[" in outline or b"]" in outline or (0 in shape and len(outline) > 1)) and not _is_outline_of(shape, outline):
         raise _wrongly_nested(port, shape)
-    check_element_count(port, shape, sum(map(len, buffers)) // port.dtype.size)
+    check_element_count(port, shape, size // port.dtype.size)
     return ChunkedTensor(port.dtype, shape, buffers)
 
 

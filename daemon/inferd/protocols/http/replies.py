@@ -14,15 +14,33 @@ from inferd.labels import OutputLabels
 from inferd.pacing import Bytes, Pace
 from inferd.protocols.http.inference import InferRequest, Output
 from inferd.protocols.http.json_tensors import to_text, to_text_in_slices
+from inferd.scheduling.requests import OutputSizes
 from inferd.server.validation import DATATYPES
 
 _MAX_CLASSES = 2**16
 _QUICKLY_ENCODED_ELEMENTS = 2**8
+#: An element takes at most so many characters of JSON with its comma: a float, and any other by its size in bytes.
+_FLOAT_CHARACTERS = 25
+_CHARACTERS = {1: 6, 2: 7, 4: 12, 8: 21}
+#: Finding the best classes makes three arrays of doubles.
+_BYTES_TO_RANK = 24
 
 _encode = msgspec.json.Encoder().encode
 
 #: It takes an output, its value and a number, and gives the shape and the texts of so many of its best classes.
 Classify = Callable[[Port, Array, int], tuple[tuple[int, ...], list[str]]]
+
+
+def encoded_size(request: InferRequest, ports: Sequence[Port], sizes: OutputSizes) -> int:
+    """Gives the most that `encode_reply` takes beside outputs of these sizes."""
+    total = 0
+    for wanted in request.outputs:
+        count, itemsize = sizes[wanted.position]
+        if wanted.classes:
+            total += count * _BYTES_TO_RANK
+        elif not (wanted.is_binary or wanted.window):
+            total += count * (_FLOAT_CHARACTERS if ports[wanted.position].dtype.is_float else _CHARACTERS[itemsize])
+    return total
 
 
 async def encode_reply(

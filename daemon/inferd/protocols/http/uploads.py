@@ -8,7 +8,7 @@ from aiohttp import hdrs, web
 from inferd.errors import BadRequestError
 from inferd.pacing import Bytes
 from inferd.protocols.http.intake import read_body
-from inferd.server.reservation import MemoryReservation
+from inferd.scheduling.memory.held import MemoryReservation
 
 
 @dataclass
@@ -27,7 +27,10 @@ async def read_upload(request: web.BaseRequest, reservation: MemoryReservation, 
         return Upload([chunk for chunk in chunks if chunk])
     from inferd.protocols.http.forms import read_form  # Many daemons never get a form.
 
+    size = sum(map(len, chunks))
+    await reservation.make_room(size)  # The parts are copies.
     parts = await read_form(request.headers, chunks)
+    reservation.shrink(size)
     named = {part.name: part.content for part in parts}
     first_file = next((part.content for part in parts if part.is_file), [])
     picture = named.pop("image", first_file)

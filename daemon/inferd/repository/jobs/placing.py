@@ -92,7 +92,7 @@ class Placer:
             self._settle(version, verdict)
         elif version.state is not VersionState.READY:
             plan.close()
-        elif shortage := self._budget.shortage_for(plan):
+        elif shortage := self._budget.shortage_for(version, plan):
             plan.close()
             self._settle(version, verdict.changed(Cause.FAILED, shortage))
         elif await self._deployer.add_device_plan(version, verdict, plan):

@@ -1,10 +1,11 @@
 """Tuning: a serving version is compiled again with its drivers measuring, and takes the faster plan."""
 
 import logging
+import time
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from inferd.errors import reason_of
+from inferd.errors import NoRoomError, reason_of
 from inferd.repository.budget import MemoryBudget
 from inferd.repository.deployment import Deployer
 from inferd.repository.jobs.compiler_client import CompilerClient
@@ -14,16 +15,20 @@ from inferd.repository.version import Version, VersionState
 
 _logger = logging.getLogger(__name__)
 
+#: After tuning has left its memory to requests, it waits this long.
+_PAUSE_SECONDS = 30
+
 
 @dataclass
 class Tuner:
-    """Says which versions are to be tuned. Each plan gets one try; if that fails, it serves as it is."""
+    """Says which versions are to be tuned. Each plan gets one full try; if that fails, it serves as it is."""
 
     compiler: CompilerClient
     budget: MemoryBudget
     deployer: Deployer
-    #: Only `TuneJob` adds to these.
+    #: Only `TuneJob` changes these two.
     tried: WeakSet[ServedPlan] = field(default_factory=WeakSet)
+    not_before: float = 0
 
     def is_pending(self, version: Version) -> bool:
         is_wanted = version.description.tuning == "due" and not version.placement.is_ordered
@@ -31,7 +36,7 @@ class Tuner:
 
     def job_for(self, version: Version) -> Job | None:
         is_due = version.state is VersionState.READY and self.is_pending(version) and version.has_known_shapes
-        return TuneJob(self, version) if is_due else None
+        return TuneJob(self, version) if is_due and time.monotonic() >= self.not_before else None
 
 
 class TuneJob(Job):
@@ -42,17 +47,24 @@ class TuneJob(Job):
         self._tuner = tuner
         self._version = version
         self._tuned: ServedPlan | None = None
+        self._has_given_way = False
 
     async def measure(self) -> None:
         budget = self._tuner.budget
         activations = budget.size_of(self._version) - self._version.plan.weight_bytes
+        room = budget.room_beside(self._version) - activations
         try:
-            self._tuned = await self._tuner.compiler.tune(self._version, budget.room() - activations)
+            self._tuned = await self._tuner.compiler.tune(self._version, room)
+        except NoRoomError:
+            self._has_given_way = True
         except Exception as error:
             self._give_up(error)
 
     async def apply(self) -> None:
         version = self._version
+        if self._has_given_way:
+            self._tuner.not_before = time.monotonic() + _PAUSE_SECONDS
+            return
         self._tuner.tried.add(version.plan)
         if not self._tuned:
             return

@@ -12,6 +12,8 @@ class DevicePool(WorkerPool):
     They share one copy of each weight, and start and end together.
     """
 
+    _keeps_levels_apart = False
+
     @property
     def capacity(self) -> int:
         return 2
@@ -21,8 +23,11 @@ class DevicePool(WorkerPool):
             while self.workers:
                 self.workers.pop().close()
 
-    def _may_grow(self) -> bool:
+    def retire_one(self, spared: Collection[object], level: int) -> bool:
+        return False
+
+    def _may_grow(self, level: int) -> bool:
         return not self.workers
 
     def _new_workers(self) -> list[Worker]:
-        return Worker.in_one_process(self._spawner, "device", self.capacity, self._on_room, self._on_death)
+        return Worker.in_one_process(self._spawner, "device", self.capacity, self._broker, self.wake, self._on_death)

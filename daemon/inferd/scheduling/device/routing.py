@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from inferd.errors import BadRequestError
+from inferd.errors import BadRequestError, NoRoomError
 from inferd.ipc import messages
 from inferd.ipc.child import ChildEndedError
 from inferd.planning.verdict import CPU
@@ -65,7 +65,8 @@ class DeviceRouter:
         version.note_device_proof(validation.has_passed)
         if self._is_checking or not validation.wants_check(kind, time.monotonic()):
             return
-        if worker := next(self._pool.idle_with(plan), None):
+        worker = next(self._pool.idle_with(plan), None)
+        if worker and worker.memory.reserve_if_free(sum(each.input_bytes for each in batch)):
             self._is_checking = True
             worker.start(partial(self._check, worker, plan, batch))
 
@@ -100,7 +101,7 @@ class DeviceRouter:
             slots = await worker.inputs.gather(joined_inputs(batch))
             message = messages.Check(plan.id, request.method, slots, bool(request.picture))
             reply = await worker.call(message, messages.Inferred, version.settings.hang_timeout)
-        except BadRequestError:  # A loop may be too long to be checked, for example.
+        except (BadRequestError, NoRoomError):  # A loop may be too long to be checked, or memory too short.
             return
         except Exception as error:
             self.report_fault(version, plan, error)

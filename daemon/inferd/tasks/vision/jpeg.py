@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from inferd.allowance import reserve_memory
 from inferd.errors import BadRequestError
+from inferd.tasks.vision.picture_memory import note_coefficients, reserve_decoding
 
 #: Restart markers are left out, since they are part of a scan's data.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
@@ -31,6 +33,8 @@ _NOISE = b"".join(_FALLING_BYTES + bytes([0xFF, marker]) for marker in range(0xD
 #: So many of the zeros that pad a file may be the last bytes of its data.
 _MAX_FINAL_ZEROS = 2
 _COEFFICIENTS = 64
+_COPIES_OF_FILE = 3
+_STRIP_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,10 @@ def checked(picture: JpegImageFile, content: bytes) -> JpegImageFile:
     structure = _structure(content)
     headers = structure.scan_headers
     if not structure.is_huffman_coded or not headers:  # Arithmetic coding may leave out its last bytes.
+        note_coefficients(picture)
         return picture
 
+    reserve_memory(_COPIES_OF_FILE * len(content))
     data = content[: structure.data_end].rstrip(b"\xff")
     is_one_pass = not picture.info.get("progressive") and headers[0][:1] == bytes([picture.layers])
     has_all_scans = is_one_pass or _finished_coefficients(headers) == picture.layers * _COEFFICIENTS
@@ -69,6 +75,8 @@ def checked(picture: JpegImageFile, content: bytes) -> JpegImageFile:
     # With no end marker, Pillow stops after the last row, and fails if the data ends before that.
     data += _READ_AHEAD if is_one_pass else _END_OF_IMAGE
     picture = JpegImageFile(io.BytesIO(data))
+    if not is_one_pass:
+        note_coefficients(picture)
     picture.decodermaxblock += len(data)  # libjpeg is slower near the end of each block.
     return picture
 
@@ -123,4 +131,9 @@ def _last_scan_is_whole(data: bytes) -> bool:
 
 def _digest(content: bytes) -> bytes:
     with Image.open(io.BytesIO(content), formats=["JPEG"]) as picture:
-        return hashlib.sha256(picture.tobytes()).digest()
+        note_coefficients(picture)
+        reserve_decoding(picture)
+        digest = hashlib.sha256()
+        for top in range(0, picture.height, _STRIP_ROWS):
+            digest.update(picture.crop((0, top, picture.width, top + _STRIP_ROWS)).tobytes())
+        return digest.digest()

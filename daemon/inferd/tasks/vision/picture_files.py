@@ -19,8 +19,10 @@ from PIL import (
     WebPImagePlugin,
 )
 
+from inferd.allowance import reserve_memory
 from inferd.errors import BadRequestError, TooLargeError
 from inferd.tasks.vision import jpeg
+from inferd.tasks.vision.picture_memory import reserve_decoding, reserve_image, reserve_opening
 
 #: No other plugin sees a client's bytes. JPEG's opens MPO too, which is a JPEG with more pictures behind it.
 _FORMATS = [
@@ -38,6 +40,8 @@ _FORMATS = [
 _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, GIF or TIFF"
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _WHITE_IS_ZERO = 0
+_STRIP_PIXELS = 2**16
+_DEEP_SAMPLE_BYTES = 2
 #: This is the limit of JPEG too. Each row costs time and memory of its own, however narrow it is.
 _MAX_SIDE = 2**16 - 1
 #: These make a picture upright, by its EXIF orientation. From 5 on, width and height change places.
@@ -77,6 +81,8 @@ def open_picture(content: bytes, max_pixels: int) -> tuple[Image.Image, Image.Tr
         _load(picture)  # Its EXIF may follow its pixels.
     try:
         return picture, _TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except MemoryError:
+        raise
     except Exception:  # A viewer would show it as it is stored, too.
         return picture, None
 
@@ -87,14 +93,32 @@ def decoded(picture: Image.Image, mode: str) -> Image.Image:
     if picture.mode.startswith("I"):  # A conversion would clip deep grey instead of scaling it.
         picture = _with_8_bits(picture)
     if picture.mode == "LAB":  # Pillow has no direct way from this to grey.
-        picture = picture.convert("RGB")
+        picture = _converted(picture, "RGB")
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture if picture.mode == mode else picture.convert(mode)
+        return _on_white(picture, mode)
+    return picture if picture.mode == mode else _converted(picture, mode)
+
+
+def _converted(picture: Image.Image, mode: str) -> Image.Image:
+    reserve_image(picture.size, mode)
+    return picture.convert(mode)
+
+
+def _on_white(picture: Image.Image, mode: str) -> Image.Image:
+    """Works in strips, since each of the steps would otherwise take as much memory as the whole picture."""
+    width, height = picture.size
+    rows = max(1, _STRIP_PIXELS // width)
+    reserve_image(picture.size, mode)
+    result = Image.new(mode, picture.size, None)
+    for top in range(0, height, rows):
+        strip = picture.crop((0, top, width, min(top + rows, height))).convert("RGBA")
+        result.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip).convert(mode), (0, top))
+    return result
 
 
 def _with_8_bits(picture: Image.Image) -> Image.Image:
     """Takes deep grey, whose samples Pillow gives as they are stored."""
+    reserve_memory(2 * picture.width * picture.height * _DEEP_SAMPLE_BYTES)  # Pillow joins its bytes from pieces.
     samples = np.asarray(picture)
     tags = picture.getexif() if isinstance(picture, TiffImagePlugin.TiffImageFile) else Image.Exif()
     grey = (samples >> (4 if tags.get(ExifTags.Base.BitsPerSample) == 12 else 8)).astype(np.uint8)
@@ -106,11 +130,14 @@ def _with_8_bits(picture: Image.Image) -> Image.Image:
 
 
 def _identified(content: bytes, max_pixels: int) -> Image.Image:
-    # Opening a GIF can fill a frame before its size is ours to check. Pillow refuses one of over twice this size.
-    Image.MAX_IMAGE_PIXELS = max_pixels
+    Image.MAX_IMAGE_PIXELS = reserve_opening(content, max_pixels)
     try:
         return Image.open(io.BytesIO(content), formats=_FORMATS)
+    except MemoryError:
+        raise
     except Image.DecompressionBombError:
+        if max_pixels > Image.MAX_IMAGE_PIXELS:
+            raise TooLargeError("the GIF's first frame is far larger than its header says") from None
         raise TooLargeError(f"the picture is over {max_pixels} pixels (server.max_image_pixels)") from None
     except Exception:
         if content[4:8] == b"ftyp" and any(brand in content[8:64] for brand in _HEIC_BRANDS):
@@ -143,6 +170,8 @@ def _check_tiff(picture: TiffImagePlugin.TiffImageFile, max_pixels: int) -> None
 
 
 def _load(picture: Image.Image) -> None:
+    if getattr(picture, "tile", None) or picture.format == "WEBP":  # It has not been decoded yet.
+        reserve_decoding(picture)
     try:
         picture.load()
     except MemoryError:

@@ -8,6 +8,7 @@ from PIL import Image
 from inferd.graph import Array, ElementType
 from inferd.tasks.vision.boxes import Framing
 from inferd.tasks.vision.picture_files import decoded, open_picture
+from inferd.tasks.vision.picture_memory import reserve_image
 from inferd.tasks.vision.preprocessing import Preprocessing
 
 _SIDEWAYS = (
@@ -20,6 +21,8 @@ _SIDEWAYS = (
 _LETTERBOX_GREY = 114
 #: One side of a stretched JPEG may be enlarged this much, where that spares decoding four times the pixels.
 _MAX_ENLARGEMENT = 9 / 8
+#: The resized picture is turned, put on its canvas and split into its bands.
+_COPIES_OF_INPUT = 3
 
 
 def to_input(content: bytes, preprocessing: Preprocessing, max_pixels: int) -> tuple[Array, Framing]:
@@ -48,7 +51,12 @@ def to_input(content: bytes, preprocessing: Preprocessing, max_pixels: int) -> t
     margin_x = across * (1 - kept[0]) / 2
     margin_y = down * (1 - kept[1]) / 2
     box = (margin_x, margin_y, across - margin_x, down - margin_y)
-    small = decoded(picture, mode).resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
+    whole = decoded(picture, mode)
+    # Resizing makes a reduced copy of up to four times each side, and then one that has only its final width.
+    reduced = min(whole.width, 4 * stored_size[0]), min(whole.height, 4 * stored_size[1])
+    reserve_image((reduced[0] + stored_size[0], reduced[1]), mode)
+    reserve_image((preprocessing.width, _COPIES_OF_INPUT * preprocessing.height), mode)
+    small = whole.resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
     small = small if transpose is None else small.transpose(transpose)
     if shown != (preprocessing.width, preprocessing.height):
         canvas = Image.new(

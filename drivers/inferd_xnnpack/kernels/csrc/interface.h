@@ -7,6 +7,7 @@ enum {
     REJECTED,  // The operation does not take these values.
     UNFIT,  // The program does not take these sizes.
     NOT_IN_PLACE,  // The run would overwrite state in a way that cannot be undone.
+    STOPPED,  // The program's stop flag was set.
 };
 
 // The stages of a program share this.
@@ -76,6 +77,7 @@ typedef struct {
     size_t region_bytes[2];
     environment environment;
     size_t failed_stage;
+    const char *stop_flag;  // Another process may set this byte during a run, which then ends before its next stage.
 } program;
 
 // Computes the other registers from those of the symbols, and checks the conditions.
@@ -102,6 +104,9 @@ typedef struct {
 } loop;
 
 int run_loop(program *, loop *);
+
+// Gives an `xnn_allocator` that has each large block approved first.
+void *asking_allocator(bool (*is_granted)(size_t bytes));
 
 enum { MAX_RANK = 8 };
 

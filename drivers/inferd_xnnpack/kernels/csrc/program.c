@@ -23,7 +23,8 @@ static int run_stages(program *self, double *seconds) {
     self->environment.journal_used = 0;
     for (size_t i = 0; i < self->stage_count; i++) {
         const double start = seconds ? now() : 0;
-        const int status = self->stages[i].run(self->stages[i].context, &self->environment);
+        const bool is_stopped = __atomic_load_n(self->stop_flag, __ATOMIC_RELAXED);
+        const int status = is_stopped ? STOPPED : self->stages[i].run(self->stages[i].context, &self->environment);
         if (status) {
             self->failed_stage = i;
             undo_run(self);

@@ -8,6 +8,7 @@ const byId = (id) => document.getElementById(id);
 const keyOf = (model) => `${model.name}/${model.version}`;
 const pathOf = (model) => `models/${encodeURIComponent(model.name)}/versions/${model.version}`;
 const milliseconds = (seconds) => (seconds === null ? "" : (seconds * 1e3).toFixed(seconds < 0.01 ? 2 : 1));
+const mebibytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString(undefined, { maximumFractionDigits: bytes < 2 ** 23 ? 1 : 0 })} MiB`;
 
 let models = [];
 let chosenKey = null;
@@ -48,10 +49,11 @@ function showModels() {
   const wanted = models.map((model) => {
     const row = rowOf(keyOf(model));
     const error = model.last_error && `${new Date(model.last_error.time * 1e3).toLocaleString()}: ${model.last_error.text}`;
-    const figures = [model.requests.toLocaleString(), model.failures.toLocaleString(), model.requests_per_second.toFixed(1)];
+    const memory = model.in_memory ? mebibytes(model.memory_bytes) : "on demand";
+    const figures = [memory, model.requests.toLocaleString(), model.failures.toLocaleString(), model.requests_per_second.toFixed(1)];
     const texts = [
       ...[model.name, model.version, model.state, model.drivers.join(", ")],
-      ...(model.state === "READY" ? figures : ["", "", ""]),
+      ...(model.state === "READY" ? figures : ["", "", "", ""]),
       ...[milliseconds(model.p50_seconds), milliseconds(model.p99_seconds), model.reason ?? error],
     ];
     texts.forEach((text, column) => {
@@ -188,7 +190,8 @@ async function update() {
     const status = await ask("v1/status");
     models = status.models;
     const served = models.filter((model) => model.state === "READY");
-    const text = `${status.version} · ${status.ready ? "ready" : "not ready"} · ${served.length} of ${models.length} versions served`;
+    const memory = `${mebibytes(status.memory_reserved_bytes)} of ${mebibytes(status.memory_limit_bytes)} reserved`;
+    const text = `${status.version} · ${status.ready ? "ready" : "not ready"} · ${served.length} of ${models.length} versions served · ${memory}`;
     Object.assign(byId("summary"), { textContent: text, className: "" });
     [byId("login").hidden, byId("main").hidden] = [true, false];
     remember(Date.now() / 1e3);

@@ -15,7 +15,7 @@ from inferd.protocols.http.response import Response, json_response
 from inferd.protocols.http.router import Router
 from inferd.protocols.http.state import HttpState
 from inferd.repository.index import index
-from inferd.server.reservation import MemoryReservation
+from inferd.scheduling.memory.held import MemoryReservation
 from inferd.server.service import Service
 
 _Body = TypeVar("_Body")
@@ -100,7 +100,7 @@ class ControlRoutes:
         return json_response(self._service.log_settings)
 
     async def _body(self, request: BaseRequest, kind: type[_Body]) -> _Body:
-        reservation = MemoryReservation(self._service.held, "", is_urgent=True)
+        reservation = MemoryReservation(self._service.held, "", priority=1)
         chunks = await read_body(request, reservation, self._service.config.server.max_request_size)
         if sum(map(len, chunks)) > MAX_BYTES:
             raise TooLargeError(

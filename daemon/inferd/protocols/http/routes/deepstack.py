@@ -14,9 +14,9 @@ from inferd.protocols.http.response import Response, json_response
 from inferd.protocols.http.router import Router
 from inferd.protocols.http.state import HttpState
 from inferd.protocols.http.uploads import Upload, number_in, read_upload
+from inferd.scheduling.memory.held import MemoryReservation
 from inferd.scheduling.requests import RequestOptions
 from inferd.server.admission import Call
-from inferd.server.reservation import MemoryReservation
 from inferd.server.service import Service
 from inferd.tasks.vision.pipeline import finds_boxes
 from inferd.tasks.vision.predictions import PredictionOptions
@@ -68,7 +68,7 @@ class DeepStackRoutes:
 
     async def _admitted(self, request: BaseRequest) -> tuple[Upload, MemoryReservation]:
         """Checks the token before any model is looked up, so that a stranger learns nothing about them."""
-        reservation = MemoryReservation(self._service.held, "", is_urgent=False)
+        reservation = MemoryReservation(self._service.held, "")
         upload = await read_upload(request, reservation, self._service.config.server.max_request_size)
         gate = self._state.gate
         if gate.wants_token and not gate.has_token(request.headers.get(hdrs.AUTHORIZATION, "")):

@@ -8,7 +8,7 @@ from inferd.protocols.http import model_views
 from inferd.protocols.http.envelope import JSON_LENGTH, parse_envelope
 from inferd.protocols.http.inference import decode_tensors
 from inferd.protocols.http.intake import read_body
-from inferd.protocols.http.replies import best_classes, encode_reply
+from inferd.protocols.http.replies import best_classes, encode_reply, encoded_size
 from inferd.protocols.http.response import Response, json_response
 from inferd.protocols.http.router import Router
 from inferd.protocols.http.state import HttpState
@@ -39,13 +39,11 @@ class ModelRoutes:
         with Call(self._service, name, version) as call:
             call.check_room()
             body = await read_body(request, call.reservation, self._service.config.server.max_request_size)
-            envelope = await parse_envelope(body, request.headers.get(JSON_LENGTH))
+            envelope = await parse_envelope(body, request.headers.get(JSON_LENGTH), call.reservation)
             await call.bind(envelope.options)
-            asked = await decode_tensors(envelope, call.interface, self._state.regions)
-            if asked.decoded_bytes:
-                call.reservation.grow(asked.decoded_bytes)
-            outputs = await call.infer(asked.inputs)
+            asked = await decode_tensors(envelope, call.interface, self._state.regions, call.reservation)
             ports = call.interface.signature.outputs
+            outputs = await call.infer(asked.inputs, partial(encoded_size, asked, ports))
             classify = partial(best_classes, has_batch=call.has_batch, files=call.labels)
             parts, json_length = await encode_reply(asked, name, call.version.number, ports, outputs, classify)
             if json_length is None:
