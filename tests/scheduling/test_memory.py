@@ -161,7 +161,7 @@ async def test_tuning_leaves_its_memory_to_a_request(tmp_path):
     compilers = front.scheduler.compilers
     tuner = mock.Mock()
     async with compilers.memory(0, 250 * MIB, 2**40, may_wait=False):
-        with compilers.giving_way(tuner, may_suspend=True):
+        with compilers.giving_way(tuner, may_suspend=True, may_kill=True):
             await front.send(1)
             assert not await front.worker.take(100 * MIB)
             await advance(0.1)

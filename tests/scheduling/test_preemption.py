@@ -107,7 +107,7 @@ async def test_no_model_holds_every_worker_while_another_waits(tmp_path):
 async def test_background_work_is_suspended_only_for_urgent_runs(tmp_path):
     front = await front_with(tmp_path)
     tuner = mock.Mock()
-    with front.scheduler.compilers.giving_way(tuner, may_suspend=True):
+    with front.scheduler.compilers.giving_way(tuner, may_suspend=True, may_kill=True):
         await front.send(1)
         assert not tuner.mock_calls
         await front.send(9, name="camera")

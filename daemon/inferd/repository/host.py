@@ -44,5 +44,5 @@ class CompilerRoom(Protocol):
     ) -> AbstractAsyncContextManager[CompilerMemory]:
         """Reserves what is free of `likely`, and of `plenty` if much is. It may wait for `least`, and get less."""
 
-    def giving_way(self, child: Child, may_suspend: bool) -> AbstractContextManager[None]:
-        """Meanwhile, the child's call raises `NoRoomError` if a request needs its memory."""
+    def giving_way(self, child: Child, may_suspend: bool, may_kill: bool) -> AbstractContextManager[None]:
+        """Meanwhile, urgent runs may suspend it. If it is killed for a request's memory, it raises `NoRoomError`."""

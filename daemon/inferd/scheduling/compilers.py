@@ -1,9 +1,9 @@
-"""Gives compilers their memory, and has those that nobody waits for give way."""
+"""Gives compilers their memory, and has them give way to requests."""
 
 import math
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import NoRoomError
@@ -44,13 +44,10 @@ class CompilerHost:
             self._charge.resize(0)
 
     @contextmanager
-    def giving_way(self, child: Child, may_suspend: bool) -> Iterator[None]:
-        self._revocable = child
+    def giving_way(self, child: Child, may_suspend: bool, may_kill: bool) -> Iterator[None]:
+        self._revocable = child if may_kill else None
         try:
-            if may_suspend:
-                with self._preemptor.in_background(child):
-                    yield
-            else:
+            with self._preemptor.in_background(child) if may_suspend else nullcontext():
                 yield
         finally:
             self._revocable = None

@@ -9,10 +9,12 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
 from inferd.config.live import LiveConfig
+from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import NoRoomError, ProcessError, UnavailableError
 from inferd.ipc import messages
 from inferd.ipc.child import ChildEndedError
@@ -20,8 +22,8 @@ from inferd.ipc.spawner import Spawner
 from inferd.planning.plan import StepReport
 from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Version
-from inferd.scheduling.cores import Cores
 from inferd.scheduling.memory.broker import MemoryBroker
+from inferd.scheduling.preemption import Preemptor
 from inferd.scheduling.residents import Residents
 from inferd.scheduling.restarts import RestartDelay
 from inferd.scheduling.worker import Worker
@@ -51,12 +53,13 @@ class WorkerPool:
     _keeps_levels_apart = True
 
     def __init__(
-        self, spawner: Spawner, config: LiveConfig, cores: Cores, broker: MemoryBroker, listener: PoolListener
+        self, spawner: Spawner, config: LiveConfig, preemptor: Preemptor, broker: MemoryBroker, listener: PoolListener
     ) -> None:
-        self._broker = broker
+        self.broker = broker
         self._spawner = spawner
         self._config = config
-        self._cores = cores
+        self._preemptor = preemptor
+        self._cores = preemptor.cores
         self._listener = listener
         #: The oldest comes first. Requests go to the first that fits, so that the others fall idle and retire.
         self.workers: list[Worker] = []
@@ -81,7 +84,7 @@ class WorkerPool:
         """Returns once one worker has a new plan warm. Raises `ProcessError`, after a second try if the worker died."""
         resident = self.residents.add(version, plan)
         try:
-            await self._broker.until_room(resident.claim, self.residents.bytes_to_load(plan))
+            await self.broker.until_room(resident.claim, self.residents.bytes_to_load(plan))
         except NoRoomError as error:
             raise ProcessError(str(error)) from None
         try:
@@ -154,6 +157,11 @@ class WorkerPool:
             self._listener.on_room()
             if self._may_lack_plans:
                 self._restore()
+
+    def giving_way(self, worker: Worker) -> AbstractContextManager[None]:
+        """The process of the devices is never suspended, since its other worker may have a request."""
+        may_wait = self._keeps_levels_apart and self.residents.level_of(worker) == NORMAL_PRIORITY
+        return self._preemptor.in_background(worker.child) if may_wait else nullcontext()
 
     async def stop(self) -> None:
         self._is_stopped = True
@@ -228,7 +236,7 @@ class WorkerPool:
         return len(peers) <= max(self.capacity, sum(worker.is_running for worker in peers))
 
     def _new_workers(self) -> list[Worker]:
-        return Worker.in_one_process(self._spawner, "worker", 1, self._broker, self.wake, self._on_death)
+        return Worker.in_one_process(self._spawner, "worker", 1, self)
 
     def _start_worker(self) -> Worker | None:
         try:
@@ -251,7 +259,7 @@ class WorkerPool:
             plan = min(lacking, key=lambda each: self.residents[each].delay.not_before)
             self.spread(self.residents[plan].version, plan)
 
-    def _on_death(self, worker: Worker, error: ChildEndedError) -> None:
+    def on_death(self, worker: Worker, error: ChildEndedError) -> None:
         if error is not self._last_death:  # The workers of one process die as one.
             _logger.warning("%s", error)
             self.deaths[error.cause] += 1

@@ -43,7 +43,7 @@ class Preemptor:
     """Keeps `Cores.runs`, and has the right processes suspended after each change of them."""
 
     def __init__(self, cores: Cores) -> None:
-        self._cores = cores
+        self.cores = cores
         self._processes: dict[Run, _Process] = {}
         self._background: list[_Process] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -51,13 +51,13 @@ class Preemptor:
         self.suspensions = 0
 
     def begin(self, run: Run, child: Suspendable) -> None:
-        self._cores.runs.append(run)
+        self.cores.runs.append(run)
         self._processes[run] = _Process(child)
         if run.level < NORMAL_PRIORITY or len(self._processes) > 1:
             self._settle()
 
     def end(self, run: Run) -> None:
-        self._cores.runs.remove(run)
+        self.cores.runs.remove(run)
         _resume(self._processes.pop(run))
         if self._timer:
             self._settle()
@@ -78,9 +78,9 @@ class Preemptor:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        runs = self._cores.runs
+        runs = self.cores.runs
         has_urgent = any(run.level < NORMAL_PRIORITY for run in runs)
-        is_contended = has_urgent or len(runs) > self._cores.capacity
+        is_contended = has_urgent or len(runs) > self.cores.capacity
         now = time.monotonic()
         lasting = [run for run in runs if not run.is_quick or now >= run.started + _QUICK_SECONDS]
         losers = self._displaced(lasting) if is_contended else set()
@@ -103,7 +103,7 @@ class Preemptor:
             seen[run.model] += 1
         going: list[Run] = []
         for run in sorted(runs, key=ranks.__getitem__):
-            if len(going) < self._cores.capacity and not self._hinders(run, going):
+            if len(going) < self.cores.capacity and not self._hinders(run, going):
                 going.append(run)
         return set(runs).difference(going)
 
@@ -111,7 +111,7 @@ class Preemptor:
         """Whether it would take cores, or a share of the quota, from a more urgent run."""
         claimed = {core for other in going if other.level < run.level for core in other.grant.cores}
         threads = sum(len(each.grant.cores) for each in (run, *going))
-        is_over_quota = threads > self._cores.topology.max_threads
+        is_over_quota = threads > self.cores.topology.max_threads
         return bool(claimed) and (is_over_quota or not claimed.isdisjoint(run.grant.cores))
 
 

@@ -5,10 +5,10 @@ import math
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from inferd.errors import BadRequestError, NoRoomError, ProcessError, RunStoppedError, TooLargeError, WrongAnswerError
 from inferd.ipc import messages
@@ -32,10 +32,23 @@ _PERIODS_TO_SETTLE = 2
 _ERRORS = {"request": BadRequestError, "too large": TooLargeError, "ours": ProcessError, "wrong": WrongAnswerError}
 
 _OnDeath = Callable[[ChildEndedError], None]
-_OnOwnDeath = Callable[["Worker", ChildEndedError], None]
 _OnAsk = Callable[[messages.Reserve | messages.ReserveReply], None]
 _Reply = TypeVar("_Reply", bound=messages.Message)
 _Result = TypeVar("_Result")
+
+
+class WorkerOwner(Protocol):
+    """What a worker needs of its pool."""
+
+    broker: MemoryBroker
+
+    def wake(self) -> None:
+        """The worker has ended a task."""
+
+    def on_death(self, worker: "Worker", error: ChildEndedError) -> None: ...
+
+    def giving_way(self, worker: "Worker") -> AbstractContextManager[None]:
+        """Meanwhile, the worker runs no request, and urgent ones may suspend it."""
 
 
 class Worker:
@@ -44,13 +57,7 @@ class Worker:
     It does one task at a time, in the order in which they were started. Its coroutines are for use in such a task.
     """
 
-    def __init__(
-        self,
-        connect: Callable[[_OnDeath], Child],
-        broker: MemoryBroker,
-        on_idle: Callable[[], None],
-        on_death: _OnOwnDeath,
-    ) -> None:
+    def __init__(self, connect: Callable[[_OnDeath], Child], owner: WorkerOwner) -> None:
         with ExitStack() as stack:
             self.inputs = stack.enter_context(closing(TensorBuffer()))
             self.outputs = stack.enter_context(closing(TensorBuffer()))
@@ -58,13 +65,12 @@ class Worker:
             self.child = connect(self._on_child_death)
             self._buffers = stack.pop_all()
         self.child.on_late = self.stop_run
-        self.memory = WorkerMemory(broker, self.control, self.inputs)
+        self.memory = WorkerMemory(owner.broker, self.control, self.inputs)
         #: For each of its tasks that tidy, this says whether it is pressing.
         self._tidyings: list[bool] = []
         #: It is tidied at the end of so many more periods, after which it has nothing more to give back.
         self._periods_left = 0
-        self._on_idle = on_idle
-        self._on_death = on_death
+        self._owner = owner
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
         self._is_closed = False
@@ -82,24 +88,16 @@ class Worker:
         self.served_at = -math.inf
 
     @classmethod
-    def in_one_process(
-        cls,
-        spawner: Spawner,
-        role: str,
-        count: int,
-        broker: MemoryBroker,
-        on_idle: Callable[[], None],
-        on_death: _OnOwnDeath,
-    ) -> list["Worker"]:
+    def in_one_process(cls, spawner: Spawner, role: str, count: int, owner: WorkerOwner) -> list["Worker"]:
         """Starts a process with that many workers. Raises `OSError` if there are not enough descriptors."""
-        first = cls(partial(spawner.spawn, role), broker, on_idle, on_death)
+        first = cls(partial(spawner.spawn, role), owner)
         workers = [first]
         far_ends = []
         with ExitStack() as undo:
             undo.callback(first.close)
             for _ in range(count - 1):
                 near, far = map(undo.enter_context, socket.socketpair())
-                workers.append(cls(partial(first.child.add_sibling, near), broker, on_idle, on_death))
+                workers.append(cls(partial(first.child.add_sibling, near), owner))
                 far_ends.append(far)
             undo.pop_all()
         for worker, next_sibling in zip_longest(workers, far_ends):
@@ -160,7 +158,7 @@ class Worker:
                     self._periods_left = _PERIODS_TO_SETTLE
                 if self._is_closed:
                     self.close()
-                self._on_idle()  # This has the scheduler start the next run.
+                self._owner.wake()  # This has the scheduler start the next run.
 
         task = asyncio.create_task(in_turn())
         self._tasks.add(task)
@@ -173,13 +171,15 @@ class Worker:
 
         async def load() -> None:
             try:
-                self.memory.holdings = (await self.call(request, messages.Holdings, seconds, [plan.descriptor])).plans
+                with self._owner.giving_way(self):
+                    reply = await self.call(request, messages.Holdings, seconds, [plan.descriptor])
             except ProcessError as error:
                 self.loading.discard(plan)
                 on_end(error)
             else:
                 self.loading.discard(plan)
                 self.loaded.add(plan)
+                self.memory.holdings = reply.plans
                 on_end(None)
 
         self.loading.add(plan)
@@ -255,7 +255,7 @@ class Worker:
     def _start_tidying(self, is_pressing: bool) -> None:
         async def tidy() -> None:
             try:
-                with suppress(ProcessError, NoRoomError):
+                with suppress(ProcessError, NoRoomError), self._owner.giving_way(self):
                     reply = await self.call(messages.Tidy(is_pressing), messages.Holdings, _SECONDS_TO_TIDY)
                     self.memory.holdings = reply.plans
                     self.inputs.trim(is_pressing)
@@ -276,7 +276,7 @@ class Worker:
     def _on_child_death(self, error: ChildEndedError) -> None:
         """The workers of a process share the error, and each adds what it knows before any request sees it."""
         error.was_outside_model |= self.control.is_outside_model
-        self._on_death(self, error)
+        self._owner.on_death(self, error)
 
     async def _attach(self, next_sibling: socket.socket | None) -> None:
         with next_sibling or nullcontext():

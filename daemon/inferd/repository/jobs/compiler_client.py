@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -143,7 +142,7 @@ class CompilerClient:
         child = self._spawner.spawn("compiler")
         try:
             # A race with a device goes by the clock, so it is never suspended.
-            with nullcontext() if is_load else self._room.giving_way(child, may_suspend=is_tuning):
+            with self._room.giving_way(child, may_suspend=is_load or is_tuning, may_kill=not is_load):
                 return await child.call(request, (), seconds * (_MAX_SLOWDOWN if is_tuning else 1) + _GRACE_SECONDS)
         except ChildEndedError as error:
             if error.signal in (signal.SIGALRM, signal.SIGPROF):  # The board may only have been busy.

@@ -30,4 +30,4 @@ class DevicePool(WorkerPool):
         return not self.workers
 
     def _new_workers(self) -> list[Worker]:
-        return Worker.in_one_process(self._spawner, "device", self.capacity, self._broker, self.wake, self._on_death)
+        return Worker.in_one_process(self._spawner, "device", self.capacity, self)
