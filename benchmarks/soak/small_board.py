@@ -39,7 +39,7 @@ _SETTINGS = (
 #: So many of the requests have the usual size. The others have up to ten times each of its free dimensions.
 _USUAL_SHARE = 0.7
 _SLOW_READERS = 12
-_SECONDS_TO_SETTLE = 45
+_SECONDS_TO_SETTLE = 40
 
 _Send = Callable[[HTTPConnection, float], Answer]
 
@@ -56,9 +56,7 @@ def in_cgroup(mebibytes: int, seconds: float = 600) -> list[Figure]:
         with connected(daemon.port) as connection:
             assert {send(connection, 1).status for send in kinds} == {200}
             right = [ask(connection, "listener", request).output for request in _sequence("first")]
-        for name in _MODELS:
-            daemon.wait_until_settled(name)
-        time.sleep(_SECONDS_TO_SETTLE)
+        _settle(daemon)
         before = daemon.pss_alone()
         clients = [partial(_client, daemon, send, seed, counts) for seed, send in enumerate(kinds * 2)]
         clients += [partial(_listen, daemon, f"room {number}", right, counts) for number in range(2)]
@@ -68,7 +66,7 @@ def in_cgroup(mebibytes: int, seconds: float = 600) -> list[Figure]:
             while time.monotonic() < end:
                 memory.append(daemon.pss())
                 time.sleep(0.5)
-        time.sleep(_SECONDS_TO_SETTLE)
+        _settle(daemon)
         after = daemon.pss_alone()
         deaths = daemon.metric("worker_deaths_total")
         errors = daemon.metric("requests_total", status="500")
@@ -88,6 +86,15 @@ def in_cgroup(mebibytes: int, seconds: float = 600) -> list[Figure]:
         Figure("Memory before", before * 1e6 / 2**20, "MiB"),
         Figure("Memory afterwards, over that", after / before, at_most=1.2, at_least=0.8),
     ]
+
+
+def _settle(daemon: Running) -> None:
+    """Waits until there has been no compiler for longer than idle workers stay, and than tuning pauses."""
+    end = time.monotonic() + _SECONDS_TO_SETTLE
+    while time.monotonic() < end:
+        if daemon.processes("compiler"):
+            end = time.monotonic() + _SECONDS_TO_SETTLE
+        time.sleep(0.2)
 
 
 def _detect(connection: HTTPConnection, scale: float) -> Answer:

@@ -2,7 +2,12 @@
 
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Event
 
@@ -33,14 +38,11 @@ def cameras_beside_long_runs(seconds: float = 60, with_tuning: bool = True) -> l
     with running(fill, "models.camera.priority=1") as daemon:
         daemon.wait_until_settled("camera")
         save_large(daemon.folder / "large.onnx")
-        inputs = [encode({"x0": _LONG.example()})] * 2 * int(daemon.metric("cores"))
+        clients = 2 * int(daemon.metric("cores"))
         for is_last in (False, False, with_tuning):
             with meanwhile(_cameras(daemon, alone)):
                 time.sleep(seconds / 3)
-            with (
-                asking(daemon.port, "long", inputs, lambda _, answer: long.append(answer)),
-                meanwhile(_cameras(daemon, beside)),
-            ):
+            with _long_requests(daemon, clients, long), meanwhile(_cameras(daemon, beside)):
                 time.sleep(seconds / 3)
                 if is_last:
                     tuning_seconds = _seconds_until_tuned(daemon)
@@ -55,6 +57,31 @@ def cameras_beside_long_runs(seconds: float = 60, with_tuning: bool = True) -> l
         Figure("A long request, with its wait", float(np.median([answer.seconds for answer in long])), "s"),
         Figure("Meanwhile, a 45 MB model is compiled and tuned in", tuning_seconds, "s"),
     ]
+
+
+@contextmanager
+def _long_requests(daemon: Running, clients: int, answers: list[Answer]) -> Iterator[None]:
+    """They have a process of their own, since copying their replies would hold the GIL that the cameras need."""
+    context = get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_send_long_requests, args=(daemon.port, clients, theirs))
+    process.start()
+    ours.recv()
+    try:
+        yield
+    finally:
+        ours.send("stop")
+        answers += ours.recv()
+        process.join()
+
+
+def _send_long_requests(port: int, clients: int, parent: Connection) -> None:
+    answers = list[Answer]()
+    requests = [encode({"x0": _LONG.example()})] * clients
+    with asking(port, "long", requests, lambda _, answer: answers.append(replace(answer, output=None))):
+        parent.send("started")
+        parent.recv()
+    parent.send(answers)
 
 
 def _cameras(daemon: Running, answers: list[Answer]) -> list[partial[None]]:

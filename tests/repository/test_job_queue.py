@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from inferd.errors import NoRoomError
 from inferd.repository.jobs.queue import Job, JobKind, JobQueue
 from support.simulation import advance, cleanup, settle, simulated, started
 
@@ -132,3 +133,18 @@ async def test_a_queue_that_is_stopped_leaves_no_measurement_running():
     jobs.task.cancel()
     await settle()
     assert (jobs.history, jobs.task.cancelled()) == (["measure a", "cancel measure a"], True)
+
+
+@simulated
+async def test_a_job_that_left_its_memory_to_requests_begins_again_after_a_pause_in_which_loads_go_on(monkeypatch):
+    async def give_way(job):
+        raise NoRoomError("memory", "a request needed its memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(NotedJob, "measure", give_way)
+        jobs = await Jobs().start((TUNE, "a"))
+    await jobs.set_due((TUNE, "a"), (LOAD, "b"))
+    await advance(29)
+    assert jobs.done == ["b"]
+    await advance(3)
+    assert jobs.done == ["b", "a"]

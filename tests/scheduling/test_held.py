@@ -28,20 +28,29 @@ def test_a_flood_leaves_room_for_urgent_and_for_quiet_models():
     held = front_of("server.max_held_size=100").held
     holding(held, 70)
     holding(held, 5, "urgent", 1)
-    for size, model, priority in ((25, "urgent", 1), (25, "quiet", 5)):
+    for size, model, priority in ((25, "urgent", 1), (18, "quiet", 5)):
         holding(held, size, model, priority).release()
-    for refused in ((1, "flood", 5), (26, "urgent", 1), (26, "quiet", 5)):
+    for refused in ((1, "flood", 5), (26, "urgent", 1), (19, "quiet", 5)):
         with pytest.raises(NoRoomError, match="hold 75 bytes already, of 100"):
             holding(held, *refused)
+
+
+def test_a_model_that_holds_little_gets_in_beside_its_own_requests():
+    held = front_of("server.max_held_size=160").held
+    holding(held, 120)
+    holding(held, 30, "quiet")
+    for _ in range(10):
+        holding(held, 1, "listener")
+    assert held.total == 160
 
 
 def test_a_request_that_is_alone_may_pass_the_bound_and_shuts_out_only_its_own_model():
     held = front_of("server.max_held_size=100").held
     holding(held, 500)
-    holding(held, 10, "quiet")
+    holding(held, 6, "quiet")
     with pytest.raises(NoRoomError):
         holding(held, 1)
-    assert held.broker.account.by_use[Use.REQUESTS] == 510
+    assert held.broker.account.by_use[Use.REQUESTS] == 506
 
 
 def test_a_full_queue_leaves_room_for_replies_and_those_stop_short_of_the_bound():

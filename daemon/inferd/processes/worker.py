@@ -233,7 +233,6 @@ class _Worker:
         plan.release()
         _collect()
         plan.count(self._meter.settle())
-        plan.held = plan.state_bytes
 
     def _tidy(self, is_pressing: bool) -> None:
         """Ends a period. If other work is waiting for memory, all that can go does."""

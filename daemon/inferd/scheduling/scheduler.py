@@ -190,6 +190,7 @@ class Scheduler:
         return self.account.limit - self.account.margin * 5 // 4 - lasting
 
     def _reclaim(self, claim: Claim, spared: object) -> bool:
+        self.front_memory.press()
         return self._reclaimer.step(claim, spared)
 
     def _wake_pools(self) -> None:

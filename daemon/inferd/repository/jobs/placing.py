@@ -5,7 +5,7 @@ import logging
 import time
 
 from inferd.config.live import LiveConfig
-from inferd.errors import reason_of
+from inferd.errors import NoRoomError, reason_of
 from inferd.planning.cache import PlanCache
 from inferd.planning.verdict import Cause, Verdict, remember
 from inferd.repository.budget import MemoryBudget
@@ -74,13 +74,15 @@ class Placer:
         asyncio.get_running_loop().run_in_executor(None, remember, PlanCache(cache.dir, cache.max_size), verdict)
 
     async def ask(self, version: Version) -> _Outcome:
-        """A failure becomes a verdict, since the version can do without a device."""
+        """A failure becomes a verdict, since the version can do without a device. A job may also give way."""
         if known := self._unavailable.get(_devices_of(version)):
             return known, None
         may_measure = version.settings.placement == "ordered" or version.has_known_shapes
         try:
             verdict, plan = await self._compiler.place(version, self._host.topology, may_measure)
         except Exception as error:
+            if isinstance(error, NoRoomError) and version.state is VersionState.READY:
+                raise
             return Verdict(version.description.untried_devices, Cause.FAILED, reason_of(error)), None
         if verdict.cause is Cause.UNAVAILABLE:
             self._unavailable[_devices_of(version)] = verdict

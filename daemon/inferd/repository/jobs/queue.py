@@ -2,13 +2,17 @@
 
 import asyncio
 import enum
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 
+from inferd.errors import NoRoomError
 from inferd.timers import is_set_within
 
 #: A job can also fall due by the clock, or because a request has shown the shapes of the inputs.
 _SECONDS_BETWEEN_LOOKS = 1
+#: After a job has left its memory to requests, all measuring waits this long.
+_PAUSE_SECONDS = 30
 
 
 class JobKind(enum.IntEnum):
@@ -28,7 +32,10 @@ class Job(ABC):
         self.kind = kind
 
     async def measure(self) -> None:  # noqa: B027 (a load has nothing to measure)
-        """Does the long part that nobody waits for. It may be cancelled, and must then leave nothing behind."""
+        """Does the long part that nobody waits for. It may be cancelled, and must then leave nothing behind.
+
+        It raises `NoRoomError` if requests need the memory, and is then begun again later.
+        """
 
     @abstractmethod
     async def apply(self) -> None:
@@ -46,6 +53,8 @@ class JobQueue:
         self._on_done = on_done
         self._due: dict[tuple[JobKind, Hashable], Job] = {}
         self._changed = asyncio.Event()
+        #: Until then, only loads run.
+        self._paused_until = 0.0
 
     def wake(self) -> None:
         """Says that other jobs may be due now."""
@@ -63,13 +72,14 @@ class JobQueue:
 
     async def _first(self) -> Job | None:
         self._changed.clear()
-        due = {job.key: job for job in await self._find_due()}
+        is_paused = time.monotonic() < self._paused_until
+        due = {job.key: job for job in await self._find_due() if job.kind is JobKind.LOAD or not is_paused}
         waiting_already = {key: due[key] for key in self._due if key in due}
         self._due = waiting_already | due
         return min(self._due.values(), key=lambda job: job.kind, default=None)
 
     async def _measure(self, job: Job) -> bool:
-        """Returns false if the job had to give way to a load, or is no longer due. A later turn begins anew."""
+        """Returns false if the job had to give way, or is no longer due. A later turn begins anew."""
         task = asyncio.create_task(job.measure())
         task.add_done_callback(lambda _: self.wake())
         try:
@@ -82,6 +92,9 @@ class JobQueue:
             task.cancel()
             await asyncio.wait([task])
         if task.cancelled():
+            return False
+        if isinstance(task.exception(), NoRoomError):
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
             return False
         task.result()
         return True

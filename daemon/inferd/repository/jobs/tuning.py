@@ -1,7 +1,6 @@
 """Tuning: a serving version is compiled again with its drivers measuring, and takes the faster plan."""
 
 import logging
-import time
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
@@ -15,9 +14,6 @@ from inferd.repository.version import Version, VersionState
 
 _logger = logging.getLogger(__name__)
 
-#: After tuning has left its memory to requests, it waits this long.
-_PAUSE_SECONDS = 30
-
 
 @dataclass
 class Tuner:
@@ -26,9 +22,8 @@ class Tuner:
     compiler: CompilerClient
     budget: MemoryBudget
     deployer: Deployer
-    #: Only `TuneJob` changes these two.
+    #: Only `TuneJob` adds to these.
     tried: WeakSet[ServedPlan] = field(default_factory=WeakSet)
-    not_before: float = 0
 
     def is_pending(self, version: Version) -> bool:
         is_wanted = version.description.tuning == "due" and not version.placement.is_ordered
@@ -36,7 +31,7 @@ class Tuner:
 
     def job_for(self, version: Version) -> Job | None:
         is_due = version.state is VersionState.READY and self.is_pending(version) and version.has_known_shapes
-        return TuneJob(self, version) if is_due and time.monotonic() >= self.not_before else None
+        return TuneJob(self, version) if is_due else None
 
 
 class TuneJob(Job):
@@ -47,7 +42,6 @@ class TuneJob(Job):
         self._tuner = tuner
         self._version = version
         self._tuned: ServedPlan | None = None
-        self._has_given_way = False
 
     async def measure(self) -> None:
         budget = self._tuner.budget
@@ -56,15 +50,12 @@ class TuneJob(Job):
         try:
             self._tuned = await self._tuner.compiler.tune(self._version, room)
         except NoRoomError:
-            self._has_given_way = True
+            raise
         except Exception as error:
             self._give_up(error)
 
     async def apply(self) -> None:
         version = self._version
-        if self._has_given_way:
-            self._tuner.not_before = time.monotonic() + _PAUSE_SECONDS
-            return
         self._tuner.tried.add(version.plan)
         if not self._tuned:
             return

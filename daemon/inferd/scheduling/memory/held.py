@@ -1,6 +1,7 @@
 """The bytes that requests and replies hold in the front. They count in the account, and in `server.max_held_size`."""
 
 import math
+from collections.abc import Callable
 from time import monotonic
 
 from inferd.config.live import LiveConfig
@@ -12,8 +13,11 @@ from inferd.scheduling.memory.broker import Claim, MemoryBroker
 
 #: Bodies stop at this share of the bound, so that a full queue leaves room for its replies.
 _BODY_SHARE = 3 / 4
-#: The rest of the bound is kept for urgent models and for those that hold nothing, which a flood would shut out.
 _REPLY_SHARE = 7 / 8
+#: A model that holds nothing may go this far. The rest is for urgent models, and for those that hold little.
+_QUIET_SHARE = 15 / 16
+#: Memory that is let go in pieces of this size may stay in the heap, which is then measured again.
+_LARGE_BYTES = 2**20
 #: A body up to this size is let in while the account has anything left, since it may be what ends a sequence.
 _TINY_BYTES = 2**16
 
@@ -24,7 +28,8 @@ class HeldBytes:
     Only `MemoryReservation` changes it.
     """
 
-    def __init__(self, config: LiveConfig, broker: MemoryBroker) -> None:
+    def __init__(self, config: LiveConfig, broker: MemoryBroker, on_large_release: Callable[[], None]) -> None:
+        self._on_large_release = on_large_release
         self._config = config
         self.broker = broker
         self.total = 0
@@ -39,10 +44,12 @@ class HeldBytes:
         others = self.total - own
         if others + size <= limit * share or not others:
             return True
-        is_favoured = is_urgent or self._by_model.get(model, 0) == own
-        # Only a request that was let through alone passes the bound, and it must not shut the favoured ones out.
-        kept_free = limit * (1 - _REPLY_SHARE) if others > limit else limit - others
-        return is_favoured and size <= kept_free
+        of_model = self._by_model.get(model, 0) - own
+        rest = limit * (1 - _QUIET_SHARE)
+        if is_urgent or of_model + size <= rest:
+            # Only what was let through alone passes the bound, and that must not shut these out.
+            return others + size <= limit or (others > limit and of_model + size <= rest)
+        return not of_model and others + size <= limit * _QUIET_SHARE
 
     def check_possible(self, size: int) -> None:
         if size > (most := self.broker.most()):
@@ -59,6 +66,8 @@ class HeldBytes:
         self.broker.account.add(Use.REQUESTS, change)
         if held := self._by_model.pop(model, 0) + change:
             self._by_model[model] = held
+        if change <= -_LARGE_BYTES:
+            self._on_large_release()
 
 
 class MemoryReservation:
