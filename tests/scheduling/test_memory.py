@@ -182,3 +182,25 @@ async def test_the_account_is_as_before_once_a_model_and_its_workers_have_gone(t
     await settle()
     await front.scheduler.stop()
     assert {use for use, size in account.by_use.items() if size} == {Use.DAEMON}
+
+
+@simulated
+async def test_a_request_that_only_clients_can_make_room_for_keeps_no_other_out(tmp_path):
+    front = await small_board(tmp_path)
+    slow_reader(front, 100)
+    await front.send(1)
+    assert not await front.worker.take(250 * MIB)
+    await advance(0.1)
+    await front.send(2)
+    assert await front.worker.take(100 * MIB)
+
+
+@simulated
+async def test_a_model_on_demand_is_not_kept_out_for_ever_by_what_requests_hold(tmp_path):
+    front = Front(tmp_path, "server.memory_limit=400MiB", "repository.memory_budget=1GiB", "defaults.load=on_demand")
+    await front.serve(1, size=240 * MIB, is_on_disk=True)
+    slow_reader(front, 75)
+    reply = await front.send(1)
+    await advance(PATIENCE_SECONDS + 1)
+    await front.answer_all()
+    assert reply.result() == (1, [-1])

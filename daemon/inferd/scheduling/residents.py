@@ -16,7 +16,7 @@ from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Version, VersionState
 from inferd.scheduling.cores import level_of
 from inferd.scheduling.memory.account import Charge, Use
-from inferd.scheduling.memory.broker import Claim, MemoryBroker
+from inferd.scheduling.memory.broker import Claim, MemoryBroker, has_waited_enough
 from inferd.scheduling.memory.workers import PROCESS_BYTES
 from inferd.scheduling.restarts import RestartDelay
 from inferd.scheduling.worker import Worker
@@ -128,8 +128,9 @@ class Residents(Mapping[ServedPlan, Resident]):
         claim = self[plan].claim
         if self.is_held(plan):
             return size <= self._broker.room(Claim(claim.priority, time.monotonic()), math.inf)
-        if size > self._broker.room(claim, size):
-            self._broker.wait(claim, size)
+        # At last it is loaded anyway, since the memory may be held by the bodies of the requests that wait for it.
+        # The kernel can drop its weights, and its runs are refused if they find no room.
+        if size > self._broker.room(claim, size) and (self._broker.wait(claim, size) or not has_waited_enough(claim)):
             return False
         self._broker.withdraw(claim)
         return True

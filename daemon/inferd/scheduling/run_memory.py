@@ -11,6 +11,7 @@ from inferd.errors import NoRoomError
 from inferd.ipc import messages
 from inferd.repository.plan import ServedPlan
 from inferd.scheduling.batches import Batch, output_sizes_of_each
+from inferd.scheduling.memory.account import Use
 from inferd.scheduling.memory.broker import Claim, MemoryBroker, has_waited_enough
 from inferd.scheduling.tickets import QueuedRequest
 from inferd.scheduling.worker import Replica
@@ -70,8 +71,9 @@ class RunMemory:
         lacking = memory.shortfall(inputs, needed)
         if not lacking:
             return True
-        most = self._check_possible(head, replica.plan, head.input_bytes + needed)
-        wanted = max(needed, min(needed * _RETRY_FACTOR, most - inputs))
+        self._check_possible(head, replica.plan, head.input_bytes + needed)
+        attainable = self._most_for(replica.plan) - self._broker.account.by_use[Use.REQUESTS] - inputs
+        wanted = max(needed, min(needed * _RETRY_FACTOR, attainable))
         room = self._broker.room(_claim_of(head), _whole(head, inputs + needed))
         if memory.shortfall(inputs, wanted) > room:
             if self._broker.wait(head.claim, memory.shortfall(inputs, wanted), replica.worker):
@@ -91,13 +93,11 @@ class RunMemory:
             self._check_possible(queued, plan, sum(count * itemsize for count, itemsize in outputs))
             queued.request.reply.reserve(size)
 
-    def _check_possible(self, queued: QueuedRequest, plan: ServedPlan, in_worker: int) -> int:
-        """Gives the most that the request could have in a worker, beside what it holds in the front."""
+    def _check_possible(self, queued: QueuedRequest, plan: ServedPlan, in_worker: int) -> None:
         most = self._most_for(plan)
         in_front = queued.input_bytes + queued.reply_needed
         if in_front + in_worker > most:
             raise self._broker.excess(in_front + in_worker, most)
-        return most - in_front
 
 
 def _claim_of(queued: QueuedRequest) -> Claim:

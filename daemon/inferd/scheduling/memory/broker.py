@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import NoRoomError, TooLargeError
 from inferd.machine.memory import format_size
-from inferd.scheduling.memory.account import MemoryAccount
+from inferd.scheduling.memory.account import MemoryAccount, Use
 from inferd.timers import call_at
 
 PATIENCE_SECONDS = 5
@@ -38,7 +38,7 @@ class Claim:
     arrived: float
     #: It first lacked memory then.
     short_since: float = math.inf
-    #: It last asked for this much, at that time.
+    #: It last asked at that time, and so much is kept free for it.
     size: int = 0
     asked_at: float = -math.inf
 
@@ -90,7 +90,8 @@ class MemoryBroker:
         """Notes that the claim lacks room, and has memory taken back. Returns whether any may still come that way."""
         now = time.monotonic()
         claim.short_since = min(claim.short_since, now)
-        claim.size = size
+        # It would be no use to keep others out for a claim that only clients can make room for.
+        claim.size = size if size <= self.most() - self.account.by_use[Use.REQUESTS] else 0
         claim.asked_at = now
         self._waiting.add(claim)
         self.retry_soon()
