@@ -119,6 +119,11 @@ def test_a_file_that_is_not_toml_is_named_with_the_line(tmp_path):
         from_text(tmp_path, "[log]\nlevel = info")
 
 
+def test_a_memory_limit_whose_unit_was_forgotten_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="memory_limit is 400 bytes"):
+        from_text(tmp_path, "[server]\nmemory_limit = 400")
+
+
 def test_a_no_break_space_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"line 2.*no-break spaces"):
         from_text(tmp_path, '[log]\nlevel =\N{NO-BREAK SPACE}"info"')

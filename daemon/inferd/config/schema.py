@@ -39,6 +39,8 @@ class ByteSize(int):
 
 
 DEFAULT_HELD_SIZE = ByteSize(256 * 2**20)
+#: The daemon itself takes most of this.
+_MIN_MEMORY_LIMIT = 128 * 2**20
 
 
 def expand_home(path: str) -> Path:
@@ -72,6 +74,10 @@ class Server(Section, frozen=True):
     client_timeout: Seconds = 30
     drain_delay: SecondsOrZero = 0
     drain_timeout: SecondsOrZero = 30
+
+    def __post_init__(self) -> None:
+        if self.memory_limit and self.memory_limit < _MIN_MEMORY_LIMIT:
+            raise ValueError(f'memory_limit is {self.memory_limit} bytes, and must be "128 MiB" or more')
 
 
 class Repository(Section, frozen=True):
