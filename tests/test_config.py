@@ -120,7 +120,7 @@ def test_a_file_that_is_not_toml_is_named_with_the_line(tmp_path):
 
 
 def test_a_memory_limit_whose_unit_was_forgotten_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="memory_limit is 400 bytes"):
+    with pytest.raises(ConfigError, match=r'memory_limit.*400.*"128 MiB" or more'):
         from_text(tmp_path, "[server]\nmemory_limit = 400")
 
 

@@ -124,6 +124,10 @@ def test_requests_that_fit_only_one_at_a_time_are_all_answered(daemon):
             np.testing.assert_allclose(reply.data, weights @ x, rtol=1e-4)
 
 
+def test_what_an_earlier_request_has_left_behind_does_not_count_against_the_next(daemon):
+    assert [daemon.infer("attention", request_of(*[0] * size)).status for size in (3900, 4000, 4100)] == [200] * 3
+
+
 def test_memory_comes_back_under_small_requests_and_the_status_follows_it(daemon):
     def held():
         assert daemon.infer("attention", request_of(0, 0)).data == [0, 0]

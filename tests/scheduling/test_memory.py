@@ -204,3 +204,41 @@ async def test_a_model_on_demand_is_not_kept_out_for_ever_by_what_requests_hold(
     await advance(PATIENCE_SECONDS + 1)
     await front.answer_all()
     assert reply.result() == (1, [-1])
+
+
+@simulated
+async def test_nothing_stays_reserved_for_the_reply_of_a_client_that_has_gone(tmp_path):
+    front = await small_board(tmp_path)
+    (await front.send(1)).cancel()
+    await settle()
+    await front.worker.ask(messages.ReserveReply([(10 * MIB, 4)]))
+    await front.answer_all()
+    assert (front.service.held.total, front.service.held.replies) == (0, 0)
+
+
+@simulated
+async def test_a_load_that_is_refused_memory_is_tried_again_and_is_no_crash(tmp_path):
+    front = await small_board(tmp_path, "defaults.load=on_demand", is_on_disk=True)
+    front.spawner.held_loads.add(front.catalog.versions("m")[1].plan.id)
+    reply = await front.send(1)
+    front.spawner.held_loads.clear()
+    assert not await front.worker.take(500 * MIB)
+    await advance(1)
+    await front.answer_all()
+    assert reply.result() == (1, [-1])
+
+
+@simulated
+async def test_a_model_on_demand_is_not_sent_out_to_make_room_for_itself(tmp_path):
+    settings = ("server.memory_limit=400MiB", "repository.memory_budget=1GiB", "defaults.priority=1")
+    front = Front(tmp_path, *settings, "defaults.load=on_demand")
+    version = await front.serve(1, size=240 * MIB, is_on_disk=True)
+    reader = slow_reader(front, 120)
+    with mock.patch.object(front.scheduler.cpu_pool, "evict", side_effect=AssertionError):
+        reply = await front.send(1, priority=9)
+        await advance(1)
+    assert (version in front.scheduler.residency, front.busy) == (True, [])
+    reader.release()
+    await advance(0.1)
+    await front.answer_all()
+    assert reply.result() == (1, [-1])

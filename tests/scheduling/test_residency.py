@@ -127,3 +127,13 @@ async def test_a_plan_that_is_in_no_cache_stays_loaded(tmp_path):
     front = Front(tmp_path, "defaults.load=on_demand")
     await front.serve(1)
     assert in_workers(front) == "m"
+
+
+@simulated
+async def test_models_that_a_lower_budget_has_no_room_for_are_served_one_at_a_time(tmp_path):
+    front = await on_demand(tmp_path, "ab")
+    await use(front, "a")
+    front.reload("defaults.load=on_demand", "repository.memory_budget=300")
+    for name in "ba":
+        await use(front, name)
+        assert in_workers(front) == name

@@ -39,8 +39,16 @@ class ByteSize(int):
 
 
 DEFAULT_HELD_SIZE = ByteSize(256 * 2**20)
-#: The daemon itself takes most of this.
-_MIN_MEMORY_LIMIT = 128 * 2**20
+
+
+class MemoryLimit(ByteSize):
+    """A size of which the daemon itself does not take all."""
+
+    @classmethod
+    def parse(cls, value: object) -> ByteSize:
+        if (size := super().parse(value)) < 128 * 2**20:
+            raise ValueError('Expected a size of "128 MiB" or more')
+        return size
 
 
 def expand_home(path: str) -> Path:
@@ -69,15 +77,11 @@ class Server(Section, frozen=True):
     max_request_size: ByteSize = ByteSize(64 * 2**20)
     #: `MemoryLimits` fits the defaults of these two to the machine.
     max_held_size: ByteSize = DEFAULT_HELD_SIZE
-    memory_limit: ByteSize | None = None
+    memory_limit: MemoryLimit | None = None
     max_connections: Count = 512
     client_timeout: Seconds = 30
     drain_delay: SecondsOrZero = 0
     drain_timeout: SecondsOrZero = 30
-
-    def __post_init__(self) -> None:
-        if self.memory_limit and self.memory_limit < _MIN_MEMORY_LIMIT:
-            raise ValueError(f'memory_limit is {self.memory_limit} bytes, and must be "128 MiB" or more')
 
 
 class Repository(Section, frozen=True):

@@ -260,7 +260,7 @@ class Reserve(Message, frozen=True):
     """Asks for a larger allowance."""
 
     total: int
-    #: The run would need this much in a worker that had yet to prepare its plan.
+    #: The run would need at least this much in a worker that had yet to prepare its plan.
     need: int
 
 

@@ -206,7 +206,9 @@ class _Worker:
     # Memory.
 
     def _ask_for_memory(self, total: int, growth: int) -> bool:
-        kept = self._subject.holding().activations if self._subject else 0
+        """What the plan has kept from earlier requests is no part of this one's need, since a refusal drops it."""
+        plan = self._subject
+        kept = min(plan.held, plan.held_at_rest) if plan else 0
         return self._is_granted(messages.Reserve(total, kept + growth))
 
     def _is_granted(self, request: messages.Reserve | messages.ReserveReply) -> bool:

@@ -55,7 +55,6 @@ class Backlog:
             timers.append(call_at(deadline, lambda: self._leave(queued, DeadlineError(queued.timeout))))
         if queued.batchable and not queued.is_bundled and queued.version.settings.batch_delay:
             timers.append(call_at(queued.batchable.due, self._on_change))
-        self.unanswered[queued] = None
         try:
             return await queued.outcome
         except asyncio.CancelledError:
@@ -122,6 +121,7 @@ class Backlog:
         else:
             self.check_room(queued.version)
             queues.push(queued)
+        self.unanswered[queued] = None
 
     def _leave(self, queued: QueuedRequest, error: Exception | None = None) -> None:
         if self.dismiss(queued, error):

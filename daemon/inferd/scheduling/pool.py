@@ -26,7 +26,7 @@ from inferd.scheduling.memory.broker import MemoryBroker
 from inferd.scheduling.preemption import Preemptor
 from inferd.scheduling.residents import Residents
 from inferd.scheduling.restarts import RestartDelay
-from inferd.scheduling.worker import Worker
+from inferd.scheduling.worker import LoadFailure, Worker
 from inferd.timers import Progress, call_at
 
 _logger = logging.getLogger(__name__)
@@ -85,12 +85,12 @@ class WorkerPool:
         resident = self.residents.add(version, plan)
         try:
             await self.broker.until_room(resident.claim, self.residents.bytes_to_load(plan))
+            try:
+                await self._load_in_spare(plan)
+            except ChildEndedError:
+                await self._load_in_spare(plan)
         except NoRoomError as error:
             raise ProcessError(str(error)) from None
-        try:
-            await self._load_in_spare(plan)
-        except ChildEndedError:
-            await self._load_in_spare(plan)
 
     def keep_loaded(self, version: Version, plan: ServedPlan) -> None:
         self.residents.add(version, plan).is_kept = True
@@ -173,7 +173,7 @@ class WorkerPool:
         worker.close()
 
     async def _load_in_spare(self, plan: ServedPlan) -> None:
-        def raise_failure(error: ProcessError | None) -> None:
+        def raise_failure(error: LoadFailure | None) -> None:
             if error:
                 raise error
 
@@ -183,11 +183,13 @@ class WorkerPool:
     def _load_behind(self, worker: Worker, plan: ServedPlan) -> None:
         resident = self.residents[plan]
 
-        def on_end(error: ProcessError | None) -> None:
+        def on_end(error: LoadFailure | None) -> None:
             if not error:
                 resident.delay = RestartDelay()
                 return
             self._pause(resident.delay)
+            if isinstance(error, NoRoomError):
+                return
             has_died = isinstance(error, ChildEndedError)
             if not has_died:
                 _logger.warning("%s: one more worker cannot load it: %s", resident.version.name, error)
@@ -197,7 +199,7 @@ class WorkerPool:
         self._start_load(worker, plan, on_end)
 
     def _start_load(
-        self, worker: Worker, plan: ServedPlan, on_end: Callable[[ProcessError | None], None]
+        self, worker: Worker, plan: ServedPlan, on_end: Callable[[LoadFailure | None], None]
     ) -> "asyncio.Task[None]":
         config = self._config.current
         version = self.residents[plan].version

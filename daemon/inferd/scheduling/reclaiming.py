@@ -1,6 +1,6 @@
 """Takes memory back from those who only keep it in case, for work that is waiting."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from inferd.scheduling.compilers import CompilerHost
 from inferd.scheduling.memory.broker import Claim
@@ -21,8 +21,8 @@ class Reclaimer:
         self._residency = residency
         self._compilers = compilers
 
-    def step(self, claim: Claim, spared: object) -> bool:
-        """Returns whether memory may still come back. `spared` is a worker that the claim is waiting to use."""
+    def step(self, claim: Claim, spared: Collection[object]) -> bool:
+        """Returns whether memory may still come back. `spared` has the worker and the version that the claim is for."""
         workers = [worker for pool in self._pools for worker in pool.workers]
         if any(worker.is_only_tidying for worker in workers):
             return True
@@ -38,9 +38,9 @@ class Reclaimer:
             return _press(idle)
         with_state = self._sequences.counts_by_worker()
         return (
-            any(pool.retire_one({spared, *with_state}, level) for pool in self._pools)
+            any(pool.retire_one({*spared, *with_state}, level) for pool in self._pools)
             or self._compilers.revoke_background()
-            or (not self._residency.is_unloading and self._residency.evict_one(claim.rank))
+            or (not self._residency.is_unloading and self._residency.evict_one(claim.rank, spared))
             or _press(untidy)
             or self._residency.is_unloading
             or self._compilers.is_busy

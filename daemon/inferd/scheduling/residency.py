@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from inferd.config.live import LiveConfig
 from inferd.repository.budget import size_of
@@ -76,7 +76,8 @@ class Residency:
         ranks = self._ranks()
         ranks[version] = min(claim.rank, ranks.get(version, _LAST))
         for cold in sorted((each for each in ranks if each.is_on_demand and each not in self), key=ranks.__getitem__):
-            lacking = self._size_of(cold) - self._free()
+            # One that the budget has become too small for is served alone. The account still bounds it.
+            lacking = min(self._size_of(cold) - self._free(), sum(map(self._size_of, self._on_demand())))
             if lacking <= 0 and not self._leaving:
                 self._enter(cold)
             elif lacking <= sum(map(self._size_of, self._removable())):
@@ -84,9 +85,9 @@ class Residency:
                 break
         return version in self
 
-    def evict_one(self, rank: Rank) -> bool:
+    def evict_one(self, rank: Rank, spared: Collection[object]) -> bool:
         """Sends out one version for work of this rank that lacks memory. Returns false if none may go."""
-        return self._shed(1, rank)
+        return self._shed(1, rank, spared)
 
     def tidy(self, now: float) -> None:
         """Sends out the versions that have been idle for `idle_unload`, or that the budget no longer has room for."""
@@ -111,17 +112,21 @@ class Residency:
                 ranks[queued.version] = min(queued.claim.rank, ranks.get(queued.version, _LAST))
         return ranks
 
+    def _on_demand(self) -> list[Version]:
+        return [version for version in self._used_at if version.is_on_demand]
+
     def _removable(self) -> list[Version]:
         """Gives the one that was used longest ago first."""
-        on_demand = (version for version in self._used_at if version.is_on_demand)
-        return sorted((each for each in on_demand if not self._sequences.has_any(each)), key=self._used_at.__getitem__)
+        stateless = (version for version in self._on_demand() if not self._sequences.has_any(version))
+        return sorted(stateless, key=self._used_at.__getitem__)
 
-    def _shed(self, lacking: int, rank: Rank) -> bool:
+    def _shed(self, lacking: int, rank: Rank, spared: Collection[object] = ()) -> bool:
         """Sends out versions of at least so many bytes, if they may go for this rank. Returns whether any did."""
         if lacking <= 0:
             return False
         ranks = self._ranks()
-        may_go = [version for version in self._removable() if version not in ranks or ranks[version] > rank]
+        removable = (version for version in self._removable() if version not in spared)
+        may_go = [version for version in removable if version not in ranks or ranks[version] > rank]
         for version in sorted(may_go, key=ranks.__contains__):
             if lacking > 0:
                 lacking -= self._size_of(version)

@@ -130,8 +130,10 @@ class Residents(Mapping[ServedPlan, Resident]):
             return size <= self._broker.room(Claim(claim.priority, time.monotonic()), math.inf)
         # At last it is loaded anyway, since the memory may be held by the bodies of the requests that wait for it.
         # The kernel can drop its weights, and its runs are refused if they find no room.
-        if size > self._broker.room(claim, size) and (self._broker.wait(claim, size) or not has_waited_enough(claim)):
-            return False
+        if size > self._broker.room(claim, size):
+            may_come = self._broker.wait(claim, size, [self[plan].version])
+            if may_come or not has_waited_enough(claim):
+                return False
         self._broker.withdraw(claim)
         return True
 

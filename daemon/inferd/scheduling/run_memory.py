@@ -56,7 +56,8 @@ class RunMemory:
         try:
             head.request.reply.reserve(head.reply_needed)
         except NoRoomError as error:
-            may_come = error.cause == "memory" and self._broker.wait(head.claim, head.reply_needed, replica.worker)
+            spared = replica.worker, head.version
+            may_come = error.cause == "memory" and self._broker.wait(head.claim, head.reply_needed, spared)
             if not may_come and has_waited_enough(head.claim):
                 raise
             self._broker.retry_soon()
@@ -76,11 +77,11 @@ class RunMemory:
         wanted = max(needed, min(needed * _RETRY_FACTOR, attainable))
         room = self._broker.room(_claim_of(head), _whole(head, inputs + needed))
         if memory.shortfall(inputs, wanted) > room:
-            if self._broker.wait(head.claim, memory.shortfall(inputs, wanted), replica.worker):
+            if self._broker.wait(head.claim, memory.shortfall(inputs, wanted), (replica.worker, head.version)):
                 return False
             if lacking > room:
                 if has_waited_enough(head.claim):
-                    raise self._broker.shortage(inputs + needed)
+                    raise self._broker.shortage(inputs + needed + replica.plan.shared_bytes)
                 return False
             wanted = needed + room - lacking
         memory.reserve(inputs, wanted)

@@ -189,7 +189,7 @@ class Scheduler:
         # Workers also keep some memory that is no plan's, such as the modules that they have imported.
         return self.account.limit - self.account.margin * 5 // 4 - lasting
 
-    def _reclaim(self, claim: Claim, spared: object) -> bool:
+    def _reclaim(self, claim: Claim, spared: Collection[object]) -> bool:
         self.front_memory.press()
         return self._reclaimer.step(claim, spared)
 

@@ -33,6 +33,7 @@ _ERRORS = {"request": BadRequestError, "too large": TooLargeError, "ours": Proce
 
 _OnDeath = Callable[[ChildEndedError], None]
 _OnAsk = Callable[[messages.Reserve | messages.ReserveReply], None]
+LoadFailure = ProcessError | NoRoomError
 _Reply = TypeVar("_Reply", bound=messages.Message)
 _Result = TypeVar("_Result")
 
@@ -165,7 +166,7 @@ class Worker:
         return task
 
     def start_loading(
-        self, plan: ServedPlan, request: messages.Load, seconds: float, on_end: Callable[[ProcessError | None], None]
+        self, plan: ServedPlan, request: messages.Load, seconds: float, on_end: Callable[[LoadFailure | None], None]
     ) -> "asyncio.Task[None]":
         """Gives the worker the task of loading a plan. `on_end` is part of that task, and gets the failure if any."""
 
@@ -173,7 +174,7 @@ class Worker:
             try:
                 with self._owner.giving_way(self):
                     reply = await self.call(request, messages.Holdings, seconds, [plan.descriptor])
-            except ProcessError as error:
+            except (ProcessError, NoRoomError) as error:
                 self.loading.discard(plan)
                 on_end(error)
             else:
@@ -212,28 +213,32 @@ class Worker:
 
         `on_ask` grants the memory that the worker asks for meanwhile, or raises what the call is then to raise.
         """
+        refusals: list[Exception] = []
         reply, _ = await self.child.call(request, descriptors, seconds, self._phase)
         while isinstance(reply, messages.Reserve | messages.ReserveReply):
+            answer: messages.AnyMessage = messages.Done()
             try:
                 (on_ask or self.memory.grant_if_free)(reply)
-            except (NoRoomError, TooLargeError):
-                reply, _ = await self.child.call(messages.Failed("refused", ""), (), seconds, self._phase)
-                if isinstance(reply, messages.Failed):  # A warm-up does without.
-                    self.memory.release_spare()
-                    raise
-            else:
-                reply, _ = await self.child.call(messages.Done(), (), seconds, self._phase)
+            except (NoRoomError, TooLargeError) as error:
+                # Its traceback would lead back to this frame, and that cycle would keep the request's body.
+                refusals.append(error.with_traceback(None))
+                answer = messages.Failed("refused", "")
+            reply, _ = await self.child.call(answer, (), seconds, self._phase)
+        if refusals:
+            self.memory.release_spare()
         self.memory.count_unannounced()
-        if isinstance(reply, messages.Failed):
-            if reply.fault == "stopped":
-                raise RunStoppedError(f"the run was stopped after {seconds:g} s (hang_timeout)")
-            raise _ERRORS[reply.fault](reply.reason)
-        assert isinstance(reply, kind)
-        return reply
+        if not isinstance(reply, messages.Failed):  # A warm-up does without what it is refused.
+            assert isinstance(reply, kind)
+            return reply
+        if refusals:
+            raise refusals.pop(0)
+        if reply.fault == "stopped":
+            raise RunStoppedError(f"the run was stopped after {seconds:g} s (hang_timeout)")
+        raise _ERRORS[reply.fault](reply.reason)
 
     async def tell(self, request: messages.AnyMessage, descriptors: Sequence[int] = ()) -> None:
         """Sends a request that no longer matters if the process has died."""
-        with suppress(ProcessError):
+        with suppress(ProcessError, NoRoomError):
             await self.call(request, messages.Done, _SECONDS_FOR_CONTROL, descriptors)
 
     def close(self) -> None:

@@ -28,17 +28,18 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
     content = request.content
     headers = request.headers
     _check_size(announced := int(headers.get(hdrs.CONTENT_LENGTH, 0)), limit)
-    await reservation.expect(announced)
     if announced and content.is_eof() and hdrs.CONTENT_ENCODING not in headers:
-        reservation.grow(announced)
         if announced <= _MAX_JOINED:
+            reservation.grow(announced)
             return [content.read_nowait()]
+        await reservation.make_room(announced)
         whole = list[Bytes]()
         while arrived := (await content.readchunk())[0]:
             whole.append(arrived)
         return whole
     if (encoding := headers.get(hdrs.CONTENT_ENCODING, "identity").lower()) not in _ENCODINGS:
         raise BadRequestError(f"Content-Encoding: expected one of {', '.join(_ENCODINGS)}, got {encoding!r:.40}")
+    await reservation.expect(announced)
     if headers.get(hdrs.EXPECT, "").lower() == "100-continue":
         _invite_body(request)
     inflater = None if encoding == "identity" else _Inflater()

@@ -11,7 +11,7 @@ Nothing waits while it holds a worker, so two runs cannot wait for each other's 
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from inferd.config.schema import NORMAL_PRIORITY
@@ -52,8 +52,8 @@ class Claim:
         return min(self.priority, NORMAL_PRIORITY), self.arrived
 
 
-#: It begins to take memory back for a claim, and spares what is given. It returns whether any may still come.
-Reclaim = Callable[[Claim, object], bool]
+#: It begins to take memory back for a claim, sparing what is given, and returns whether any may still come.
+Reclaim = Callable[[Claim, Collection[object]], bool]
 
 
 class MemoryBroker:
@@ -86,7 +86,7 @@ class MemoryBroker:
         senior = (each for each in self._waiting if each.rank < claim.rank and each.asked_at > lapsed_before)
         return self.account.free - margin - max((each.size for each in senior), default=0)
 
-    def wait(self, claim: Claim, size: int, spared: object = None) -> bool:
+    def wait(self, claim: Claim, size: int, spared: Collection[object] = ()) -> bool:
         """Notes that the claim lacks room, and has memory taken back. Returns whether any may still come that way."""
         now = time.monotonic()
         claim.short_since = min(claim.short_since, now)

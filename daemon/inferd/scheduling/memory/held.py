@@ -76,7 +76,7 @@ class MemoryReservation:
     Each method that makes room raises `NoRoomError` if there is none now, and `TooLargeError` if there never is.
     """
 
-    __slots__ = ("_held", "_is_urgent", "_model", "_priority", "_reply", "size")
+    __slots__ = ("_held", "_is_released", "_is_urgent", "_model", "_priority", "_reply", "size")
 
     def __init__(self, held: HeldBytes, model: str, priority: int = NORMAL_PRIORITY) -> None:
         self._held = held
@@ -86,6 +86,7 @@ class MemoryReservation:
         self.size = 0
         #: So much of the size is the reply's.
         self._reply = 0
+        self._is_released = False
 
     async def expect(self, size: int) -> None:
         """Waits until the account has room for so many more bytes, if it can be made. It reserves nothing."""
@@ -113,6 +114,8 @@ class MemoryReservation:
 
         A size of 0 only asks whether replies are leaving. One reply may always be under way, if the account has room.
         """
+        if self._is_released:  # Its client has gone while it ran, and nobody would release it again.
+            return
         if self._held.replies > bool(self._reply):
             self._check_bound(size, _REPLY_SHARE)
         if (more := size - self._reply) > 0:
@@ -127,6 +130,7 @@ class MemoryReservation:
         self._set_reply(size)
 
     def release(self) -> None:
+        self._is_released = True
         self.hold_reply(0)
 
     def _check_bound(self, size: int, share: float) -> None:
