@@ -75,8 +75,8 @@ def daemon(tmp_path_factory):
 
 
 def peaks(daemon):
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in daemon.kernel_view.processes())
-    return [int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 2**10 for status in statuses]
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in (daemon.process.pid, *daemon.children("worker")))
+    return [int(size) * 2**10 for status in statuses for size in re.findall(r"VmHWM:\s*(\d+)", status)]
 
 
 @pytest.mark.parametrize(

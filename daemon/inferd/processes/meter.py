@@ -1,9 +1,14 @@
 """Keeps a worker within the memory that the front has reserved for it."""
 
+import math
+import time
 from collections.abc import Callable
 
 from inferd.ipc.shared_memory import ControlBlock, TensorBuffer
 from inferd.machine.memory import PrivateMemory
+
+_NOTABLE_BYTES = 2**16
+_NOTABLE_SECONDS = 0.01
 
 
 class Meter:
@@ -23,7 +28,9 @@ class Meter:
         self._ask = ask
         self._start = process.read()
         self._held = self._start.resident
+        #: So much has been announced since the last `settle`, which was at that time.
         self._announced = 0
+        self._settled_at = -math.inf
         #: So much more may be announced before the kernel has to be asked.
         self._spare = 0
         #: After a refusal, all else in the same message is refused too, so that nothing runs on what is half made.
@@ -34,10 +41,14 @@ class Meter:
         """What the worker held at the last `settle`, without shared memory."""
         return self._start.resident
 
+    @property
+    def is_current(self) -> bool:
+        """Whether too little has happened since the last `settle` for another to be worth its cost to a tiny run."""
+        return self._announced < _NOTABLE_BYTES and time.monotonic() - self._settled_at < _NOTABLE_SECONDS
+
     def begin(self) -> None:
         """Begins a message, or goes on with one that has cleared up after a refusal."""
-        self._announced = 0
-        self._spare = self._control.allowance - self._held
+        self._spare = self._control.allowance - self._held - self._announced
         self.has_refused = False
 
     def reserve(self, size: int) -> None:
@@ -50,6 +61,8 @@ class Meter:
     def settle(self) -> int:
         """Tells the front what the worker holds. Returns by how much that has grown, without shared memory."""
         before = self._start.resident
+        self._announced = 0
+        self._settled_at = time.monotonic()
         self._start = self._process.read()
         self._held = self._control.held = self._start.resident + self._outputs.size
         return self._start.resident - before

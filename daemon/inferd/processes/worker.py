@@ -67,7 +67,11 @@ class _Worker:
         except Exception as error:
             is_refused = self._meter.has_refused or isinstance(error, _NoRoomForReplyError)
             reply = messages.Failed("refused", "") if is_refused else _failure(request, error)
-        self._settle()
+        if isinstance(reply, messages.Inferred) and self._meter.is_current and not self._meter.has_refused:
+            assert self._subject
+            self._subject.note_sizes()
+        else:
+            self._settle()
         return reply
 
     def follow_up(self) -> None:

@@ -69,11 +69,13 @@ class Cores:
 
     def offer(self, model: Hashable, priority: int, limits: CpuLimits, others_waiting: int, now: float) -> Grant | None:
         """Offers cores of the fastest type that has room. Urgent work waits for the fastest type of all."""
+        types = self.topology.within(limits.cpus) if limits.cpus else self.topology.types
+        if not self.runs:
+            return Grant(types[0][: self._width(limits, types[0], (), others_waiting)], types[0])
         rivals = self._rivals(model, priority, now)
         if len(rivals) >= self.capacity:
             return None
         level = level_of(priority)
-        types = self.topology.within(limits.cpus)
         if level < NORMAL_PRIORITY:
             types = types[:1]
         owned = [run.grant.cores[0] for run in rivals]
@@ -106,6 +108,6 @@ class Cores:
     def _width(self, limits: CpuLimits, allowed: tuple[int, ...], rivals: Sequence[Run], others_waiting: int) -> int:
         used = [core for run in rivals for core in run.grant.cores]
         demand = min(len(rivals) + others_waiting + 1, self.capacity)
-        unused = min(sum(core not in used for core in allowed), self.topology.max_threads - len(used))
+        unused = min(len(set(allowed).difference(used)), self.topology.max_threads - len(used))
         share = min(len(allowed), self.topology.max_threads) // demand
         return max(1, min(unused, share, limits.threads or share))

@@ -43,6 +43,8 @@ class WorkerSelector:
 
     def is_full(self, now: float) -> bool:
         """Whether it is certain that nothing which is waiting can start."""
+        if len(self.cores.runs) < self.cores.capacity:
+            return False
         has_cores = any(self.cores.has_room(version, priority, now) for version, priority in self.queues.kinds())
         return not (has_cores or any(worker.is_idle for worker in self.device_pool.workers))
 
@@ -74,7 +76,7 @@ class WorkerSelector:
         limits = plan.description.cpu_limits
         # Urgent work leaves no cores free for what it would displace.
         lowest = head.priority if head.is_urgent else math.inf
-        waiting = self.queues.waiting_up_to(lowest) - len(batch)
+        waiting = (self.queues.waiting_up_to(lowest) if head.is_urgent else len(self.queues)) - len(batch)
         grant = self.cores.offer(head.version, head.priority, limits, waiting, now)
         if not grant:
             return None

@@ -62,7 +62,8 @@ class HeldBytes:
     def resize(self, model: str, own: int, size: int) -> None:
         change = size - own
         self.total += change
-        self.high_water.note(self.total)
+        if change > 0:
+            self.high_water.note(self.total)
         self.broker.account.add(Use.REQUESTS, change)
         if held := self._by_model.pop(model, 0) + change:
             self._by_model[model] = held
