@@ -7,7 +7,6 @@ import time
 
 import click
 import msgspec
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -50,8 +49,8 @@ def show_status(server: Server, as_json: bool) -> None:
 
 
 def _table(rows: list[ModelStatus]) -> Table:
-    table = Table("model", "ver.", "state", "drivers", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.columns[0].overflow = "fold"
+    table = Table("model", "ver.", "state", "drivers", box=None, pad_edge=False, collapse_padding=True)
+    table.columns[0].overflow = table.columns[3].overflow = "fold"
     table.columns[2].no_wrap = True
     for title in ("requests", "failed", "per s", "p50 ms", "p99 ms", "MiB"):
         table.add_column(title, justify="right")
