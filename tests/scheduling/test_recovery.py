@@ -37,6 +37,21 @@ async def test_a_request_whose_worker_dies_runs_again_ahead_of_those_that_wait(t
 
 
 @simulated
+async def test_a_worker_that_is_only_asked_whether_it_lives_is_waited_for_and_gets_no_replacement(tmp_path):
+    front = Front(tmp_path, cores=2)
+    await front.serve(1)
+    await front.send(1)
+    second = await front.send(2)
+    survivor = front.running(1)
+    await survivor.answer()
+    front.spawner.holds_pings = True
+    await front.running(2).die()
+    assert (front.spawner.workers, survivor.request) == ([survivor], messages.Ping())
+    await survivor.reply(messages.Done())
+    assert (await front.answer_all(), second.result()) == ([[[2]]], (1, [-2]))
+
+
+@simulated
 async def test_a_request_gets_no_third_run(tmp_path):
     front = Front(tmp_path)
     await front.serve(1)

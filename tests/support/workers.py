@@ -27,7 +27,7 @@ from support.simulation import advance, cleanup, settle, started
 
 
 class FakeWorker:
-    """It answers control messages at once. A run, a check, or a load that is held waits for the test."""
+    """It answers control messages at once. A run, a check, and what the spawner holds wait for the test."""
 
     def __init__(self, spawner, process, connection):
         self._spawner = spawner
@@ -121,6 +121,7 @@ class FakeWorker:
             case messages.Infer() | messages.Check():
                 assert request.plan in self.plans
         is_held = isinstance(request, messages.Load) and request.plan in self._spawner.held_loads
+        is_held |= isinstance(request, messages.Ping) and self._spawner.holds_pings
         if is_held or isinstance(request, messages.Infer | messages.Check):
             self.request = request
         elif isinstance(request, messages.Done | messages.Failed):
@@ -155,6 +156,7 @@ class FakeSpawner:
         self.workers = []
         #: These are ids of plans.
         self.held_loads = set()
+        self.holds_pings = False
         self._processes = cleanup().enter_context(ExitStack())
 
     def spawn(self, role, on_death):

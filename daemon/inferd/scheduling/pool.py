@@ -99,7 +99,7 @@ class WorkerPool:
     def spread(self, version: Version, plan: ServedPlan) -> bool:
         """Begins to load the plan in one more worker, unless that is under way. Returns false if none is to spare."""
         self.residents.add(version, plan)
-        if any(plan in each.loading or (each.is_only_tidying and plan in each.loaded) for each in self.workers):
+        if any(plan in each.loading or (each.has_only_upkeep and plan in each.loaded) for each in self.workers):
             return True
         if worker := self._spare_for(plan, is_new=False):
             self._load_behind(worker, plan)
@@ -272,7 +272,7 @@ class WorkerPool:
         self._pause(self._delay, time.monotonic() - worker.started_at)
         # Others may have died with it, and a request must not spend its one retry on them.
         for other in self.workers:
-            other.start(partial(other.tell, messages.Ping()))
+            other.ping()
 
     def _pause(self, delay: RestartDelay, lifetime: float = 0) -> None:
         delay.fail(time.monotonic(), lifetime)

@@ -24,7 +24,7 @@ class Reclaimer:
     def step(self, claim: Claim, spared: Collection[object]) -> bool:
         """Returns whether memory may still come back. `spared` has the worker and the version that the claim is for."""
         workers = [worker for pool in self._pools for worker in pool.workers]
-        if any(worker.is_only_tidying for worker in workers):
+        if any(worker.has_only_upkeep for worker in workers):
             return True
         # Tidying makes the next request slow, which a more urgent model must not pay for.
         level = claim.rank[0]

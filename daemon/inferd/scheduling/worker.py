@@ -73,7 +73,8 @@ class Worker:
         self._periods_left = 0
         self._owner = owner
         self._turn = asyncio.Lock()
-        self._tasks: set[asyncio.Task[object]] = set()
+        #: For each task, this says whether it is upkeep.
+        self._tasks: dict[asyncio.Task[object], bool] = {}
         self._is_closed = False
         self.loaded: set[ServedPlan] = set()
         #: It has been given these plans, and their loads have not ended.
@@ -110,8 +111,9 @@ class Worker:
         return not self._tasks and self.child.is_alive
 
     @property
-    def is_only_tidying(self) -> bool:
-        return 0 < len(self._tidyings) == len(self._tasks)
+    def has_only_upkeep(self) -> bool:
+        """If so, it will be free sooner than another worker could be made ready."""
+        return bool(self._tasks) and all(self._tasks.values())
 
     @property
     def is_being_pressed(self) -> bool:
@@ -145,6 +147,10 @@ class Worker:
         if not self.is_being_pressed:
             self._start_tidying(is_pressing=True)
 
+    def ping(self) -> None:
+        """Keeps requests from the worker until it has shown that it lives."""
+        self.start(partial(self.tell, messages.Ping()), is_upkeep=True)
+
     def start(self, work: Callable[[], Awaitable[_Result]], is_upkeep: bool = False) -> "asyncio.Task[_Result]":
         """Gives the worker a task. Await it only through a shield: a call that is cancelled ends the process."""
 
@@ -153,7 +159,7 @@ class Worker:
                 async with self._turn:
                     return await work()
             finally:
-                self._tasks.remove(task)
+                del self._tasks[task]
                 if not is_upkeep:
                     self.active_at = time.monotonic()
                     self._periods_left = _PERIODS_TO_SETTLE
@@ -162,7 +168,7 @@ class Worker:
                 self._owner.wake()  # This has the scheduler start the next run.
 
         task = asyncio.create_task(in_turn())
-        self._tasks.add(task)
+        self._tasks[task] = is_upkeep
         return task
 
     def start_loading(
