@@ -44,7 +44,32 @@ def test_a_model_that_holds_little_gets_in_beside_its_own_requests():
     assert held.total == 160
 
 
-def test_a_request_that_is_alone_may_pass_the_bound_and_shuts_out_only_its_own_model():
+@pytest.mark.parametrize(("replies", "each"), [(7, 8), (1, 100)])
+def test_slow_readers_leave_their_own_model_to_small_requests(replies, each):
+    held = front_of("server.max_held_size=64MiB").held
+    for _ in range(replies):
+        holding(held, 0).hold_reply(each * 2**20)
+    with pytest.raises(NoRoomError):
+        holding(held, 2**20)
+
+    first, *_ = (holding(held, 2**19) for _ in range(8))
+    with pytest.raises(NoRoomError):
+        holding(held, 1)
+    first.reserve_reply(2**19)
+    first.release()
+    holding(held, 2**19)
+
+
+def test_a_flood_of_small_requests_stops_where_large_ones_do():
+    held = front_of("server.max_held_size=64MiB").held
+    holding(held, 8 * 2**20).release()
+    for _ in range(96):
+        holding(held, 2**19)
+    with pytest.raises(NoRoomError):
+        holding(held, 2**19)
+
+
+def test_a_request_that_is_alone_may_pass_the_bound_and_shuts_out_no_other_model():
     held = front_of("server.max_held_size=100").held
     holding(held, 500)
     holding(held, 6, "quiet")

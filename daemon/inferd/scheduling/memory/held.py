@@ -14,9 +14,9 @@ from inferd.scheduling.memory.broker import Claim, MemoryBroker
 #: Bodies stop at this share of the bound, so that a full queue leaves room for its replies.
 _BODY_SHARE = 3 / 4
 _REPLY_SHARE = 7 / 8
-#: A model that holds nothing may go this far. The rest is for urgent models, and for those that hold little.
+#: Small requests and a model that holds nothing may go this far. The rest is for models that are urgent or hold little.
 _QUIET_SHARE = 15 / 16
-#: Memory that is let go in pieces of this size may stay in the heap, which is then measured again.
+#: A request that holds less is small. Memory that is let go in pieces of this size may stay in the heap.
 _LARGE_BYTES = 2**20
 #: A body up to this size is let in while the account has anything left, since it may be what ends a sequence.
 _TINY_BYTES = 2**16
@@ -33,6 +33,7 @@ class HeldBytes:
         self._config = config
         self.broker = broker
         self.total = 0
+        self._of_large_requests = 0
         self.high_water = HighWater()
         #: This counts the requests that hold a reply.
         self.replies = 0
@@ -49,6 +50,10 @@ class HeldBytes:
         if is_urgent or of_model + size <= rest:
             # Only what was let through alone passes the bound, and that must not shut these out.
             return others + size <= limit or (others > limit and of_model + size <= rest)
+        # Large requests and slow readers must not take their own model from its other clients either.
+        of_small = self.total - self._of_large_requests - own + _if_large(own)
+        if size < _LARGE_BYTES and of_small + size <= rest:
+            return others + size <= limit * _QUIET_SHARE or others > limit
         return not of_model and others + size <= limit * _QUIET_SHARE
 
     def check_possible(self, size: int) -> None:
@@ -67,8 +72,14 @@ class HeldBytes:
         self.broker.account.add(Use.REQUESTS, change)
         if held := self._by_model.pop(model, 0) + change:
             self._by_model[model] = held
-        if change <= -_LARGE_BYTES:
-            self._on_large_release()
+        if own >= _LARGE_BYTES or size >= _LARGE_BYTES:
+            self._of_large_requests += _if_large(size) - _if_large(own)
+            if change <= -_LARGE_BYTES:
+                self._on_large_release()
+
+
+def _if_large(size: int) -> int:
+    return size if size >= _LARGE_BYTES else 0
 
 
 class MemoryReservation:
