@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from inferd.config.schema import NORMAL_PRIORITY
 from inferd.errors import NoRoomError, TooLargeError
 from inferd.machine.memory import format_size
+from inferd.scheduling.cores import level_of
 from inferd.scheduling.memory.account import MemoryAccount, Use
 from inferd.timers import call_at
 
@@ -49,7 +50,7 @@ class Claim:
     @property
     def rank(self) -> tuple[int, float]:
         """The lower goes first. Low priorities rank by their age with the normal one, so that they cannot starve."""
-        return min(self.priority, NORMAL_PRIORITY), self.arrived
+        return level_of(self.priority), self.arrived
 
 
 #: It begins to take memory back for a claim, sparing what is given, and returns whether any may still come.
