@@ -4,7 +4,7 @@ VENV := .venv
 FIRST_RELEASE := 1f32b7dff45573c590dac58fef20ef0e88166b1d
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install
-BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/kernels/csrc/*)
+BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/kernels/csrc/* daemon/inferd/tasks/vision/csrc/*)
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -72,7 +72,7 @@ soak: $(VENV)/.tools  ## swaps, kills, overload and memory; ARGS may name scenar
 	cd benchmarks && OPENBLAS_NUM_THREADS=1 ../$(BIN)/python -m soak $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist drivers/inferd_xnnpack/lib
+	rm -rf $(VENV) build dist drivers/inferd_xnnpack/lib daemon/inferd/tasks/vision/lib
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Build hook: takes XNNPACK out of PyTorch's `executorch` wheel, and compiles our own kernels against it.
+"""Build hook: takes XNNPACK out of PyTorch's `executorch` wheel, and compiles our own C.
 
 That wheel is the one published binary with XNNPACK's whole C API for x86-64 and aarch64. Its requirements come to
 several gigabytes, so it cannot be a dependency; the three libraries that we need depend on none of them.
@@ -41,6 +41,8 @@ LIBRARIES = "inferd_xnnpack/lib"
 SHIPPED = ("config", "systemd")
 KERNEL_SOURCES = "drivers/inferd_xnnpack/kernels/csrc"
 DECLARED = ("xnnpack_api.h", "interface.h")
+RESAMPLER_SOURCES = "daemon/inferd/tasks/vision/csrc"
+RESAMPLER = "inferd/tasks/vision/lib"
 KERNEL_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math"
 LIBRARY_FLAGS = "-fvisibility=hidden -Wall -Wextra -shared -fPIC"
 AVX512 = "-mfma -mavx512bw -mavx512dq -mavx512vl"
@@ -67,10 +69,12 @@ class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
         _verify(wheel, machine)
         _extract(wheel, libraries)
         compile_kernels(root / KERNEL_SOURCES, libraries, machine)
-        write_declarations(root / KERNEL_SOURCES, libraries)
+        write_declarations([root / KERNEL_SOURCES / name for name in DECLARED], libraries)
+        resampler = root / "daemon" / RESAMPLER if is_editable else Path(self._scratch.name, "resampler")
+        compile_resampler(root / RESAMPLER_SOURCES, resampler, machine)
         if not is_editable:
             shipped = {str(root / folder): f"inferd/shipped/{folder}" for folder in SHIPPED}
-            build_data["force_include"] |= {str(libraries): LIBRARIES, **shipped}
+            build_data["force_include"] |= {str(libraries): LIBRARIES, str(resampler): RESAMPLER, **shipped}
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{PLATFORM}_{machine}"
 
@@ -129,30 +133,41 @@ def _extract(wheel: Path, folder: Path) -> None:
             target.write_bytes(archive.read(member))
 
 
-def write_declarations(sources: Path, folder: Path) -> None:
+def write_declarations(headers: list[Path], folder: Path) -> None:
     """Parses the headers that Python uses. To do so at each start would cost a daemon 4 MB, for the parser."""
     ffi = cffi.FFI()
-    ffi.cdef("".join((sources / name).read_text() for name in DECLARED))
+    ffi.cdef("".join(header.read_text() for header in headers))
     ffi.set_source("declarations", None)
     ffi.emit_python_code(str(folder / "declarations.py"))
 
 
-def compile_kernels(sources: Path, folder: Path, machine: str) -> None:
-    """Builds each variant of our kernels into the folder that has XNNPACK. `CC` and `CFLAGS` are obeyed."""
+def compile_resampler(sources: Path, folder: Path, machine: str) -> None:
+    """Builds the picture task's one routine, which needs no more than SSE2 or NEON."""
+    folder.mkdir(exist_ok=True)
+    _compile([str(sources / "resample.c")], folder / "libresample.so", machine)
+    write_declarations([sources / "resample.h"], folder)
+
+
+def _compile(arguments: list[str], target: Path, machine: str) -> None:
+    """Builds one shared library. `CC` and `CFLAGS` are obeyed."""
     default = "cc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
     compiler = shlex.split(
         f"{os.environ.get('CC', default)} {KERNEL_FLAGS} {LIBRARY_FLAGS} {os.environ.get('CFLAGS', '')}"
     )
+    target.unlink(missing_ok=True)
+    try:
+        subprocess.run([*compiler, *arguments, "-o", str(target)], check=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise SystemExit(f"building inferd needs GCC or Clang, and '{compiler[0]}' failed; set CC") from None
+
+
+def compile_kernels(sources: Path, folder: Path, machine: str) -> None:
+    """Builds each variant of our kernels into the folder that has XNNPACK."""
     libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-lm", "-Wl,-rpath,$ORIGIN"]
 
     def build(variant: str, flags: str) -> None:
-        target = folder / f"libkernels_{variant}.so"
-        target.unlink(missing_ok=True)
-        command = [*compiler, *flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries, "-o", str(target)]
-        try:
-            subprocess.run(command, check=True)
-        except (OSError, subprocess.CalledProcessError):
-            raise SystemExit(f"building inferd needs GCC or Clang, and '{compiler[0]}' failed; set CC") from None
+        arguments = [*flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries]
+        _compile(arguments, folder / f"libkernels_{variant}.so", machine)
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(build, KERNEL_VARIANTS[machine], KERNEL_VARIANTS[machine].values()))

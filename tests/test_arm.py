@@ -80,6 +80,10 @@ def test_unsigned_layers_round_as_xnnpack_does_there(arm, processor):
     assert passed(arm, processor, ALGORITHM_TESTS, "-k", selected) == 13
 
 
+def test_pictures_are_resized_as_pillow_does_there(arm):
+    assert passed(arm, "cortex-a53", "tests/vision/test_resampling.py") > 60
+
+
 @pytest.mark.on_demand
 @on_each_processor
 def test_all_driver_tests(arm, processor):

@@ -55,6 +55,7 @@ def megabytes(folder):
 
 def test_the_wheel_has_its_licences_and_its_units(wheel):
     wanted = {"inferd_xnnpack/lib/LICENSE", "inferd/py.typed", "inferd/shipped/systemd/inferd.socket"}
+    wanted |= {f"inferd/tasks/vision/lib/{name}" for name in ("libresample.so", "declarations.py")}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
 
 

@@ -17,8 +17,11 @@ MEASURE = """
 import re, sys
 from pathlib import Path
 from inferd import allowance
+from inferd.graph import ElementType
+from inferd.graph.model import Port
 from inferd.processes.array_allocator import announce_arrays
-from inferd.tasks.vision.pictures import upright
+from inferd.tasks.vision.pictures import to_input, upright
+from inferd.tasks.vision.preprocessing import Preprocessing
 
 def status(field):
     return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -29,14 +32,15 @@ allowance.listener.set(sizes.append)
 announce_arrays()
 Path("/proc/self/clear_refs").write_text("5")
 before = status("RssAnon")
-upright(content, 10**8)
+exec(sys.argv[1])
 print(sum(sizes), status("VmHWM") - status("RssFile") - before)
 """
 ONE_STRIP = {"strip_size": 2**30}
 
 
-def measured(content):
-    output = subprocess.run([sys.executable, "-c", MEASURE], input=content, capture_output=True, check=True).stdout
+def measured(content, work="upright(content, 10**8)"):
+    command = [sys.executable, "-c", MEASURE, work]
+    output = subprocess.run(command, input=content, capture_output=True, check=True).stdout
     return map(int, output.split())
 
 
@@ -62,6 +66,14 @@ def test_no_less_is_reserved_than_decoding_takes_and_not_far_more(kind, mode, op
     through = {"RGBA": "RGBA", "I;16": "L"}.get(mode, "RGB")
     content = saved(blotches.convert(through).convert(mode), kind, **options)
     reserved, peak = measured(content)
+    assert peak - SLACK <= reserved <= 3 * peak
+
+
+@pytest.mark.parametrize(("size", "fit"), [((1200, 1200), "letterbox"), ((390, 1200), "stretch")])
+def test_so_it_is_for_a_model_s_input_and_for_a_reduced_copy(size, fit):
+    port = "Port('x', ElementType.FLOAT32, ())"
+    preprocessing = f"Preprocessing({port}, *{size}, 3, True, False, '{fit}', (1, 1, 1), (0, 0, 0))"
+    reserved, peak = measured(saved(Image.new("RGB", SIZE), "PNG"), f"to_input(content, {preprocessing}, 10**8)")
     assert peak - SLACK <= reserved <= 3 * peak
 
 

@@ -10,8 +10,10 @@ from inferd.config.schema import ImageSettings
 from inferd.errors import BadRequestError, SetupError, TooLargeError
 from inferd.graph import ElementType
 from inferd.graph.model import Port, Signature
+from inferd.tasks.vision import pictures
 from inferd.tasks.vision.pictures import to_input
 from inferd.tasks.vision.pipeline import make_pipeline
+from inferd.tasks.vision.resampling import resample
 from support.vision import picture, saved
 
 SCORES = Port("y", ElementType.FLOAT32, (1, 3))
@@ -103,10 +105,8 @@ def test_a_picture_is_turned_as_a_viewer_turns_it(tmp_path, orientation, kind, r
     ],
 )
 def test_a_jpeg_is_decoded_as_small_as_the_model_allows(monkeypatch, side, resize, decoded):
-    content, sizes, resized = saved(plain(size=(1920, 1080)), "JPEG"), [], Image.Image.resize
-    monkeypatch.setattr(
-        Image.Image, "resize", lambda x, *more, **named: sizes.append(x.size) or resized(x, *more, **named)
-    )
+    content, sizes = saved(plain(size=(1920, 1080)), "JPEG"), []
+    monkeypatch.setattr(pictures, "resample", lambda x, *more: sizes.append(x.size) or resample(x, *more))
     np.testing.assert_allclose(pixels(content, (1, side, side, 3), resize=resize)[side // 2, 0], COLOUR, atol=1)
     assert sizes == [decoded]
 

@@ -1,6 +1,7 @@
-"""From a picture's file to a model's input. Pillow and NumPy do the work without the GIL."""
+"""From a picture's file to a model's input. Decoding and resizing run without the GIL."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -8,42 +9,44 @@ from PIL import Image
 from inferd.graph import Array, ElementType
 from inferd.tasks.vision.boxes import Framing
 from inferd.tasks.vision.picture_files import decoded, open_picture
-from inferd.tasks.vision.picture_memory import reserve_image
 from inferd.tasks.vision.preprocessing import Preprocessing
+from inferd.tasks.vision.resampling import resample
 
-_SIDEWAYS = (
-    Image.Transpose.TRANSPOSE,
-    Image.Transpose.ROTATE_270,
-    Image.Transpose.TRANSVERSE,
-    Image.Transpose.ROTATE_90,
-)
+#: These undo each transpose: whether the axes change places, and then the steps along the stored rows and columns.
+_AS_STORED = {
+    None: (False, 1, 1),
+    Image.Transpose.FLIP_LEFT_RIGHT: (False, 1, -1),
+    Image.Transpose.FLIP_TOP_BOTTOM: (False, -1, 1),
+    Image.Transpose.ROTATE_180: (False, -1, -1),
+    Image.Transpose.TRANSPOSE: (True, 1, 1),
+    Image.Transpose.ROTATE_90: (True, 1, -1),
+    Image.Transpose.ROTATE_270: (True, -1, 1),
+    Image.Transpose.TRANSVERSE: (True, -1, -1),
+}
 #: YOLO is trained with this grey around its pictures.
 _LETTERBOX_GREY = 114
 #: One side of a stretched JPEG may be enlarged this much, where that spares decoding four times the pixels.
 _MAX_ENLARGEMENT = 9 / 8
-#: The resized picture is turned, put on its canvas and split into its bands.
-_COPIES_OF_INPUT = 3
+#: The tables of so many normalisations are kept. Each takes some kilobytes.
+_KEPT_TABLES = 32
 
 
 def to_input(content: bytes, preprocessing: Preprocessing, max_pixels: int) -> tuple[Array, Framing]:
     """Raises `BadRequestError`, or `TooLargeError` for too many pixels."""
     picture, transpose = open_picture(content, max_pixels)
-    is_sideways = transpose in _SIDEWAYS
+    is_sideways, row_step, column_step = _AS_STORED[transpose]
     width, height = picture.size[::-1] if is_sideways else picture.size
     place = _place(width, height, preprocessing)
     left, top, right, bottom = place
-    shown = min(round(right - left), preprocessing.width), min(round(bottom - top), preprocessing.height)
     needed = (math.ceil(right - left), math.ceil(bottom - top))
     # A crop keeps only this share of each side.
     kept = (
         preprocessing.width / max(right - left, preprocessing.width),
         preprocessing.height / max(bottom - top, preprocessing.height),
     )
-    stored_size = shown
     if is_sideways:
         needed = needed[::-1]
         kept = kept[::-1]
-        stored_size = shown[::-1]
 
     mode = "RGB" if preprocessing.channels == 3 else "L"
     drafted = picture.draft(mode, _min_decoded_size(picture.size, needed))  # A JPEG may shrink by 2, 4 or 8.
@@ -52,19 +55,18 @@ def to_input(content: bytes, preprocessing: Preprocessing, max_pixels: int) -> t
     margin_y = down * (1 - kept[1]) / 2
     box = (margin_x, margin_y, across - margin_x, down - margin_y)
     whole = decoded(picture, mode)
-    # Resizing makes a reduced copy of up to four times each side, and then one that has only its final width.
-    reduced = min(whole.width, 4 * stored_size[0]), min(whole.height, 4 * stored_size[1])
-    reserve_image((reduced[0] + stored_size[0], reduced[1]), mode)
-    reserve_image((preprocessing.width, _COPIES_OF_INPUT * preprocessing.height), mode)
-    small = whole.resize(stored_size, Image.Resampling.BILINEAR, box, reducing_gap=2)
-    small = small if transpose is None else small.transpose(transpose)
-    if shown != (preprocessing.width, preprocessing.height):
-        canvas = Image.new(
-            mode, (preprocessing.width, preprocessing.height), (_LETTERBOX_GREY,) * preprocessing.channels
-        )
-        canvas.paste(small, (round(left), round(top)))
-        small = canvas
-    return _normalized(small, preprocessing), Framing(width, height, place)
+
+    # The layout, the order of the colours and the rotation are only strides of the view that is written to.
+    tensor = np.empty(preprocessing.shape, preprocessing.port.dtype.numpy)
+    canvas = tensor[0].transpose(1, 2, 0) if preprocessing.is_planar else tensor[0]
+    tables = _tables(preprocessing.port.dtype, preprocessing.gains, preprocessing.offsets)
+    shown = _letterboxed(canvas, place, tables[:, _LETTERBOX_GREY]) if preprocessing.resize == "letterbox" else canvas
+    stored = (shown.swapaxes(0, 1) if is_sideways else shown)[::row_step, ::column_step]
+    if preprocessing.is_bgr:
+        stored = stored[..., ::-1]
+        tables = tables[::-1].copy()
+    resample(whole, box, tables, stored)
+    return tensor, Framing(width, height, place)
 
 
 def upright(content: bytes, max_pixels: int) -> Image.Image:
@@ -96,26 +98,22 @@ def _place(width: int, height: int, preprocessing: Preprocessing) -> tuple[float
     return left, top, left + across, top + down
 
 
-def _normalized(picture: Image.Image, preprocessing: Preprocessing) -> Array:
-    dtype = preprocessing.port.dtype
-    result = np.empty(preprocessing.shape, dtype.numpy)
-    planes = result[0] if preprocessing.is_planar else np.moveaxis(result[0], 2, 0)
-    if dtype is ElementType.UINT8 and set(preprocessing.gains) == {1} and not any(preprocessing.offsets):
-        pixels = np.moveaxis(np.atleast_3d(np.asarray(picture)), 2, 0)
-        planes[...] = pixels[::-1] if preprocessing.is_bgr else pixels
-        return result
-    bands = picture.split()[::-1] if preprocessing.is_bgr else picture.split()
-    for plane, band, gain, offset in zip(planes, bands, preprocessing.gains, preprocessing.offsets, strict=True):
-        table = np.arange(256) * gain + offset
-        if dtype.is_integer:
-            table = np.clip(table.round(), *dtype.limits)
-        table = table.astype(dtype.numpy)
-        if dtype.size == 1:
-            plane[...] = np.asarray(band.point(table.view(np.uint8).tolist())).view(dtype.numpy)
-        elif dtype.numpy == np.float32:  # Arithmetic is quicker than the table here.
-            np.multiply(np.asarray(band), np.float32(gain), out=plane)
-            if offset:
-                plane += np.float32(offset)
-        else:
-            plane[...] = table[np.asarray(band)]
-    return result
+def _letterboxed(canvas: Array, place: tuple[float, float, float, float], grey: Array) -> Array:
+    """Paints the bars around the picture's place, and gives a view of that place."""
+    left, top, right, bottom = map(round, place)
+    row = np.empty_like(canvas[0])  # NumPy copies whole rows far faster than it repeats a pixel.
+    row[...] = grey
+    canvas[:top] = row
+    canvas[bottom:] = row
+    canvas[top:bottom, :left] = row[:left]
+    canvas[top:bottom, right:] = row[right:]
+    return canvas[top:bottom, left:right]
+
+
+@lru_cache(_KEPT_TABLES)
+def _tables(dtype: ElementType, gains: tuple[float, ...], offsets: tuple[float, ...]) -> Array:
+    """Gives a row for each of the model's channels, with its value for each level of a pixel."""
+    tables: Array = np.outer(gains, np.arange(256.0)) + np.array(offsets)[:, None]
+    if dtype.is_integer:
+        tables = np.clip(tables.round(), *dtype.limits)
+    return tables.astype(dtype.numpy)
