@@ -57,7 +57,7 @@ def predictions(
     """Gives the most confident first. Raises `SetupError` if the outputs are not of the decoder's kind."""
     head = pipeline.head
     settings = pipeline.settings
-    values = [port.real(outputs[position]) for position, port in zip(head.positions, head.ports, strict=True)]
+    values = [outputs[position] for position in head.positions]
     classes = head.count_classes([value.shape for value in values])
     if classes != pipeline.classes:
         pipeline = replace(pipeline, classes=classes, labels=head.names(classes))
@@ -66,7 +66,8 @@ def predictions(
     threshold = next((each for each in thresholds if each is not None), None)
     top = wanted.top or settings.top
     if not isinstance(head.decoder, Detector):
-        return _best_classes(pipeline, values[0], top or _TOP_LABELS, -np.inf if threshold is None else threshold)
+        scores = head.ports[0].real(values[0])
+        return _best_classes(pipeline, scores, top or _TOP_LABELS, -np.inf if threshold is None else threshold)
 
     boxes = _candidates(
         pipeline, head.decoder, values, _BOX_THRESHOLD if threshold is None else threshold, wanted.labels
@@ -86,12 +87,10 @@ def _best_classes(pipeline: VisionPipeline, scores: Array, top: int, threshold: 
         doubt = "whether its output is a box, as it seems, or scores"
         raise missing_setting(pipeline.head.model, doubt, "decoder", '"classes" if it is a classifier')
     confidences = class_confidences(pipeline.head, scores.ravel(), pipeline.softmax)
-    best = np.argsort(-confidences, kind="stable")[:top].tolist()
-    return [
-        Prediction(_label(pipeline, index), index, _rounded(confidences[index]))
-        for index in best
-        if confidences[index] >= np.float32(threshold)
-    ]
+    best = (-confidences).argsort(kind="stable")[:top]
+    best = best[confidences[best] >= np.float32(threshold)]
+    found = zip(best.tolist(), confidences[best].tolist(), strict=True)
+    return [Prediction(_label(pipeline, index), index, _rounded(confidence)) for index, confidence in found]
 
 
 def _candidates(
@@ -105,8 +104,9 @@ def _candidates(
     head = pipeline.head
     is_calibrated = head.ports[detector.scored_output].calibration is not None
     with np.errstate(invalid="ignore", over="ignore"):
-        found = detector.boxes(values, head.layout, 0 if is_calibrated else threshold)
-    corners, classes, scores = (each[found.scores != 0] for each in found)  # Lists are padded with zeros.
+        found = detector.boxes(values, head.ports, head.layout, 0 if is_calibrated else threshold)
+    used = found.scores.nonzero()  # Lists are padded with zeros.
+    corners, classes, scores = (each[used] for each in found)
     classes = _class_numbers(pipeline, classes)
     scores = box_confidences(head, scores, classes - head.layout.first_class)
 
@@ -129,10 +129,9 @@ def _best_boxes(
     chosen = np.flatnonzero((pixels[:, 2:] > pixels[:, :2]).all(1))  # The others lie in the letterbox.
     if detector.needs_suppression:
         chosen = chosen[non_max_suppression(corners[chosen], classes[chosen], pipeline.settings.max_overlap, top)]
-    return [
-        Prediction(_label(pipeline, classes[at]), int(classes[at]), _rounded(scores[at]), *pixels[at].tolist())
-        for at in chosen[:top]
-    ]
+    chosen = chosen[:top]
+    found = zip(classes[chosen].tolist(), scores[chosen].tolist(), pixels[chosen].tolist(), strict=True)
+    return [Prediction(_label(pipeline, index), index, _rounded(score), *edges) for index, score, edges in found]
 
 
 def _class_numbers(pipeline: VisionPipeline, reported: Array) -> Array:
@@ -141,8 +140,9 @@ def _class_numbers(pipeline: VisionPipeline, reported: Array) -> Array:
     first = head.layout.first_class
     port = head.ports[head.decoder.labelled_output]
     slack = max(_CLASS_ROUNDING, port.scale / 2 if port.scale != 1 else 0)
-    numbers = np.nan_to_num(reported, nan=-1).round()
-    is_class = (abs(reported - numbers) <= slack) & (numbers >= first)
+    numbers = reported.round()
+    with np.errstate(invalid="ignore"):
+        is_class = (abs(reported - numbers) <= slack) & (numbers >= first)
     is_class &= numbers < first + (pipeline.classes or _MAX_CLASS)
     if not is_class.all():
         count = f"{pipeline.classes} classes" if pipeline.classes else "classes"

@@ -1,12 +1,13 @@
 """What YOLO's heads share: a table of anchors and their values, which converters store either way round."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from inferd.graph import Array
-from inferd.graph.model import anchor_counts
+from inferd.graph.model import Port, anchor_counts
 from inferd.graph.shapes import Shape
 from inferd.tasks.vision.decoders.base import Detector, Layout, MismatchError
 
@@ -99,6 +100,21 @@ def corners_of(centred: Array) -> Array:
     return np.concatenate([centres - halves, centres + halves], 1)
 
 
-def worth_reading(scores: Array, threshold: float) -> Array:
-    """Gives the anchors that reach the threshold, and those whose score is negative or NaN, so that it is noticed."""
-    return np.flatnonzero(~((scores >= 0) & (scores < threshold)))
+def rows_worth_reading(columns: Array, scores: slice, port: Port, threshold: float) -> Array:
+    """Gives a row of real values for each anchor whose best among those scores reaches the threshold.
+
+    So it does for an anchor whose best score is negative or NaN, so that it is noticed. The scores are compared as they
+    are stored, and only the few anchors that may pass are copied and dequantised.
+    """
+    if port.dtype.is_integer:
+        stored = columns[scores]
+        is_low = stored < math.floor(threshold / port.scale) + port.zero_point
+        may_be_negative = stored[0] < port.zero_point
+    else:
+        real = port.real(columns[scores])
+        is_low = real < threshold
+        may_be_negative = real[0] < 0
+    rows = port.real(columns.T[np.flatnonzero(~is_low.all(0) | may_be_negative)])
+    best = rows[:, scores].max(1)
+    worthy: Array = rows[~((best >= 0) & (best < threshold))]
+    return worthy

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from inferd.graph import Array
-from inferd.graph.model import BoxUnits, DecoderName, Resize
+from inferd.graph.model import BoxUnits, DecoderName, Port, Resize
 from inferd.graph.shapes import Shape
 
 
@@ -75,5 +75,8 @@ class Detector(Decoder):
     needs_suppression: ClassVar[bool] = False
 
     @abstractmethod
-    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
-        """Takes real values whose shapes fit. It may leave out boxes whose scores lie from 0 to under the threshold."""
+    def boxes(self, outputs: Sequence[Array], ports: Sequence[Port], layout: Layout, threshold: float) -> Boxes:
+        """Takes outputs whose shapes fit, as their ports store them, and gives real values.
+
+        It may leave out boxes whose scores lie from 0 to under the threshold.
+        """

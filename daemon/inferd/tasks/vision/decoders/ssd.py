@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from inferd.graph import Array
+from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
 from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MismatchError
 
@@ -26,9 +25,10 @@ class Ssd(Detector):
             raise MismatchError("four edges, a class and a score for each box, and then one count")
         return layout.classes
 
-    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
-        edges, classes, scores, count = values
-        used = int(np.clip(np.nan_to_num(count.item()), 0, scores.size))
+    def boxes(self, outputs: Sequence[Array], ports: Sequence[Port], layout: Layout, threshold: float) -> Boxes:
+        edges, classes, scores, count = map(Port.real, ports, outputs)
+        stated = count.item()
+        used = int(min(stated, scores.size)) if stated > 0 else 0
         corners = edges.reshape(-1, 4)[:used, [1, 0, 3, 2]]
         return Boxes(corners, classes.ravel()[:used], scores.ravel()[:used])
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from inferd.graph import Array
+from inferd.graph.model import Port
 from inferd.graph.shapes import Shape
 from inferd.tasks.vision.decoders.base import Boxes, Detector, Layout, MismatchError
 
@@ -37,8 +38,8 @@ class YoloEnd2End(Detector):
             raise MismatchError("a row for each box, unless the file fixes a size. If these are rows, set 'keypoints'")
         return layout.classes
 
-    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
-        (table,) = values
+    def boxes(self, outputs: Sequence[Array], ports: Sequence[Port], layout: Layout, threshold: float) -> Boxes:
+        table = ports[0].real(outputs[0])  # The list is short, and the class of each box in it is checked.
         rows = table[0].T if layout.is_transposed else table[0]
         rows = rows[rows[:, 5] != -1]  # Some exporters pad the list with this class.
         return Boxes(rows[:, :4], rows[:, 5], rows[:, 4])

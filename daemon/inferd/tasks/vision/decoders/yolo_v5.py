@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from inferd.graph import Array
-from inferd.tasks.vision.decoders.anchor_table import AnchorTable, corners_of, worth_reading
+from inferd.graph.model import Port
+from inferd.tasks.vision.decoders.anchor_table import AnchorTable, corners_of, rows_worth_reading
 from inferd.tasks.vision.decoders.base import Boxes, Layout
 
 
@@ -15,9 +16,8 @@ class YoloV5(AnchorTable):
     usual_axis = 2
     anchors_per_cell = 3
 
-    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
-        columns = self.columns(values[0], layout)
-        rows = columns.T[worth_reading(columns[4], threshold)]
+    def boxes(self, outputs: Sequence[Array], ports: Sequence[Port], layout: Layout, threshold: float) -> Boxes:
+        rows = rows_worth_reading(self.columns(outputs[0], layout), slice(4, 5), ports[0], threshold)
         objectness = rows[:, 4]
         scores = rows[:, 5:]
         return Boxes(corners_of(rows[:, :4]), scores.argmax(1), scores.max(1) * objectness)

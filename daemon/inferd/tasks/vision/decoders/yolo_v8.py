@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from inferd.graph import Array
-from inferd.tasks.vision.decoders.anchor_table import AnchorTable, corners_of, worth_reading
+from inferd.graph.model import Port
+from inferd.tasks.vision.decoders.anchor_table import AnchorTable, corners_of, rows_worth_reading
 from inferd.tasks.vision.decoders.base import Boxes, Layout
 
 
@@ -15,9 +16,7 @@ class YoloV8(AnchorTable):
     usual_axis = 1
     anchors_per_cell = 1
 
-    def boxes(self, values: Sequence[Array], layout: Layout, threshold: float) -> Boxes:
-        columns = self.columns(values[0], layout)
-        best = columns[4:].max(0)
-        anchors = worth_reading(best, threshold)
-        rows = columns.T[anchors]
-        return Boxes(corners_of(rows[:, :4]), rows[:, 4:].argmax(1), best[anchors])
+    def boxes(self, outputs: Sequence[Array], ports: Sequence[Port], layout: Layout, threshold: float) -> Boxes:
+        rows = rows_worth_reading(self.columns(outputs[0], layout), slice(4, None), ports[0], threshold)
+        scores = rows[:, 4:]
+        return Boxes(corners_of(rows[:, :4]), scores.argmax(1), scores.max(1))
