@@ -1,8 +1,9 @@
 """Whether a device computes a step as the CPU does.
 
 Steps are compared, and not whole models: what a device leaves to the CPU, such as sorting boxes, can turn the last bit
-into another answer. Rounding can do so inside a step, and later layers spread it until a right answer looks like a
-wrong one. In such a step, each operation is judged by itself, on the operands that the device had.
+into another answer. Rounding and top-k can do so inside a step, and later layers spread it until a right answer looks
+like a wrong one. So such an operation is judged by itself, on the operands that the device had, and the rest of the
+step on the results that the device had. In a step that quantises, every operation is judged in that way.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from inferd.driver import Driver, DriverError
 from inferd.graph import Array, Graph, Node, Tensor, ops
+from inferd.graph.lifetimes import lifetimes
 from inferd.registry import run_on_reference
 
 # Tolerances are shares of a result's range.
@@ -46,7 +48,7 @@ class ReferenceResult:
         self._tolerance = driver.tolerance
         if any(tensor.dtype.is_half for tensor in graph.producers):
             self._tolerance = max(self._tolerance, _HALF_TOLERANCE)
-        self._has_discontinuity = any(map(_is_discontinuous, graph.nodes))
+        self._has_discontinuity = any(_quantizes(node) or _is_discontinuous(node) for node in graph.nodes)
         wanted = self._node_by_node(operands, driver) if self._has_discontinuity else run_on_reference(graph, operands)
         self._wanted = [*map(np.array, wanted)]
 
@@ -60,33 +62,60 @@ class ReferenceResult:
                     raise MismatchError(f"its {tensor} is off by {mean:.2%} of the range on average")
 
     def _node_by_node(self, operands: Sequence[Array], driver: Driver[Any]) -> list[Array]:
-        """Checks each node in a run of the device that shows every tensor, and returns that run's outputs."""
+        """Checks a run of the device that shows the tensors at each discontinuity, and returns that run's outputs."""
         graph = self._graph
-        exposed = Graph(graph.inputs, graph.nodes, tuple(graph.producers))
+        exposed = Graph(graph.inputs, graph.nodes, _shown_tensors(graph))
         executable = driver.prepare(exposed)
-        values = dict(zip((*graph.inputs, *exposed.outputs), (*operands, *executable.run(operands)), strict=True))
-        for node in graph.nodes:
+        shown = dict(zip(exposed.outputs, executable.run(operands), strict=True))
+        values = dict(zip(graph.inputs, operands, strict=True))
+        reads = lifetimes(node.inputs for node in graph.nodes)
+        for position, node in enumerate(graph.nodes):
             alone = Graph.around([node], node.outputs)
-            tolerance = max(self._tolerance, _DYNAMIC_QUANTIZATION_TOLERANCE * _quantizes_its_input(node))
             results = run_on_reference(alone, [values[tensor] for tensor in alone.inputs])
             for tensor, wanted in zip(node.outputs, results, strict=True):
-                errors = _errors(tensor, values[tensor], wanted).ravel()
-                if node.op.label in _DISCONTINUOUS:
-                    errors = np.sort(errors)[: errors.size - int(_MAX_OUTLIER_SHARE * errors.size)]
-                _require_close(f"the {tensor} of its {node.op.label}", errors, tolerance)
-        return [np.array(values[tensor]) for tensor in graph.outputs]
+                if tensor in shown:
+                    self._judge(node, tensor, shown[tensor], wanted)
+                values[tensor] = shown.get(tensor, wanted)
+            for tensor in alone.inputs:
+                if reads[tensor].last == position:
+                    del values[tensor]
+        return [np.array(shown[tensor]) for tensor in graph.outputs]
+
+    def _judge(self, node: Node, tensor: Tensor, got: Array, wanted: Array) -> None:
+        errors = _errors(tensor, got, wanted).ravel()
+        if _chooses_indices(node):
+            if errors.any():
+                raise MismatchError(f"its {node.op.label} chose other indices than the CPU's")
+        elif _is_discontinuous(node):
+            errors = np.sort(errors)[: errors.size - int(_MAX_OUTLIER_SHARE * errors.size)]
+        tolerance = max(self._tolerance, _DYNAMIC_QUANTIZATION_TOLERANCE * _quantizes_its_input(node))
+        _require_close(f"the {tensor} of its {node.op.label}", errors, tolerance)
+
+
+def _shown_tensors(graph: Graph) -> tuple[Tensor, ...]:
+    """Showing a tensor keeps the device from fusing it away and from reusing its memory, so few are shown."""
+    if any(map(_quantizes, graph.nodes)):
+        tensors = [*graph.producers]
+    else:
+        tensors = [x for node in graph.nodes if _is_discontinuous(node) for x in node.tensors if x in graph.producers]
+    return tuple(dict.fromkeys((*tensors, *graph.outputs)))
 
 
 def _quantizes_its_input(node: Node) -> bool:
     return isinstance(node.op, ops.Weighted) and node.op.quantize_input
 
 
+def _quantizes(node: Node) -> bool:
+    return _quantizes_its_input(node) or any(tensor.quantization for tensor in node.outputs)
+
+
+def _chooses_indices(node: Node) -> bool:
+    return isinstance(node.op, ops.TopK | ops.ArgReduce)
+
+
 def _is_discontinuous(node: Node) -> bool:
-    return (
-        node.op.label in _DISCONTINUOUS
-        or _quantizes_its_input(node)
-        or any(tensor.quantization for tensor in node.outputs)
-    )
+    is_truncation = isinstance(node.op, ops.Convert) and node.output.real_type.is_integer
+    return node.op.label in _DISCONTINUOUS or is_truncation or _chooses_indices(node)
 
 
 def _require_close(what: str, errors: Array, tolerance: float) -> None:
