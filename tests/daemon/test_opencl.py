@@ -78,20 +78,20 @@ def test_with_no_gpu_all_works_and_one_line_says_so(model, tmp_path, environment
 
 
 def test_ordered_obeys_the_list_and_a_second_start_builds_nothing(model, tmp_path):
-    put(model / "m.onnx", doubler("ArgMax"))
+    put(model / "m.onnx", doubler("NonZero"))
     for builds in (True, False):
         with serving(model, tmp_path, *ORDERED, "log.level=verbose") as daemon:
-            assert daemon.infer("m", request_of(1, 2, shape=[1, 2])).data == [0, 0]
+            assert daemon.infer("m", request_of(0, 2, shape=[1, 2])).data == [0, 1]
             assert (drivers(daemon), runs(daemon, "opencl")) == (["opencl", "reference"], 1)
-            assert "not on opencl: it has no arg_max" in plan(daemon)["steps"][1]["reason"]
+            assert "not on opencl: it has no non_zero" in plan(daemon)["steps"][1]["reason"]
             assert verdict(daemon, "ordered")["in_use"]
         assert ("building the OpenCL program" in daemon.log) == builds
 
 
 def test_an_operation_with_no_driver_fails_the_load(model, tmp_path):
-    put(model / "bad.onnx", doubler("ArgMax"))
+    put(model / "bad.onnx", doubler("NonZero"))
     with serving(model, tmp_path, *ORDERED, 'defaults.drivers=["opencl"]') as daemon:
-        assert "it has no arg_max" in daemon.entry("bad", "UNAVAILABLE")["reason"]
+        assert "it has no non_zero" in daemon.entry("bad", "UNAVAILABLE")["reason"]
         assert doubles(daemon)
         assert drivers(daemon) == ["opencl"]
 

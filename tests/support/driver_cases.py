@@ -224,11 +224,14 @@ def bookkeeping_cases():
     yield Case(ops.Where(), (truths, x, real(5)))
     yield Case(ops.Unary(UnaryFunction.NOT), (truths,))
     for name in ("and", "or", "xor", "floor_divide", "modulo", "remainder"):
-        yield not_in_opencl(ops.Binary(BinaryFunction(name)), whole, whole.with_shape((5,)))
+        yield Case(ops.Binary(BinaryFunction(name)), (whole, whole.with_shape((5,))))
     yield not_in_opencl(ops.Reduce(Reduction.PRODUCT, (1,)), whole)
     yield from (not_in_opencl(ops.Cumulative(function, 1), x) for function in sorted(set(Reduction) - {Reduction.MEAN}))
-    yield not_in_opencl(ops.GatherNd(), x, places)
-    yield not_in_opencl(ops.GatherElements(1), x, places)
+    yield Case(ops.GatherNd(), (x, places))
+    yield Case(ops.GatherElements(1), (x, places))
+    yield Case(ops.TopK(1), (x, integers(3)), refused_by=("xnnpack",))
+    for function in (Reduction.MAX, Reduction.MIN):
+        yield Case(ops.ArgReduce(function, 0), (x,), refused_by=("xnnpack",))
     yield not_in_opencl(ops.ScatterNd(), x, places, real(3))
     yield not_in_opencl(ops.Check("it never fails"), x, Tensor.constant([True, True]))
     yield not_in_opencl(ops.Bitcast(ElementType.INT32), x)

@@ -1,7 +1,10 @@
 """Every OpenCL kernel and each of its variants, on shapes that are tiny and fit no block."""
 
-from inferd.driver import PackedWeights
-from inferd.graph import Tensor, ops
+import numpy as np
+import pytest
+
+from inferd.driver import DeclinedError, PackedWeights
+from inferd.graph import ElementType, Tensor, ops
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction, Window
 from inferd_opencl.lowering.graph import lower_graph
 from inferd_opencl.runtime.lowered_graph import LoweredGraph
@@ -21,6 +24,25 @@ def graph_of(op, *operands, encoding=None):
 def fused(builder, x):
     y = builder.add(ops.Unary(UnaryFunction.HARD_SWISH), builder.add(ops.FullyConnected(), x, constant(9, 9)))
     return builder.add(ops.Binary(BinaryFunction.ADD), y, x)
+
+
+def excited(builder, x, scales):
+    """Squeeze-and-excite's product, and then a layer that reads one view and writes another."""
+    y = builder.add(ops.Conv(), builder.add(ops.Binary(BinaryFunction.MULTIPLY), x, scales), constant(8, 1, 1, 3))
+    z = builder.add(ops.Conv(), builder.slice(y, 3, 4, 8), constant(3, 1, 1, 4))
+    return builder.add(ops.Concat(3), y, z)
+
+
+def indexed(builder, x, flags):
+    """It uses each kernel for integers. Its choices do not depend on the last bits of `x`."""
+    ranks = builder.add(ops.Where(), flags, Tensor.constant(np.float32(1)), Tensor.constant(np.float32(0)))
+    best = builder.add(ops.TopK(1), ranks, integers(5))
+    halves = builder.add(ops.Binary(BinaryFunction.FLOOR_DIVIDE), best, integers(2))
+    chosen = builder.add(ops.Where(), builder.add(ops.Compare(ops.Comparison.LESS), best, integers(9)), best, halves)
+    again = builder.convert(builder.convert(chosen, ElementType.FLOAT32), ElementType.INT32)
+    return builder.add(ops.GatherElements(1), x, again), builder.add(
+        ops.Concat(1), best, builder.reshape(builder.transpose(halves, (1, 0)), [2, 5])
+    )
 
 
 def graphs():
@@ -51,6 +73,10 @@ def graphs():
     yield graph_of(ops.Pad(0.5), real(3, 5), integers(1, 0, 2, 0))
     yield graph_of(ops.Concat(1), *(real(3, width) for width in (4, 3, 6, 1)))
     yield graph_of(ops.Concat(0), real(3, 5), real(1, 5))
+    yield build(excited, IMAGE, real(2, 1, 1, 3))
+    yield build(indexed, real(2, 19), real(2, 19, dtype=ElementType.BOOL))
+    yield graph_of(ops.GatherNd(), IMAGE, Tensor.constant([[1, -1], [0, 2]]))
+    yield graph_of(ops.Transpose((1, 0)), real(3, 5, dtype=ElementType.INT32))
 
 
 def kernels_used():
@@ -65,4 +91,7 @@ def check_all(precision, **options):
     for graph in graphs():
         inputs = random_inputs(graph)
         assert_close(driver.prepare(graph).run(inputs), run(graph, inputs), 1e-5 if precision == "float32" else 6e-3)
+    gather = driver.prepare(graph_of(ops.Gather(0), real(3, 4), real(2, dtype=ElementType.INT64)))
+    with pytest.raises(DeclinedError):  # Oclgrind sees whether it reads outside the table first.
+        gather.run([np.zeros((3, 4), np.float32), np.array([2, 1000])])
     return driver.device_name

@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 
-from inferd.driver import DriverCache, Host, OptionsMap
+from inferd.driver import DriverCache, Host, OptionsMap, PackedWeights
 from inferd.registry import open_driver
 from inferd_opencl.kernels.library import PACKAGED
-from support.models import ROOT
+from inferd_opencl.lowering.graph import lower_graph
+from inferd_opencl.runtime.lowered_graph import LoweredGraph
+from support.graphs import random_inputs, run
+from support.models import ROOT, assert_close
 
-_STORE = "    store(value, result, row, slice, channels, overflow);"
+_STORE = "    STORE_ROWS(value, result, row, slice, channels);"
 
 
 class MemoryCache(DriverCache):
@@ -26,6 +29,19 @@ class MemoryCache(DriverCache):
 def opencl(cache=None, **options):
     host = Host(cache=cache or DriverCache())
     return open_driver("opencl", OptionsMap({"opencl": {"allow_cpu_device": True, **options}}), host)
+
+
+def kernels(graph):
+    """The kernels that the graph launches, without the transfers."""
+    lower_graph(graph, lowered := LoweredGraph([], PackedWeights()))
+    return [launch.kernel for launch in lowered.launches if not launch.kernel.startswith(("take_", "give_"))]
+
+
+def agrees(graph, driver=None, tolerance=1e-5):
+    executable = (driver or opencl()).prepare(graph)
+    for seed in range(2):
+        inputs = random_inputs(graph, seed)
+        assert_close(executable.run(inputs), run(graph, inputs), tolerance)
 
 
 def tampered(folder, statement):

@@ -8,8 +8,6 @@ enum {
     ATAN2, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL,
 };
 
-INLINE float4 truth(int4 condition) { return select((float4)0.0f, (float4)1.0f, condition); }
-
 // Whether a remainder, which has the dividend's sign, differs from the modulus, which has the divisor's.
 INLINE int4 wraps(float4 rest, float4 divisor) { return rest != 0.0f && (rest < 0.0f) != (divisor < 0.0f); }
 
@@ -42,9 +40,9 @@ INLINE float4 apply(int function, float4 a, float4 b) {
     }
 }
 
-kernel void map_binary(LAUNCH, BROADCAST(left), BROADCAST(right), TARGET result, int width, int function,
+kernel void map_binary(LAUNCH, BROADCAST(left), BROADCAST(right), TARGET_ROWS(result), int width, int function,
                        float8 stage) {
     POSITION_OR_RETURN(slice, row);
     const float4 value = apply(function, LOAD_BROADCAST(left, row, slice), LOAD_BROADCAST(right, row, slice));
-    store(apply_output_stage(value, stage), result, row, slice, width, overflow);
+    STORE_ROWS(apply_output_stage(value, stage), result, row, slice, width);
 }

@@ -2,6 +2,7 @@
 //
 // A tensor is rows of its last axis. A row is padded with zeros to whole slices of four channels; each kernel keeps
 // that padding zero, so that products need no mask. Elements are real values, also those of quantised and bool tensors.
+// Only int32 and int64 tensors are held as integers.
 
 #ifdef HALF_ARITHMETIC
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
@@ -23,13 +24,27 @@
 
 #define LOAD_FLOAT(buffer, slice) ((global const float4 *)(buffer))[slice]
 #define WRITE_FLOAT(value, buffer, slice) (((global float4 *)(buffer))[slice] = (value))
+#define LOAD_INTEGERS(buffer, slice) ((global const int4 *)(buffer))[slice]
+#define WRITE_INTEGERS(value, buffer, slice) (((global int4 *)(buffer))[slice] = (value))
 // These are only for the parameters of kernels, since Oclgrind cannot run what inlining makes of `restrict`.
 #define SOURCE global const STORED *restrict
 #define TARGET global STORED *restrict
 #define TABLE global const int *restrict
 
-// Each kernel first takes how many work items are wanted, and the flag for a value too large for half storage.
-#define LAUNCH int2 work, global int *overflow
+// These declare a tensor that may lie inside a larger one. Its layout is its first slice, and the slices from one row
+// to the next.
+#define SOURCE_ROWS(name) SOURCE name, int2 name##_layout
+#define TARGET_ROWS(name) TARGET name, int2 name##_layout
+#define SLICE_IN(name, row, slice) (name##_layout.x + (row) * name##_layout.y + (slice))
+#define LOAD_ROWS(name, row, slice) LOAD(name, SLICE_IN(name, row, slice))
+#define STORE_ROWS(value, name, row, slice, width) \
+    store_at(value, name, SLICE_IN(name, row, slice), slice, width, flags)
+
+// A kernel sets the first flag for a value too large for half storage, and the second to leave the run to the CPU.
+enum { OVERFLOWED, DECLINED };
+
+// Each kernel first takes how many work items are wanted, and the flags.
+#define LAUNCH int2 work, global int *flags
 #define POSITION_OR_RETURN(first, second) \
     const int first = get_global_id(0); \
     const int second = get_global_id(1); \
@@ -44,6 +59,8 @@ INLINE int slices_of(int width) { return (width + 3) / 4; }
 INLINE int4 four_from(int first, int count) { return min(first + (int4)(0, 1, 2, 3), (int4)(count - 1)); }
 
 INLINE int4 is_channel(int slice, int width) { return slice * 4 + (int4)(0, 1, 2, 3) < width; }
+
+INLINE float4 truth(int4 condition) { return select((float4)0.0f, (float4)1.0f, condition); }
 
 // These three keep a NaN, as fmax, fmin and clamp do not.
 INLINE float4 nan_max(float4 a, float4 b) { return select(b, a, a > b || isnan(a)); }
@@ -65,12 +82,21 @@ INLINE float4 apply_output_stage(float4 value, float8 stage) {
     return stage.s2 == 0.0f ? value : clamp(round_to_scale(value, stage.s2), stage.s3, stage.s4) * stage.s2;
 }
 
-INLINE void store(float4 value, global STORED *buffer, int row, int slice, int width, global int *overflow) {
+// Writes the slice `index` of the buffer, which is the slice `slice` of a row.
+INLINE void store_at(float4 value, global STORED *buffer, int index, int slice, int width, global int *flags) {
     value = select((float4)0.0f, value, is_channel(slice, width));
 #ifdef HALF_STORAGE
-    if (any(fabs(value) >= 65520.0f && isfinite(value))) *overflow = 1;
+    if (any(fabs(value) >= 65520.0f && isfinite(value))) flags[OVERFLOWED] = 1;
 #endif
-    WRITE(value, buffer, row * slices_of(width) + slice);
+    WRITE(value, buffer, index);
+}
+
+INLINE void store(float4 value, global STORED *buffer, int row, int slice, int width, global int *flags) {
+    store_at(value, buffer, row * slices_of(width) + slice, slice, width, flags);
+}
+
+INLINE void store_integers(int4 value, global int *buffer, int index, int slice, int width) {
+    WRITE_INTEGERS(value & is_channel(slice, width), buffer, index);
 }
 
 // These declare and load an operand that broadcasts. Its rows come in runs of `layout.x`, each of which starts at a
@@ -78,8 +104,12 @@ INLINE void store(float4 value, global STORED *buffer, int row, int slice, int w
 #define BROADCAST(name) SOURCE name, TABLE name##_starts, int4 name##_layout
 #define LOAD_BROADCAST(name, row, slice) load_broadcast(name, name##_starts, name##_layout, row, slice)
 
-INLINE float4 load_broadcast(global const STORED *buffer, global const int *starts, int4 layout, int row, int slice) {
+INLINE int broadcast_slice(global const int *starts, int4 layout, int row, int slice) {
     const int run = row / layout.x;
-    const float4 value = LOAD(buffer, starts[run] + (row - run * layout.x) * layout.y + slice * layout.z);
+    return starts[run] + (row - run * layout.x) * layout.y + slice * layout.z;
+}
+
+INLINE float4 load_broadcast(global const STORED *buffer, global const int *starts, int4 layout, int row, int slice) {
+    const float4 value = LOAD(buffer, broadcast_slice(starts, layout, row, slice));
     return layout.z ? value : value.xxxx;
 }

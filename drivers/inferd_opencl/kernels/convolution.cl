@@ -1,6 +1,7 @@
 // Dense, grouped and transposed convolutions. A work item keeps four pixels of a row by eight channels in registers.
 //
 // POINTWISE: there is no window, and all pixels are one row. That is also a fully connected layer.
+// SCALED: a pointwise layer's input is multiplied by its image's row of `scales`. Each image is then one row.
 // TRANSPOSED: the four pixels are a stride apart, so that the same taps reach them.
 // MIXED_GROUPS: the slices that a block reads hold channels of more than one group.
 //
@@ -26,21 +27,28 @@ INLINE float8 add_own_products(float8 sum, float4 input, Tile tile, int8 channel
 }
 
 #define ADD_PRODUCTS(sum, pixel) add_own_products(sum, LOAD(pixel, slice), tile, first_channel + 4 * slice, group.x)
+#elif defined(SCALED)
+#define ADD_PRODUCTS(sum, pixel) \
+    add_products(sum, LOAD_FACTORS(pixel, slice) * LOAD_FACTORS(scales, SLICE_IN(scales, image, slice)), tile)
 #else
 #define ADD_PRODUCTS(sum, pixel) add_products(sum, LOAD_FACTORS(pixel, slice), tile)
 #endif
 
-kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE first_slices, int slices, int depth,
-                     int2 group, int2 input_size, int2 output_size, int2 taps, int2 strides, int2 dilations,
+kernel void convolve(LAUNCH, SOURCE_ROWS(input), SOURCE_ROWS(scales), SOURCE weights, SOURCE zeros, TABLE first_slices,
+                     int depth, int2 group, int2 input_size, int2 output_size, int2 taps, int2 strides, int2 dilations,
                      int2 padding, int items_in_row, EPILOGUE) {
     POSITION_OR_RETURN(block, item);
 #ifdef POINTWISE
     taps = strides = dilations = 1;
     padding = 0;
+#ifdef SCALED
+    const int line = item / items_in_row;
+#else
     const int line = 0;
-    const int image = 0;
+#endif
+    const int place = item - line * items_in_row;
+    const int image = line;
     const int y = 0;
-    const int place = item;
 #else
     const int line = item / items_in_row;
     const int place = item - line * items_in_row;
@@ -81,7 +89,7 @@ kernel void convolve(LAUNCH, SOURCE input, SOURCE weights, SOURCE zeros, TABLE f
 #else
             const int from_x = x * strides.x - padding.x + tap_x * dilations.x;
 #endif
-#define PIXEL(at) ((uint)(at) < (uint)input_size.x ? input + 4 * ((line_start + (at)) * slices + first_slice) : zeros)
+#define PIXEL(at) ((uint)(at) < (uint)input_size.x ? input + 4 * SLICE_IN(input, line_start + (at), first_slice) : zeros)
             global const STORED *pixel0 = PIXEL(from_x);
             global const STORED *pixel1 = PIXEL(from_x + input_stride);
             global const STORED *pixel2 = PIXEL(from_x + 2 * input_stride);

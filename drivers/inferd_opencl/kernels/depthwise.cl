@@ -4,8 +4,8 @@
 
 #include "layer.cl"
 
-kernel void convolve_depthwise(LAUNCH, SOURCE input, SOURCE weights, int2 input_size, int2 output_size, int2 taps,
-                               int2 strides, int2 dilations, int2 padding, int items_in_row, EPILOGUE) {
+kernel void convolve_depthwise(LAUNCH, SOURCE_ROWS(input), SOURCE weights, int2 input_size, int2 output_size,
+                               int2 taps, int2 strides, int2 dilations, int2 padding, int items_in_row, EPILOGUE) {
     POSITION_OR_RETURN(slice, item);
     const int slices = work.x;
     const int line = item / items_in_row;
@@ -19,7 +19,7 @@ kernel void convolve_depthwise(LAUNCH, SOURCE input, SOURCE weights, int2 input_
         const int from_y = y * strides.y - padding.y + tap_y * dilations.y;
         if (from_y < 0 || from_y >= input_size.y) continue;
         const int line_start = (image * input_size.y + from_y) * input_size.x;
-#define PIXEL(at) ((uint)(at) < (uint)input_size.x ? LOAD(input, (line_start + (at)) * slices + slice) : (float4)0.0f)
+#define PIXEL(at) ((uint)(at) < (uint)input_size.x ? LOAD_ROWS(input, line_start + (at), slice) : (float4)0.0f)
 #ifdef TAPS
         float4 pixels[3 * STRIDE + TAPS];
 #pragma unroll

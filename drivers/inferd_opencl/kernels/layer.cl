@@ -1,29 +1,45 @@
 // What the layers share: their products, and the epilogue, which is all that lies between a sum and its store.
 //
-// ACTIVATION names a function of activations.cl. `residual` may be null.
+// ACTIVATION names a function of activations.cl. With GATED, its result is then multiplied by its operand.
+// `residual` may be null. It is added after the activation, or before it with RESIDUAL_FIRST.
 
 #include "common.cl"
 #include "activations.cl"
 
 #define EPILOGUE \
-    global const float4 *restrict bias, SOURCE residual, TARGET result, int channels, \
-    float8 after_bias, float8 after_activation, float8 after_residual
+    global const float4 *restrict bias, SOURCE_ROWS(residual), TARGET_ROWS(result), int channels, \
+    float8 after_bias, float8 after_gate, float8 after_activation, float8 after_residual
 #define APPLY_EPILOGUE(sum, row, slice) \
-    apply_epilogue(sum, row, slice, bias, residual, result, channels, after_bias, after_activation, after_residual, \
-                   overflow)
+    apply_epilogue(sum, row, slice, bias, residual, residual_layout, result, result_layout, channels, after_bias, \
+                   after_gate, after_activation, after_residual, flags)
+
+INLINE float4 activated(float4 value, float8 after_gate, float8 after_activation) {
+#if defined(GATED)
+    return apply_output_stage(value * apply_output_stage(activate(ACTIVATION, value, 0.0f), after_gate),
+                              after_activation);
+#elif defined(ACTIVATION)
+    return apply_output_stage(activate(ACTIVATION, value, after_activation.s5), after_activation);
+#else
+    return value;
+#endif
+}
 
 INLINE void apply_epilogue(float4 value, int row, int slice, global const float4 *bias, global const STORED *residual,
-                           global STORED *result, int channels, float8 after_bias, float8 after_activation,
-                           float8 after_residual, global int *overflow) {
+                           int2 residual_layout, global STORED *result, int2 result_layout, int channels,
+                           float8 after_bias, float8 after_gate, float8 after_activation, float8 after_residual,
+                           global int *flags) {
 #ifdef HALF_ARITHMETIC
-    if (!all(isfinite(value))) *overflow = 1;  // A clamp could hide it later.
+    if (!all(isfinite(value))) flags[OVERFLOWED] = 1;  // A clamp could hide it later.
 #endif
     value = apply_output_stage(value + bias[slice], after_bias);
-#ifdef ACTIVATION
-    value = apply_output_stage(activate(ACTIVATION, value, after_activation.s5), after_activation);
+#ifndef RESIDUAL_FIRST
+    value = activated(value, after_gate, after_activation);
 #endif
-    if (residual) value = apply_output_stage(value + LOAD(residual, row * slices_of(channels) + slice), after_residual);
-    store(value, result, row, slice, channels, overflow);
+    if (residual) value = apply_output_stage(value + LOAD_ROWS(residual, row, slice), after_residual);
+#ifdef RESIDUAL_FIRST
+    value = activated(value, after_gate, after_activation);
+#endif
+    STORE_ROWS(value, result, row, slice, channels);
 }
 
 // A block is eight output channels.

@@ -23,6 +23,6 @@ kernel void normalize_layer(LAUNCH, SOURCE input, BROADCAST(scale), BROADCAST(sh
     for (int slice = member; slice < slices; slice += TEAM) {
         const float4 normal = (LOAD(input, row * slices + slice) - mean) * factor;
         const float4 value = normal * LOAD_BROADCAST(scale, row, slice) + LOAD_BROADCAST(shift, row, slice);
-        store(apply_output_stage(value, stage), result, row, slice, width, overflow);
+        store(apply_output_stage(value, stage), result, row, slice, width, flags);
     }
 }

@@ -1,7 +1,8 @@
 // Batched products of two tensors. A work item keeps four rows by four columns in registers.
 //
 // SCORES: the right operand is transposed, as keys are, and the result is float whatever the storage.
-// `starts` has the first row of both operands for each matrix of the result.
+// `starts` has the first slice of both operands for each matrix of the result, and `pitches` their slices from one row
+// to the next.
 
 #include "common.cl"
 
@@ -11,8 +12,8 @@
 #define RESULT TARGET
 #endif
 
-kernel void multiply_matrices(LAUNCH, SOURCE left, SOURCE right, global const int2 *restrict starts, RESULT result,
-                              int rows, int depth, int columns, float8 stage) {
+kernel void multiply_matrices(LAUNCH, SOURCE left, SOURCE right, global const int2 *restrict starts, int2 pitches,
+                              RESULT result, int rows, int depth, int columns, float8 stage) {
     POSITION_OR_RETURN(slice, item);
     const int items = slices_of(rows);
     const int matrix = item / items;
@@ -20,9 +21,9 @@ kernel void multiply_matrices(LAUNCH, SOURCE left, SOURCE right, global const in
     const int inner_slices = slices_of(depth);
     const int slices = work.x;
     const int2 start = starts[matrix];
-    const int4 lefts = (start.x + four_from(row, rows)) * inner_slices;
+    const int4 lefts = start.x + four_from(row, rows) * pitches.x;
 #ifdef SCORES
-    const int4 keys = (start.y + four_from(slice * 4, columns)) * inner_slices;
+    const int4 keys = start.y + four_from(slice * 4, columns) * pitches.y;
 #endif
 
     float4 sum0 = 0.0f, sum1 = 0.0f, sum2 = 0.0f, sum3 = 0.0f;
@@ -37,7 +38,7 @@ kernel void multiply_matrices(LAUNCH, SOURCE left, SOURCE right, global const in
         const float4 z = (float4)(a.z, b.z, c.z, d.z);
         const float4 w = (float4)(a.w, b.w, c.w, d.w);
 #else
-#define RIGHT(at) ((at) < depth ? LOAD(right, (start.y + (at)) * slices + slice) : (float4)0.0f)
+#define RIGHT(at) ((at) < depth ? LOAD(right, start.y + (at) * pitches.y + slice) : (float4)0.0f)
         const float4 x = RIGHT(4 * inner);
         const float4 y = RIGHT(4 * inner + 1);
         const float4 z = RIGHT(4 * inner + 2);
@@ -58,7 +59,7 @@ kernel void multiply_matrices(LAUNCH, SOURCE left, SOURCE right, global const in
 #ifdef SCORES
         WRITE_FLOAT(sum0, result, (matrix * rows + at) * slices + slice);  // Softmax ignores the padding.
 #else
-        store(apply_output_stage(sum0, stage), result, matrix * rows + at, slice, columns, overflow);
+        store(apply_output_stage(sum0, stage), result, matrix * rows + at, slice, columns, flags);
 #endif
         sum0 = sum1;
         sum1 = sum2;

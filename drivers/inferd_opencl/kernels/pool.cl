@@ -3,8 +3,8 @@
 
 #include "common.cl"
 
-kernel void pool(LAUNCH, SOURCE input, TARGET result, int channels, int2 input_size, int2 output_size, int2 taps,
-                 int2 strides, int2 dilations, int2 padding, int is_average, int4 counted, float8 stage) {
+kernel void pool(LAUNCH, SOURCE_ROWS(input), TARGET_ROWS(result), int channels, int2 input_size, int2 output_size,
+                 int2 taps, int2 strides, int2 dilations, int2 padding, int is_average, int4 counted, float8 stage) {
     POSITION_OR_RETURN(slice, pixel);
     const int line = pixel / output_size.x;
     const int image = line / output_size.y;
@@ -18,10 +18,10 @@ kernel void pool(LAUNCH, SOURCE input, TARGET result, int channels, int2 input_s
             const int y = corner.y + tap_y * dilations.y;
             count += x >= counted.x && y >= counted.y && x < counted.z && y < counted.w;
             if ((uint)x >= (uint)input_size.x || (uint)y >= (uint)input_size.y) continue;
-            const float4 next = LOAD(input, ((image * input_size.y + y) * input_size.x + x) * work.x + slice);
+            const float4 next = LOAD_ROWS(input, (image * input_size.y + y) * input_size.x + x, slice);
             value = is_average ? value + next : nan_max(value, next);
         }
     }
     if (is_average) value /= (float)count;
-    store(apply_output_stage(value, stage), result, pixel, slice, channels, overflow);
+    STORE_ROWS(apply_output_stage(value, stage), result, pixel, slice, channels);
 }

@@ -21,5 +21,5 @@ kernel void reduce(LAUNCH, SOURCE input, TARGET result, int width, int reduction
 
     const int slices = slices_of(width);
     if (member == 0 && !IS_SPARE_TEAM)
-        store(apply_output_stage(value / divisor, stage), result, item / slices, item % slices, width, overflow);
+        store(apply_output_stage(value / divisor, stage), result, item / slices, item % slices, width, flags);
 }

@@ -7,7 +7,7 @@ INLINE float4 between(float4 before, float4 after, float fraction, int keeps_siz
     return keeps_size ? before : before * (1.0f - fraction) + after * fraction;
 }
 
-kernel void resize(LAUNCH, SOURCE input, TARGET result, int channels, int2 input_size, int2 output_size,
+kernel void resize(LAUNCH, SOURCE_ROWS(input), TARGET_ROWS(result), int channels, int2 input_size, int2 output_size,
                    global const float *restrict columns, global const float *restrict lines, float8 stage) {
     POSITION_OR_RETURN(slice, pixel);
     const int line = pixel / output_size.x;
@@ -17,10 +17,9 @@ kernel void resize(LAUNCH, SOURCE input, TARGET result, int channels, int2 input
     const int2 after = min(before + 1, input_size - 1);
     const float2 fraction = position - convert_float2(before);
     const int2 keeps_size = input_size == output_size;
-#define PIXEL(column, from_line) \
-    LOAD(input, ((image * input_size.y + from_line) * input_size.x + column) * work.x + slice)
+#define PIXEL(column, from_line) LOAD_ROWS(input, (image * input_size.y + from_line) * input_size.x + column, slice)
     const float4 left = between(PIXEL(before.x, before.y), PIXEL(before.x, after.y), fraction.y, keeps_size.y);
     const float4 right = between(PIXEL(after.x, before.y), PIXEL(after.x, after.y), fraction.y, keeps_size.y);
     const float4 value = between(left, right, fraction.x, keeps_size.x);
-    store(apply_output_stage(value, stage), result, pixel, slice, channels, overflow);
+    STORE_ROWS(apply_output_stage(value, stage), result, pixel, slice, channels);
 }

@@ -60,6 +60,6 @@ kernel void softmax(LAUNCH, INPUT input, BROADCAST(mask), TARGET result, int wid
     for (int slice = member; slice < slices; slice += TEAM) {
         const float4 shifted = SCORE(slice) - largest;
         const float4 value = is_logarithm ? shifted - divisor : exp(shifted) / divisor;
-        store(apply_output_stage(is_empty ? (float4)0.0f : value, stage), result, row, slice, width, overflow);
+        store(apply_output_stage(is_empty ? (float4)0.0f : value, stage), result, row, slice, width, flags);
     }
 }

@@ -23,13 +23,13 @@ kernel void take_input(LAUNCH, global const uchar *restrict host, int offset, in
     host += offset;
     const float4 value = (float4)(read_element(host, at.x, type), read_element(host, at.y, type),
                                   read_element(host, at.z, type), read_element(host, at.w, type));
-    store((value - quantization.y) * quantization.x, result, row, slice, width, overflow);
+    store((value - quantization.y) * quantization.x, result, row, slice, width, flags);
 }
 
-kernel void give_output(LAUNCH, global uchar *host, int offset, int type, float2 quantization, SOURCE input,
+kernel void give_output(LAUNCH, global uchar *host, int offset, int type, float2 quantization, SOURCE_ROWS(input),
                         int width) {
     POSITION_OR_RETURN(slice, row);
-    float4 value = LOAD(input, row * work.x + slice);
+    float4 value = LOAD_ROWS(input, row, slice);
     if (type >= INT8) value = round_to_scale(value, quantization.x) + quantization.y;
     host += offset;
     for (int channel = slice * 4; channel < min(slice * 4 + 4, width); channel++, value = value.yzwx) {

@@ -3,7 +3,7 @@
 #include "common.cl"
 #include "activations.cl"
 
-// The order is that of _UNARY in lowering/elementwise.py.
+// The order is that of _UNARY in lowering/unary.py.
 enum {
     AFFINE = ACTIVATION_COUNT, TO_BOOL, TO_HALF, ABS, NEGATE, SQUARE, SIGN, CEIL, FLOOR, ROUND, TRUNC, NOT, SQRT, RSQRT,
     EXP, LOG, EXPM1, LOG1P, SOFTPLUS, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ERF,
@@ -52,8 +52,8 @@ INLINE float4 apply(int function, float4 x, float alpha, float beta) {
     }
 }
 
-kernel void map_unary(LAUNCH, SOURCE input, TARGET result, int width, int function, float8 stage) {
+kernel void map_unary(LAUNCH, SOURCE_ROWS(input), TARGET_ROWS(result), int width, int function, float8 stage) {
     POSITION_OR_RETURN(slice, row);
-    const float4 value = apply(function, LOAD(input, row * work.x + slice), stage.s5, stage.s6);
-    store(apply_output_stage(value, stage), result, row, slice, width, overflow);
+    const float4 value = apply(function, LOAD_ROWS(input, row, slice), stage.s5, stage.s6);
+    STORE_ROWS(apply_output_stage(value, stage), result, row, slice, width);
 }

@@ -1,3 +1,12 @@
 """Lowers a graph's nodes to kernel launches. Nothing here needs a device."""
 
-from inferd_opencl.lowering import elementwise, layers, movement, products, reductions  # noqa: F401 (they fill the table)
+from inferd_opencl.lowering import (  # noqa: F401 (they fill the table)
+    concatenation,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    products,
+    reductions,
+    searching,
+)

@@ -7,10 +7,11 @@ from functools import reduce
 import numpy as np
 
 from inferd.graph import Array
-from inferd_opencl.runtime.lowered_graph import Argument, LoweredGraph, Shape, Value
+from inferd_opencl.runtime.lowered_graph import Argument, LoweredGraph, padded
+from inferd_opencl.runtime.values import Shape, Value
 
-#: These arguments stand for an operand that is not there.
-NO_OPERAND: tuple[Argument, ...] = (None, None, (1, 0, 0, 0))
+#: This offset stays negative in any sum.
+OUTSIDE = -(2**48)
 
 
 def sums_over(axes: Sequence[Array]) -> Array:
@@ -18,29 +19,44 @@ def sums_over(axes: Sequence[Array]) -> Array:
     return np.asarray(reduce(np.add.outer, axes, np.zeros((), np.int64))).ravel()
 
 
-def broadcast_offsets(own: Shape, strides: Sequence[int], shape: Shape) -> Array:
-    """For each position in `shape`, gives the offset of the element that broadcasts to it."""
-    broadcast = _broadcast_strides(own, strides, shape)
-    return sums_over([np.arange(size) * stride for size, stride in zip(shape, broadcast, strict=True)])
+def axis_offsets(value: Value) -> list[Array]:
+    """Gives, for each axis, what each index adds to an element's place."""
+    return [np.arange(size) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
 
 
-def broadcast_operand(lowered: LoweredGraph, operand: Value, shape: Shape) -> tuple[Argument, ...]:
-    """Returns the arguments that `BROADCAST` in common.cl declares, for an operand that broadcasts to the shape."""
-    leading = shape[:-1]
-    broadcast = _broadcast_strides(operand.shape[:-1], [stride // 4 for stride in operand.strides[:-1]], leading)
-    axes = [(size, stride) for size, stride in zip(leading, broadcast, strict=True) if size != 1]
-    run, row_stride = axes.pop() if axes else (1, 0)
-    while axes and axes[-1][1] == run * row_stride:
-        run *= axes.pop()[0]
-    starts = sums_over([np.arange(size) * stride for size, stride in axes])
-    return operand, lowered.table(starts), (run, row_stride, operand.width != 1, 0)
+class Addresses:
+    """For each element of a result, a place in an operand: `start`, plus one of the `offsets` for each axis."""
+
+    def __init__(self, start: int, offsets: Sequence[Array]) -> None:
+        *leading, channels = offsets or [np.zeros(1, np.int64)]
+        cut = _balanced_cut(tuple(map(len, leading)))
+        parts = sums_over(leading[:cut]), sums_over(leading[cut:]), channels
+        # A negative entry stands for no place, so the offsets of an axis that runs backwards are raised.
+        lowest = [int(part[part > OUTSIDE // 2].min(initial=0)) for part in parts]
+        shifts = start + lowest[1] + lowest[2], -lowest[1], -lowest[2]
+        self._runs, self._rows, self._channels = (
+            np.maximum(part + shift, -1) for part, shift in zip(parts, shifts, strict=True)
+        )
+
+    @property
+    def keeps_slices(self) -> bool:
+        """Whether each slice of the result is one slice of the operand."""
+        channels = self._channels
+        slice_starts = np.repeat(channels[::4], 4)[: len(channels)]
+        are_rows_aligned = all(np.all((starts % 4 == 0) | (starts < 0)) for starts in (self._runs, self._rows))
+        are_slices_whole = np.array_equal(channels, slice_starts + np.arange(len(channels)) % 4)
+        return are_rows_aligned and are_slices_whole and not np.any(slice_starts % 4)
+
+    @property
+    def is_same_for_all_channels(self) -> bool:
+        return bool(np.all(self._channels == self._channels[:1]))
+
+    def arguments(self, lowered: LoweredGraph) -> tuple[Argument, ...]:
+        """Returns the arguments that `ADDRESSES` in elements.cl declares."""
+        runs, rows, channels = map(lowered.table, (self._runs, self._rows, padded(self._channels, 0)))
+        return runs, rows, len(self._rows), channels
 
 
-def balanced_cut(sizes: Shape) -> int:
+def _balanced_cut(sizes: Shape) -> int:
     """Finds where to part the axes, so that a table for each part is small."""
     return min(range(len(sizes) + 1), key=lambda cut: math.prod(sizes[:cut]) + math.prod(sizes[cut:]))
-
-
-def _broadcast_strides(own: Shape, strides: Sequence[int], shape: Shape) -> list[int]:
-    broadcast = [0 if size == 1 else stride for size, stride in zip(own, strides, strict=True)]
-    return [0] * (len(shape) - len(own)) + broadcast

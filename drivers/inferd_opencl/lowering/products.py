@@ -3,11 +3,13 @@
 import numpy as np
 
 from inferd.graph import Array, Node, ops
-from inferd_opencl.lowering.addressing import NO_OPERAND, broadcast_offsets, broadcast_operand
+from inferd_opencl.lowering.addressing import axis_offsets, sums_over
 from inferd_opencl.lowering.encodings import floats, output_stage
+from inferd_opencl.lowering.layouts import NO_OPERAND, broadcast_operand, in_slices
 from inferd_opencl.lowering.reductions import masking_of
 from inferd_opencl.lowering.table import lowering
-from inferd_opencl.runtime.lowered_graph import LoweredGraph, Value, divide_up
+from inferd_opencl.runtime.lowered_graph import LoweredGraph
+from inferd_opencl.runtime.values import Value, divide_up
 
 _SCORES = ["SCORES"]
 
@@ -15,18 +17,20 @@ _SCORES = ["SCORES"]
 def _multiply(
     lowered: LoweredGraph, left: Value, right: Value, result: Value, stage: Array, defines: list[str]
 ) -> None:
-    def first_rows(operand: Value) -> Array:
-        batch = operand.shape[:-2]
-        strides = [int(np.prod(operand.shape[axis + 1 : -1])) for axis in range(len(batch))]
-        return broadcast_offsets(batch, strides, result.shape[:-2])
+    """The operands are read where they lie, so the heads of attention need no copies."""
 
-    starts = np.stack([first_rows(left), first_rows(right)], axis=1)
+    def first_slices(operand: Value) -> Array:
+        matrices = operand.broadcast((*result.shape[:-2], *operand.shape[-2:]))
+        return np.asarray((operand.offset + sums_over(axis_offsets(matrices)[:-2])) // 4)
+
+    left = in_slices(lowered, left)
+    right = in_slices(lowered, right)
+    starts = np.stack([first_slices(left), first_slices(right)], axis=1)
+    pitches = left.strides[-2] // 4, right.strides[-2] // 4
     rows = result.shape[-2]
     work = (result.slices, len(starts) * divide_up(rows, 4))
-    sizes = (rows, left.width, result.width)
-    lowered.launch(
-        "multiply_matrices", work, left, right, lowered.table(starts), result, *sizes, stage, defines=defines
-    )
+    operands = left.memory, right.memory, lowered.table(starts), pitches
+    lowered.launch("multiply_matrices", work, *operands, result, rows, left.width, result.width, stage, defines=defines)
 
 
 @lowering(ops.Matmul)

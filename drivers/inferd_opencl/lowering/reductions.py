@@ -2,15 +2,13 @@
 
 import math
 
-import numpy as np
-
 from inferd.graph import Array, Node, ops
-from inferd_opencl.lowering.addressing import NO_OPERAND, broadcast_operand
-from inferd_opencl.lowering.elementwise import map_unary
 from inferd_opencl.lowering.encodings import floats, output_stage
-from inferd_opencl.lowering.movement import broadcast_to, gathered, reshaped, transposed
+from inferd_opencl.lowering.layouts import NO_OPERAND, broadcast_operand, dense, reshaped
 from inferd_opencl.lowering.table import lowering
-from inferd_opencl.runtime.lowered_graph import LoweredGraph, Value
+from inferd_opencl.lowering.unary import map_unary
+from inferd_opencl.runtime.lowered_graph import LoweredGraph
+from inferd_opencl.runtime.values import Value
 
 #: These are in the order of the enum in team.cl.
 _REDUCTIONS = (ops.Reduction.SUM, ops.Reduction.PRODUCT, ops.Reduction.MAX, ops.Reduction.MIN)
@@ -36,13 +34,14 @@ def reduce(op: ops.Reduce, lowered: LoweredGraph, node: Node) -> None:
 
 
 def _reduced(lowered: LoweredGraph, function: ops.Reduction, value: Value, run: range, stage: Array) -> Value:
+    value = dense(lowered, value)
     result = lowered.temporary(tuple(1 if axis in run else size for axis, size in enumerate(value.shape)))
     count = math.prod(value.shape[run.start : run.stop])
     is_mean = function is ops.Reduction.MEAN
     if run.stop == len(value.shape):
         layout = value.slices, 1, value.width
     else:
-        layout = count, value.strides[run.stop - 1] // 4, 0
+        layout = count, math.prod(value.shape[run.stop : -1]) * value.slices, 0
     code = _REDUCTIONS.index(ops.Reduction.SUM if is_mean else function)
     divisor = floats(count if is_mean else 1)
     teams = result.rows * result.slices
@@ -61,19 +60,20 @@ def softmax(op: ops.Softmax | ops.LogSoftmax, lowered: LoweredGraph, node: Node)
     x, *mask = (lowered[operand] for operand in node.inputs)
     swap = list(range(node.output.rank))
     swap[op.axis], swap[-1] = swap[-1], swap[op.axis]
-    value = transposed(lowered, broadcast_to(lowered, x, node.output.fixed_shape), swap)
+    value = dense(lowered, x.broadcast(node.output.fixed_shape).transposed(swap))
     result = lowered.temporary(value.shape)
     masking = broadcast_operand(lowered, mask[0], value.shape) if mask else NO_OPERAND
     flags = (False, *masking_of(op)) if isinstance(op, ops.Softmax) else (True, 0, False)
     stage = output_stage(node.output)
     lowered.launch_teams("softmax", value.rows, value, *masking, result, value.width, floats(1), *flags, stage)
-    lowered[node.output] = transposed(lowered, result, swap)
+    lowered[node.output] = result.transposed(swap)
 
 
 @lowering(ops.LayerNorm)
 def layer_norm(op: ops.LayerNorm, lowered: LoweredGraph, node: Node) -> None:
     shape = node.output.fixed_shape
     value, scale, shift = (_flattened(lowered, lowered[operand], shape, op.axis) for operand in node.inputs)
+    value = dense(lowered, value)
     result = lowered.temporary(value.shape)
     factors = *broadcast_operand(lowered, scale, value.shape), *broadcast_operand(lowered, shift, value.shape)
     stage = output_stage(node.output)
@@ -84,8 +84,5 @@ def layer_norm(op: ops.LayerNorm, lowered: LoweredGraph, node: Node) -> None:
 def _flattened(lowered: LoweredGraph, value: Value, shape: tuple[int, ...], axis: int) -> Value:
     """Merges the axes from `axis` on. The value still broadcasts to the shape, once that is flattened too."""
     own = (1,) * (len(shape) - len(value.shape)) + value.shape
-    value = Value(value.memory, own)
-    if own[axis:] != shape[axis:] and math.prod(own[axis:]) != 1:
-        repeats = {at: np.zeros(shape[at], int) for at in range(axis, len(shape)) if own[at] == 1}
-        value = gathered(lowered, value, repeats)
-    return reshaped(lowered, value, (*own[:axis], math.prod(value.shape[axis:])))
+    merged = own[axis:] if math.prod(own[axis:]) == 1 else shape[axis:]
+    return reshaped(lowered, value.broadcast((*own[:axis], *merged)), (*own[:axis], math.prod(merged)))

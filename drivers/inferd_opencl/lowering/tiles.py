@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from inferd.graph import Array
-from inferd_opencl.runtime.lowered_graph import divide_up, padded
+from inferd_opencl.runtime.lowered_graph import padded
+from inferd_opencl.runtime.values import divide_up
 
 #: A block is so many output channels, which one work item computes.
 BLOCK = 8

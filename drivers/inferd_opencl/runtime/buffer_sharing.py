@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from inferd.graph.lifetimes import Lifetime, lifetimes
-from inferd_opencl.runtime.lowered_graph import VirtualBuffer
+from inferd_opencl.runtime.values import VirtualBuffer
 
 
 @dataclass

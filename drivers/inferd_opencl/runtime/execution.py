@@ -4,19 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inferd.driver import DriverError, Executable
+from inferd.driver import DeclinedError, DriverError, Executable
 from inferd.graph import Array
 from inferd_opencl.runtime.api import cl, reporting
 from inferd_opencl.runtime.buffer_sharing import share_buffers
 from inferd_opencl.runtime.device import Allocation, Device
-from inferd_opencl.runtime.lowered_graph import Constant, Launch, LoweredGraph, Slot, VirtualBuffer
+from inferd_opencl.runtime.lowered_graph import Launch, LoweredGraph, Slot
 from inferd_opencl.runtime.programs import Programs
 from inferd_opencl.runtime.staging import CopiedStaging, MappedStaging
+from inferd_opencl.runtime.values import Constant, VirtualBuffer
 from inferd_opencl.runtime.work_groups import BoundKernel, WorkSize, by_measurement, by_rule
 
 #: Some drivers start nothing until they are flushed.
 _LAUNCHES_PER_FLUSH = 24
-_OVERFLOW_FLAG_BYTES = 4
+#: These are the two flags of common.cl.
+_FLAG_BYTES = 8
 
 
 class Execution(Executable):
@@ -40,7 +42,7 @@ class Execution(Executable):
         self._bound = [self._bind(launch, programs, buffers) for launch in lowered.launches]
         self.use_groups([by_rule(bound) for bound in self._bound])
         self._is_broken = False
-        self._clear_overflow_flag()
+        self._clear_flags()
         self._hand_to_host()
 
     def use_groups(self, groups: Sequence[WorkSize]) -> None:
@@ -55,7 +57,7 @@ class Execution(Executable):
         self._inputs.view.fill(0)
         self._hand_to_device()
         groups = [by_measurement(bound, self._queue) for bound in self._bound]
-        self._clear_overflow_flag()
+        self._clear_flags()
         self._hand_to_host()
         return groups
 
@@ -65,18 +67,23 @@ class Execution(Executable):
         # The inputs are copied first, since one may be a view of the last run's outputs.
         for target, value in zip(_views(self._inputs.view, self._input_slots), inputs, strict=True):
             target[...] = value
+        # The run overwrites such an input, and the reference driver needs it if the run is declined.
+        kept = [value.copy() if np.may_share_memory(value, self._outputs.view) else value for value in inputs]
         self._is_broken = True
         with reporting("run on the device"):
             self._hand_to_device()
             self._enqueue()
             self._hand_to_host()
-            if has_overflowed := self._outputs.view[:_OVERFLOW_FLAG_BYTES].any():
+            has_overflowed, is_declined = self._outputs.view[:_FLAG_BYTES].view(np.int32).tolist()
+            if has_overflowed or is_declined:
                 self._hand_to_device()
-                self._clear_overflow_flag()
+                self._clear_flags()
                 self._hand_to_host()
         self._is_broken = False
         if has_overflowed:
             raise DriverError("a value overflowed half precision")
+        if is_declined:
+            raise DeclinedError(kept)
         return _views(self._outputs.view, self._output_slots)
 
     def _enqueue(self) -> None:
@@ -97,8 +104,8 @@ class Execution(Executable):
         assert last
         last.wait()
 
-    def _clear_overflow_flag(self) -> None:
-        cl.enqueue_copy(self._queue, self._outputs.allocation.buffer, np.zeros(_OVERFLOW_FLAG_BYTES, np.uint8))
+    def _clear_flags(self) -> None:
+        cl.enqueue_copy(self._queue, self._outputs.allocation.buffer, np.zeros(_FLAG_BYTES, np.uint8))
 
     def _bind(self, launch: Launch, programs: Programs, buffers: dict[VirtualBuffer, Allocation]) -> BoundKernel:
         kernel = programs.kernel(launch.kernel, launch.defines)

@@ -1,7 +1,6 @@
 """A graph as a list of launches over buffers that are not allocated yet. It needs no device."""
 
 import hashlib
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +9,7 @@ import numpy as np
 
 from inferd.driver import DriverError, PackedWeights
 from inferd.graph import Array, Tensor
-
-Shape = tuple[int, ...]
+from inferd_opencl.runtime.values import Constant, Shape, Value, VirtualBuffer, is_wide_integer
 
 #: A team is so many work items that reduce one row together, as in team.cl.
 TEAM = 16
@@ -21,63 +19,14 @@ MAX_TEAMS = 4
 _MIN_BYTES = 16
 
 
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def padded(array: Array, axis: int, multiple: int = 4) -> Array:
     amounts = [(0, 0)] * array.ndim
     amounts[axis] = (0, -array.shape[axis] % multiple)
     return np.pad(array, amounts)
 
 
-@dataclass(eq=False)
-class VirtualBuffer:
-    """Memory that launches write, and that gets a buffer on the device later. Only lowering changes its size."""
-
-    size: int
-
-
-class Constant(NamedTuple):
-    """Read-only memory, which all graphs on a device share."""
-
-    #: Equal content has an equal key. The content is made only if the device lacks it.
-    key: str
-    make: Callable[[], Array]
-
-
-@dataclass(frozen=True)
-class Value:
-    """A tensor on the device: rows of its last axis, each padded to whole slices of four channels."""
-
-    memory: VirtualBuffer | Constant
-    shape: Shape
-
-    @property
-    def width(self) -> int:
-        return self.shape[-1] if self.shape else 1
-
-    @property
-    def slices(self) -> int:
-        return divide_up(self.width, 4)
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    @property
-    def work(self) -> tuple[int, int]:
-        """The global size that has one work item for each slice."""
-        return self.slices, self.rows
-
-    @property
-    def strides(self) -> list[int]:
-        """The strides count elements."""
-        sizes = (*self.shape[:-1], 4 * self.slices)
-        return [math.prod(sizes[axis + 1 :]) for axis in range(len(self.shape))]
-
-
-#: A tuple is a vector of integers, an array is passed as its bytes, and None is a null pointer.
+#: A value must be dense. A tuple is a vector of integers, an array is passed as its bytes, and None is a null
+#: pointer.
 Argument = Value | VirtualBuffer | Constant | int | tuple[int, ...] | Array | None
 
 
@@ -109,9 +58,12 @@ class LoweredGraph:
         self._weights = weights
         self._storage_type = np.dtype(np.float16 if "HALF_STORAGE" in precision else np.float32)
         self._values: dict[Tensor, Value] = {}
+        #: This says where a tensor should be written, so that a concatenation need not copy it.
+        self.destinations: dict[Tensor, Value] = {}
+        self.dense_copies: dict[Value, Value] = {}
         self.launches: list[Launch] = []
         self.inputs = VirtualBuffer(_MIN_BYTES)
-        #: The outputs begin with the flag for an overflow.
+        #: The outputs begin with the flags of common.cl.
         self.outputs = VirtualBuffer(_MIN_BYTES)
         self.input_slots: list[Slot] = []
         self.output_slots: list[Slot] = []
@@ -119,24 +71,35 @@ class LoweredGraph:
     def __getitem__(self, tensor: Tensor) -> Value:
         if not tensor.is_constant:
             return self._values[tensor]
+        if is_wide_integer(tensor):
+            return Value.dense(self._integers(tensor), tensor.fixed_shape, is_integer=True)
         rows = self.packed(tensor, "rows", lambda real: padded(np.atleast_1d(real), -1))
-        return Value(rows, tensor.fixed_shape)
+        return Value.dense(rows, tensor.fixed_shape)
 
     def __setitem__(self, tensor: Tensor, value: Value) -> None:
         assert value.shape == tensor.shape
         self._values[tensor] = value
 
-    def temporary(self, shape: Shape, is_float: bool = False) -> Value:
+    def temporary(self, shape: Shape, is_float: bool = False, is_integer: bool = False) -> Value:
         """`is_float` is for values that half precision must not hold."""
         buffer = VirtualBuffer(0)
-        value = Value(buffer, shape)
-        element_bytes = 4 if is_float else self._storage_type.itemsize
+        value = Value.dense(buffer, shape, is_integer)
+        element_bytes = 4 if is_float or is_integer else self._storage_type.itemsize
         buffer.size = max(value.rows * value.slices * 4 * element_bytes, _MIN_BYTES)
         return value
 
     def result(self, tensor: Tensor) -> Value:
-        self[tensor] = self.temporary(tensor.fixed_shape)
+        """Gives the tensor a dense buffer of its own."""
+        self[tensor] = self.temporary(tensor.fixed_shape, is_integer=is_wide_integer(tensor))
         return self[tensor]
+
+    def result_in_rows(self, tensor: Tensor) -> Value:
+        """Works as `result`, for a kernel that can write inside a larger tensor."""
+        self[tensor] = self.destination(tensor)
+        return self[tensor]
+
+    def destination(self, tensor: Tensor) -> Value:
+        return self.destinations.get(tensor) or self.temporary(tensor.fixed_shape, is_integer=is_wide_integer(tensor))
 
     def packed(
         self, tensor: Tensor, layout: str, arrange: Callable[[Array], Array], is_float: bool = False
@@ -154,8 +117,20 @@ class LoweredGraph:
 
         return Constant(self._weights.key(layout, dtype.name, tensor), make)
 
+    def _integers(self, tensor: Tensor) -> Constant:
+        def make() -> Array:
+            rows = padded(np.atleast_1d(tensor.value), -1)
+            stored = np.ascontiguousarray(rows, np.int32)
+            if not np.array_equal(stored, rows):  # A constant that follows from a request's sizes was never refused.
+                raise DriverError(f"a constant, {tensor}, does not fit 32 bits")
+            return stored if stored.size else np.zeros(_MIN_BYTES, np.uint8)
+
+        return Constant(self._weights.key("rows", "int32", tensor), make)
+
     def table(self, values: Array | Sequence[int], dtype: type[np.generic] = np.int32) -> Constant:
         content = np.ascontiguousarray(values, dtype)
+        if not content.size:
+            content = np.zeros(_MIN_BYTES, np.uint8)
         return Constant(hashlib.sha256(content.data).hexdigest(), lambda: content)
 
     def launch(self, kernel: str, work: tuple[int, int], *arguments: Argument, defines: Sequence[str] = ()) -> None:
@@ -179,6 +154,7 @@ class LoweredGraph:
 
 def _as_kernel_argument(argument: Argument) -> VirtualBuffer | Constant | Array | None:
     if isinstance(argument, Value):
+        assert argument.is_dense
         return argument.memory
     if argument is None or isinstance(argument, VirtualBuffer | Constant | np.ndarray):
         return argument

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from inferd.driver import DriverError
 from inferd_opencl.runtime.api import cl
-from inferd_opencl.runtime.lowered_graph import MAX_TEAMS, TEAM, Launch, divide_up
+from inferd_opencl.runtime.lowered_graph import MAX_TEAMS, TEAM, Launch
+from inferd_opencl.runtime.values import divide_up
 
 WorkSize = tuple[int, int]
 

@@ -1,4 +1,4 @@
-"""Fusion, buffers, transfers, tuning and half precision."""
+"""Buffers, transfers, tuning and half precision."""
 
 import gc
 import itertools
@@ -9,34 +9,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferd.driver import DriverError, PackedWeights
+from inferd.driver import DriverError
 from inferd.graph import Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction, Window
-from inferd_opencl.lowering.fusion import ACTIVATIONS
-from inferd_opencl.lowering.graph import lower_graph
 from inferd_opencl.runtime import execution
 from inferd_opencl.runtime.buffer_sharing import share_buffers
 from inferd_opencl.runtime.device import open_device
-from inferd_opencl.runtime.lowered_graph import LoweredGraph, VirtualBuffer
-from support.driver_cases import grid, weights
-from support.graphs import build, constant, quantized, random_inputs, real, run
+from inferd_opencl.runtime.values import VirtualBuffer
+from support.graphs import build, constant, random_inputs, real, run
 from support.models import assert_close
-from support.opencl import MemoryCache, opencl
+from support.opencl import MemoryCache, agrees, opencl
 
 SAME = Window(padding=((1, 1), (1, 1)))
 ADD = ops.Binary(BinaryFunction.ADD, activation=(-1.0, 2.0))
-
-
-def kernels(graph):
-    lower_graph(graph, lowered := LoweredGraph([], PackedWeights()))
-    return [launch.kernel for launch in lowered.launches if not launch.kernel.endswith("put")]
-
-
-def agrees(graph, driver=None, tolerance=1e-5):
-    executable = (driver or opencl()).prepare(graph)
-    for seed in range(2):
-        inputs = random_inputs(graph, seed)
-        assert_close(executable.run(inputs), run(graph, inputs), tolerance)
 
 
 def chain(depth):
@@ -47,50 +32,6 @@ def chain(depth):
         return x
 
     return build(layers, real(1, 9, 7, 6))
-
-
-@pytest.mark.parametrize("function", ACTIVATIONS[1:])
-def test_bias_activation_and_residual_are_one_launch(function):
-    def block(builder, x):
-        y = builder.add(ops.Conv(SAME), x, constant(5, 3, 3, 5), constant(5))
-        if function == "swish":
-            y = builder.add(ops.Binary(BinaryFunction.MULTIPLY), y, builder.add(ops.Unary(UnaryFunction.SIGMOID), y))
-        else:
-            y = builder.add(ops.Unary(UnaryFunction(function), 0.3), y)
-        return builder.add(ADD, x, y)
-
-    graph = build(block, real(1, 4, 3, 5))
-    assert kernels(graph) == ["convolve"]
-    agrees(graph)
-
-
-def test_a_tensor_that_is_wanted_elsewhere_is_not_fused_away():
-    def block(builder, x):
-        y = builder.add(ops.FullyConnected(), x, constant(5, 5))
-        return y, builder.add(ADD, y, x)
-
-    graph = build(block, real(4, 5))
-    assert kernels(graph) == ["convolve", "map_binary"]
-    agrees(graph)
-
-
-def test_a_sum_of_two_layers_is_fused_into_one_of_them():
-    def block(builder, x):
-        return builder.add(ADD, *(builder.add(ops.FullyConnected(), x, constant(5, 5, seed=n)) for n in (1, 2)))
-
-    graph = build(block, real(4, 5))
-    assert kernels(graph) == ["convolve"] * 2
-    agrees(graph)
-
-
-def test_a_fused_tensor_is_still_quantised():
-    def block(builder, x):
-        coarse = builder.add(ops.FullyConnected(), x, weights(5, 5), encoding=grid(0.97))
-        return builder.add(ops.Binary(BinaryFunction.ADD), coarse, x, encoding=grid(0.11))
-
-    graph = build(block, quantized(40, 5))
-    assert kernels(graph) == ["convolve"]
-    agrees(graph, tolerance=1.5 / 255)
 
 
 @given(st.lists(st.lists(st.integers(0, 12), max_size=4), max_size=20))
