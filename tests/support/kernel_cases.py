@@ -65,6 +65,8 @@ def graphs():
     yield from (graph_of(kind(axis), real(3, 67)) for kind, axis in ((ops.Softmax, 1), (ops.LogSoftmax, 0)))
     yield graph_of(ops.LayerNorm(1, 1e-3), real(5, 67), constant(67), constant(1))
     yield graph_of(ops.Reduce(Reduction.MEAN, (1, 3)), IMAGE)
+    yield graph_of(ops.Reduce(Reduction.MAX, (0, 2)), real(17, 2, 67))
+    yield graph_of(ops.Reduce(Reduction.SUM, (1,)), real(2, 19, 5))
     yield graph_of(ops.Unary(UnaryFunction.ABS), real(3, 5, dtype=HALF))
     yield graph_of(ops.Binary(BinaryFunction.MAXIMUM), quantized(3, 1, 5), quantized(7, 1), encoding=grid(0.05))
     yield graph_of(ops.Where(), Tensor.constant([[True], [False], [True]]), real(3, 5), real(5))

@@ -89,7 +89,8 @@ kernel void convolve(LAUNCH, SOURCE_ROWS(input), SOURCE_ROWS(scales), SOURCE wei
 #else
             const int from_x = x * strides.x - padding.x + tap_x * dilations.x;
 #endif
-#define PIXEL(at) ((uint)(at) < (uint)input_size.x ? input + 4 * SLICE_IN(input, line_start + (at), first_slice) : zeros)
+#define PIXEL(at) \
+    ((uint)(at) < (uint)input_size.x ? input + 4 * SLICE_IN(input, line_start + (at), first_slice) : zeros)
             global const STORED *pixel0 = PIXEL(from_x);
             global const STORED *pixel1 = PIXEL(from_x + input_stride);
             global const STORED *pixel2 = PIXEL(from_x + 2 * input_stride);

@@ -24,7 +24,7 @@ _KERNELS_BY_PROGRAM = {
     "matrix_vector": ["multiply_vector"],
     "movement": ["place", "rearrange", "rewrap"],
     "pool": ["pool"],
-    "reduce": ["reduce"],
+    "reduce": ["reduce", "reduce_few"],
     "resize": ["resize"],
     "softmax": ["softmax"],
     "sort": ["make_keys", "merge_runs"],

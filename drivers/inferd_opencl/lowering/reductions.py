@@ -7,7 +7,7 @@ from inferd_opencl.lowering.encodings import floats, output_stage
 from inferd_opencl.lowering.layouts import NO_OPERAND, broadcast_operand, dense, reshaped
 from inferd_opencl.lowering.table import lowering
 from inferd_opencl.lowering.unary import map_unary
-from inferd_opencl.runtime.lowered_graph import LoweredGraph
+from inferd_opencl.runtime.lowered_graph import TEAM, LoweredGraph
 from inferd_opencl.runtime.values import Value
 
 #: These are in the order of the enum in team.cl.
@@ -44,8 +44,11 @@ def _reduced(lowered: LoweredGraph, function: ops.Reduction, value: Value, run: 
         layout = count, math.prod(value.shape[run.stop : -1]) * value.slices, 0
     code = _REDUCTIONS.index(ops.Reduction.SUM if is_mean else function)
     divisor = floats(count if is_mean else 1)
-    teams = result.rows * result.slices
-    lowered.launch_teams("reduce", teams, value, result, result.width, code, *layout, divisor, stage)
+    arguments = value, result, result.width, code, *layout, divisor, stage
+    if layout[0] <= TEAM:
+        lowered.launch("reduce_few", result.work, *arguments)
+    else:
+        lowered.launch_teams("reduce", result.rows * result.slices, *arguments)
     return result
 
 
