@@ -82,7 +82,7 @@ def test_ordered_obeys_the_list_and_a_second_start_builds_nothing(model, tmp_pat
     for builds in (True, False):
         with serving(model, tmp_path, *ORDERED, "log.level=verbose") as daemon:
             assert daemon.infer("m", request_of(0, 2, shape=[1, 2])).data == [0, 1]
-            assert (drivers(daemon), runs(daemon, "opencl")) == (["opencl", "reference"], 1)
+            assert (drivers(daemon), runs(daemon, "opencl")) == (["opencl", "reference", "opencl"], 1)
             assert "not on opencl: it has no non_zero" in plan(daemon)["steps"][1]["reason"]
             assert verdict(daemon, "ordered")["in_use"]
         assert ("building the OpenCL program" in daemon.log) == builds

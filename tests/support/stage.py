@@ -1,6 +1,7 @@
 """A real daemon whose models run on the puppet driver, so that a test decides when each request ends."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,7 +58,8 @@ def staged(scratch, names, *settings, **options):
     put(scratch / "site/puppet-1.dist-info/METADATA", b"Name: puppet\nVersion: 1\n")
     put(scratch / "site/puppet-1.dist-info/entry_points.txt", b"[inferd.drivers]\npuppet = support.puppet:PuppetDriver")
     own = ('defaults.drivers=["puppet"]', f"drivers.puppet.folder={scratch}/puppet", "scheduler.workers=1")
-    environment = options.pop("environment", {}) | {"PYTHONPATH": f"{scratch}/site:{ROOT}/tests"}
+    paths = filter(None, [f"{scratch}/site", f"{ROOT}/tests", os.environ.get("PYTHONPATH")])
+    environment = options.pop("environment", {}) | {"PYTHONPATH": os.pathsep.join(paths)}
     with (
         ThreadPoolExecutor(32) as clients,
         serving(scratch / "models", scratch, *own, *settings, environment=environment, **options) as daemon,
