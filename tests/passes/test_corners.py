@@ -10,7 +10,7 @@ from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, Encoding, OperandError, Quantization, Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import BinaryFunction, Reduction, UnaryFunction
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.registry import REFERENCE, evaluate
 from support.driver_cases import DRIVERS
 from support.graphs import build, integers, real, stored_executor_of

@@ -8,7 +8,7 @@ from inferd.formats.composites.expression import Expr
 from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import UnaryFunction
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.registry import evaluate
 from support.graphs import build, constant, integers, labels, real, run
 from support.models import assert_close

@@ -8,7 +8,7 @@ from inferd.formats.composites.windows import Geometry, convolve
 from inferd.graph import ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import BinaryFunction, UnaryFunction
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.planning.shapes import shape_arithmetic
 from inferd.registry import evaluate
 from support.graphs import build, constant, real, run

@@ -9,7 +9,7 @@ from inferd.graph import Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import BinaryFunction
 from inferd.graph.validation import validate
-from inferd.passes import PASSES, optimize, run_pass
+from inferd.passes.pipeline import PASSES, optimize, run_pass
 from inferd.registry import evaluate
 from support.graphs import build, constant, executor_of, integers, labels, quantized, random_inputs, real, run
 from support.models import assert_close

@@ -11,7 +11,7 @@ from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import Reduction, UnaryFunction
 from inferd.graph.validation import validate
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.registry import evaluate
 from support.graphs import build, constant, executor_of, integers, labels, random_inputs, real, run
 from support.models import assert_close

@@ -9,7 +9,7 @@ import pytest
 from inferd.graph import OperandError
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.validation import validate
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.registry import evaluate
 from support.driver_cases import DRIVERS
 from support.graphs import executor_of, stored_executor_of

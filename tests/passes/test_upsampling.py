@@ -4,7 +4,7 @@ import pytest
 
 from inferd.graph import OperandError, ops
 from inferd.graph.enums import OptimizationLevel
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.registry import evaluate
 from support.graphs import build, constant, real, run
 from support.models import assert_close

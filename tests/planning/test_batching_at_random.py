@@ -13,7 +13,7 @@ from inferd.formats.composites.indexing import scatter_elements, top_k, with_bat
 from inferd.graph import ElementType, OperandError, Tensor, ops
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.ops import Reduction, UnaryFunction
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.planning.batching import prove_batching
 from inferd.registry import evaluate
 from support.graphs import executor_of, method_of, real

@@ -68,6 +68,11 @@ class Context:
         return {*self.graph.outputs, *captured}
 
     @cached_property
+    def concatenated(self) -> set[Tensor]:
+        """Returns the tensors of the old graph that are parts of a concatenation."""
+        return {x for node in self.graph.nodes if isinstance(node.op, ops.Concat) for x in node.inputs}
+
+    @cached_property
     def row_widths(self) -> dict[Tensor, Dim]:
         """Returns the size that each product in the old graph demands of its first operand's last axis."""
         axes = {ops.Matmul: -2, ops.FullyConnected: -1}

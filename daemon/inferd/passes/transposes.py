@@ -2,7 +2,8 @@
 
 Readers wrap each NCHW layer in a pair of transposes; this leaves one at each end of the network. A transpose passes a
 node only if each other operand has been transposed in the same way, is constant, or is broadcast and so is smaller.
-It passes a reshape only to meet another transpose.
+It passes a reshape only to meet another transpose, or to pass a stack: a concatenation of tensors that were each given
+a new axis.
 """
 
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ def sink_transposes(context: Context, node: Node, operands: Sequence[Tensor]) ->
             return builder.transpose(x, [order[axis] for axis in permutation])
         case ops.ShapeOf():
             return builder.add(ops.Gather(0), builder.add(op, x), builder.pack(order))
+        case ops.Reshape() if _is_part_of_stack(context, node):
+            return _through_reshape(context, node, x, order)
         case ops.Reinterpret():
             pass
         case ops.Convert() if node.output.dtype.size <= x.dtype.size:  # or it would move more bytes
@@ -71,6 +74,33 @@ def _through_elementwise(context: Context, node: Node, operands: Sequence[Tensor
     op = replace(node.op, axis=order[node.op.axis]) if isinstance(node.op, ops.Concat) else node.op
     sources = [_untransposed(context, operand, order) for operand in operands]
     return builder.transpose(builder.add(op, *sources, encoding=node.output.encoding), order)
+
+
+def _is_part_of_stack(context: Context, reshape: Node) -> bool:
+    """Whether the reshape adds an axis, or else follows a concatenation of such reshapes."""
+
+    def adds_an_axis(node: Node | None) -> bool:
+        if not (node and isinstance(node.op, ops.Reshape) and node.output.is_fixed):
+            return False
+        old, new = ([size for size in x.shape if size != 1] for x in (node.inputs[0], node.output))
+        return old == new and node.output.rank == node.inputs[0].rank + 1
+
+    if reshape.output in context.concatenated:
+        return adds_an_axis(reshape)
+    before = context.graph.producers.get(reshape.inputs[0])
+    is_concat = before and isinstance(before.op, ops.Concat)
+    return bool(before and is_concat and all(adds_an_axis(context.graph.producers.get(x)) for x in before.inputs))
+
+
+def _through_reshape(context: Context, node: Node, source: Tensor, order: _Order) -> Tensor | None:
+    if not (source.is_fixed and node.output.is_fixed):
+        return None
+    shape = node.output.fixed_shape
+    stored = _stored_order(source.fixed_shape, order, shape)
+    if stored is None:
+        return None
+    reshaped = context.builder.reshape(source, [shape[axis] for axis in stored])
+    return context.builder.transpose(reshaped, inverse_permutation(stored))
 
 
 def _across_reshape(context: Context, op: ops.Transpose, x: Tensor) -> Tensor | None:

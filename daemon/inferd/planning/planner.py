@@ -13,8 +13,8 @@ from inferd.graph import Graph, Node
 from inferd.graph.enums import OptimizationLevel
 from inferd.graph.levels import required_level
 from inferd.graph.model import Model
-from inferd.passes import optimize, run_pass
 from inferd.passes.decomposition import DECOMPOSED_LEVEL, decompose
+from inferd.passes.pipeline import optimize, run_pass
 from inferd.planning.batching import prove_batching
 from inferd.planning.partition import NoDriverError, Refusals, partition
 from inferd.planning.plan import CompiledModel, CpuLimits, Description

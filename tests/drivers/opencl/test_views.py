@@ -7,6 +7,9 @@ import pytest
 
 from inferd.graph import ElementType, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction
+from inferd.passes.pipeline import run_pass
+from inferd.passes.split_parts import rejoin_split_parts
+from inferd.registry import evaluate
 from support.graphs import build, constant, integers, random_inputs, real, run
 from support.models import assert_close
 from support.opencl import agrees, kernels, opencl
@@ -27,7 +30,7 @@ def split_and_joined(half):
         third = builder.add(ADD, pointwise(builder, second, half), second)
         return pointwise(builder, builder.add(ops.Concat(3), first, second, third), 5)
 
-    return build(block, real(2, 3, 5, 3))
+    return run_pass(rejoin_split_parts, build(block, real(2, 3, 5, 3)), evaluate)
 
 
 def test_a_split_and_a_concatenation_of_whole_slices_launch_nothing():
