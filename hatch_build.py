@@ -44,14 +44,21 @@ DECLARED = ("xnnpack_api.h", "interface.h")
 RESAMPLER_SOURCES = "daemon/inferd/tasks/vision/csrc"
 RESAMPLER = "inferd/tasks/vision/lib"
 KERNEL_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math"
-LIBRARY_FLAGS = "-fvisibility=hidden -Wall -Wextra -shared -fPIC"
+LIBRARY_FLAGS = "-fvisibility=hidden -Wall -Wextra -shared -fPIC -Wl,-z,defs"
 AVX512 = "-mfma -mavx512bw -mavx512dq -mavx512vl"
+# GCC's early scheduling would move loads up until the sums of a matrix product no longer fit the registers.
+NEON = "-fno-schedule-insns"
 # The driver loads the widest that the processor can run.
 KERNEL_VARIANTS = {
     "x86_64": {"base": "", "avx2": "-mavx2 -mfma", "avx512": AVX512, "vnni": f"{AVX512} -mavx512vnni"},
-    # GCC's early scheduling would move loads up until the sums of a matrix product no longer fit the registers.
-    "aarch64": {"base": "", "dotprod": "-march=armv8.2-a+dotprod -fno-schedule-insns"},
+    "aarch64": {
+        "base": NEON,
+        "dotprod": f"{NEON} -march=armv8.2-a+dotprod",
+        "half": f"{NEON} -march=armv8.2-a+dotprod+fp16 -DIN_HALF",
+    },
 }
+# The build for half precision has only the layers.
+HALF_SOURCES = ("blocking", "dense", "depthwise", "epilogue", "gemm", "machine", "patches", "winograd", "winograd_line")
 
 
 class XnnpackHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -166,7 +173,8 @@ def compile_kernels(sources: Path, folder: Path, machine: str) -> None:
     libraries = [f"-L{folder}", "-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool", "-lm", "-Wl,-rpath,$ORIGIN"]
 
     def build(variant: str, flags: str) -> None:
-        arguments = [*flags.split(), *map(str, sorted(sources.glob("*.c"))), *libraries]
+        files = [path for path in sorted(sources.glob("*.c")) if variant != "half" or path.stem in HALF_SOURCES]
+        arguments = [*flags.split(), *map(str, files), *libraries]
         _compile(arguments, folder / f"libkernels_{variant}.so", machine)
 
     with ThreadPoolExecutor() as threads:

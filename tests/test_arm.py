@@ -32,7 +32,8 @@ INT8 = (
 INT4 = ("pte_encoder_8da4w", "pte_v16_encoder_dq4")
 ALGORITHM_TESTS = "tests/drivers/xnnpack/test_algorithms.py"
 KERNEL_TESTS = [
-    f"tests/drivers/xnnpack/test_{name}.py" for name in ("linear", "attention", "elementwise", "movement", "signals")
+    f"tests/drivers/xnnpack/test_{name}.py"
+    for name in ("linear", "attention", "elementwise", "movement", "signals", "fusions")
 ]
 
 
@@ -51,7 +52,9 @@ def passed(arm, processor, *arguments, share=1):
 def test_the_wheel_needs_no_newer_glibc_than_its_name_says(arm, tmp_path):
     zipfile.ZipFile(arm.wheel).extractall(tmp_path)
     libraries = sorted(tmp_path.glob("inferd_xnnpack/lib/*.so"))
-    assert [path.stem for path in libraries if "kernels" in path.name] == ["libkernels_base", "libkernels_dotprod"]
+    assert [path.stem for path in libraries if "kernels" in path.name] == [
+        f"libkernels_{name}" for name in ("base", "dotprod", "half")
+    ]
     symbols = call("aarch64-linux-gnu-objdump", "--dynamic-syms", *libraries)
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", symbols))) <= 28
 
@@ -72,6 +75,16 @@ def test_a_sample_of_the_driver_tests(arm, processor):
 @pytest.mark.parametrize(("processor", "variant"), [("cortex-a53", "base"), ("cortex-a76", "dotprod")])
 def test_a_sample_of_the_tests_of_our_own_kernels(arm, processor, variant):
     assert passed(arm, processor, *KERNEL_TESTS, "-k", variant, share=7) > 40
+
+
+def test_half_precision(arm):
+    assert passed(arm, "cortex-a76", "tests/drivers/xnnpack/test_half_precision.py") > 25
+
+
+@needs_corpus
+@pytest.mark.on_demand
+def test_the_corpus_in_half_precision(arm):
+    assert passed(arm, "cortex-a76", "-s", "tests/test_corpus_in_half.py") > 8
 
 
 @on_each_processor

@@ -113,6 +113,8 @@ class Host:
     #: Whether tuning must leave every result as it is, bit for bit. That holds in a statically quantised model, where
     #: the last bit of a float can decide a rounding, and later layers spread that difference.
     is_bit_exact: bool = False
+    #: Whether the model did not fit its budget. Packed weights should then be no larger than the file's.
+    is_memory_short: bool = False
     #: A run on invented input sets this. A driver that handles data-dependent shapes raises `MemoryError` rather than
     #: make a larger tensor of such a shape.
     max_tensor_bytes: int | None = None
@@ -266,6 +268,15 @@ class Driver(ABC, Generic[_Options]):
 
         `carried` has the positions of the inputs that are state, each with that of the output that replaces it. The
         executable may give such an output in the input's own memory, as `StateBuffer.claim` hands it out.
+        """
+        return None
+
+    def prepare_in_half(self, graph: Graph) -> Executable | None:
+        """Make ready a second executable, which computes in half precision, if the options ask for one.
+
+        The graph has just been given to `prepare` or `prepare_resizable`, and has no state. A run must raise
+        `DeclinedError` if a value overflows. The executable answers only once it has agreed with the first one on real
+        requests, and has been faster.
         """
         return None
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
+from typing import Literal
 
 import numpy as np
 
@@ -11,13 +12,14 @@ from inferd.graph import Array, Graph, Node
 from inferd_xnnpack.kernels.table import KERNELS
 from inferd_xnnpack.lowering import table
 from inferd_xnnpack.passes.guards import GuardedGraph, guard
+from inferd_xnnpack.passes.halving import halved
 from inferd_xnnpack.passes.signs import with_fitting_signs
 from inferd_xnnpack.passes.widening import has_own_kernel, in_float32, widened
 from inferd_xnnpack.runtime.arena import Arena
 from inferd_xnnpack.runtime.builder import ProgramBuilder, Resources
 from inferd_xnnpack.runtime.library import build_digest, declarations, library
 from inferd_xnnpack.runtime.loops import LoopingProgram
-from inferd_xnnpack.runtime.native import widest_variant
+from inferd_xnnpack.runtime.native import multiplies_halves, widest_variant
 from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.runtime.registers import UnboundSizeError
 from inferd_xnnpack.runtime.threads import thread_pool
@@ -36,6 +38,8 @@ class XnnpackOptions(CpuOptions, frozen=True):
     tune: bool = True
     #: Whether an algorithm may be chosen that makes the weights larger.
     enlarge_weights: bool = True
+    #: With "float16", layers run in half precision on a processor that has it, once that has proved right and faster.
+    precision: Literal["float32", "float16"] = "float32"
 
 
 class XnnpackDriver(Driver[XnnpackOptions]):
@@ -57,11 +61,13 @@ class XnnpackDriver(Driver[XnnpackOptions]):
 
     @classmethod
     def diagnose(cls, options: XnnpackOptions) -> Iterable[Finding]:
-        return [Finding(f"XNNPACK build {library().build[:16]}, with the {widest_variant()} build of our own kernels")]
+        yield Finding(f"XNNPACK build {library().build[:16]}, with the {widest_variant()} build of our own kernels")
+        if options.precision == "float16" and not multiplies_halves():
+            yield Finding("this processor has no half precision, so models run in float32", "remove the key precision")
 
     @property
     def build(self) -> str:
-        return build_digest()
+        return f"{build_digest()} {widest_variant()}"
 
     def refusals(self, graph: Graph) -> Sequence[str | None]:
         return [*map(_refusal, graph.nodes)]
@@ -89,6 +95,16 @@ class XnnpackDriver(Driver[XnnpackOptions]):
         except (UnboundSizeError, UnfitError):
             return None
 
+    def prepare_in_half(self, graph: Graph) -> Executable | None:
+        is_wanted = self.options.precision == "float16" and multiplies_halves() and not self.host.is_memory_short
+        if not (is_wanted and (rewritten := halved(_rewritten(graph)))):
+            return None
+        guarded = guard(rewritten)
+        try:
+            return self._program(guarded, self._new_builder(guarded.graph, in_half=True))
+        except (UnboundSizeError, UnfitError):
+            return None
+
     def profile(self, graph: Graph, inputs: Sequence[Array], runs: int) -> list[Timing]:
         graph = _rewritten(graph)
         program = self._program(GuardedGraph(graph, checks={}), self._new_builder(graph), is_profiled=True)
@@ -109,15 +125,18 @@ class XnnpackDriver(Driver[XnnpackOptions]):
                 timings.append(Timing(first.nodes, seconds[node], first.algorithm))
         return timings
 
-    def _new_builder(self, graph: Graph, carried: Mapping[int, int] = MappingProxyType({})) -> ProgramBuilder:
+    def _new_builder(
+        self, graph: Graph, carried: Mapping[int, int] = MappingProxyType({}), in_half: bool = False
+    ) -> ProgramBuilder:
         is_fixed = all(x.is_fixed for x in graph.inputs)
         is_small = is_fixed and sum(node.op.work(node) for node in graph.nodes) < _MIN_WORK_FOR_THREADS
         pool = thread_pool(1 if is_small else self.host.max_threads)
         pool.use(self.host.max_threads)
-        return ProgramBuilder(graph, Resources(self._weights, self._workspace, pool), carried)
+        return ProgramBuilder(graph, Resources(self._weights, self._workspace, pool, in_half), carried)
 
     def _program(self, guarded: GuardedGraph, builder: ProgramBuilder, is_profiled: bool = False) -> Program:
-        selector = AlgorithmSelector(guarded.graph, self.host, builder.resources, self.options.enlarge_weights)
+        may_enlarge = self.options.tune and self.options.enlarge_weights
+        selector = AlgorithmSelector(guarded.graph, self.host, builder.resources, may_enlarge)
         StagePlanner(builder, guarded.checks, selector, is_profiled).add_all()
         return LoopingProgram(builder, self._arena, self.host)
 

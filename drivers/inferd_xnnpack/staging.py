@@ -3,26 +3,34 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from inferd.graph import Graph, Node, Tensor, ops
+from inferd.graph import ElementType, Graph, Node, Tensor, ops
+from inferd_xnnpack.kernels.activations import maps_bytes
 from inferd_xnnpack.kernels.algorithms import Algorithm
+from inferd_xnnpack.kernels.byte_tables import add_byte_function
 from inferd_xnnpack.kernels.elementwise import add_elementwise, fits_one_stage, is_elementwise
-from inferd_xnnpack.kernels.fusion import DepthwiseChain, FusedLayer, Fuser, is_layer
-from inferd_xnnpack.kernels.layer import add_chain, add_layer
+from inferd_xnnpack.kernels.fused_layer import DepthwiseChain, FusedLayer
+from inferd_xnnpack.kernels.fusion import Fuser
+from inferd_xnnpack.kernels.layer import add_chain, add_layer, can_read_planes
 from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_linear, uses_linear_kernel
 from inferd_xnnpack.kernels.norm import add_norm
 from inferd_xnnpack.kernels.range_check import add_range_check
 from inferd_xnnpack.kernels.signals import add_fourier
+from inferd_xnnpack.kernels.softmax import add_softmax
 from inferd_xnnpack.kernels.table import kernel_for
+from inferd_xnnpack.kernels.weighted_sum import add_weighted_sum, is_short_sum
 from inferd_xnnpack.lowering.segment import add_segment
 from inferd_xnnpack.passes.guards import typical_count
-from inferd_xnnpack.passes.ranges import Range
+from inferd_xnnpack.passes.ranges import ORDINARY, Range
 from inferd_xnnpack.runtime.builder import ProgramBuilder
 
 #: A check waits for the end of its segment, and keeps its tensor alive. So many waiting elements end the segment early.
 _MAX_UNCHECKED = 2**16
+
+_TO_CHANNELS_LAST = ops.Transpose((0, 2, 3, 1))
 
 #: Such a function adds the stage of some fused nodes.
 _Add = Callable[[ProgramBuilder], None]
@@ -44,18 +52,21 @@ class StagePlanner:
         self, builder: ProgramBuilder, checks: Mapping[Tensor, Range], choices: Choices, is_profiled: bool = False
     ) -> None:
         self._builder = builder
-        self._checks = checks
+        #: A first layer may take one of these over.
+        self._checks = dict(checks)
         self._is_profiled = is_profiled
         # A tensor that is checked must be stored, as an output is.
         whole = builder.graph
         self._graph = Graph(whole.inputs, whole.nodes, (*whole.outputs, *checks))
         self._stored = set(self._graph.outputs)
-        self._fuser = Fuser(self._graph, builder.shapes)
+        self._fuser = Fuser(self._graph, builder.shapes, builder.resources.in_half)
         self._fused = self._fuse(choices)
         #: These nodes will be XNNPACK's next segment.
         self._waiting: list[Node] = []
         #: These tensors will be checked after that segment.
         self._unchecked: list[Tensor] = []
+        #: So will these, for an overflow of half precision. Our own layers see to theirs.
+        self._overflowing: list[Tensor] = []
         #: Each of these tensors will be computed, by its elementwise nodes, within the stage of its reader.
         self._deferred: dict[Tensor, list[Node]] = {}
 
@@ -87,10 +98,16 @@ class StagePlanner:
         if isinstance(node.op, ops.LayerNorm | ops.RmsNorm) and kernel_for(node):
             nodes = self._fuser.norm_at(node)
             return (nodes, partial(add_norm, nodes=nodes)) if len(nodes) > 1 else None
+        if isinstance(node.op, ops.Softmax) and kernel_for(node):
+            summed = self._fuser.softmax_at(node)
+            return (summed, partial(add_softmax, nodes=summed)) if len(summed) > 1 else None
+        if is_short_sum(node) and kernel_for(node):
+            found = self._fuser.weighted_sum_at(node)
+            return found.nodes, partial(add_weighted_sum, found=found)
         if isinstance(node.op, ops.Fourier) and kernel_for(node):
             around, x = self._fuser.fourier_at(node)
             return (around, partial(add_fourier, nodes=around, transform=node, x=x)) if len(around) > 1 else None
-        if not (is_quantized_linear(node) or is_layer(node)):
+        if not (is_quantized_linear(node) or self._fuser.is_layer(node)):
             return None
         layer = self._fuser.layer_at(node)
         if uses_linear_kernel(layer):
@@ -98,11 +115,23 @@ class StagePlanner:
             return layer.nodes, partial(add_quantized_linear, layer=layer)
         chain = self._fuser.chain_from(layer)
         if chain and choices.fuses(chain):
-            return chain.graph.nodes, partial(add_chain, chain=chain)
+            producer = chain.producer and self._with_input_check(chain.producer, Algorithm.GEMM)
+            return chain.graph.nodes, partial(add_chain, chain=replace(chain, producer=producer))
         algorithm = choices.algorithm(layer)
         if algorithm is Algorithm.DIRECT:
             return None
-        return layer.nodes, partial(add_layer, layer=layer, algorithm=algorithm)
+        return layer.nodes, partial(add_layer, layer=self._with_input_check(layer, algorithm), algorithm=algorithm)
+
+    def _with_input_check(self, layer: FusedLayer, algorithm: Algorithm) -> FusedLayer:
+        """A layer that alone reads an NCHW input checks it on the way, which saves a pass over the input."""
+        transpose = self._graph.producers.get(layer.input)
+        if not (transpose and transpose.op == _TO_CHANNELS_LAST and can_read_planes(layer, algorithm)):
+            return layer
+        (x,) = transpose.inputs
+        has_one_reader = all(len(self._builder.readers[each]) == 1 for each in (x, layer.input))
+        if x not in self._graph.inputs or self._checks.get(x) != ORDINARY or not has_one_reader:
+            return layer
+        return replace(layer, largest_input=self._checks.pop(x).high)
 
     def _add(self, node: Node) -> None:
         if node in self._fused:
@@ -115,8 +144,19 @@ class StagePlanner:
         elif own_kernel := kernel_for(node):
             self._finish_segment()
             own_kernel.add(node.op, self._builder, node)
+        elif self._requantizes_a_part(node):
+            self._finish_segment()
+            add_byte_function(self._builder, node)
         else:
             self._waiting.append(node)
+            if self._builder.resources.in_half and _may_overflow(node):
+                self._overflowing.append(node.output)
+
+    def _requantizes_a_part(self, node: Node) -> bool:
+        """Whether the node gives bytes the scale of the concatenation that they go into."""
+        x = node.inputs[0]
+        is_conversion = isinstance(node.op, ops.Convert) and x.rank > 0 and not x.is_constant and maps_bytes(node, [x])
+        return is_conversion and any(isinstance(reader.op, ops.Concat) for reader in self._builder.readers[node.output])
 
     def _fuse_elementwise(self, node: Node) -> None:
         self._finish_segment()
@@ -144,13 +184,22 @@ class StagePlanner:
         if self._waiting:
             uses = Counter(x for node in self._waiting for x in node.inputs)
             made = (y for node in self._waiting for y in node.outputs)
-            outputs = [y for y in made if self._graph.use_counts.get(y, 0) > uses[y]]
+            outputs = [y for y in made if self._graph.use_counts.get(y, 0) > uses[y] or y in self._overflowing]
             add_segment(self._builder, Graph.around(self._waiting, outputs))
         for x in self._unchecked:
             allowed = self._checks[x]
             add_range_check(self._builder, x, (allowed.low, allowed.high))
+        for x in self._overflowing:
+            if x not in self._checks or not self._checks[x].is_ordinary:
+                add_range_check(self._builder, x, (ORDINARY.low, ORDINARY.high))
         self._waiting = []
         self._unchecked = []
+        self._overflowing = []
+
+
+def _may_overflow(node: Node) -> bool:
+    stays_in_range = isinstance(node.op, ops.Clamp | ops.Pool)
+    return node.output.dtype is ElementType.FLOAT16 and not stays_in_range
 
 
 def _squeezed_rank(x: Tensor) -> int:

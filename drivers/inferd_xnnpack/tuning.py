@@ -1,25 +1,32 @@
-"""Chooses each layer's algorithm, and which chains to fuse, by measuring. The choices stay with the packed weights."""
+"""Chooses each layer's algorithm, and which chains to fuse, by estimate or by measuring.
+
+The choices stay with the packed weights.
+"""
 
 import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 
-from inferd.driver import Host, PackedWeights
-from inferd.graph import Array, Graph, SymbolicShapes, Tensor
+from inferd.driver import DeclinedError, Host, PackedWeights
+from inferd.graph import Array, Graph, Node, SymbolicShapes, Tensor
+from inferd_xnnpack.estimates import MAX_GROWTH_BYTES, estimated_algorithms, is_worth_fusing, plain_algorithm
 from inferd_xnnpack.kernels.algorithms import (
     Algorithm,
+    allows_xnnpack,
     enlarges_weights,
     fixed_algorithm,
     is_promising,
     possible_algorithms,
 )
-from inferd_xnnpack.kernels.fusion import DepthwiseChain, FusedLayer, Fuser, is_layer
+from inferd_xnnpack.kernels.fused_layer import DepthwiseChain, FusedLayer
+from inferd_xnnpack.kernels.fusion import Fuser, is_layer
 from inferd_xnnpack.kernels.layer import add_chain, add_layer
 from inferd_xnnpack.kernels.linear import uses_linear_kernel
 from inferd_xnnpack.lowering.segment import add_segment
@@ -37,6 +44,8 @@ _ROUNDS = 7
 #: After so many rounds, a candidate that is slower than the best by this factor is no longer measured.
 _MIN_ROUNDS = 3
 _HOPELESS_SLOWDOWN = 1.5
+#: A layer alone does not run quite as it does in its model, so a candidate must beat the estimate by this factor.
+_BENEFIT_OF_DOUBT = 0.9
 #: Larger weights must pay for themselves: a candidate's time is multiplied by this for each doubling of their size.
 _COST_OF_DOUBLING = 1.04
 _SMALL_WEIGHT_BYTES = 2**17
@@ -75,7 +84,7 @@ class AlgorithmSelector:
     def __init__(self, graph: Graph, host: Host, resources: Resources, may_enlarge: bool) -> None:
         self._graph = graph
         self._resources = resources
-        self._may_enlarge = may_enlarge
+        self._may_enlarge = may_enlarge and not host.is_memory_short
         self._stored = host.packed_weights
         # A measurement needs sizes. What it decides then serves every size.
         self._is_tuning = host.is_tuning and all(x.is_fixed for x in graph.inputs)
@@ -85,48 +94,58 @@ class AlgorithmSelector:
     def algorithm(self, layer: FusedLayer) -> Algorithm:
         if algorithm := fixed_algorithm(layer):
             return algorithm
-        decision = self._decided(self._key("algorithm", layer), lambda: self._fastest(layer))
-        algorithm = Algorithm(decision or Algorithm.DIRECT)
+        algorithm = Algorithm(self._decided(self._key("algorithm", layer), partial(self._choose, layer)))
         return algorithm if algorithm in possible_algorithms(layer) else Algorithm.DIRECT
 
     def fuses(self, chain: DepthwiseChain) -> bool:
-        return self._decided(self._key("chain", *chain.layers), lambda: self._fused_or_separate(chain)) == _FUSED
+        return (
+            self._decided(
+                self._key("pooled" if chain.pool else "chain", *chain.layers), partial(self._fused_or_separate, chain)
+            )
+            == _FUSED
+        )
 
     def _key(self, what: str, *layers: FusedLayer) -> str:
         facts = ((x.op, x.input.encoding, x.head.output.encoding, *x.head.inputs[1:]) for x in layers)
         return self._stored.key(what, *itertools.chain(*facts))
 
-    def _decided(self, key: str, decide: Callable[[], str]) -> str | None:
-        """Returns the recorded decision. If there is none, it makes one while tuning, and otherwise returns None."""
+    def _decided(self, key: str, decide: Callable[[], str]) -> str:
+        """Returns the recorded decision, or else makes and records one."""
         if (recorded := self._stored.get(key)) is not None:
             return recorded.tobytes().decode()
-        if not self._is_tuning:
-            return None
         decision = decide()
         self._stored.offer(key, np.frombuffer(decision.encode(), np.uint8))
         return decision
 
-    def _fastest(self, layer: FusedLayer) -> Algorithm:
+    @cached_property
+    def _estimates(self) -> dict[Node, Algorithm]:
+        fuser = Fuser(self._graph, SymbolicShapes(self._graph), self._resources.in_half)
+        layers = [fuser.layer_at(node) for node in self._graph.nodes if fuser.is_layer(node)]
+        open_to_choice = [layer for layer in layers if not uses_linear_kernel(layer)]
+        return estimated_algorithms(open_to_choice, MAX_GROWTH_BYTES if self._may_enlarge else 0)
+
+    def _choose(self, layer: FusedLayer) -> Algorithm:
         # Each algorithm sums floats in an order of its own, which changes their last bits.
         if self._is_bit_exact and not layer.is_quantized:
-            return Algorithm.DIRECT
-        algorithms = algorithms_to_try(layer, self._may_enlarge)
+            return plain_algorithm(layer)
+        estimate = self._estimates[layer.head]
+        algorithms = algorithms_to_try(layer, self._may_enlarge) if self._is_tuning else []
         if not algorithms:
-            return Algorithm.DIRECT
+            return estimate
         tensors = tuple((x.dtype, x.shape) for node in layer.nodes for x in node.tensors)
-        signature = (layer.op, tensors, *algorithms)
+        signature = (*(node.op for node in layer.nodes), tensors, estimate, *algorithms)
         if signature not in self._measured:
-            candidates = {
-                algorithm: [partial(_add_stage, layer, algorithm)] for algorithm in (Algorithm.DIRECT, *algorithms)
-            }
-            self._measured[signature] = self._measure(layer.graph, candidates)
+            theirs = [Algorithm.DIRECT] if allows_xnnpack(layer) else []
+            candidates = {each: [partial(_add_stage, layer, each)] for each in (*theirs, *algorithms)}
+            self._measured[signature] = self._measure(layer.graph, candidates, estimate)
         fastest = self._measured[signature]
-        return fastest if not layer.is_quantized or self._matches_xnnpack(layer, fastest) else Algorithm.DIRECT
+        # Our integer algorithms all give the same bits, and those should be XNNPACK's.
+        changes_sides = (fastest is Algorithm.DIRECT) != (estimate is Algorithm.DIRECT)
+        own = estimate if fastest is Algorithm.DIRECT else fastest
+        return estimate if layer.is_quantized and changes_sides and not self._matches_xnnpack(layer, own) else fastest
 
     def _matches_xnnpack(self, layer: FusedLayer, algorithm: Algorithm) -> bool:
         """Our quantised algorithms are built to match. This catches a processor where XNNPACK rounds otherwise."""
-        if algorithm is Algorithm.DIRECT:
-            return True
         inputs = [_noise(x, seed) for seed, x in enumerate(layer.graph.inputs)]
         ours, theirs = (
             _Trial(layer.graph, [partial(_add_stage, layer, each)], self._stored, self._resources).result(inputs)
@@ -137,20 +156,27 @@ class AlgorithmSelector:
     def _fused_or_separate(self, chain: DepthwiseChain) -> str:
         if self._is_bit_exact:
             return _SEPARATE
-        separate = [partial(_add_stage, layer, self._fastest(layer)) for layer in chain.layers]
-        return self._measure(chain.graph, {_SEPARATE: separate, _FUSED: [partial(add_chain, chain=chain)]})
+        algorithms = [*map(self._choose, chain.layers)]
+        estimate = _FUSED if is_worth_fusing(chain, algorithms) else _SEPARATE
+        if not self._is_tuning:
+            return estimate
+        separate = [partial(_add_stage, *pair) for pair in zip(chain.layers, algorithms, strict=True)]
+        if chain.pool:
+            separate.append(partial(add_segment, graph=Graph.around([chain.pool], chain.pool.outputs)))
+        return self._measure(chain.graph, {_SEPARATE: separate, _FUSED: [partial(add_chain, chain=chain)]}, estimate)
 
-    def _measure(self, graph: Graph, candidates: Mapping[_Candidate, Sequence[_AddStage]]) -> _Candidate:
+    def _measure(self, graph: Graph, candidates: Mapping[_Candidate, Sequence[_AddStage]], estimate: str) -> _Candidate:
         """Returns the best. Each runs on one thread, by that thread's clock, since the daemon may be serving."""
         trials = {name: _Trial(graph, stages, self._stored, self._resources) for name, stages in candidates.items()}
-        inputs = [*map(_ones, graph.inputs)]
+        inputs = [allocate(x.fixed_shape, x.dtype.numpy) for x in graph.inputs]
         seconds = dict.fromkeys(candidates, math.inf)
         for round_number in range(_ROUNDS):
             for name, trial in trials.items():
                 if round_number < _MIN_ROUNDS or seconds[name] < _HOPELESS_SLOWDOWN * min(seconds.values()):
                     self._eviction_block[::_CACHE_LINE_BYTES].max()
                     seconds[name] = min(seconds[name], trial.seconds(inputs))
-        return min(candidates, key=lambda name: seconds[name] * trials[name].cost_of_weights)
+        costs = {name: seconds[name] * trials[name].cost_of_weights for name in candidates}
+        return min(candidates, key=lambda name: costs[name] * (_BENEFIT_OF_DOUBT if name == estimate else 1))
 
     @cached_property
     def _eviction_block(self) -> Array:
@@ -189,7 +215,8 @@ class _Trial:
         # The inputs are written again, as if the layer before had just made them.
         fresh = [np.add(x, 0, out=x) for x in inputs]
         start = time.thread_time()
-        self._program.run(fresh)
+        with suppress(DeclinedError):  # Weights that no half holds overflow on any input.
+            self._program.run(fresh)
         return time.thread_time() - start
 
 
@@ -198,12 +225,6 @@ def _add_stage(layer: FusedLayer, algorithm: Algorithm, builder: ProgramBuilder)
         add_segment(builder, layer.graph)
     else:
         add_layer(builder, layer, algorithm)
-
-
-def _ones(x: Tensor) -> Array:
-    array = allocate(x.fixed_shape, x.dtype.numpy)
-    array.fill(1)
-    return array
 
 
 def _noise(x: Tensor, seed: int) -> Array:

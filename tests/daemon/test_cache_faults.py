@@ -145,4 +145,4 @@ def test_tied_quantised_weights_through_the_cache(models, tmp_path):
             got = daemon.infer("m", request_of(*x.ravel().tolist(), shape=[1, 16])).json["outputs"]
             np.testing.assert_allclose([output["data"] for output in got], np.concatenate(wanted), atol=1e-6)
             assert f"is ready ({how}" in daemon.log
-            assert 4 * 16 * 16 < daemon.get("/v2/models/m/plan").json["memory"]["packed_weights"] < 4 * 16 * 16 * 4
+            assert 16 * 16 < daemon.get("/v2/models/m/plan").json["memory"]["packed_weights"] < 4 * 16 * 16 * 4

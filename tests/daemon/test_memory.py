@@ -43,10 +43,10 @@ def pooled():
     """Only XNNPACK knows of the pointers that it keeps for each window, which are far larger than the tensors."""
     nodes = [
         node("Reshape", ["x", "shape"], ["image"]),
-        node("Conv", ["image", "kernel"], ["windows"], pads=[20] * 4),
+        node("MaxPool", ["image"], ["windows"], kernel_shape=[41, 41], pads=[20] * 4),
         node("ReduceMax", ["windows"], ["y"], keepdims=0),
     ]
-    constants = {"shape": np.int64([1, 1, -1, 10]), "kernel": np.ones((2, 1, 41, 41), np.float32)}
+    constants = {"shape": np.int64([1, 1, -1, 10])}
     return onnx_model(nodes, {"x": ["n"]}, ["y"], constants)
 
 

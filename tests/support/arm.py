@@ -57,9 +57,14 @@ def _write_programs(folder, processor, root, python):
     own = folder / processor / "python"
     scripts = {
         own: f"unset PYTHONDONTWRITEBYTECODE; export PYTHONHOME={root}/usr PYTHONPATH={folder}/site\n"
-        f'exec {shutil.which(QEMU)} -cpu {processor} -L {prefix} -0 {own} {python} "$@"',
+        f'exec ${{QEMU:-{shutil.which(QEMU)}}} -cpu {processor} -L {prefix} -0 {own} {python} "$@"',
         own.with_name("inferd"): f'exec {own} -m inferd "$@"',
     }
     for path, text in scripts.items():
         path.write_text(f"#!/bin/sh\n{text}\n")
         path.chmod(0o755)
+
+
+if __name__ == "__main__":
+    (target := Path(sys.argv[1]).resolve()).mkdir(parents=True)
+    install(target)

@@ -12,7 +12,7 @@ import signal
 import time
 from pathlib import Path
 
-from inferd.driver import CpuOptions, Driver, Executable
+from inferd.driver import CpuOptions, DeclinedError, Driver, Executable
 from inferd.graph import LATEST_FEATURE_LEVEL, OperandError
 from inferd_reference import ReferenceDriver
 
@@ -21,6 +21,8 @@ class PuppetOptions(CpuOptions, frozen=True):
     folder: str = ""
     #: The processor time that each run wastes. Quicker ones would be bundled.
     seconds: float = 0.001
+    #: Whether it offers a half precision, which adds a thousandth and wastes no time.
+    halves: bool = False
 
 
 class PuppetDriver(Driver):
@@ -33,6 +35,19 @@ class PuppetDriver(Driver):
 
     def prepare(self, graph):
         return _Puppet(ReferenceDriver(self.options, self.host).prepare(graph), self)
+
+    def prepare_in_half(self, graph):
+        return _Half(ReferenceDriver(self.options, self.host).prepare(graph)) if self.options.halves else None
+
+
+class _Half(Executable):
+    def __init__(self, real):
+        self._real = real
+
+    def run(self, inputs):
+        if abs(inputs[0]).max() > 65504:
+            raise DeclinedError(inputs)
+        return [y * 1.001 for y in self._real.run(inputs)]
 
 
 class _Puppet(Executable):

@@ -35,7 +35,8 @@ def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_
     times = profile(model.executor, model.method, inputs) if with_profile and inputs is not None else None
     steps = model.executor.report(model.method, shapes.get(model.method))
     if as_json:
-        view = {"name": model.name, **model.executor.description.plan_view(model.method, steps, model.verdict)}
+        plan = model.executor.description.plan_view(model.method, steps, model.verdict, model.executor.half_precision)
+        view = {"name": model.name, **plan}
         if times is not None:
             view["profile"] = times
         click.echo(msgspec.json.format(msgspec.json.encode(view)))
@@ -70,6 +71,8 @@ def _print_summary(console: Console, model: OfflineModel, steps: Sequence[StepRe
         console.print(str(verdict))
         for candidate, seconds in verdict.seconds.items():
             console.print(f"  {candidate}: {seconds * 1e3:.3g} ms")
+    if half := model.executor.half_precision:
+        console.print(str(half))
     for driver, why in description.passed_over.items():
         console.print(f"without {driver}: {why}")
 

@@ -1,5 +1,6 @@
 """From a model's files to plans that have run once: read, passes, slices, partition, trial run."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from msgspec import structs
 
+from inferd.compiler.timing import best_times
 from inferd.config import ModelSettings
 from inferd.driver import Driver, DriverCache, DriverError
 from inferd.files import ModelFiles, Sources
@@ -20,7 +22,7 @@ from inferd.machine.cpus import Topology
 from inferd.machine.memory import format_size
 from inferd.modelfiles.kept_state import keep_state
 from inferd.packed_weights import RecordedWeights
-from inferd.passes import optimize
+from inferd.passes.pipeline import optimize
 from inferd.planning.cache import PlanCache, cache_key, digest_of
 from inferd.planning.partition import NoDriverError
 from inferd.planning.plan import CompiledModel
@@ -33,6 +35,9 @@ from inferd.runtime.preparations import StepError
 from inferd.runtime.trials import Shapes
 
 _TUNED = "tuned"
+_COMPACT = "compact"
+#: A tuned plan must take less than this share of the first plan's time.
+_MAX_TIME_RATIO = 0.98
 
 _Result = TypeVar("_Result")
 
@@ -65,7 +70,11 @@ class Compiler:
     Its methods raise `ModelError` if the model cannot be served.
     """
 
-    def __init__(self, files: ModelFiles, settings: ModelSettings, cache: DriverCache | None = None) -> None:
+    def __init__(
+        self, files: ModelFiles, settings: ModelSettings, cache: DriverCache | None = None, is_compact: bool = False
+    ) -> None:
+        """With `is_compact`, its plans save memory rather than time."""
+        self._is_compact = is_compact
         self.files = files
         self.settings = settings
         self._cache = cache
@@ -110,7 +119,8 @@ class Compiler:
 
         With `tune_at`, the drivers measure: for each method at those input shapes, or else at invented ones.
         """
-        compiled = replace(compiled, weights=RecordedWeights())
+        description = structs.replace(compiled.description, is_compact=self._is_compact)
+        compiled = replace(compiled, description=description, weights=RecordedWeights())
         threads = compiled.description.cpu_limits.max_threads(topology) if topology else 1
         is_tuning = tune_at is not None and compiled.description.tuning == "due"
         with _blaming_the_model():
@@ -136,28 +146,47 @@ class Compiler:
         """Plans the model and makes the trial run. If a driver fails there, the model is planned again without it."""
         while True:
             try:
-                return self.trial_run(self.plan([name for name in drivers if name in self.drivers]), topology, tune_at)
+                compiled = self.plan([name for name in drivers if name in self.drivers])
+                if tune_at is None:
+                    return self.trial_run(compiled, topology)
+                return self._tuned_if_faster(compiled, topology, tune_at)
             except StepError as error:
                 del self.drivers[error.driver]
                 self.passed_over[error.driver] = f"it failed a trial run: {error.cause}"
 
-    def plan_file(self, cache: PlanCache, may_be_tuned: bool = True) -> PlanFile:
+    def _tuned_if_faster(
+        self, compiled: CompiledModel, topology: Topology | None, shapes: Mapping[str, Shapes]
+    ) -> TrialResult:
+        """Gives the plan that the drivers choose by measuring if the whole of it is faster, and else the first one."""
+        tuned = self.trial_run(compiled, topology, shapes)
+        if compiled.description.tuning != "due":
+            return tuned
+        first = self.trial_run(compiled, topology)
+        if _is_faster(tuned.executor, first.executor, shapes):
+            return tuned
+        first.executor.description = structs.replace(first.model.description, tuning="done")
+        return TrialResult(replace(first.model, description=first.executor.description), first.executor)
+
+    def plan_file(self, cache: PlanCache) -> PlanFile:
         """Finds the plan of the model's files in the cache, or else compiles and stores it."""
 
         def found_or_made() -> PlanFile:
             key = self.key(self.files.sources)
-            if found := _find_best(cache, key, self.files.match, may_be_tuned):
+            keys = [digest_of(key, _COMPACT)] if self._is_compact else [digest_of(key, _TUNED), key]
+            if found := _find_first(cache, keys, self.files.match):
                 return found
-            return self.store(cache, key, self.compile_on(list(self.drivers)).model)
+            return self.store(cache, keys[-1], self.compile_on(list(self.drivers)).model)
 
         self.files.model()  # This raises if the file is missing or empty.
         return self._with_devices_if_needed(found_or_made)
 
-    def earlier_plan_file(self, cache: PlanCache, sources: Sources, may_be_tuned: bool = True) -> PlanFile:
+    def earlier_plan_file(self, cache: PlanCache, sources: Sources) -> PlanFile:
         """Finds the cached plan of the files as they once were. It reads none of them."""
 
         def found() -> PlanFile:
-            if plan := _find_best(cache, self.key(sources), sources.__eq__, may_be_tuned):
+            key = self.key(sources)
+            keys = [digest_of(key, _COMPACT if self._is_compact else _TUNED), key]
+            if plan := _find_first(cache, keys, sources.__eq__):
                 return plan
             raise _NotCachedError("the cache no longer has its plan")
 
@@ -172,7 +201,7 @@ class Compiler:
         if not self.files.match(sources):
             raise ModelError("its files are no longer those that are served")
         try:
-            tuned = self.trial_run(self.plan(list(self.drivers)), tune_at=shapes).model
+            tuned = self._tuned_if_faster(self.plan(list(self.drivers)), None, shapes).model
         except StepError as error:
             raise ModelError(str(error)) from error
         if (need := tuned.description.footprint.packed_weights) > room:
@@ -227,9 +256,18 @@ def find_plan(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool]) 
     return None
 
 
-def _find_best(cache: PlanCache, key: str, is_wanted: Callable[[Sources], bool], may_be_tuned: bool) -> PlanFile | None:
-    tuned = find_plan(cache, digest_of(key, _TUNED), is_wanted) if may_be_tuned else None
-    return tuned or find_plan(cache, key, is_wanted)
+def _find_first(cache: PlanCache, keys: Sequence[str], is_wanted: Callable[[Sources], bool]) -> PlanFile | None:
+    return next(filter(None, (find_plan(cache, key, is_wanted) for key in keys)), None)
+
+
+def _is_faster(tuned: Executor, first: Executor, shapes: Mapping[str, Shapes]) -> bool:
+    """Compares the whole of every method that takes invented input."""
+    seconds: dict[str, float] = defaultdict(float)
+    for method in first.description.methods:
+        if (inputs := first.accepted_random_inputs(method, shapes.get(method))) is not None:
+            for name, best in best_times({"tuned": tuned, "first": first}, method, inputs).items():
+                seconds[name] += best
+    return seconds["tuned"] < _MAX_TIME_RATIO * seconds["first"]
 
 
 @contextmanager

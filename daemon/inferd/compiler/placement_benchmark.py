@@ -1,28 +1,19 @@
 """Decides whether a model runs on a device: by the driver list, or by checking and timing the candidates."""
 
-import math
-import time
 from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from inferd.compiler.compiler import Compiler, PlanFile, TrialResult, find_plan
+from inferd.compiler.timing import best_times
 from inferd.files import Sources
-from inferd.graph import Array
 from inferd.machine.cpus import Topology, confine_process
 from inferd.planning.cache import PlanCache, digest_of
 from inferd.planning.mixing import light_work
 from inferd.planning.plan import CompiledModel
-from inferd.planning.verdict import CPU, MIXED, Cause, Verdict, remember
-from inferd.runtime.executor import Executor
+from inferd.planning.verdict import CPU, MAX_TIME_RATIO, MIXED, Cause, Verdict, remember
 from inferd.runtime.preparations import StepError, WrongResultError
 from inferd.runtime.trials import Shapes
-
-#: A device must take less than this share of the CPU's time, or it is not worth its memory.
-_MAX_TIME_RATIO = 0.9
-_MIN_ROUNDS = 3
-_MAX_ROUNDS = 30
-_TIMING_SECONDS = 2
 
 
 class PlacementBenchmark:
@@ -120,11 +111,11 @@ class PlacementBenchmark:
         for candidate in candidates.values():
             candidate.executor.trial_run(method, inputs, is_checked=True)
         executors = {CPU: on_cpu} | {name: each.executor for name, each in candidates.items()}
-        seconds = _best_times(executors, method, inputs)
+        seconds = best_times(executors, method, inputs)
         verdict = msgspec.structs.replace(verdict, seconds=seconds, timed=(method, tuple(x.shape for x in inputs)))
         best = min(candidates, key=seconds.__getitem__)
         reason = f"{seconds[best] * 1e3:.3g} ms on {self._device_names}, against {seconds[CPU] * 1e3:.3g} ms on the CPU"
-        if seconds[best] < _MAX_TIME_RATIO * seconds[CPU]:
+        if seconds[best] < MAX_TIME_RATIO * seconds[CPU]:
             return verdict.changed(Cause.FASTER, reason), candidates[best]
         return verdict.changed(Cause.SLOWER, reason), None
 
@@ -136,23 +127,3 @@ class PlacementBenchmark:
         if light := light_work(whole.plans.values(), self._devices):
             plans[MIXED] = self._compiler.plan(order, light)
         return {name: plan for name, plan in plans.items() if plan.description.needs_device}
-
-
-def _best_times(executors: Mapping[str, Executor], method: str, inputs: Sequence[Array]) -> dict[str, float]:
-    """Runs the executors alternately, and gives the best time of each.
-
-    This process has a low priority, so on a busy board the CPU's clock time would favour the device. It counts as no
-    more than the processor time of the calling thread, which works or spins throughout a run.
-    """
-    best = dict.fromkeys(executors, math.inf)
-    deadline = time.monotonic() + _TIMING_SECONDS
-    for done in range(_MAX_ROUNDS):
-        if done >= _MIN_ROUNDS and time.monotonic() > deadline:
-            break
-        for name, executor in executors.items():
-            start = time.perf_counter()
-            own_start = time.thread_time()
-            executor.trial_run(method, inputs)
-            own = time.thread_time() - own_start if name == CPU else math.inf
-            best[name] = min(best[name], time.perf_counter() - start, own)
-    return best

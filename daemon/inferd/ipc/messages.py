@@ -15,7 +15,7 @@ from inferd.graph import ElementType
 from inferd.machine.cpus import Topology
 from inferd.planning.cache import PlanCache
 from inferd.planning.plan import Description, StepReport
-from inferd.planning.verdict import Verdict
+from inferd.planning.verdict import HalfVerdict, Verdict
 from inferd.tasks.vision.predictions import PredictionOptions
 from inferd.tasks.vision.task import PictureResult, PictureSetup
 
@@ -58,14 +58,14 @@ class Build(Message, frozen=True):
     serving: Sources | None
     #: The reply has the tails of the files whose digests are not among these.
     known_digests: frozenset[str]
-    may_be_tuned: bool = True
+    is_compact: bool = False
 
 
 class Restore(Message, frozen=True):
     """Asks for the cached plan of files as they once were, whatever they are now."""
 
     sources: Sources
-    may_be_tuned: bool = True
+    is_compact: bool = False
 
 
 class Tune(Message, frozen=True):
@@ -225,6 +225,8 @@ class Infer(Message, frozen=True):
     cpus: tuple[int, ...]
     #: If this is not empty, each input is a picture's file, and this says what its client wants to know.
     pictures: list[PredictionOptions] = []
+    #: If a worker has dropped half precision for this version, all others follow.
+    half_dropped: HalfVerdict | None = None
 
 
 class Check(Message, frozen=True):
@@ -254,6 +256,7 @@ class Inferred(Message, frozen=True):
     #: This has the time that was spent in each driver.
     seconds: dict[str, float]
     pictures: list[PictureResult] = []
+    half_precision: HalfVerdict | None = None
 
 
 class Reserve(Message, frozen=True):

@@ -11,7 +11,7 @@ from inferd.graph import Array, Graph, Tensor
 from inferd.graph.model import Signature
 from inferd.machine.cpus import Topology
 from inferd.packed_weights import StoredWeights
-from inferd.planning.verdict import Verdict
+from inferd.planning.verdict import HalfVerdict, Verdict
 
 
 class Placement(msgspec.Struct, frozen=True):
@@ -121,6 +121,8 @@ class Description(msgspec.Struct, frozen=True):
     untried_devices: tuple[str, ...] = ()
     #: Whether a driver can speed it up by measuring, and if so, whether that has been done.
     tuning: Literal["none", "due", "done"] = "none"
+    #: Whether the drivers were asked to save memory, since the usual plan did not fit.
+    is_compact: bool = False
     #: The tuned plan of a statically quantised model gives the same bits as its first plan.
     is_statically_quantized: bool = False
     #: For each method, whether its requests may be joined.
@@ -138,13 +140,16 @@ class Description(msgspec.Struct, frozen=True):
             raise NotFoundError(f"the model has no method '{name}', only {', '.join(self.methods)}")
         return name
 
-    def plan_view(self, method: str, steps: list[StepReport], verdict: Verdict | None) -> dict[str, object]:
+    def plan_view(
+        self, method: str, steps: list[StepReport], verdict: Verdict | None, half: HalfVerdict | None
+    ) -> dict[str, object]:
         """What the plan route and `inferd explain --json` have in common."""
         return {
             "method": method,
             "methods": list(self.methods),
             "passed_over": self.passed_over,
             "device": verdict and verdict.view,
+            "half_precision": half and half.view,
             "tuning": self.tuning,
             "memory": self.footprint,
             "steps": steps,

@@ -1,4 +1,4 @@
-"""Whether a model runs on a device, and why."""
+"""Whether a model runs on a device, or in half precision, and why."""
 
 import enum
 
@@ -9,6 +9,12 @@ from inferd.driver import DriverCache
 #: These name two of the plans that a placement benchmark times. The third is named after the device's driver.
 CPU = "cpu"
 MIXED = "mixed"
+
+#: A device or half precision must take less than this share of the usual time, or it is not worth its memory.
+MAX_TIME_RATIO = 0.9
+CHECKS_BEFORE_USE = 3
+#: Checks go on for as long as it serves. Each costs a further run.
+SECONDS_BETWEEN_CHECKS = 600
 
 #: A method, and the shapes of its inputs.
 RequestKind = tuple[str, tuple[tuple[int, ...], ...]]
@@ -75,6 +81,25 @@ class Verdict(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{'on' if self.cause.is_in_favour else 'not on'} {self.driver}: {self.reason}"
+
+
+class HalfVerdict(msgspec.Struct, frozen=True):
+    """The decision on whether a model's steps on the CPU run in half precision."""
+
+    cause: Cause
+    reason: str
+
+    @property
+    def is_final(self) -> bool:
+        """Whether half precision has been dropped."""
+        return self.cause not in (Cause.CHECKING, Cause.FASTER)
+
+    @property
+    def view(self) -> dict[str, object]:
+        return {"in_use": self.cause.is_in_favour, "cause": self.cause, "reason": self.reason}
+
+    def __str__(self) -> str:
+        return f"{'in' if self.cause.is_in_favour else 'not in'} half precision: {self.reason}"
 
 
 def remember(cache: DriverCache, verdict: Verdict) -> None:

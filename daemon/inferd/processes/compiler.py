@@ -54,7 +54,7 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
     from inferd.formats.storage import tail_digest
 
     cache = job.cache.open()
-    compiler = Compiler(files, job.settings, cache)
+    compiler = Compiler(files, job.settings, cache, isinstance(job.order, Build | Restore) and job.order.is_compact)
     match order := job.order:
         case Place():
             benchmark = PlacementBenchmark(compiler, order.topology, order.likely_shapes)
@@ -65,9 +65,9 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
         case Tune():
             plan = compiler.tuned_plan_file(cache, order.sources, order.likely_shapes, order.room)
         case Restore():
-            plan = compiler.earlier_plan_file(cache, order.sources, order.may_be_tuned)
+            plan = compiler.earlier_plan_file(cache, order.sources)
         case Build():
-            plan = compiler.plan_file(cache, order.may_be_tuned)
+            plan = compiler.plan_file(cache)
     del compiler  # Finding a tail parses the file again, so the graph makes room first.
     file, preface, is_new = plan
     tails = {}

@@ -150,6 +150,8 @@ class _Worker:
         self._has_run_in_period = True
         self._move_to(request.cpus)
         plan.executor.host.threads = request.threads
+        if request.half_dropped:
+            plan.executor.drop_half_precision(request.half_dropped)
         inputs = self._inputs.read(request.inputs)
         if request.pictures:
             return self._run_on_pictures(plan, request, inputs)
@@ -157,7 +159,7 @@ class _Worker:
             return self._run_bundle(plan.executor, request, inputs)
         slots: list[messages.Slot] = []
         plan.run(request, inputs, lambda outputs: slots.extend(self._deliver(outputs)))
-        return messages.Inferred(slots, dict(plan.executor.seconds))
+        return messages.Inferred(slots, dict(plan.executor.seconds), [], plan.executor.half_precision)
 
     def _run_bundle(self, executor: Executor, request: messages.Infer, inputs: list[Array]) -> messages.Inferred:
         outputs = list[Array]()
@@ -167,7 +169,7 @@ class _Worker:
             outputs += map(np.array, executor.run(request.method, inputs[run * each : (run + 1) * each]))
             for driver, spent in executor.seconds.items():
                 seconds[driver] += spent
-        return messages.Inferred(self._deliver(outputs), dict(seconds))
+        return messages.Inferred(self._deliver(outputs), dict(seconds), [], executor.half_precision)
 
     def _deliver(self, outputs: list[Array]) -> list[messages.Slot]:
         """A large reply is reserved before a sequence's state moves on, since it could not be refused afterwards."""
@@ -187,7 +189,7 @@ class _Worker:
                 results.extend(task.interpret(outputs, framings, request.pictures))
 
         plan.run(request, [tensor], interpret)
-        return messages.Inferred([], dict(plan.executor.seconds), results)
+        return messages.Inferred([], dict(plan.executor.seconds), results, plan.executor.half_precision)
 
     def _check(self, plan: LoadedPlan, request: messages.Check) -> messages.Inferred:
         inputs = self._inputs.read(request.inputs)

@@ -21,7 +21,7 @@ from inferd.modelfiles.interface import Interface, has_free_first_axes
 from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig
 from inferd.planning.plan import Description
-from inferd.planning.verdict import Verdict
+from inferd.planning.verdict import Cause, HalfVerdict, Verdict
 from inferd.repository.history import CRASH_WINDOW_SECONDS, CrashRecord, RecentRuns
 from inferd.repository.placement import DevicePlacement
 from inferd.repository.plan import ServedPlan
@@ -154,6 +154,8 @@ class Version:
         #: This plan has steps on a device. The version can do without it, and drops it at its first fault.
         self.device_plan: ServedPlan | None = None
         self.placement = DevicePlacement()
+        #: This is the furthest that any worker has come with half precision, if a driver offers that.
+        self.half_precision: HalfVerdict | None = None
         self.recent = RecentRuns()
         #: Once this says what has gone wrong, no further run starts on it.
         self.failure: str | None = None
@@ -292,6 +294,14 @@ class Version:
     def note_device_proof(self, is_proven: bool) -> None:
         if is_proven != self.placement.is_proven:
             self.placement = replace(self.placement, is_proven=is_proven)
+
+    def note_half_precision(self, verdict: HalfVerdict) -> bool:
+        """Takes one worker's verdict, and says whether that is news. Once half precision is dropped, it stays so."""
+        known = self.half_precision
+        if known and (known.is_final or verdict.cause in (known.cause, Cause.CHECKING)):
+            return False
+        self.half_precision = verdict
+        return True
 
     # The table.
 

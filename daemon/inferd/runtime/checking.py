@@ -92,6 +92,12 @@ class ReferenceResult:
         _require_close(f"the {tensor} of its {node.op.label}", errors, tolerance)
 
 
+def check_half_precision(graph: Graph, results: Sequence[Array], wanted: Sequence[Array]) -> None:
+    """Raises `MismatchError` unless a step's results in half precision are near those in float32."""
+    for tensor, *pair in zip(graph.outputs, results, wanted, strict=True):
+        _require_close(f"its {tensor}", _errors(tensor, *pair), _HALF_TOLERANCE)
+
+
 def _shown_tensors(graph: Graph) -> tuple[Tensor, ...]:
     """Showing a tensor keeps the device from fusing it away and from reusing its memory, so few are shown."""
     if any(map(_quantizes, graph.nodes)):
@@ -120,9 +126,9 @@ def _is_discontinuous(node: Node) -> bool:
 
 def _require_close(what: str, errors: Array, tolerance: float) -> None:
     if np.isinf(worst := errors.max(initial=0)):
-        raise MismatchError(f"{what} differs from the CPU's in where it is not finite")
+        raise MismatchError(f"{what} differs from the right one in where it is not finite")
     if worst > tolerance:
-        raise MismatchError(f"{what} is off by up to {worst:.2%} of the CPU's range")
+        raise MismatchError(f"{what} is off by up to {worst:.2%} of the right range")
 
 
 def _errors(tensor: Tensor, got: Array, wanted: Array) -> Array:

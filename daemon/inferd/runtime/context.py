@@ -11,6 +11,7 @@ from inferd.graph import Array, Graph
 from inferd.graph.shapes import Shape
 from inferd.planning.plan import Step
 from inferd.planning.report import LastSizes
+from inferd.runtime.half_precision import HalfProbation, HalfRun
 from inferd.runtime.trials import TrialBudget
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class RunState:
     state_writers: list[Executable] = field(default_factory=list)
     #: The most bytes that went into and came out of one step with free sizes. The drivers' memory grows with this.
     sized_bytes: int = 0
+    #: Only a model that has steps in half precision has this.
+    half: HalfRun | None = None
 
     @property
     def is_trial(self) -> bool:
@@ -94,13 +97,17 @@ class PreparationLog:
 
 @dataclass
 class ExecutionContext:
-    """What an executor hands to all its steps. Only the executor assigns a field, and it assigns only `run`."""
+    """What an executor hands to all its steps. Only the executor assigns `run`, and only a step `half`."""
 
     drivers: Mapping[str, Driver[Any]]
     host: Host
     observer: Observer | None
     cache: PreparationCache
+    #: Whether the drivers are asked for half precision.
+    may_halve: bool = False
     prepared: PreparationLog = field(default_factory=PreparationLog)
     last_sizes: LastSizes = field(default_factory=LastSizes)
     #: The run that is going on, or else the last one.
     run: RunState = field(default_factory=RunState)
+    #: This exists once a step has been prepared in half precision.
+    half: HalfProbation | None = None

@@ -1,5 +1,6 @@
 """A compiled model on its drivers, in this process."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from inferd.graph.shapes import Shape
 from inferd.planning.footprint import activation_bytes, weight_bytes
 from inferd.planning.plan import CompiledModel, Footprint, StepReport
 from inferd.planning.report import Reporter
+from inferd.planning.verdict import HalfVerdict
 from inferd.registry import evaluate, open_driver
 from inferd.runtime.context import ExecutionContext, Observer, PreparationCache, RunState
 from inferd.runtime.initial_state import check_state, state_before, variables_of
@@ -49,6 +51,7 @@ class Executor:
             cache=cache or DriverCache(),
             is_tuning=is_tuning,
             is_bit_exact=model.description.is_statically_quantized,
+            is_memory_short=model.description.is_compact,
         )
         #: For each method, the input shapes with which its warm-up succeeded.
         self.warm_shapes: dict[str, Shapes] = {}
@@ -59,7 +62,10 @@ class Executor:
             name: variables_of(self.description.methods[name], plan.inputs) for name, plan in model.plans.items()
         }
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
-        self._context = ExecutionContext(drivers, self.host, observer, PreparationCache(settings.max_shapes))
+        description = model.description
+        # State would carry a rounding on, and a quantised model's answers never change.
+        may_halve = not (description.has_state or description.is_statically_quantized or description.needs_device)
+        self._context = ExecutionContext(drivers, self.host, observer, PreparationCache(settings.max_shapes), may_halve)
         self._runners = {
             name: PlanRunner(plan, self._context, state_count=len(self.description.methods[name].state))
             for name, plan in model.plans.items()
@@ -79,6 +85,17 @@ class Executor:
     def sized_bytes(self) -> int:
         """A measure of the last run's free sizes, which is 0 if the plan has none."""
         return self._context.run.sized_bytes
+
+    @property
+    def half_precision(self) -> HalfVerdict | None:
+        """Whether steps run in half precision, and why. It is None if no driver offers that."""
+        probation = self._context.half
+        return probation.verdict if probation else None
+
+    def drop_half_precision(self, verdict: HalfVerdict) -> None:
+        """Follows what another executor of the same model has found."""
+        if self._context.half:
+            self._context.half.verdict = verdict
 
     def observed(self, observer: Observer) -> "Executor":
         """Makes another executor of the same plans, which shows each step to the observer."""
@@ -114,6 +131,8 @@ class Executor:
             if state and port.name in state:
                 check_state(port, state[port.name])
         self._context.run = run
+        if probation := self._context.half:
+            run.half = probation.begin(method, run.is_trial, time.monotonic())
         try:
             outputs, after = self._run_plan(method, inputs, state)
             if deliver:
@@ -121,6 +140,8 @@ class Executor:
         except BaseException:
             run.undo_state_writes()
             raise
+        if probation and run.half:
+            probation.end(method, run.half, time.monotonic())
         if state is None:
             return outputs
         state.update(after)

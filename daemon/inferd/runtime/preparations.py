@@ -7,6 +7,8 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
+import numpy as np
+
 from inferd.driver import DeclinedError, DriverError, Executable, Turns, UnfitError
 from inferd.graph import Array, Graph, OperandError, Tensor, ops
 from inferd.graph.model import Port
@@ -14,9 +16,11 @@ from inferd.graph.shapes import Shape, compatible
 from inferd.planning.footprint import activation_bytes
 from inferd.planning.plan import Step
 from inferd.planning.shapes import specialize
+from inferd.planning.verdict import Cause, HalfVerdict
 from inferd.registry import REFERENCE, evaluate, reference_driver, run_on_reference
-from inferd.runtime.checking import MismatchError, ReferenceResult
+from inferd.runtime.checking import MismatchError, ReferenceResult, check_half_precision
 from inferd.runtime.context import ExecutionContext, InputShapes
+from inferd.runtime.half_precision import HalfProbation, HalfRun, Precision
 from inferd.runtime.trials import TrialBudget, trial_shapes
 
 #: The number of turns that a loop took, and the step's outputs followed by the stacked ones.
@@ -156,6 +160,7 @@ class Preparation:
         self._executable = self._prepare(carried) if self._graph.nodes else None
         if self._executable:
             context.prepared.steps.add(step)
+        self._in_half = self._prepare_in_half() if self._executable and context.may_halve else None
         self._is_on_device = bool(self._executable) and self._instance.uses_device
 
     def _prepare(self, carried: Mapping[int, int] | None) -> Executable:
@@ -173,6 +178,15 @@ class Preparation:
             raise UnfitError
         return executable
 
+    def _prepare_in_half(self) -> Executable | None:
+        try:
+            executable = self._instance.prepare_in_half(self._graph)
+        except DriverError as error:
+            raise StepError(self._driver, error) from error
+        if executable and not self._context.half:
+            self._context.half = HalfProbation()
+        return executable
+
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         slots = [*inputs, *self._constants]
         if self._executable:
@@ -181,6 +195,8 @@ class Preparation:
                 self._context.observer(self._driver, self._instance, self._graph, operands)
             if self._is_on_device and self._context.run.is_checked:
                 slots += self._run_checked(operands)
+            elif self._in_half and (half := self._context.run.half) and half.precision is not Precision.FULL:
+                slots += self._run_with_half(self._in_half, operands, half)
             else:
                 slots += self._run(operands)
             if self._writes_state:
@@ -216,9 +232,45 @@ class Preparation:
         try:
             return self._timed(self._driver, self._executable.run, operands)
         except DeclinedError as declined:
-            results = self._timed(REFERENCE, run_on_reference, self._graph, declined.inputs)
-            # A view may be of the executable's buffers, which its next run could overwrite before it has read that.
-            return [result if result.flags.owndata else result.copy() for result in results]
+            return self._run_on_reference(declined.inputs)
+
+    def _run_on_reference(self, operands: Sequence[Array]) -> Sequence[Array]:
+        results = self._timed(REFERENCE, run_on_reference, self._graph, operands)
+        # A view may be of the executable's buffers, which its next run could overwrite before it has read that.
+        return [result if result.flags.owndata else result.copy() for result in results]
+
+    def _run_with_half(self, in_half: Executable, operands: Sequence[Array], run: HalfRun) -> Sequence[Array]:
+        """Any run that half precision does not answer gets the usual answer."""
+        assert self._executable
+        if run.precision is not Precision.HALF:
+            operands = [*map(np.array, operands)]  # They may be the last outputs, which a run overwrites.
+        start = time.perf_counter()
+        try:
+            halves = self._timed(self._driver, in_half.run, operands)
+        except DeclinedError as declined:
+            halves = None
+            operands = declined.inputs
+        if halves is not None and run.precision is Precision.HALF:
+            return halves
+        middle = time.perf_counter()
+        try:
+            results = self._timed(self._driver, self._executable.run, operands)
+        except DeclinedError as declined:  # The values are at fault, and not the precision.
+            return self._run_on_reference(declined.inputs)
+        if run.precision is not Precision.WARMING:
+            run.full_seconds += time.perf_counter() - middle
+            run.half_seconds += middle - start
+            run.fault = run.fault or self._fault_in(halves, results)
+        return results
+
+    def _fault_in(self, halves: Sequence[Array] | None, wanted: Sequence[Array]) -> HalfVerdict | None:
+        if halves is None:
+            return HalfVerdict(Cause.FAILED, "a value overflowed")
+        try:
+            check_half_precision(self._graph, halves, wanted)
+        except MismatchError as error:
+            return HalfVerdict(Cause.WRONG, str(error))
+        return None
 
     def _timed(self, driver: str, call: Callable[..., _Result], *arguments: object) -> _Result:
         start = time.perf_counter()

@@ -1,12 +1,15 @@
 """Takes requests from their queues to workers, and brings back their answers."""
 
 import asyncio
+import logging
 import time
 from functools import partial
 
 from inferd.errors import ProcessError
 from inferd.graph import InferdError
 from inferd.ipc import messages
+from inferd.planning.verdict import Cause, HalfVerdict
+from inferd.repository.version import Version
 from inferd.scheduling.backlog import Backlog
 from inferd.scheduling.batches import Batch, joined_inputs, joined_shapes, split_outputs
 from inferd.scheduling.coalescing import Coalescer
@@ -21,6 +24,8 @@ from inferd.scheduling.state import SequenceState
 from inferd.scheduling.tickets import QueuedRequest
 from inferd.scheduling.worker import Worker
 from inferd.timers import call_at
+
+_logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
@@ -160,7 +165,10 @@ class Dispatcher:
             await worker.set_up_pictures(plan, method, head.request.picture.setup)
             wanted = [each.request.picture.wanted for each in batch if each.request.picture]
         slots = await worker.inputs.gather(joined_inputs(batch))
-        message = messages.Infer(plan.id, method, slots, runs, turn, threads, grant.allowed if grant else (), wanted)
+        cpus = grant.allowed if grant else ()
+        half = version.half_precision
+        half_dropped = half if half and half.is_final else None
+        message = messages.Infer(plan.id, method, slots, runs, turn, threads, cpus, wanted, half_dropped)
         on_ask = partial(self._memory.answer, batch, assignment.replica)
         reply = await worker.call(message, messages.Inferred, version.settings.hang_timeout, on_ask=on_ask)
         if plan.is_damaged:
@@ -170,6 +178,8 @@ class Dispatcher:
         seconds = sum(reply.seconds.values())
         version.recent.add(method, joined_shapes(batch), seconds / runs)
         version.note_success()
+        if reply.half_precision:
+            _follow_half_precision(version, reply.half_precision)
         shares = {driver: spent / len(batch) for driver, spent in reply.seconds.items()}
         for position, each in enumerate(batch):
             if not each.outcome.done():
@@ -182,6 +192,12 @@ class Dispatcher:
             # The CPU counts as if it had had all its threads, so that a busy one does not make the device look fast.
             share = threads / version.description.cpu_limits.max_threads(self._selector.cores.topology)
             self._devices.follow_run(batch, seconds * share if grant else None)
+
+
+def _follow_half_precision(version: Version, verdict: HalfVerdict) -> None:
+    if version.note_half_precision(verdict) and verdict.cause is not Cause.CHECKING:
+        level = logging.WARNING if verdict.cause in (Cause.WRONG, Cause.FAILED) else logging.INFO
+        _logger.log(level, "%s: version %d is %s", *version.key, verdict)
 
 
 def _stop_if_abandoned(worker: Worker, batch: Batch) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from inferd.graph import Graph, Node, Tensor, ops
 from inferd_opencl.lowering.encodings import ALL_INTEGERS
 from inferd_opencl.lowering.layouts import defines_for, gathered, in_rows
-from inferd_opencl.lowering.movement import slice_ranges
 from inferd_opencl.lowering.table import lowering
 from inferd_opencl.runtime.lowered_graph import LoweredGraph
 from inferd_opencl.runtime.values import Value, divide_up
@@ -25,8 +24,7 @@ def plan_destinations(graph: Graph, lowered: LoweredGraph) -> None:
         elif isinstance(node.op, ops.Concat):
             axis = node.op.axis
             result = lowered.destinations[node.output] = lowered.destination(node.output)
-            parts = [*_parts(node, axis)]
-            for tensor, span in (*_rejoined(graph, parts, axis), *parts):
+            for tensor, span in _parts(node, axis):
                 propose(tensor, result.sliced(axis, span))
 
 
@@ -38,27 +36,6 @@ def _parts(node: Node, axis: int) -> Iterator[tuple[Tensor, range]]:
         if 0 not in tensor.shape:
             yield tensor, range(start, stop)
         start = stop
-
-
-def _rejoined(graph: Graph, parts: list[tuple[Tensor, range]], axis: int) -> Iterator[tuple[Tensor, range]]:
-    """Yields each tensor that was split and whose pieces are neighbours again, with its indices in the result."""
-    source = None
-    covered = 0
-    for tensor, span in parts:
-        split = graph.producers.get(tensor)
-        if not (split and isinstance(split.op, ops.Slice) and split.op.axes == (axis,)):
-            source = None
-            continue
-        taken = slice_ranges(split.op, split)[axis]
-        if taken.start == 0:
-            source = split.inputs[0]
-            covered = 0
-        if split.inputs[0] is not source or taken != range(covered, covered + len(span)):
-            source = None
-            continue
-        covered += len(span)
-        if covered == source.shape[axis]:
-            yield source, range(span.stop - covered, span.stop)
 
 
 @lowering(ops.Concat, integers=ALL_INTEGERS)

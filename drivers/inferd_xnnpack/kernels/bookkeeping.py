@@ -3,6 +3,7 @@
 from inferd.graph import ElementType, Node, SymInt, ops, sizes
 from inferd.graph.ops import Reduction
 from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel
+from inferd_xnnpack.kernels.weighted_sum import WeightedSum, add_weighted_sum, is_short_sum
 from inferd_xnnpack.runtime.builder import ProgramBuilder, element_type
 from inferd_xnnpack.runtime.native import native
 from inferd_xnnpack.runtime.registers import UnboundSizeError
@@ -61,9 +62,12 @@ def _is_simple_reduction(op: ops.Reduce | ops.Cumulative, node: Node) -> bool:
     return is_plain and bool(axes) and axes[-1] - axes[0] == len(axes) - 1
 
 
-@kernel(ops.Reduce, ops.Cumulative, takes=_is_simple_reduction)
+@kernel(ops.Reduce, ops.Cumulative, takes=lambda op, node: _is_simple_reduction(op, node) or is_short_sum(node))
 def reduce(op: ops.Reduce | ops.Cumulative, builder: ProgramBuilder, node: Node) -> None:
     (x,) = node.inputs
+    if is_short_sum(node):
+        add_weighted_sum(builder, WeightedSum((node,), x))
+        return
     axes = _axes_of(op)
     source = builder.dense(x)
     lowest, highest = x.dtype.limits if x.dtype.is_integer else (0, 1)

@@ -54,7 +54,7 @@ def add_elementwise(builder: ProgramBuilder, nodes: Sequence[Node]) -> None:
     numbers = {x: number for number, x in enumerate([*inputs, *(node.output for node in nodes)])}
     views = [_operand(builder, x).broadcast(builder.shapes.shape(y)) for x in inputs]
     stage = Stage("elementwise", nodes)
-    output = builder.result(y)
+    output = builder.placed_result(y, must_be_dense=True)
     stage.rejection = "an integer is divided by zero"
     stage.fill(
         shape=extents(output.shape),

@@ -8,13 +8,16 @@ import math
 
 import numpy as np
 
-from inferd.graph import Node, Tensor, ops
+from inferd.graph import Array, ElementType, Node, Tensor, ops
 from inferd_xnnpack.kernels.algorithms import Algorithm
+from inferd_xnnpack.kernels.byte_tables import table_of
 from inferd_xnnpack.kernels.fixed_point import in_fixed_point, is_fixed_point
-from inferd_xnnpack.kernels.fusion import FusedLayer
+from inferd_xnnpack.kernels.fused_layer import FusedLayer
 from inferd_xnnpack.lowering.table import scale_of, stored_as
 from inferd_xnnpack.lowering.weights import ACTIVATION_TYPES, integer_bias
 from inferd_xnnpack.runtime.builder import ProgramBuilder
+from inferd_xnnpack.runtime.library import allocate
+from inferd_xnnpack.runtime.native import native, native_for
 from inferd_xnnpack.runtime.stage import Fields
 from inferd_xnnpack.runtime.views import View
 
@@ -23,37 +26,72 @@ _MULTIPLIER_BITS = 20
 
 
 def operand_of(x: Tensor, data: View | None) -> Fields:
+    fields: Fields = {"data": data, "stride": data.pixel_stride if data else x.shape[-1]}
     if not x.quantization:
-        return {"data": data}
+        return fields
     sign_flip = -x.dtype.limits[0]
-    return {
-        "data": data,
-        "is_bytes": True,
-        "sign_flip": sign_flip,
-        "zero_point": int(x.quantization.zero_point) + sign_flip,
-    }
+    return fields | {"is_bytes": True, "sign_flip": sign_flip, "zero_point": int(x.quantization.zero_point) + sign_flip}
 
 
 def epilogue_of(builder: ProgramBuilder, layer: FusedLayer, algorithm: Algorithm, output: View | None) -> Fields:
-    fields = _requantization(layer) if layer.is_quantized else _float_scaling(layer, algorithm)
+    fields = _requantization(layer) if layer.is_quantized else _real_scaling(layer, algorithm) | _activation(layer)
     if layer.scale and not layer.scale.is_constant:
         fields["scale"] = builder.dense(layer.scale)
-    if layer.residual:
-        fields["residual"] = operand_of(layer.residual, builder.dense(layer.residual))
-        fields |= _addition(layer.nodes[-1], layer.head.output, layer.residual)
+    if layer.byte_function:
+        fields |= _table(builder, layer)
+    if layer.addition and layer.residual:
+        fields["residual"] = operand_of(layer.residual, builder.with_even_pixels(layer.residual))
+        fields["adds_first"] = layer.addition is not layer.nodes[-1]
+        fields |= _addition(layer.addition, layer.nodes[-2].output, layer.residual)
+    fields["gives_halves"] = layer.gives_halves
     return fields | {"channels": layer.channels, "output": operand_of(layer.output, output)}
 
 
-def _float_scaling(layer: FusedLayer, algorithm: Algorithm) -> Fields:
+def _by_channel(layer: FusedLayer, values: Array | float, dtype: ElementType) -> Array:
+    lanes = native_for(layer.real_type).vector_lanes()
+    padded = allocate((layer.channels + -layer.channels % lanes,), dtype.numpy)
+    with np.errstate(over="ignore"):
+        padded[: layer.channels] = values
+    return padded
+
+
+def _real_scaling(layer: FusedLayer, algorithm: Algorithm) -> Fields:
     quantization = layer.weights.quantization
     scale = np.ones(layer.channels, np.float32)
-    if quantization and algorithm.element_bytes < 4:
+    if quantization and algorithm.integer_bytes:
         scale *= quantization.scale
     if layer.scale and layer.scale.is_constant:
         scale *= layer.scale.value
     bias = next((x.real_value() for x in (*layer.head.inputs[2:], layer.shift) if x), np.zeros(()))
+    return {
+        "scale": None if np.all(scale == 1) else _by_channel(layer, scale, ElementType.FLOAT32),
+        "bias": _by_channel(layer, bias, layer.real_type),
+    }
+
+
+def _activation(layer: FusedLayer) -> Fields:
     low, high = layer.op.activation
-    return {"scale": scale, "bias": np.full(layer.channels, bias, np.float32), "low": low, "high": high}
+    name = "none" if layer.op.activation == ops.UNBOUNDED else "clamp"
+    slopes = None
+    if layer.activation:
+        name, _, slopes = layer.activation
+    return {
+        "activation": getattr(native(), f"ACTIVATION_{name.upper()}"),
+        "low": low,
+        "high": high,
+        "slopes": None if slopes is None else _by_channel(layer, slopes, layer.real_type),
+    }
+
+
+def _table(builder: ProgramBuilder, layer: FusedLayer) -> Fields:
+    """The kernel's index is the lowest byte of the layer's result less its zero point."""
+    x = layer.head.output
+    y = layer.byte_function[-1].output
+    assert x.quantization
+    assert y.quantization
+    table = np.roll(table_of(layer.byte_function, builder.resources.weights), -int(x.quantization.zero_point))
+    sign_flip = -y.dtype.limits[0] if layer.residual else 0
+    return {"table": table ^ np.uint8(sign_flip), "table_zero_point": int(y.quantization.zero_point) + sign_flip}
 
 
 def _requantization(layer: FusedLayer) -> Fields:
@@ -62,8 +100,8 @@ def _requantization(layer: FusedLayer) -> Fields:
     scale = np.float32(scale_of(layer.input)) * layer.weights.quantization.scale / np.float32(scale_of(result))
     low, high = _quantized_bounds(layer.op.activation, result)
     fields: Fields = {
-        "scale": np.full(layer.channels, scale, np.float32),
-        "bias": integer_bias(layer.head),
+        "scale": _by_channel(layer, scale, ElementType.FLOAT32),
+        "bias": _by_channel(layer, integer_bias(layer.head), ElementType.INT32),
         "low": low,
         "high": high,
     }

@@ -6,18 +6,11 @@ from functools import cache
 
 import numpy as np
 
-from inferd.driver import Host, PackedWeights
 from inferd.graph import ElementType, Graph, Node, Quantization, Tensor, ops
-from inferd_xnnpack.kernels.fusion import FusedLayer
-from inferd_xnnpack.lowering.segment import add_segment
+from inferd_xnnpack.kernels.fused_layer import FusedLayer
+from inferd_xnnpack.lowering.segment import run_as_segment
 from inferd_xnnpack.lowering.weights import Arithmetic
-from inferd_xnnpack.runtime.arena import Arena
-from inferd_xnnpack.runtime.builder import ProgramBuilder, Resources
-from inferd_xnnpack.runtime.library import library
 from inferd_xnnpack.runtime.native import native
-from inferd_xnnpack.runtime.program import Program
-from inferd_xnnpack.runtime.threads import thread_pool
-from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 #: XNNPACK computes a depthwise convolution with more taps as matrix products.
 _MAX_DEPTHWISE_TAPS = 25
@@ -61,10 +54,4 @@ def _products_use_16_bits() -> bool:
     x, y = (Tensor(ElementType.UINT8, (1, 1), Quantization.of(1)) for _ in range(2))
     weights = Tensor.constant(np.ones((1, 1), np.uint8), Quantization.of(2**-10))
     node = Node(ops.FullyConnected(), (x, weights, Tensor.constant(np.full(1, 0.3, np.float32))), (y,))
-    graph = Graph.around([node], [y])
-    workspace = library().create("create_workspace", "release_workspace")
-    builder = ProgramBuilder(graph, Resources(WeightsCache(PackedWeights()), workspace, thread_pool(1)))
-    add_segment(builder, graph)
-    program = Program(builder, Arena(), Host())
-    (result,) = program.run([np.zeros((1, 1), np.uint8)])
-    return bool(result.item())
+    return bool(run_as_segment(Graph.around([node], [y]), np.zeros((1, 1), np.uint8)).item())

@@ -1,12 +1,10 @@
 """Gathers and scatters at indices that are known only at run time, and the update of a cache."""
 
 from inferd.graph import ElementType, Node, SymInt, Tensor, ops, sizes
-from inferd_xnnpack.kernels.table import INDEX_TYPES, kernel
+from inferd_xnnpack.kernels.table import INDEX_TYPES, OUT_OF_RANGE, kernel
 from inferd_xnnpack.runtime.builder import ProgramBuilder, element_type
 from inferd_xnnpack.runtime.stage import Stage, extents, strided
 from inferd_xnnpack.runtime.views import View
-
-_OUT_OF_RANGE = "index {value} is out of range for a size of {size}"
 
 
 def _has_plain_indices(op: ops.Operation, node: Node) -> bool:
@@ -21,7 +19,7 @@ def _table(builder: ProgramBuilder, x: Tensor) -> View:
 def _lookup(kind: str, node: Node, data: View, axes: range, indices: View, dtype: ElementType, rows: View) -> Stage:
     has_index_tuples = isinstance(node.op, ops.GatherNd | ops.ScatterNd)
     stage = Stage(kind, [node], struct="lookup", has_resize=kind == "scatter")
-    stage.rejection = _OUT_OF_RANGE
+    stage.rejection = OUT_OF_RANGE
     return stage.fill(
         data=data,
         rows=rows,
@@ -94,7 +92,7 @@ def gather_elements(op: ops.GatherElements, builder: ProgramBuilder, node: Node)
         element_bytes=data.buffer.element_bytes,
         wraps=op.wrap_negative,
     )
-    stage.rejection = _OUT_OF_RANGE
+    stage.rejection = OUT_OF_RANGE
     builder.add(stage)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from inferd.graph import Array, ElementType, Node, Tensor, ops, sizes
 from inferd_xnnpack.kernels.algorithms import Algorithm
 from inferd_xnnpack.kernels.epilogue import epilogue_of
-from inferd_xnnpack.kernels.fusion import FusedLayer, is_layer
+from inferd_xnnpack.kernels.fused_layer import FusedLayer
+from inferd_xnnpack.kernels.fusion import is_layer
 from inferd_xnnpack.kernels.table import NIBBLE_TYPES, are_floats
 from inferd_xnnpack.runtime.builder import ProgramBuilder
 from inferd_xnnpack.runtime.library import allocate
@@ -67,7 +68,7 @@ def add_quantized_linear(builder: ProgramBuilder, layer: FusedLayer) -> None:
         has_small_bytes=has_small_bytes,
         has_bfloat16_scales=has_bfloat16_scales,
         zero_point=zero_point,
-        epilogue=epilogue_of(builder, layer, Algorithm.IM2COL, builder.result(layer.output)),
+        epilogue=epilogue_of(builder, layer, Algorithm.GEMM, builder.result(layer.output)),
     )
     stage.retained.append(packed)
     builder.add(stage)

@@ -1,41 +1,50 @@
 """Packs a layer's weights for an algorithm of our own kernels."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from inferd.graph import Array, Tensor
 from inferd_xnnpack.kernels.algorithms import Algorithm
-from inferd_xnnpack.kernels.fusion import FusedLayer
+from inferd_xnnpack.kernels.fused_layer import FusedLayer
 from inferd_xnnpack.lowering.weights import centered_values
-from inferd_xnnpack.runtime.library import allocate, readable
-from inferd_xnnpack.runtime.native import native
+from inferd_xnnpack.runtime.library import allocate
+from inferd_xnnpack.runtime.native import native_for
 from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 #: These are the finite interpolation points of `csrc/winograd.h`, for each size of tile.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
-def matrix_count(algorithm: Algorithm) -> int:
-    axes = 1 if algorithm is Algorithm.WINOGRAD_LINE else 2
-    return int((algorithm.tile + 2) ** axes) if algorithm.tile else 1
-
-
 def packed_for(algorithm: Algorithm, layer: FusedLayer, cache: WeightsCache) -> Array:
     """Returns the packed weights as bytes. Winograd's matrices follow each other, and all have one size."""
     weights = layer.weights
-    width = native().vector_lanes() if algorithm is Algorithm.DEPTHWISE else native().panel_columns()
-    is_unscaled = layer.is_quantized or algorithm.element_bytes < 4
+    panels = _panels_of(layer, algorithm)
+    is_unscaled = layer.is_quantized or bool(algorithm.integer_bytes)
+    dtype = np.dtype(np.int16) if algorithm.integer_bytes else layer.real_type.numpy
 
     def pack() -> Array:
-        if algorithm is Algorithm.IM2COL_INT8:
-            return _byte_panels(weights, width)
+        if algorithm is Algorithm.GEMM_INT8:
+            return _byte_panels(weights, panels)
         values = centered_values(weights).reshape(weights.fixed_shape) if is_unscaled else weights.real_value()
-        dtype = np.int16 if algorithm.element_bytes == 2 else np.float32
-        return _panels(values.astype(dtype, copy=False), width, algorithm)
+        with np.errstate(all="ignore"):  # A weight that no half holds makes each run overflow.
+            return _word_panels(values, dtype, panels, algorithm)
 
-    return cache.packed((algorithm, width, is_unscaled, weights), pack)
+    return cache.packed((algorithm, dtype.name, is_unscaled, weights, panels[0].stop, panels[-1].stop), pack)
+
+
+def _panels_of(layer: FusedLayer, algorithm: Algorithm) -> list[slice]:
+    """The columns of each panel. The last one is padded to whole vectors."""
+    kernels = native_for(layer.real_type)
+    columns = layer.channels
+    if algorithm is Algorithm.DEPTHWISE:
+        starts = [*range(0, columns + kernels.vector_lanes(), kernels.vector_lanes())]
+    else:
+        starts = [kernels.panel_start(columns, panel) for panel in range(-(-columns // kernels.panel_columns()) + 1)]
+    return [*itertools.starmap(slice, itertools.pairwise(starts))]
 
 
 def signed_zero_points(weights: Tensor) -> Array:
@@ -45,34 +54,45 @@ def signed_zero_points(weights: Tensor) -> Array:
     return np.broadcast_to(zero_points, len(weights.value))
 
 
-def _byte_panels(weights: Tensor, width: int) -> Array:
+def _byte_panels(weights: Tensor, panels: Sequence[slice]) -> Array:
     centered = centered_values(weights)
     zero_points = signed_zero_points(weights)
-    terms = _in_panels(np.stack([centered.sum(1, np.int32), zero_points], 1), width, 1).view(np.int8)
-    values = _in_panels((centered + zero_points[:, None].astype(np.int16)).astype(np.int8), width, 4)
-    return readable(np.concatenate([terms, values], 1))
+    terms = np.stack([centered.sum(1, np.int32), zero_points], 1)
+    values = (centered + zero_points[:, None].astype(np.int16)).astype(np.int8).reshape(weights.fixed_shape)
+    return _in_panels(np.concatenate([terms, _words(values)], 1), panels)
 
 
-def _panels(weights: Array, width: int, algorithm: Algorithm) -> Array:
-    """Packs floats, or 16-bit integers in pairs."""
-    per_word = 4 // algorithm.element_bytes
+def _word_panels(weights: Array, dtype: np.dtype[Any], panels: Sequence[slice], algorithm: Algorithm) -> Array:
+    """Packs reals, or 16-bit integers in pairs."""
     if not algorithm.tile:
-        return _in_panels(weights, width, per_word)
-    if algorithm is Algorithm.WINOGRAD_LINE:
-        return readable(np.stack([_in_panels(matrix, width, per_word) for matrix in _transformed_line(weights)]))
-    panels = -(-len(weights) // width)
-    words = -(-weights.shape[-1] // per_word)
-    packed = allocate((matrix_count(algorithm), panels, words, width, per_word), weights.dtype)
-    for target, matrix in zip(packed, _transformed(weights, algorithm.tile), strict=True):
-        target[...] = _in_panels(matrix, width, per_word)
+        return _in_panels(_words(weights.astype(dtype, copy=False)), panels)
+    is_line = algorithm is Algorithm.WINOGRAD_LINE
+    matrices = _transformed_line(weights) if is_line else _transformed(weights, algorithm)
+    packed = (_in_panels(_words(matrix.astype(dtype, copy=False)), panels) for matrix in matrices)
+    first = next(packed)
+    whole = allocate((algorithm.weight_matrices, first.size), first.dtype)
+    for target, matrix in zip(whole, itertools.chain([first], packed), strict=True):
+        target[...] = matrix
+    return whole
+
+
+def _words(weights: Array) -> Array:
+    """Gives [columns, words]. Integers are put four bytes to a word, and each row of a kernel begins a new one."""
+    if weights.dtype.kind == "f":
+        return weights.reshape(len(weights), -1)
+    runs = weights.reshape(*weights.shape[: 2 if weights.ndim == 4 else 1], -1)
+    padding = [(0, 0)] * (runs.ndim - 1) + [(0, -runs.shape[-1] % (4 // weights.itemsize))]
+    return np.ascontiguousarray(np.pad(runs, padding)).reshape(len(weights), -1).view(np.int32)
+
+
+def _in_panels(words: Array, panels: Sequence[slice]) -> Array:
+    """Arranges [columns, words] as one [words, columns] for each panel."""
+    depth = words.shape[1]
+    packed = allocate((panels[-1].stop * depth,), words.dtype)
+    for panel in panels:
+        columns = words[panel]
+        packed[panel.start * depth : panel.stop * depth].reshape(depth, -1)[:, : len(columns)] = columns.T
     return packed
-
-
-def _in_panels(weights: Array, width: int, per_word: int) -> Array:
-    """Arranges the weights as [columns / width, depth / per_word, width, per_word], padded with zeros."""
-    rows = weights.reshape(len(weights), -1)
-    rows = np.pad(rows, [(0, -len(rows) % width), (0, -rows.shape[1] % per_word)])
-    return readable(rows.reshape(len(rows) // width, width, -1, per_word).swapaxes(1, 2).copy())
 
 
 def _transform(tile: int) -> Array:
@@ -82,21 +102,24 @@ def _transform(tile: int) -> Array:
     return np.array([*finite, [0, 0, 1]])
 
 
+def _strided_transform() -> Array:
+    """The outer taps take the place of the last two of three, and the middle tap stays as it is."""
+    return np.array([*([first, 0, last] for _, first, last in _transform(4)[1:]), [0, 1, 0]])
+
+
 def _transformed_line(weights: Array) -> Array:
     """One matrix of [output channels, groups of three taps, input channels] for each position of a tile."""
     taps = np.pad(weights[:, 0], [(0, 0), (0, -weights.shape[2] % 3), (0, 0)])
     groups = taps.reshape(len(taps), -1, 3, taps.shape[-1])
-    with np.errstate(all="ignore"):
-        return np.asarray(np.einsum("pt,ogti->pogi", _transform(4), groups), weights.dtype)
+    return np.asarray(np.einsum("pt,ogti->pogi", _transform(4), groups))
 
 
-def _transformed(weights: Array, tile: int) -> Iterator[Array]:
+def _transformed(weights: Array, algorithm: Algorithm) -> Iterator[Array]:
     """One matrix of [output channels, input channels] for each position of a tile, a column at a time."""
-    transform = _transform(tile)
+    transform = _strided_transform() if algorithm is Algorithm.WINOGRAD_STRIDED else _transform(algorithm.tile)
     taps = np.moveaxis(weights, 0, 2).astype(np.float64)
     if weights.dtype.kind == "i":
         transform *= 2  # G has halves, and this keeps the weights whole.
-    with np.errstate(all="ignore"):
-        for across in transform:
-            column = np.einsum("x,yxoi->yoi", across, taps)
-            yield from (np.einsum("y,yoi->oi", down, column).astype(weights.dtype) for down in transform)
+    for across in transform:
+        column = np.einsum("x,yxoi->yoi", across, taps)
+        yield from (np.einsum("y,yoi->oi", down, column) for down in transform)

@@ -47,12 +47,14 @@ def take_slice(op: ops.Slice, builder: ProgramBuilder, node: Node) -> None:
 
 @kernel(ops.Concat)
 def concat(op: ops.Concat, builder: ProgramBuilder, node: Node) -> None:
-    """State that grows in place lies at the start of the result already, so its copy does nothing."""
+    """A part may have been written in its place. State that grows lies there too, so its copy does nothing."""
     parts = [*map(builder.view, node.inputs)]
-    output = builder.result(node.output)
+    output = builder.concatenation(node.output)
     first: SymInt = 0
     for part in parts:
-        builder.copy(part, output.sliced(op.axis, first, part.shape[op.axis]), node)
+        place = output.sliced(op.axis, first, part.shape[op.axis])
+        if part != place or builder.is_in_place(node.output):
+            builder.copy(part, place, node)
         first += part.shape[op.axis]
 
 

@@ -22,8 +22,8 @@ def _can_resize(op: ops.Resize, node: Node) -> bool:
 
 @kernel(ops.Resize, takes=_can_resize, is_exact=False)
 def resize(op: ops.Resize, builder: ProgramBuilder, node: Node) -> None:
-    source = builder.dense(node.inputs[0])
-    output = builder.result(node.output)
+    source = builder.with_even_pixels(node.inputs[0])
+    output = builder.placed_result(node.output)
     y, x = (
         {"size": source.shape[axis], "output_size": output.shape[axis], "scale": scale}
         for axis, scale in enumerate(op.scales or (0, 0), 1)
@@ -34,6 +34,8 @@ def resize(op: ops.Resize, builder: ProgramBuilder, node: Node) -> None:
         images=source.shape[0],
         channels=source.shape[3],
         element_bytes=source.buffer.element_bytes,
+        input_stride=source.pixel_stride,
+        output_stride=output.pixel_stride,
         y=y,
         x=x,
         sampling=getattr(native(), f"SAMPLING_{op.sampling.name}"),

@@ -10,6 +10,7 @@ from inferd_xnnpack.runtime.builder import ProgramBuilder
 MAX_RANK = 8
 NIBBLE_TYPES = (ElementType.INT4, ElementType.UINT4)
 INDEX_TYPES = (ElementType.INT64, ElementType.INT32, ElementType.INT16, ElementType.INT8, ElementType.UINT8)
+OUT_OF_RANGE = "index {value} is out of range for a size of {size}"
 
 #: Each of these functions takes the node's operation first, so that it can name its type.
 Add = Callable[[Any, ProgramBuilder, Node], None]

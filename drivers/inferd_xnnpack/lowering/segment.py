@@ -2,13 +2,18 @@
 
 from functools import reduce
 
-from inferd.graph import Graph, SymInt, sizes
+from inferd.driver import Host, PackedWeights
+from inferd.graph import Array, Graph, SymInt, sizes
 from inferd_xnnpack.lowering import table
 from inferd_xnnpack.lowering.subgraph import Subgraph
 from inferd_xnnpack.lowering.windows import padding_conditions
-from inferd_xnnpack.runtime.builder import ProgramBuilder
+from inferd_xnnpack.runtime.arena import Arena
+from inferd_xnnpack.runtime.builder import ProgramBuilder, Resources
 from inferd_xnnpack.runtime.library import library
+from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.runtime.stage import Stage, extents
+from inferd_xnnpack.runtime.threads import thread_pool
+from inferd_xnnpack.runtime.weights_cache import WeightsCache
 
 # Our passes have fused what can be. XNNPACK's own rewrites merge clamps across a change of quantisation.
 _NO_OPERATOR_FUSION = 0x80000000
@@ -25,6 +30,16 @@ def add_segment(builder: ProgramBuilder, graph: Graph) -> None:
     for node in graph.nodes:
         for condition in padding_conditions(node, builder.shapes):
             builder.require(condition)
+
+
+def run_as_segment(graph: Graph, value: Array) -> Array:
+    """Runs a tiny graph of one input and one output, to learn what XNNPACK makes of it."""
+    workspace = library().create("create_workspace", "release_workspace")
+    builder = ProgramBuilder(graph, Resources(WeightsCache(PackedWeights()), workspace, thread_pool(1)))
+    add_segment(builder, graph)
+    program = Program(builder, Arena(), Host())
+    (result,) = program.run([value])
+    return result.copy()
 
 
 def _runtime_of(graph: Graph, builder: ProgramBuilder, stage: Stage) -> object:

@@ -25,6 +25,8 @@ class Resources:
     #: XNNPACK keeps the values within a segment here.
     workspace: Any
     pool: ThreadPool
+    #: Whether our layers take float16 tensors, and decline a run in which one overflows.
+    in_half: bool = False
 
 
 class ProgramBuilder:
@@ -51,6 +53,8 @@ class ProgramBuilder:
         self._views.update((graph.inputs[state.input], state.before) for state in self.states)
         self._targets = {graph.outputs[state.output]: state.after for state in self.states}
         self._copies: dict[Tensor, View] = {}
+        #: The results of these concatenations have their memory before their turn, so that parts can be written there.
+        self._concatenations: dict[Tensor, View] = {}
         self.inputs = [self._views[x] for x in graph.inputs]
 
     def add(self, stage: Stage) -> None:
@@ -86,6 +90,10 @@ class ProgramBuilder:
     def with_dense_rows(self, x: Tensor) -> View:
         return self.view(x) if self.view(x).has_dense_rows else self.dense(x)
 
+    def with_even_pixels(self, x: Tensor) -> View:
+        """A view that has a `pixel_stride`, as a slice of the channels does."""
+        return self.dense(x) if self.view(x).pixel_stride is None else self.view(x)
+
     def constant(self, array: Array) -> View:
         """The array must be contiguous."""
         buffer = Buffer(array.size, array.itemsize, Region.NO_REGION, np.asarray(array, order="C"))
@@ -98,6 +106,30 @@ class ProgramBuilder:
         """Memory for a kernel to write to. It is dense, unless it is state that grows."""
         self._views[y] = self._targets.get(y) or self._new_view(y)
         return self._views[y]
+
+    def placed_result(self, y: Tensor, must_be_dense: bool = False) -> View:
+        """Memory with a `pixel_stride`. It is the tensor's place in a concatenation if it can be, to save a copy."""
+        place = self.place_of(y)
+        if place is None or place.pixel_stride is None or (must_be_dense and not place.is_dense):
+            return self.result(y)
+        self._views[y] = place
+        return place
+
+    def place_of(self, y: Tensor) -> View | None:
+        """Where the first concatenation that reads the tensor will have it. State is never placed, nor placed in."""
+        for node in self.readers[y]:
+            if isinstance(node.op, ops.Concat) and not (self.is_in_place(y) or self.is_in_place(node.output)):
+                axis = node.op.axis
+                before = node.inputs[: node.inputs.index(y)]
+                first = sum(self.shapes.shape(x)[axis] for x in before)
+                return self.concatenation(node.output).sliced(axis, first, self.shapes.shape(y)[axis])
+        return None
+
+    def concatenation(self, y: Tensor) -> View:
+        """The memory of a concatenation's result, in which some parts may lie already."""
+        if y not in self._concatenations:
+            self._concatenations[y] = self.placed_result(y)
+        return self._concatenations[y]
 
     def strided_result(self, y: Tensor) -> View:
         """Memory for a kernel that can write with any strides. If a transpose follows, its result is made dense."""

@@ -6,8 +6,8 @@ check each through a numeric result.
 
 import enum
 import hashlib
+import importlib
 import mmap
-import runpy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ _OUT_OF_MEMORY = 6
 @cache
 def declarations() -> Any:
     """Gives the `ffi` that the build has made of `xnnpack_api.h` and `interface.h`. It needs no C parser."""
-    return runpy.run_path(str(LIBRARIES / "declarations.py"))["ffi"]
+    return importlib.import_module("inferd_xnnpack.lib.declarations").ffi
 
 
 def check(action: str, status: int) -> None:

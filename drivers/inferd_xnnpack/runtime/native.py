@@ -4,10 +4,13 @@ from functools import cache
 from typing import Any
 
 from inferd.driver import DriverError
+from inferd.graph import ElementType
 from inferd_xnnpack.runtime.library import LIBRARIES, library
 
 #: The builds with the widest vectors come first.
 VARIANTS = ("vnni", "avx512", "avx2", "dotprod", "base")
+#: This build has only the layers, and computes in float16.
+_HALF = "half"
 
 
 @cache
@@ -28,3 +31,12 @@ def widest_variant() -> str:
 @cache
 def native() -> Any:
     return open_variant(widest_variant())
+
+
+def multiplies_halves() -> bool:
+    return bool(open_variant("base").can_run(_HALF.encode()))
+
+
+def native_for(real_type: ElementType) -> Any:
+    """The build whose layers compute in that type."""
+    return open_variant(_HALF) if real_type is ElementType.FLOAT16 else native()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from inferd.driver import DeclinedError, Executable, Host, StateBuffer, StoppedError, UnfitError, reserve_memory
-from inferd.graph import Array, Node
+from inferd.graph import Array
 from inferd_xnnpack.runtime.arena import Arena
 from inferd_xnnpack.runtime.builder import ProgramBuilder
 from inferd_xnnpack.runtime.library import check, is_readable, library
@@ -113,9 +113,10 @@ class Program(Executable):
             return StoppedError()
         if status != native().REJECTED:
             check("a run", status)
-        stage = self.stages[self._c.failed_stage]
+        stage = self.stages[int(self._c.failed_stage)]
         environment = self._c.environment
-        node: Node = stage.nodes[-1]
+        node = stage.rejecting_node
+        assert node
         problem = stage.rejection.replace("{value}", str(environment.rejected_value))
         problem = problem.replace("{size}", str(environment.rejected_size))
         return node.blamed(f"{node}: {problem}")

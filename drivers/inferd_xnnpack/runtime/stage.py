@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from inferd.graph import Node, SymInt, sizes
+from inferd.graph import ElementType, Node, SymInt, sizes
 from inferd_xnnpack.runtime.library import library, readable
-from inferd_xnnpack.runtime.native import native
+from inferd_xnnpack.runtime.native import native_for
 from inferd_xnnpack.runtime.views import View
 
 #: These are values for the fields of a C struct, by name.
@@ -29,7 +29,9 @@ class Stage:
         struct: str = "",
         has_resize: bool = False,
         algorithm: str = "",
+        real_type: ElementType = ElementType.FLOAT32,
     ) -> None:
+        kernels = native_for(real_type)
         self.kernel = kernel
         #: The stage computes these nodes, or a part of them.
         self.nodes = tuple(nodes)
@@ -37,8 +39,10 @@ class Stage:
         self.algorithm = algorithm
         #: This is the message if the kernel rejects a run. The kernel reports its `{value}` and `{size}`.
         self.rejection = ""
-        self.run = getattr(native(), f"run_{kernel}")
-        self.resize = getattr(native(), f"resize_{kernel}") if has_resize else library().ffi.NULL
+        #: That rejection is blamed on this node.
+        self.rejecting_node: Node | None = self.nodes[-1] if nodes else None
+        self.run = getattr(kernels, f"run_{kernel}")
+        self.resize = getattr(kernels, f"resize_{kernel}") if has_resize else library().ffi.NULL
         self.context = library().ffi.new(f"{struct or kernel}*")
         #: The struct's fields point into these.
         self.retained: list[object] = []

@@ -48,6 +48,16 @@ class View:
     def has_dense_rows(self) -> bool:
         return self.shape[-1] == 1 or self.strides[-1] == 1
 
+    @property
+    def pixel_stride(self) -> SymInt | None:
+        """The distance between pixels, if each has its last axis dense, and all are evenly spaced."""
+        channels = self.shape[-1]
+        if self.is_dense:
+            return channels
+        pixels = self.reshaped((sizes.product(self.shape[:-1]), channels)) if self.has_dense_rows else None
+        stride = pixels.strides[0] if pixels else None
+        return stride if isinstance(stride, int) and isinstance(channels, int) and stride >= channels else None
+
     def transposed(self, permutation: Sequence[int]) -> "View":
         shape, strides = (tuple(each[axis] for axis in permutation) for each in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)

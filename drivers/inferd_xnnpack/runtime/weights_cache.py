@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from inferd.driver import PackedWeights
-from inferd.graph import Array, Node, Tensor
+from inferd.graph import Array, Encoding, Node, Tensor, ops
 from inferd_xnnpack.runtime.library import allocate, library
 
 _NOT_FOUND = 2**64 - 1
@@ -72,7 +72,9 @@ class WeightsCache:
             self._by_key[key] = self._by_address[layer.bias.ctypes.data] = layer
         return layer
 
-    def packed(self, what: tuple[str | int | Tensor, ...], pack: Callable[[], Array]) -> Array:
+    def packed(
+        self, what: tuple[str | int | Tensor | Encoding | ops.Operation, ...], pack: Callable[[], Array]
+    ) -> Array:
         """Returns weights for our own kernels, as bytes. `what` holds all that they depend on."""
         key = self._stored.key("own", *what)
         if (packed := self._stored.get(key)) is not None:

@@ -9,54 +9,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.driver import Host
-from inferd.graph import ElementType, Encoding, Quantization, SymbolicShapes, Tensor, ops
+from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.graph.ops import BinaryFunction, UnaryFunction
 from inferd.packed_weights import RecordedWeights, StoredWeights
 from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
-from inferd_xnnpack.kernels.algorithms import Algorithm, possible_algorithms
-from inferd_xnnpack.kernels.fusion import Fuser, is_layer
+from inferd_xnnpack.kernels.algorithms import Algorithm
 from inferd_xnnpack.runtime.library import allocate, library
 from inferd_xnnpack.runtime.native import native
-from inferd_xnnpack.tuning import AlgorithmSelector, _Trial
+from inferd_xnnpack.tuning import _Trial
+from support.algorithms import CHANNELS, algorithms_of, check_every_algorithm, computing, prepared
 from support.graphs import build, constant, quantized, random_inputs, real, run
 from support.models import assert_close
 
 INT8, UINT8 = ElementType.INT8, ElementType.UINT8
-CHANNELS = st.sampled_from([1, 3, 4, 7, 16, 17, 33, 50, 70])
 
 
 pytestmark = pytest.mark.usefixtures("each_build")
-
-
-def prepared(graph, algorithm=Algorithm.DIRECT, threads=1, fuses=False):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(AlgorithmSelector, "algorithm", lambda self, layer: algorithm)
-        patch.setattr(AlgorithmSelector, "fuses", lambda self, chain: fuses)
-        return XnnpackDriver(XnnpackOptions(), Host(threads, threads)).prepare(graph)
-
-
-def computing(program):
-    """Its stages, other than the checks."""
-    return [stage for stage in program.stages if stage.nodes]
-
-
-def algorithms_of(graph):
-    return possible_algorithms(Fuser(graph, SymbolicShapes(graph)).layer_at(next(filter(is_layer, graph.nodes))))
-
-
-def check_every_algorithm(graph, threads, inputs=None, tolerance=1e-5):
-    inputs = inputs or random_inputs(graph)
-    (wanted,) = run(graph, inputs)
-    (direct,) = run(graph, inputs, "xnnpack")
-    for algorithm in algorithms_of(graph):
-        program = prepared(graph, algorithm, threads)
-        assert algorithm in [stage.algorithm for stage in program.stages]
-        for _ in range(2):  # the second finds the first one's values in its scratch memory
-            (got,) = program.run(inputs)
-        if wanted.dtype.kind == "f":
-            assert_close([got], [wanted], tolerance)
-        else:
-            np.testing.assert_array_equal(got, direct, err_msg=algorithm)
 
 
 @st.composite
@@ -72,7 +40,7 @@ def layers(draw):
         op, shape, weights_shape = ops.FullyConnected(activation=activation), (*pair(1, 15), taken), (made, taken)
     else:
         kernel = (3, 3) if kind == "3x3" or draw(st.booleans()) else pair(1, 5)
-        steps = [(1, 1), (1, 1)] if kind == "3x3" else [pair(1, 3), pair(1, 2)]
+        steps = [draw(st.sampled_from([(1, 1), (1, 1), (2, 2)])), (1, 1)] if kind == "3x3" else [pair(1, 3), pair(1, 2)]
         window = ops.Window(*steps, (pair(0, 3), pair(0, 3)))
         sizes = [
             max(size, window.extent(axis, kernel[axis]) - sum(window.padding[axis]))
@@ -198,19 +166,23 @@ def chains(draw):
     first, first_kernel = (first, pair(1, 3)) if draw(st.booleans()) else (ops.Window(), (1, 1))
     kernel, has_residual = (3, 3) if draw(st.booleans()) else pair(1, 5), has_after and draw(st.booleans())
 
+    pool_fit = None if has_after else draw(st.sampled_from([None, ops.Fit.FLOOR, ops.Fit.CEIL]))
+
     def chain(builder, x, *residual):
         if has_before:
             x = builder.add(ops.Conv(window=first, activation=(0, 6)), x, constant(wide, *first_kernel, taken))
         x = builder.add(ops.Conv(window=middle, groups=wide), x, constant(wide, *kernel, 1), constant(wide))
         if has_after:
             x = builder.add(ops.Conv(), x, constant(made, 1, 1, wide), constant(made))
+        elif pool_fit and min(x.shape[1:3]) > 1:
+            x = builder.add(ops.MaxPool((2, 2), ops.Window((2, 2), fit=pool_fit)), x)
         return builder.binary(BinaryFunction.ADD, x, *residual) if residual else x
 
     graph = build(chain, real(*shape))
     return build(chain, real(*shape), real(*graph.outputs[0].shape)) if has_residual else graph
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(chains(), st.integers(1, 3))
 def test_any_chain(graph, threads):
     program = prepared(graph, threads=threads, fuses=True)
@@ -272,7 +244,7 @@ def test_sums_of_whole_floats_are_exact(dtype, zero_point, shift):
 
     graph = build(layer, real(9, 131), real())
     x = constant(9, 131).value * np.arange(9, dtype=np.float32)[:, None] * 20 + 128
-    assert (Algorithm.IM2COL_INT8 in algorithms_of(graph)) == native().multiplies_bytes()
+    assert (Algorithm.GEMM_INT8 in algorithms_of(graph)) == native().multiplies_bytes()
     check_every_algorithm(graph, 2, [x, np.array(shift, np.float32)], tolerance=0)
 
 
@@ -281,7 +253,7 @@ def test_whole_floats_that_may_lie_far_apart_never_become_bytes():
         steps = builder.add(ops.Clamp((-1, 255)), builder.unary(UnaryFunction.ROUND, x))
         return builder.add(ops.FullyConnected(), steps, Tensor.constant(np.ones((4, 8), np.int8), Quantization.of(1)))
 
-    assert algorithms_of(build(layer, real(9, 8))) == [Algorithm.IM2COL, Algorithm.IM2COL_INT16]
+    assert algorithms_of(build(layer, real(9, 8))) == [Algorithm.GEMM, Algorithm.GEMM_INT16]
 
 
 @settings(max_examples=20)

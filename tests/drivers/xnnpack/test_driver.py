@@ -11,8 +11,10 @@ import pytest
 from inferd.driver import OptionsMap
 from inferd.graph import ElementType, Encoding, Quantization, Tensor, ops
 from inferd.registry import open_driver
+from inferd_xnnpack.kernels.algorithms import Algorithm
 from inferd_xnnpack.runtime.program import Program
 from inferd_xnnpack.runtime.weights_cache import WeightsCache
+from inferd_xnnpack.tuning import AlgorithmSelector
 from support.daemon import eventually
 from support.graphs import build, constant, executor_of, quantized, random_inputs, real, run
 from support.models import assert_close
@@ -50,6 +52,7 @@ def test_one_preparation_serves_every_size(monkeypatch, kind):
     monkeypatch.setattr(WeightsCache, "take_used", lambda self: packed.append(take_used(self)) or packed[-1])
     graph = two_layers(kind, real(1, None, None, 16))
     executor = executor_of(graph)
+    monkeypatch.setattr(AlgorithmSelector, "algorithm", lambda self, layer: Algorithm.DIRECT)
     # The larger size moves the workspace under the smaller one.
     for size in (5, 60, 5, 7, 8, 5):
         x = constant(1, size, size, 16, seed=size).value

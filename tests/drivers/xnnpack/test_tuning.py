@@ -1,11 +1,17 @@
-"""Tuning never changes the answers of a statically quantised model."""
+"""What the cost model and tuning may choose. Neither changes the answers of a statically quantised model."""
 
 import numpy as np
 import pytest
 from onnx import helper
 
+from inferd.compiler import compiler
+from inferd.driver import Host
+from inferd_xnnpack import tuning
+from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
 from inferd_xnnpack.kernels import epilogue, layer
 from inferd_xnnpack.tuning import _Trial
+from support.algorithms import computing, conv
+from support.graphs import build, real
 from support.models import load, model_file, onnx_model
 from support.onnx_graphs import noise, saved
 
@@ -14,7 +20,7 @@ SHAPE = [1, 32, 20, 20]
 
 @pytest.fixture
 def own_layers(monkeypatch):
-    """XNNPACK's own operators lose every race. The list gets each layer that our own kernels get."""
+    """XNNPACK's own operators win every race. The list gets each layer that our own kernels get."""
     layers, fields = [], layer._fields
 
     def record(builder, fused, *others):
@@ -22,10 +28,11 @@ def own_layers(monkeypatch):
         return fields(builder, fused, *others)
 
     def seconds(trial, inputs):
-        return sum(10 if stage.kernel == "segment" else 1 for stage in trial._program.stages)
+        return sum(1 if stage.kernel == "segment" else 10 for stage in trial._program.stages)
 
     monkeypatch.setattr(_Trial, "seconds", seconds)
     monkeypatch.setattr(layer, "_fields", record)
+    monkeypatch.setattr(compiler, "_is_faster", lambda *_: True)
     return layers
 
 
@@ -74,15 +81,42 @@ def tuned_and_not(path, own_layers):
     return agree, len(set(own_layers))
 
 
-@pytest.mark.parametrize(("dtype", "agree", "count"), [(np.int8, True, 3), (np.int16, True, 0), (None, False, 7)])
+@pytest.mark.parametrize(("dtype", "agree", "count"), [(np.int8, True, 2), (np.int16, True, 4), (None, False, 0)])
 def test_only_exact_algorithms_are_chosen_in_a_quantised_model(dtype, agree, count, own_layers, tmp_path):
     assert tuned_and_not(saved(tmp_path, network(dtype)), own_layers) == (agree, count)
 
 
-def test_an_algorithm_that_rounds_otherwise_is_dropped(own_layers, monkeypatch, tmp_path):
+def test_a_layer_stays_with_our_kernel_if_xnnpack_rounds_otherwise(own_layers, monkeypatch, tmp_path):
     integer_bias = epilogue.integer_bias
     monkeypatch.setattr(epilogue, "integer_bias", lambda node: integer_bias(node) + 1)
-    assert tuned_and_not(saved(tmp_path, network(np.int8)), own_layers) == (True, 0)
+    assert tuned_and_not(saved(tmp_path, network(np.int8)), own_layers) == (True, 5)
+
+
+@pytest.mark.parametrize(("seconds", "takes_over"), [(0.9, True), (0.99, False), (1.5, False)])
+def test_a_tuned_plan_takes_over_only_if_the_whole_model_is_faster(monkeypatch, tmp_path, seconds, takes_over):
+    monkeypatch.setattr(
+        _Trial, "seconds", lambda trial, inputs: 1 if trial._program.stages[0].kernel == "segment" else 10
+    )
+    monkeypatch.setattr(compiler, "best_times", lambda *_: {"tuned": seconds, "first": 1})
+    path, x = saved(tmp_path, network(None)), [noise(*SHAPE)]
+    first, tuned = load(path), load(path, tune_at={})
+    assert tuned.description.tuning == "done"
+    assert np.array_equal(first.run("forward", x), tuned.run("forward", x)) != takes_over
+
+
+def test_the_first_plan_enlarges_weights_only_so_far_and_where_that_saves_most(monkeypatch):
+    def layers(builder, large, small):
+        return conv(builder, small, 64, 3), conv(builder, large, 64, 3, seed=1)
+
+    def algorithms(**host):
+        program = XnnpackDriver(XnnpackOptions(), Host(**host)).prepare(graph)
+        return [bool(stage.algorithm.tile) for stage in computing(program)]
+
+    graph = build(layers, real(1, 48, 48, 64), real(1, 24, 24, 64))
+    assert algorithms() == [True, True]
+    assert algorithms(is_memory_short=True) == [False, False]
+    monkeypatch.setattr(tuning, "MAX_GROWTH_BYTES", 150_000)
+    assert algorithms() == [False, True]
 
 
 @pytest.mark.parametrize(

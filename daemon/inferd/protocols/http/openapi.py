@@ -90,6 +90,7 @@ _PLAN = _object(
     methods=_list(_TEXT),
     passed_over=_ANY,
     device={"type": ["object", "null"]},
+    half_precision={"type": ["object", "null"]},
     tuning={"enum": ["none", "due", "done"]},
     memory=_named(Footprint),
     steps=_list(_named(StepReport)),

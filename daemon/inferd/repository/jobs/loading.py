@@ -78,11 +78,11 @@ class Loader:
     async def compile(
         self, key: Key, reading: Reading, settings: ModelSettings, order: messages.Build | messages.Restore
     ) -> ServedPlan | None:
-        """A tuned plan from the cache is passed over if it does not fit, since the plain one may."""
+        """A plan that does not fit is passed over for a compact one, since drivers trade memory for time."""
         plan = await self.compiler.build(reading, settings, order)
-        if plan and plan.description.tuning == "done" and not self.deployer.fits(key, plan, settings):
+        if plan and plan.description.tuning != "none" and not self.deployer.fits(key, plan, settings):
             plan.close()
-            return await self.compiler.build(reading, settings, msgspec.structs.replace(order, may_be_tuned=False))
+            return await self.compiler.build(reading, settings, msgspec.structs.replace(order, is_compact=True))
         return plan
 
     async def serve(self, key: Key, plan: ServedPlan, settings: ModelSettings, snapshot: Snapshot) -> Version:

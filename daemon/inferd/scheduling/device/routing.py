@@ -10,12 +10,12 @@ from functools import partial
 from inferd.errors import BadRequestError, NoRoomError
 from inferd.ipc import messages
 from inferd.ipc.child import ChildEndedError
-from inferd.planning.verdict import CPU
+from inferd.planning.verdict import CHECKS_BEFORE_USE, CPU
 from inferd.repository.faults import died_outside_model, leave_device
 from inferd.repository.plan import ServedPlan
 from inferd.repository.version import Version
 from inferd.scheduling.batches import Batch, joined_inputs, kind_of
-from inferd.scheduling.device.validation import CHECKS_BEFORE_USE, ShadowValidation
+from inferd.scheduling.device.validation import ShadowValidation
 from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.worker import Worker
 

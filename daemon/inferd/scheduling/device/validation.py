@@ -4,11 +4,7 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from inferd.planning.verdict import RequestKind
-
-CHECKS_BEFORE_USE = 3
-#: Checks go on for as long as the device serves. Each costs a run of the reference driver.
-SECONDS_BETWEEN_CHECKS = 600
+from inferd.planning.verdict import CHECKS_BEFORE_USE, SECONDS_BETWEEN_CHECKS, RequestKind
 
 
 @dataclass

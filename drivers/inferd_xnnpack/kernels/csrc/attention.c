@@ -3,8 +3,10 @@
 // The rows of a batch entry are its queries, for all heads that share its keys. Many rows are computed a panel at a
 // time, with one row in each lane. A few are computed one by one, with the lanes along the width.
 // The kernel declines a run unless all scores and results are within `MAX_ORDINARY`, so its operands need no checks.
+#include "activations.h"
 #include "functions.h"
 #include "tile.h"
+#include "transpose.h"
 #include "walk.h"
 
 // So many keys are scored at a time, and the softmax is corrected as larger scores turn up.
@@ -13,7 +15,7 @@ enum { KEY_CHUNK = 96, GROUP = 4 };
 
 typedef struct {
     const attention *attention;
-    char *scratch;
+    const environment *env;
     size_t units;
     bool by_panels, declines;
 } job;
@@ -66,6 +68,7 @@ INLINE floats normalizer_of(const attention *self, floats total) {
 
 typedef struct {
     row rows[PANEL];
+    size_t vectors;  // So many of the panel's vectors have rows.
     ints starts[PANEL_VECTORS], stops[PANEL_VECTORS], out_of_range;
     floats largest[PANEL_VECTORS], totals[PANEL_VECTORS];
 } panel;
@@ -78,50 +81,101 @@ INLINE floats mask_at(const attention *self, const row *rows, int64_t key) {
     return mask;
 }
 
+INLINE floats exp_below_zero(floats x) { return vanishing_power_of_two(x * LOG2_E); }
+
+// Applies the mask and the spans to one vector's scores, and returns the largest.
+static floats mask_scores(const attention *self, panel *at, floats *scores, span keys, size_t vector) {
+    floats largest = at->largest[vector];
+    ints out_of_range = at->out_of_range;
+    for (size_t i = 0; i < keys.count; i++) {
+        const int32_t key = keys.first + i;
+        floats score = scores[i * PANEL_VECTORS];
+        out_of_range |= is_out_of_range(score);
+        if (self->mask.data) score = masked(self, score, mask_at(self, at->rows + vector * LANES, key), &out_of_range);
+        const ints is_seen = (at->starts[vector] <= key) & (key < at->stops[vector]);
+        if (self->stops.data) score = where(is_seen, score, splat(-INFINITE));
+        largest = vector_max(largest, score);
+        scores[i * PANEL_VECTORS] = score;
+    }
+    at->out_of_range = out_of_range;
+    return largest;
+}
+
+// The root of the sum of squares is out of range if any score is.
+INLINE floats largest_score(panel *at, const floats *scores, size_t count, size_t vector) {
+    floats largest[2] = {at->largest[vector], at->largest[vector]};
+    floats squares[2] = {0};
+    for (size_t i = 0; i < count; i += 2)
+        UNROLLED (int turn = 0; turn < 2; turn++) {
+            const floats score = scores[min_size(i + turn, count - 1) * PANEL_VECTORS];
+            largest[turn] = vector_max(largest[turn], score);
+            squares[turn] += score * score;
+        }
+    at->out_of_range |= ~(squares[0] + squares[1] <= MAX_ORDINARY * MAX_ORDINARY);
+    return vector_max(largest[0], largest[1]);
+}
+
 // Turns a chunk's scores into exponentials, and scales what has been summed so far to match them.
 static void update_softmax(const attention *self, panel *at, floats *scores, span keys, floats *outputs) {
-    for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-        floats largest = at->largest[vector];
-        ints out_of_range = at->out_of_range;
-        for (size_t i = 0; i < keys.count; i++) {
-            const int32_t key = keys.first + i;
-            floats score = scores[i * PANEL_VECTORS + vector];
-            out_of_range |= is_out_of_range(score);
-            if (self->mask.data)
-                score = masked(self, score, mask_at(self, at->rows + vector * LANES, key), &out_of_range);
-            const ints is_seen = (at->starts[vector] <= key) & (key < at->stops[vector]);
-            if (self->stops.data) score = where(is_seen, score, splat(-INFINITE));
-            largest = vector_max(largest, score);
-            scores[i * PANEL_VECTORS + vector] = score;
-        }
+    const bool sees_all = !self->mask.data && !self->stops.data;
+    for (size_t vector = 0; vector < at->vectors; vector++, scores++, outputs++) {
+        const floats largest =
+            sees_all ? largest_score(at, scores, keys.count, vector) : mask_scores(self, at, scores, keys, vector);
         const floats pivot = pivot_of(largest);
-        const floats correction = small_exp(at->largest[vector] - pivot);
+        const floats correction = exp_below_zero(at->largest[vector] - pivot);
         floats total = splat(0);
-        for (floats *each = scores + vector; each < scores + keys.count * PANEL_VECTORS; each += PANEL_VECTORS) {
-            *each = small_exp(*each - pivot);
+        for (floats *each = scores; each < scores + keys.count * PANEL_VECTORS; each += PANEL_VECTORS) {
+            *each = exp_below_zero(*each - pivot);
             total += *each;
         }
-        for (size_t i = 0; i < self->value_width; i++) outputs[i * PANEL_VECTORS + vector] *= correction;
+        for (size_t i = 0, width = self->value_width; i < width; i++) outputs[i * PANEL_VECTORS] *= correction;
         at->totals[vector] = at->totals[vector] * correction + total;
         at->largest[vector] = largest;
-        at->out_of_range = out_of_range;
     }
+}
+
+// These two move four rows between where they lie and four columns of a panel, which is [width, PANEL].
+INLINE void read_rows(const row *rows, int64_t stride, size_t width, float *columns) {
+    size_t i = 0;
+    for (four_words square[4]; stride == 1 && i + 4 <= width; i += 4) {
+        UNROLLED (int k = 0; k < 4; k++) square[k] = *(const four_words *)(rows[k].query + i);
+        transpose_square(square);
+        UNROLLED (int k = 0; k < 4; k++) *(four_words *)(columns + (i + k) * PANEL) = square[k];
+    }
+    for (; i < width; i++)
+        UNROLLED (int k = 0; k < 4; k++) columns[i * PANEL + k] = rows[k].query[(int64_t)i * stride];
+}
+
+INLINE void write_rows(const row *rows, int64_t stride, size_t width, const float *columns) {
+    size_t i = 0;
+    for (four_words square[4]; stride == 1 && i + 4 <= width; i += 4) {
+        UNROLLED (int k = 0; k < 4; k++) square[k] = *(const four_words *)(columns + (i + k) * PANEL);
+        transpose_square(square);
+        UNROLLED (int k = 0; k < 4; k++) *(four_words *)(rows[k].output + i) = square[k];
+    }
+    for (; i < width; i++)
+        UNROLLED (int k = 0; k < 4; k++) rows[k].output[(int64_t)i * stride] = columns[i * PANEL + k];
 }
 
 // Lanes past the last row repeat that one. Returns the keys that any row sees.
 static span begin_panel(const attention *self, panel *at, size_t entry, span rows, float *queries) {
     int32_t first = INT32_MAX;
     int32_t end = 0;
-    for (size_t index = 0; index < PANEL; index++) {
+    at->vectors = divide_up(rows.count, LANES);
+    for (size_t index = 0; index < at->vectors * LANES; index++) {
         const row own = index < rows.count ? row_at(self, entry, rows.first + index) : at->rows[index - 1];
         at->rows[index] = own;
         at->starts[index / LANES][index % LANES] = own.start;
         at->stops[index / LANES][index % LANES] = own.stop;
         first = min_size(first, own.start);
         end = max_size(end, own.stop);
-        for (size_t i = 0; i < self->width; i++)
-            queries[i * PANEL + index] = own.query[(int64_t)i * COLUMN_STRIDE(queries)] * self->scale;
     }
+    for (size_t index = 0; index < at->vectors * LANES; index += 4)
+        read_rows(at->rows + index, COLUMN_STRIDE(queries), self->width, queries + index);
+    const float scale = self->scale;
+    for (size_t i = 0; i < self->width; i++)
+        for (size_t vector = 0; vector < at->vectors; vector++)
+            ((floats *)queries)[i * PANEL_VECTORS + vector] *= scale;
     at->out_of_range = (ints){0};
     for (int vector = 0; vector < PANEL_VECTORS; vector++) {
         at->largest[vector] = splat(-INFINITE);
@@ -143,20 +197,19 @@ static bool attend_by_panel(const attention *self, size_t entry, span rows, floa
         const size_t count = min_size(KEY_CHUNK, end - key);
         const matrix some_keys = {keys + key * ROW_STRIDE(keys), ROW_STRIDE(keys), COLUMN_STRIDE(keys)};
         const matrix transposed_values = {values + key * ROW_STRIDE(values), COLUMN_STRIDE(values), ROW_STRIDE(values)};
-        multiply_panel(some_keys, queries, scores, count, self->width, false);
+        multiply_panel(some_keys, queries, scores, count, self->width, false, at.vectors);
         update_softmax(self, &at, scores, (span){key, count}, outputs);
-        multiply_panel(transposed_values, scores, outputs, self->value_width, count, true);
+        multiply_panel(transposed_values, scores, outputs, self->value_width, count, true, at.vectors);
     }
-    for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+    for (size_t vector = 0; vector < at.vectors; vector++) {
         const floats factor = normalizer_of(self, at.totals[vector]);
         for (size_t i = 0; i < self->value_width; i++) {
             outputs[i * PANEL_VECTORS + vector] *= factor;
             at.out_of_range |= is_out_of_range(outputs[i * PANEL_VECTORS + vector]);
         }
     }
-    for (size_t index = 0; index < rows.count; index++)
-        for (size_t i = 0; i < self->value_width; i++)
-            at.rows[index].output[(int64_t)i * COLUMN_STRIDE(output)] = ((float *)outputs)[i * PANEL + index];
+    for (size_t index = 0; index < rows.count; index += 4)
+        write_rows(at.rows + index, COLUMN_STRIDE(output), self->value_width, (float *)outputs + index);
     return !any_of(at.out_of_range);
 }
 
@@ -208,7 +261,7 @@ static bool attend_by_row(const attention *self, size_t entry, size_t index, flo
     }
     const floats pivot = pivot_of(splat(reduce_max(largest)));
     for (floats *each = (floats *)scores; each < (floats *)(scores + count); each++) {
-        *each = small_exp(*each - pivot);
+        *each = exp_below_zero(*each - pivot);
         total += *each;
     }
 
@@ -232,10 +285,12 @@ static size_t thread_bytes(const attention *self) {
 static void run_unit(void *context, size_t thread, size_t index) {
     job *work = context;
     const attention *self = work->attention;
-    void *scratch = work->scratch + thread * thread_bytes(self);
+    void *scratch = work->env->thread_scratch + thread * work->env->thread_scratch_bytes;
     const size_t entry = index / work->units;
     const size_t unit = work->units - 1 - index % work->units;
-    const span rows = {unit * PANEL, min_size(PANEL, self->group_size * self->query_count - unit * PANEL)};
+    const size_t all_rows = self->group_size * self->query_count;
+    const span vectors = task_span(divide_up(all_rows, LANES), work->units, unit);
+    const span rows = {vectors.first * LANES, min_size(vectors.count * LANES, all_rows - vectors.first * LANES)};
     const bool is_in_range =
         work->by_panels ? attend_by_panel(self, entry, rows, scratch) : attend_by_row(self, entry, unit, scratch);
     if (!is_in_range) __atomic_store_n(&work->declines, true, __ATOMIC_RELAXED);
@@ -243,7 +298,7 @@ static void run_unit(void *context, size_t thread, size_t index) {
 
 int resize_attention(void *context, environment *env) {
     const attention *self = context;
-    need_scratch(env, env->threads * thread_bytes(self));
+    need_thread_scratch(env, thread_bytes(self));
     return self->key_count < INT32_MAX ? 0 : UNFIT;
 }
 
@@ -254,7 +309,7 @@ int run_attention(void *context, environment *env) {
     const bool are_dense = COLUMN_STRIDE(queries) == 1 && COLUMN_STRIDE(keys) == 1 && COLUMN_STRIDE(values) == 1 &&
                            COLUMN_STRIDE(output) == 1;
     const bool has_vectors = are_dense && self->width % LANES == 0 && self->value_width % LANES == 0;
-    job work = {self, env->scratch, .by_panels = !has_vectors || 3 * rows > PANEL};
+    job work = {self, env, .by_panels = !has_vectors || 3 * rows > PANEL};
     work.units = work.by_panels ? divide_up(rows, PANEL) : rows;
     void *pool = pool_for(env, entries * rows * self->key_count * (self->width + self->value_width));
     parallelize(pool, run_unit, &work, entries * work.units);

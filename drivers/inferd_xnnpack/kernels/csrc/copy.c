@@ -1,4 +1,5 @@
 // Copies between strided tensors. It is all that a transpose, a slice, a concatenation or a padding ever costs.
+#include "transpose.h"
 #include "walk.h"
 
 enum { FROM, TO };
@@ -20,19 +21,6 @@ typedef struct {
 } piece;
 
 typedef uint64_t two_words __attribute__((aligned(4), may_alias));
-typedef uint32_t four_words __attribute__((vector_size(16), aligned(4), may_alias));
-
-INLINE void transpose_words(const uint32_t *from, int64_t from_column, uint32_t *to, int64_t to_row) {
-    four_words in[4];
-    UNROLLED (int i = 0; i < 4; i++) in[i] = *(const four_words *)(from + i * from_column);
-    UNROLLED (int half = 0; half < 2; half++) {
-        const int at = 2 * half;
-        const four_words left = {in[0][at], in[1][at], in[0][at + 1], in[1][at + 1]};
-        const four_words right = {in[2][at], in[3][at], in[2][at + 1], in[3][at + 1]};
-        *(four_words *)(to + at * to_row) = (four_words){left[0], left[1], right[0], right[1]};
-        *(four_words *)(to + (at + 1) * to_row) = (four_words){left[2], left[3], right[2], right[3]};
-    }
-}
 
 // The compiler vectorises the interleaving of three planes, with which most vision models begin.
 #define DEFINE_COPY(name, type) \
@@ -68,9 +56,14 @@ static void transpose_piece(piece at) {
     const size_t rows = at.rows / 4 * 4;
     const size_t columns = at.columns / 4 * 4;
     for (size_t row = 0; row < rows; row += 4)
-        for (int64_t column = 0; column < (int64_t)columns; column += 4)
-            transpose_words((const uint32_t *)at.from + row + column * at.from_column, at.from_column,
-                            (uint32_t *)at.to + row * at.to_row + column, at.to_row);
+        for (int64_t column = 0; column < (int64_t)columns; column += 4) {
+            four_words square[4];
+            const uint32_t *from = (const uint32_t *)at.from + row + column * at.from_column;
+            uint32_t *to = (uint32_t *)at.to + row * at.to_row + column;
+            UNROLLED (int i = 0; i < 4; i++) square[i] = *(const four_words *)(from + i * at.from_column);
+            transpose_square(square);
+            UNROLLED (int i = 0; i < 4; i++) *(four_words *)(to + i * at.to_row) = square[i];
+        }
     if (columns < at.columns) copy_32_bits(part_of(at, (span){0, rows}, (span){columns, at.columns - columns}, 4));
     if (rows < at.rows) copy_32_bits(part_of(at, (span){rows, at.rows - rows}, (span){0, at.columns}, 4));
 }

@@ -2,7 +2,7 @@
 #include "functions.h"
 #include "walk.h"
 
-enum { BLOCK = 512 };
+enum { BLOCK = 512, MAX_FOLDED = 64 };
 
 // A slot holds one operand's or one instruction's values for a block.
 typedef union { float floats[BLOCK]; int64_t integers[BLOCK]; } __attribute__((aligned(CACHE_LINE_BYTES))) slot;
@@ -18,6 +18,9 @@ typedef struct {
     walk walk;
     size_t block_rows, blocks, tasks;
     bool divides_by_zero;
+    // If short axes have been folded into the columns, these are each input's offsets along a row.
+    bool is_folded, is_dense[MAX_OPERANDS];
+    int64_t offsets[MAX_OPERANDS][MAX_FOLDED];
 } job;
 
 #define VECTORS(result) \
@@ -174,6 +177,14 @@ static void load_row(slot *to, size_t at, const char *from, int64_t stride, size
         for (size_t i = 0; i < count; i++) to->floats[at + i] = reals[(int64_t)i * stride];
 }
 
+INLINE void load_folded(
+    slot *to, const char *from, const int64_t *offsets, int64_t row, block part, element_type type) {
+    for (size_t i = 0, at = 0; i < part.rows.count; i++, from += row * (int64_t)bytes_of(type))
+        for (size_t column = 0; column < part.columns.count; column++, at++)
+            if (type == FLOAT32) to->floats[at] = ((const float *)from)[offsets[column]];
+            else to->integers[at] = load_integer(from, offsets[column], type);
+}
+
 // This records what a slot holds. A broadcast operand is often the same from one block to the next.
 typedef struct {
     const char *start;
@@ -190,11 +201,17 @@ static const void *operand_of(const job *work, size_t input, block part, slot *r
                            (int64_t)part.rows.first * row + (int64_t)part.columns.first * stride;
     const char *start = work->elementwise->inputs[input].data + offset * element;
     const size_t columns = part.columns.count;
-    const bool is_one_run = stride == 1 && (part.rows.count == 1 || row == (int64_t)columns);
+    const bool has_dense_rows = work->is_folded ? work->is_dense[input] : stride == 1;
+    const bool is_one_run = has_dense_rows && (part.rows.count == 1 || row == (int64_t)columns);
     if (is_one_run && (type == FLOAT32 || type == INT64)) return start;
     if (last->start == start && last->columns == columns && last->rows >= part.rows.count) return room;
-    for (size_t i = 0; i < part.rows.count; i++)
-        load_row(room, i * columns, start + (int64_t)i * row * element, stride, columns, type);
+    if (is_one_run) load_row(room, 0, start, 1, part.rows.count * columns, type);
+    else if (work->is_folded && type == FLOAT32) load_folded(room, start, work->offsets[input], row, part, FLOAT32);
+    else if (work->is_folded && type == INT64) load_folded(room, start, work->offsets[input], row, part, INT64);
+    else if (work->is_folded) load_folded(room, start, work->offsets[input], row, part, type);
+    else
+        for (size_t i = 0; i < part.rows.count; i++)
+            load_row(room, i * columns, start + (int64_t)i * row * element, stride, columns, type);
     *last = (loaded){start, part.rows.count, columns};
     return room;
 }
@@ -260,6 +277,30 @@ static void run_blocks(void *context, size_t thread, size_t task) {
     }
 }
 
+// A block lies within one matrix, so matrices of a few short rows become the rows of a larger one.
+static void fold_short_axes(job *work, size_t inputs) {
+    walk *plan = &work->walk;
+    work->is_folded = plan->columns < 8 && plan->rows > 1;
+    if (!work->is_folded) return;
+    for (size_t i = 0; i < inputs; i++)
+        for (size_t column = 0; column < plan->columns; column++)
+            work->offsets[i][column] = (int64_t)column * plan->strides[i].column;
+    while (plan->stack.rank && plan->rows * plan->columns <= MAX_FOLDED) {
+        const size_t axis = --plan->stack.rank;
+        for (size_t i = 0; i < inputs; i++) {
+            for (size_t at = plan->columns; at < plan->rows * plan->columns; at++)
+                work->offsets[i][at] = work->offsets[i][at - plan->columns] + plan->strides[i].row;
+            plan->strides[i].row = plan->strides[i].stack[axis];
+        }
+        plan->columns *= plan->rows;
+        plan->rows = plan->stack.sizes[axis];
+    }
+    for (size_t i = 0; i < inputs; i++) {
+        work->is_dense[i] = true;
+        for (size_t at = 0; at < plan->columns; at++) work->is_dense[i] &= work->offsets[i][at] == (int64_t)at;
+    }
+}
+
 int run_elementwise(void *context, environment *env) {
     const elementwise *self = context;
     const size_t count = count_of(&self->shape);
@@ -268,6 +309,7 @@ int run_elementwise(void *context, environment *env) {
     work.elementwise = self;
     work.divides_by_zero = false;
     plan_walk(&work.walk, &self->shape, self->inputs, self->input_count);
+    fold_short_axes(&work, self->input_count);
     work.block_rows = max_size(1, BLOCK / work.walk.columns);
     work.blocks = count_of(&work.walk.stack) * divide_up(work.walk.rows, work.block_rows) *
                   divide_up(work.walk.columns, BLOCK);

@@ -1,56 +1,81 @@
-// Turns sums into a layer's output: scale, bias, activation, residual and rounding in one pass.
+// Turns sums into a layer's output: bias, activation, residual and rounding in one pass.
 #pragma once
 
+#include "reals.h"
+
 // A quantised layer's sums are int32, whichever way they were multiplied.
-INLINE bool is_quantized(const epilogue *self) { return self->output.is_bytes; }
+INLINE bool is_quantized(const epilogue *self) { return !IS_HALF && self->output.is_bytes; }
+INLINE size_t vector_count(const epilogue *self) { return divide_up(self->channels, REALS); }
 
-// Stores sums that were multiplied as floats. Those of a quantised layer are whole, so they lose nothing.
-INLINE void store_sums(const epilogue *self, float *to, floats sums) {
-    if (is_quantized(self)) *(ints *)to = __builtin_convertvector(sums, ints);
-    else store(to, sums);
+// The sums of a quantised layer that were multiplied as floats are whole, so they lose nothing.
+INLINE reals as_sums(reals totals, bool are_quantized) {
+    return are_quantized ? (reals)__builtin_convertvector((floats)totals, ints) : totals;
 }
 
-// Callers pass `has_residual` as a constant.
-INLINE void float_epilogue(
-    const epilogue *self, floats sums, size_t channel, size_t at, size_t count, bool has_residual) {
-    floats y = sums * load(self->scale + channel) + load((const float *)self->bias + channel);
-    y = clamp(y, splat(self->low), splat(self->high));
-    if (has_residual) {
-        y += load((const float *)self->residual.data + at);
-        y = clamp(y, splat(self->sum_low), splat(self->sum_high));
-    }
-    store_partial((float *)self->output.data + at, y, count);
+// A rectangle of sums, which an epilogue may overwrite. Its stride counts vectors, and leads from pixel to pixel.
+typedef struct {
+    reals *data;
+    size_t stride;
+    span pixels, vectors;
+} sums_block;
+
+// The epilogue's functions take at most so many vectors of each pixel.
+enum { EPILOGUE_VECTORS = 4 };
+
+// Whether these vectors need only a bias, a clamp and perhaps rounding. A kernel applies those in its registers.
+INLINE bool is_simple(const epilogue *self, span vectors) {
+    if (IS_HALF || self->residual.data || (vectors.first + vectors.count) * REALS > self->channels) return false;
+    if (is_quantized(self)) return !self->table && self->requantization == FP32;
+    return self->activation <= ACTIVATION_CLAMP && !self->scale && !self->gives_halves;
 }
 
-// Each branch has the same operations as XNNPACK's kernels, since each operation rounds.
-INLINE floats rescale(const epilogue *self, ints sums, size_t channel) {
-#if defined(__aarch64__)
-    if (self->requantization == RNDNU) {
-        int32x4_t scaled = vqdmulhq_n_s32(sums << self->left_shift, self->multiplier);
-        return vcvtq_f32_s32(vrshlq_s32(scaled, vdupq_n_s32(-self->right_shift)));
-    }
-    if (self->requantization == RNDNU16) {
-        int16x4_t shifted = vqmovn_s32(vqrshlq_s32(sums, vdupq_n_s32(self->left_shift)));
-        return vcvtq_f32_s32(vmovl_s16(vqrdmulh_n_s16(shifted, self->multiplier)));
-    }
-#endif
-    return __builtin_convertvector(sums, floats) * load(self->scale + channel);
+INLINE real *place_of_output(const epilogue *self, size_t pixel, size_t vector) {
+    return (real *)self->output.data + pixel * self->output.stride + vector * (REALS + self->gap);
 }
 
-INLINE void quantized_epilogue(
-    const epilogue *self, ints sums, size_t channel, size_t at, size_t count, bool has_residual) {
-    sums += *(const ints *)((const int32_t *)self->bias + channel);
-    floats y = clamp(rescale(self, sums, channel), splat(self->low), splat(self->high));
-    if (has_residual) {
-        ints total = nearest(y) * self->layer_multiplier +
-                     load_centered(self->residual, at) * self->residual_multiplier;
-        total = (total + (1 << (self->sum_shift - 1))) >> self->sum_shift;
-        y = clamp(__builtin_convertvector(total, floats), splat(self->sum_low), splat(self->sum_high));
+// This applies a simple epilogue to one vector of some pixels. The sums are `step` apart, and stay in registers.
+INLINE void finish_simply(
+    const epilogue *self, const reals *sums, int step, size_t pixel, int pixels, size_t vector, bool gives_bytes) {
+    const operand output = self->output;
+    const reals low = all(self->low);
+    const reals high = all(self->high);
+    const reals bias = ((const reals *)self->bias)[vector];
+    if (gives_bytes) {
+        const floats scale = ((const floats *)self->scale)[vector];
+        UNROLLED (int i = 0; i < pixels; i++) {
+            const floats y = clamp(to_floats((ints)sums[i * step] + (ints)bias) * scale, (floats)low, (floats)high);
+            store_quantized(output, (pixel + i) * output.stride + vector * LANES, y, LANES);
+        }
+    } else {
+        real *to = place_of_output(self, pixel, vector);
+        UNROLLED (int i = 0; i < pixels; i++)
+            store_reals(to + i * output.stride, within(sums[i * step] + bias, low, high));
     }
-    store_quantized(self->output, at, y, count);
 }
 
-// Whether the output is whole vectors of floats. A kernel applies such an epilogue while its sums are in registers.
-INLINE bool fits_registers(const epilogue *self) { return !is_quantized(self) && self->channels % LANES == 0; }
+void finish_reals(const epilogue *, const sums_block *);
+void finish_bytes(const epilogue *, const sums_block *);
 
-void apply_epilogue(const epilogue *, const float *sums, size_t stride, span pixels);
+INLINE void finish_narrow(const epilogue *self, const sums_block *sums) {
+    if (is_quantized(self)) finish_bytes(self, sums);
+    else finish_reals(self, sums);
+}
+
+INLINE void finish(const epilogue *self, sums_block sums) {
+    for (const size_t end = sums.vectors.first + sums.vectors.count; sums.vectors.first < end;) {
+        sums.vectors.count = min_size(EPILOGUE_VECTORS, end - sums.vectors.first);
+        finish_narrow(self, &sums);
+        sums.data += sums.vectors.count;
+        sums.vectors.first += sums.vectors.count;
+    }
+}
+
+// Calls the function with the block's number of vectors as a constant, after its other arguments.
+#define WITH_VECTOR_COUNT(count, function, ...) \
+    switch (count) { \
+    case 1: function(__VA_ARGS__, 1); break; \
+    case 2: function(__VA_ARGS__, 2); break; \
+    case 3: function(__VA_ARGS__, 3); break; \
+    default: function(__VA_ARGS__, 4); \
+    }
+#define EACH_OF_VECTORS UNROLLED (int vector = 0; vector < vectors; vector++)

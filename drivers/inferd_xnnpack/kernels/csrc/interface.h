@@ -19,6 +19,9 @@ typedef struct {
     // the state that a run overwrites, so that the run can be undone.
     size_t scratch_bytes, journal_bytes;
     size_t journal_used;
+    // Each thread has so much more scratch. It lies in one place for all stages, so it stays in that core's cache.
+    char *thread_scratch;
+    size_t thread_scratch_bytes;
     bool has_spare_state;  // If so, the state is a copy, which the run may overwrite freely.
     // A kernel that gives `REJECTED` reports the value at fault, and the size that it had to fit.
     int64_t rejected_value, rejected_size;
@@ -136,9 +139,11 @@ typedef struct {
 int resize_segment(void *, environment *);
 int run_segment(void *, environment *);
 
-// An operand holds floats, or bytes whose centred value is `(byte ^ sign_flip) - zero_point`.
+// A layer computes in *reals*: floats, or halves in the build for those.
+// An operand holds reals, or bytes whose centred value is `(byte ^ sign_flip) - zero_point`.
 typedef struct {
     void *data;
+    size_t stride;  // This leads from pixel to pixel. A pixel's channels lie side by side.
     bool is_bytes;
     int32_t sign_flip, zero_point;
 } operand;
@@ -146,31 +151,51 @@ typedef struct {
 // XNNPACK scales an int32 sum as a float, or on Arm with a multiplier of 32 or of 16 bits. The names are its own.
 typedef enum { FP32, RNDNU, RNDNU16 } requantization;
 
+typedef enum {
+    ACTIVATION_NONE, ACTIVATION_CLAMP, ACTIVATION_PRELU, ACTIVATION_SIGMOID, ACTIVATION_SILU, ACTIVATION_HARD_SWISH,
+    ACTIVATION_GELU, ACTIVATION_GELU_TANH,
+} activation;
+
 // An epilogue turns sums into a layer's output. The residual is optional, and is stored as the output is.
 //
-// For floats it is `y = clamp(sum * scale + bias, low, high)`, and then `clamp(y + residual, sum_low, sum_high)`.
+// For reals it is `y = activation(sum * scale + bias)`, and then `clamp(y + residual, sum_low, sum_high)`. The scale is
+// optional, and the vectors are padded with zeros to whole registers.
 //
 // Bytes come of int32 sums, and are XNNPACK's bit for bit. With all values less their zero points, it is
-// `y = clamp(round((sum + bias) * scale), low, high)`, and then
+// `y = clamp(round((sum + bias) * scale), low, high)`, then perhaps `y = table[y mod 256]`, and then
 // `clamp(round((y * layer_multiplier + residual * residual_multiplier) / 2^sum_shift), sum_low, sum_high)`.
 typedef struct {
     size_t channels;
     const float *scale;
-    const void *bias;  // The bias is float, or int32 if the output is bytes.
+    const void *bias;  // The bias is real, or int32 if the output is bytes.
+    activation activation;
     float low, high;
+    const void *slopes;
     // In fixed point, the scale is `2^left_shift * multiplier / 2^right_shift`, where the multiplier is a fraction.
     requantization requantization;
     int32_t multiplier, left_shift, right_shift;
+    // The table has the output's own bytes. If a residual follows, it has unsigned ones with this zero point.
+    const uint8_t *table;
+    int32_t table_zero_point;
     operand residual;
+    bool adds_first;  // A residual of reals is added before the activation, and not after it.
     int32_t layer_multiplier, residual_multiplier, sum_shift;
     float sum_low, sum_high;
     operand output;
+    bool gives_halves;  // On Arm, a layer of floats may round its output to halves.
+    // The kernels fill in the rest.
+    size_t gap;  // So many reals lie between one vector of an output pixel and the next.
+    bool *declines;
 } epilogue;
 
 // This is the geometry of a convolution along its height or its width.
 typedef struct { size_t size, output_size, kernel, stride, dilation, pad_before; } axis;
 
+// This is what a dense layer multiplies.
+typedef enum { OF_REALS, OF_INT16, OF_INT8 } arithmetic;
+
 // A layer is an NHWC convolution. Strides and sizes count elements, unless they are named as bytes.
+// In half precision, a layer declines a run in which a sum is not finite.
 typedef struct layer {
     operand input;
     size_t images, channels;
@@ -178,34 +203,52 @@ typedef struct layer {
     epilogue epilogue;
     const char *weights;
 
-    // A depthwise layer of floats may be fused with the dense layer that produces each line of its input on demand,
+    // A depthwise layer of reals may be fused with the dense layer that produces each line of its input on demand,
     // and with the pointwise one that consumes each line of its output. Those tensors are never stored whole.
     struct layer *producer, *consumer;
+    // In place of a consumer, its output may be a max pool of 2 by 2 pixels of its result, and have these sizes.
+    size_t pooled_height, pooled_width;
 
     // The next fields are for a dense layer. A row of its left matrix is a patch of the input, or else a Winograd tile
     // of `tile` outputs each way, which has one matrix for each of its positions.
     size_t tile;
     bool is_line;  // The kernel and the tiles are one pixel high.
+    bool is_strided;  // The tiles are of a 3x3 kernel with strides of 2.
     size_t weights_bytes;  // This is the size of one matrix.
-    size_t element_bytes;  // The left matrix and the weights hold floats if this is 4, and else integers.
+    arithmetic arithmetic;
     bool has_weight_zero_points;  // The weights are bytes, and some have a zero point other than 0.
-    bool reads_in_place;  // The input is the left matrix as it is.
+    bool has_padding;
+    // A direct layer of reals may read dense NCHW images, or multiply its input by gates of [images, channels].
+    bool is_planar, is_gated;
+    float largest_input;  // If this is set, the layer declines a run in which its planes hold a NaN or a larger number.
+    const void *gates;
 
-    // Resizing fills in the rest. Each thread has `thread_bytes` of scratch, and a shared block follows them.
-    char *scratch;
-    size_t threads, thread_bytes, scratch_bytes;
-    size_t rows, block_rows;
-    // Whether all threads work on one block of rows at a time, so that each reads only a part of the weights.
-    bool shares_blocks;
-    size_t left_stride, sums_stride;
+    // Resizing fills in the rest. A direct layer's shared scratch holds the zeros that stand for its padding.
+    char *scratch, *shared;
+    size_t threads, thread_bytes, thread_stride, shared_bytes;
+    size_t rows, block_rows, line_pixels;
+    bool shares_blocks;  // All threads work on each block, so that each reads only a part of the weights.
+    bool reads_in_place, has_row_terms;
+    size_t run_count, run_words, piece_runs, piece_words;
+    size_t table_bytes, left_row_bytes;
     size_t left_bytes, sums_bytes;  // These lead from one matrix to the next.
+    size_t slice_vectors;  // A depthwise layer takes so many vectors of channels at a time.
 } layer;
 
 int resize_dense(void *layer, environment *);
 int run_dense(void *layer, environment *);
-// Weights are floats: [channels / LANES, taps, LANES].
+// Weights are reals: [vectors of channels, taps, lanes].
 int resize_depthwise(void *layer, environment *);
 int run_depthwise(void *layer, environment *);
+
+// This replaces each stored byte by its entry of the table.
+typedef struct {
+    operand input, output;
+    size_t pixels, channels;
+    const uint8_t *table;
+} byte_function;
+
+int run_byte_function(void *, environment *);
 
 // A layer's input stays in floats, or is quantised dynamically to 8 bits as `ops.InputGrid` says.
 typedef enum { QUANTIZE_NONE, QUANTIZE_ROWS, QUANTIZE_TENSOR, QUANTIZE_BLOCKS } input_quantization;
@@ -242,6 +285,22 @@ typedef struct {
 } norm;
 
 int run_norm(void *, environment *);
+
+enum { MAX_SOFTMAX_LENGTH = 32 };
+
+// The shape lacks the softmax's axis. The output is dense: [length, shape].
+// With weights, it has only the shape, and holds the weighted sums of the probabilities plus the bias.
+typedef struct {
+    extents shape;
+    strided input;
+    size_t length;
+    int64_t stride;
+    const float *weights;
+    float bias;
+    float *output;
+} softmax;
+
+int run_softmax(void *, environment *);
 
 // The last axis of each tensor is dense, and is not among the shape's.
 typedef struct {
@@ -360,6 +419,21 @@ int run_gather(void *, environment *);
 int resize_scatter(void *, environment *);
 int run_scatter(void *, environment *);
 
+enum { MAX_TERMS = 64 };
+
+// The rows are [outer, terms, inner], or else a table of [row_count, inner] that the indices address. Weights and
+// indices are [outer, terms], and are optional. The output is [outer, inner].
+typedef struct {
+    const float *rows, *weights;
+    const int64_t *indices;
+    float *output;
+    size_t outer, terms, inner;
+    int64_t row_count;
+    bool wraps;
+} weighted_sum;
+
+int run_weighted_sum(void *, environment *);
+
 // Indices and output are dense, and have the shape.
 typedef struct {
     extents shape;
@@ -419,6 +493,7 @@ typedef struct {
     const char *input;
     char *output;
     size_t images, channels, element_bytes;
+    size_t input_stride, output_stride;  // These lead from pixel to pixel.
     resized_axis y, x;
     sampling sampling;
     bool is_linear;
@@ -449,11 +524,14 @@ typedef struct {
 
 int run_range_check(void *, environment *);
 
-// Returns the number of floats in a vector.
+// Returns the number of reals in a vector.
 size_t vector_lanes(void);
-// Dense weights are in panels of so many columns: [words of the depth, columns], where a word takes four bytes. A panel
-// of bytes begins with two int32 for each column: the sum of its weights less their zero point, and that zero point.
+// Returns the most columns that a panel has.
 size_t panel_columns(void);
+// Dense weights are in panels of whole vectors of columns: [words of the depth, columns]. A word is a real, or four
+// bytes of integers, and each row of a kernel is padded to whole words. A panel of bytes begins with two int32 for each
+// column: the sum of its weights less their zero point, and that zero point. This returns a panel's first column.
+size_t panel_start(size_t columns, size_t panel);
 bool multiplies_bytes(void);
 // Whether this processor can run the build of that name.
 bool can_run(const char *variant);

@@ -129,8 +129,13 @@ INLINE void add_nibbles(cursor *at, size_t words, ints sums[][PANEL_VECTORS], in
 INLINE void run_epilogue(const job *work, floats sums, size_t row, size_t channel) {
     const epilogue *post_ops = &work->layer.epilogue;
     if (channel >= post_ops->channels) return;
-    const size_t at = row * post_ops->channels + channel;
-    float_epilogue(post_ops, sums, channel, at, min_size(LANES, post_ops->channels - channel), post_ops->residual.data);
+    floats y = clamp(sums + load((const float *)post_ops->bias + channel), splat(post_ops->low), splat(post_ops->high));
+    if (post_ops->residual.data) {
+        y += load((const float *)post_ops->residual.data + row * post_ops->residual.stride + channel);
+        y = clamp(y, splat(post_ops->sum_low), splat(post_ops->sum_high));
+    }
+    float *to = (float *)post_ops->output.data + row * post_ops->output.stride + channel;
+    store_partial(to, y, min_size(LANES, post_ops->channels - channel));
 }
 
 // This says how the blocks of a layer are summed. Callers pass it as a constant.
@@ -259,7 +264,7 @@ INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats
             block = (const char *)(words + PANEL_VECTORS);
         }
         const matrix left = {self->input + rows.first * self->depth + first, self->depth, 1};
-        multiply_panel(left, piece, sums, rows.count, depth, first > 0);
+        multiply_panel(left, piece, sums, rows.count, depth, first > 0, PANEL_VECTORS);
     }
     for (size_t row = 0; row < rows.count; row++)
         EACH_VECTOR

@@ -1,10 +1,11 @@
 // What this build of the kernels is made for.
 #include <sys/auxv.h>
 
-#include "kernels.h"
+#include "layer.h"
 
-size_t vector_lanes(void) { return LANES; }
-size_t panel_columns(void) { return PANEL; }
+size_t vector_lanes(void) { return REALS; }
+size_t panel_columns(void) { return PANEL_VECTORS * REALS; }
+size_t panel_start(size_t columns, size_t panel) { return start_of_panel(divide_up(columns, REALS), panel) * REALS; }
 bool multiplies_bytes(void) { return HAS_INT8_DOT; }
 
 bool can_run(const char *variant) {
@@ -15,6 +16,7 @@ bool can_run(const char *variant) {
     if (!strcmp(variant, "vnni")) return can_run("avx512") && HAS("avx512vnni");
 #else
     if (!strcmp(variant, "dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (!strcmp(variant, "half")) return can_run("dotprod") && getauxval(AT_HWCAP) & HWCAP_ASIMDHP;
 #endif
     return !strcmp(variant, "base");
 }

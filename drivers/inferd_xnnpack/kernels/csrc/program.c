@@ -16,7 +16,9 @@ static void set_pointers(program *self) {
         char *start = target->address ? target->address : self->regions[target->region] + target->offset;
         *(char **)each->field = start + self->registers[each->value] * target->element_bytes;
     }
-    self->environment.scratch = self->regions[ARENA] + self->region_bytes[ARENA] - self->environment.scratch_bytes;
+    environment *env = &self->environment;
+    env->scratch = self->regions[ARENA] + self->region_bytes[ARENA] - env->scratch_bytes;
+    env->thread_scratch = env->scratch - env->threads * env->thread_scratch_bytes;
 }
 
 static int run_stages(program *self, double *seconds) {

@@ -30,7 +30,8 @@ static void run_lines(void *context, size_t thread, size_t task) {
     (void)thread;
     const job *work = context;
     const resampling self = *work->resampling;
-    const size_t pixel = self.channels * self.element_bytes;
+    const size_t pixel = self.input_stride * self.element_bytes;
+    const size_t output_pixel = self.output_stride * self.element_bytes;
     const size_t line_bytes = self.x.size * pixel;
     const span own = task_span(self.images * self.y.output_size, work->tasks, task);
     for (size_t line = own.first; line < own.first + own.count; line++) {
@@ -38,10 +39,10 @@ static void run_lines(void *context, size_t thread, size_t task) {
         const char *image = self.input + line / self.y.output_size * self.y.size * line_bytes;
         const char *upper = image + y.before * line_bytes;
         const char *lower = image + y.after * line_bytes;
-        char *to = self.output + line * self.x.output_size * pixel;
-        for (size_t column = 0; column < self.x.output_size; column++, to += pixel) {
+        char *to = self.output + line * self.x.output_size * output_pixel;
+        for (size_t column = 0; column < self.x.output_size; column++, to += output_pixel) {
             const position x = work->columns[column];
-            if (!self.is_linear) copy_bytes(to, upper + x.before * pixel, pixel);
+            if (!self.is_linear) copy_bytes(to, upper + x.before * pixel, self.channels * self.element_bytes);
             for (size_t i = 0; self.is_linear && i < self.channels; i += LANES) {
 #define AT(line, column) load((const float *)(line + column * pixel) + i)
                 const floats top = blend(AT(upper, x.before), AT(upper, x.after), x.fraction);

@@ -93,12 +93,12 @@ int resize_program(program *self) {
     for (const relocation *each = self->sizes; each < self->sizes + self->size_count; each++)
         *(int64_t *)each->field = self->registers[each->value];
     environment *env = &self->environment;
-    env->scratch_bytes = env->journal_bytes = env->journal_used = 0;
+    env->scratch_bytes = env->thread_scratch_bytes = env->journal_bytes = env->journal_used = 0;
     for (const stage *each = self->stages; each < self->stages + self->stage_count; each++) {
         const int status = each->resize ? each->resize(each->context, env) : 0;
         if (status) return status;
     }
     lay_out(self);
-    self->region_bytes[ARENA] += env->scratch_bytes;
+    self->region_bytes[ARENA] += env->threads * env->thread_scratch_bytes + env->scratch_bytes;
     return 0;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16") for
+#define UNROLLED _Pragma("GCC unroll 32") for
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -89,7 +89,11 @@ INLINE ints dot_int8_splat(ints sums, int32_t a, ints b) {
 #else
 enum { DOT_BIAS = 0 };
 #if !defined(__AVX512VNNI__)
-ints dot_int8(ints, ints, ints);  // Code that lacks `HAS_INT8_DOT` never calls it.
+// Code that lacks `HAS_INT8_DOT` never calls it.
+INLINE ints dot_int8(ints sums, ints a, ints b) {
+    (void)sums, (void)a, (void)b;
+    __builtin_trap();
+}
 #endif
 INLINE ints dot_int8_splat(ints sums, int32_t a, ints b) { return dot_int8(sums, a - (ints){0}, b); }
 #endif
@@ -186,22 +190,15 @@ INLINE shorts load_centered_int16(operand from, size_t at) {
     return (widen((const uint8_t *)from.data + at) ^ (int16_t)from.sign_flip) - (int16_t)from.zero_point;
 }
 
-// Callers pass `is_bytes` as a constant, to get a loop for each kind.
-INLINE floats load_operand(operand from, size_t at, bool is_bytes) {
-    if (!is_bytes) return load((const float *)from.data + at);
-    return __builtin_convertvector(load_centered(from, at), floats);
-}
-
-// Copies less than a vector, with no call.
-INLINE void copy_partial(void *to, const void *from, size_t size) {
+// Stores the first `size` bytes, which are less than all, with no call.
+INLINE void store_bytes_of(void *to, all_bytes x, size_t size) {
 #if defined(__AVX512BW__)
-    __mmask64 mask = (1ull << size) - 1;
-    _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+    _mm512_mask_storeu_epi8(to, (1ull << size) - 1, (__m512i)x);
 #else
     size_t done = 0;
-    UNROLLED (size_t piece = 16; piece; piece /= 2)
+    UNROLLED (size_t piece = sizeof x / 2; piece; piece /= 2)
         if (size & piece) {
-            memcpy((char *)to + done, (const char *)from + done, piece);
+            memcpy((char *)to + done, (const char *)&x + done, piece);
             done += piece;
         }
 #endif
@@ -209,12 +206,19 @@ INLINE void copy_partial(void *to, const void *from, size_t size) {
 
 INLINE void store_partial(float *to, floats x, size_t count) {
     if (count == LANES) store(to, x);
-    else copy_partial(to, &x, count % LANES * sizeof(float));
+    else store_bytes_of(to, (all_bytes)x, count % LANES * sizeof(float));
+}
+
+INLINE void store_few_bytes(uint8_t *to, few_bytes x, size_t count) {
+    if (count == LANES) *(few_bytes *)to = x;
+#if defined(__AVX512BW__)
+    else _mm_mask_storeu_epi8(to, (1u << count) - 1, (__m128i)x);
+#else
+    else store_bytes_of(to, (union { few_bytes few; all_bytes all; }){x}.all, count % LANES);
+#endif
 }
 
 // Rounds to the nearest whole numbers, adds the zero point, and stores bytes.
 INLINE void store_quantized(operand to, size_t at, floats x, size_t count) {
-    few_bytes stored = narrow((ints)(x + MAGIC_BIAS) + (to.zero_point + to.sign_flip));
-    if (count == LANES) *(few_bytes *)((uint8_t *)to.data + at) = stored;
-    else copy_partial((uint8_t *)to.data + at, &stored, count % LANES);
+    store_few_bytes((uint8_t *)to.data + at, narrow((ints)(x + MAGIC_BIAS) + (to.zero_point + to.sign_flip)), count);
 }

@@ -4,13 +4,13 @@
 // weights to match. These points lose about a quarter as much to rounding as 1 and 2 would.
 #pragma once
 
-#include "kernels.h"
+#include "layer.h"
 
 #define A 0.625f
 #define B 1.5f
 enum { MAX_POSITIONS = 6 };
 
-INLINE void transform_input(const floats *d, floats *out, int tile) {
+INLINE void transform_input(const reals *d, reals *out, int tile) {
     if (tile == 2) {
         out[0] = d[2] - d[0];
         out[1] = d[2] + d[1];
@@ -18,36 +18,36 @@ INLINE void transform_input(const floats *d, floats *out, int tile) {
         out[3] = d[3] - d[1];
         return;
     }
-    floats even_a = d[4] - B * B * d[2];
-    floats odd_a = d[3] - B * B * d[1];
-    floats even_b = d[4] - A * A * d[2];
-    floats odd_b = d[3] - A * A * d[1];
-    out[0] = even_a - A * A * (d[2] - B * B * d[0]);
-    out[1] = even_a + A * odd_a;
-    out[2] = even_a - A * odd_a;
-    out[3] = even_b + B * odd_b;
-    out[4] = even_b - B * odd_b;
-    out[5] = d[5] - B * B * d[3] - A * A * odd_a;
+    reals even_a = d[4] - all(B * B) * d[2];
+    reals odd_a = d[3] - all(B * B) * d[1];
+    reals even_b = d[4] - all(A * A) * d[2];
+    reals odd_b = d[3] - all(A * A) * d[1];
+    out[0] = even_a - all(A * A) * (d[2] - all(B * B) * d[0]);
+    out[1] = even_a + all(A) * odd_a;
+    out[2] = even_a - all(A) * odd_a;
+    out[3] = even_b + all(B) * odd_b;
+    out[4] = even_b - all(B) * odd_b;
+    out[5] = d[5] - all(B * B) * d[3] - all(A * A) * odd_a;
 }
 
 // The vectors of a quantised layer hold int32.
-INLINE void transform_sums(const floats *m, floats *out, int tile, bool is_bytes) {
+INLINE void transform_sums(const reals *m, reals *out, int tile, bool is_bytes) {
     if (is_bytes) {
-        out[0] = (floats)(((ints)m[0] + (ints)m[1] + (ints)m[2]) >> 1);
-        out[1] = (floats)(((ints)m[1] - (ints)m[2] + (ints)m[3]) >> 1);
+        out[0] = (reals)(((ints)m[0] + (ints)m[1] + (ints)m[2]) >> 1);
+        out[1] = (reals)(((ints)m[1] - (ints)m[2] + (ints)m[3]) >> 1);
         return;
     }
-    floats even_a = m[1] + m[2];
-    floats odd_a = m[1] - m[2];
+    reals even_a = m[1] + m[2];
+    reals odd_a = m[1] - m[2];
     if (tile == 2) {
         out[0] = m[0] + even_a;
         out[1] = odd_a + m[3];
         return;
     }
-    floats even_b = m[3] + m[4];
-    floats odd_b = m[3] - m[4];
+    reals even_b = m[3] + m[4];
+    reals odd_b = m[3] - m[4];
     out[0] = m[0] + even_a + even_b;
-    out[1] = A * odd_a + B * odd_b;
-    out[2] = A * A * even_a + B * B * even_b;
-    out[3] = A * A * A * odd_a + B * B * B * odd_b + m[5];
+    out[1] = all(A) * odd_a + all(B) * odd_b;
+    out[2] = all(A * A) * even_a + all(B * B) * even_b;
+    out[3] = all(A * A * A) * odd_a + all(B * B * B) * odd_b + m[5];
 }

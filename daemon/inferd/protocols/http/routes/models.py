@@ -74,5 +74,5 @@ class ModelRoutes:
     async def _plan(self, request: BaseRequest, name: str, version: str | None = None) -> Response:
         found, method = self._router.find(name, version)
         plan, steps = await self._service.scheduler.explain(found, method)
-        view = plan.description.plan_view(method, steps, found.placement.shown)
+        view = plan.description.plan_view(method, steps, found.placement.shown, found.half_precision)
         return json_response({"name": found.name, "version": str(found.number), **view})
