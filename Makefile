@@ -8,7 +8,7 @@ BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/kernels
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-sizes bench-release bench-opencl bench-load soak clean
+.PHONY: run wheel test test-models test-arm test-install test-boot test-driver fuzz lint format docs bench bench-board bench-arm bench-sizes bench-release bench-opencl bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -54,6 +54,14 @@ docs: $(VENV)/.tools  ## write docs/operators.md from the tables in the code, an
 
 bench: build/peers/.installed build/optimum/.installed build/triton/.installed build/mlserver/.installed  ## beside other runtimes and servers
 	build/peers/bin/python benchmarks/compare.py $(ARGS)
+
+bench-board: build/peers/.installed  ## only today's vision networks, as one block for a report
+	build/peers/bin/python benchmarks/compare.py recent --threads 1 --threads $(shell nproc) $(ARGS)
+
+bench-arm: build/peers/.installed $(VENV)/.tools  ## estimates for a Cortex-A76; needs llvm-19, qemu-user and a cross-compiler
+	rm -rf build/arm
+	cd tests && ../$(BIN)/python -m support.arm ../build/arm
+	cd benchmarks && ../build/peers/bin/python -m arm ../build/arm $(ARGS)
 
 bench-sizes: build/peers/.installed build/optimum/.installed  ## only the work whose size changes
 	build/peers/bin/python benchmarks/compare.py 'sizes/*' $(ARGS)
@@ -114,6 +122,12 @@ build/peers/.installed: benchmarks/peers.txt pyproject.toml
 build/optimum/.installed:
 	$(PYTHON) -m venv build/optimum
 	build/optimum/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 'transformers==4.57.*' onnxruntime==1.32.0
+	touch $@
+
+# It exports today's vision networks, and torchvision needs a newer torch than ExecuTorch does.
+build/vision/.installed:
+	$(PYTHON) -m venv build/vision
+	build/vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics timm 'transformers==5.*' onnxslim onnxruntime==1.32.0 pnnx
 	touch $@
 
 # The first release is built from this repository's history, so a shallow clone must fetch that first.

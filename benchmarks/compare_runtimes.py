@@ -1,22 +1,28 @@
 """Times inferd's compute beside other runtimes, and checks that they agree. Each has a process of its own."""
 
+import itertools
 import os
 import statistics
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from peers import INFERD, RUNTIMES, Arrays, Run, peers_for
+from board import description, peak_multiply_adds
+from peers import INFERD, PEERS, RUNTIMES, UNTUNED, Arrays, Run, multiply_adds
 from suite import Entry
 from timing import in_turns, median_ratio, ratio_of, seconds_per_call
 
 THREADS = (1, 2)
+_HEAD = """\
+| Model | Threads | Peers, ms | inferd, ms | Over the fastest peer (quartiles) | Untuned over tuned | Share of peak |
+|---|--:|---|--:|---|--:|--:|"""
 
 _Load = tuple[str, Path, int]
 
@@ -48,8 +54,44 @@ class _Apart:
         return self._process.submit(_time, self._load, self._inputs, calls).result()
 
 
-def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] | None:
-    """Gives each runtime's times, or None if the model is too small to count."""
+class _Row(NamedTuple):
+    """One model on so many threads. Each runtime has one time for each round."""
+
+    entry: Entry
+    threads: int
+    multiply_adds: int
+    tuned: list[float]
+    untuned: list[float]
+    peers: dict[str, list[float]]
+
+    @property
+    def fastest_peer(self) -> list[float]:
+        return min(self.peers.values(), key=statistics.median)
+
+    @property
+    def ratio(self) -> float:
+        return median_ratio(self.tuned, self.fastest_peer)
+
+    @property
+    def untuned_ratio(self) -> float:
+        return median_ratio(self.untuned, self.tuned)
+
+    def __str__(self) -> str:
+        seconds = statistics.median(self.tuned)
+        cells = (
+            self.entry.name,
+            str(self.threads),
+            ", ".join(f"{name} {statistics.median(times) * 1e3:.3g}" for name, times in self.peers.items()),
+            f"{seconds * 1e3:.3g}",
+            ratio_of(self.tuned, self.fastest_peer),
+            f"{self.untuned_ratio:.2f}",
+            f"{self.multiply_adds / seconds / peak_multiply_adds(self.threads):.0%}",
+        )
+        return f"| {' | '.join(cells)} |"
+
+
+def _measure(entry: Entry, threads: int, rounds: int) -> _Row | None:
+    """Gives None if the model is too small to count."""
     files = entry.files()
     with ExitStack() as stack:
 
@@ -58,7 +100,7 @@ def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] 
             return _Apart(process, (runtime, path, threads), entry.inputs)
 
         peers = {}
-        for name, path in ((peer, file) for file in files for peer in peers_for(file, entry.is_float)):
+        for name, path in ((peer, file) for file in files for peer in PEERS[file.suffix]):
             try:
                 peers[name] = start(name, path)
             except RuntimeError as error:
@@ -67,28 +109,36 @@ def _measure(entry: Entry, threads: int, rounds: int) -> dict[str, list[float]] 
             return None
         if threads == 1 and max(min(peer.seconds(5) for _ in range(3)) for peer in peers.values()) < entry.min_seconds:
             return None
-        ours = start(INFERD, files[0])
-        for peer in peers.values():
-            entry.check(ours.answer, peer.answer)
-        return in_turns({name: runtime.seconds for name, runtime in (peers | {INFERD: ours}).items()}, rounds)
+        ours = {name: start(name, files[0]) for name in (INFERD, UNTUNED)}
+        for own, peer in itertools.product(ours.values(), peers.values()):
+            entry.check(own.answer, peer.answer)
+        times = in_turns({name: runtime.seconds for name, runtime in (peers | ours).items()}, rounds)
+    work = multiply_adds(files[0], entry.inputs)
+    return _Row(entry, threads, work, times.pop(INFERD), times.pop(UNTUNED), times)
 
 
-def compare_runtimes(entries: Iterable[Entry], rounds: int) -> None:
+def compare_runtimes(entries: Iterable[Entry], rounds: int, threads: tuple[int, ...]) -> None:
+    """Shows each row as it comes, and at the end prints one block of Markdown."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The daemon sets this too.
-    print("| Model | Threads | Peers, ms | inferd, ms | Over the fastest peer (quartiles) |\n|---|--:|---|--:|---|")
-    ratios: dict[int, dict[str, float]] = {threads: {} for threads in THREADS}
+    rows = []
     for entry in entries:
-        for threads in THREADS:
-            if (times := _measure(entry, threads, rounds)) is None:
+        for count in threads:
+            if (row := _measure(entry, count, rounds)) is None:
                 break
-            ours = times.pop(INFERD)
-            medians = {name: statistics.median(each) for name, each in times.items()}
-            best = times[min(medians, key=medians.__getitem__)]
-            ratios[threads][entry.name] = median_ratio(ours, best)
-            peers = ", ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in medians.items())
-            own = f"{statistics.median(ours) * 1e3:.3g}"
-            print(f"| {entry.name} | {threads} | {peers} | {own} | {ratio_of(ours, best)} |", flush=True)
-    for threads, by_model in ratios.items():
-        worst = max(by_model, key=by_model.__getitem__)
-        mean = statistics.geometric_mean(by_model.values())
-        print(f"\nWith {threads} thread(s): geometric mean {mean:.2f}, worst {by_model[worst]:.2f} ({worst}).")
+            rows.append(row)
+            print(row, file=sys.stderr)
+    print("### inferd beside other runtimes", "", *description(threads), "", _HEAD, *rows, "", sep="\n")
+    for count in threads:
+        if own := [row for row in rows if row.threads == count]:
+            print(f"- With {count} thread(s): {_summary(own)}.")
+
+
+def _summary(rows: Sequence[_Row]) -> str:
+    worst = max(rows, key=lambda row: row.ratio)
+    least_ready = max(rows, key=lambda row: row.untuned_ratio)
+    parts = [f"geometric mean {statistics.geometric_mean(row.ratio for row in rows):.2f}"]
+    if recent := [row.ratio for row in rows if row.entry.is_recent]:
+        parts.append(f"of today's networks {statistics.geometric_mean(recent):.2f}")
+    parts.append(f"worst {worst.ratio:.2f} ({worst.entry.name})")
+    parts.append(f"untuned at worst {least_ready.untuned_ratio:.2f} ({least_ready.entry.name})")
+    return "; ".join(parts)

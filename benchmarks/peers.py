@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Arrays = Sequence[NDArray[Any]]
@@ -72,34 +73,65 @@ def _openvino(path: Path, threads: int) -> Run:
     ]
 
 
-def _inferd(path: Path, threads: int) -> Run:
-    """Runs the executor that a worker has once the model's lowerings have been measured."""
+def ncnn_network(path: Path, threads: int, in_half: bool) -> Run:
+    """By default ncnn computes in half precision wherever the processor can."""
+    import ncnn
+
+    network = ncnn.Net()
+    network.opt.num_threads = threads
+    network.opt.use_vulkan_compute = False
+    network.opt.use_bf16_storage = False
+    network.opt.use_fp16_packed = network.opt.use_fp16_storage = network.opt.use_fp16_arithmetic = in_half
+    if network.load_param(str(path)) or network.load_model(str(path.with_suffix(".bin"))):
+        raise RuntimeError("it lacks a layer")
+
+    def run(inputs: Arrays) -> Arrays:
+        with network.create_extractor() as extractor:
+            for name, value in zip(network.input_names(), inputs, strict=True):
+                extractor.input(name, ncnn.Mat(value[0]))
+            return [np.array(extractor.extract(name)[1])[None] for name in network.output_names()]
+
+    return run
+
+
+def _compiler(path: Path, threads: int) -> Any:
     from inferd.compiler.compiler import Compiler
     from inferd.config import ModelSettings
     from inferd.files import ModelFiles
+
+    return Compiler(ModelFiles(path), ModelSettings(options={"xnnpack": {"threads": threads}}))
+
+
+def _inferd(path: Path, threads: int, is_tuned: bool) -> Run:
+    """Runs the executor that a worker has: at first, or once the model has been tuned."""
     from inferd.machine.cpus import read_topology
 
-    compiler = Compiler(ModelFiles(path), ModelSettings(options={"xnnpack": {"threads": threads}}))
+    compiler = _compiler(path, threads)
     method = compiler.plan(list(compiler.drivers)).description.method(None)
 
     @cache
-    def tuned(*shapes: tuple[int, ...]) -> Any:
-        return compiler.compile(read_topology(Path("/sys")), {method: [*shapes]}).executor
+    def executor(*shapes: tuple[int, ...]) -> Any:
+        return compiler.compile(read_topology(Path("/sys")), {method: [*shapes]} if is_tuned else None).executor
 
-    return lambda inputs: tuned(*(x.shape for x in inputs)).run(method, inputs)
+    return lambda inputs: executor(*(x.shape for x in inputs)).run(method, inputs)
+
+
+def multiply_adds(path: Path, inputs: Arrays) -> int:
+    """Counts those of the plain way to compute each layer."""
+    executor = _compiler(path, 1).compile().executor
+    return sum(step.macs for step in executor.report(executor.description.method(None), [x.shape for x in inputs]))
 
 
 INFERD = "inferd"
+UNTUNED = "inferd untuned"
 RUNTIMES: dict[str, Callable[[Path, int], Run]] = {
-    INFERD: _inferd,
+    INFERD: partial(_inferd, is_tuned=True),
+    UNTUNED: partial(_inferd, is_tuned=False),
     "ONNX Runtime": _onnx_runtime,
     "OpenVINO": _openvino,
+    "ncnn": partial(ncnn_network, in_half=False),
     "LiteRT": _litert,
     "ExecuTorch": _executorch,
 }
-
-
-def peers_for(path: Path, is_float: bool) -> list[str]:
-    """Gives the peers that are made for the file's format. OpenVINO takes part in float32."""
-    onnx = ["ONNX Runtime", *["OpenVINO"] * is_float]
-    return {".onnx": onnx, ".tflite": ["LiteRT"], ".pte": ["ExecuTorch"]}[path.suffix]
+#: These peers are made for the files with each suffix.
+PEERS = {".onnx": ["ONNX Runtime", "OpenVINO"], ".param": ["ncnn"], ".tflite": ["LiteRT"], ".pte": ["ExecuTorch"]}

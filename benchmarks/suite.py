@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from exports import exported
+from exports import NCNN, PUBLISHED, exported, input_shape
 from peers import Arrays
 from timing import QUANTIZED_TOLERANCE, check_agreement
 
@@ -19,6 +19,9 @@ SHARED = Path(os.environ.get("INFERD_SHARED", Path(__file__).parents[2] / "share
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _TOKENS = 128
+#: ncnn's converter fails on these.
+_NOT_FOR_NCNN = ("rt_detr",)
+_ROUGHLY = partial(check_agreement, tolerance=QUANTIZED_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,34 @@ class Entry:
     #: This gives one network in several formats. inferd gets the first, and each peer those that it is made for.
     files: Callable[[], list[Path]]
     inputs: Arrays
-    is_float: bool = True
     #: This raises if our outputs, which come first, are not the peer's.
     check: Callable[[Arrays, Arrays], None] = check_agreement
     #: The model counts only if it takes a peer at least this long.
     min_seconds: float = 0
+    #: Whether it is one of the networks that boards run today.
+    is_recent: bool = False
 
 
 def standard() -> Iterator[Entry]:
     random = np.random.default_rng(0)
-    roughly = partial(check_agreement, tolerance=QUANTIZED_TOLERANCE)
     picture = [random.normal(size=(1, 3, 224, 224)).astype(np.float32)]
     for name in ("mobilenet_v2", "resnet_18", "resnet_50"):
-        yield Entry(name, partial(_exported, f"{name}.onnx", f"{name}.pte"), picture)
+        yield Entry(name, partial(_exported, f"{name}.onnx", f"{name}.pte", name + NCNN), picture)
         if name != "resnet_50":
-            yield Entry(f"{name}_int8", partial(_exported, f"{name}_int8.onnx"), picture, False, roughly)
+            yield Entry(f"{name}_int8", partial(_exported, f"{name}_int8.onnx"), picture, _ROUGHLY)
     tokens = random.integers(1000, 20000, (1, _TOKENS))
     sentence = [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
     yield Entry("minilm", partial(_downloaded, "onnx/model.onnx"), sentence)
-    yield Entry("minilm_quantized", partial(_downloaded, "onnx/model_quantized.onnx"), sentence, False, roughly)
+    yield Entry("minilm_quantized", partial(_downloaded, "onnx/model_quantized.onnx"), sentence, _ROUGHLY)
+
+
+def recent() -> Iterator[Entry]:
+    for name in PUBLISHED:
+        picture = [np.random.default_rng(0).normal(size=input_shape(name)).astype(np.float32)]
+        for_ncnn = [] if name in _NOT_FOR_NCNN else [name + NCNN]
+        yield Entry(name, partial(_exported, f"{name}.onnx", *for_ncnn), picture, is_recent=True)
+        if name == "yolo11n":
+            yield Entry(f"{name}_int8", partial(_exported, f"{name}_int8.onnx"), picture, _ROUGHLY, is_recent=True)
 
 
 def of_corpus(shared: Path) -> Iterator[Entry]:
@@ -61,8 +73,7 @@ def of_corpus(shared: Path) -> Iterator[Entry]:
         if about.keys().isdisjoint(("refuse", "stateful", "case_methods")) and not any(folder.glob("*.ptd")):
             inputs, _ = check_corpus.load_case(folder / "case0.npz")
             check = partial(check_corpus.compare, about=about)
-            is_float = "int8" not in folder.name
-            yield Entry(folder.name, partial(sorted, [*folder.glob("model.*")]), inputs, is_float, check, 1e-3)
+            yield Entry(folder.name, partial(sorted, [*folder.glob("model.*")]), inputs, check, 1e-3)
 
 
 def _exported(*names: str) -> list[Path]:
