@@ -116,7 +116,11 @@ def _round(work: Work, ours: Apart, theirs: Apart) -> dict[Apart, list[float]]:
             time.sleep(PAUSE_SECONDS)
             seconds, answers[side] = zip(*side.call(Player.play, positions[start : start + length]), strict=True)
             times[side] += seconds
-        check_agreement(answers[ours], answers[theirs], work.tolerance)
+        for request, own, peer in zip(work.requests[start:], answers[ours], answers[theirs], strict=False):
+            if request.exact is None:
+                check_agreement([own], [peer], work.tolerance)
+            else:
+                check_agreement([own, peer], [request.exact] * 2, work.tolerance)
     return times
 
 

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from peers import Arrays
 from sizes import models
+from sizes.float64 import answers_in_float64
 from sizes.sentences import PASSAGE, PHONEMES, SENTENCES
 from sizes.work import EXECUTORCH, ONNX_RUNTIME, Request, Work
 from timing import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE
@@ -56,8 +57,11 @@ def recogniser() -> Work:
 def piper() -> Work:
     """All ten sentences are timed, after a longer one."""
     sentences = [*map(spoken, (*PHONEMES, f"{PHONEMES[-1]} {PHONEMES[0]}"))]
-    # The voice amplifies rounding: on these, ONNX Runtime differs from itself unoptimised by 5e-4 of the peak.
-    return _varied(PIPER, models.piper(), sentences, tolerance=5e-4)
+    # The voice amplifies rounding: on these, ONNX Runtime is off the exact answer by up to 4e-4 of the range.
+    work = _varied(PIPER, models.piper(), sentences, tolerance=5e-4)
+    answers = answers_in_float64(work.file, [request.inputs for request in work.requests])
+    requests = [replace(request, exact=answer) for request, answer in zip(work.requests, answers, strict=True)]
+    return replace(work, requests=requests)
 
 
 def stft() -> Work:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from inferd.graph import Array
 from peers import Arrays
 from timing import FLOAT_TOLERANCE
 
@@ -24,6 +25,8 @@ class Request:
     is_first: bool = True
     #: What the row's time is divided by: the tokens of a prompt, or else 1.
     units: int = 1
+    #: If this is given, each runtime must agree with it, rather than with the other.
+    exact: Array | None = None
 
 
 @dataclass(frozen=True)
