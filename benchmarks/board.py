@@ -11,6 +11,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from inferd.machine.kernel_files import read_text
 from inferd_xnnpack.runtime.native import widest_variant
 
 _PACKAGES = ("inferd", "onnxruntime", "openvino", "ncnn", "ai-edge-litert", "executorch")
@@ -42,22 +43,16 @@ def description(threads: tuple[int, ...]) -> list[str]:
     about = subprocess.run(["lscpu"], capture_output=True, text=True, check=False, env={"LC_ALL": "C"}).stdout
     processors = " and ".join(re.findall(r"Model name: +(.*)", about))
     cores = "".join(re.findall(r"(?m)^CPU\(s\): +(\d+)", about))
-    memory = int(_read("/proc/meminfo").split()[1]) / 2**20
-    governor = _read("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor") or "none"
-    heat = _read("/sys/class/thermal/thermal_zone0/temp")
+    memory = int(read_text(Path("/proc/meminfo")).split()[1]) / 2**20
+    governor = read_text(Path("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")) or "none"
+    heat = read_text(Path("/sys/class/thermal/thermal_zone0/temp"))
+    board = read_text(Path("/proc/device-tree/model")).rstrip("\0") or "not named"
     peaks = ", ".join(f"{2 * peak_multiply_adds(count) / 1e9:.0f} on {count}" for count in threads)
     commit = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True, check=False)
     return [
-        f"- Board: {_read('/proc/device-tree/model') or 'not named'}, {memory:.1f} GiB, Linux {platform.release()}",
+        f"- Board: {board}, {memory:.1f} GiB, Linux {platform.release()}",
         f"- Processor: {cores} cores of {processors}; governor: {governor}; kernels: {widest_variant()}",
         f"- Temperature at the end: {f'{int(heat) / 1000:.0f} °C' if heat else 'unknown'}",
         f"- Measured float32 peak in GFLOP/s, by threads: {peaks}",
         f"- Versions: {', '.join(f'{name} {version(name)}' for name in _PACKAGES)}; commit {commit.stdout.strip()}",
     ]
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text().strip("\0\n")
-    except OSError:
-        return ""

@@ -98,12 +98,8 @@ class AlgorithmSelector:
         return algorithm if algorithm in possible_algorithms(layer) else Algorithm.DIRECT
 
     def fuses(self, chain: DepthwiseChain) -> bool:
-        return (
-            self._decided(
-                self._key("pooled" if chain.pool else "chain", *chain.layers), partial(self._fused_or_separate, chain)
-            )
-            == _FUSED
-        )
+        key = self._key("pooled" if chain.pool else "chain", *chain.layers)
+        return self._decided(key, partial(self._fused_or_separate, chain)) == _FUSED
 
     def _key(self, what: str, *layers: FusedLayer) -> str:
         facts = ((x.op, x.input.encoding, x.head.output.encoding, *x.head.inputs[1:]) for x in layers)

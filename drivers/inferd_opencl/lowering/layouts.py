@@ -19,6 +19,13 @@ def defines_for(value: Value) -> list[str]:
     return ["INTEGERS"] if value.is_integer else []
 
 
+def swap_with_last(axis: int, rank: int) -> list[int]:
+    """Returns the permutation that makes an axis the one along the rows. It is its own inverse."""
+    order = list(range(rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    return order
+
+
 def in_slices(lowered: LoweredGraph, value: Value) -> Value:
     return value if value.is_in_slices else dense(lowered, value)
 

@@ -4,7 +4,7 @@ import math
 
 from inferd.graph import Array, Node, ops
 from inferd_opencl.lowering.encodings import floats, output_stage
-from inferd_opencl.lowering.layouts import NO_OPERAND, broadcast_operand, dense, reshaped
+from inferd_opencl.lowering.layouts import NO_OPERAND, broadcast_operand, dense, reshaped, swap_with_last
 from inferd_opencl.lowering.table import lowering
 from inferd_opencl.lowering.unary import map_unary
 from inferd_opencl.runtime.lowered_graph import TEAM, LoweredGraph
@@ -61,8 +61,7 @@ def masking_of(op: ops.Softmax | ops.Attention) -> tuple[int, bool]:
 @lowering(ops.Softmax, ops.LogSoftmax)
 def softmax(op: ops.Softmax | ops.LogSoftmax, lowered: LoweredGraph, node: Node) -> None:
     x, *mask = (lowered[operand] for operand in node.inputs)
-    swap = list(range(node.output.rank))
-    swap[op.axis], swap[-1] = swap[-1], swap[op.axis]
+    swap = swap_with_last(op.axis, node.output.rank)
     value = dense(lowered, x.broadcast(node.output.fixed_shape).transposed(swap))
     result = lowered.temporary(value.shape)
     masking = broadcast_operand(lowered, mask[0], value.shape) if mask else NO_OPERAND

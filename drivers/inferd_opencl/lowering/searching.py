@@ -3,7 +3,7 @@
 from inferd.graph import Node, ops
 from inferd_opencl.lowering.encodings import ALL_INTEGERS
 from inferd_opencl.lowering.integers import as_on_the_cpu
-from inferd_opencl.lowering.layouts import in_rows, reshaped
+from inferd_opencl.lowering.layouts import in_rows, reshaped, swap_with_last
 from inferd_opencl.lowering.table import lowering
 from inferd_opencl.runtime.lowered_graph import LoweredGraph
 from inferd_opencl.runtime.values import Value, is_wide_integer
@@ -31,8 +31,7 @@ def arg_reduce(op: ops.ArgReduce, lowered: LoweredGraph, node: Node) -> None:
 
 def _best(lowered: LoweredGraph, node: Node, axis: int, count: int, largest: bool, is_nan_best: bool) -> Value:
     """Returns the indices of the best `count` elements along the axis. Of equal ones, the earlier comes first."""
-    swap = list(range(node.inputs[0].rank))
-    swap[axis], swap[-1] = swap[-1], swap[axis]
+    swap = swap_with_last(axis, node.inputs[0].rank)
     x = in_rows(lowered, as_on_the_cpu(lowered, node.inputs[0]).transposed(swap))
 
     def entries(width: int) -> tuple[Value, Value]:

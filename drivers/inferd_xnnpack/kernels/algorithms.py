@@ -145,5 +145,4 @@ def is_promising(layer: FusedLayer, algorithm: Algorithm) -> bool:
 
 def fixed_algorithm(layer: FusedLayer) -> Algorithm | None:
     """The algorithm that wins without measuring, if any. Our float GEMM prefetches weights, and XNNPACK's does not."""
-    is_of_reals = not (layer.is_quantized or layer.weights.quantization)
-    return Algorithm.GEMM if is_of_reals and isinstance(layer.op, ops.FullyConnected) else None
+    return Algorithm.GEMM if layer.is_of_reals and isinstance(layer.op, ops.FullyConnected) else None

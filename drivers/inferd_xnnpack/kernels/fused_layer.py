@@ -59,6 +59,11 @@ class FusedLayer:
         return self.input.quantization is not None
 
     @property
+    def is_of_reals(self) -> bool:
+        """Whether neither its input nor its weights are quantised."""
+        return not (self.is_quantized or self.weights.quantization)
+
+    @property
     def real_type(self) -> ElementType:
         """The kernel's reals have this type."""
         return ElementType.FLOAT32 if self.is_quantized else self.input.dtype

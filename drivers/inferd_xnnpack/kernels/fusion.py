@@ -119,7 +119,7 @@ class Fuser:
         """Finds the longest chain that begins with this layer."""
         producer = first if _is_dense(first) else None
         depthwise = self._layer_after(first) if producer else first
-        if not (depthwise and depthwise.is_depthwise and _is_of_reals(first)):
+        if not (depthwise and depthwise.is_depthwise and first.is_of_reals):
             return None
         following = self._layer_after(depthwise)
         consumer = following if following and _is_pointwise_convolution(following) else None
@@ -148,7 +148,7 @@ class Fuser:
         if not node or layer.residual or layer.gives_halves or not self.is_layer(node):
             return None
         reader = self.layer_at(node)
-        return reader if _is_of_reals(reader) and not reader.gate else None
+        return reader if reader.is_of_reals and not reader.gate else None
 
     def _is_narrow(self, x: Tensor) -> bool:
         if x not in self._ranges:
@@ -256,10 +256,6 @@ def _is_halving_pool(node: Node) -> bool:
     window = op.window
     is_plain = (window.strides, window.dilations, window.padding) == ((2, 2), (1, 1), ops.NO_PADDING)
     return is_plain and window.fit is not ops.Fit.SAME_LOWER
-
-
-def _is_of_reals(layer: FusedLayer) -> bool:
-    return not (layer.is_quantized or layer.weights.quantization)
 
 
 def _has_type(node: Node, dtype: ElementType) -> bool:

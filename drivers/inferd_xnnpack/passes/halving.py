@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from inferd.graph import ElementType, Graph, Node, SymbolicShapes, Tensor, ops
 from inferd_xnnpack.kernels.algorithms import possible_algorithms
+from inferd_xnnpack.kernels.fused_layer import FusedLayer
 from inferd_xnnpack.kernels.fusion import Fuser, is_layer
 from inferd_xnnpack.kernels.table import are_floats
 
@@ -123,5 +124,4 @@ def _with_visible_overflow(node: Node) -> list[Node]:
 
 def _is_grouped(op: ops.Conv, node: Node) -> bool:
     """Whether it has groups, and is not depthwise."""
-    channels, *_, group_channels = node.inputs[1].fixed_shape
-    return op.groups > 1 and (channels, group_channels) != (op.groups, 1)
+    return op.groups > 1 and not FusedLayer(node, (node,), node.inputs[0]).is_depthwise

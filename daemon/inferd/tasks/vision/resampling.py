@@ -5,8 +5,8 @@ by one level at the most.
 """
 
 import ctypes
+import importlib
 import math
-import runpy
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +26,8 @@ _FULL_WEIGHT = 2**16 - 1
 #: A camera needs two filters for each model, and each takes some kilobytes.
 _KEPT_FILTERS = 32
 
-_BUILT = Path(__file__).with_name("lib")
-_ffi = runpy.run_path(str(_BUILT / "declarations.py"))["ffi"]
-_library = _ffi.dlopen(str(_BUILT / "libresample.so"))
+_ffi = importlib.import_module("inferd.tasks.vision.lib.declarations").ffi
+_library = _ffi.dlopen(str(Path(__file__).with_name("lib") / "libresample.so"))
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
