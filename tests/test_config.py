@@ -143,16 +143,17 @@ def test_the_example_shows_every_key_with_its_default(tmp_path):
         del tables["repository"]["memory_budget"], tables["scheduler"]["max_temperature"], tables["deepstack"]["model"]
         del tables["server"]["token_file"], tables["server"]["tls_certificate"], tables["server"]["tls_key"]
         del tables["server"]["memory_limit"], tables["deepstack"]["face_model"], tables["frigate"]["listen"]
+        del tables["wyoming"]["listen"]
         return {name: keys for name, keys in tables.items() if name not in ("drivers", "models")}
 
     assert view(from_text(tmp_path, text)) == view(load_config(EXAMPLE)) == view(Config())
 
 
-def test_the_manual_s_command_that_opens_the_server_leaves_frigate_s_socket_off(tmp_path):
+def test_the_manual_s_command_that_opens_the_server_leaves_the_other_sockets_off(tmp_path):
     """Users have that command in their scripts, so the file spells Frigate's key in a way that it does not match."""
     (script,) = re.findall(r"sed -i '(.*)' /etc/inferd", (ROOT / "docs/install.md").read_text())
     config = from_text(tmp_path, subprocess.check_output(["sed", script, EXAMPLE], text=True))
-    assert (str(config.server.listen), config.frigate.listen) == ("0.0.0.0:8000", None)
+    assert (str(config.server.listen), config.frigate.listen, config.wyoming.listen) == ("0.0.0.0:8000", None, None)
 
 
 def test_a_key_for_pictures_that_is_in_the_model_s_own_table_is_shown_its_place(tmp_path):

@@ -6,7 +6,15 @@ import msgspec
 import pytest
 
 from inferd.config.loading import config_from, dotted_keys, parse_file
-from inferd.config.schema import DEFAULT_DRIVERS, Config, Defaults, ImageSettings, ModelSettings
+from inferd.config.schema import (
+    DEFAULT_DRIVERS,
+    Config,
+    Defaults,
+    ImageSettings,
+    ModelSettings,
+    SpeechSettings,
+    TextSettings,
+)
 from inferd.graph import limits
 from inferd.registry import driver_type
 from support import config_page
@@ -40,11 +48,12 @@ def test_the_config_page_is_current_and_has_every_key_of_the_schema():
         for table, rows in re.findall(r"(?s)## \[(.*?)\]\n(.*?)(?=\n## |$)", text)
         for key in re.findall(r"(?:\n\| |<br>)`(\w+) = ", rows)
     }
-    only_for_a_model = {*ModelSettings.__struct_fields__} - {*Defaults.__struct_fields__, "image", "options"}
+    tables = {"image": ImageSettings, "text": TextSettings, "speech": SpeechSettings}
+    only_for_a_model = {*ModelSettings.__struct_fields__} - {*Defaults.__struct_fields__, *tables, "options"}
     known = {
         *dotted_keys(),
         *(f"models.NAME.{key}" for key in only_for_a_model),
-        *(f"models.NAME.image.{key}" for key in ImageSettings.__struct_fields__),
+        *(f"models.NAME.{name}.{key}" for name, table in tables.items() for key in table.__struct_fields__),
     }
     assert shown - known == {"models.NAME.priority", "models.NAME.queue", "models.NAME.options.xnnpack.threads"}
     assert known <= shown
@@ -55,7 +64,7 @@ def test_the_values_that_the_config_file_shows_are_the_defaults():
     examples = "face_model|token_file|tls_certificate|tls_key|path|max_temperature|dir|model"
     examples += "|memory_limit|compile_memory|memory_budget"
     text = (ROOT / "config/inferd.toml").read_text().partition("\n#[models.")[0]
-    text = text.replace("#[frigate]", "[frigate]").replace("#listen=", "##")
+    text = text.replace("#[frigate]", "[frigate]").replace("#[wyoming]", "[wyoming]").replace("#listen=", "##")
     uncommented = re.sub(rf"(?m)^#(?!(?:{examples}) =)(?=\w)", "", text)
     shown = config_from([parse_file(uncommented, ROOT / "config/inferd.toml")])
     built_in = msgspec.structs.replace(Config(), drivers=shown.drivers)

@@ -27,7 +27,7 @@ def tokenizer(repository: str) -> Any:
     """Loads a tokenizer that neither pads nor cuts, whatever its file says."""
     from tokenizers import Tokenizer
 
-    loaded = Tokenizer.from_file(str(downloaded(repository, "tokenizer.json")))
+    loaded: Any = Tokenizer.from_file(str(downloaded(repository, "tokenizer.json")))
     loaded.no_padding()
     loaded.no_truncation()
     return loaded

@@ -1,6 +1,7 @@
 """Lets code that is about to take much memory say so first. Only in a worker does anybody listen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 #: It takes a number of bytes, and raises `MemoryError` to refuse them.
@@ -16,3 +17,13 @@ def reserve_memory(size: int) -> None:
     """
     if reserve := listener.get():
         reserve(size)
+
+
+@contextmanager
+def reserved_already() -> Iterator[None]:
+    """Meanwhile, this thread announces nothing, and so is refused nothing."""
+    token = listener.set(None)
+    try:
+        yield
+    finally:
+        listener.reset(token)

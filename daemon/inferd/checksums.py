@@ -11,8 +11,12 @@ _LINES = [
 ]
 
 
-def stated_digests(content: bytes, name: str) -> tuple[set[str], set[str]]:
-    """Returns the digests on the lines that name the file, in whatever folder, and then all digests."""
+def stated_digests(content: bytes, name: str, is_exact: bool = False) -> tuple[set[str], set[str]]:
+    """Returns the digests on the lines that name the file, and then all digests.
+
+    A line may have the file in whatever folder, unless `is_exact` is set.
+    """
+    wanted = _parts(name, is_exact)
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     named = set()
     every = set()
@@ -20,6 +24,11 @@ def stated_digests(content: bytes, name: str) -> tuple[set[str], set[str]]:
     for line in text.splitlines():
         if found := next(filter(None, (form.search(line.strip()) for form in _LINES)), None):
             every.add(found["digest"].lower())
-            if PureWindowsPath(found["name"]).name == PureWindowsPath(name).name:  # This takes either kind of slash.
+            if _parts(found["name"], is_exact) == wanted:
                 named.add(found["digest"].lower())
     return named, every
+
+
+def _parts(name: str, with_folders: bool) -> list[str]:
+    parts = [part for part in PureWindowsPath(name).parts if part != ".."]  # This takes either kind of slash.
+    return parts if with_folders else parts[-1:]

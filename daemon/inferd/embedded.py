@@ -45,7 +45,7 @@ class Model:
     @property
     def methods(self) -> tuple[str, ...]:
         """The names of the model's methods. A call that names none uses `forward`, or else the first."""
-        return tuple(self._executor.description.methods)
+        return tuple(self._executor.description.public_methods)
 
     def inputs(self, method: str | None = None) -> tuple[TensorInfo, ...]:
         return tuple(map(_info, self._signature(method).inputs))

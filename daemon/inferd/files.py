@@ -1,5 +1,6 @@
 """A model's files on disk: which ones count, and how to tell that one has changed."""
 
+import copy
 import errno
 import hashlib
 import os
@@ -18,6 +19,11 @@ CHECKSUM_SUFFIX = ".sha256"
 ONNX_MODEL = "model.onnx"
 #: What Ultralytics writes beside a `.pte`, which has no room for class names.
 METADATA_FILE = "metadata.yaml"
+#: A download from Hugging Face has its graphs in a folder of this name, and its other files above that.
+GRAPH_FOLDER = "onnx"
+TOKENIZER_FILE = "tokenizer.json"
+
+_DOCUMENT_SUFFIXES = (".json", ".jinja")
 
 #: The SHA-256 of each file that a model is made of, by name. A file that was sought and is missing has None.
 Sources = dict[str, str | None]
@@ -53,9 +59,15 @@ def is_model_file(path: PurePath) -> bool:
     return path.suffix.lower() in MODEL_SUFFIXES
 
 
+def is_side_file(name: str) -> bool:
+    """Whether one of a model's `Sources` only describes it, and is neither a graph nor weights."""
+    return name == METADATA_FILE or name.endswith(_DOCUMENT_SUFFIXES)
+
+
 def version_folder(model: Path) -> Path:
-    """Gives the folder that has the model, which may itself be a folder."""
-    return model.parent.parent if model.name == model.parent.name == ONNX_MODEL else model.parent
+    """Gives the folder that has the model, which may itself be a folder, or lie in a download's `onnx`."""
+    is_nested = model.parent.name == GRAPH_FOLDER and stamp(model.parent.with_name("config.json"))
+    return model.parent.parent if is_nested or model.name == model.parent.name == ONNX_MODEL else model.parent
 
 
 def stamp(path: Path) -> Stamp:
@@ -108,6 +120,12 @@ class ModelFiles:
         """The digests of the model's own file, and then of the others that have been asked for."""
         return {name: self.digest(name) for name in [self.path.name, *self._contents]}
 
+    def sibling(self, name: str) -> "ModelFiles":
+        """Gives the files of another graph in the same folder. The two share all their records."""
+        other = copy.copy(self)
+        other.path = self.path.with_name(name)
+        return other
+
     def model(self) -> bytes:
         if (content := self.beside(self.path.name)) is None:
             raise ModelError(f"{self.path} does not exist")
@@ -117,21 +135,28 @@ class ModelFiles:
 
     def beside(self, name: str) -> bytes | None:
         """The content of a file in the model's folder, or None if there is none."""
-        name = str(PurePath(name))  # This keeps one copy in memory, however the name is spelled.
-        if name not in self._contents:
-            if (content := self._read(name)) is not None:
-                self._check(name, content)
-            self._contents[name] = content
-        return self._contents[name]
+        return self._content(_inside(name))
+
+    def above(self, name: str) -> bytes | None:
+        """The content of a file in the folder above the model's. Its records have `../` in front of its name."""
+        return self._content(f"../{_inside(name)}")
 
     def digest(self, name: str) -> str | None:
-        if (content := self.beside(name)) is not None and name not in self._digests:
+        """`name` is one of the `sources`."""
+        if (content := self._content(name)) is not None and name not in self._digests:
             self._digests[name] = hashlib.sha256(content).hexdigest()
         return self._digests.get(name)
 
     def match(self, sources: Sources) -> bool:
         """Whether the files on disk have these digests."""
         return self.path.name in sources and all(self.digest(name) == digest for name, digest in sources.items())
+
+    def _content(self, name: str) -> bytes | None:
+        if name not in self._contents:
+            if (content := self._read(name)) is not None:
+                self._check(name, content)
+            self._contents[name] = content
+        return self._contents[name]
 
     def _check(self, name: str, content: bytes) -> None:
         if stated := self._stated_digests(name):
@@ -154,7 +179,8 @@ class ModelFiles:
         for file in dict.fromkeys([own, *checksum_files(self.path)]):
             if (content := self._read(file)) is None:
                 continue
-            digests, all_digests = stated_digests(content, name)
+            # A folder may have several files called `config.json`.
+            digests, all_digests = stated_digests(content, name, is_exact=name.endswith(_DOCUMENT_SUFFIXES))
             if not digests and (file == own or name == self.path.name):
                 digests = all_digests  # A lone digest may name the file as it was called elsewhere.
                 if len(digests) != 1:
@@ -163,13 +189,12 @@ class ModelFiles:
         return stated
 
     def _read(self, name: str) -> bytes | None:
-        if PurePath(name).is_absolute() or ".." in PurePath(name).parts or "\0" in name:
-            raise ModelError(f"the model names {name!r}, which is outside its folder")
         path = self.path.parent / name
         before = self.stamps.setdefault(name, stamp(path))
         target = real_path(path)
         # In a Hugging Face cache or a Kubernetes mount, the model and its other files are all links into one folder.
-        homes = (real_path(self.path.parent), real_path(self.path).parent)
+        home = self.path.parent / ".." if name.startswith("../") else self.path.parent
+        homes = (real_path(home), real_path(self.path).parent)
         if not (any(map(target.is_relative_to, homes)) or name.endswith(CHECKSUM_SUFFIX)):
             raise ModelError(f"the model names {name!r}, which is a link to a place outside its folder")
         try:
@@ -188,3 +213,11 @@ class ModelFiles:
         if stamp(path) != before:
             raise ModelError(f"{name} changed while it was being read")
         return content
+
+
+def _inside(name: str) -> str:
+    """Gives one spelling for each name, so that a file is in memory once."""
+    path = PurePath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise ModelError(f"the model names {name!r}, which is outside its folder")
+    return str(path)

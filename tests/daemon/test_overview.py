@@ -18,7 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inferd.cli.commands import commands
 from inferd.protocols.http.routes import make_router
+from support import tones
 from support.daemon import put, request_of, serving
+from support.folders import copy_folders, encoded, form_of
 from support.heads import FORMS
 from support.models import ROOT, adder
 from support.vision import onnx_detector, picture, saved
@@ -35,6 +37,7 @@ def daemon(tmp_path_factory):
         put(models / f"{name}.onnx", content)
     for version in (1, 2):
         put(models / f"{LONG}/{version}/model.onnx", adder(version))
+    copy_folders(models, "embedder", "reranker", "chat", "whisper", "voice")
     with serving(models, scratch, "server.shared_memory=true") as running:
         for _ in range(3):
             running.amount("adder")
@@ -96,6 +99,15 @@ def test_every_route_answers_as_the_document_says(daemon):
     put(key := Path("/dev/shm", f"inferd-test-{os.getpid()}"), bytes(8))
     bodies = {"infer": request_of(1), "register": {"key": key.name, "byte_size": 8}}
     bodies |= dict.fromkeys(("predict", "detection", "face", "{name}"), photo)
+    bodies |= {
+        "/v1/embeddings": {"model": "embedder", "input": "Hello"},
+        "/v1/rerank": {"model": "reranker", "query": "a", "documents": ["b"], "return_documents": True},
+        "/v1/chat/completions": {"model": "chat", "messages": [{"role": "user", "content": "Hello!"}]},
+        "/v1/completions": {"model": "chat", "prompt": "Hello"},
+        "/v1/audio/speech": {"model": "voice", "input": "Hello"},
+    }
+    sound, form_type = form_of(encoded(tones.sound("hello")), model="whisper", response_format="verbose_json")
+    bodies |= dict.fromkeys(("transcriptions", "translations"), sound)
     operations = [(path, *entry) for path, methods in document["paths"].items() for entry in methods.items()]
 
     def check(value, content):
@@ -105,11 +117,13 @@ def test_every_route_answers_as_the_document_says(daemon):
         for path, method, operation in sorted(
             operations, key=lambda each: ("unreg" in each[0], "/register" not in each[0])
         ):
-            body = bodies.get(path.rpartition("/")[2]) if method == "post" else None
+            body = bodies.get(path, bodies.get(path.rpartition("/")[2])) if method == "post" else None
             if isinstance(body, dict):
                 check(body, operation["requestBody"]["content"])
             name = "yolo" if body is photo else "nothing" if path.endswith("unload") else "adder"
-            reply = daemon.request(method.upper(), path.format(name=name, version=1), body)
+            name = "chat" if path == "/v1/models/{name}" else name
+            headers = form_type if body is sound else None
+            reply = daemon.request(method.upper(), path.format(name=name, version=1), body, headers)
             content = operation["responses"]["200"]["content"]
             assert (reply.status, reply.headers.get_content_type() in content) == (200, True), (path, reply.body)
             if "application/json" in content:

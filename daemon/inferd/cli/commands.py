@@ -90,7 +90,10 @@ def serve(
 @_inputs
 @_method
 @click.option(
-    "--output", type=_PATH, metavar="FILE", help="Save the picture with its predictions drawn, or the outputs as .npz."
+    "--output",
+    type=_PATH,
+    metavar="FILE",
+    help="Save the picture with its predictions drawn, the outputs as .npz, the speech, or the subtitles.",
 )
 @_configurable
 def run(
@@ -101,10 +104,13 @@ def run(
     config: Path | None,
     assignments: tuple[str, ...],
 ) -> None:
-    """Run a model file once, with no daemon, and print the reply that a daemon would give.
+    """Run a model's file or folder once, with no daemon, and print the answer.
 
     The input is one picture, such as a JPEG. Or the inputs are .npy files, in the model's order or each with its
     NAME; or one .npz file; or one .json file with the body of an inference request.
+
+    A model for text takes the texts themselves, or - for the standard input. A reranker's first text is the query. A
+    model that transcribes takes a sound file. A voice takes a text, and needs --output.
     """
     from inferd.cli import offline, run_once
 

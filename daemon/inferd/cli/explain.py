@@ -51,7 +51,7 @@ def explain(file: ModelFile, method: str | None, arguments: Sequence[str], with_
 
 def _print_summary(console: Console, model: OfflineModel, steps: Sequence[StepReport], shapes: Shapes | None) -> None:
     description = model.executor.description
-    others = [name for name in description.methods if name != model.method]
+    others = [name for name in description.public_methods if name != model.method]
     console.print(f"{model.name}: {description.platform}, method {model.method}", style="bold")
     if others:
         console.print(f"other methods: {', '.join(others)}")

@@ -1,6 +1,9 @@
 """What the commands that need no daemon have in common."""
 
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from inferd.compiler.model_file import ModelFile, OfflineModel
@@ -11,17 +14,42 @@ from inferd.log import configure_logging
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.repository.source.layout import FoundVersion
+from inferd.repository.source.layout import FoundVersion, scan_model_folder
 from inferd.repository.source.side_files import DirectoryReader
 
 _logger = logging.getLogger(__name__)
 
 
 def open_model(path: Path, config: Config) -> ModelFile:
+    """Takes a model's file, or its folder. Of a folder's versions, the highest is opened."""
     configure_logging(config.log.level)
-    file = ModelFile(path, config, owns_process=True)
+    if path.is_dir():
+        key, graph = _graph_in(Path(os.path.abspath(path)), config)  # noqa: PTH100 (Path's keeps a `..`)
+        file = ModelFile(graph, config, owns_process=True, key=key)
+    else:
+        file = ModelFile(path, config, owns_process=True)
     file.settings = _find_side_files(file, config)[0].triton.completed(file.settings)
     return file
+
+
+def _graph_in(folder: Path, config: Config) -> tuple[tuple[str, int], Path]:
+    name = folder.name
+    scan = scan_model_folder(folder, config.settings_for(name).variant)
+    if not (versions := scan.models.get(name)):
+        raise ConfigError("; ".join(scan.problems()) or f"{folder} has no model")
+    found = versions[max(versions)]
+    if found.conflict:
+        raise ConfigError(found.conflict)
+    return (name, max(versions)), found.path
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Reports an error in reading or writing as a `ConfigError` that names the file."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def side_files_for(file: ModelFile, config: Config) -> SideFiles:

@@ -3,7 +3,6 @@
 import asyncio
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +11,14 @@ import msgspec
 import numpy as np
 
 from inferd.cli.inputs import read_request
-from inferd.cli.offline import interface_for, open_neighbour, side_files_for
-from inferd.compiler.model_file import ModelFile
+from inferd.cli.offline import interface_for, naming, open_neighbour, side_files_for
+from inferd.cli.run_task import TaskRunner
+from inferd.compiler.model_file import ModelFile, OfflineModel
 from inferd.config import Config
 from inferd.errors import ConfigError
+from inferd.files import stamp
 from inferd.graph import Array
+from inferd.modelfiles.task_specs import Unusable, kind_of
 from inferd.protocols.http.replies import best_classes, encode_raw_reply, encode_reply
 from inferd.tasks.vision.crops import Crops, check_crops, check_takes_crops
 from inferd.tasks.vision.drawing import draw
@@ -32,10 +34,28 @@ _TENSOR_SUFFIXES = (".json", ".npy", ".npz")
 def run_once(
     file: ModelFile, config: Config, method: str | None, arguments: Sequence[str], output: Path | None
 ) -> None:
-    if len(arguments) == 1 and not arguments[0].lower().endswith(_TENSOR_SUFFIXES):
-        _on_picture(file, config, method, Path(arguments[0]), output)
-        return
     model = file.load(method)
+    task = model.executor.description.task
+    has_tensors = any(each.lower().endswith(_TENSOR_SUFFIXES) for each in arguments)
+    if isinstance(task, Unusable) and arguments and not has_tensors:
+        raise ConfigError(f"{file.path} takes only tensors: {task.problem}")
+    if (kind := kind_of(task)) and not _names_tensors(arguments):
+        TaskRunner(model, file.settings, output).run(kind, arguments)
+    elif len(arguments) == 1 and not has_tensors:
+        _on_picture(_PictureModel(file, model, config), config, Path(arguments[0]), output)
+    else:
+        _on_tensors(file, model, config, arguments, output)
+
+
+def _names_tensors(arguments: Sequence[str]) -> bool:
+    """A text may happen to end as the name of such a file does."""
+    paths = [each for argument in arguments for each in (argument, argument.rpartition("=")[2])]
+    return any(path.lower().endswith(_TENSOR_SUFFIXES) and stamp(Path(path)) for path in paths)
+
+
+def _on_tensors(
+    file: ModelFile, model: OfflineModel, config: Config, arguments: Sequence[str], output: Path | None
+) -> None:
     side_files = side_files_for(file, config)
     interface = interface_for(model, side_files)
     ports = interface.signature.outputs
@@ -43,7 +63,7 @@ def run_once(
     inputs = [tensor.joined() for tensor in request.inputs]
     outputs = interface.outputs_for_client(model.executor.run(model.method, inputs))
     if output:
-        with _naming(output):
+        with naming(output):
             _save(output, {ports[each.position].name: outputs[each.position] for each in request.outputs})
         return
     classify = partial(best_classes, has_batch=bool(interface.max_batch_size), files=side_files.labels)
@@ -54,8 +74,9 @@ def run_once(
 class _PictureModel:
     """A model that is loaded in this process, with what a worker would do around its runs."""
 
-    def __init__(self, file: ModelFile, config: Config, method: str | None) -> None:
-        self.model = file.load(method)
+    def __init__(self, file: ModelFile, model: OfflineModel, config: Config) -> None:
+        self.file = file
+        self.model = model
         self.side_files = side_files_for(file, config)
         self.pipeline = make_pipeline(file.name, self.model.signature, file.settings.image, self.side_files.labels)
         self._task = PictureTask(self.pipeline, config.server.max_image_pixels)
@@ -65,10 +86,9 @@ class _PictureModel:
             yield self._task.interpret(self.model.executor.run(self.model.method, batch.inputs), batch)
 
 
-def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Path, output: Path | None) -> None:
-    with _naming(picture):
+def _on_picture(first: _PictureModel, config: Config, picture: Path, output: Path | None) -> None:
+    with naming(picture):
         content = picture.read_bytes()
-    first = _PictureModel(file, config, method)
     check_crops(first.pipeline)
     (answer,) = first.answers(content, PredictionOptions())
     if first.pipeline.is_raw:
@@ -76,13 +96,14 @@ def _on_picture(file: ModelFile, config: Config, method: str | None, picture: Pa
         return
     (result,) = answer.results
     for name, crops in Crops.by_model(first.pipeline, result.predictions).items():
-        second = _PictureModel(open_neighbour(file, config, name), config, None)
+        file = open_neighbour(first.file, config, name)
+        second = _PictureModel(file, file.load(None), config)
         check_takes_crops(second.pipeline, second.model.signature)
         crops.attach([each.results[0] for each in second.answers(content, crops.options)])
     if output:
         drawn = upright(content, config.server.max_image_pixels)
         draw(drawn, result.predictions)
-        with _naming(output):
+        with naming(output):
             drawn.save(output)
     click.echo(msgspec.json.encode(result.report(first.model.name, first.model.version)))
 
@@ -97,17 +118,8 @@ def _show_tensors(raw: _PictureModel, answer: Answer, output: Path | None) -> No
     if output.suffix.lower() != ".npz":
         raise ConfigError(f'the decoder "raw" gives tensors and nothing to draw, so {output} must end in .npz')
     names = (port.name for port in interface.signature.outputs)
-    with _naming(output):
+    with naming(output):
         _save(output, dict(zip(names, interface.outputs_for_client(answer.tensors), strict=True)))
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Reports an error in reading or writing as a `ConfigError` that names the file."""
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -10,26 +10,23 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from msgspec import structs
 
+from inferd.compiler.folders import Folder, read_folder
 from inferd.compiler.timing import best_times
 from inferd.config import ModelSettings
 from inferd.driver import Driver, DriverCache, DriverError
 from inferd.files import ModelFiles, Sources
-from inferd.formats import read_model
 from inferd.graph import Node
 from inferd.graph.errors import ModelError, OperandError
 from inferd.graph.model import Model
 from inferd.machine.cpus import Topology
 from inferd.machine.memory import format_size
-from inferd.modelfiles.kept_state import keep_state
 from inferd.packed_weights import RecordedWeights
-from inferd.passes.pipeline import optimize
 from inferd.planning.cache import PlanCache, cache_key, digest_of
 from inferd.planning.partition import NoDriverError
 from inferd.planning.plan import CompiledModel
 from inferd.planning.plan_file import PlanWriter, Preface, is_intact, read_preface
 from inferd.planning.planner import plan_model
-from inferd.planning.static_quantization import is_statically_quantized
-from inferd.registry import driver_type, evaluate, open_driver
+from inferd.registry import driver_type, open_driver
 from inferd.runtime.executor import Executor
 from inferd.runtime.preparations import StepError
 from inferd.runtime.trials import Shapes
@@ -92,23 +89,22 @@ class Compiler:
         self._open(names, with_devices=True)
         return names
 
-    @cached_property
+    @property
     def model(self) -> Model:
         """The model as read from its files and optimised."""
-        model = read_model(self.files, evaluate)
+        return self._folder.model
+
+    @cached_property
+    def _folder(self) -> Folder:
         with _blaming_the_model():
-            model = keep_state(model, self.settings.state or {}, evaluate)
-            methods = {
-                name: replace(method, graph=optimize(method.graph, self.settings.optimization, evaluate))
-                for name, method in model.methods.items()
-            }
-        is_quantized = any(is_statically_quantized(method.graph) for method in model.methods.values())
-        return replace(model, methods=methods, is_statically_quantized=is_quantized)
+            return read_folder(self.files, self.settings)
 
     def plan(self, drivers: Sequence[str], off_devices: Mapping[Node, str] = MappingProxyType({})) -> CompiledModel:
         chosen = {name: self.drivers[name] for name in drivers}
+        model, task, assets = self._folder
         with _blaming_the_model():
-            return plan_model(self.model, chosen, self.passed_over, self.settings, off_devices)
+            compiled = plan_model(model, chosen, self.passed_over, self.settings, off_devices)
+        return replace(compiled, description=structs.replace(compiled.description, task=task), assets=assets)
 
     def trial_run(
         self, compiled: CompiledModel, topology: Topology | None = None, tune_at: Mapping[str, Shapes] | None = None

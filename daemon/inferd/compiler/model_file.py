@@ -40,11 +40,13 @@ class ModelFile:
     Its owner may replace `settings` before loading it.
     """
 
-    def __init__(self, path: Path, config: Config, *, owns_process: bool = False) -> None:
-        """With `owns_process`, loading moves the whole process to the model's cores."""
+    def __init__(
+        self, path: Path, config: Config, *, owns_process: bool = False, key: tuple[str, int] | None = None
+    ) -> None:
+        """With `owns_process`, loading moves the whole process to the model's cores. `key` is its name and version."""
         self.path = path.absolute()
         self._owns_process = owns_process
-        self.name, self.version = _identify(self.path, config)
+        self.name, self.version = key or _identify(self.path, config)
         self.settings = config.settings_for(self.name)
         self._topology = read_topology(config.scheduler.sysfs)
         self._files = ModelFiles(path)

@@ -18,7 +18,6 @@ from inferd.config.schema import (
     ByteSize,
     Config,
     CropTable,
-    ImageSettings,
     ModelSettings,
     Section,
     StateOutput,
@@ -224,8 +223,9 @@ def _nearest(word: str, known: Collection[str], prefix: str = "") -> str:
 
 def _suggest_key(key: str, fields: Collection[str], prefix: str) -> str:
     """The key may be spelled right, and be in the wrong table."""
-    if prefix.startswith("models.") and key in ImageSettings.__struct_fields__:
-        return f"did you mean '{prefix}image.{key}'?"
+    for table in msgspec.structs.fields(ModelSettings) if prefix.startswith("models.") else ():
+        if _is_section(table.type) and key in table.type.__struct_fields__:
+            return f"did you mean '{prefix}{table.name}.{key}'?"
     elsewhere = next((known for known in dotted_keys() if known.endswith(f".{key}")), None)
     return f"did you mean '{elsewhere}'?" if elsewhere else _nearest(key, fields, prefix)
 

@@ -127,6 +127,29 @@ class Frigate(Section, frozen=True):
     allowed_peers: tuple[Network, ...] = ()
 
 
+class Wyoming(Section, frozen=True):
+    listen: Address | None = None
+    allowed_peers: tuple[Network, ...] = ()
+
+
+Pooling = Literal["mean", "cls", "last", "max"]
+
+
+class TextSettings(Section, frozen=True):
+    """How a model takes text. None leaves a key to its folder."""
+
+    pooling: Pooling | None = None
+    normalize: bool | None = None
+    max_tokens: Count | None = None
+    truncate: bool = False
+
+
+class SpeechSettings(Section, frozen=True):
+    """How a model hears or speaks. None leaves a key to its folder."""
+
+    language: Annotated[str, Meta(pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]+)*\Z")] | None = None
+
+
 CropTable = dict[str, str]
 _AnchorSizes = Annotated[tuple[Annotated[float, Meta(gt=0, le=10**9)], ...], Meta(min_length=6, max_length=6)]
 
@@ -213,6 +236,7 @@ class Defaults(Section, frozen=True):
     max_crashes: Count = 5
     max_sequences: Count = 256
     sequence_timeout: Seconds = 600
+    max_tasks: Count = 4
 
 
 class ModelSettings(Defaults, frozen=True):
@@ -220,7 +244,11 @@ class ModelSettings(Defaults, frozen=True):
 
     #: These are the names of its classes, or else this is a file of them.
     labels: str | tuple[str, ...] | None = None
+    #: Of several graphs such as `model.onnx` and `model_int8.onnx`, this chooses the one with that suffix.
+    variant: str | None = None
     image: ImageSettings = ImageSettings()
+    text: TextSettings = TextSettings()
+    speech: SpeechSettings = SpeechSettings()
     #: These are keyed by the driver's id.
     options: dict[str, dict[str, Any]] = {}
     #: None leaves it to `config.pbtxt`.
@@ -265,6 +293,7 @@ class Config(Section, frozen=True):
     log: Log = field(default_factory=Log)
     deepstack: DeepStack = field(default_factory=DeepStack)
     frigate: Frigate = field(default_factory=Frigate)
+    wyoming: Wyoming = field(default_factory=Wyoming)
     drivers: dict[str, dict[str, Any]] = {}
     defaults: Defaults = field(default_factory=Defaults)
     #: Each table has only the keys that it sets.

@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 
 from inferd.extents import BLOCK, birth_ns
-from inferd.files import ModelFiles, incomplete_copy
+from inferd.files import ModelFiles, incomplete_copy, is_side_file
 from inferd.formats.storage import Span, weight_spans
 
 #: A run of zeros may reach this far into a value next to it, whose own first or last bytes can be zero.
@@ -38,6 +38,8 @@ def check_holes(files: ModelFiles) -> None:
     """Raises `ModelError` if a file that has been read has a hole where weights should be."""
     spans = weight_spans(files) if files.holes else {}
     for name, holes in files.holes.items():
+        if is_side_file(name):  # Text with zeros in it does not parse.
+            continue
         if spans is None:
             raise incomplete_copy(name, holes[0].start)
         content = files.beside(name)

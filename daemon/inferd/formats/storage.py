@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
 
-from inferd.files import ModelFiles
+from inferd.files import ModelFiles, is_model_file
 from inferd.graph.errors import ModelError
 
 #: A constant of at most this size is a shape, an axis or an epsilon, which training leaves as it is.
@@ -76,7 +77,8 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
     An overwrite that was cut off leaves those bytes as they were.
     """
     content = files.beside(name) or b""
-    if name == files.path.name and (spans := weight_spans(files)) is not None:
+    is_graph = is_model_file(PurePath(name)) and PurePath(name).name == name
+    if is_graph and (spans := weight_spans(files.sibling(name))) is not None:
         stored = spans.get(name, [])
         learned = [span for span in stored if not _holds_anchors(content, span)]
         weights = [range(span.start, span.stop) for span in learned or stored]

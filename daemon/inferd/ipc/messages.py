@@ -16,6 +16,8 @@ from inferd.machine.cpus import Topology
 from inferd.planning.cache import PlanCache
 from inferd.planning.plan import Description, StepReport
 from inferd.planning.verdict import HalfVerdict, Verdict
+from inferd.tasks.performer import TaskRequest
+from inferd.tasks.steps import Progress
 from inferd.tasks.vision.results import PictureResult, PredictionOptions
 from inferd.tasks.vision.setup import PictureSetup
 
@@ -236,6 +238,27 @@ class Infer(Message, frozen=True):
     half_dropped: HalfVerdict | None = None
 
 
+class Advance(Message, frozen=True):
+    """Has a task with text or speech make its next step."""
+
+    plan: int
+    task: int
+    #: Only the first step has a request, and perhaps the bytes of its sound.
+    request: TaskRequest | None
+    inputs: list[Slot]
+    #: The other fields are as in `Infer`.
+    threads: int
+    cpus: tuple[int, ...]
+    half_dropped: HalfVerdict | None = None
+
+
+class Abandon(Message, frozen=True):
+    """Has a task dropped before its end."""
+
+    plan: int
+    task: int
+
+
 class Check(Message, frozen=True):
     """Has a device compared with the CPU, on a copy of a request. The reply has no outputs."""
 
@@ -263,6 +286,11 @@ class Inferred(Message, frozen=True):
     #: This has the time that was spent in each driver.
     seconds: dict[str, float]
     pictures: list[PictureResult] = []
+    half_precision: HalfVerdict | None = None
+
+
+class Advanced(Message, frozen=True):
+    progress: Progress
     half_precision: HalfVerdict | None = None
 
 
@@ -313,6 +341,6 @@ class Failed(Message, frozen=True):
 
 
 _WithCompiler = Compile | Compiled | Placed | Unchanged | Refused
-_ToWorker = Attach | Ping | Load | Unload | Tidy | SetUpPictures | Forget | Infer | Check | Explain
-_FromWorker = Inferred | Reserve | ReserveReply | Holdings | Explained | Done | Failed
+_ToWorker = Attach | Ping | Load | Unload | Tidy | SetUpPictures | Forget | Infer | Advance | Abandon | Check | Explain
+_FromWorker = Inferred | Advanced | Reserve | ReserveReply | Holdings | Explained | Done | Failed
 AnyMessage = _WithCompiler | _ToWorker | _FromWorker

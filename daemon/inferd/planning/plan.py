@@ -10,6 +10,7 @@ from inferd.errors import NotFoundError
 from inferd.graph import Array, Graph, Tensor
 from inferd.graph.model import Signature
 from inferd.machine.cpus import Topology
+from inferd.modelfiles.task_specs import INTERNAL, TaskSpec, Unusable
 from inferd.packed_weights import StoredWeights
 from inferd.planning.verdict import HalfVerdict, Verdict
 
@@ -127,17 +128,25 @@ class Description(msgspec.Struct, frozen=True):
     is_statically_quantized: bool = False
     #: For each method, whether its requests may be joined.
     batching: dict[str, Batching] = {}
+    #: What it does with text or speech, if anything.
+    task: TaskSpec | Unusable | None = None
+
+    @property
+    def public_methods(self) -> list[str]:
+        """The methods of the model's files, without those that the compiler has added for its task."""
+        return [name for name in self.methods if not (self.task and name.startswith(INTERNAL))]
 
     @property
     def has_state(self) -> bool:
-        return any(signature.state for signature in self.methods.values())
+        """Whether clients' sequences have state."""
+        return any(self.methods[name].state for name in self.public_methods)
 
     def method(self, name: str | None) -> str:
         """Resolves a method's name. The default is `forward`, or else the first. Raises `NotFoundError`."""
         if name is None:
             return "forward" if "forward" in self.methods else next(iter(self.methods))
-        if name not in self.methods:
-            raise NotFoundError(f"the model has no method '{name}', only {', '.join(self.methods)}")
+        if name not in self.public_methods:
+            raise NotFoundError(f"the model has no method '{name}', only {', '.join(self.public_methods)}")
         return name
 
     def plan_view(
@@ -146,7 +155,7 @@ class Description(msgspec.Struct, frozen=True):
         """What the plan route and `inferd explain --json` have in common."""
         return {
             "method": method,
-            "methods": list(self.methods),
+            "methods": self.public_methods,
             "passed_over": self.passed_over,
             "device": verdict and verdict.view,
             "half_precision": half and half.view,
@@ -164,6 +173,8 @@ class CompiledModel:
     plans: Mapping[str, Plan]
     initial_state: Mapping[str, Array]
     weights: StoredWeights = field(default_factory=StoredWeights)
+    #: These are the bytes of the files that its task needs, such as the tokenizer.
+    assets: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def drivers(self) -> set[str]:

@@ -86,6 +86,7 @@ class _Index(Preface):
     tensors: list[_Tensor]
     plans: dict[str, _Plan]
     initial_state: dict[str, _Array]
+    assets: dict[str, _Array]
     packed: dict[str, _Array]
 
 
@@ -97,10 +98,11 @@ class PlanWriter:
         self._packer = packer
         plans = {name: packer.plan(plan) for name, plan in model.plans.items()}
         state = {name: packer.array(array) for name, array in model.initial_state.items()}
+        assets = {name: packer.array(array) for name, array in model.assets.items()}
         packed = {name: packer.array(array) for name, array in model.weights.arrays.items()}
         self.preface = Preface(key, model.description, sources)
         self._index = msgspec.msgpack.encode(
-            _Index(key, model.description, sources, packer.tensors, plans, state, packed)
+            _Index(key, model.description, sources, packer.tensors, plans, state, assets, packed)
         )
         self._gap = bytes(-(_HEADER.size + len(self._index)) % _ALIGNMENT)
         self.size = _HEADER.size + len(self._index) + len(self._gap) + packer.size + _ALIGNMENT
@@ -155,6 +157,7 @@ class MappedPlan:
             {name: unpacker.plan(plan) for name, plan in index.plans.items()},
             {name: unpacker.array(array) for name, array in index.initial_state.items()},
             unpacker.weights,
+            {name: unpacker.array(array) for name, array in index.assets.items()},
         )
 
     def read_ahead(self) -> None:
@@ -177,9 +180,10 @@ class _Packer:
         self.size = 0
 
     def array(self, array: Array) -> _Array:
-        """Equal views of the same memory are stored once, as the weights that methods share are."""
-        if (key := view_key(array)) not in self._arrays:
-            digest = self._weights.known_digest(array)
+        """Equal views of the same memory are stored once, and so are weights that several graphs have copies of."""
+        digest = self._weights.known_digest(array)
+        key = (digest, array.dtype, array.shape) if digest else view_key(array)
+        if key not in self._arrays:
             self._arrays[key] = array, _Array(ElementType.of(array.dtype), array.shape, self.size, digest)
             self.size += array.nbytes + -array.nbytes % _ALIGNMENT
         return self._arrays[key][1]

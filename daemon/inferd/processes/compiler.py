@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 from typing import BinaryIO
 
-from inferd.files import ModelFiles, ReadError
+from inferd.files import ModelFiles, ReadError, is_side_file
 from inferd.graph import InferdError
 from inferd.ipc.channel import Channel
 from inferd.ipc.messages import Build, Compile, Compiled, Place, Placed, Refused, Restore, Tune, Unchanged
@@ -73,7 +73,7 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
     tails = {}
     if isinstance(order, Build):
         new = [name for name, digest in preface.sources.items() if digest and digest not in order.known_digests]
-        tails = {name: tail_digest(files, name) for name in new}
+        tails = {name: tail_digest(files, name) for name in new if not is_side_file(name)}
     return Compiled(preface.description, preface.sources, files.stamps, not is_new, files.checksums, tails), file
 
 

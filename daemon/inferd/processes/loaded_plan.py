@@ -6,6 +6,7 @@ from inferd.graph import Array
 from inferd.high_water import HighWater
 from inferd.ipc import messages
 from inferd.planning.plan_file import MappedPlan
+from inferd.processes.running_tasks import RunningTasks
 from inferd.runtime.executor import Executor, State
 from inferd.tasks.vision.task import VisionTask
 
@@ -21,6 +22,7 @@ class LoadedPlan:
         self.sequences: dict[messages.SequenceId, State] = {}
         #: These are keyed by method and by the source of the pictures.
         self.vision_tasks: dict[tuple[str, str], VisionTask] = {}
+        self.tasks = RunningTasks(mapping.model)
         #: The worker has grown by this much while it worked for this plan.
         self.held = 0
         #: It held this much when it had been warmed up, at the smallest sizes.
@@ -41,7 +43,8 @@ class LoadedPlan:
     @property
     def state_bytes(self) -> int:
         """A cache that starts as zeros takes less than its size, so this is never more than was measured."""
-        return min(self.held, sum(x.nbytes for state in self.sequences.values() for x in state.values()))
+        of_sequences = sum(x.nbytes for state in self.sequences.values() for x in state.values())
+        return min(self.held, of_sequences + self.tasks.state_bytes)
 
     @property
     def surplus(self) -> int:

@@ -69,7 +69,8 @@ class _Worker:
         except Exception as error:
             is_refused = self._meter.has_refused or isinstance(error, _NoRoomForReplyError)
             reply = messages.Failed("refused", "") if is_refused else _failure(request, error)
-        if isinstance(reply, messages.Inferred) and self._meter.is_current and not self._meter.has_refused:
+        has_run = isinstance(reply, messages.Inferred | messages.Advanced)
+        if has_run and self._meter.is_current and not self._meter.has_refused:
             assert self._subject
             self._subject.note_sizes()
         else:
@@ -87,6 +88,10 @@ class _Worker:
         match request:
             case messages.Infer():
                 return self._infer(self._plans[request.plan], request)
+            case messages.Advance():
+                return self._advance(self._plans[request.plan], request)
+            case messages.Abandon(plan, task) if plan in self._plans:
+                self._plans[plan].tasks.drop(task)
             case messages.Check():
                 return self._check(self._plans[request.plan], request)
             case messages.Load():
@@ -105,7 +110,7 @@ class _Worker:
                 self._plans[plan].sequences.pop(sequence, None)
             case messages.Unload(plan):
                 self._subject = None
-                del self._plans[plan]
+                self._plans.pop(plan).tasks.close()
                 _collect()
         return messages.Done()
 
@@ -148,12 +153,29 @@ class _Worker:
 
     # Runs.
 
-    def _infer(self, plan: LoadedPlan, request: messages.Infer) -> messages.Inferred:
+    def _get_ready(self, plan: LoadedPlan, request: messages.Infer | messages.Advance) -> None:
         self._has_run_in_period = True
         self._move_to(request.cpus)
         plan.executor.host.threads = request.threads
         if request.half_dropped:
             plan.executor.drop_half_precision(request.half_dropped)
+
+    def _advance(self, plan: LoadedPlan, request: messages.Advance) -> messages.Advanced:
+        self._get_ready(plan, request)
+        if request.request:
+            with self._control.outside_model():
+                plan.tasks.start(request.task, request.request, *self._inputs.read(request.inputs))
+        try:
+            progress = plan.tasks.advance(request.task, plan.executor, self._control.outside_model)
+        except Exception:
+            # After a refusal, the front sends the same message again. A first step then starts the task anew.
+            if request.request or not self._meter.has_refused:
+                plan.tasks.drop(request.task)
+            raise
+        return messages.Advanced(progress, plan.executor.half_precision)
+
+    def _infer(self, plan: LoadedPlan, request: messages.Infer) -> messages.Inferred:
+        self._get_ready(plan, request)
         inputs = self._inputs.read(request.inputs)
         if request.pictures:
             return self._run_on_pictures(plan, request, request.pictures, inputs)
@@ -268,6 +290,8 @@ class _Worker:
             self._trim_heap()
         self._has_run_in_period = False
         for plan in self._plans.values():
+            if is_pressing and plan.tasks.drop_cache():
+                plan.count(self._meter.settle())
             if (plan.has_ebbed() or is_pressing) and plan.has_surplus:
                 self._subject = plan
                 self._release(plan)
@@ -316,7 +340,7 @@ def run_worker(channel: Channel, memory: PrivateMemory | None = None) -> None:
 
 
 def _failure(request: messages.AnyMessage, error: Exception) -> messages.Failed:
-    has_clients_input = isinstance(request, messages.Infer | messages.Check)
+    has_clients_input = isinstance(request, messages.Infer | messages.Advance | messages.Check)
     match error:
         case StoppedError():
             return messages.Failed("stopped", "")

@@ -21,6 +21,12 @@ class RecentRuns:
         self.shapes: dict[str, Shapes] = {}
         #: This is about how long a request of those shapes runs.
         self.seconds: dict[str, float] = {}
+        #: These are the shapes of the runs that tasks with text or speech have made.
+        self.task_shapes: dict[str, Shapes] = {}
+
+    @property
+    def shapes_to_tune_at(self) -> dict[str, Shapes]:
+        return self.task_shapes | self.shapes
 
     @property
     def shapes_of_short_runs(self) -> dict[str, Shapes]:

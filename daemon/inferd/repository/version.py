@@ -12,6 +12,7 @@ listener, which carries that out.
 
 import enum
 import itertools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -145,6 +146,8 @@ class Version:
         self.name, self.number = key
         #: Unlike the key, this is never used again.
         self.id = next(_ids)
+        #: This is in seconds since the epoch.
+        self.created = int(time.time())
         self.path = path
         self.settings = settings
         self.metadata = metadata

@@ -55,7 +55,7 @@ class Executor:
         )
         #: For each method, the input shapes with which its warm-up succeeded.
         self.warm_shapes: dict[str, Shapes] = {}
-        self._model = model
+        self.model = model
         self._settings = settings
         self._size_rules: dict[str, SizeRules] = {}
         self._variables = {
@@ -64,7 +64,8 @@ class Executor:
         drivers = {name: open_driver(name, settings.options_map, self.host) for name in model.drivers}
         description = model.description
         # State would carry a rounding on, and a quantised model's answers never change.
-        may_halve = not (description.has_state or description.is_statically_quantized or description.needs_device)
+        has_state = any(signature.state for signature in description.methods.values())
+        may_halve = not (has_state or description.is_statically_quantized or description.needs_device)
         self._context = ExecutionContext(drivers, self.host, observer, PreparationCache(settings.max_shapes), may_halve)
         self._runners = {
             name: PlanRunner(plan, self._context, state_count=len(self.description.methods[name].state))
@@ -99,7 +100,7 @@ class Executor:
 
     def observed(self, observer: Observer) -> "Executor":
         """Makes another executor of the same plans, which shows each step to the observer."""
-        return Executor(self._model, self._settings, self.host.max_threads, self.host.cache, observer=observer)
+        return Executor(self.model, self._settings, self.host.max_threads, self.host.cache, observer=observer)
 
     def run(
         self,
@@ -155,7 +156,7 @@ class Executor:
     def _run_plan(self, method: str, inputs: Sequence[Array], state: State | None) -> tuple[list[Array], State]:
         """Gives the outputs, and the next state. For a sequence, that is in arrays that outlast the run."""
         signature = self.description.methods[method]
-        before = state_before(signature, inputs, state or {}, self._model.initial_state) if signature.state else []
+        before = state_before(signature, inputs, state or {}, self.model.initial_state) if signature.state else []
         if before:
             before = StateBuffer.set_apart(before, inputs)
         try:
@@ -179,8 +180,8 @@ class Executor:
         """Says why the model rejects the inputs' sizes, in its file's names. Returns None if they are not at fault."""
         signature = self.description.methods[method]
         if method not in self._size_rules:
-            self._size_rules[method] = SizeRules(signature, self._model.plans[method])
-        before = state_before(signature, inputs, state or {}, self._model.initial_state)
+            self._size_rules[method] = SizeRules(signature, self.model.plans[method])
+        before = state_before(signature, inputs, state or {}, self.model.initial_state)
         return self._size_rules[method].why_rejected([x.shape for x in (*inputs, *before)])
 
     def trial_run(
@@ -239,14 +240,14 @@ class Executor:
     def footprint(self) -> Footprint:
         """Estimates the model's memory. Call it after the warm-up."""
         drivers = self._context.drivers
-        reporters = [self._reporter(method, None) for method in self._model.plans]
+        reporters = [self._reporter(method, None) for method in self.model.plans]
         steps = [pair for reporter in reporters for pair in zip(reporter.steps, reporter.graphs, strict=True)]
         on_cpu = [graph for step, graph in steps if not drivers[step.driver].uses_device]
         on_devices = sum(driver.device_bytes for driver in drivers.values())
-        return Footprint(weight_bytes(self._model), activation_bytes(on_cpu), on_devices)
+        return Footprint(weight_bytes(self.model), activation_bytes(on_cpu), on_devices)
 
     def _reporter(self, method: str, shapes: Sequence[Shape] | None) -> Reporter:
-        plan = self._model.plans[method]
+        plan = self.model.plans[method]
         ports = self.description.methods[method].inputs
         reporter = Reporter(self._context.last_sizes, evaluate)
         given = shapes or self.warm_shapes.get(method) or [port.max_shape or port.shape for port in ports]

@@ -119,7 +119,8 @@ class Backlog:
         if queued.stream and (older := queues.supersede(queued)):
             older.fail(DroppedError("superseded", 'a newer frame has taken its place (queue = "newest")'))
         else:
-            self.check_room(queued.version)
+            if not ((task := queued.request.task) and task.is_under_way):
+                self.check_room(queued.version)
             queues.push(queued)
         self.unanswered[queued] = None
 

@@ -15,6 +15,7 @@ from inferd.scheduling.batches import Batch, count_runs, joined_inputs, joined_p
 from inferd.scheduling.coalescing import Coalescer
 from inferd.scheduling.cores import LONG_RUN_SECONDS, Run, level_of
 from inferd.scheduling.device.routing import DeviceRouter
+from inferd.scheduling.open_tasks import OpenTask
 from inferd.scheduling.preemption import Preemptor
 from inferd.scheduling.recovery import DAMAGED, Recovery
 from inferd.scheduling.requests import Inference
@@ -93,6 +94,9 @@ class Dispatcher:
             for each in abandoned:
                 self._backlog.dismiss(each)
             return True
+        task = head.request.task
+        if task and task.loss:
+            return self._backlog.dismiss(head, task.loss)
         if head.is_bundled and self._coalescer.holds_back(batch, now):
             return False
         if self._recovery.finds_damage(version):
@@ -103,9 +107,11 @@ class Dispatcher:
         try:
             if not self._memory.admit(batch, assignment.replica):
                 return False
-            turn = self._sequences.begin(head, assignment.replica) if head.sequence else None
+            turn = self._sequences.begin(head, assignment.replica) if head.sequence and not task else None
         except InferdError as error:
             return self._backlog.dismiss(head, error)
+        if task:
+            self._sequences.tasks.settle_in(task, assignment.replica)
         self._queues.take(batch, now)
         if head.is_bundled:
             self._coalescer.note_start(batch, now)
@@ -130,11 +136,14 @@ class Dispatcher:
 
     async def _run(self, assignment: Assignment, batch: Batch, turn: messages.Turn | None, run: Run | None) -> None:
         version = batch[0].version
+        task = batch[0].request.task
         has_succeeded = False
         try:
-            await self._exchange(assignment, batch, turn)
+            await (self._advance(assignment, batch[0], task) if task else self._exchange(assignment, batch, turn))
             has_succeeded = True
         except Exception as error:
+            if task:
+                self._sequences.tasks.note_failure(task)
             self._recovery.after_failure(assignment.replica, batch, error)
         finally:
             now = time.monotonic()
@@ -164,11 +173,8 @@ class Dispatcher:
             await worker.set_up_pictures(plan, method, head.request.picture.setup)
         slots = await worker.inputs.gather(joined_inputs(batch))
         cpus = grant.allowed if grant else ()
-        half = version.half_precision
-        half_dropped = half if half and half.is_final else None
-        message = messages.Infer(
-            plan.id, method, slots, runs, turn, threads, cpus, joined_pictures(batch), half_dropped
-        )
+        pictures = joined_pictures(batch)
+        message = messages.Infer(plan.id, method, slots, runs, turn, threads, cpus, pictures, _half_dropped(version))
         on_ask = partial(self._memory.answer, batch, assignment.replica)
         reply = await worker.call(message, messages.Inferred, version.settings.hang_timeout, on_ask=on_ask)
         if plan.is_damaged:
@@ -183,15 +189,43 @@ class Dispatcher:
         shares = {driver: spent / len(batch) for driver, spent in reply.seconds.items()}
         for position, each in enumerate(batch):
             if not each.outcome.done():
-                pictures = reply.pictures if len(batch) == 1 else reply.pictures[position : position + 1]
+                found = reply.pictures if len(batch) == 1 else reply.pictures[position : position + 1]
                 waited = started - each.request.arrived
                 leads_run = each.is_bundled or each is head
-                each.outcome.set_result(Inference(outputs[position], pictures, waited, shares, threads, leads_run))
+                each.outcome.set_result(Inference(outputs[position], found, waited, shares, threads, leads_run))
 
         if version.device_plan and (runs == 1 or not head.is_bundled):
             # The CPU counts as if it had had all its threads, so that a busy one does not make the device look fast.
             share = threads / version.description.cpu_limits.max_threads(self._selector.cores.topology)
             self._devices.follow_run(batch, seconds / runs * share if grant else None)
+
+    async def _advance(self, assignment: Assignment, queued: QueuedRequest, task: OpenTask) -> None:
+        plan, worker, grant = assignment
+        version = queued.version
+        waited = time.monotonic() - queued.request.arrived
+        threads = len(grant.cores) if grant else 1
+        slots = await worker.inputs.gather(queued.request.inputs)
+        request = None if task.is_under_way else task.request
+        cpus = grant.allowed if grant else ()
+        message = messages.Advance(plan.id, task.id, request, slots, threads, cpus, _half_dropped(version))
+        on_ask = partial(self._memory.answer, [queued], assignment.replica)
+        reply = await worker.call(message, messages.Advanced, version.settings.hang_timeout, on_ask=on_ask)
+        if plan.is_damaged:
+            raise ProcessError(DAMAGED)
+
+        progress = reply.progress
+        self._sequences.tasks.note_step(task, progress.is_last)
+        version.recent.task_shapes |= progress.shapes
+        version.note_success()
+        if reply.half_precision:
+            _follow_half_precision(version, reply.half_precision)
+        if not queued.outcome.done():
+            queued.outcome.set_result(Inference([], [], waited, progress.seconds, threads, True, progress.events))
+
+
+def _half_dropped(version: Version) -> HalfVerdict | None:
+    half = version.half_precision
+    return half if half and half.is_final else None
 
 
 def _follow_half_precision(version: Version, verdict: HalfVerdict) -> None:

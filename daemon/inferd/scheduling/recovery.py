@@ -48,7 +48,8 @@ class Recovery:
         elif isinstance(error, ChildEndedError) and error.lacked_memory:
             self._retry_alone(batch, DroppedError("memory", str(error)), has_died)
         elif has_died and worker.control.is_outside_model:
-            self._retry_alone(batch, ProcessError(f"{error} while it decoded the picture"), has_died)
+            what = "was at work on the request's text or sound" if batch[0].request.task else "decoded the picture"
+            self._retry_alone(batch, ProcessError(f"{error} while it {what}"), has_died)
         elif isinstance(error, BadRequestError | TooLargeError | RunStoppedError):
             self._retry_alone(batch, error)
         elif version.can_do_without(plan):
@@ -73,7 +74,7 @@ class Recovery:
         """Each request runs again by itself if the fault may not be its own, so that it gets only its own error."""
         may_be_blameless = has_died or is_damaged or len(batch) > 1
         for queued in reversed(batch):
-            if not may_be_blameless or queued.has_survived_crash or queued.sequence:
+            if not may_be_blameless or queued.has_survived_crash or queued.needs_state:
                 queued.fail(error)
             elif self._backlog.run_again(queued):
                 queued.batchable = None

@@ -8,7 +8,9 @@ from inferd.graph import Array
 from inferd.ipc.chunked_tensor import ChunkedTensor
 from inferd.repository.history import Shapes
 from inferd.scheduling.memory.held import MemoryReservation
+from inferd.scheduling.open_tasks import OpenTask
 from inferd.scheduling.sequences import SequenceRequest
+from inferd.tasks.orders import Event
 from inferd.tasks.vision.results import PictureResult, PredictionOptions
 from inferd.tasks.vision.setup import PictureSetup
 
@@ -60,6 +62,8 @@ class Request(msgspec.Struct, frozen=True):
     options: RequestOptions
     reply: ReplyRoom
     picture: PictureOrder | None = None
+    #: If this is set, the request is for that task's next step.
+    task: OpenTask | None = None
 
     @property
     def has_crops(self) -> bool:
@@ -78,3 +82,5 @@ class Inference(msgspec.Struct, frozen=True):
     threads: int
     #: This is false for all but the first request of a batch.
     leads_run: bool
+    #: One step of a task gives these in the place of outputs.
+    events: Sequence[Event] = ()

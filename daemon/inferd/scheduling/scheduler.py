@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from inferd.config.live import LiveConfig
 from inferd.errors import ProcessError, UnavailableError
@@ -79,6 +81,21 @@ class Scheduler:
         inference: Inference = await self.backlog.outcome_of(queued)
         return inference
 
+    async def perform(self, handle: VersionHandle, request: Request) -> AsyncGenerator[Inference, None]:
+        """Gives each step of the request's task. The next is queued only when it is asked for.
+
+        Closing the iterator drops the task. The caller keeps the handle until then.
+        """
+        task = request.task
+        assert task
+        try:
+            while not task.is_over:
+                yield await self.run(handle, request)
+                request = replace(request, inputs=(), arrived=time.monotonic())
+        finally:
+            self.sequences.tasks.close(task)
+            self._dispatcher.dispatch_soon()
+
     async def wait_for_change(self, version: Version, request: Request) -> None:
         """Has a request wait while its version is paused or damaged. The limits of the version's queue apply."""
         queued = QueuedRequest.of(version, request)
@@ -152,6 +169,7 @@ class Scheduler:
             await self._pool_of(plan).add(version, plan)
 
     async def evict(self, plan: ServedPlan, cause: str) -> None:
+        await self.sequences.tasks.until_none_on(plan)  # They go on to their end when a tuned plan takes over.
         await self._pool_of(plan).evict(plan)
         self.sequences.lose(lambda replica: replica.plan is plan, cause)
         self._dispatcher.dispatch_soon()

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from inferd.repository.plan import ServedPlan
 from inferd.scheduling.batches import Batch
 from inferd.scheduling.cores import Cores, Grant
 from inferd.scheduling.device.routing import DeviceRouter
+from inferd.scheduling.open_tasks import OpenTask
 from inferd.scheduling.pool import WorkerPool
 from inferd.scheduling.queues import Queues
 from inferd.scheduling.residency import Residency
@@ -54,25 +56,34 @@ class WorkerSelector:
         version = head.version
         if not self.residency.admits(version, head.claim):
             return None
+        if task := head.request.task:
+            return self._for_task(batch, task, now)
         if version.main_plan.description.needs_device:
             return self._on_device(head, version.main_plan)
         if not (version.device_plan and (speedup := self.devices.speedup(batch))):
-            return self._on_cpu(batch, now)
+            return self._on_cpu(batch, version.plan, now)
         on_device = self._on_device(head, version.device_plan)
         # The CPU joins in once it would answer the last in line sooner than the device.
         ahead = self.devices.running()
         cpu_helps = ahead and ahead + self.queues.waiting(version) >= speedup
         if not cpu_helps and (on_device or self.devices.running(version)):
             return on_device
-        return self._on_cpu(batch, now) or on_device
+        return self._on_cpu(batch, version.plan, now) or on_device
+
+    def _for_task(self, batch: Batch, task: OpenTask, now: float) -> Assignment | None:
+        """A task stays with the plan that it began on. No request has proved a device for it, so it takes none."""
+        version = task.version
+        if not task.home and self.sequences.tasks.count(version) >= version.settings.max_tasks:
+            return None
+        plan = task.home.plan if task.home else version.main_plan
+        return self._on_device(batch[0], plan) if plan.description.needs_device else self._on_cpu(batch, plan, now)
 
     def _on_device(self, head: QueuedRequest, plan: ServedPlan) -> Assignment | None:
         worker = self._worker_for(head, plan, self.device_pool)
         return Assignment(plan, worker, None) if worker else None
 
-    def _on_cpu(self, batch: Batch, now: float) -> Assignment | None:
+    def _on_cpu(self, batch: Batch, plan: ServedPlan, now: float) -> Assignment | None:
         head = batch[0]
-        plan = head.version.plan
         limits = plan.description.cpu_limits
         # Urgent work leaves no cores free for what it would displace.
         lowest = head.priority if head.is_urgent else math.inf
@@ -91,6 +102,8 @@ class WorkerSelector:
 
     def _home_of(self, queued: QueuedRequest) -> Replica | None:
         """Gives the place that has the state of the request's sequence, if there is one."""
+        if task := queued.request.task:
+            return task.home
         sequence = queued.request.options.sequence
         return self.sequences.replica_of(queued.version, sequence.id) if queued.sequence and sequence else None
 
@@ -100,6 +113,9 @@ class WorkerSelector:
         elif home := self._home_of(head):
             # State in a plan that is leaving is about to be lost, and the request then learns that.
             return home.worker if home.plan is plan and home.worker.is_idle else None
+        elif head.request.task:
+            # The worker that had the last task may have the cache of its conversation.
+            worker = max(pool.idle_with(plan), key=partial(self.sequences.tasks.was_last_in, plan), default=None)
         else:
             # A sequence stays where it starts, so new ones are dealt out to as many workers as can run at once.
             counts = self.sequences.counts_by_worker()

@@ -7,6 +7,7 @@ from functools import partial
 from inferd.config import Config
 from inferd.ipc import messages
 from inferd.repository.version import Version
+from inferd.scheduling.open_tasks import OpenTasks
 from inferd.scheduling.sequences import OpenSequence, Sequences
 from inferd.scheduling.tickets import QueuedRequest
 from inferd.scheduling.worker import Replica, Worker
@@ -18,16 +19,19 @@ class SequenceState:
     def __init__(self) -> None:
         #: These are keyed by the model's name. A table outlives its model, since it knows which sequences were lost.
         self._tables = defaultdict[str, Sequences[Replica]](Sequences)
+        #: A task with text or speech has state in a worker too, and holds that worker and its plan in the same way.
+        self.tasks = OpenTasks()
 
     def counts_by_model(self) -> dict[str, int]:
         return {name: len(table) for name, table in self._tables.items()}
 
     def counts_by_worker(self) -> Counter[Worker]:
-        return Counter(replica.worker for table in self._tables.values() for replica in table.replicas())
+        replicas = [replica for table in self._tables.values() for replica in table.replicas()]
+        return Counter(replica.worker for replica in (*replicas, *self.tasks.replicas()))
 
     def has_any(self, version: Version) -> bool:
         table = self._tables.get(version.name)
-        return bool(table and table.has_any(version.id))
+        return bool(table and table.has_any(version.id)) or self.tasks.count(version) > 0
 
     def replica_of(self, version: Version, sequence: messages.SequenceId) -> Replica | None:
         table = self._tables.get(version.name)
@@ -52,6 +56,7 @@ class SequenceState:
         """Ends the sequences whose state has gone with its worker or its plan. Their clients are told the cause."""
         for table in self._tables.values():
             table.lose(lambda sequence: is_gone(sequence.replica), cause)
+        self.tasks.lose(is_gone, cause)
 
 
 def _drop_state(sequences: Iterable[OpenSequence[Replica]]) -> None:

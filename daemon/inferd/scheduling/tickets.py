@@ -58,7 +58,11 @@ class QueuedRequest(Ticket):
             claim=Claim(priority, request.arrived),
             input_bytes=sum(tensor.nbytes for tensor in request.inputs),
         )
-        if sequence and has_state:
+        if request.task:
+            queued.sequence = request.task
+            if request.task.is_under_way:
+                queued.timeout = 0
+        elif sequence and has_state:
             queued.sequence = (version, sequence.id)
         elif settings.queue == "newest" and not request.has_crops:  # Those belong to a frame that is half done.
             queued.stream = (request.method, sequence and sequence.id)
@@ -69,11 +73,17 @@ class QueuedRequest(Ticket):
         return self.priority < NORMAL_PRIORITY
 
     @property
+    def needs_state(self) -> bool:
+        """Whether it goes on from state in one worker, and so cannot run in another."""
+        task = self.request.task
+        return task.is_under_way if task else self.sequence is not None
+
+    @property
     def is_quick(self) -> bool:
         """Whether the last request of its shapes took less time than it takes to suspend a process for it."""
         request = self.request
         recent = self.version.recent
-        is_like_last = not request.picture and recent.shapes.get(request.method) == request.shapes
+        is_like_last = not (request.picture or request.task) and recent.shapes.get(request.method) == request.shapes
         return is_like_last and recent.seconds.get(request.method, math.inf) < _QUICK_SECONDS
 
     def hold_up(self) -> None:

@@ -10,7 +10,8 @@ A protocol uses it like this:
     ...                                      # Send the reply, and then release the reservation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
 from time import monotonic
 from types import TracebackType
 
@@ -21,9 +22,14 @@ from inferd.labels import OutputLabels
 from inferd.pacing import Bytes
 from inferd.repository.version import VersionHandle, VersionState
 from inferd.scheduling.memory.held import MemoryReservation
+from inferd.scheduling.open_tasks import OpenTask
 from inferd.scheduling.requests import Inference, OutputSizes, PictureOrder, ReplyRoom, Request, RequestOptions
 from inferd.server.failures import status_of
 from inferd.server.service import Service
+from inferd.server.task_series import TaskRecord
+from inferd.server.tasks import task_of
+from inferd.tasks.orders import Event, Order
+from inferd.tasks.performer import TaskRequest
 from inferd.tasks.vision.frames import FrameFormat
 from inferd.tasks.vision.pipeline import VisionPipeline
 from inferd.tasks.vision.results import PredictionOptions
@@ -154,14 +160,44 @@ class Call:
         size = sum(map(len, picture))
         if not size:
             raise BadRequestError("expected a picture: as the body, or in a form as the file 'image'")
-        return await self._run_task(ChunkedTensor(ElementType.UINT8, (size,), picture), None, wanted, encoded_size)
+        return await self._on_picture(ChunkedTensor(ElementType.UINT8, (size,), picture), None, wanted, encoded_size)
 
     async def detect(self, frame: FrameFormat, pixels: Bytes, wanted: PredictionOptions) -> Array:
         """Takes a frame that Frigate has prepared, and gives its table of boxes."""
-        inference = await self._run_task(ChunkedTensor(frame.dtype, frame.shape, [pixels]), frame, wanted, None)
+        inference = await self._on_picture(ChunkedTensor(frame.dtype, frame.shape, [pixels]), frame, wanted, None)
         return inference.outputs[0]
 
-    async def _run_task(
+    async def perform(self, order: Order, sound: Sequence[Bytes] = ()) -> AsyncGenerator[Event, None]:
+        """Gives the events of a task with text or speech, of which the last is a `Summary`.
+
+        The task goes on only while its events are asked for. The caller closes the iterator, with `aclosing`.
+        """
+        assert self._handle
+        version = self.version
+        task_of(version, order.kind)
+        task = OpenTask(version, TaskRequest(version.name, version.settings.text, version.settings.speech, order))
+        inputs = [ChunkedTensor(ElementType.UINT8, (sum(map(len, sound)),), sound)] if sound else []
+        request = Request(self.method, inputs, [], self._arrived, self._options, ReplyRoom(self.reservation), task=task)
+        record = TaskRecord(self._arrived)
+        try:
+            async with aclosing(self._service.scheduler.perform(self._handle, request)) as steps:
+                async for step in steps:
+                    record.add(step, monotonic())
+                    if task.is_over:
+                        self._inference = record.inference
+                        self._rows = 1
+                        self._service.series_of(version).tasks.add(record)
+                    for event in step.events:
+                        yield event
+        except VersionFailedError:
+            if task.is_under_way:
+                raise
+            await self._fail_over()
+            async with aclosing(self.perform(order, sound)) as events:
+                async for event in events:
+                    yield event
+
+    async def _on_picture(
         self,
         picture: ChunkedTensor,
         frame: FrameFormat | None,
@@ -177,7 +213,7 @@ class Call:
             self._inference = await self._service.scheduler.run(self._handle, request)
         except VersionFailedError:
             await self._fail_over()
-            return await self._run_task(picture, frame, wanted, encoded_size)
+            return await self._on_picture(picture, frame, wanted, encoded_size)
         self._rows = len(wanted.crops) or 1
         return self._inference
 

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from inferd.machine.thermal import Thermals, read_thermals
 from inferd.repository.index import index
-from inferd.server.series import Durations
+from inferd.server.durations import Durations
 from inferd.server.service import Service
 
 _MODEL = ["model", "version"]
@@ -33,6 +33,7 @@ class _Scrape(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
+        yield from self._of_tasks()
         yield from self._of_models()
         yield from self._of_memory()
         yield from self._of_devices()
@@ -53,6 +54,19 @@ class _Scrape(Collector):
         yield _histogram("queue", "From a request's whole body to the start of its run.", _MODEL, waits)
         runs = (((*key, driver), spent) for key, each in series for driver, spent in each.compute.items())
         yield _histogram("compute", "Spent in a driver for one request.", [*_MODEL, "driver"], runs)
+
+    def _of_tasks(self) -> Iterator[Metric]:
+        series = [(key, each.tasks) for key, each in self._service.series.items() if each.tasks.count]
+        tokens = (((*key, kind), count) for key, each in series for kind, count in each.tokens.items())
+        yield _counts("tokens", "Tokens of the requests that succeeded.", [*_MODEL, "kind"], tokens)
+        sound = ((key, each.audio_seconds) for key, each in series if each.audio_seconds)
+        yield _counts("audio_seconds", "Sound that was heard or made.", _MODEL, sound)
+        firsts = ((key, each.first_output) for key, each in series)
+        yield _histogram("first_output", "From a request's whole body to its first text or sound.", _MODEL, firsts)
+        rates = ((key, each.tokens_per_second) for key, each in series if each.tokens_per_second)
+        yield _gauge("tokens_per_second", "Of the latest answer, after its first token.", _MODEL, rates)
+        factors = ((key, each.real_time_factor) for key, each in series if each.real_time_factor)
+        yield _gauge("real_time_factor", "The latest request's time, over the length of its sound.", _MODEL, factors)
 
     def _of_models(self) -> Iterator[Metric]:
         catalog = self._service.catalog

@@ -1,37 +1,17 @@
 """What is counted of each version's requests. prometheus_client's own types take locks and lookups for each."""
 
 import time
-from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from inferd.errors import DroppedError
 from inferd.log import printable
 from inferd.scheduling.requests import Inference
+from inferd.server.durations import Durations
+from inferd.server.task_series import TaskSeries
 
 _RECENT = 256
 _LONGEST_ERROR = 500
-_BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 2) for step in (1, 2.5, 5)]
-
-
-class Durations:
-    """A histogram of times."""
-
-    __slots__ = ("_counts", "seconds")
-
-    def __init__(self) -> None:
-        self._counts = [0] * (len(_BOUNDS) + 1)
-        self.seconds = 0.0
-
-    def add(self, seconds: float) -> None:
-        self._counts[bisect_left(_BOUNDS, seconds)] += 1
-        self.seconds += seconds
-
-    @property
-    def buckets(self) -> list[tuple[str, int]]:
-        """The running counts, as Prometheus wants them."""
-        return [*zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True)]
 
 
 @dataclass
@@ -48,6 +28,7 @@ class Series:
     queue: Durations = field(default_factory=Durations)
     #: These are keyed by driver.
     compute: dict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
+    tasks: TaskSeries = field(default_factory=TaskSeries)
 
     #: This counts the rows of the requests that succeeded. A request with no batch has one.
     rows: int = 0

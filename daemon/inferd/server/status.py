@@ -7,6 +7,7 @@ import msgspec
 
 from inferd import __version__
 from inferd.log import printable
+from inferd.modelfiles.task_specs import TaskKind, kind_of
 from inferd.repository.catalog import Catalog
 from inferd.repository.index import IndexEntry, IndexState, index
 from inferd.server.series import Series
@@ -39,6 +40,8 @@ class ModelStatus(msgspec.Struct):
     plan_revision: str | None = None
     drivers: tuple[str, ...] = ()
     takes_pictures: bool = False
+    #: This is what it does with text or speech, if anything.
+    task: TaskKind | None = None
     #: This is false for a version on demand that is not in memory now.
     in_memory: bool = False
     #: This is what it holds: its weights, and its activations and state in all workers.
@@ -81,6 +84,7 @@ def _row(service: Service, entry: IndexEntry) -> ModelStatus:
     description = version.preferred_plan.description
     row.drivers = description.drivers
     row.takes_pictures = takes_pictures(description.methods[description.method(None)])
+    row.task = kind_of(description.task)
     row.in_memory = version in service.scheduler.residency
     row.memory_bytes = sum(service.scheduler.memory_of(version))
 

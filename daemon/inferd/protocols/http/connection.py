@@ -17,7 +17,7 @@ from aiohttp.web_protocol import _ErrInfo
 
 from inferd.errors import BadRequestError, ClientTimeoutError
 from inferd.graph import InferdError
-from inferd.protocols.http.response import Response, error_response
+from inferd.protocols.http.response import Response, StreamedResponse, error_response
 from inferd.scheduling.memory.held import MemoryReservation
 
 _MAX_HEAD_BYTES = 2**15
@@ -156,10 +156,14 @@ class Connection(web.RequestHandler):
         self, request: web.BaseRequest, response: Response, start_time: float | None
     ) -> tuple[Response, bool]:
         """Writes the reply, and tells aiohttp whether the client has gone."""
-        if self.reservation:
+        if self.reservation and isinstance(response, StreamedResponse):
+            self.reservation.hold_reply(self.reservation.size + response.size)  # Its request is still needed.
+        elif self.reservation:
             self.reservation.hold_reply(response.size)
         body = request.content
         can_go_on = request.keep_alive and body.is_eof() and not self._upgraded
+        if isinstance(response, StreamedResponse) and request.version == HttpVersion10:
+            response.is_chunked = response.keep_alive = False
         if not (response.keep_alive and can_go_on) or self._clients.is_draining():
             response.keep_alive = False
             response.headers[hdrs.CONNECTION] = "close"

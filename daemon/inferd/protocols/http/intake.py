@@ -17,7 +17,9 @@ _MIN_CHUNK = 2**10
 _MAX_JOINED = 2**16
 
 
-async def read_body(request: web.BaseRequest, reservation: MemoryReservation, limit: int) -> list[Bytes]:
+async def read_body(
+    request: web.BaseRequest, reservation: MemoryReservation, limit: int, limit_name: str = "server.max_request_size"
+) -> list[Bytes]:
     """Returns the inflated body, in chunks. The connection releases the reservation once the request is over.
 
     A length that is announced is checked at once, but only what has arrived is reserved.
@@ -27,7 +29,7 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
     connection.reservation = reservation
     content = request.content
     headers = request.headers
-    _check_size(announced := int(headers.get(hdrs.CONTENT_LENGTH, 0)), limit)
+    _check_size(announced := int(headers.get(hdrs.CONTENT_LENGTH, 0)), limit, limit_name)
     if announced and content.is_eof() and hdrs.CONTENT_ENCODING not in headers:
         if announced <= _MAX_JOINED:
             reservation.grow(announced)
@@ -48,10 +50,10 @@ async def read_body(request: web.BaseRequest, reservation: MemoryReservation, li
     pace = Pace()
     while not content.at_eof():
         arrived, _ = await content.readchunk()  # Unlike `readany`, it does not join what is waiting.
-        _check_size(content.total_bytes, limit)
+        _check_size(content.total_bytes, limit, limit_name)
         for chunk in inflater.inflate(arrived) if inflater else [arrived]:
             size += len(chunk)
-            _check_size(size, limit)
+            _check_size(size, limit, limit_name)
             reservation.grow(len(chunk))
             is_small = chunks and len(chunks[-1]) + len(chunk) <= _MIN_CHUNK
             chunks.append(b"".join([chunks.pop(), chunk]) if is_small else chunk)
@@ -94,6 +96,6 @@ class _Inflater:
                 yield inflated
 
 
-def _check_size(size: int, limit: int) -> None:
+def _check_size(size: int, limit: int, limit_name: str) -> None:
     if size > limit:
-        raise TooLargeError(f"the body is over {limit} bytes (server.max_request_size)")
+        raise TooLargeError(f"the body is over {limit} bytes ({limit_name})")

@@ -1,6 +1,7 @@
-"""A reply whose body is a list of buffers."""
+"""A reply whose body is a list of buffers, or is made while it is being sent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from http import HTTPStatus
 from itertools import groupby
 
@@ -11,6 +12,7 @@ from aiohttp.helpers import rfc822_formatted_time
 from multidict import CIMultiDict
 
 from inferd.pacing import Bytes, Pace, in_slices
+from inferd.server.failures import reported
 
 #: It names no charset, because KServe's client would not recognise the type with one.
 JSON: Mapping[str, str] = {hdrs.CONTENT_TYPE: "application/json"}
@@ -53,6 +55,43 @@ class Response:
         for packet in _in_packets(parts):
             await writer.write(packet)
             await pace.keep()
+        await writer.write_eof()
+
+
+class StreamedResponse(Response):
+    """Its next part is made only once the client has taken most of the last. `write_to` closes the iterator."""
+
+    __slots__ = ("_rest", "is_chunked")
+
+    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
+        super().__init__([first], headers)
+        self._rest = rest
+        #: HTTP/1.0 has no chunks, and its reply ends with the connection.
+        self.is_chunked = True
+
+    @classmethod
+    async def begin(cls, parts: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> Response:
+        """Waits for the first part, so that an error before that gets its own status."""
+        return cls(await anext(parts, b""), parts, headers)
+
+    async def write_to(self, writer: AbstractStreamWriter, with_body: bool) -> None:
+        """An error in making a part is a `ConnectionError` too: only a reply with no end can tell the client."""
+        async with aclosing(self._rest) as rest:
+            self.headers[hdrs.DATE] = rfc822_formatted_time()
+            if self.is_chunked:
+                self.headers[hdrs.TRANSFER_ENCODING] = "chunked"
+                writer.enable_chunking()
+            await writer.write_headers(_STATUS_LINES[self._status], self.headers)
+            part = b"".join(self._parts)
+            self._parts = ()
+            while True:
+                await writer.write(part)
+                try:
+                    part = await anext(rest)
+                except StopAsyncIteration:
+                    break
+                except Exception as error:
+                    raise ConnectionAbortedError(reported(error, "a streamed reply")) from None
         await writer.write_eof()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from inferd.config import ModelSettings
 from inferd.config.live import LiveConfig
 from inferd.errors import NoRoomError, ProcessError
+from inferd.files import stamp
 from inferd.graph.errors import ModelError
 from inferd.ipc import messages
 from inferd.ipc.channel import Delivery
@@ -15,6 +16,7 @@ from inferd.ipc.child import ChildEndedError
 from inferd.ipc.spawner import Spawner
 from inferd.machine.cpus import Topology
 from inferd.machine.memory import format_size
+from inferd.modelfiles.graph_names import ENCODER, MERGED_DECODER, GraphName, file_of_part
 from inferd.planning.verdict import Verdict
 from inferd.repository.budget import OverBudgetError
 from inferd.repository.host import CompilerRoom
@@ -77,7 +79,7 @@ class CompilerClient:
     async def tune(self, version: Version, room: int) -> ServedPlan:
         """Gives a tuned plan whose weights have at most `room` bytes."""
         sources = version.plan.sources
-        order = messages.Tune(sources, version.recent.shapes, room)
+        order = messages.Tune(sources, version.recent.shapes_to_tune_at, room)
         reply, descriptors = await self._call(version.path, version.settings, order)
         if isinstance(reply, messages.Refused):
             raise _error_for(reply)
@@ -162,10 +164,10 @@ class CompilerClient:
 
 
 def _size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # The compiler says what is wrong.
-        return 0
+    """Counts an encoder with its decoder. If a file is missing, the compiler says so."""
+    name = GraphName.of(path)
+    decoders = [path.with_name(file_of_part(MERGED_DECODER, path))] if name and name.part == ENCODER else []
+    return sum(status.size for status in map(stamp, [path, *decoders]) if status)
 
 
 def _error_for(refusal: messages.Refused) -> Exception:

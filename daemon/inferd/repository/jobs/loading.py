@@ -9,10 +9,11 @@ import msgspec
 
 from inferd.config import ModelSettings
 from inferd.config.live import LiveConfig
-from inferd.errors import reason_of
+from inferd.errors import SetupError, reason_of
 from inferd.graph.errors import ModelError
 from inferd.ipc import messages
 from inferd.modelfiles.side_files import SideFiles
+from inferd.modelfiles.task_specs import Unusable, kind_of
 from inferd.registry import installed_drivers
 from inferd.repository import policy
 from inferd.repository.budget import OverBudgetError
@@ -28,6 +29,7 @@ from inferd.repository.source.directory import ModelDirectory
 from inferd.repository.source.snapshots import Key, Snapshot, SnapshotStore
 from inferd.repository.source.updates import SECONDS_FOR_SIDE_FILES
 from inferd.repository.version import Listener, Metadata, Version, VersionState
+from inferd.tasks.requirements import check_installed, configured
 
 _logger = logging.getLogger(__name__)
 
@@ -115,9 +117,11 @@ class Loader:
         for driver, why in version.description.passed_over.items():
             level = logging.WARNING if driver in installed_drivers() else logging.DEBUG
             _logger.log(level, "%s: planned without the driver %s: %s", name, driver, why)
-        for method, batching in version.description.batching.items():
-            if batching.obstacle and version.settings.max_batch > 1:
-                _logger.warning("%s: requests for %s are not batched: %s", name, method, batching.obstacle)
+        for method in version.description.public_methods:
+            obstacle = version.description.batching[method].obstacle
+            if obstacle and version.settings.max_batch > 1:
+                _logger.warning("%s: requests for %s are not batched: %s", name, method, obstacle)
+        _report_task(version)
 
     def _to_restore(self, name: str) -> set[int]:
         catalog = self.catalog
@@ -281,3 +285,15 @@ def _report_contradictions(version: Version) -> None:
     interface = version.metadata.interfaces[version.description.method(None)]
     for contradiction in interface.contradictions:
         _logger.warning("%s: version %d: %s", *version.key, contradiction)
+
+
+def _report_task(version: Version) -> None:
+    """A graph that was only ever meant for tensors may look as if it lacked its folder, so that is no warning."""
+    spec = version.description.task
+    if isinstance(spec, Unusable):
+        _logger.info("%s: version %d takes only tensors: %s", *version.key, spec.problem)
+    elif kind := kind_of(spec):
+        try:
+            check_installed(version.name, configured(version.name, spec, version.settings.text, kind))
+        except SetupError as error:
+            _logger.warning("%s", error)

@@ -30,7 +30,8 @@ class Tuner:
         return is_wanted and version.plan not in self.tried
 
     def job_for(self, version: Version) -> Job | None:
-        is_due = version.state is VersionState.READY and self.is_pending(version) and version.has_known_shapes
+        has_shapes = version.has_known_shapes or bool(version.recent.task_shapes)
+        is_due = version.state is VersionState.READY and self.is_pending(version) and has_shapes
         return TuneJob(self, version) if is_due else None
 
 

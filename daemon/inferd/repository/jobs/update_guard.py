@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from inferd.config import ModelSettings
 from inferd.config.live import LiveConfig
-from inferd.files import METADATA_FILE, Status, stamp
+from inferd.files import Status, is_side_file, stamp
 from inferd.graph.errors import ModelError
 from inferd.modelfiles.interface import Interface
 from inferd.modelfiles.side_files import SideFiles
+from inferd.modelfiles.task_specs import Unusable, kind_of
 from inferd.repository.candidate import Circumstances
 from inferd.repository.catalog import Catalog
 from inferd.repository.jobs.compiler_client import Reading
@@ -107,7 +108,7 @@ class PartialUpdateGuard:
         """Decides whether the files may take over. They must have stayed as they were read."""
         old = self._snapshots.get(key)
         folder = reading.path.parent
-        names = [name for name, digest in plan.sources.items() if digest and name != METADATA_FILE]
+        names = [name for name, digest in plan.sources.items() if digest and not is_side_file(name)]
         traced = await self._trace(reading, [folder / name for name in names])
         provenance = {name: traced[folder / name] for name in names}
         new = _snapshot(plan, reading, side, provenance, old, await asyncio.to_thread(stamp, folder))
@@ -124,6 +125,8 @@ class PartialUpdateGuard:
         # An update that was begun and then undone leaves no file ahead of the next one.
         if update and update.old.sources == new.sources and not interim.was_disturbed:
             new = update.with_early_files_noted()
+        if update:
+            new = replace(new, may_await_tokenizer=update.may_await_tokenizer)
         interim.was_disturbed = False
         interim.held = None
 
@@ -155,9 +158,12 @@ class PartialUpdateGuard:
             misfit = await asyncio.to_thread(_misfit, plan, settings, new.side_files)
             if misfit and predecessor and predecessor.fits_labels:
                 raise ModelError(f"its labels do not fit it: {misfit}")
+            task = plan.description.task
+            if isinstance(task, Unusable) and predecessor and predecessor.has_task:
+                raise ModelError(f"unlike the version before it, it would take only tensors: {task.problem}")
         except ModelError as objection:
             return Decision(same_model and _with_side_files_of(same_model, new), objection)
-        return Decision(replace(new, fits_labels=not misfit))
+        return Decision(replace(new, fits_labels=not misfit, has_task=bool(kind_of(task))))
 
     async def tidy(self) -> None:
         """Forgets what has left the directory, and lets go of the files of versions that have been superseded."""
@@ -211,7 +217,7 @@ def _snapshot(
     files = {}
     side_statuses = dict(side.statuses)
     for name, digest in plan.sources.items():
-        if digest and name == METADATA_FILE:
+        if digest and is_side_file(name):
             side_statuses[name] = status_of(name)
         elif digest:
             checksums = {file: status_of(file) for file in reading.checksums.get(name, ())}

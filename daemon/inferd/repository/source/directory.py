@@ -10,7 +10,8 @@ from inferd.config import Config
 from inferd.files import real_path
 from inferd.graph import InferdError
 from inferd.modelfiles.triton_config import TritonConfig
-from inferd.repository.source.file_snapshot import FileSnapshot, Stamps
+from inferd.repository.source.downloads import is_downloading
+from inferd.repository.source.file_snapshot import Delay, FileSnapshot, Stamps
 from inferd.repository.source.side_files import DirectoryReader, Listing
 from inferd.repository.source.snapshots import Key
 from inferd.repository.source.watcher import Watcher
@@ -95,12 +96,16 @@ class ModelDirectory:
         scan = listing.scan
         files = {}
         for (name, number), side_files in listing.side_files.items():
-            path = scan.models[name][number].path
+            found = scan.models[name][number]
+            path = found.path
             last = known.get((name, number))
             if not last or last.path != path:
                 last = KnownFiles(path, {}, is_current=False)
             paths = dict.fromkeys([path, *last.stamps, *side_files.stamps])
-            files[name, number] = FileSnapshot.take(paths, writers, last.stamps if last.is_current else None)
+            snapshot = FileSnapshot.take(paths, writers, last.stamps if last.is_current else None)
+            if not (last.is_current and snapshot.stamps == last.stamps) and is_downloading(found.folder):
+                snapshot = FileSnapshot(snapshot.stamps, Delay("its download is under way", 1, is_brief=False))
+            files[name, number] = snapshot
         # External weights may lie in a folder of their own, or behind a link.
         scan.folders += {real_path(path).parent for snapshot in files.values() for path in snapshot.stamps}
         receiving = {name for name in scan.models if writers.is_receiving(self.root, name)}

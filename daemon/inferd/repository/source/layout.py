@@ -1,4 +1,4 @@
-"""Finds the models in a directory: `NAME/VERSION/model.EXT`, `NAME/model.EXT` and `NAME.EXT`."""
+"""Finds the models in a directory: `NAME/VERSION/model.EXT`, `NAME/model.EXT`, `NAME.EXT` and downloads."""
 
 import os
 import re
@@ -9,11 +9,19 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
-from inferd.files import ONNX_MODEL, is_model_file, real_path
+from inferd.files import GRAPH_FOLDER, ONNX_MODEL, is_model_file, real_path
+from inferd.modelfiles.graph_names import GraphName
+from inferd.repository.source.downloads import is_described, is_unexported, is_voice, main_graphs
 
 # `/v2/models/stats` is a route of the protocol.
 _RESERVED_NAME = "stats"
 _MAX_LINKS = 8
+#: A download of one Piper voice has it four folders down.
+_MAX_DEPTH = 4
+_VERSION = re.compile("[1-9][0-9]{0,17}")
+
+#: It takes a model's name, and gives what its config says.
+_Setting = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
@@ -57,27 +65,33 @@ class Scan:
         return [*filter(None, conflicts), *(text for texts in self.skipped.values() for text in texts)]
 
 
-def scan_directory(root: Path, model_filename: Callable[[str], str | None]) -> Scan:
+def scan_directory(root: Path, model_filename: _Setting, variant: _Setting = lambda name: None) -> Scan:
     """Raises `OSError` if the directory itself cannot be read.
 
     `model_filename` is asked once about each model's folder, for the file that its configuration names.
     """
-    return _Scanner(root, model_filename).run()
+    return _Scanner(root, model_filename, variant).run()
+
+
+def scan_model_folder(folder: Path, variant: str | None) -> Scan:
+    """Looks at one model's folder, as if nothing else were in the directory."""
+    return _Scanner(folder.parent, lambda name: None, lambda name: variant).run(only=folder)
 
 
 class _Scanner:
     """Makes one `Scan`. Files first claim a name and a version, so that two claims to one show as a conflict."""
 
-    def __init__(self, root: Path, model_filename: Callable[[str], str | None]) -> None:
+    def __init__(self, root: Path, model_filename: _Setting, variant: _Setting) -> None:
         self._root = root
         self._model_filename = model_filename
+        self._variant = variant
         self._scan = Scan()
         self._claims: dict[tuple[str, int], list[FoundVersion]] = defaultdict(list)
         #: The folders that are not empty.
         self._occupied: set[Path] = set()
 
-    def run(self) -> Scan:
-        files, folders = self._list(self._root)
+    def run(self, only: Path | None = None) -> Scan:
+        files, folders = ([], [only]) if only else self._list(self._root)
         for file in files:
             self._claim(file.stem, 1, [FoundVersion(file, self._root)])
         for folder in folders:
@@ -85,7 +99,9 @@ class _Scanner:
         for (name, version), (found, *others) in sorted(self._claims.items()):
             if others:
                 names = " and ".join(self._show(each.path) for each in (found, *others))
-                found = replace(found, conflict=f"{names} claim to be the same version: keep one")
+                variants = set(main_graphs([each.path for each in (found, *others)]).values())
+                choice = f", or choose one with models.{name}.variant" if len(variants) > 1 else ""
+                found = replace(found, conflict=f"{names} claim to be the same version: keep one{choice}")
             self._scan.models.setdefault(name, {})[version] = found
         # A link changes when it is pointed elsewhere, and when its target does. It may lead through others.
         paths = [*(found.path for found in chain(*self._claims.values())), *self._scan.folders]
@@ -96,14 +112,16 @@ class _Scanner:
         name = folder.name
         named = self._model_filename(folder.name)
         files, subfolders = self._try_list(name, folder)
+        has_versions = any(_VERSION.fullmatch(subfolder.name) for subfolder in subfolders)
         if not named or files or os.path.lexists(folder / named):
-            self._version_folder(name, 1, folder, files, named)
+            self._version_folder(name, 1, folder, files, [] if has_versions else subfolders, named)
+        served = [found.path for found in self._claims.get((name, 1), ())]
         for subfolder in subfolders:
-            if subfolder.name == (named or ONNX_MODEL):
+            if subfolder.name == (named or ONNX_MODEL) or any(path.is_relative_to(subfolder) for path in served):
                 continue
             files, deeper = self._try_list(name, subfolder)
-            if re.fullmatch("[1-9][0-9]{0,17}", subfolder.name):
-                is_claimed = self._version_folder(name, int(subfolder.name), subfolder, files, named)
+            if _VERSION.fullmatch(subfolder.name):
+                is_claimed = self._version_folder(name, int(subfolder.name), subfolder, files, deeper, named)
                 if not is_claimed and subfolder in self._occupied:
                     self._scan.unfinished.add((name, int(subfolder.name)))
             else:
@@ -113,7 +131,9 @@ class _Scanner:
                 for inner in deeper:
                     self._skip(name, self._try_list(name, inner)[0], "it lies too deep")
 
-    def _version_folder(self, name: str, version: int, folder: Path, files: list[Path], named: str | None) -> bool:
+    def _version_folder(
+        self, name: str, version: int, folder: Path, files: list[Path], subfolders: list[Path], named: str | None
+    ) -> bool:
         """Claims the version for the named file, or else the one called `model`. Returns False if there is no model."""
         path = folder / (named or ONNX_MODEL)
         is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises without permission)
@@ -126,14 +146,45 @@ class _Scanner:
             self._scan.folders.append(path.parent)
             chosen = [FoundVersion(path, folder, missing)]
         else:
-            called_model = [file for file in files if file.stem.lower() == "model"]
-            if is_there:
-                called_model.append(path)
-            chosen = [FoundVersion(file, folder) for file in called_model or files]
+            files = [*files, path] if is_there else files or self._downloaded(name, folder, subfolders)
+            chosen = self._choose(name, folder, files)
         if self._claim(name, version, chosen):
             others = [file for file in files if all(file != found.path for found in chosen)]
+            if is_described(folder) or is_described(chosen[0].path.parent):  # Further parts and variants are usual.
+                others = [file for file in others if not GraphName.of(file)]
             self._skip(name, others, f"{chosen[0].path.relative_to(folder)} is served instead")
+        elif not chosen and is_unexported(folder):
+            why = "it has weights and no graph; make one with `optimum-cli export onnx`"
+            self._scan.skip(name, f"{self._show(folder)} is skipped: {why}")
         return bool(chosen)
+
+    def _downloaded(self, name: str, folder: Path, subfolders: list[Path]) -> list[Path]:
+        """Finds the graphs that a download has in `onnx`, or at the end of a line of single folders."""
+        if folder / GRAPH_FOLDER in subfolders and is_described(folder):
+            return self._try_list(name, folder / GRAPH_FOLDER)[0]
+        for _ in range(_MAX_DEPTH):
+            if len(subfolders) != 1:
+                break
+            inner = subfolders[0]
+            files, subfolders = self._try_list(name, inner)
+            if files:
+                return files if os.path.lexists(inner / "genai_config.json") or all(map(is_voice, files)) else []
+        return []
+
+    def _choose(self, name: str, folder: Path, files: list[Path]) -> list[FoundVersion]:
+        """Gives more than one if nothing says which."""
+        variants = main_graphs(files)
+        if files and (wanted := self._variant(name)):
+            chosen = [file for file, variant in variants.items() if variant.casefold() == wanted.casefold()]
+            if not chosen:
+                known = ", ".join(sorted(filter(None, variants.values()))) or "no variants"
+                conflict = f"models.{name}.variant is {wanted!r}, and {self._show(folder)} has {known}"
+                return [FoundVersion(next(iter(variants), files[0]), folder, _printable(conflict))]
+        else:
+            chosen = [file for file in files if file.stem.lower() == "model"]
+            if not chosen and files and (is_described(folder) or is_described(files[0].parent)):
+                chosen = [file for file, variant in variants.items() if not variant] or list(variants)
+        return [FoundVersion(file, folder) for file in chosen or files]
 
     def _claim(self, name: str, version: int, chosen: list[FoundVersion]) -> bool:
         files = [found.path for found in chosen]

@@ -121,7 +121,8 @@ class DirectoryReader:
                 triton[name] = known
             return known.model_filename if known else None
 
-        listing = Listing(scan_directory(self._root, model_filename), triton)
+        scan = scan_directory(self._root, model_filename, lambda name: config.models.get(name, {}).get("variant"))
+        listing = Listing(scan, triton)
         listing.expires_at = min(self._missing_until.values(), default=math.inf)
         for name, versions in listing.scan.models.items():
             for version, found in versions.items():

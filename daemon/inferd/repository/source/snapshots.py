@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from inferd.files import Sources, Status
+from inferd.files import TOKENIZER_FILE, Sources, Status
 from inferd.modelfiles.side_files import SideFiles
 from inferd.planning.cache import digest_of, open_regular, write_atomically
 
@@ -52,10 +52,19 @@ class Snapshot(msgspec.Struct, frozen=True):
     #: The status of each side file that shapes its answers, by file name.
     side_statuses: dict[str, Status] = {}
     fits_labels: bool = True
+    #: Its folder has all that its task with text or speech needs.
+    has_task: bool = False
+    #: Its graph has been replaced, and its tokenizer has not. So a new one may still belong to that update.
+    may_await_tokenizer: bool = False
 
     @property
     def model_path(self) -> Path:
         return Path(os.fsdecode(self.path))
+
+    @property
+    def tokenizer(self) -> str | None:
+        """The digest of its tokenizer, if it has one."""
+        return self.sources.get(TOKENIZER_FILE) or self.sources.get(f"../{TOKENIZER_FILE}")
 
 
 class _Entry(msgspec.Struct, frozen=True):

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from inferd.files import TOKENIZER_FILE
+from inferd.modelfiles.graph_names import GraphName
 from inferd.repository.source.provenance import Provenance
 from inferd.repository.source.snapshots import FileRecord, Snapshot
 
@@ -30,9 +33,10 @@ class Update:
         old = self.old
         new = self.new
         changed = self._changed()
-        is_another_choice = new.side_files.triton.model_filename != old.side_files.triton.model_filename
-        if not changed or new.folder != old.folder or (is_another_choice and new.path != old.path):
+        if new.folder != old.folder or self._is_another_choice():
             return None
+        if not changed:
+            return self._why_tokenizer_is_early()
         last_change = max(new.files[name].status.changed_ns for name in changed)
         since = [self.provenance[name] for name, file in new.files.items() if file.status.changed_ns >= last_change]
         if any(each.was_touched for each in since):
@@ -42,6 +46,8 @@ class Update:
                 f"{cut_off} was overwritten in place and still ends with its old weights, "
                 f"as after a copy that was cut off. Finish the copy, or touch the file if it is whole"
             )
+        if old.files.keys() <= new.files.keys() - set(changed) and all(map(GraphName.of, map(PurePath, changed))):
+            return None  # A folder's further graphs are arriving, and nothing has been replaced.
         if missing := [name for name in new.files if name not in changed and not self._came_with(name, last_change)]:
             return (
                 f"only some of its files have been replaced: {_listed(missing)} did not come with "
@@ -53,6 +59,11 @@ class Update:
     def has_model_come(self) -> bool:
         """Whether the graph and its weights have been delivered, with new bytes or not."""
         return self.new.path != self.old.path or bool(self._changed()) or all(map(self._was_delivered, self.new.files))
+
+    @property
+    def may_await_tokenizer(self) -> bool:
+        """Whether the graph is now newer than the tokenizer."""
+        return self.new.tokenizer == self.old.tokenizer and (self.old.may_await_tokenizer or self.has_model_come)
 
     def waits_for_side_files(self) -> bool:
         """Whether a model has come without its side files, or side files without their model."""
@@ -75,6 +86,27 @@ class Update:
             return self.new
         files = {name: replace(file, came_ahead_ns=ahead[name]) for name, file in self.new.files.items()}
         return replace(self.new, files=files)
+
+    def _is_another_choice(self) -> bool:
+        """Whether the config has chosen another of the folder's graphs."""
+        old = self.old
+        new = self.new
+        names = [GraphName.of(snapshot.model_path) for snapshot in (old, new)]
+        is_another_variant = len({name.variant for name in names if name}) > 1
+        is_renamed = new.side_files.triton.model_filename != old.side_files.triton.model_filename
+        return new.path != old.path and (is_renamed or is_another_variant)
+
+    def _why_tokenizer_is_early(self) -> str | None:
+        """With another tokenizer, the same graph would give wrong answers and no error."""
+        old = self.old
+        is_replaced = old.tokenizer and self.new.tokenizer and old.tokenizer != self.new.tokenizer
+        if not is_replaced or old.may_await_tokenizer or self.has_model_come:
+            return None
+        graph = self.new.model_path.name
+        moment = max(status.changed_ns for status in self.new.side_statuses.values())
+        if any(self._came_with(name, moment) for name in self.new.files):
+            return None
+        return f"{TOKENIZER_FILE} has been replaced, and {graph} has not. Copy that too, or touch it if it is to stay"
 
     def _changed(self) -> list[str]:
         """A file under a new name counts unless it is a renamed one, or was lying in the folder all along."""

@@ -10,11 +10,13 @@ from aiohttp.web import BaseRequest
 from inferd.errors import UnauthorizedError
 from inferd.log import ThrottledLog
 from inferd.protocols.http.cors import add_cors_headers, answer_preflight, is_preflight
-from inferd.protocols.http.response import Response, error_response
+from inferd.protocols.http.openai.errors import error_body, is_openai_path
+from inferd.protocols.http.response import Response, error_response, json_response
 from inferd.protocols.http.router import MethodNotAllowedError, Router
 from inferd.protocols.http.routes.control import ControlRoutes
 from inferd.protocols.http.routes.deepstack import DeepStackRoutes
 from inferd.protocols.http.routes.models import ModelRoutes
+from inferd.protocols.http.routes.openai import OpenAiRoutes
 from inferd.protocols.http.routes.overview import OverviewRoutes
 from inferd.protocols.http.routes.pictures import PictureRoutes
 from inferd.protocols.http.state import HttpState
@@ -35,6 +37,7 @@ def make_router(service: Service, state: HttpState) -> Router:
         ModelRoutes(service, state),
         ControlRoutes(service, state),
         PictureRoutes(service),
+        OpenAiRoutes(service),
         DeepStackRoutes(service, state),
         OverviewRoutes(service),
     ):
@@ -77,6 +80,8 @@ def _response_to(error: Exception, path: str, deepstack_refusals: ThrottledLog) 
         if status != 500:
             deepstack_refusals.warning(f"{path} answered {status}: {text}", time.monotonic())
         response = error_response(status, text, success=False)
+    elif is_openai_path(path):
+        response = json_response(error_body(status, text), status)
     else:
         response = error_response(status, text)
     if isinstance(error, MethodNotAllowedError):

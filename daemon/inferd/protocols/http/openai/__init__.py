@@ -1,0 +1,1 @@
+"""The wire forms of OpenAI's API, and of Cohere's for reranking."""

@@ -1,0 +1,1 @@
+"""Tasks with sound: transcription and speech. Their libraries are the extra `speech`."""
