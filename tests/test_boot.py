@@ -20,6 +20,10 @@ DETECT = """
 with connected("tcp://127.0.0.1:5555", "yolo.onnx") as client:
     print(client.detect(np.zeros((1, 3, 64, 96), np.float32))[:, :2].tolist())
 """
+DESCRIBE = """
+with connected(10300) as client:
+    print(client.describe().asr)
+"""
 ON_POCL = '[drivers.opencl]\nallow_cpu_device = true\n[defaults]\nplacement = "ordered"\n'
 
 
@@ -141,6 +145,14 @@ def test_frigate_s_page(guest):
         guest.run("sudo systemctl restart inferd")
     assert guest.run("systemd-analyze verify inferd.service inferd-frigate.socket") == ""
     guest.run(f"sudo rm {DETECTOR}")
+
+
+def test_wyoming_s_page(guest):
+    guest.run("sudo /opt/inferd/bin/pip install wyoming")
+    assert not any("Warning" in text for text in run_page(guest, "docs/wyoming.md", "### Turning it on"))
+    client = (ROOT / "tests/support/wyoming_client.py").read_text() + DESCRIBE
+    assert guest.run(f"/opt/inferd/bin/python -W ignore - <<'END'\n{client}END") == "[]"
+    assert guest.run("systemd-analyze verify inferd.service inferd-wyoming.socket") == ""
 
 
 def test_the_install_page(guest):

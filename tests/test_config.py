@@ -65,6 +65,7 @@ def test_a_file_from_windows_reads_the_same_and_its_paths_are_relative_to_it(tmp
         ("server.lisen=a:1", "unknown key 'server.lisen'; did you mean 'server.listen'?"),
         ("sever.listen=a:1", "unknown key 'sever'; did you mean 'server'?"),
         ("server.threads=2", "unknown key 'server.threads'; did you mean 'drivers.xnnpack.threads'?"),
+        ("wyoming.listen=unix:/run/voice", "expected HOST:PORT"),
         ("log.zzz=1", "unknown key 'log.zzz'; expected one of level"),
         ("drivers.xnnpack.thread=2", "did you mean 'drivers.xnnpack.threads'?"),
         ("drivers.xnpack.threads=2", "no driver 'xnpack' is installed; did you mean 'xnnpack'?"),

@@ -16,7 +16,7 @@ import zmq
 
 from inferd.config import load_config
 from inferd.protocols.frigate import wire
-from inferd.protocols.frigate.peers import is_allowed
+from inferd.protocols.peers import is_allowed
 from running import free_port
 from support.daemon import INFERD, eventually, put, serving
 from support.frigate import ON_A_FREE_PORT, connected, endpoint_of, frame_of, parts_of

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from running import free_port
+from support import wyoming_client
 from support.daemon import INFERD, Daemon, eventually, put, request_of
 from support.frigate import ON_A_FREE_PORT, connected
 from support.models import adder
@@ -102,24 +103,28 @@ def test_a_socket_of_the_wrong_kind_is_named(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-socket-activate"), reason="systemd is not installed")
-def test_frigate_s_socket_is_told_from_the_others_by_its_name(tmp_path):
-    port, theirs = free_port(), free_port()
-    listens = [f"--listen=127.0.0.1:{theirs}", f"--listen=127.0.0.1:{port}"]
-    prefix = ["systemd-socket-activate", *listens, "--fdname=frigate:inferd.socket"]
+def test_the_protocols_sockets_are_told_apart_by_their_names(tmp_path):
+    port, theirs, voice = free_port(), free_port(), free_port()
+    listens = [f"--listen=127.0.0.1:{each}" for each in (theirs, port, voice)]
+    prefix = ["systemd-socket-activate", *listens, "--fdname=frigate:inferd.socket:wyoming"]
     endpoint = f"tcp://127.0.0.1:{theirs}"
-    with started(tmp_path, prefix, port, f"--listen=localhost:{port}", f"--set=frigate.listen={endpoint}") as daemon:
-        daemon.logged("Listening on", 2)
+    settings = [f"--set=frigate.listen={endpoint}", f"--set=wyoming.listen=127.0.0.1:{voice}"]
+    with started(tmp_path, prefix, port, f"--listen=localhost:{port}", *settings) as daemon:
+        daemon.logged("Listening on", 3)
+        with wyoming_client.connected(voice) as client:
+            assert client.describe().asr == []
         with connected(endpoint) as client:
             assert client.ask("a.onnx") == (True, True)
         assert daemon.amount("a") == 1
 
 
-def test_a_frigate_socket_that_was_not_passed_is_named(tmp_path):
+def test_a_socket_that_was_not_passed_is_named(tmp_path):
     """In the unit's own network, nobody could reach one that the daemon opened."""
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        handed(listener, tmp_path, f"--set={ON_A_FREE_PORT}") as daemon,
+        handed(listener, tmp_path, f"--set={ON_A_FREE_PORT}", f"--set={wyoming_client.ON_A_FREE_PORT}") as daemon,
     ):
         daemon.logged(" serves ")
-        assert "systemd passes no socket for it, so it is off: run `inferd install-service`" in daemon.log
+        for name in ("frigate", "wyoming"):
+            assert f"{name}.listen is set, but systemd passes no socket for it, so it is off: run `inferd" in daemon.log
         assert "tcp://" not in daemon.log

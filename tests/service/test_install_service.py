@@ -170,13 +170,17 @@ def test_an_interpreter_with_an_odd_path_is_quoted_or_refused(tmp_path, monkeypa
         service_files.system_files(load_config())
 
 
-def test_frigate_s_socket_follows_the_config(tmp_path):
-    unit = tmp_path / "etc/systemd/system/inferd-frigate.socket"
-    put(tmp_path / CONFIG, b'repository.path = "/m"\nfrigate.listen = "tcp://*:5555"\n')
-    assert "frigate.allowed_peers" in install(tmp_path, status=1)
-    append(tmp_path / CONFIG, 'frigate.allowed_peers = ["192.0.2.1"]')
+@pytest.mark.parametrize(("name", "address"), [("frigate", "tcp://*:5555"), ("wyoming", "0.0.0.0:5555")])
+def test_an_optional_socket_follows_the_config(tmp_path, name, address):
+    unit = tmp_path / f"etc/systemd/system/inferd-{name}.socket"
+    put(tmp_path / CONFIG, f'repository.path = "/m"\n{name}.listen = "{address}"\n'.encode())
+    assert f"{name}.allowed_peers" in install(tmp_path, status=1)
+    append(tmp_path / CONFIG, f'{name}.allowed_peers = ["192.0.2.1"]')
     install(tmp_path)
     assert re.findall(r"(?m)^ListenStream=(.*)", unit.read_text()) == ["0.0.0.0:5555"]
+    assert f"FileDescriptorName={name}\n" in unit.read_text()
+    service = unit.with_name("inferd.service").read_text()
+    assert re.findall(rf"(?m)^(\w+)=.*{unit.name}", service) == ["Wants", "After"]
     install(tmp_path, "--uninstall")
     assert not unit.exists()
 

@@ -11,8 +11,8 @@ from inferd.config import Config
 from inferd.config.loading import Source, config_from
 from inferd.config.origins import Setting, daemon_settings, model_settings
 from inferd.log import printable
-from inferd.protocols.frigate.peers import check_peers
 from inferd.protocols.http.access import Gate
+from inferd.protocols.optional import check_optional_protocols
 from inferd.repository.source.layout import Scan
 from inferd.repository.source.side_files import DirectoryReader, Listing
 
@@ -23,7 +23,7 @@ def check_config(sources: Sequence[Source], is_quiet: bool) -> None:
     """Raises `ConfigError` for whatever would stop a daemon, but for an address that is taken. Prints TOML."""
     config = config_from(sources)
     Gate(config.server)
-    check_peers(config.frigate)
+    check_optional_protocols(config)
     root = config.repository.path
     listing = DirectoryReader(root).read_first(config) if root else Listing(Scan())
     scan = listing.scan

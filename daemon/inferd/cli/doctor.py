@@ -25,8 +25,8 @@ from inferd.log import printable
 from inferd.machine.cpus import clock_domains, read_topology
 from inferd.machine.memory import available_memory, format_size, memory_limit
 from inferd.machine.thermal import read_thermals
-from inferd.protocols.frigate.peers import check_peers
 from inferd.protocols.http.access import Gate
+from inferd.protocols.optional import check_optional_protocols
 from inferd.registry import driver_type, installed_drivers
 from inferd.repository.source.side_files import DirectoryReader
 
@@ -138,12 +138,13 @@ def _diagnose(name: str, config: Config, connection: Connection) -> None:
 def _access(config: Config) -> Finding:
     try:
         gate = Gate(config.server)
-        check_peers(config.frigate)
+        check_optional_protocols(config)
     except ConfigError as error:
         return Finding(str(error), is_fault=True)
     token = f"{'with a' if gate.wants_token else 'with no'} token{' and TLS' * bool(gate.tls)}"
     frigate = f"; {config.frigate.listen} for Frigate" if config.frigate.listen else ""
-    return Finding(f"{config.server.listen}, {token}{frigate}")
+    wyoming = f"; {config.wyoming.listen} for Wyoming" if config.wyoming.listen else ""
+    return Finding(f"{config.server.listen}, {token}{frigate}{wyoming}")
 
 
 def _models(root: Path | None) -> Iterator[Finding]:

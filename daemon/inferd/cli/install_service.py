@@ -13,8 +13,8 @@ import click
 from inferd.cli import sandbox
 from inferd.cli.service_files import (
     CONFIG,
-    FRIGATE_SOCKET,
     NVIDIA_SERVICE,
+    OPTIONAL_SOCKETS,
     SERVICE,
     SOCKET,
     UNITS,
@@ -25,10 +25,10 @@ from inferd.cli.service_files import (
 )
 from inferd.config.loading import Source, config_from, parse_file, read_file
 from inferd.errors import ConfigError
-from inferd.protocols.frigate.peers import check_peers
 from inferd.protocols.http.access import Gate
+from inferd.protocols.optional import check_optional_protocols
 
-_UNIT_NAMES = (SOCKET.name, FRIGATE_SOCKET.name, SERVICE.name)
+_UNIT_NAMES = [unit.name for unit in (SOCKET, *OPTIONAL_SOCKETS, SERVICE)]
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Installer:
             raise ConfigError(f"{self._actual(CONFIG)} must set repository.path")
         if self._is_live:
             Gate(config.server)
-        check_peers(config.frigate)
+        check_optional_protocols(config)
         files = system_files(config)
-        sockets = [path for path in (SOCKET, FRIGATE_SOCKET) if path in files]
+        sockets = [path for path in (SOCKET, *OPTIONAL_SOCKETS) if path in files]
         has_moved = self._content(SOCKET) and any(self._content(path) != files[path].encode() for path in sockets)
 
         os.umask(0o022)  # The service's user must be able to read what is made.
@@ -66,10 +66,11 @@ class Installer:
         self._make_folder(config.repository.path)
         for path, content in files.items():
             self._write(path, content)
-        if FRIGATE_SOCKET not in files and self._content(FRIGATE_SOCKET) is not None:
-            if self._is_live:
-                self._run("systemctl", "stop", FRIGATE_SOCKET.name)
-            self._remove_unless_edited(FRIGATE_SOCKET)
+        for path in OPTIONAL_SOCKETS:
+            if path not in files and self._content(path) is not None:
+                if self._is_live:
+                    self._run("systemctl", "stop", path.name)
+                self._remove_unless_edited(path)
         if self._is_live:
             self._run("systemd-sysusers", str(USERS))
             self._run("systemctl", "daemon-reload")
@@ -84,7 +85,7 @@ class Installer:
         for link in sorted(self._actual(UNITS).glob("*.wants/*")):
             if link.name in _UNIT_NAMES:
                 self._remove(link)
-        for path in (SERVICE, SOCKET, FRIGATE_SOCKET, NVIDIA_SERVICE, USERS, CONFIG):
+        for path in (SERVICE, SOCKET, *OPTIONAL_SOCKETS, NVIDIA_SERVICE, USERS, CONFIG):
             self._remove_unless_edited(path)
         if not self.is_dry:
             with suppress(OSError):

@@ -13,6 +13,9 @@ UNITS = Path("/etc/systemd/system")
 SERVICE = UNITS / "inferd.service"
 SOCKET = UNITS / "inferd.socket"
 FRIGATE_SOCKET = UNITS / "inferd-frigate.socket"
+WYOMING_SOCKET = UNITS / "inferd-wyoming.socket"
+#: Each of these is written only if the config has its address.
+OPTIONAL_SOCKETS = (FRIGATE_SOCKET, WYOMING_SOCKET)
 NVIDIA_SERVICE = UNITS / "inferd-nvidia.service"
 USERS = Path("/etc/sysusers.d/inferd.conf")
 
@@ -37,6 +40,8 @@ def system_files(config: Config) -> dict[Path, str]:
     }
     if config.frigate.listen:
         files[FRIGATE_SOCKET] = _socket_unit(FRIGATE_SOCKET, config.frigate.listen, "frigate.listen")
+    if config.wyoming.listen:
+        files[WYOMING_SOCKET] = _socket_unit(WYOMING_SOCKET, config.wyoming.listen, "wyoming.listen")
     return {path: _with_checksum(text) for path, text in files.items()}
 
 

@@ -53,6 +53,19 @@ class Address:
         return self.port is None or all(ipaddress.ip_address(each.host).is_loopback for each in self.resolved())
 
 
+class TcpAddress(Address):
+    """`HOST:PORT`, for a protocol whose clients know no Unix sockets."""
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        """Wyoming's own programs write `tcp://` before it."""
+        with suppress(ValueError):
+            address = super().parse(str(value).removeprefix("tcp://"))
+            if address.port is not None:
+                return address
+        raise ValueError("Expected HOST:PORT")
+
+
 class Endpoint(Address):
     """A TCP address as ZeroMQ spells it: `tcp://HOST:PORT`, where the host `*` stands for all of the machine's."""
 

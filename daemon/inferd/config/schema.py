@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, field
 
-from inferd.config.address import Address, Endpoint, Network
+from inferd.config.address import Address, Endpoint, Network, TcpAddress
 from inferd.driver import OptionsMap
 from inferd.graph.enums import LogLevel, OptimizationLevel
 from inferd.graph.model import BoxUnits, DecoderName, Resize
@@ -128,7 +128,7 @@ class Frigate(Section, frozen=True):
 
 
 class Wyoming(Section, frozen=True):
-    listen: Address | None = None
+    listen: TcpAddress | None = None
     allowed_peers: tuple[Network, ...] = ()
 
 

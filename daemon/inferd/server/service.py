@@ -27,7 +27,13 @@ from inferd.server.series import Series
 _logger = logging.getLogger(__name__)
 
 #: A running daemon cannot change these.
-_FIXED_KEYS = (("server", "listen"), ("frigate", "listen"), ("repository", "path"), ("cache", "dir"))
+_FIXED_KEYS = (
+    ("server", "listen"),
+    ("frigate", "listen"),
+    ("wyoming", "listen"),
+    ("repository", "path"),
+    ("cache", "dir"),
+)
 
 
 class Service:

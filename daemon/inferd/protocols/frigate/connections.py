@@ -21,7 +21,7 @@ from inferd.errors import NoRoomError, TooLargeError
 from inferd.log import ThrottledLog
 from inferd.protocols.frigate import wire
 from inferd.protocols.frigate.detector import Choice
-from inferd.protocols.frigate.peers import is_allowed
+from inferd.protocols.peers import is_allowed
 from inferd.scheduling.memory.held import MemoryReservation
 from inferd.server.service import Service
 

@@ -17,7 +17,7 @@ from inferd.log import ThrottledLog
 from inferd.protocols.frigate import wire
 from inferd.protocols.frigate.connections import Connection, Connections
 from inferd.protocols.frigate.detector import Choice, Detector
-from inferd.protocols.frigate.peers import check_peers
+from inferd.protocols.peers import check_peers
 from inferd.restarting import keep_running
 from inferd.server.failures import reported, status_of
 from inferd.server.protocol import Protocol
