@@ -6,11 +6,14 @@ import shutil
 
 import httpx
 import openai
+import pytest
 import soundfile
 
 from support.models import ROOT
 
 FOLDERS = ROOT / "tests" / "fixtures" / "folders"
+
+needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 
 
 def copy_folders(models, *names, **renamed):

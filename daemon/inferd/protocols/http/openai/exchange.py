@@ -47,9 +47,7 @@ class Exchange:
         await self.reservation.make_room(len(text) * _GROWTH_WHEN_PARSED)
         try:
             given = msgspec.json.decode(text, type=dict[str, Any])
-        except UnicodeDecodeError:  # Its text would have the request in it.
-            raise BadRequestError("the request is not UTF-8") from None
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadRequestError(f"the request is not a JSON object: {error}") from None
         return parameters_of(given, kind)
 

@@ -1,0 +1,97 @@
+"""Sentences, timestamps and subtitles."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from inferd.protocols.http.openai.transcripts import encode_transcript
+from inferd.tasks.orders import Pcm, Segment, Summary
+from inferd.tasks.speech.recording import Recording
+from inferd.tasks.speech.sentences import sentences
+from inferd.tasks.speech.timestamps import rule_out_misplaced, stretches
+from support.folders import FOLDERS, encoded
+from support.models import load
+
+
+@pytest.fixture(scope="module")
+def spec():
+    """Its words are 0 to 2, 3 ends the text, and the timestamps begin at 5."""
+    whole = load(FOLDERS / "whisper/encoder_model.onnx").description.task
+    return replace(whole, eos_id=3, no_timestamps_id=4, max_initial_timestamp=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("One, two. Three!  Four?", ["One, two.", "Three!", "Four?"]),
+        ("It is 3.14, e.g. at 14:30 on example.org.", ["It is 3.14, e.g. at 14:30 on example.org."]),
+        ('He said "go." She went', ['He said "go.', "She went"]),
+        ("A title\r\n\r\nIts\r\ntext", ["A title", "Its text"]),
+        ("好\N{FULLWIDTH COMMA}的。是", ["好, 的.", "是"]),
+        ("é", ["e\N{COMBINING ACUTE ACCENT}"]),
+        (" \n\n ", []),
+    ],
+)
+def test_sentences(text, wanted):
+    assert list(sentences(text, str)) == wanted
+
+
+def test_a_long_sentence_is_cut_and_loses_no_word():
+    parts = list(sentences(text := "several words, " * 40 + "word " * 400, str))
+    assert max(map(len, parts)) < 450
+    assert " ".join(parts).split() == text.split()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "allowed"),
+    [
+        ([], [5, 6]),
+        ([6], [0, 1, 2, 3]),
+        ([6, 0], [0, 1, 2, 3, 7, 8]),
+        ([5, 0, 7], [3, 7, 8]),
+        ([5, 0, 7, 7], [0, 1, 2, 3]),
+    ],
+)
+def test_timestamps_come_in_pairs_and_in_order(spec, tokens, allowed):
+    logits = np.array([5.0] * 5 + [0.0] * 4)
+    rule_out_misplaced(spec, logits, tokens)
+    assert np.flatnonzero(np.isfinite(logits)).tolist() == allowed
+
+
+def test_timestamps_win_by_their_sum(spec):
+    logits = np.array([0.5] * 5 + [0.0] * 4)
+    rule_out_misplaced(spec, logits, [5, 0])
+    assert np.flatnonzero(np.isfinite(logits)).tolist() == [6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "wanted"),
+    [
+        ([5, 0, 55], [(0, 1, [0])]),
+        ([5, 0, 55, 105, 1, 2], [(0, 1, [0]), (2, None, [1, 2])]),
+        ([5, 0, 55, 55], [(0, 1, [0]), (1, None, [])]),
+        ([55], []),
+    ],
+)
+def test_stretches(spec, tokens, wanted):
+    assert stretches(spec, tokens) == wanted
+
+
+def test_a_subtitle_s_text_stays_text():
+    segment = Segment(3661.0015, 3662, " a\n\n2 --> <b>&", [], 0, 0, 0, 0)
+    assert encode_transcript("srt", [segment], Summary()).endswith(b" --> 01:01:02,000\na 2 - -> <b>&\n\n")
+    assert encode_transcript("vtt", [segment], Summary()).endswith(b"\na 2 --&gt; &lt;b&gt;&amp;\n\n")
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_recording_read_in_windows_is_whole(is_bare):
+    wave = np.sin(np.arange(44_100 * 5) * 2 * np.pi * 440 / 44_100) / 2
+    content = encoded(np.stack([wave * 1.5, wave / 2], axis=1), 44_100)
+    pcm = Pcm(44_100, 2, 2) if is_bare else None
+    recording = Recording(np.frombuffer(content[44 * is_bare :], np.uint8), pcm, 16000)
+    parts = []
+    while len(window := recording.peek(9000)):
+        parts.append(window[:7000])
+        recording.skip(len(parts[-1]))
+    wanted = np.sin(np.arange(80_000) * 2 * np.pi * 440 / 16000) / 2
+    np.testing.assert_allclose(np.concatenate(parts)[99:-99], wanted[99:-99], atol=1e-3)
