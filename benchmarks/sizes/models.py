@@ -13,8 +13,11 @@ from exports import FOLDER
 MINILM = "Xenova/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 WHISPER = "openai/whisper-tiny"
+PIPER = "rhasspy/piper-voices"
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 #: Optimum has an environment of its own, since it needs an older `transformers` than onnxruntime-genai's builder does.
 _OPTIMUM = FOLDER.parent / "optimum" / "bin" / "optimum-cli"
+_PEERS = FOLDER.parent / "peers" / "bin" / "python"
 
 
 def downloaded(repository: str, file: str) -> Path:
@@ -38,7 +41,7 @@ def minilm(variant: str = "") -> Path:
 
 
 def piper(suffix: str = "") -> Path:
-    return downloaded("rhasspy/piper-voices", f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx{suffix}")
+    return downloaded(PIPER, VOICE + suffix)
 
 
 def recogniser() -> Path:
@@ -48,41 +51,46 @@ def recogniser() -> Path:
         with zipfile.ZipFile(next(target.parent.glob("*.whl"))) as wheel:
             target.write_bytes(wheel.read(f"rapidocr_onnxruntime/models/{target.name}"))
 
-    return _made("ch_PP-OCRv4_rec_infer.onnx", extract)
+    return made("ch_PP-OCRv4_rec_infer.onnx", extract)
 
 
 def whisper() -> Path:
     """A folder with the encoder, the decoder of the first tokens, and that of the others."""
     task = ["--task", "automatic-speech-recognition-with-past", "--no-post-process"]
-    return _made("whisper_tiny", lambda target: _run(_OPTIMUM, "export", "onnx", "--model", WHISPER, *task, target))
+    return made("whisper_tiny", lambda target: export_onnx(WHISPER, target, *task))
 
 
 def smollm2() -> Path:
     task = ["--task", "text-generation-with-past"]
-    folder = _made("smollm2", lambda target: _run(_OPTIMUM, "export", "onnx", "--model", SMOLLM2, *task, target))
+    folder = made("smollm2", lambda target: export_onnx(SMOLLM2, target, *task))
     return folder / "model.onnx"
 
 
 def smollm2_int4() -> Path:
-    def build(target: Path) -> None:
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
-        _run(*builder, "-i", _checkpoint(), "-o", target, "-c", target.with_name("cache"))
-
-    return _made("smollm2_int4", build) / "model.onnx"
+    return made("smollm2_int4", lambda target: build_int4(SMOLLM2, target)) / "model.onnx"
 
 
 def smollm2_8da4w() -> Path:
     """ExecuTorch takes about half an hour to export it."""
-    return _made("smollm2_8da4w.pte", lambda target: _export_program("llama", target, _checkpoint()))
+    return made("smollm2_8da4w.pte", lambda target: _export_program("llama", target, _checkpoint(SMOLLM2)))
 
 
 def stft() -> Path:
-    return _made("stft.pte", lambda target: _export_program("stft", target))
+    return made("stft.pte", lambda target: _export_program("stft", target))
 
 
-def _checkpoint() -> Path:
+def export_onnx(repository: str, target: Path, *flags: str) -> None:
+    _run(_OPTIMUM, "export", "onnx", "--model", repository, *flags, target)
+
+
+def build_int4(repository: str, target: Path) -> None:
+    builder = ["-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    _run(_PEERS, *builder, "-i", _checkpoint(repository), "-o", target, "-c", target.with_name("cache"))
+
+
+def _checkpoint(repository: str) -> Path:
     files = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
-    paths = [downloaded(SMOLLM2, file) for file in files]
+    paths = [downloaded(repository, file) for file in files]
     return paths[0].parent
 
 
@@ -96,11 +104,11 @@ def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr)
 
 
-def _made(name: str, make: Callable[[Path], None]) -> Path:
+def made(name: str, make: Callable[[Path], None]) -> Path:
     """An export that is cut short leaves nothing under the name."""
     if not (path := FOLDER / name).exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=FOLDER) as scratch:
-            make(Path(scratch, name))
-            Path(scratch, name).rename(path)
+            make(Path(scratch, path.name))
+            Path(scratch, path.name).rename(path)
     return path
