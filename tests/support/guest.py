@@ -55,6 +55,7 @@ def _download_wheels(folder):
     download = (sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--python-version=3.11")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     call(*download, "--dest", folder, *project["project"]["dependencies"], *project["build-system"]["requires"])
+    call(*download, "--dest", folder, "wyoming")
     version = re.search(r'EXECUTORCH_VERSION = "(.+)"', (ROOT / "hatch_build.py").read_text())[1]
     for machine in ("x86_64", "aarch64"):
         call(*download, "--dest", folder, "--no-deps", f"--platform=manylinux_2_28_{machine}", f"executorch=={version}")
