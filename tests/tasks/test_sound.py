@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from inferd.errors import BadRequestError
 from inferd.protocols.http.openai.transcripts import encode_transcript
 from inferd.tasks.orders import Pcm, Segment, Summary
 from inferd.tasks.speech.recording import Recording
@@ -27,7 +28,7 @@ def spec():
         ("It is 3.14, e.g. at 14:30 on example.org.", ["It is 3.14, e.g. at 14:30 on example.org."]),
         ('He said "go." She went', ['He said "go.', "She went"]),
         ("A title\r\n\r\nIts\r\ntext", ["A title", "Its text"]),
-        ("好\N{FULLWIDTH COMMA}的。是", ["好, 的.", "是"]),
+        ("好\N{FULLWIDTH COMMA}的。wifi", ["好, 的.", "wifi"]),
         ("é", ["e\N{COMBINING ACUTE ACCENT}"]),
         (" \n\n ", []),
     ],
@@ -95,3 +96,40 @@ def test_a_recording_read_in_windows_is_whole(is_bare):
         recording.skip(len(parts[-1]))
     wanted = np.sin(np.arange(80_000) * 2 * np.pi * 440 / 16000) / 2
     np.testing.assert_allclose(np.concatenate(parts)[99:-99], wanted[99:-99], atol=1e-3)
+
+
+def seconds_of(content):
+    recording = Recording(np.frombuffer(content, np.uint8), None, 16000)
+    while len(window := recording.peek(50_000)):
+        recording.skip(len(window))
+    return recording.seconds
+
+
+#: Its first frames are its largest, so a length that is estimated from them is too short.
+FADING = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 48_000), np.zeros(112_000)])
+
+
+def without_first_frame(mp3):
+    return mp3[mp3.index(mp3[:2], mp3.index(b"Xing")) :]
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved", "seconds"),
+    [
+        ("WAV", lambda wav: wav[:4] + b"$\0\0\0" + wav[8:40] + bytes(4) + wav[44:], 10),
+        ("MP3", without_first_frame, 10),
+        ("MP3", lambda mp3: mp3 + b"TAG".ljust(128) + mp3 + without_first_frame(mp3), 30),
+        ("MP3", lambda mp3: mp3 + b"APETAGEX".ljust(999), 10),
+        ("OGG", lambda ogg: ogg + encoded(FADING, 8000, "OGG", "OPUS"), 30),
+    ],
+    ids=["unfinished wav", "piped mp3", "joined mp3", "tagged mp3", "chained ogg"],
+)
+def test_a_file_whose_header_understates_it_is_read_to_its_end(kind, saved, seconds):
+    assert seconds_of(saved(encoded(FADING, kind=kind))) == pytest.approx(seconds, abs=0.2)
+
+
+def test_a_rest_that_cannot_be_read_is_not_dropped_in_silence():
+    flac = encoded(FADING, kind="FLAC")
+    for content in (flac * 2, encoded(FADING, kind="MP3") + b"x" * 99_000):
+        with pytest.raises(BadRequestError, match="bytes cannot be read"):
+            seconds_of(content)

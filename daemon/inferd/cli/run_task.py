@@ -17,7 +17,7 @@ from inferd.errors import ConfigError
 from inferd.graph import Array
 from inferd.modelfiles.task_specs import GenerationSpec, TaskKind, TaskSpec
 from inferd.protocols.http.openai.transcripts import encode_transcript
-from inferd.protocols.http.openai.vectors import embedding_item, embeddings_reply, ranking, rerank_reply, rows_of
+from inferd.protocols.http.openai.vector_replies import embedding_item, embeddings_reply, ranking, rerank_reply, rows_of
 from inferd.tasks import orders
 from inferd.tasks.choice import performer_for
 from inferd.tasks.performer import TaskRequest

@@ -14,8 +14,10 @@ Role = Literal["input_ids", "attention_mask", "token_type_ids", "position_ids", 
 INTERNAL = "#"
 #: It takes the tokens that follow those in its cache, which is its state, and gives the last one's logits.
 DECODE = f"{INTERNAL}decode"
-#: It takes the first tokens and the encoder's output. It gives the last token's logits, and all caches.
+#: It takes the first tokens and the encoder's output. It gives the last tokens' logits, and all caches.
 PREFILL = f"{INTERNAL}prefill"
+#: It gives those of so many tokens. Whisper's start token, whose logits tell of silence, may have three behind it.
+PREFILL_LOGITS = 4
 
 #: Exporters begin the names of a decoder's caches with these, as inputs and as outputs.
 PAST = "past_key_values."

@@ -58,7 +58,7 @@ class Generate(_Tagged, frozen=True):
 
 
 class Pcm(msgspec.Struct, frozen=True):
-    """The form of bare samples, which are signed and little-endian. `width` is in bytes."""
+    """The form of bare samples, which are signed and little-endian. `width` is 1 to 4 bytes."""
 
     rate: int
     width: int

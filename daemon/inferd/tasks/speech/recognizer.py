@@ -56,7 +56,7 @@ class Recognizer(Performer):
         tokens: list[int] = []
         logprob = 0.0
         while True:
-            logits = decoding.logits.copy()
+            logits = decoding.logits[-1].copy()
             rules(logits, tokens)
             token = sampler.choose(logits)
             logprob += float(logits[token]) - log_sum_exp(logits)

@@ -1,6 +1,5 @@
 """A client's sound as one channel at a model's rate. It is decoded as it is needed, so its length costs no memory."""
 
-import io
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,19 +10,12 @@ from inferd.allowance import reserve_memory
 from inferd.errors import BadRequestError
 from inferd.graph import Array
 from inferd.tasks.orders import Pcm
+from inferd.tasks.speech.sound_files import open_parts
 
 _MIN_RATE = 1000
 _MAX_RATE = 768_000
 #: A block has about so many samples, of all channels together.
 _BLOCK_SAMPLES = 2**16
-_PCM_SUBTYPES = {1: "PCM_S8", 2: "PCM_16", 3: "PCM_24", 4: "PCM_32"}
-
-
-class _Sequential(soundfile.SoundFile):  # type: ignore[misc]
-    """soundfile would seek after each read, which disturbs an MP3 and fails in a FLAC that states no length."""
-
-    def seekable(self) -> bool:
-        return False
 
 
 class Recording:
@@ -35,7 +27,9 @@ class Recording:
         #: So many samples have been skipped.
         self.position = 0
         self._ahead = np.empty(0, np.float32)
-        self._blocks = _blocks(_open(content, pcm), rate)
+        reserve_memory(0 if content is None else content.nbytes)
+        parts = open_parts(b"" if content is None else content.tobytes(), pcm)
+        self._blocks = (block for part in parts for block in _blocks(part, rate))
 
     @property
     def seconds(self) -> float:
@@ -58,37 +52,20 @@ class Recording:
         self.position += count
 
 
-def _open(content: Array | None, pcm: Pcm | None) -> soundfile.SoundFile:
-    if content is None and not pcm:
-        raise BadRequestError("the file is empty")
-    reserve_memory(0 if content is None else content.nbytes)
-    stream = io.BytesIO(b"" if content is None else content.tobytes())
-    if pcm and pcm.width not in _PCM_SUBTYPES:
-        raise BadRequestError(f"a sample must have 1 to 4 bytes, got {pcm.width}")
-    try:
-        if pcm:
-            file = _Sequential(stream, "r", pcm.rate, pcm.channels, _PCM_SUBTYPES[pcm.width], "LITTLE", "RAW")
-        else:
-            file = _Sequential(stream)
-    except (soundfile.SoundFileError, OverflowError):
-        raise BadRequestError(
-            "the sound is damaged, or is not WAV, FLAC, MP3 or Ogg; convert it, as with `ffmpeg -i FILE sound.flac`"
-        ) from None
+def _blocks(file: soundfile.SoundFile, rate: int) -> Iterator[Array]:
     if not _MIN_RATE <= file.samplerate <= _MAX_RATE:
         raise BadRequestError(f"the sound's rate is {file.samplerate} Hz, and must be {_MIN_RATE} to {_MAX_RATE}")
-    return file
-
-
-def _blocks(file: soundfile.SoundFile, rate: int) -> Iterator[Array]:
     resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
     frames = min(_BLOCK_SAMPLES // file.channels, file.samplerate)
+    left = file.frames
     is_last = False
-    with file:
-        while not is_last:
-            try:
-                block = file.read(frames, "float32", always_2d=True)
-            except soundfile.LibsndfileError as error:
-                raise BadRequestError(f"the sound is damaged: {error.error_string}") from None
-            is_last = not len(block)
-            mono = np.clip(np.nan_to_num(block), -1, 1).mean(axis=1)
-            yield resampler.resample_chunk(mono, is_last) if resampler else mono
+    while not is_last:
+        try:
+            # A read past the end would take in the start of the next part.
+            block = file.read(min(frames, left), "float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise BadRequestError(f"the sound is damaged: {error.error_string}") from None
+        left -= len(block)
+        is_last = not len(block)
+        mono = np.clip(np.nan_to_num(block), -1, 1).mean(axis=1)
+        yield resampler.resample_chunk(mono, is_last) if resampler else mono

@@ -55,7 +55,7 @@ def _clauses(text: str) -> Iterator[tuple[str, str]]:
     for end in _CLAUSE_END.finditer(text):
         mark = (_MARKS | _WIDE_MARKS).get(end["mark"] or end["wide"], "")
         # A full stop with a small letter behind it ends an abbreviation.
-        if not (mark == "." and text[end.end() : end.end() + 1].islower()):
+        if not (end["mark"] and mark == "." and text[end.end() : end.end() + 1].islower()):
             yield " ".join(text[start : end.start()].split()), mark
             start = end.end()
     yield " ".join(text[start:].split()), ""

@@ -21,8 +21,8 @@ class Decoding:
         self._arrays = arrays
         self._state = {name: arrays[name] for name in methods[DECODE].state}
         self.length = length
-        #: These are the logits of the next token. They are the decoding's own.
-        self.logits = _last_row(logits)
+        #: This has a row for each of the last tokens that were read, with the logits of the one that follows it.
+        self.logits = logits.reshape(-1, logits.shape[-1]).astype(np.float32)
 
     @classmethod
     def begin(cls, methods: Methods, encoded: Array, tokens: Sequence[int]) -> "Steps[Decoding]":
@@ -41,7 +41,7 @@ class Decoding:
         inputs = _inputs(self._methods[DECODE], self._arrays, [token], self.length)
         outputs = yield Run(DECODE, inputs, self._state)
         self.length += 1
-        self.logits = _last_row(outputs[0])
+        self.logits = outputs[0].reshape(1, -1).astype(np.float32)
 
 
 def encode(methods: Methods, sound: Array) -> Steps[Array]:
@@ -55,7 +55,3 @@ def encode(methods: Methods, sound: Array) -> Steps[Array]:
 def _inputs(signature: Signature, arrays: Mapping[str, Array], tokens: Sequence[int], start: int) -> list[Array]:
     values = {**arrays, "input_ids": [tokens], "cache_position": range(start, start + len(tokens))}
     return [np.asarray(values[port.name], port.dtype.numpy) for port in signature.inputs]
-
-
-def _last_row(logits: Array) -> Array:
-    return np.array(logits.reshape(-1, logits.shape[-1])[-1], np.float32)

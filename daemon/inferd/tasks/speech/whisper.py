@@ -94,15 +94,17 @@ class Whisper(Recognizer):
     ) -> Steps[_Heard]:
         spec = self._spec
         encoded = yield from encode(self._methods, self._features(window))
-        start = yield from Decoding.begin(self._methods, encoded, [*(prompt if language else ()), spec.start_id])
-        no_speech_prob = math.exp(start.logits[spec.no_timestamps_id - 1] - log_sum_exp(start.logits))
+        behind = self._forced(language, order, is_timed) if language else []
+        tokens = [*prompt, spec.start_id, *behind] if language else [spec.start_id]
+        start = yield from Decoding.begin(self._methods, encoded, tokens)
+        after_start = start.logits[-1 - len(behind)]
+        no_speech_prob = math.exp(after_start[spec.no_timestamps_id - 1] - log_sum_exp(after_start))
+        forced = []
         if not language:
-            language = max(spec.language_ids, key=lambda code: float(start.logits[spec.language_ids[code]]))
+            language = max(spec.language_ids, key=lambda code: float(after_start[spec.language_ids[code]]))
+            forced = self._forced(language, order, is_timed)
             if prompt:
                 start = yield from Decoding.begin(self._methods, encoded, [*prompt, spec.start_id])
-        forced = [] if is_timed else [spec.no_timestamps_id]
-        if spec.language_ids:
-            forced[:0] = spec.language_ids[language], spec.task_ids["translate" if order.translates else "transcribe"]
 
         first = yield from self._attempt(start, forced, is_timed, order.temperature)
         for temperature in _FALLBACK_TEMPERATURES if first.compression_ratio > _MAX_COMPRESSION_RATIO else ():
@@ -110,6 +112,14 @@ class Whisper(Recognizer):
             if other.compression_ratio <= _MAX_COMPRESSION_RATIO:
                 return _Heard(other, language, no_speech_prob)
         return _Heard(first, language, no_speech_prob)
+
+    def _forced(self, language: str, order: Transcribe, is_timed: bool) -> list[int]:
+        """Gives the tokens behind the start token, which say what is wanted."""
+        spec = self._spec
+        untimed = [] if is_timed else [spec.no_timestamps_id]
+        if not spec.language_ids:
+            return untimed
+        return [spec.language_ids[language], spec.task_ids["translate" if order.translates else "transcribe"], *untimed]
 
     def _attempt(self, start: Decoding, forced: list[int], is_timed: bool, temperature: float) -> Steps[Hypothesis]:
         decoding = start.fork()
