@@ -45,12 +45,14 @@ RESAMPLER_SOURCES = "daemon/inferd/tasks/vision/csrc"
 RESAMPLER = "inferd/tasks/vision/lib"
 KERNEL_FLAGS = "-std=gnu11 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math"
 LIBRARY_FLAGS = "-fvisibility=hidden -Wall -Wextra -shared -fPIC -Wl,-z,defs"
+#: Every processor with AVX2 also has F16C.
+AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = "-mfma -mavx512bw -mavx512dq -mavx512vl"
 # GCC's early scheduling would move loads up until the sums of a matrix product no longer fit the registers.
 NEON = "-fno-schedule-insns"
 # The driver loads the widest that the processor can run.
 KERNEL_VARIANTS = {
-    "x86_64": {"base": "", "avx2": "-mavx2 -mfma", "avx512": AVX512, "vnni": f"{AVX512} -mavx512vnni"},
+    "x86_64": {"base": "", "avx2": AVX2, "avx512": AVX512, "vnni": f"{AVX512} -mavx512vnni"},
     "aarch64": {
         "base": NEON,
         "dotprod": f"{NEON} -march=armv8.2-a+dotprod",

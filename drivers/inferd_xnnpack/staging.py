@@ -18,6 +18,7 @@ from inferd_xnnpack.kernels.layer import add_chain, add_layer, can_read_planes
 from inferd_xnnpack.kernels.linear import add_quantized_linear, is_quantized_linear, uses_linear_kernel
 from inferd_xnnpack.kernels.norm import add_norm
 from inferd_xnnpack.kernels.range_check import add_range_check
+from inferd_xnnpack.kernels.short_floats import add_short_linear, short_weights
 from inferd_xnnpack.kernels.signals import add_fourier
 from inferd_xnnpack.kernels.softmax import add_softmax
 from inferd_xnnpack.kernels.table import kernel_for
@@ -109,6 +110,9 @@ class StagePlanner:
             return (around, partial(add_fourier, nodes=around, transform=node, x=x)) if len(around) > 1 else None
         if not (is_quantized_linear(node) or self._fuser.is_layer(node)):
             return None
+        if (packed := short_weights(self._builder, node)) is not None:
+            layer = self._fuser.with_residual(node)
+            return layer.nodes, partial(add_short_linear, layer=layer, packed=packed)
         layer = self._fuser.layer_at(node)
         if uses_linear_kernel(layer):
             layer = self._fuser.with_residual(node)

@@ -20,7 +20,7 @@ _MAX_BLOCK = 2**14
 #: Weights this near to their zero point, as quantisers write them for AVX2, need fewer multiplications.
 _MAX_SMALL_WEIGHT = 64
 #: Packed weights begin with their format, so that a worker need not read scales and zero points to learn it.
-_HEADER_BYTES = 64
+HEADER_BYTES = 64
 #: So many weights are packed at a time, which bounds the memory that packing takes.
 _WEIGHTS_AT_A_TIME = 2**22
 
@@ -55,23 +55,30 @@ def add_quantized_linear(builder: ProgramBuilder, layer: FusedLayer) -> None:
         ("linear", columns, block, weights), lambda: _packed(weights, columns, block, has_nibbles)
     )
     has_zero_points, has_small_bytes, has_bfloat16_scales, zero_point = packed[:4].tolist()
-    source = builder.dense(layer.input)
-    stage = Stage("quantized_linear", layer.nodes, has_resize=True).fill(
-        input=source,
-        rows=sizes.product(source.shape[:-1]),
-        depth=weights.fixed_shape[1],
+    stage = linear_stage(builder, layer, packed).fill(
         input_quantization=getattr(native(), f"QUANTIZE_{op.input_grid.name if op.quantize_input else 'NONE'}"),
-        weights=packed[_HEADER_BYTES:],
         block=block,
-        has_nibbles=has_nibbles,
+        format=native().IN_NIBBLES if has_nibbles else native().IN_BYTES,
         has_zero_points=has_zero_points,
         has_small_bytes=has_small_bytes,
         has_bfloat16_scales=has_bfloat16_scales,
         zero_point=zero_point,
+    )
+    builder.add(stage)
+
+
+def linear_stage(builder: ProgramBuilder, layer: FusedLayer, packed: Array) -> Stage:
+    """Gives a stage with the fields that do not depend on the weights' format. `packed` begins with its header."""
+    source = builder.dense(layer.input)
+    stage = Stage("quantized_linear", layer.nodes, has_resize=True).fill(
+        input=source,
+        rows=sizes.product(source.shape[:-1]),
+        depth=layer.weights.fixed_shape[1],
+        weights=packed[HEADER_BYTES:],
         epilogue=epilogue_of(builder, layer, Algorithm.GEMM, builder.result(layer.output)),
     )
     stage.retained.append(packed)
-    builder.add(stage)
+    return stage
 
 
 def _block_of(op: ops.FullyConnected, weights: Tensor) -> int:
@@ -126,9 +133,9 @@ def _packed(weights: Tensor, columns: int, block: int, has_nibbles: bool) -> Arr
 
     columns_at_a_time = max(_WEIGHTS_AT_A_TIME // (depth * columns), 1) * columns
     pieces = [panels(slice(first, first + columns_at_a_time)) for first in range(0, count, columns_at_a_time)]
-    packed = allocate((_HEADER_BYTES + sum(map(len, pieces)),), np.dtype(np.uint8))
+    packed = allocate((HEADER_BYTES + sum(map(len, pieces)),), np.dtype(np.uint8))
     packed[:4] = has_zero_points, has_small_bytes, has_bfloat16_scales, common_zero_point + shift
-    np.concatenate(pieces, out=packed[_HEADER_BYTES:])
+    np.concatenate(pieces, out=packed[HEADER_BYTES:])
     return packed
 
 

@@ -1,7 +1,8 @@
-"""The fully connected layer whose weights stay in 8 or 4 bits."""
+"""The fully connected layer whose weights stay in 16, 8 or 4 bits."""
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,6 +10,8 @@ from inferd.driver import Host
 from inferd.graph import ElementType, Quantization, Tensor, ops
 from inferd.packed_weights import RecordedWeights
 from inferd_xnnpack.driver import XnnpackDriver, XnnpackOptions
+from inferd_xnnpack.kernels import short_floats
+from inferd_xnnpack.runtime.native import native
 from support.graphs import build, constant, real
 from support.resizable import check_requests, check_sizes, graph_of, kernels_of, requests_for
 
@@ -53,6 +56,22 @@ def test_any_layer_at_any_number_of_rows(dtype, grid, spread):
         graph = build(layer, real(None, int(depth)))
         program = check_sizes(graph, [3, 1, 0, 13, 8, 101], 1e-4, threads=int(random.integers(1, 4)))
         assert kernels_of(program)[-1] == "quantized_linear"
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (131, 7), (400, 301)])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_floats_are_read_in_16_bits_only_if_that_loses_nothing(dtype, shape, monkeypatch):
+    monkeypatch.setattr(short_floats, "MIN_WEIGHTS", 1)
+    count, depth = shape
+    random = np.random.default_rng(0)
+    weights = random.normal(size=shape).astype(np.float16 if dtype is np.float32 else dtype).astype(np.float32)
+    weights[-1, -1] = dtype(1 / 3)
+    graph = graph_of(
+        ops.FullyConnected(activation=(-9, 9)), real(None, depth), Tensor.constant(weights), constant(count)
+    )
+    program = check_sizes(graph, [1, 3, 0, 101], 1e-5, threads=2)
+    is_short = dtype is ml_dtypes.bfloat16 or (dtype is np.float16 and native().widens_halves())
+    assert kernels_of(program)[-1] == ("quantized_linear" if is_short else "dense")
 
 
 @pytest.mark.parametrize("grid", GRIDS)

@@ -253,19 +253,24 @@ int run_byte_function(void *, environment *);
 // A layer's input stays in floats, or is quantised dynamically to 8 bits as `ops.InputGrid` says.
 typedef enum { QUANTIZE_NONE, QUANTIZE_ROWS, QUANTIZE_TENSOR, QUANTIZE_BLOCKS } input_quantization;
 
-// This is a fully connected layer of floats, whose weights stay in 8 or 4 bits.
+typedef enum { IN_BYTES, IN_NIBBLES, IN_HALVES, IN_BFLOATS } weight_format;
+
+// This is a fully connected layer of floats, whose weights stay in 16, 8 or 4 bits.
 //
 // The weights are in panels of columns. A panel begins with each column's sum of real weights, as a float. For each
 // block of the depth it then has the columns' scales, their zero points as bytes unless all are `zero_point`, and the
 // unsigned weights in words of 32 bits: [block / weights in a word, columns]. Byte i of a word holds weight i, or else
 // weight i in its low half and weight i + 4 in its high half.
+//
+// Weights of 16 bits are floats, and take an input of floats. Their panel is only [depth, columns].
 typedef struct {
     const float *input;
     size_t rows, depth;
     input_quantization input_quantization;
     const char *weights;
     size_t block;  // A block is a whole number of words.
-    bool has_nibbles, has_zero_points;
+    weight_format format;
+    bool has_zero_points;
     // Whether the bytes are within 64 of a zero point of 64, and no four that are summed in 16 bits are all that far.
     bool has_small_bytes;
     bool has_bfloat16_scales;  // Otherwise the scales are float32.
@@ -533,5 +538,6 @@ size_t panel_columns(void);
 // column: the sum of its weights less their zero point, and that zero point. This returns a panel's first column.
 size_t panel_start(size_t columns, size_t panel);
 bool multiplies_bytes(void);
+bool widens_halves(void);
 // Whether this processor can run the build of that name.
 bool can_run(const char *variant);

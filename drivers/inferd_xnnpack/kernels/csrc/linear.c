@@ -1,4 +1,4 @@
-// A fully connected layer whose weights are read in 8 or 4 bits, so that one row takes the time of reading those.
+// A fully connected layer whose weights are read in 16, 8 or 4 bits, so that one row takes the time of reading those.
 //
 // With a quantised input it sums each block in integers, exactly. With floats it decodes the weights as it goes.
 #include "linear.h"
@@ -213,16 +213,16 @@ DEFINE_KIND(multiply_nibbles, NIBBLES)
 DEFINE_KIND(multiply_short_nibbles, SHORT_NIBBLES)
 
 // Returns weight `index` of each word, less its zero point.
-INLINE floats decoded(ints words, int index, ints zero_points, bool has_nibbles) {
+INLINE floats decoded(ints words, int index, ints zero_points, bool in_nibbles) {
     const int nibble_shift = 8 * (index % 4) + index / 4 * 4;
-    const ints weights = has_nibbles ? words >> nibble_shift & 15 : words >> 8 * index & 255;
+    const ints weights = in_nibbles ? words >> nibble_shift & 15 : words >> 8 * index & 255;
     return to_floats(weights - zero_points);
 }
 
 // `x` has zeros up to the end of the last block.
-INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bool has_nibbles) {
+INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bool in_nibbles) {
     const char *block = work->layer.weights + panel * work->panel_bytes + PANEL * sizeof(float);
-    const int per_word = has_nibbles ? 8 : 4;
+    const int per_word = in_nibbles ? 8 : 4;
     floats totals[PANEL_VECTORS] = {0};
     for (size_t remaining = work->blocks; remaining; remaining--) {
         const ints *words = (const ints *)(block + work->header_bytes);
@@ -233,7 +233,7 @@ INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bo
             __builtin_prefetch((const char *)words + PREFETCH_BYTES, 0, 2);
             UNROLLED (int k = 0; k < per_word; k++)
                 EACH_VECTOR
-                    sums[k % 2][vector] += x[k] * decoded(words[vector], k, zero_points[vector], has_nibbles);
+                    sums[k % 2][vector] += x[k] * decoded(words[vector], k, zero_points[vector], in_nibbles);
         }
         EACH_VECTOR totals[vector] += (sums[0][vector] + sums[1][vector]) * scales_of(work, block, vector);
         block = (const char *)words;
@@ -241,11 +241,17 @@ INLINE void multiply_float_row(const job *work, size_t panel, const float *x, bo
     EACH_VECTOR run_epilogue(work, totals[vector], 0, panel * PANEL + vector * LANES);
 }
 
+INLINE void finish_rows(const job *work, size_t panel, span rows, const floats *sums) {
+    for (size_t row = 0; row < rows.count; row++)
+        EACH_VECTOR
+            run_epilogue(work, sums[row * PANEL_VECTORS + vector], rows.first + row, panel * PANEL + vector * LANES);
+}
+
 // Decodes a piece of the panel at a time, which then serves all rows from the nearest cache.
-INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats *sums, bool has_nibbles) {
+INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats *sums, bool in_nibbles) {
     const quantized_linear *self = &work->layer;
     const char *block = self->weights + panel * work->panel_bytes + PANEL * sizeof(float);
-    const int per_word = has_nibbles ? 8 : 4;
+    const int per_word = in_nibbles ? 8 : 4;
     floats piece[PIECE_DEPTH * PANEL_VECTORS];
     size_t in_block = 0;
     for (size_t first = 0; first < self->depth; first += PIECE_DEPTH) {
@@ -257,7 +263,7 @@ INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats
                 const ints zero_points = zero_points_of(work, block, vector);
                 UNROLLED (int k = 0; k < per_word; k++)
                     piece[(i + k) * PANEL_VECTORS + vector] =
-                        decoded(words[vector], k, zero_points, has_nibbles) * scales;
+                        decoded(words[vector], k, zero_points, in_nibbles) * scales;
             }
             if (++in_block < work->words) continue;
             in_block = 0;
@@ -266,9 +272,54 @@ INLINE void multiply_float_rows(const job *work, size_t panel, span rows, floats
         const matrix left = {self->input + rows.first * self->depth + first, self->depth, 1};
         multiply_panel(left, piece, sums, rows.count, depth, first > 0, PANEL_VECTORS);
     }
-    for (size_t row = 0; row < rows.count; row++)
-        EACH_VECTOR
-            run_epilogue(work, sums[row * PANEL_VECTORS + vector], rows.first + row, panel * PANEL + vector * LANES);
+    finish_rows(work, panel, rows, sums);
+}
+
+INLINE floats widened(const uint16_t *weights, bool are_halves) {
+    return are_halves ? widen_halves(weights) : (floats)(widen_shorts(weights) << 16);
+}
+
+// So many panels are read at a time, which keeps more reads in flight.
+enum { STREAMS = 4 };
+
+INLINE void multiply_short_streams(const job *work, size_t panel, int panels, bool are_halves) {
+    const quantized_linear *self = &work->layer;
+    const uint16_t *weights = (const uint16_t *)(self->weights + panel * work->panel_bytes);
+    floats sums[STREAMS][PANEL_VECTORS] = {0};
+    for (size_t i = 0; i < self->depth; i++, weights += PANEL)
+        UNROLLED (int stream = 0; stream < panels; stream++)
+            EACH_VECTOR
+                sums[stream][vector] +=
+                    self->input[i] * widened(weights + stream * self->depth * PANEL + vector * LANES, are_halves);
+    for (int stream = 0; stream < panels; stream++)
+        EACH_VECTOR run_epilogue(work, sums[stream][vector], 0, (panel + stream) * PANEL + vector * LANES);
+}
+
+// Widens a piece of the panel at a time, which then serves all rows from the nearest cache.
+INLINE void multiply_short_rows(const job *work, size_t panel, span rows, floats *sums, bool are_halves) {
+    const quantized_linear *self = &work->layer;
+    const uint16_t *weights = (const uint16_t *)(self->weights + panel * work->panel_bytes);
+    floats piece[PIECE_DEPTH * PANEL_VECTORS];
+    for (size_t first = 0; first < self->depth; first += PIECE_DEPTH) {
+        const size_t depth = min_size(PIECE_DEPTH, self->depth - first);
+        for (size_t i = 0; i < depth * PANEL_VECTORS; i++, weights += LANES) {
+            __builtin_prefetch(weights + PIECE_DEPTH * PANEL, 0, 2);
+            piece[i] = widened(weights, are_halves);
+        }
+        const matrix left = {self->input + rows.first * self->depth + first, self->depth, 1};
+        multiply_panel(left, piece, sums, rows.count, depth, first > 0, PANEL_VECTORS);
+    }
+    finish_rows(work, panel, rows, sums);
+}
+
+INLINE void multiply_short_floats(const job *work, span panels, span rows, floats *sums, bool are_halves) {
+    size_t panel = panels.first;
+    const size_t end = panel + panels.count;
+    if (work->layer.rows == 1) {
+        for (; panel + STREAMS <= end; panel += STREAMS) multiply_short_streams(work, panel, STREAMS, are_halves);
+        for (; panel < end; panel++) multiply_short_streams(work, panel, 1, are_halves);
+    }
+    for (; panel < end; panel++) multiply_short_rows(work, panel, rows, sums, are_halves);
 }
 
 enum { SUMS_BYTES = TASK_ROWS * PANEL * sizeof(float) };
@@ -276,9 +327,9 @@ enum { SUMS_BYTES = TASK_ROWS * PANEL * sizeof(float) };
 static void multiply_floats(const job *work, size_t thread, size_t panel, span rows) {
     floats *sums = (floats *)(work->scratch + thread * SUMS_BYTES);
     const float *only_row = (const float *)work->scratch;
-    if (work->layer.rows == 1 && work->layer.has_nibbles) multiply_float_row(work, panel, only_row, true);
+    if (work->layer.rows == 1 && has_nibbles(&work->layer)) multiply_float_row(work, panel, only_row, true);
     else if (work->layer.rows == 1) multiply_float_row(work, panel, only_row, false);
-    else if (work->layer.has_nibbles) multiply_float_rows(work, panel, rows, sums, true);
+    else if (has_nibbles(&work->layer)) multiply_float_rows(work, panel, rows, sums, true);
     else multiply_float_rows(work, panel, rows, sums, false);
 }
 
@@ -287,20 +338,27 @@ static void run_task(void *context, size_t thread, size_t task) {
     const quantized_linear *self = &work->layer;
     const span panels = task_span(work->panels, work->panel_tasks, task % work->panel_tasks);
     const span rows = task_span(self->rows, work->row_tasks, task / work->panel_tasks);
+    if (has_short_floats(self)) {
+        floats *sums = (floats *)(work->scratch + thread * SUMS_BYTES);
+        if (self->format == IN_HALVES) multiply_short_floats(work, panels, rows, sums, true);
+        else multiply_short_floats(work, panels, rows, sums, false);
+        return;
+    }
     for (size_t panel = panels.first; panel < panels.first + panels.count; panel++)
         if (self->input_quantization == QUANTIZE_NONE) multiply_floats(work, thread, panel, rows);
         else if (sums_in_shorts(self)) multiply_small_bytes(work, panel, rows);
-        else if (!self->has_nibbles) multiply_bytes(work, panel, rows);
+        else if (!has_nibbles(self)) multiply_bytes(work, panel, rows);
         else if (work->words == SHORT_WORDS && !self->has_zero_points) multiply_short_nibbles(work, panel, rows);
         else multiply_nibbles(work, panel, rows);
 }
 
 static job job_of(const quantized_linear *self, char *scratch) {
     job work = {*self, .scratch = scratch, .blocks = divide_up(self->depth, self->block)};
-    work.words = self->block / (self->has_nibbles ? 8 : 4);
+    work.words = self->block / (has_nibbles(self) ? 8 : 4);
     work.scale_bytes = PANEL * (self->has_bfloat16_scales ? 2 : 4);
     work.header_bytes = work.scale_bytes + PANEL * self->has_zero_points;
     work.panel_bytes = PANEL * sizeof(float) + work.blocks * (work.header_bytes + work.words * PANEL * sizeof(word));
+    if (has_short_floats(self)) work.panel_bytes = self->depth * PANEL * sizeof(uint16_t);
     work.panels = divide_up(self->epilogue.channels, PANEL);
     work.row_tasks = divide_up(self->rows, TASK_ROWS);
     work.input.data = scratch;
@@ -323,7 +381,7 @@ int run_quantized_linear(void *context, environment *env) {
     job work = job_of(self, env->scratch);
     if (self->input_quantization != QUANTIZE_NONE) {
         quantize_input(self, work.input, env);
-    } else if (self->rows == 1) {
+    } else if (self->rows == 1 && !has_short_floats(self)) {
         memset(work.scratch, 0, work.blocks * self->block * sizeof(float));
         memcpy(work.scratch, self->input, self->depth * sizeof(float));
     }

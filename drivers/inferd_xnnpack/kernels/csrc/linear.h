@@ -17,15 +17,20 @@ typedef struct {
     size_t row_bytes, initial_offset, terms_offset;
 } quantized_rows;
 
+INLINE bool has_nibbles(const quantized_linear *self) { return self->format == IN_NIBBLES; }
+INLINE bool has_short_floats(const quantized_linear *self) {
+    return self->format == IN_HALVES || self->format == IN_BFLOATS;
+}
+
 // With no dot product of bytes, the products of small bytes are summed in 16 bits, four at a time. Those sums may wrap.
 // A row then also has what each must start from so that it ends at its true value, less the zero point's part.
 INLINE bool sums_in_shorts(const quantized_linear *self) { return !HAS_INT8_DOT && self->has_small_bytes; }
 // Other bytes are then multiplied as 16-bit integers, which never saturates.
 INLINE size_t input_element_bytes(const quantized_linear *self) {
-    return HAS_INT8_DOT || self->has_nibbles || self->has_small_bytes ? 1 : 2;
+    return HAS_INT8_DOT || has_nibbles(self) || self->has_small_bytes ? 1 : 2;
 }
 // So much is taken from each weight, where the dot product wants it signed.
-INLINE int32_t weight_bias(const quantized_linear *self) { return self->has_nibbles ? 0 : DOT_BIAS; }
+INLINE int32_t weight_bias(const quantized_linear *self) { return has_nibbles(self) ? 0 : DOT_BIAS; }
 
 // Adds the products of weights from 0 to 128 and signed inputs to 16-bit sums, of which each lane has two.
 INLINE shorts dot_small_int8(shorts sums, ints weights, ints inputs) {

@@ -7,6 +7,7 @@ size_t vector_lanes(void) { return REALS; }
 size_t panel_columns(void) { return PANEL_VECTORS * REALS; }
 size_t panel_start(size_t columns, size_t panel) { return start_of_panel(divide_up(columns, REALS), panel) * REALS; }
 bool multiplies_bytes(void) { return HAS_INT8_DOT; }
+bool widens_halves(void) { return WIDENS_HALVES; }
 
 bool can_run(const char *variant) {
 #if defined(__x86_64__)

@@ -134,6 +134,24 @@ INLINE ints widen_shorts(const uint16_t *from) {
 }
 #endif
 
+// SSE2 cannot, so its code never calls `widen_halves`.
+#if defined(__AVX512BW__)
+enum { WIDENS_HALVES = true };
+INLINE floats widen_halves(const uint16_t *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)); }
+#elif defined(__AVX2__)
+enum { WIDENS_HALVES = true };
+INLINE floats widen_halves(const uint16_t *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from)); }
+#elif defined(__aarch64__)
+enum { WIDENS_HALVES = true };
+INLINE floats widen_halves(const uint16_t *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+#else
+enum { WIDENS_HALVES = false };
+INLINE floats widen_halves(const uint16_t *from) {
+    (void)from;
+    __builtin_trap();
+}
+#endif
+
 // These two give the second operand, or a NaN, if either is one.
 #if defined(__AVX512BW__)
 INLINE floats vector_max(floats a, floats b) { return _mm512_max_ps(a, b); }
