@@ -65,6 +65,10 @@ class Running:
 
         wait_until(is_settled)
 
+    def wait_until_tuned(self, model: str) -> None:
+        """For a model that only gets text or sound, which no device is tried for."""
+        wait_until(lambda: self.get(f"/v2/models/{model}/plan")["tuning"] != "due" and not self.processes("compiler"))
+
     def metric(self, name: str, **labels: str) -> float:
         """Gives the sum of the samples that have these labels."""
         with urlopen(f"http://127.0.0.1:{self.port}/metrics") as reply:

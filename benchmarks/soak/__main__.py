@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from soak import on_demand, overload, resources, small_board, updates, urgency
+from soak import on_demand, overload, resources, small_board, updates, urgency, whole_board
 from soak.figures import Figure
 
 SCENARIOS: dict[str, Callable[[], list[Figure]]] = {
@@ -19,6 +19,7 @@ SCENARIOS: dict[str, Callable[[], list[Figure]]] = {
     "on-demand": on_demand.three_times_the_budget,
     "512MiB": partial(small_board.in_cgroup, 512),
     "1GiB": partial(small_board.in_cgroup, 1024),
+    "whole-board": whole_board.camera_voice_and_embeddings,
 }
 
 

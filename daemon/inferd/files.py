@@ -112,13 +112,15 @@ class ModelFiles:
         self.checksums: dict[str, list[str]] = {}
         #: The holes of each file that no checksum vouches for. Only the format can tell what they mean.
         self.holes: dict[str, list[range]] = {}
+        self._asked_for: dict[str, None] = {}
         self._contents: dict[str, bytes | None] = {}
+        #: The digest of a file that has been released is all that is kept of it.
         self._digests: Sources = {}
 
     @property
     def sources(self) -> Sources:
         """The digests of the model's own file, and then of the others that have been asked for."""
-        return {name: self.digest(name) for name in [self.path.name, *self._contents]}
+        return {name: self.digest(name) for name in [self.path.name, *self._asked_for]}
 
     def sibling(self, name: str) -> "ModelFiles":
         """Gives the files of another graph in the same folder. The two share all their records."""
@@ -143,9 +145,14 @@ class ModelFiles:
 
     def digest(self, name: str) -> str | None:
         """`name` is one of the `sources`."""
-        if (content := self._content(name)) is not None and name not in self._digests:
+        if name not in self._digests and (content := self._content(name)) is not None:
             self._digests[name] = hashlib.sha256(content).hexdigest()
         return self._digests.get(name)
+
+    def release(self, name: str) -> None:
+        """Gives up the memory of a file's content. It is read again if it is asked for, and must be unchanged then."""
+        self.digest(name)
+        self._contents.pop(name, None)
 
     def match(self, sources: Sources) -> bool:
         """Whether the files on disk have these digests."""
@@ -156,6 +163,7 @@ class ModelFiles:
             if (content := self._read(name)) is not None:
                 self._check(name, content)
             self._contents[name] = content
+            self._asked_for[name] = None
         return self._contents[name]
 
     def _check(self, name: str, content: bytes) -> None:

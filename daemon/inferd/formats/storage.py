@@ -76,9 +76,10 @@ def tail_digest(files: ModelFiles, name: str) -> str | None:
 
     An overwrite that was cut off leaves those bytes as they were.
     """
-    content = files.beside(name) or b""
     is_graph = is_model_file(PurePath(name)) and PurePath(name).name == name
-    if is_graph and (spans := weight_spans(files.sibling(name))) is not None:
+    spans = weight_spans(files.sibling(name)) if is_graph else None
+    content = files.beside(name) or b""
+    if spans is not None:
         stored = spans.get(name, [])
         learned = [span for span in stored if not _holds_anchors(content, span)]
         weights = [range(span.start, span.stop) for span in learned or stored]

@@ -12,6 +12,8 @@ from inferd.machine.kernel_files import as_limit, own_cgroups, read_text
 
 _LIBC = ctypes.CDLL(None)
 _LARGE_BLOCK_BYTES = 2**22
+_MAPPED_BLOCK_BYTES = 2**18
+_M_MMAP_THRESHOLD = -3
 
 
 class Usage(NamedTuple):
@@ -78,6 +80,12 @@ def keep_freed_blocks() -> None:
     Until then, it gives the memory of each large body or picture back to the kernel, and the next takes page faults.
     """
     bytes(_LARGE_BLOCK_BYTES)
+
+
+def map_large_blocks() -> None:
+    """Has glibc give each large block back once it is freed, which costs page faults and leaves no holes in the heap."""
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BLOCK_BYTES)
 
 
 def trim_heap() -> None:

@@ -26,6 +26,7 @@ from inferd.planning.plan import CompiledModel, Description, Placement, Plan, St
 _HEADER = struct.Struct("<8s32sQ")
 _MAGIC = b"INFERDPL"
 _ALIGNMENT = 64
+_CHUNK_BYTES = 2**22
 
 if TYPE_CHECKING:
     _AnyOperation = ops.Operation
@@ -190,7 +191,9 @@ class _Packer:
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         for array, _ in self._arrays.values():
-            yield to_bytes(array)
+            # An array that is not row-major is copied, so a large one goes in parts.
+            count = min(array.nbytes // _CHUNK_BYTES, len(array)) if array.ndim else 0
+            yield from map(to_bytes, np.array_split(array, count) if count > 1 else [array])
             yield bytes(-array.nbytes % _ALIGNMENT)
 
     def ids(self, tensors: Iterable[Tensor]) -> _Ids:

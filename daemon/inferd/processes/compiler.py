@@ -4,6 +4,7 @@ import logging
 import os
 import resource
 import signal
+from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ from inferd.files import ModelFiles, ReadError, is_side_file
 from inferd.graph import InferdError
 from inferd.ipc.channel import Channel
 from inferd.ipc.messages import Build, Compile, Compiled, Place, Placed, Refused, Restore, Tune, Unchanged
-from inferd.machine.memory import PrivateMemory
+from inferd.machine.memory import PrivateMemory, map_large_blocks
 
 _logger = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ def run_compile_job(channel: Channel) -> None:
     job, _ = channel.receive()
     assert isinstance(job, Compile)
     _limit(job)
+    if isinstance(job.order, Build):  # The other orders time runs, which page faults would disturb.
+        map_large_blocks()
     files = ModelFiles(Path(os.fsdecode(job.path)))
     is_transient = False
     lacks_memory = False
@@ -73,7 +76,9 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
     tails = {}
     if isinstance(order, Build):
         new = [name for name, digest in preface.sources.items() if digest and digest not in order.known_digests]
-        tails = {name: tail_digest(files, name) for name in new if not is_side_file(name)}
+        for name in filterfalse(is_side_file, new):
+            tails[name] = tail_digest(files, name)
+            files.release(name)
     return Compiled(preface.description, preface.sources, files.stamps, not is_new, files.checksums, tails), file
 
 

@@ -20,6 +20,7 @@ from inferd.graph.model import Method, Model, Port, Signature, Vision
 
 def read(files: ModelFiles, evaluate: Evaluator) -> Model:
     parsed = parse(files.model())
+    files.release(files.path.name)  # Protobuf has a copy of the weights, and the graph is about to make another.
     class_labels = extract_class_labels(parsed.graph)
     lowering = Lowering(parsed, files)
     metadata = {entry.key: entry.value for entry in parsed.metadata_props}

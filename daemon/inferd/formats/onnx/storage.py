@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -17,11 +18,34 @@ _NOT_TRAINED = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 _SOUGHT_BYTES = 256
 
 
+class _Inline(NamedTuple):
+    """A tensor that lies in the model's own file."""
+
+    first_bytes: bytes
+    size: int
+    shape: tuple[int, ...]
+    data_type: int
+
+
 def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
+    inline, spans = _list_tensors(files)
     content = files.model()
     position = 0
+    for first_bytes, size, shape, data_type in inline:
+        if size > MAX_NON_WEIGHT_BYTES and (start := content.find(first_bytes, position)) >= 0:
+            position = start + size
+            if data_type not in _NOT_TRAINED:
+                spans[files.path.name].append(Span.of(start, size, shape, data_type == onnx.TensorProto.FLOAT))
+    return spans
+
+
+def _list_tensors(files: ModelFiles) -> tuple[list[_Inline], defaultdict[str, list[Span]]]:
+    """Gives the tensors in the model's file, and the spans of the others. The file is not held beside its copies."""
+    graph = parse(files.model()).graph
+    files.release(files.path.name)
+    inline = []
     spans = defaultdict[str, list[Span]](list)
-    for tensor in _tensors(parse(content).graph):
+    for tensor in _tensors(graph):
         is_float32 = tensor.data_type == onnx.TensorProto.FLOAT
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             location, offset, data = external_bytes(tensor, files)
@@ -29,11 +53,8 @@ def weight_spans(files: ModelFiles) -> dict[str, list[Span]]:
             continue
         listed = np.array(tensor.float_data, "<f4") if is_float32 else np.array(tensor.double_data, "<f8")
         stored = tensor.raw_data or listed.tobytes()
-        if len(stored) > MAX_NON_WEIGHT_BYTES and (start := content.find(stored[:_SOUGHT_BYTES], position)) >= 0:
-            position = start + len(stored)
-            if tensor.data_type not in _NOT_TRAINED:
-                spans[files.path.name].append(Span.of(start, len(stored), tensor.dims, is_float32))
-    return spans
+        inline.append(_Inline(stored[:_SOUGHT_BYTES], len(stored), tuple(tensor.dims), tensor.data_type))
+    return inline, spans
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

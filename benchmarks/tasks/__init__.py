@@ -1,0 +1,1 @@
+"""Text and speech over HTTP, beside the libraries that a user might call instead."""
