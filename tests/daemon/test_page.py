@@ -10,18 +10,10 @@ from playwright.sync_api import expect
 from support.browser import chromium
 from support.daemon import eventually, put, serving
 from support.models import ROOT, adder
-from support.status_page import button_of, status_page, tick, try_photo
+from support.status_page import HOSTILE, PHONE, UNREADABLE, button_of, status_page, tick, try_photo
 from support.vision import colour_classifier, onnx_detector, picture, saved
 
-HOSTILE = "<img src=x onerror=alert(1)>"
 LONG = "a_name_with_no_place_to_break_" * 4
-PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True}
-#: It gives what reaches past the screen's edge, is in small type, or has to be scrolled within the page.
-UNREADABLE = """() => [...document.querySelectorAll("body *")].filter((each) => each.checkVisibility()).filter((each) =>
-    each.getBoundingClientRect().right > document.documentElement.clientWidth
-    || parseFloat(getComputedStyle(each).fontSize) * (each.getScreenCTM?.().a ?? 1) < 12
-    || (getComputedStyle(each).overflowY !== "visible" && each.scrollHeight > each.clientHeight + 1)
-).map((each) => each.outerHTML.slice(0, 80))"""
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +170,7 @@ def test_the_policy_lets_only_the_page_s_own_code_run(daemon):
     reply = daemon.get("/")
     policy = dict(each.split(" ", 1) for each in reply.headers["Content-Security-Policy"].split("; "))
     assert {policy[name] for name in ("default-src", "form-action", "base-uri", "frame-ancestors")} == {"'none'"}
+    assert policy["media-src"] == "blob:"
     assert all(each.startswith("'sha256-") for each in f"{policy['script-src']} {policy['style-src']}".split())
 
 

@@ -7,6 +7,15 @@ from playwright.sync_api import expect
 
 from support.browser import page_in
 
+HOSTILE = "<img src=x onerror=alert(1)>"
+PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True}
+#: It gives what reaches past the screen's edge, is in small type, or has to be scrolled within the page.
+UNREADABLE = """() => [...document.querySelectorAll("body *")].filter((each) => each.checkVisibility()).filter((each) =>
+    each.getBoundingClientRect().right > document.documentElement.clientWidth
+    || parseFloat(getComputedStyle(each).fontSize) * (each.getScreenCTM?.().a ?? 1) < 12
+    || (getComputedStyle(each).overflowY !== "visible" && each.scrollHeight > each.clientHeight + 1)
+).map((each) => each.outerHTML.slice(0, 80))"""
+
 
 @contextmanager
 def status_page(browser, daemon, **options):
@@ -19,7 +28,7 @@ def status_page(browser, daemon, **options):
         page.goto(address)
         page.evaluate("polling")
         yield page
-    assert all(url.startswith(address) and "?" not in url for url in asked)
+    assert all(url.removeprefix("blob:").startswith(address) and "?" not in url for url in asked)
 
 
 def tick(page, seconds=1):

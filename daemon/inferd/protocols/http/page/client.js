@@ -35,17 +35,47 @@ function parsed(text) {
 }
 
 // An error has a `status` only if the daemon itself has answered, and not a proxy in front of it.
-async function askForText(path, options = {}) {
+async function askForReply(path, options = {}) {
   const headers = POSSIBLE_TOKEN.test(token) ? { Authorization: `Bearer ${token}` } : {};
-  const reply = await fetch(path, { ...options, headers }).catch(() => {
+  const reply = await fetch(path, { ...options, headers: { ...options.headers, ...headers } }).catch(() => {
     throw new Error("The daemon does not answer.");
   });
-  if (reply.ok) return reply.text();
+  if (reply.ok) return reply;
   const refusal = await reply.json().catch(() => null);
   if (!refusal?.error) throw new Error(`The answer is HTTP ${reply.status}.`);
-  throw Object.assign(new Error(refusal.error), { status: reply.status });
+  throw Object.assign(new Error(refusal.error.message ?? refusal.error), { status: reply.status });
+}
+
+async function askForText(path, options) {
+  return (await askForReply(path, options)).text();
 }
 
 async function ask(path, options) {
   return parsed(await askForText(path, options));
+}
+
+function postJson(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return askForReply(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
+function brokenOff() {
+  throw new Error("The answer has broken off.");
+}
+
+// Gives the server-sent events of a reply, as a list of those that have arrived together. One with an error is thrown.
+async function* eventsOf(reply) {
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  while (true) {
+    const { value, done } = await reader.read().catch(brokenOff);
+    if (done) brokenOff();
+    const parts = (rest + value).split("\n\n");
+    rest = parts.pop();
+    const texts = parts.map((part) => part.slice("data: ".length));
+    const events = texts.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
+    yield events.filter((event) => !event.error);
+    if (events.at(-1)?.error) throw new Error(events.at(-1).error.message);
+    if (texts.includes("[DONE]")) return;
+  }
 }

@@ -45,6 +45,7 @@ function showDetails() {
   byId("details").hidden = !model;
   byId("served").hidden = !served;
   showTrialOf(served);
+  showTaskOf(served, latest.models);
   if (!model) return;
   setText(byId("chosen"), model.version ? `${model.name}, version ${model.version}` : model.name);
   setTextOrHide(byId("reason"), model.reason ?? (model.state === "LOADING" ? "It is being loaded." : null));
@@ -130,6 +131,6 @@ window.onhashchange = () => {
   show();
 };
 window.onresize = show;
-takePhotos(servedModel);
+takeFiles((file) => (servedModel()?.task ? transcribe(file) : tryPhoto(servedModel(), file)));
 pollIfIdle();
 setInterval(() => document.hidden || pollIfIdle(), POLL_MS);

@@ -71,22 +71,4 @@ async function tryPhoto(model, file) {
   }
 }
 
-// Takes a function that gives the model to try.
-function takePhotos(servedModel) {
-  const drop = byId("drop");
-  byId("file").onchange = (event) => {
-    tryPhoto(servedModel(), event.target.files[0]);
-    event.target.value = "";
-  };
-  document.ondragover = (event) => {
-    event.preventDefault();
-    drop.className = "over";
-  };
-  document.ondragleave = () => (drop.className = "");
-  document.ondrop = (event) => {
-    event.preventDefault();
-    drop.className = "";
-    tryPhoto(servedModel(), event.dataTransfer.files[0]);
-  };
-  new ResizeObserver(drawTrial).observe(drop);
-}
+new ResizeObserver(drawTrial).observe(byId("drop"));

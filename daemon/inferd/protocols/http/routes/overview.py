@@ -26,7 +26,8 @@ _REFERENCES = {
     "style": re.compile(r'<link rel="stylesheet" href="(.+?)">'),
 }
 _POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "default-src 'none'; connect-src 'self'; img-src data:; media-src blob:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 
 
