@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from support.browser import chromium
 from support.daemon import eventually, put, serving
-from support.folders import FOLDERS, copy_folders, encoded, recorded
+from support.folders import copy_folders, encoded, recorded
 from support.status_page import HOSTILE, PHONE, UNREADABLE, button_of, status_page, tick
 from support.tones import RECORDINGS, sound
 
@@ -111,8 +111,7 @@ def test_documents_are_ranked_and_what_is_typed_outlives_polls_and_new_files(dae
     page.keyboard.type("tell me. ")
     assert rows(page) == sorted(expected, reverse=True)
 
-    put(daemon.models / "reranker/2/tokenizer.json", (FOLDERS / "embedder/tokenizer.json").read_bytes())
-    (daemon.models / "reranker/2/model.onnx").touch()
+    put(daemon.models / "reranker/labels.txt", b"relevance")
     eventually(lambda: tick(page) or "loaded anew" in outcome(page))
     assert rows(page) == []
     assert page.get_by_label("Query").input_value() == f"So: tell me. {answers['query']}"
