@@ -19,9 +19,9 @@ wheel: | $(BIN)/pip  ## into dist; MACHINE=aarch64 builds for that processor
 test: $(VENV)/.tools $(VENV)/.opencl  ## the tests; those on the model corpus are skipped without it
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-models: $(VENV)/.tools  ## public models, which it downloads, against their makers' runtimes
+test-models: $(VENV)/.tools build/optimum/.installed build/peers/.installed build/piper/.installed  ## public models, which it downloads, against their makers' runtimes
 	$(PIP) --editable '.[models]'
-	$(BIN)/pytest -m on_demand tests/test_public_models.py $(ARGS)
+	$(BIN)/pytest -m on_demand tests/test_public_models.py tests/test_public_folders.py $(ARGS)
 
 MAKERS := $(patsubst tests/makers/export_%.py,build/decoders/.%,$(wildcard tests/makers/export_*.py))
 test-decoders: $(VENV)/.tools $(MAKERS)  ## the picture decoders against their makers' own post-processing; needs the corpus
@@ -129,7 +129,14 @@ build/peers/.installed: benchmarks/peers.txt pyproject.toml
 # It exports the ONNX decoders, and needs an older transformers than onnxruntime-genai's builder does.
 build/optimum/.installed:
 	$(PYTHON) -m venv build/optimum
-	build/optimum/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 'transformers==4.57.*' onnxruntime==1.32.0
+	build/optimum/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 'transformers==4.57.*' onnxruntime==1.32.0 \
+	    'sentence-transformers==5.1.*'
+	touch $@
+
+# Piper's own package brings its own espeak-ng.
+build/piper/.installed:
+	$(PYTHON) -m venv build/piper
+	build/piper/bin/pip install --quiet piper-tts==1.8.0 onnxruntime==1.32.0
 	touch $@
 
 # It exports today's vision networks, and torchvision needs a newer torch than ExecuTorch does.
