@@ -112,6 +112,7 @@ def test_documents_are_ranked_and_what_is_typed_outlives_polls_and_new_files(dae
     assert rows(page) == sorted(expected, reverse=True)
 
     put(daemon.models / "reranker/labels.txt", b"relevance")
+    daemon.request("POST", "/v2/repository/models/reranker/load", headers={"Authorization": f"Bearer {TOKEN}"})
     eventually(lambda: tick(page) or "loaded anew" in outcome(page))
     assert rows(page) == []
     assert page.get_by_label("Query").input_value() == f"So: tell me. {answers['query']}"
