@@ -8,7 +8,7 @@ BUILD := pyproject.toml hatch_build.py $(wildcard drivers/inferd_xnnpack/kernels
 # Or each of the many processes that tests start would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run wheel test test-models test-decoders test-frigate test-arm test-install test-boot test-driver fuzz lint format docs bench bench-board bench-arm bench-sizes bench-release bench-opencl bench-load soak clean
+.PHONY: run wheel test test-models test-decoders test-frigate test-arm test-install test-boot test-driver fuzz lint format docs bench bench-board bench-arm bench-sizes bench-tasks bench-release bench-opencl bench-load soak clean
 
 run: $(VENV)/.daemon  ## serve the example model on 127.0.0.1:8000
 	$(BIN)/inferd serve examples/models $(ARGS)
@@ -74,6 +74,9 @@ bench-arm: build/peers/.installed $(VENV)/.tools  ## estimates for a Cortex-A76;
 bench-sizes: build/peers/.installed build/optimum/.installed  ## only the work whose size changes
 	build/peers/bin/python benchmarks/compare.py 'sizes/*' $(ARGS)
 
+bench-tasks: $(VENV)/.tools $(patsubst %,build/%/.installed,peers optimum piper faster-whisper)  ## text and speech over HTTP
+	$(BIN)/python benchmarks/compare_tasks.py $(ARGS)
+
 bench-release: build/peers/.installed build/release/.installed  ## today's daemon beside the first release
 	build/peers/bin/python benchmarks/compare_release.py build/release $(ARGS)
 
@@ -83,7 +86,7 @@ bench-opencl: build/peers/.installed  ## time the OpenCL driver beside tinygrad'
 bench-load: build/peers/.installed  ## time and memory to load 1,000 and 10,000 operators
 	build/peers/bin/python benchmarks/load_scaling.py
 
-soak: $(VENV)/.tools  ## swaps, kills, overload and memory; ARGS may name scenarios
+soak: $(VENV)/.tools build/optimum/.installed  ## swaps, kills, overload and memory; ARGS may name scenarios
 	$(PIP) --quiet --editable '.[models]'
 	cd benchmarks && OPENBLAS_NUM_THREADS=1 ../$(BIN)/python -m soak $(ARGS)
 
@@ -130,7 +133,12 @@ build/peers/.installed: benchmarks/peers.txt pyproject.toml
 build/optimum/.installed:
 	$(PYTHON) -m venv build/optimum
 	build/optimum/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 'transformers==4.57.*' onnxruntime==1.32.0 \
-	    'sentence-transformers==5.1.*'
+	    'sentence-transformers==5.1.*' ctranslate2
+	touch $@
+
+build/faster-whisper/.installed:
+	$(PYTHON) -m venv build/faster-whisper
+	build/faster-whisper/bin/pip install --quiet faster-whisper==1.2.1 'tokenizers<1'
 	touch $@
 
 # Piper's own package brings its own espeak-ng.

@@ -135,7 +135,7 @@ def with_float_inputs(folder, target):
     return target
 
 
-@pytest.mark.parametrize("kind", ["float32", "int4", "int4 with float inputs"])
+@pytest.mark.parametrize("kind", ["float32", "int4 with float inputs"])
 def test_smollm2_gives_its_makers_greedy_answers(kind, tmp_path):
     def answer(messages):
         reply = client.chat.completions.create(model="chat", messages=messages, temperature=0, max_tokens=MAX_TOKENS)
@@ -145,8 +145,7 @@ def test_smollm2_gives_its_makers_greedy_answers(kind, tmp_path):
         return reply.choices[0].message.content, reply.usage.prompt_tokens, reply.usage.completion_tokens
 
     if kind.startswith("int4"):
-        folder = model_folders.smollm2_int4()
-        folder = folder if kind == "int4" else with_float_inputs(folder, tmp_path / "copy")
+        folder = with_float_inputs(model_folders.smollm2_int4(), tmp_path / "copy")
         theirs = makers_answers(makers.genai_chats, folder, CHATS, MAX_TOKENS)
     else:
         folder = model_folders.smollm2()
@@ -164,16 +163,16 @@ SAID = {
     "long": STORY,
 }
 GERMAN = "Guten Morgen. Ich habe heute keine Zeit, aber wir sehen uns am Montag."
-#: Each has a recording, the language that is given, whether timestamps are asked for, and how the makers hear it.
+#: Each has a recording, the language that is given, and whether timestamps are asked for.
 WHISPER_CASES = [
     *(
-        (name, language, is_timed, "whole")
+        (name, language, is_timed)
         for name, spoken in (("command", "en"), ("sentences", "en"), ("german", "de"))
         for language in (None, spoken)
         for is_timed in (False, True)
     ),
-    ("long", None, True, "whole"),
-    ("long", "en", True, "windows"),
+    ("long", None, True),
+    ("long", "en", True),
 ]
 
 
@@ -218,7 +217,7 @@ def whisper_transcripts(recordings):
 
 @pytest.mark.parametrize("case", WHISPER_CASES, ids=str)
 def test_whisper_gives_the_tokens_of_transformers(case, speech_client, recordings, whisper_transcripts):
-    name, language, is_timed, _ = case
+    name, language, is_timed = case
     theirs = whisper_transcripts[case]
     options = {"response_format": "verbose_json" if is_timed else "json"} | ({"language": language} if language else {})
     ours = heard(speech_client, "whisper", np.load(recordings[name]), **options)

@@ -132,8 +132,16 @@ def test_any_format_rate_and_channels(client, kind, subtype, rate, channels):
 @pytest.mark.parametrize("model", ["whisper", "moonshine"])
 @pytest.mark.parametrize(
     "sound",
-    [np.zeros(16000), NOISE, np.sin(np.arange(80_000) / 51) / 9, np.full(9000, 0.3), NOISE[:100], NOISE * np.nan],
-    ids=["zeros", "hiss", "hum", "offset", "click", "nan"],
+    [
+        np.zeros(16000),
+        NOISE,
+        np.sin(np.arange(80_000) / 51) / 9,
+        np.full(9000, 0.3),
+        NOISE[:100],
+        NOISE * np.nan,
+        np.pad(NOISE, 16_400),
+    ],
+    ids=["zeros", "hiss", "hum", "offset", "click", "nan", "passing hiss"],
 )
 def test_silence_gives_no_text(client, model, sound):
     assert transcribe(client, encoded(sound, subtype="FLOAT"), model).text == ""

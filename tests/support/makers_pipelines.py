@@ -52,10 +52,7 @@ def cross_encoder_scores(repository, query, documents):
 
 
 def whisper_transcripts(repository, cases):
-    """A case has a file of samples, a language or None, whether to write timestamps, and how a long sound is heard.
-
-    transformers takes the spectrogram of the "whole". With "windows", it is given 30 seconds of samples at a time.
-    """
+    """A case has a file of samples, a language or None, and whether to write timestamps."""
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
     processor = WhisperProcessor.from_pretrained(repository)
@@ -63,31 +60,22 @@ def whisper_transcripts(repository, cases):
     end = model.generation_config.eos_token_id
     languages = {token: name.strip("<|>") for name, token in model.generation_config.lang_to_id.items()}
 
-    def segments_of(samples, start, **options):
+    def segments_of(samples, **options):
         whole = {"truncation": False, "padding": "longest"} if len(samples) > WINDOW else {}
         inputs = processor(samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
         result = model.generate(**inputs, **options, task="transcribe", return_segments=True, do_sample=False)
         return [
             {
-                "start": start + float(each["start"]),
-                "end": start + float(each["end"]),
+                "start": float(each["start"]),
+                "end": float(each["end"]),
                 "tokens": [token for token in each["tokens"].tolist() if token < end],
-                "decoding": each["result"].tolist(),
             }
             for each in result["segments"][0]
         ]
 
-    def transcript(file, language, is_timed, how):
+    def transcript(file, language, is_timed):
         samples = np.load(file)
-        options = {"language": language, "return_timestamps": is_timed}
-        segments = []
-        start = 0
-        while how == "windows" and len(rest := samples[round(start * RATE) :]) > WINDOW:
-            found = segments_of(rest[:WINDOW], start, **options)
-            # What follows the first decoding's last whole segment is heard again, with the samples behind it.
-            segments += [each for each in found if each["decoding"] == found[0]["decoding"]]
-            start = segments[-1]["end"]
-        segments += segments_of(samples[round(start * RATE) :], start, **options)
+        segments = segments_of(samples, language=language, return_timestamps=is_timed)
         tokens = [token for each in segments for token in each["tokens"]]
         features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
         return {

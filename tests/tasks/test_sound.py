@@ -29,6 +29,7 @@ def spec():
         ('He said "go." She went', ['He said "go.', "She went"]),
         ("A title\r\n\r\nIts\r\ntext", ["A title", "Its text"]),
         ("好\N{FULLWIDTH COMMA}的。wifi", ["好, 的.", "wifi"]),
+        ("Wait \N{EM DASH} what?! Go!!!", ["Wait; what?", "Go!"]),
         ("é", ["e\N{COMBINING ACUTE ACCENT}"]),
         (" \n\n ", []),
     ],

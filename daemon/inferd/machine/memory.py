@@ -83,7 +83,7 @@ def keep_freed_blocks() -> None:
 
 
 def map_large_blocks() -> None:
-    """Has glibc give each large block back once it is freed, which costs page faults and leaves no holes in the heap."""
+    """Has glibc give each large block back once it is freed. That costs page faults, and leaves no holes."""
     if hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BLOCK_BYTES)
 

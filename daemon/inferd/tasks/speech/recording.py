@@ -16,6 +16,7 @@ _MIN_RATE = 1000
 _MAX_RATE = 768_000
 #: A block has about so many samples, of all channels together.
 _BLOCK_SAMPLES = 2**16
+_MAX_MARGIN = 2**13
 
 
 class Recording:
@@ -23,13 +24,17 @@ class Recording:
 
     def __init__(self, content: Array | None, pcm: Pcm | None, rate: int) -> None:
         """It copies `content`."""
+        reserve_memory(0 if content is None else content.nbytes)
+        self._content = b"" if content is None else content.tobytes()
+        self._pcm = pcm
         self.rate = rate
+        self.rewind()
+
+    def rewind(self) -> None:
         #: So many samples have been skipped.
         self.position = 0
-        self._ahead = np.empty(0, np.float32)
-        reserve_memory(0 if content is None else content.nbytes)
-        parts = open_parts(b"" if content is None else content.tobytes(), pcm)
-        self._blocks = (block for part in parts for block in _blocks(part, rate))
+        self._behind = self._ahead = np.empty(0, np.float32)
+        self._blocks = (block for part in open_parts(self._content, self._pcm) for block in _blocks(part, self.rate))
 
     @property
     def seconds(self) -> float:
@@ -46,8 +51,16 @@ class Recording:
         self._ahead = np.concatenate(parts)
         return self._ahead[:count]
 
+    def peek_with_margins(self, count: int, margin: int) -> Array:
+        """Also gives the samples on both sides of those. At its two ends, the sound is mirrored."""
+        ahead = self.peek(count + margin)
+        behind = self._behind[-margin:]
+        lacking = margin - len(behind), min(count, len(ahead)) + margin - len(ahead)
+        return np.pad(np.concatenate([behind, ahead]), lacking, "reflect")
+
     def skip(self, count: int) -> None:
         """These samples must have been peeked at."""
+        self._behind = np.concatenate([self._behind, self._ahead[:count][-_MAX_MARGIN:]])[-_MAX_MARGIN:]
         self._ahead = self._ahead[count:]
         self.position += count
 

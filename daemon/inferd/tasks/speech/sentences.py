@@ -12,6 +12,8 @@ _MAX_PHONEMES = 200
 #: Each mark stands for the one that voices know.
 _MARKS = {mark: mark for mark in ".!?,;:"} | {
     "\N{HORIZONTAL ELLIPSIS}": ".",
+    "\N{EN DASH}": ";",
+    "\N{EM DASH}": ";",
     "\N{DEVANAGARI DANDA}": ".",
     "\N{ARABIC COMMA}": ",",
     "\N{ARABIC QUESTION MARK}": "?",
@@ -25,9 +27,9 @@ _WIDE_MARKS = {
     "\N{FULLWIDTH QUESTION MARK}": "?",
 }
 _CLOSERS = "\"')]*\N{RIGHT DOUBLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}\N{LEFT DOUBLE QUOTATION MARK}»«"
-#: A clause ends at a mark with a space behind it, at a wide mark, or with its paragraph.
+#: A clause ends at a mark with a space behind it, at a wide mark, or with its paragraph. Of "?!", the first counts.
 _CLAUSE_END = re.compile(
-    rf"(?P<mark>[{''.join(_MARKS)}])[{re.escape(_CLOSERS)}]{{0,4}}(?:\s+|\Z)"
+    rf"(?P<mark>[{''.join(_MARKS)}])[!?]{{0,8}}[{re.escape(_CLOSERS)}]{{0,4}}(?:\s+|\Z)"
     rf"|(?P<wide>[{''.join(_WIDE_MARKS)}])"
     r"|\n[^\S\n]{0,80}\n"
 )

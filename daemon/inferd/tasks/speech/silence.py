@@ -9,8 +9,12 @@ _FRAME_SECONDS = 0.1
 _MIN_POWER = 1e-7
 #: Syllables make the power swing by more than this factor, also in loud noise. Hiss and hum do not.
 _MIN_SWING = 2
+#: The loud part of a noise that sets in or stops swings by less than this.
+_MAX_PLATEAU_SWING = 1.5
 #: A shorter sound may be one steady vowel.
-_MIN_FRAMES_TO_SWING = 8
+_MIN_STEADY_FRAMES = 8
+#: So a steady sound is told from speech only if it has this length.
+MIN_STEADY_SECONDS = (_MIN_STEADY_FRAMES + 2) * _FRAME_SECONDS
 
 
 def is_silent(samples: Array, rate: int) -> bool:
@@ -19,7 +23,13 @@ def is_silent(samples: Array, rate: int) -> bool:
     if not len(frames) or frames.var(axis=1).max() < _MIN_POWER:
         return True
     powers = _powers(frames)
-    return len(powers) >= _MIN_FRAMES_TO_SWING and bool(powers.max() < _MIN_SWING * powers.min())
+    is_at_floor = powers < _MIN_SWING * max(powers.min(), _MIN_POWER**2)
+    if is_at_floor.all():
+        return len(powers) >= _MIN_STEADY_FRAMES
+    # A noise may begin and end within a frame, so the first and the last loud one do not count.
+    first, last = np.flatnonzero(~is_at_floor)[[0, -1]]
+    plateau = powers[first + 1 : last]
+    return len(plateau) >= _MIN_STEADY_FRAMES and bool(plateau.max() < _MAX_PLATEAU_SWING * plateau.min())
 
 
 def quietest_place(samples: Array, rate: int) -> int:

@@ -17,7 +17,7 @@ from inferd.tasks.speech.log_mel import LogMel
 from inferd.tasks.speech.recognizer import Hypothesis, Recognizer, log_sum_exp, segment_of
 from inferd.tasks.speech.recording import Recording
 from inferd.tasks.speech.seq2seq import Decoding, encode
-from inferd.tasks.speech.silence import is_silent
+from inferd.tasks.speech.silence import MIN_STEADY_SECONDS, is_silent
 from inferd.tasks.speech.timestamps import Stretch, rule_out_misplaced, stretches
 from inferd.tasks.steps import Steps
 from inferd.tasks.text.tokenizer import MAX_CHARACTERS_PER_TOKEN
@@ -26,6 +26,8 @@ from inferd.tasks.text.tokenizer import MAX_CHARACTERS_PER_TOKEN
 _MAX_NO_SPEECH_PROB = 0.6
 _MIN_AVG_LOGPROB = -1
 _MAX_COMPRESSION_RATIO = 2.4
+#: For a moment of noise, the model writes a word that it is sure of. A real word stays far below this.
+_MAX_BRIEF_NO_SPEECH_PROB = 0.9
 #: A text that goes round in a loop is written again at these.
 _FALLBACK_TEMPERATURES = (0.4, 0.8)
 
@@ -37,8 +39,9 @@ class _Heard(NamedTuple):
     language: str
     no_speech_prob: float
 
-    @property
-    def has_speech(self) -> bool:
+    def has_speech(self, seconds: float) -> bool:
+        if seconds < MIN_STEADY_SECONDS and self.no_speech_prob > _MAX_BRIEF_NO_SPEECH_PROB:
+            return False
         return self.no_speech_prob <= _MAX_NO_SPEECH_PROB or self.hypothesis.avg_logprob >= _MIN_AVG_LOGPROB
 
 
@@ -62,14 +65,17 @@ class Whisper(Recognizer):
             raise BadRequestError("the model does not translate")
         prompt = self._prompt(order.prompt)
         recording = Recording(sound, order.pcm, spec.sample_rate)
+        is_long = len(recording.peek(spec.window_samples + 1)) > spec.window_samples
+        peak = (yield from self._features.peak_of_long(recording)) if is_long else 0
         # Only timestamps tell where in a window the last whole sentence ends.
-        is_timed = order.wants_times or len(recording.peek(spec.window_samples + 1)) > spec.window_samples
+        is_timed = order.wants_times or is_long
         count = 0
         while len(window := recording.peek(spec.window_samples)):
             used = len(window)
             if not is_silent(window, spec.sample_rate):
-                heard = yield from self._hear(window, order, language, prompt, is_timed)
-                if heard.has_speech:
+                features = self._features.of_long(recording, peak) if is_long else self._features.of_short(window)
+                heard = yield from self._hear(features, order, language, prompt, is_timed)
+                if heard.has_speech(len(window) / spec.sample_rate):
                     language = heard.language
                     count += len(heard.hypothesis.tokens)
                     used = yield from self._report(heard, recording, len(window), is_timed)
@@ -90,10 +96,10 @@ class Whisper(Recognizer):
         return [spec.previous_id, *[token for token in ids if token < spec.eos_id][-most:]]
 
     def _hear(
-        self, window: Array, order: Transcribe, language: str | None, prompt: list[int], is_timed: bool
+        self, features: Array, order: Transcribe, language: str | None, prompt: list[int], is_timed: bool
     ) -> Steps[_Heard]:
         spec = self._spec
-        encoded = yield from encode(self._methods, self._features(window))
+        encoded = yield from encode(self._methods, features)
         behind = self._forced(language, order, is_timed) if language else []
         tokens = [*prompt, spec.start_id, *behind] if language else [spec.start_id]
         start = yield from Decoding.begin(self._methods, encoded, tokens)
