@@ -25,6 +25,7 @@ from support.daemon import serving
 from support.folders import FOLDERS, client_of, edit_json, encoded
 from support.makers_pipelines import RATE, WINDOW, converse, makers_answers
 from support.tones import phoneme_ids
+from support.wyoming_client import ON_A_FREE_PORT, connected, port_of, recording
 
 pytestmark = [pytest.mark.on_demand, pytest.mark.timeout(1800)]
 
@@ -183,6 +184,9 @@ def speech_client(tmp_path_factory):
     folders = {name: getattr(model_folders, name)() for name in ("whisper", "moonshine", "piper")}
     steady = shutil.copytree(folders["piper"], scratch / "steady")
     edit_json(steady / f"{VOICE}.json", inference={"noise_scale": 0, "length_scale": 1, "noise_w": 0})
+    for name in ("whisper", "moonshine"):
+        cramped = folders[f"cramped_{name}"] = shutil.copytree(folders[name], scratch / name)
+        edit_json(cramped / "config.json", max_target_positions=40)
     with served(scratch, steady=steady, **folders) as client:
         yield client
 
@@ -253,9 +257,38 @@ def test_what_piper_says_is_understood(model, kind, speech_client):
     """Each sound is another, and these tiny models mishear a few words of any."""
     file = f"sound.{kind}", spoken(speech_client, STORY, kind)
     text = speech_client.audio.transcriptions.create(model=model, file=file).text
-    share = SequenceMatcher(None, words_of(STORY), words_of(text), autojunk=False).ratio()
+    assert_understood(STORY, text)
+
+
+def assert_understood(said, text):
+    share = SequenceMatcher(None, words_of(said), words_of(text), autojunk=False).ratio()
     print(f"{share:.0%} of the words agree.")
     assert share > 0.8, text
+
+
+def test_whisper_understands_piper_through_wyoming(tmp_path):
+    for name in ("whisper", "piper"):
+        (tmp_path / name).symlink_to(getattr(model_folders, name)().resolve())
+    (scratch := tmp_path / ".scratch").mkdir()
+    with serving(tmp_path, scratch, ON_A_FREE_PORT, wait=False) as daemon:
+        for name in ("whisper", "piper"):
+            daemon.entry(name, "READY")
+        with connected(port_of(daemon)) as client:
+            samples, rate = client.synthesize(STORY)
+            assert_understood(STORY, client.transcribe(recording(samples.tobytes(), rate), language="en").text)
+
+
+@pytest.mark.parametrize("form", ["json", "verbose_json"])
+@pytest.mark.parametrize("model", ["cramped_whisper", "cramped_moonshine"])
+def test_more_words_than_the_decoder_holds_are_not_lost(model, form, speech_client, recordings):
+    assert_understood(STORY, heard(speech_client, model, np.load(recordings["long"]), response_format=form).text)
+
+
+@pytest.mark.parametrize("decibels", [0, 5])
+def test_speech_in_loud_hiss_is_not_taken_for_silence(decibels, speech_client, recordings):
+    samples = np.load(recordings["command"])
+    hiss = np.random.default_rng(0).normal(0, samples.std() / 10 ** (decibels / 20), len(samples))
+    assert_understood(SAID["command"], heard(speech_client, "whisper", (samples + hiss) / 2, language="en").text)
 
 
 def noise(kind, seconds):

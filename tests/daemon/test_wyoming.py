@@ -226,7 +226,8 @@ def test_a_stream_is_cut_only_where_a_voice_ends_a_sentence():
         parts = [*filter(None, map(stream.add, pieces)), stream.pending]
         cuts += len(parts) - 1
         assert "".join(parts) == text
-        assert [each for part in parts for each in sentences(part, str)] == [*sentences(text, str)], parts
+        in_parts = [each for part in parts for each in sentences(part, str) if each]
+        assert in_parts == [*filter(None, sentences(text, str))], parts
     assert cuts > 1000
 
 

@@ -9,6 +9,7 @@ from inferd.protocols.http.openai.transcripts import encode_transcript
 from inferd.tasks.orders import Pcm, Segment, Summary
 from inferd.tasks.speech.recording import Recording
 from inferd.tasks.speech.sentences import sentences
+from inferd.tasks.speech.silence import is_silent
 from inferd.tasks.speech.timestamps import rule_out_misplaced, stretches
 from support.folders import FOLDERS, encoded
 from support.models import load
@@ -35,13 +36,47 @@ def spec():
     ],
 )
 def test_sentences(text, wanted):
-    assert list(sentences(text, str)) == wanted
+    assert [*filter(None, sentences(text, str))] == wanted
 
 
 def test_a_long_sentence_is_cut_and_loses_no_word():
     parts = list(sentences(text := "several words, " * 40 + "word " * 400, str))
     assert max(map(len, parts)) < 450
     assert " ".join(parts).split() == text.split()
+
+
+def test_numbers_are_cut_by_their_phonemes():
+    parts = list(sentences("7 " * 120, lambda clause: clause.replace("7", "seventeen")))
+    assert max(map(len, parts)) <= 300
+    assert " ".join(parts).split() == ["seventeen"] * 120
+
+
+def test_clauses_with_nothing_to_say_give_control_back():
+    spelled = []
+    next(sentences("-. " * 1000, lambda clause: spelled.append(clause) or ""))
+    assert len(spelled) == 1
+
+
+def noise(colour, seconds=30):
+    """A `colour` of 0 gives hiss, and one of 1 a rumble."""
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=seconds * 16000))
+    samples = np.fft.irfft(spectrum / np.arange(1, len(spectrum) + 1).clip(20 * seconds) ** colour)
+    return (samples / samples.std() / 20).astype(np.float32)
+
+
+@pytest.mark.parametrize("colour", [0, 0.5, 1])
+def test_a_voice_is_found_in_noise_as_loud_as_itself(colour):
+    times = np.arange(3 * 16000) / 16000
+    vowel = sum(np.sin(2 * np.pi * 120 * harmonic * times) / harmonic for harmonic in range(1, 25))
+    voice = vowel * np.maximum(np.sin(2 * np.pi * 2 * times), 0)
+    assert not is_silent(noise(colour, 3) + voice / voice.std() / 20, 16000)
+    assert is_silent(noise(colour), 16000)
+    assert is_silent(noise(colour) * (np.arange(480_000) > 99_999), 16000)
+
+
+@pytest.mark.parametrize("hertz", [49.7, 60.3, 441.3])
+def test_a_hum_is_silence(hertz):
+    assert is_silent(0.3 + np.sin(2 * np.pi * hertz * np.arange(160_000) / 16000) / 4, 16000)
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,8 @@ class WhisperSpec(Seq2SeqSpec, frozen=True):
     window_samples: int
     #: These are keyed by the language's code. A model for English alone has none.
     language_ids: dict[str, int]
+    #: A model that was tuned for one language names it, and then detects none.
+    default_language: str | None
     #: These are keyed by "transcribe" and "translate".
     task_ids: dict[str, int]
     no_timestamps_id: int

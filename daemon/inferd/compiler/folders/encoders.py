@@ -27,6 +27,8 @@ _POOLINGS: dict[str, Pooling] = {
 _FLAG = "pooling_mode_"
 #: transformers writes 1e30 for a limit that it does not know.
 _MAX_REAL_LIMIT = 10**9
+#: These models count their positions from behind the padding's id.
+_UNUSED_POSITIONS = dict.fromkeys(("roberta", "xlm-roberta", "camembert", "mpnet"), 2)
 
 
 class _TokenizerConfig(msgspec.Struct):
@@ -88,7 +90,9 @@ def _common(documents: Documents, name: str, method: Method, output: str, stated
         raise FolderError("its input_ids must have a batch of any size or of 1, and then the tokens")
     if shape[1] and "attention_mask" not in roles:
         raise FolderError("it takes a fixed number of tokens, and has no attention_mask that could hide the padding")
-    positions = min(filter(None, (documents.config.positions, shape[1])), default=None)
+    config = documents.config
+    usable = config.positions and config.positions - _UNUSED_POSITIONS.get(config.model_type, 0)
+    positions = min(filter(None, (usable, shape[1])), default=None)
     limits = filter(None, (stated or tokenizer.model_max_length, positions))
     return {
         "method": name,
@@ -96,7 +100,7 @@ def _common(documents: Documents, name: str, method: Method, output: str, stated
         "output": [port.name for port in signature.outputs].index(output),
         "max_tokens": min((int(limit) for limit in limits if 0 < limit < _MAX_REAL_LIMIT), default=None),
         "max_positions": positions,
-        "pad_id": documents.config.pad_token_id or 0,
+        "pad_id": config.pad_token_id or 0,
         "truncates_left": tokenizer.truncation_side == "left",
     }
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from inferd.compiler.folders.decoders import Optimize, first_run, later_runs
 from inferd.compiler.folders.documents import Documents, FolderError, FoundTask, as_ids
+from inferd.compiler.folders.languages import code_of
 from inferd.graph.model import Method, Signature
 from inferd.modelfiles.graph_names import FIRST_DECODER, LATER_DECODER, MERGED_DECODER
 from inferd.modelfiles.task_specs import (
@@ -38,6 +39,7 @@ class _Preprocessor(msgspec.Struct):
 class _WhisperGeneration(msgspec.Struct):
     no_timestamps_token_id: int
     is_multilingual: bool = False
+    language: str | None = None
     lang_to_id: dict[str, int] = {}
     task_to_id: dict[str, int] = {}
     prev_sot_token_id: int | None = None
@@ -84,13 +86,16 @@ def _spec(documents: Documents, encoder: Signature) -> WhisperSpec | MoonshineSp
     languages = generation.lang_to_id if generation.is_multilingual else {}
     if languages and "transcribe" not in generation.task_to_id:
         raise FolderError("its generation_config.json has languages, and no task_to_id")
+    language_ids = {token.strip("<|>"): number for token, number in languages.items()}
+    language = code_of(generation.language or "")
     return WhisperSpec(
         **common,
         mel_bins=sound.feature_size,
         fft_size=sound.n_fft,
         hop=sound.hop_length,
         window_samples=sound.chunk_length * sound.sampling_rate,
-        language_ids={token.strip("<|>"): number for token, number in languages.items()},
+        language_ids=language_ids,
+        default_language=language if language in language_ids else None,
         task_ids=generation.task_to_id if languages else {},
         no_timestamps_id=generation.no_timestamps_token_id,
         previous_id=generation.prev_sot_token_id,

@@ -8,7 +8,7 @@ from inferd.errors import BadRequestError
 from inferd.graph import Array
 from inferd.tasks.orders import Summary, Transcribe
 from inferd.tasks.performer import TaskRequest
-from inferd.tasks.speech.recognizer import Recognizer, segment_of
+from inferd.tasks.speech.recognizer import Hypothesis, Recognizer, segment_of
 from inferd.tasks.speech.recording import Recording
 from inferd.tasks.speech.seq2seq import Decoding, encode
 from inferd.tasks.speech.silence import is_silent, quietest_place
@@ -40,19 +40,22 @@ class Moonshine(Recognizer):
             if len(part) > longest:
                 part = part[: quietest_place(part, rate)]
             if not is_silent(part, rate):
-                count += yield from self._hear(part, recording.seconds, order.temperature)
+                hypothesis = yield from self._hear(part, order.temperature)
+                while (shorter := self._part_to_hear_again(hypothesis, part)) is not None:
+                    part = shorter
+                    hypothesis = yield from self._hear(part, order.temperature)
+                count += len(hypothesis.tokens)
+                if text := self._text(hypothesis.tokens).strip():
+                    end = recording.seconds + len(part) / rate
+                    yield segment_of(hypothesis, recording.seconds, end, f" {text}", hypothesis.tokens)
             recording.skip(len(part))
             yield None
         return Summary(generated_tokens=count, audio_seconds=recording.seconds, language=language)
 
-    def _hear(self, part: Array, start: float, temperature: float) -> Steps[int]:
-        """Yields the part's segment, and gives its number of tokens."""
+    def _hear(self, part: Array, temperature: float) -> Steps[Hypothesis]:
         spec = self._spec
         seconds = len(part) / spec.sample_rate
         encoded = yield from encode(self._methods, part[np.newaxis])
         decoding = yield from Decoding.begin(self._methods, encoded, [spec.start_id])
         most = min(_MIN_TOKENS + math.ceil(seconds * _TOKENS_PER_SECOND), spec.max_tokens - 1)
-        hypothesis = yield from self._write(decoding, lambda logits, tokens: None, temperature, most)
-        if text := self._text(hypothesis.tokens).strip():
-            yield segment_of(hypothesis, start, start + seconds, f" {text}", hypothesis.tokens)
-        return len(hypothesis.tokens)
+        return (yield from self._write(decoding, lambda logits, tokens: None, temperature, most))

@@ -14,12 +14,18 @@ from inferd.tasks.orders import Segment, Transcribe
 from inferd.tasks.performer import Performer, TaskRequest
 from inferd.tasks.requirements import languages_of, primary_language
 from inferd.tasks.speech.seq2seq import Decoding
+from inferd.tasks.speech.silence import quietest_place
 from inferd.tasks.steps import Steps
 from inferd.tasks.text.sampling import Sampler
 from inferd.tasks.text.tokenizer import load_tokenizer
 
 #: It takes the logits, which it may change, and the tokens so far. It rules out tokens by setting theirs to -inf.
 Rules = Callable[[Array, Sequence[int]], None]
+
+#: Whisper's makers take a text that compresses better than this for a loop.
+_MAX_COMPRESSION_RATIO = 2.4
+#: No speech of this length has more tokens than a decoder can hold.
+_MIN_SECONDS_TO_SPLIT = 3
 
 
 class Hypothesis(NamedTuple):
@@ -28,8 +34,13 @@ class Hypothesis(NamedTuple):
     tokens: list[int]
     temperature: float
     avg_logprob: float
-    #: Text that goes round in a loop compresses well.
     compression_ratio: float
+    #: The limit of tokens has ended it, and not the model.
+    is_cut: bool
+
+    @property
+    def is_loop(self) -> bool:
+        return self.compression_ratio > _MAX_COMPRESSION_RATIO
 
 
 class Recognizer(Performer):
@@ -66,7 +77,16 @@ class Recognizer(Performer):
                 break
             yield from decoding.read(token)
         text = self._text(tokens).encode()
-        return Hypothesis(tokens, temperature, logprob / (len(tokens) + 1), len(text) / len(zlib.compress(text)))
+        compression_ratio = len(text) / len(zlib.compress(text))
+        is_cut = token != self._spec.eos_id
+        return Hypothesis(tokens, temperature, logprob / (len(tokens) + 1), compression_ratio, is_cut)
+
+    def _part_to_hear_again(self, hypothesis: Hypothesis, window: Array) -> Array | None:
+        """Gives the window's start, up to a pause, if the whole has more words than the decoder has room for."""
+        rate = self._spec.sample_rate
+        if not hypothesis.is_cut or hypothesis.is_loop or len(window) < _MIN_SECONDS_TO_SPLIT * rate:
+            return None
+        return window[: quietest_place(window[: len(window) * 2 // 3], rate)]
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
@@ -75,7 +95,7 @@ class Recognizer(Performer):
 def segment_of(
     hypothesis: Hypothesis, start: float, end: float, text: str, tokens: list[int], no_speech_prob: float = 0
 ) -> Segment:
-    _, temperature, avg_logprob, compression_ratio = hypothesis
+    _, temperature, avg_logprob, compression_ratio, _ = hypothesis
     times = round(start, 3), round(end, 3)
     return Segment(*times, text, tokens, temperature, avg_logprob, compression_ratio, no_speech_prob)
 

@@ -9,6 +9,8 @@ from inferd.tasks.speech.espeak import MAX_CHARACTERS
 
 #: A run's time and memory grow with its length. A sentence is cut at the first clause that ends past this.
 _MAX_PHONEMES = 200
+#: A clause of numbers has many phonemes for each character. Past this, it is cut between two words.
+_MAX_CLAUSE_PHONEMES = 300
 #: Each mark stands for the one that voices know.
 _MARKS = {mark: mark for mark in ".!?,;:"} | {
     "\N{HORIZONTAL ELLIPSIS}": ".",
@@ -36,19 +38,35 @@ _CLAUSE_END = re.compile(
 
 
 def sentences(text: str, spell: Callable[[str], str]) -> Iterator[str]:
-    """`spell` gives the phonemes of a clause. Accents come as characters of their own."""
+    """`spell` gives the phonemes of a clause. Accents come as characters of their own.
+
+    An empty string follows each clause that ends no sentence, so the caller is never kept for long.
+    """
     sentence = ""
+    for phonemes, is_end in _spelled(text, spell):
+        sentence += phonemes and phonemes + " "
+        if is_end or len(sentence) > _MAX_PHONEMES:
+            yield unicodedata.normalize("NFD", sentence.rstrip())
+            sentence = ""
+        else:
+            yield ""
+    yield unicodedata.normalize("NFD", sentence.rstrip())
+
+
+def _spelled(text: str, spell: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
+    """Gives the phonemes of each clause, or of each part of a long one, and whether a sentence ends there."""
     for clause, mark in _clauses(text):
-        parts = textwrap.wrap(clause, MAX_CHARACTERS, break_on_hyphens=False)
-        for number, part in enumerate(parts, 1):
-            is_last = number == len(parts)
-            if phonemes := spell(part + mark if is_last else part):
-                sentence += phonemes.removesuffix(mark) + (mark if is_last else "") + " "
-            if sentence and ((is_last and mark in ".!?") or len(sentence) > _MAX_PHONEMES):
-                yield unicodedata.normalize("NFD", sentence.rstrip())
-                sentence = ""
-    if sentence:
-        yield unicodedata.normalize("NFD", sentence.rstrip())
+        *parts, last = textwrap.wrap(clause, MAX_CHARACTERS, break_on_hyphens=False) or [""]
+        for part in parts:
+            yield from ((piece, False) for piece in _pieces(spell(part)))
+        phonemes = last and spell(last + mark)
+        *pieces, ending = _pieces(phonemes and phonemes.removesuffix(mark) + mark)
+        yield from ((piece, False) for piece in pieces)
+        yield ending, bool(last) and mark in ".!?"
+
+
+def _pieces(phonemes: str) -> list[str]:
+    return textwrap.wrap(phonemes, _MAX_CLAUSE_PHONEMES) if len(phonemes) > _MAX_CLAUSE_PHONEMES else [phonemes]
 
 
 def _clauses(text: str) -> Iterator[tuple[str, str]]:

@@ -7,10 +7,14 @@ from inferd.graph import Array
 _FRAME_SECONDS = 0.1
 #: No frame of speech stays below this mean square, which is 70 dB under full scale.
 _MIN_POWER = 1e-7
+#: A voice stands out from noise in some of these bands, in hertz.
+_BAND_EDGES = range(200, 4001, 200)
+#: What lies this far below the strongest frequency may only have leaked from it.
+_LEAKAGE = 1e-3
 #: Syllables make the power swing by more than this factor, also in loud noise. Hiss and hum do not.
 _MIN_SWING = 2
 #: The loud part of a noise that sets in or stops swings by less than this.
-_MAX_PLATEAU_SWING = 1.5
+_MAX_PLATEAU_SWING = 1.6
 #: A shorter sound may be one steady vowel.
 _MIN_STEADY_FRAMES = 8
 #: So a steady sound is told from speech only if it has this length.
@@ -23,7 +27,7 @@ def is_silent(samples: Array, rate: int) -> bool:
     if not len(frames) or frames.var(axis=1).max() < _MIN_POWER:
         return True
     powers = _powers(frames)
-    is_at_floor = powers < _MIN_SWING * max(powers.min(), _MIN_POWER**2)
+    is_at_floor = powers < _MIN_SWING * powers.min()
     if is_at_floor.all():
         return len(powers) >= _MIN_STEADY_FRAMES
     # A noise may begin and end within a frame, so the first and the last loud one do not count.
@@ -46,5 +50,10 @@ def _frames(samples: Array, rate: int) -> Array:
 
 
 def _powers(frames: Array) -> Array:
-    """Differences leave out an offset and a rumble, whose power wanders."""
-    return np.asarray(np.diff(frames).var(axis=1))
+    """Each band counts in proportion to its own floor, so hiss, hum and rumble are all equally steady."""
+    taper = np.sin(np.linspace(0, np.pi, frames.shape[1], dtype=np.float32))
+    spectra = np.abs(np.fft.rfft(np.diff(frames, prepend=frames[:, :1]) * taper)) ** 2
+    edges = np.round(np.multiply(_BAND_EDGES, _FRAME_SECONDS)).astype(int)
+    bands = np.add.reduceat(spectra, edges[edges < spectra.shape[1]], axis=1)[:, :-1]
+    bands += _LEAKAGE * spectra.mean(axis=0).max() + _MIN_POWER**2
+    return np.asarray((bands / np.quantile(bands, 0.25, axis=0)).mean(axis=1))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from itertools import chain, pairwise
+from itertools import chain
 
 import numpy as np
 
@@ -48,14 +48,19 @@ class Voice(Performer):
         with ExitStack() as stack:
             spell = stack.enter_context(closing(Espeak(spec.espeak_voice))).phonemes if spec.espeak_voice else str
             stream = stack.enter_context(closing(SoundStream(order.format, spec.sample_rate, order.sample_rate)))
-            for sentence, following in pairwise(chain(sentences(order.text, spell), [None])):
-                assert sentence
-                outputs = yield Run("forward", self._inputs(sentence, speaker, order.speed))
-                samples = _at_full_scale(outputs[0])
-                length += len(samples)
-                stream.add(samples, is_last=following is None)
-                if following and order.is_streamed:
-                    yield Sound(stream.take())
+            # A sentence is said once the next is known, since the stream must be told which is its last.
+            held = ""
+            for following in chain(sentences(order.text, spell), [None]):
+                if held and following != "":
+                    outputs = yield Run("forward", self._inputs(held, speaker, order.speed))
+                    samples = _at_full_scale(outputs[0])
+                    length += len(samples)
+                    stream.add(samples, is_last=following is None)
+                    if following and order.is_streamed:
+                        yield Sound(stream.take())
+                elif following == "":
+                    yield None
+                held = following or held
             if not length:
                 length = round(spec.sample_rate * _PAUSE_SECONDS)
                 stream.add(np.zeros(length, np.float32), is_last=True)

@@ -22,10 +22,9 @@ from inferd.tasks.speech.timestamps import Stretch, rule_out_misplaced, stretche
 from inferd.tasks.steps import Steps
 from inferd.tasks.text.tokenizer import MAX_CHARACTERS_PER_TOKEN
 
-#: These three are the thresholds of Whisper's makers. A window has no speech if it passes both of the first two.
+#: These are the thresholds of Whisper's makers. A window has no speech if it passes both.
 _MAX_NO_SPEECH_PROB = 0.6
 _MIN_AVG_LOGPROB = -1
-_MAX_COMPRESSION_RATIO = 2.4
 #: For a moment of noise, the model writes a word that it is sure of. A real word stays far below this.
 _MAX_BRIEF_NO_SPEECH_PROB = 0.9
 #: A text that goes round in a loop is written again at these.
@@ -58,7 +57,7 @@ class Whisper(Recognizer):
         order = request.order
         assert isinstance(order, Transcribe)
         spec = self._spec
-        language = self._language(request, order)
+        language = self._language(request, order) or spec.default_language
         if language and spec.language_ids and language not in spec.language_ids:
             raise BadRequestError(f"the model does not know the language of models.{request.model}.speech.language")
         if order.translates and spec.language_ids and "translate" not in spec.task_ids:
@@ -75,6 +74,10 @@ class Whisper(Recognizer):
             if not is_silent(window, spec.sample_rate):
                 features = self._features.of_long(recording, peak) if is_long else self._features.of_short(window)
                 heard = yield from self._hear(features, order, language, prompt, is_timed)
+                while (part := self._part_to_hear_again(heard.hypothesis, window)) is not None:
+                    window = part
+                    used = len(window)
+                    heard = yield from self._hear(self._features.of_short(window), order, language, prompt, is_timed)
                 if heard.has_speech(len(window) / spec.sample_rate):
                     language = heard.language
                     count += len(heard.hypothesis.tokens)
@@ -113,9 +116,9 @@ class Whisper(Recognizer):
                 start = yield from Decoding.begin(self._methods, encoded, [*prompt, spec.start_id])
 
         first = yield from self._attempt(start, forced, is_timed, order.temperature)
-        for temperature in _FALLBACK_TEMPERATURES if first.compression_ratio > _MAX_COMPRESSION_RATIO else ():
+        for temperature in _FALLBACK_TEMPERATURES if first.is_loop else ():
             other = yield from self._attempt(start, forced, is_timed, max(temperature, order.temperature))
-            if other.compression_ratio <= _MAX_COMPRESSION_RATIO:
+            if not other.is_loop:
                 return _Heard(other, language, no_speech_prob)
         return _Heard(first, language, no_speech_prob)
 
