@@ -131,6 +131,7 @@ def test_a_long_text_is_refused_or_cut(client, repeats):
         ({"model": "text-embedding-3-small"}, 404, "the models for embeddings are: cls, embedder, "),
         ({"model": "reranker"}, 400, "is for rerank, and not for embeddings"),
         ({"model": "adder"}, 400, "is for tensors"),
+        ({"input": [[]] * 200_000}, 400, "over 250000 commas and brackets"),
         ({"input": "a" * 2**22}, 413, "the limit for text"),
         (b'{"model": "embedder", "input": "\xe9"}', 400, "UTF-8"),
         (b'{"model": "embedder", "input": "\\ud800"}', 400, "not a JSON object"),

@@ -24,8 +24,10 @@ _MIN_LENGTH = 1e-12
 
 
 class _Tokens(NamedTuple):
-    ids: Sequence[int]
-    type_ids: Sequence[int]
+    """Arrays take a tenth of the memory of lists."""
+
+    ids: Array
+    type_ids: Array
 
 
 class Encoder(Performer):
@@ -41,7 +43,12 @@ class Encoder(Performer):
         assert isinstance(spec, EncoderSpec)
         assert isinstance(order, Embed | Rerank)
         may_cut = request.text.truncate if order.truncate is None else order.truncate
-        texts = [self._tokens(spec, text, may_cut, name) for name, text in _named_texts(spec, order)]
+        named = list(_named_texts(spec, order))
+        reserve_to_encode(max((_characters(spec, text) for _, text in named), default=0))
+        texts = []
+        for name, text in named:
+            texts.append(self._tokens(spec, text, may_cut, name))
+            yield None
         for positions in self._groups(spec, texts):
             group = [texts[position] for position in positions]
             outputs = yield Run(spec.method, self._inputs(spec, group))
@@ -60,24 +67,23 @@ class Encoder(Performer):
         if isinstance(text, list):
             check_ids(self._tokenizer, text, name)
             kept = text[-limit:] if spec.truncates_left else text[:limit]
-            tokens = _Tokens(kept, [0] * len(kept))
+            ids, type_ids = kept, [0] * len(kept)
             is_cut = len(text) > limit
         else:
             most = limit * MAX_CHARACTERS_PER_TOKEN
             parts = [part[-most:] if spec.truncates_left else part[:most] for part in text]
-            reserve_to_encode(sum(map(len, parts)))
             given = parts if len(parts) > 1 else parts[0]
             encoding = self._tokenizer.encode(given)
             is_cut = len(encoding) > limit or any(len(part) > most for part in text)
             if is_cut and may_cut:
                 truncation = Truncation(limit, direction="left" if spec.truncates_left else "right")
                 encoding = self._tokenizer.encode(given, truncation=truncation)
-            tokens = _Tokens(encoding.ids, encoding.type_ids)
+            ids, type_ids = encoding.ids, encoding.type_ids
         if is_cut and not may_cut:
             raise BadRequestError(f"{name} is over the model's limit of {limit} tokens: shorten it, or set truncate")
-        if not tokens.ids:
+        if not ids:
             raise BadRequestError(f"{name} has no tokens")
-        return tokens
+        return _Tokens(np.array(ids, np.int32), np.array(type_ids, np.int8))
 
     def _groups(self, spec: EncoderSpec, texts: Sequence[_Tokens]) -> Iterator[list[int]]:
         by_length = defaultdict[int, list[int]](list)
@@ -114,6 +120,12 @@ def _named_texts(spec: EncoderSpec, order: Embed | Rerank) -> Iterator[tuple[str
     assert isinstance(spec, EmbeddingSpec)
     for position, text in enumerate(order.texts):
         yield f"input[{position}]", _prepared(spec, text)
+
+
+def _characters(spec: EncoderSpec, text: list[int] | tuple[str, ...]) -> int:
+    """Gives the number that the tokenizer will read."""
+    most = (spec.max_tokens or 0) * MAX_CHARACTERS_PER_TOKEN
+    return 0 if isinstance(text, list) else sum(min(len(part), most) for part in text)
 
 
 def _prepared(spec: EmbeddingSpec, text: Prompt) -> list[int] | tuple[str]:

@@ -22,6 +22,8 @@ from inferd.tasks.orders import Event, Order, Summary
 
 #: JSON is parsed in one call, during which the front does nothing else.
 MAX_JSON_BYTES = 4 * 2**20
+#: Each value costs time, and commas and brackets are quickly counted. Those in texts are tokens, and count too.
+_MAX_JSON_MARKS = 250_000
 #: Python's objects may take so many times the size of their JSON.
 _GROWTH_WHEN_PARSED = 24
 _MAX_FIELD_BYTES = 2**16
@@ -44,6 +46,8 @@ class Exchange:
         name = "server.max_request_size" if limit < MAX_JSON_BYTES else "the limit for text"
         chunks = await read_body(self._request, self.reservation, min(limit, MAX_JSON_BYTES), name)
         text = b"".join(chunks).removeprefix(BOM_UTF8)
+        if sum(map(text.count, b",[{")) > _MAX_JSON_MARKS:
+            raise BadRequestError(f"the request has over {_MAX_JSON_MARKS} commas and brackets: send it in parts")
         await self.reservation.make_room(len(text) * _GROWTH_WHEN_PARSED)
         try:
             given = msgspec.json.decode(text, type=dict[str, Any])
