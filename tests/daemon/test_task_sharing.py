@@ -101,6 +101,8 @@ def test_an_answer_goes_on_through_an_update(daemon):
         assert daemon.request("POST", "/v2/repository/models/updated/load").status == 200
         reply = client_of(daemon).chat.completions.create(model="updated", messages=HELLO)
         assert reply.choices[0].message.content == "Hello! How can I help?"
+        put(daemon.models / "later.onnx", adder(2))
+        daemon.entry("later", "READY")
         assert goes_on(stream)
 
 

@@ -5,9 +5,11 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 
 from inferd.config import ModelSettings
 from inferd.errors import ProcessError
+from inferd.modelfiles.task_specs import kind_of
 from inferd.planning.verdict import Cause, Verdict
 from inferd.repository import policy
 from inferd.repository.budget import MemoryBudget, OverBudgetError
@@ -39,7 +41,7 @@ class Deployer:
         self._host = host
         self._on_freed = on_freed
         self._draining: set[Version] = set()
-        self._releases: set[asyncio.Task[None]] = set()
+        self._releases: dict[asyncio.Task[None], Sequence[ServedPlan]] = {}
         self._progress = Progress()
 
     def on_version_change(self, version: Version, event: Event | None, dropped: Sequence[ServedPlan]) -> None:
@@ -52,7 +54,7 @@ class Deployer:
             self._draining.discard(version)
         if dropped:
             task = asyncio.create_task(self._release(version, event, dropped))
-            self._releases.add(task)
+            self._releases[task] = dropped
             task.add_done_callback(self._end_release)
         self._progress.notify()
 
@@ -87,7 +89,7 @@ class Deployer:
     async def replace_plan(self, version: Version, plan: ServedPlan) -> None:
         """Warms a tuned plan, and has the version take it. Raises if the version keeps its old one."""
         try:
-            await self._until_memory_is_back()
+            await self._until_memory_is_back(self._budget.room_beside(version) - self._budget.size_of_plan(plan))
             if shortage := self._budget.shortage_for(version, plan):
                 raise OverBudgetError(shortage)
             await self._host.load(version, plan)
@@ -124,8 +126,8 @@ class Deployer:
 
     async def _make_room(self, version: Version, device_plan: ServedPlan | None, undo: ExitStack) -> list[Version]:
         """Takes versions out of memory if it has to, and returns those that it has paused. Raises `OverBudgetError`."""
-        await self._until_memory_is_back()
         need = self._budget.size_of(version, device_plan)
+        await self._until_memory_is_back(self._budget.room(version.is_on_demand) - need)
         first = self._to_unload_first(version.key, version.plan, need, version.settings)
         paused = [old for old in first if old.state is VersionState.READY]
         for old in paused:
@@ -137,9 +139,18 @@ class Deployer:
                 await self._host.evict(plan, _REPLACED)
         return paused
 
-    async def _until_memory_is_back(self) -> None:
-        """Updates that come fast must not pile up in memory."""
-        await self._progress.until(lambda: not (self._draining or self._releases))
+    async def _until_memory_is_back(self, spare: int) -> None:
+        """Updates that come fast must not pile up in memory.
+
+        An answer with text or speech may go on for minutes, so its plan is waited for only past the `spare` bytes.
+        """
+
+        def is_back() -> bool:
+            leaving = [*chain(*(version.plans for version in self._draining), *self._releases.values())]
+            may_linger = all(kind_of(plan.description.task) for plan in leaving)
+            return not leaving or (may_linger and sum(map(self._budget.size_of_plan, leaving)) <= spare)
+
+        await self._progress.until(is_back)
 
     def _replaced_by(self, key: Key) -> list[Version]:
         """Gives the serving versions that would go once this one serves, lowest first."""
@@ -171,7 +182,7 @@ class Deployer:
             _logger.exception("%s: version %d could not be unloaded", *version.key)
 
     def _end_release(self, task: "asyncio.Task[None]") -> None:
-        self._releases.remove(task)
+        del self._releases[task]
         self._progress.notify()
 
     async def _discard(self, plan: ServedPlan, cause: str) -> None:
