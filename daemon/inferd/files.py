@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -31,6 +32,10 @@ Sources = dict[str, str | None]
 
 class ReadError(ModelError):
     """The file system failed, and may not the next time."""
+
+
+class UnreadableError(ModelError):
+    """A file is there, and cannot be read until its owner changes something."""
 
 
 class Status(NamedTuple):
@@ -145,8 +150,9 @@ class ModelFiles:
 
     def digest(self, name: str) -> str | None:
         """`name` is one of the `sources`."""
-        if name not in self._digests and (content := self._content(name)) is not None:
-            self._digests[name] = hashlib.sha256(content).hexdigest()
+        with suppress(UnreadableError):
+            if name not in self._digests and (content := self._content(name)) is not None:
+                self._digests[name] = hashlib.sha256(content).hexdigest()
         return self._digests.get(name)
 
     def release(self, name: str) -> None:
@@ -160,7 +166,14 @@ class ModelFiles:
 
     def _content(self, name: str) -> bytes | None:
         if name not in self._contents:
-            if (content := self._read(name)) is not None:
+            try:
+                content = self._read(name)
+            except UnreadableError as error:
+                # A plan that does without the file holds only for as long as the cause stays the same.
+                self._digests[name] = hashlib.sha256(ascii(error).encode()).hexdigest()
+                self._asked_for[name] = None
+                raise
+            if content is not None:
                 self._check(name, content)
             self._contents[name] = content
             self._asked_for[name] = None
@@ -204,19 +217,19 @@ class ModelFiles:
         home = self.path.parent / ".." if name.startswith("../") else self.path.parent
         homes = (real_path(home), real_path(self.path).parent)
         if not (any(map(target.is_relative_to, homes)) or name.endswith(CHECKSUM_SUFFIX)):
-            raise ModelError(f"the model names {name!r}, which is a link to a place outside its folder")
+            raise UnreadableError(f"the model names {name!r}, which is a link to a place outside its folder")
         try:
             status = target.stat()
             if not stat.S_ISREG(status.st_mode):
-                raise ModelError(f"{name} is not a regular file")
+                raise UnreadableError(f"{name} is not a regular file")
             if status.st_size > MAX_FILE_BYTES:
-                raise ModelError(f"{name} has {status.st_size} bytes, over the limit of {MAX_FILE_BYTES}")
+                raise UnreadableError(f"{name} has {status.st_size} bytes, over the limit of {MAX_FILE_BYTES}")
             content = target.read_bytes()
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
                 return None
             is_lasting = error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
-            error_type = ModelError if is_lasting else ReadError
+            error_type = UnreadableError if is_lasting else ReadError
             raise error_type(f"cannot read {name}: {error.strerror}") from None
         if stamp(path) != before:
             raise ModelError(f"{name} changed while it was being read")

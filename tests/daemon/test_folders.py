@@ -11,6 +11,10 @@ import pytest
 from click.testing import CliRunner
 
 from inferd.cli.commands import commands
+from inferd.files import Status
+from inferd.repository.source.provenance import Provenance
+from inferd.repository.source.snapshots import FileRecord, Snapshot
+from inferd.repository.source.updates import Update
 from support import tones
 from support.daemon import eventually, put, serving
 from support.folders import FOLDERS, client_of, copy_folders, edit_json, encoded, needs_espeak, recorded
@@ -107,6 +111,20 @@ def test_a_tokenizer_that_follows_its_graph_late_still_takes_over(models, tmp_pa
         eventually(lambda: not gives(daemon, MEAN))
 
 
+def test_a_tokenizer_that_comes_an_hour_after_its_graph_belongs_to_the_next_update():
+    def snapshot(tokenizer, seconds, **fields):
+        graph = FileRecord("graph", Status(1, 9, 10**18, 10**18))
+        written = 10**18 + seconds * 10**9
+        statuses = {"tokenizer.json": Status(2, 9, written, written)}
+        sources = {"model.onnx": "graph", "tokenizer.json": tokenizer}
+        return Snapshot(b"model.onnx", 1, sources, {"model.onnx": graph}, side_statuses=statuses, **fields)
+
+    old = snapshot("old", -9, has_task=True, graph_came_ahead_ns=10**18)
+    provenance = {"model.onnx": Provenance()}
+    assert Update(old, snapshot("new", 3500), provenance).why_incomplete() is None
+    assert "tokenizer.json has been replaced" in Update(old, snapshot("new", 3700), provenance).why_incomplete()
+
+
 def test_a_broken_file_leaves_the_old_version_and_an_edited_one_takes_over(models, tmp_path):
     copy_folders(models, "embedder")
     pooling = models / "embedder/1_Pooling/config.json"
@@ -148,6 +166,30 @@ def test_folders_as_they_are_saved_linked_or_vouched_for(models, tmp_path):
         assert "tokenizer.json has the SHA-256" in embedding(daemon, "forged")
         assert "the tokenizer.json beside it may be another model's" in embedding(daemon, "one")
         assert daemon.get("/v2/models/one/ready").status == 200
+
+
+def test_a_graph_is_served_whatever_lies_around_it(models, tmp_path):
+    copy_folders(models, linked="embedder", looped="embedder")
+    (tokenizer := models / "linked/tokenizer.json").rename(elsewhere := tmp_path / "tokenizer.json")
+    tokenizer.symlink_to(elsewhere)
+    (models / "looped/modules.json").unlink()
+    (models / "looped/modules.json").symlink_to("modules.json")
+    graph = (FOLDERS / "embedder_export/model.onnx").read_bytes()
+    for name in ("model_en.onnx", "model_de.onnx", "onnx/model.onnx"):
+        put(models / name, graph)
+    shutil.copy(elsewhere, models)
+    for file in (FOLDERS / "embedder_export").glob("*.*"):
+        put(models / "triton/1" / file.name, file.read_bytes())
+
+    with serving(models, tmp_path) as daemon:
+        assert "only tensors: the model names '../tokenizer.json', which is a link" in embedding(daemon, "linked")
+        assert "only tensors: cannot read ../modules.json" in embedding(daemon, "looped")
+        assert "the tokenizer.json beside it may be another model's" in embedding(daemon, "model_en")
+        assert "its folder has no tokenizer.json" in embedding(daemon, "onnx")
+        put(models / "triton/2/model.onnx", graph)
+        elsewhere.replace(tokenizer)
+        eventually(lambda: daemon.get("/v2/models/triton/versions/2/ready").status == 200)
+        eventually(lambda: gives(daemon, MEAN, "linked"))
 
 
 def test_a_model_says_what_to_install(models, tmp_path):

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from inferd.files import GRAPH_FOLDER, TOKENIZER_FILE, ModelFiles, is_model_file
+from inferd.files import GRAPH_FOLDER, TOKENIZER_FILE, ModelFiles, UnreadableError, is_model_file, version_folder
 from inferd.graph import Array
 from inferd.graph.model import Method
 from inferd.modelfiles.graph_names import GraphName
@@ -60,9 +60,13 @@ class Documents:
 
     def read(self, name: str) -> bytes | None:
         """Looks beside the graph, and then above it if that is in a download's folder for graphs."""
-        content = self.files.beside(name)
-        if content is None and self.files.path.absolute().parent.name == GRAPH_FOLDER:
-            return self.files.above(name)
+        path = self.files.path.absolute()
+        try:
+            content = self.files.beside(name)
+            if content is None and path.parent.name == GRAPH_FOLDER and version_folder(path) != path.parent:
+                return self.files.above(name)
+        except UnreadableError as error:
+            raise FolderError(str(error)) from None
         return content
 
     def find(self, name: str, kind: type[_Document]) -> _Document | None:
@@ -87,7 +91,7 @@ class Documents:
         """Gives the bytes of the tokenizer's file, as UTF-8."""
         if (content := self.read(TOKENIZER_FILE)) is None:
             raise FolderError(f"its folder has no {TOKENIZER_FILE}")
-        if not GraphName.of(self.files.path) and self._has_other_graphs():
+        if not self._is_named_by_exporter() and self._has_other_graphs():
             raise FolderError(f"the {TOKENIZER_FILE} beside it may be another model's, so give both a folder")
         try:
             content = content.decode(json.detect_encoding(content)).encode()
@@ -95,6 +99,11 @@ class Documents:
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise FolderError(f"its {TOKENIZER_FILE} cannot be read: {error}") from None
         return np.frombuffer(content, np.uint8)
+
+    def _is_named_by_exporter(self) -> bool:
+        """Without an exporter's config, `model_en.onnx` and `model_de.onnx` may be two models, and no variants."""
+        name = GraphName.of(self.files.path)
+        return bool(name and (not name.variant or self.read("config.json") or self.read("genai_config.json")))
 
     def _has_other_graphs(self) -> bool:
         path = self.files.path

@@ -126,7 +126,7 @@ class PartialUpdateGuard:
         if update and update.old.sources == new.sources and not interim.was_disturbed:
             new = update.with_early_files_noted()
         if update:
-            new = replace(new, may_await_tokenizer=update.may_await_tokenizer)
+            new = replace(new, graph_came_ahead_ns=update.graph_came_ahead_ns)
         interim.was_disturbed = False
         interim.held = None
 
@@ -159,7 +159,9 @@ class PartialUpdateGuard:
             if misfit and predecessor and predecessor.fits_labels:
                 raise ModelError(f"its labels do not fit it: {misfit}")
             task = plan.description.task
-            if isinstance(task, Unusable) and predecessor and predecessor.has_task:
+            # A graph that comes with no documents at all is taken to be meant for tensors.
+            has_documents = any(digest and is_side_file(name) for name, digest in new.sources.items())
+            if isinstance(task, Unusable) and has_documents and predecessor and predecessor.has_task:
                 raise ModelError(f"unlike the version before it, it would take only tensors: {task.problem}")
         except ModelError as objection:
             return Decision(same_model and _with_side_files_of(same_model, new), objection)
@@ -218,7 +220,8 @@ def _snapshot(
     side_statuses = dict(side.statuses)
     for name, digest in plan.sources.items():
         if digest and is_side_file(name):
-            side_statuses[name] = status_of(name)
+            if status := reading.stamps[reading.path.parent / name]:  # A loop of links has none.
+                side_statuses[name] = status
         elif digest:
             checksums = {file: status_of(file) for file in reading.checksums.get(name, ())}
             tail = known_tails[digest] if digest in known_tails else reading.tails.get(name)

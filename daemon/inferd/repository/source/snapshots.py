@@ -54,8 +54,8 @@ class Snapshot(msgspec.Struct, frozen=True):
     fits_labels: bool = True
     #: Its folder has all that its task with text or speech needs.
     has_task: bool = False
-    #: Its graph has been replaced, and its tokenizer has not. So a new one may still belong to that update.
-    may_await_tokenizer: bool = False
+    #: When its graph was replaced without its tokenizer, which may still follow. 0 means that it was not.
+    graph_came_ahead_ns: int = 0
 
     @property
     def model_path(self) -> Path:

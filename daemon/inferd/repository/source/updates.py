@@ -61,9 +61,10 @@ class Update:
         return self.new.path != self.old.path or bool(self._changed()) or all(map(self._was_delivered, self.new.files))
 
     @property
-    def may_await_tokenizer(self) -> bool:
-        """Whether the graph is now newer than the tokenizer."""
-        return self.new.tokenizer == self.old.tokenizer and (self.old.may_await_tokenizer or self.has_model_come)
+    def graph_came_ahead_ns(self) -> int:
+        if self.new.tokenizer != self.old.tokenizer:
+            return 0
+        return max(map(_delivered_ns, self.new.files.values())) if self.has_model_come else self.old.graph_came_ahead_ns
 
     def waits_for_side_files(self) -> bool:
         """Whether a model has come without its side files, or side files without their model."""
@@ -99,12 +100,13 @@ class Update:
     def _why_tokenizer_is_early(self) -> str | None:
         """With another tokenizer, the same graph would give wrong answers and no error."""
         old = self.old
-        is_replaced = old.tokenizer and self.new.tokenizer and old.tokenizer != self.new.tokenizer
-        if not is_replaced or old.may_await_tokenizer or self.has_model_come:
+        is_replaced = old.has_task and old.tokenizer and self.new.tokenizer and old.tokenizer != self.new.tokenizer
+        if not is_replaced or self.has_model_come:
             return None
         graph = self.new.model_path.name
         moment = max(status.changed_ns for status in self.new.side_statuses.values())
-        if any(self._came_with(name, moment) for name in self.new.files):
+        follows_graph = moment - old.graph_came_ahead_ns < _MAX_UPDATE_NS
+        if follows_graph or any(self._came_with(name, moment) for name in self.new.files):
             return None
         return f"{TOKENIZER_FILE} has been replaced, and {graph} has not. Copy that too, or touch it if it is to stay"
 
