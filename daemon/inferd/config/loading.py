@@ -1,7 +1,6 @@
 """Reads the file and the overrides, and says exactly which key is wrong."""
 
 import copy
-import difflib
 import enum
 import os
 import re
@@ -216,6 +215,8 @@ def _choices(kind: Any) -> list[str]:
 
 
 def _nearest(word: str, known: Collection[str], prefix: str = "") -> str:
+    import difflib  # A daemon with a good config need not hold it.
+
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f"did you mean '{prefix}{close[0]}'?"
     return f"expected one of {', '.join(known)}"

@@ -91,6 +91,11 @@ class _Index(Preface):
     packed: dict[str, _Array]
 
 
+# Made on import, the decoders are shared by all workers.
+_decode_preface = msgspec.msgpack.Decoder(Preface).decode
+_decode_index = msgspec.msgpack.Decoder(_Index).decode
+
+
 class PlanWriter:
     """Writes a compiled model as a plan file. It knows the file's `size` beforehand, so that room can be made."""
 
@@ -127,7 +132,7 @@ def read_preface(file: BinaryIO) -> Preface | None:
         magic, _, length = _HEADER.unpack(file.read(_HEADER.size))
         if magic != _MAGIC or length > os.fstat(file.fileno()).st_size:
             return None
-        return msgspec.msgpack.decode(file.read(length), type=Preface)
+        return _decode_preface(file.read(length))
     except (OSError, ValueError, RecursionError, struct.error, msgspec.DecodeError, InferdError):
         return None
 
@@ -149,7 +154,7 @@ class MappedPlan:
         self._mapping = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
         view = memoryview(self._mapping)
         end = _HEADER.size + _HEADER.unpack_from(view)[2]
-        index = msgspec.msgpack.decode(view[_HEADER.size : end], type=_Index)
+        index = _decode_index(view[_HEADER.size : end])
         start = end + -end % _ALIGNMENT
         self._packed_from = start + min((record.offset for record in index.packed.values()), default=0)
         unpacker = _Unpacker(view[start:], index)

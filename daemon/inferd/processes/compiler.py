@@ -1,5 +1,6 @@
 """A compiler process. It fills one order at low priority, under limits of memory and time, and then exits."""
 
+import gc
 import logging
 import os
 import resource
@@ -72,6 +73,7 @@ def _compile(job: Compile, files: ModelFiles) -> tuple[Compiled | Placed, Binary
         case Build():
             plan = compiler.plan_file(cache)
     del compiler  # Finding a tail parses the file again, so the graph makes room first.
+    gc.collect()
     file, preface, is_new = plan
     tails = {}
     if isinstance(order, Build):
