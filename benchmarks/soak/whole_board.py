@@ -1,5 +1,6 @@
 """A camera, a voice and embeddings together, with real models, in the memory of a small board."""
 
+import json
 import shutil
 import sys
 import time
@@ -18,6 +19,7 @@ import model_folders
 from cgroups import limited_to
 from picture_cost import camera_frame
 from running import Running, running
+from sizes.models import VOICE
 from soak.clients import Answer, Request, connected, meanwhile, post
 from soak.figures import Figure
 from suite import SHARED
@@ -27,6 +29,8 @@ from tasks.client import Client, RefusedError, have_same_words
 _LIMIT_BYTES = 2**30
 _SECONDS_BETWEEN_FRAMES = 0.2
 _DETECTOR = "tflite_ssd_mobilenet_v1_uint8"
+#: Whisper tiny mishears the end of the fourth, also in transformers.
+_UTTERANCES = texts.UTTERANCES[:3]
 #: A frame that is still waiting when the next one comes is dropped, and so shows as a failure.
 _SETTINGS = (
     "models.camera.priority=1",
@@ -54,7 +58,7 @@ def camera_voice_and_embeddings(seconds: float = 600) -> list[Figure]:
     with limited_to(_LIMIT_BYTES) as cgroup, running(_fill, *_SETTINGS, prefix=cgroup.prefix) as daemon:
         clients = [
             partial(_camera, daemon, frames),
-            partial(_keep_asking, daemon, partial(_is_understood, daemon.folder), texts.UTTERANCES, voice),
+            partial(_keep_asking, daemon, partial(_is_understood, daemon.folder, {}), _UTTERANCES, voice),
             partial(_keep_asking, daemon, partial(_has_steady_vector, {}), texts.TO_EMBED, vectors),
         ]
         held = []
@@ -88,6 +92,10 @@ def _fill(models: Path) -> None:
     }
     for name, folder in folders.items():
         shutil.copytree(folder(), models / name)
+    # With no random noise, the voice says a text alike each time, and so its transcript must not change.
+    config = models / "voice" / f"{VOICE}.json"
+    steady = {"inference": {"noise_scale": 0, "length_scale": 1, "noise_w": 0}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | steady))
     shutil.copy(SHARED / "corpus" / _DETECTOR / "model.tflite", models / "camera.tflite")
 
 
@@ -117,10 +125,10 @@ def _keep_asking(
                 return
 
 
-def _is_understood(folder: Path, client: Client, text: str) -> bool:
+def _is_understood(folder: Path, earlier: dict[str, str], client: Client, text: str) -> bool:
     (file := folder / "speech.wav").write_bytes(client.wav_of("voice", text))
     heard, _ = client.transcribe("whisper", str(file))
-    return have_same_words(heard, text)
+    return have_same_words(heard, text) and heard == earlier.setdefault(text, heard)
 
 
 def _has_steady_vector(earlier: dict[str, object], client: Client, text: str) -> bool:
