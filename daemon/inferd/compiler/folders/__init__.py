@@ -47,9 +47,9 @@ def read_folder(files: ModelFiles, settings: ModelSettings) -> Folder:
     optimized = partial(optimize, level=settings.optimization, evaluate=evaluate)
     read = read_model(files, evaluate)
     read = replace(read, methods={**read.methods, **_decoders(documents)})
-    model = _optimized(keep_state(read, settings.state or {}, evaluate), optimized)
-    is_quantized = any(is_statically_quantized(method.graph) for method in model.methods.values())
-    model = replace(model, is_statically_quantized=is_quantized)
+    with_state = keep_state(read, settings.state or {}, evaluate)
+    is_quantized = any(is_statically_quantized(method.graph) for method in with_state.methods.values())
+    model = replace(_optimized(with_state, optimized), is_statically_quantized=is_quantized)
     if not _may_have_task(read):
         return Folder(model, None, {})
     try:
