@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 import wave
 from itertools import pairwise
 
@@ -254,6 +255,12 @@ def test_text_is_never_taken_for_a_command(client):
     assert said(client, "[[mnnmnnm]], hello") == said(client, "[ [mnnmnnm]], hello")
     assert said(client, "\x0150S hello\x00\nworld") == said(client, "50S hello world")
     assert said(client, "--help") == said(client, "help")
+
+
+@needs_espeak
+def test_an_accent_may_be_a_character_of_its_own(client):
+    text = "A naïve café in Köln"
+    assert said(client, unicodedata.normalize("NFD", text)) == said(client, text)
 
 
 @needs_espeak

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import unicodedata
 from contextlib import suppress
 
 from inferd.errors import SetupError
@@ -38,6 +39,8 @@ class Espeak:
         process = self._process
         assert process.stdin
         assert process.stdout
+        # Its rules know an accent only as a part of its letter.
+        text = unicodedata.normalize("NFC", text)
         with suppress(BrokenPipeError):
             process.stdin.write(f"{_NOT_TEXT.sub(' ', text)}\n[[{_END}]]\n")
             process.stdin.flush()
