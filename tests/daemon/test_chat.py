@@ -179,6 +179,7 @@ def test_messages_as_other_clients_write_them(client):
         ({"reasoning_effort": "low"}, "'reasoning_effort' is not implemented"),
         ({"temperature": 3}, "temperature: Expected float <= 2"),
         ({"messages": []}, "messages: Expected array of length >= 1"),
+        ({"messages": [{"role": "user", "text": "Hello!"}]}, "a message of the role 'user' needs 'content'"),
         ({"messages": [{"role": "tool", "content": "4"}]}, "messages.0..role: .*'tool'"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "'tool_calls' is not implemented"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),

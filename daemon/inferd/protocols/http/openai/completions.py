@@ -66,6 +66,8 @@ async def completions(exchange: Exchange) -> Response:
 def _message(message: Message) -> ChatMessage:
     if message.tool_calls or message.function_call:
         raise BadRequestError(f"'{'tool_calls' if message.tool_calls else 'function_call'}' is not implemented")
+    if message.content is None and message.role != "assistant":
+        raise BadRequestError(f"a message of the role '{message.role}' needs 'content'")
     content = message.content or ""
     text = content if isinstance(content, str) else "\n".join(part.text for part in content)
     return ChatMessage("system" if message.role == "developer" else message.role, text)
